@@ -1,0 +1,1 @@
+"""From a recipe to a model repository. This is the half of specserve that runs in CI."""

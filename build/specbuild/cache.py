@@ -1,0 +1,121 @@
+"""The build cache. An entry is named by everything that went into it, and is whole or absent."""
+
+import hashlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from platformdirs import user_cache_path
+
+from specserve.integrity import FileRecords, record_files, sha256_of
+from specserve.progress import say
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    path: Path
+    files: FileRecords
+    hit: bool
+
+
+class Cache:
+    def __init__(self, root: Path | None = None) -> None:
+        default = os.environ.get("SPECSERVE_CACHE") or user_cache_path("specserve")
+        self.root = Path(root or default).expanduser().absolute()
+        self._entries = self.root / f"v{VERSION}"
+
+    def key(self, inputs: Mapping[str, Any]) -> str:
+        return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:24]
+
+    def path(self, key: str) -> Path:
+        return self._entries / key / "files"
+
+    def get_or_build(self, label: str, inputs: Mapping[str, Any], build: Callable[[Path], None]) -> Entry:
+        """Return the entry for `inputs`, calling `build` on an empty folder if there is none."""
+        key = self.key(inputs)
+        home = self._entries / key
+        with self._locked(key, label):
+            if (files := self._intact_files(home)) is not None:
+                os.utime(home / "entry.json")  # the time of last use
+                return Entry(key, self.path(key), files, hit=True)
+            shutil.rmtree(home, ignore_errors=True)  # what a killed build left
+            self.path(key).mkdir(parents=True)
+            try:
+                build(self.path(key))
+            except BaseException:
+                shutil.rmtree(home, ignore_errors=True)
+                raise
+            files = record_files(self.path(key))
+            times = {name: (self.path(key) / name).stat().st_mtime_ns for name in files}
+            record = {"version": VERSION, "label": label, "inputs": inputs, "files": files, "times": times}
+            write_json(home / "entry.json", record)  # last: this is what makes it an entry
+        return Entry(key, self.path(key), files, hit=False)
+
+    def digest(self, path: Path) -> str:
+        """A file's SHA-256, remembered for as long as the file is untouched."""
+        status = path.stat()
+        stamp = [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
+        memo = self._entries / "digests" / f"{self.key({'path': str(path.resolve())})}.json"
+        known = _read_json(memo)
+        if known.get("stamp") == stamp:
+            return str(known["sha256"])
+        digest = sha256_of(path)
+        # A file changed within the clock's resolution could change again under the same stamp.
+        if time.time_ns() - status.st_ctime_ns > 50_000_000:
+            write_json(memo, {"stamp": stamp, "sha256": digest})
+        return digest
+
+    @contextmanager
+    def _locked(self, key: str, label: str) -> Iterator[None]:
+        (self._entries / "locks").mkdir(parents=True, exist_ok=True)
+        with waiting_lock(self._entries / "locks" / key, f"Waiting for another build of {label}"):
+            yield
+
+    def _intact_files(self, home: Path) -> FileRecords | None:
+        record = _read_json(home / "entry.json")
+        # Repositories hard-link these files, so an edit there would reach the cache.
+        for name, expected in record.get("files", {}).items():
+            path = home / "files" / name
+            if not path.is_file() or path.stat().st_size != expected["size"]:
+                return None
+            if path.stat().st_mtime_ns != record["times"][name] and self.digest(path) != expected["sha256"]:
+                return None
+        return record.get("files")
+
+
+@contextmanager
+def waiting_lock(path: Path, message: str) -> Iterator[None]:
+    """Hold a lock that the system frees if this process dies, saying so if that means waiting."""
+    lock = FileLock(path)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(lock.acquire(timeout=0))
+        except Timeout:
+            say(message)
+            stack.enter_context(lock.acquire())
+        yield
+
+
+def write_json(path: Path, data: object) -> None:
+    """Write a file that readers see whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    partial.write_text(json.dumps(data, indent=2) + "\n", encoding="utf-8")
+    partial.replace(path)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}

@@ -1,0 +1,84 @@
+"""One checkpoint: its configuration, its weight files and its end tokens."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..cache import Cache
+from ..errors import RecipeError
+from ..recipe import ModelSpec
+from .sources import FolderSource, HubSource, Source
+from .tokenizer import TokenizerFiles, fetch_tokenizer
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class Checkpoint:
+    def __init__(self, source: Source, cache: Cache, trust_remote_code: bool) -> None:
+        self.source = source
+        self.name = source.name
+        if "config.json" not in source.files:
+            kind = "It is a LoRA adapter; merge it first" if "adapter_config.json" in source.files else ""
+            raise RecipeError(
+                f"{self.name} has no config.json. {kind or 'Name a checkpoint in the Hugging Face layout'}."
+            )
+        self.config = self.read_json("config.json")
+        self.tokenizer: TokenizerFiles = fetch_tokenizer(source, cache, trust_remote_code)
+
+    @property
+    def architecture(self) -> str:
+        return str((self.config.get("architectures") or [self.config.get("model_type")])[0])
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.config.get("vocab_size") or max(self.tokenizer.tokens) + 1)
+
+    @property
+    def context_length(self) -> int | None:
+        return self.config.get("max_position_embeddings") or self.config.get("n_positions")
+
+    @cached_property
+    def end_ids(self) -> list[int]:
+        """Every token that any of the checkpoint's files says ends an answer."""
+        found = {self.tokenizer.eos_id}
+        for settings in (self.config, self.read_json("generation_config.json")):
+            ids = settings.get("eos_token_id")
+            found.update(ids if isinstance(ids, list) else [ids])
+        return sorted(token for token in found if isinstance(token, int) and 0 <= token < self.vocab_size)
+
+    @cached_property
+    def weight_files(self) -> list[str]:
+        """Only those that the model loads: repositories often hold the same weights in other layouts."""
+        if _WEIGHTS in self.source.files:
+            return [_WEIGHTS]
+        shards = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))
+        if not shards:
+            raise RecipeError(
+                f"{self.name} has no {_WEIGHTS} or {_INDEX}. Other formats, such as pytorch_model.bin, "
+                "are not read; load the model with transformers and save_pretrained it to a folder."
+            )
+        if missing := [shard for shard in shards if shard not in self.source.files]:
+            raise RecipeError(f"{self.name} lacks {', '.join(missing)}, listed in {_INDEX}. Download it again.")
+        return shards
+
+    def weight_digests(self) -> list[str]:
+        return [self.source.digest(file) for file in self.weight_files]
+
+    def fetch_weights(self) -> list[Path]:
+        return [self.source.fetch(file) for file in self.weight_files]
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        """A JSON file of the checkpoint, or nothing if it has none."""
+        if file not in self.source.files:
+            return {}
+        try:
+            return dict(json.loads(self.source.fetch(file).read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise RecipeError(f"{file} of {self.name} is not a JSON object: {error}. Mend or replace it.") from error
+
+
+def open_checkpoint(spec: ModelSpec, cache: Cache) -> Checkpoint:
+    """Fetch all of a checkpoint that is needed, apart from its weights."""
+    source = FolderSource(Path(spec.model), cache) if spec.is_local else HubSource(spec.model, spec.revision, cache)
+    return Checkpoint(source, cache, spec.trust_remote_code)

@@ -1,0 +1,1 @@
+"""Subcommands that take a recipe."""

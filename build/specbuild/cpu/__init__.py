@@ -1,0 +1,1 @@
+"""The `cpu` backend's engines: ONNX graphs written straight from safetensors files."""

@@ -1,0 +1,35 @@
+"""What can go wrong before and during a build."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from specserve import SpecserveError
+
+
+class RecipeError(SpecserveError):
+    """The recipe, or a model that it names, cannot be built as it stands."""
+
+    exit_status = 2
+
+
+class BuildError(SpecserveError):
+    """A sound recipe failed to build on this machine."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing learned about a recipe. An error stops the build; a note needs no action."""
+
+    level: Literal["error", "warning", "note"]
+    message: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.fix}".strip()
+
+
+def listed(problems: Iterable[object]) -> str:
+    """One problem as it is, or several as a list."""
+    lines = [str(problem) for problem in problems]
+    return lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} problems:", *lines])

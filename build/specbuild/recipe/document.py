@@ -1,0 +1,84 @@
+"""A YAML file as plain data, with the line of every key."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from specserve.textfile import read_text
+
+from ..errors import RecipeError
+
+KeyPath = tuple[str | int, ...]
+
+_MAX_NODES, _MAX_DEPTH = 10_000, 12  # anchors can make a small file expand without end
+
+
+@dataclass
+class Document:
+    """Scalars stay text, for the schema to convert: `revision: 0123456` must not become a number."""
+
+    data: Any = None
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+    problems: list[tuple[int, str]] = field(default_factory=list)
+
+    def line_of(self, path: KeyPath) -> int:
+        """The key's line, or that of the nearest section above it."""
+        return next((self.lines[path[:n]] for n in range(len(path), 0, -1) if path[:n] in self.lines), 1)
+
+
+def read_document(path: Path) -> Document:
+    try:
+        text = read_text(path)
+    except OSError as error:
+        raise RecipeError(f"Cannot read the recipe {path}: {error.strerror}.") from error
+    # YAML forbids tabs where editors put them, and web pages indent with no-break spaces.
+    text = re.sub(r"(?m)^[ \t\xa0]+", lambda indent: " " * len(indent[0].expandtabs(4)), text)
+    text = re.sub(r"(?m)(?<=:)[\t\xa0]+|[ \t\xa0]*\t[ \t]*(?=#|$)|[ \xa0]+$", " ", text)
+    document = Document()
+    try:
+        roots = [root for root in yaml.compose_all(text, yaml.SafeLoader) if not _is_null(root)]
+        if len(roots) > 1:
+            raise yaml.MarkedYAMLError(None, None, "a second document; a file holds one recipe", roots[1].start_mark)
+        document.data = _plain(roots[0], (), document) if roots else {}
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise RecipeError(
+            f"{path}:{line}: cannot read this YAML: {error.problem}. Check the indentation and the quotes."
+        ) from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise RecipeError(f"{path} is not a YAML text file: {error}") from error
+    return document
+
+
+def _plain(node: yaml.Node, path: KeyPath, document: Document) -> Any:
+    if len(path) > _MAX_DEPTH or len(document.lines) > _MAX_NODES:
+        raise yaml.MarkedYAMLError(None, None, "it is too large or too deeply nested", node.start_mark)
+    if isinstance(node, yaml.ScalarNode):
+        return None if _is_null(node) else node.value
+    if isinstance(node, yaml.SequenceNode):
+        document.lines.update({(*path, i): item.start_mark.line + 1 for i, item in enumerate(node.value)})
+        return [_plain(item, (*path, i), document) for i, item in enumerate(node.value)]
+    merged: dict[str, Any] = {}
+    own: dict[str, Any] = {}
+    for key, value in node.value:
+        name, line = str(key.value), key.start_mark.line + 1
+        if key.tag == "tag:yaml.org,2002:merge":
+            sources = _plain(value, (*path, name), document)
+            for source in reversed(sources) if isinstance(sources, list) else [sources]:
+                if not isinstance(source, dict):
+                    raise yaml.MarkedYAMLError(None, None, "<< must name a mapping", key.start_mark)
+                merged |= source
+            continue
+        if name in own:
+            first = document.lines[(*path, name)]
+            document.problems.append((line, f"{name} is already set on line {first}. Keep one of them."))
+        document.lines[(*path, name)] = line
+        own[name] = _plain(value, (*path, name), document)
+    return merged | own
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return bool(node.tag == "tag:yaml.org,2002:null")

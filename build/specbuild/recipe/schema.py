@@ -1,0 +1,128 @@
+"""The keys of a recipe. Rules that need only the recipe live here; `specbuild.plan` has the rest."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+BackendName = Literal["cpu"]
+
+# The first is the backend's default.
+QUANTIZATIONS: dict[str, tuple[str, ...]] = {"cpu": ("int8", "none")}
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
+
+
+class ModelSpec(_Section):
+    model: str = Field(description="A Hugging Face hub id, or a folder relative to the recipe.")
+    revision: str | None = Field(default=None, description="A branch, tag or commit of a hub model.")
+    quantization: str | None = Field(default=None, description="`none` keeps the checkpoint's own numbers.")
+    dtype: Literal["auto", "float16", "bfloat16", "float32"] = Field(
+        default="auto", description="The type that unquantized numbers are computed in."
+    )
+    tensor_parallel: int = Field(default=1, ge=1, le=8, description="How many GPUs share the model.")
+    gpus: list[int] | None = Field(default=None, description="Which GPUs, one for each tensor-parallel rank.")
+    max_seq_len: int | None = Field(
+        default=None, ge=2, description="For a draft: past this length a request goes on without it."
+    )
+    trust_remote_code: bool = Field(default=False, description="Allow Python code from the checkpoint to run.")
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.model).is_absolute()
+
+    @field_validator("model")
+    @classmethod
+    def _find_model(cls, value: str, info: ValidationInfo) -> str:
+        path = _context(info).get("folder", Path.cwd()) / Path(value).expanduser()
+        if value and path.is_dir():
+            return str(path.absolute())
+        if value and path.exists():
+            raise ValueError("is a file. Name the checkpoint's folder, which holds config.json")
+        if not _HUB_ID.fullmatch(value):
+            raise ValueError(f"is neither a hub id, such as org/name, nor a folder (there is none at {path})")
+        return value
+
+    @field_validator("revision")
+    @classmethod
+    def _revision_needs_hub(cls, value: str | None, info: ValidationInfo) -> str | None:
+        if value and Path(info.data.get("model", "")).is_absolute():
+            raise ValueError("applies only to a hub model, and this one is a folder. Remove it")
+        return value
+
+    @field_validator("quantization")
+    @classmethod
+    def _backend_has_quantization(cls, value: str | None, info: ValidationInfo) -> str | None:
+        choices = QUANTIZATIONS.get(_backend(info))
+        if value is not None and choices and value.lower() not in choices:
+            raise ValueError(f"is not one of the {_backend(info)} backend's: {', '.join(choices)}")
+        return value and value.lower()
+
+    @field_validator("dtype", "tensor_parallel", "gpus")
+    @classmethod
+    def _cpu_has_no_choice(cls, value: Any, info: ValidationInfo) -> Any:
+        if _backend(info) == "cpu" and value not in ("auto", "float32", 1, None):
+            raise ValueError("does not apply to the cpu backend, which computes in float32 on the CPU. Remove it")
+        return value
+
+
+class Speculation(_Section):
+    max_draft_tokens: int = Field(default=8, ge=1, le=32, description="The longest proposal in a round.")
+    prompt_lookup: bool = Field(default=True, description="Also draft by copying from the request's own text.")
+
+
+class Limits(_Section):
+    max_seq_len: int | None = Field(
+        default=None, ge=2, description="Prompt plus output, in tokens. By default the target's context, up to 4096."
+    )
+    max_batch_size: int = Field(default=8, ge=1, le=1024, description="Requests that run at once; the rest wait.")
+
+
+class Recipe(_Section):
+    version: int = Field(default=1, description="The version of the recipe format.")
+    name: str | None = Field(default=None, description="The Triton model that clients call. By default the target's.")
+    backend: BackendName = Field(description="What runs the models.")
+    target: ModelSpec = Field(description="The model whose answers are served.")
+    draft: ModelSpec | None = Field(default=None, description="A small model with the same tokenizer.")
+    speculation: Speculation = Speculation()
+    limits: Limits = Limits()
+
+    @property
+    def model_name(self) -> str:
+        derived = re.sub(r"[^a-z0-9_.-]+", "-", Path(self.target.model).name.lower()).strip("_.-")[:64]
+        return self.name or (derived if _is_model_name(derived) else "model")
+
+    @field_validator("version")
+    @classmethod
+    def _known_version(cls, value: int) -> int:
+        if value != 1:
+            raise ValueError("is not a format that this release reads. Write 1, or upgrade specserve")
+        return value
+
+    @field_validator("name")
+    @classmethod
+    def _usable_name(cls, value: str | None) -> str | None:
+        if value is not None and not _is_model_name(value):
+            raise ValueError(
+                "cannot name a folder and a URL. Use up to 64 letters, digits, '_', '.' and '-', "
+                "starting with a letter or digit"
+            )
+        return value
+
+
+def _is_model_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and name != "manifest.json" and ".." not in name
+
+
+def _context(info: ValidationInfo) -> dict[str, Any]:
+    return info.context or {}
+
+
+def _backend(info: ValidationInfo) -> str:
+    return str(_context(info).get("backend"))

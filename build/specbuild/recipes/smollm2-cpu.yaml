@@ -1,0 +1,7 @@
+# Runs on any Linux machine with 6 GiB of memory.
+name: smollm2
+backend: cpu
+target:
+  model: HuggingFaceTB/SmolLM2-1.7B-Instruct
+draft:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct

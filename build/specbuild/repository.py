@@ -1,0 +1,57 @@
+"""Writes a self-contained Triton model repository."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import specserve
+from specserve import runtime
+from specserve.runtime.manifest import EngineEntry, Manifest
+
+from .backend import Backend
+from .cache import Entry
+from .output import replacing
+from .plan import Plan, Role
+from .templates import read_config, template_folder, write_config
+
+# An installed specserve of another release must not shadow the repository's own copy.
+RUNTIME_NAME = "_specserve_runtime"
+
+
+def write_repository(plan: Plan, backend: Backend, engines: Mapping[Role, Entry], out: Path) -> None:
+    with replacing(out) as staging:
+        manifest = _manifest(plan, backend.install(engines, staging))
+        _write_public_model(plan, manifest, staging.root)
+        staging.manifest = manifest.to_json()
+
+
+def _manifest(plan: Plan, engines: Mapping[Role, EngineEntry]) -> Manifest:
+    recipe = plan.recipe
+    return Manifest(
+        name=recipe.model_name,
+        backend=recipe.backend,
+        built_by=f"specserve {specserve.__version__}",
+        tokenizer=f"{recipe.model_name}/1/tokenizer",
+        end_ids=plan.target.checkpoint.end_ids,
+        max_batch_size=recipe.limits.max_batch_size,
+        max_draft_tokens=recipe.speculation.max_draft_tokens,
+        prompt_lookup=recipe.speculation.prompt_lookup,
+        target=engines["target"],
+        draft=engines.get("draft"),
+    )
+
+
+def _write_public_model(plan: Plan, manifest: Manifest, root: Path) -> None:
+    config = read_config("public")
+    config.name = manifest.name
+    write_config(config, root)
+    version = root / manifest.name / "1"
+    sources = Path(runtime.__file__).parent
+    copies = {
+        version / "model.py": template_folder("public") / "1" / "model.py",
+        **{version / RUNTIME_NAME / path.relative_to(sources): path for path in sources.rglob("*.py")},
+        **{root / manifest.tokenizer / name: path for name, path in plan.target.checkpoint.tokenizer.files.items()},
+    }
+    for destination, source in copies.items():
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, destination)

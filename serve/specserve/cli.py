@@ -1,0 +1,73 @@
+"""The root of the `specserve` command: finds subcommands by name, and turns errors into messages."""
+
+import importlib
+import os
+from typing import Any
+
+import click
+
+from . import __version__
+from .runtime.errors import SpecserveError
+
+# Each module imports its heavy dependencies inside the command, so that --help stays quick.
+_COMMANDS = {
+    "build": "specbuild.commands.build",
+    "serve": "specbuild.commands.serve",
+    "generate": "specserve.commands.generate",
+}
+_DEBUG = "specserve.debug"
+
+
+def _remember_debug(context: click.Context, _: click.Parameter, value: bool) -> None:
+    context.meta[_DEBUG] = value or context.meta.get(_DEBUG, False)
+
+
+def _debug_option() -> click.Option:
+    return click.Option(
+        ["--debug"], is_flag=True, expose_value=False, callback=_remember_debug, help="Show tracebacks."
+    )
+
+
+class _Root(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(_COMMANDS[cmd_name]), cmd_name)
+        if not any(option.name == "debug" for option in command.params):
+            command.params.append(_debug_option())
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except Exception as error:
+            if ctx.meta.get(_DEBUG):
+                raise
+            failure = click.ClickException(_message(error))
+            failure.exit_code = getattr(error, "exit_status", 1)  # type: ignore[misc]
+            raise failure from error
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, SpecserveError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno and error.filename:
+        return f"{os.fsdecode(error.filename)}: {error.strerror}."
+    return f"{type(error).__name__}: {error}\nRun again with --debug to see where this came from."
+
+
+@click.group(cls=_Root, params=[_debug_option()], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="specserve")
+def main() -> None:
+    """Serve a language model faster with speculative decoding, with the same answers.
+
+    \b
+      specserve build recipe.yaml --out repo
+      specserve serve repo
+      specserve generate "Why is the sky blue?"
+    """

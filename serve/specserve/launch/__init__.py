@@ -1,0 +1,1 @@
+"""Starting Triton on a model repository, watching it, and stopping it."""

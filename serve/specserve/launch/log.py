@@ -1,0 +1,54 @@
+"""Reads Triton's output: quiet while all is well, and its own words when it is not."""
+
+import re
+import sys
+import threading
+from collections import deque
+from typing import IO
+
+_RECORD = re.compile(r"([IWE])\d{4} [\d:.]+ +\d+ \S+\] (.*)")
+_ESCAPES = {"n": "\n", "t": "\t"}
+# What a machine without a GPU always says.
+_HARMLESS = re.compile(r"CUDA|DCGM|NVML|CudaDriver|pinned|CPU utilization", re.IGNORECASE)
+
+
+class ServerLog:
+    def __init__(self, output: IO[bytes], verbose: bool) -> None:
+        self.serving = False  # from then on, warnings and errors are passed to standard error
+        self._verbose = verbose
+        self._lines: deque[str] = deque(maxlen=30)
+        self._load_failures: deque[str] = deque(maxlen=4)
+        self._reader = threading.Thread(target=self._read, args=(output,), daemon=True)
+        self._reader.start()
+
+    def reason(self) -> str:
+        """Why the server ended, as far as its log says."""
+        self._reader.join(2)
+        return "\n".join(self._load_failures or self._lines) or "It wrote nothing."
+
+    def _read(self, output: IO[bytes]) -> None:
+        with output:
+            for raw in output:
+                line = raw.decode(errors="replace").rstrip()
+                record = _RECORD.fullmatch(line)
+                text = _unquoted(record[2]) if record else line
+                trouble = record[1] != "I" if record else bool(line) and line[0] not in "+|"
+                if trouble and "failed to load '" in text:
+                    self._load_failures.append(text)
+                elif trouble and (self.serving or not _HARMLESS.search(text)):
+                    self._lines.append(text)
+                if self._verbose or (trouble and self.serving):
+                    _forward(line if self._verbose else text)
+
+
+def _unquoted(message: str) -> str:
+    if not message.startswith('"'):
+        return message
+    return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), message[1:-1]).rstrip()
+
+
+def _forward(text: str) -> None:
+    try:
+        print(text, file=sys.stderr, flush=True)
+    except (OSError, ValueError):  # go on reading: Triton would block on a full pipe
+        return

@@ -1,0 +1,37 @@
+"""The exception tree. On the wire an error is its class's code, a colon and its message."""
+
+
+class SpecserveError(Exception):
+    """The root of every error that specserve raises on purpose."""
+
+    code = "INTERNAL"
+
+
+class InvalidRequest(SpecserveError):
+    """The request cannot be served as it stands. Sending it again will not help."""
+
+    code = "INVALID_REQUEST"
+
+
+class Unavailable(SpecserveError):
+    """No server took the request, or the connection to it broke."""
+
+    code = "UNAVAILABLE"
+
+
+class DeadlineExceeded(SpecserveError):
+    """The request did not finish within its timeout."""
+
+    code = "DEADLINE_EXCEEDED"
+
+
+class ServerError(SpecserveError):
+    """The server failed while it was working on a valid request."""
+
+    code = "SERVER_ERROR"
+
+
+def brief(value: object, limit: int = 60) -> str:
+    """Quote a user's value in a message without echoing all of a huge one."""
+    text = repr(value[:limit] if isinstance(value, (str, bytes, list, tuple)) else value)
+    return text if len(text) <= limit else text[:limit] + "..."

@@ -1,0 +1,124 @@
+"""Runs the forward passes of a target and its draft, one at a time, with requests batched."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from ..cost import CostCurve
+from ..sampling import Logits
+from .model import Model, Segment
+from .slots import Slot
+
+# A longer job is a prompt. It is read in chunks: small ones while other requests wait their turn.
+_DECODE_ROWS, _SHARED_CHUNK, _SOLO_CHUNK = 16, 64, 256
+
+
+@dataclass(eq=False)
+class Lane:
+    """One model's queue."""
+
+    model: Model
+    cost: CostCurve
+    jobs: list["_Job"] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Job:
+    slot: Slot
+    tokens: list[int]  # still to be read
+    logit_rows: int
+    result: "asyncio.Future[Logits]"
+
+    @property
+    def is_prompt(self) -> bool:
+        return len(self.tokens) > self.logit_rows + _DECODE_ROWS
+
+    def segment(self, chunk: int) -> Segment:
+        start = len(self.slot.tokens)
+        if len(self.tokens) <= chunk + self.logit_rows:
+            return Segment(self.slot.index, start, self.tokens, self.logit_rows)
+        return Segment(self.slot.index, start, self.tokens[:chunk], 1)
+
+
+class Scheduler:
+    """Decode steps of all waiting requests share a pass, and take turns with chunks of prompts.
+
+    Lanes are served in the order in which they were added. With the draft first, all requests
+    finish drafting before the target runs, so that one pass verifies them all.
+    """
+
+    def __init__(self) -> None:
+        self._lanes: list[Lane] = []
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="forward")
+        self._pump: asyncio.Task[None] | None = None
+        self._running: list[_Job] = []
+        self._pass_over = asyncio.Event()
+        self._prompt_is_due = True
+
+    def add_lane(self, model: Model, cost: CostCurve) -> Lane:
+        self._lanes.append(Lane(model, cost))
+        return self._lanes[-1]
+
+    async def forward(self, lane: Lane, slot: Slot, tokens: list[int], logit_rows: int) -> Logits:
+        """Append `tokens` to the slot and return the logits of the last `logit_rows` of them."""
+        job = _Job(slot, tokens, logit_rows, asyncio.get_running_loop().create_future())
+        lane.jobs.append(job)
+        if self._pump is None or self._pump.done():
+            self._pump = asyncio.create_task(self._run())
+        try:
+            return await job.result
+        except asyncio.CancelledError:
+            if job in lane.jobs:
+                lane.jobs.remove(job)
+            if job in self._running:  # the slot must not change hands while a pass writes to it
+                await self._pass_over.wait()
+            raise
+
+    async def _run(self) -> None:
+        while any(lane.jobs for lane in self._lanes):
+            lane, self._running, chunk = self._next_pass()
+            segments = [job.segment(chunk) for job in self._running]
+            started = time.perf_counter()
+            self._pass_over.clear()
+            try:
+                logits = await asyncio.get_running_loop().run_in_executor(self._thread, lane.model.forward, segments)
+            except Exception as error:
+                self._fail(lane, error)
+                continue
+            else:
+                self._advance(lane, segments, logits)
+            finally:
+                self._running = []
+                self._pass_over.set()
+            # Let the woken requests sample and queue their next jobs, so that they stay in one batch.
+            await asyncio.sleep(0)
+            lane.cost.observe(sum(len(s.tokens) for s in segments), time.perf_counter() - started)
+
+    def _next_pass(self) -> tuple[Lane, list[_Job], int]:
+        prompts = [(lane, job) for lane in self._lanes for job in lane.jobs if job.is_prompt]
+        decoding = [lane for lane in self._lanes if any(not job.is_prompt for job in lane.jobs)]
+        if prompts and (self._prompt_is_due or not decoding):
+            self._prompt_is_due = False
+            lane, job = prompts[0]
+            return lane, [job], _SHARED_CHUNK if decoding else _SOLO_CHUNK
+        lane = decoding[0]
+        if lane is self._lanes[-1]:
+            self._prompt_is_due = True
+        return lane, [job for job in lane.jobs if not job.is_prompt], _DECODE_ROWS
+
+    def _advance(self, lane: Lane, segments: Sequence[Segment], logits: Sequence[Logits]) -> None:
+        for job, segment, rows in zip(self._running, segments, logits, strict=True):
+            job.slot.tokens.extend(segment.tokens)
+            job.slot.touched = max(job.slot.touched, len(job.slot.tokens))
+            job.tokens = job.tokens[len(segment.tokens) :]
+            if not job.tokens and not job.result.done():
+                lane.jobs.remove(job)
+                job.result.set_result(rows)
+
+    def _fail(self, lane: Lane, error: Exception) -> None:
+        for job in self._running:
+            if not job.result.done():
+                lane.jobs.remove(job)
+                job.result.set_exception(error)

@@ -1,0 +1,71 @@
+"""`manifest.json`: all that a server or a launcher needs to know about a model repository."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from .errors import SpecserveError
+
+FILE_NAME = "manifest.json"
+FORMAT = "specserve-repository"
+VERSION = 1
+
+
+class RepositoryError(SpecserveError):
+    """A folder is not a model repository that can be served."""
+
+
+@dataclass(frozen=True)
+class EngineEntry:
+    model: str  # the hub id or the folder's name, for people
+    revision: str | None
+    path: str  # from the repository's root
+    quantization: str
+    vocab_size: int
+    max_seq_len: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    backend: str
+    built_by: str
+    tokenizer: str  # from the repository's root
+    end_ids: list[int]
+    max_batch_size: int
+    max_draft_tokens: int
+    prompt_lookup: bool
+    target: EngineEntry
+    draft: EngineEntry | None
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)  # path -> size and sha256
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "version": VERSION, **asdict(self)}
+
+    @classmethod
+    def read(cls, root: Path) -> "Manifest":
+        path = root / FILE_NAME
+        rebuild = "Write it with `specserve build RECIPE --out DIR`."
+        if not path.is_file():
+            raise RepositoryError(f"{root} is not a finished model repository: it has no {FILE_NAME}. {rebuild}")
+        try:
+            data = json.loads(path.read_bytes())
+            if data["format"] != FORMAT:
+                raise RepositoryError(f"{root} holds {data['format']}, not a model repository. {rebuild}")
+            if data["version"] > VERSION:
+                raise RepositoryError(
+                    f"{path} has format version {data['version']}, and this release reads up to {VERSION}. "
+                    "Upgrade specserve."
+                )
+            engines = {
+                role: data[role] and EngineEntry(**_known(EngineEntry, data[role])) for role in ("target", "draft")
+            }
+            return cls(**{**_known(cls, data), **engines})
+        except (ValueError, KeyError, TypeError) as error:
+            raise RepositoryError(f"{path} is damaged ({error!r}). {rebuild}") from error
+
+
+def _known(kind: type, data: dict[str, Any]) -> dict[str, Any]:
+    """Keys may be added within a version, so those that this release does not know are skipped."""
+    return {item.name: data[item.name] for item in fields(kind) if item.name in data}

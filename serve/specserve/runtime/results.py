@@ -1,0 +1,72 @@
+"""What a generation returns, on the server and in the client alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """How many proposals the target checked, how many tokens they held, and how many it kept."""
+
+    rounds: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def acceptance_rate(self) -> float:
+        return self.accepted / self.drafted if self.drafted else 0.0
+
+    def __add__(self, other: "Speculation") -> "Speculation":
+        return Speculation(self.rounds + other.rounds, self.drafted + other.drafted, self.accepted + other.accepted)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A piece of a streamed answer. Only the last has a finish reason and the fields after it."""
+
+    text: str
+    token_ids: list[int] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    usage: Usage | None = None
+    speculation: Speculation | None = None
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A whole answer. Sending `seed` back with the same request repeats a sampled one."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    usage: Usage
+    speculation: Speculation
+    seed: int
+
+    @classmethod
+    def from_chunks(cls, chunks: Sequence[Chunk]) -> "Reply":
+        """Join all the chunks of a finished stream."""
+        last = chunks[-1] if chunks else Chunk("")
+        if not (last.finish_reason and last.usage and last.speculation) or last.seed is None:
+            raise ValueError("The stream has not finished: its last chunk has no finish reason.")
+        return cls(
+            text="".join(chunk.text for chunk in chunks),
+            token_ids=[token for chunk in chunks for token in chunk.token_ids],
+            finish_reason=last.finish_reason,
+            usage=last.usage,
+            speculation=last.speculation,
+            seed=last.seed,
+        )

@@ -1,0 +1,1 @@
+"""Text in and text out: the chat template, tokenizing, limits, detokenizing and stop strings."""

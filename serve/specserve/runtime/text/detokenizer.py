@@ -1,0 +1,44 @@
+"""From tokens, one at a time, to text that never splits a character."""
+
+import tokenizers
+from tokenizers.decoders import DecodeStream
+
+_REPLACEMENT = "\ufffd"
+
+
+class Detokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        self._backend = backend
+        # SentencePiece drops the space before the first word that it decodes. Output continues a
+        # prompt, so decode it as the continuation of a word.
+        self._anchor: list[int] = backend.encode("a", add_special_tokens=False).ids
+        self._restart()
+
+    def add(self, token: int) -> str:
+        """Return the text that this token completes, which may be none."""
+        self._held.append(token)
+        try:
+            text = self._stream.step(self._backend, token)
+        except Exception:  # tokenizers raises no narrower type
+            # With byte fallback, a stray byte turns the characters before it into U+FFFD too,
+            # and the stream refuses to take back what it has already given out.
+            text = self._decode_held()
+            self._restart()
+        if text is None:
+            return ""
+        self._held.clear()
+        return str(text)
+
+    def flush(self) -> str:
+        """Return what is held back at the end, without a character that was cut short."""
+        return self._decode_held().rstrip(_REPLACEMENT)
+
+    def _restart(self) -> None:
+        self._held: list[int] = []
+        self._stream = DecodeStream(skip_special_tokens=True)
+        for token in self._anchor:
+            self._stream.step(self._backend, token)
+
+    def _decode_held(self) -> str:
+        anchor = self._backend.decode(self._anchor)
+        return str(self._backend.decode(self._anchor + self._held)[len(anchor) :])

@@ -1,0 +1,94 @@
+"""A request's whole path: a prompt goes in, and chunks of text come out."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+
+from ..errors import InvalidRequest, ServerError
+from ..interfaces import TokenChunk, TokenRequest, TokenSource
+from ..options import Options
+from ..results import Chunk, Speculation, Usage
+from .chat import Message
+from .detokenizer import Detokenizer
+from .stop import StopScanner
+from .tokenizer import Tokenizer
+
+
+class TextGenerator:
+    def __init__(self, tokenizer: Tokenizer, source: TokenSource, max_seq_len: int, end_ids: Iterable[int]) -> None:
+        self._tokenizer = tokenizer
+        self._source = source
+        self._max_seq_len = max_seq_len
+        self._end_ids = frozenset(end_ids)
+
+    async def generate(
+        self, prompt: str | list[Message], options: Options, echo: bool = False
+    ) -> AsyncGenerator[Chunk, None]:
+        """Yield a chunk for each round. With `echo`, the text starts with the prompt."""
+        ids = await asyncio.to_thread(self._tokenizer.encode, prompt, self._max_seq_len - 1)
+        request = TokenRequest(
+            prompt=ids,
+            options=options,
+            max_tokens=min(options.max_tokens, self._max_seq_len - len(ids)),
+            end_ids=self._end_ids_for(options),
+            # A fresh seed fits a double, so that it survives being read from JSON.
+            seed=secrets.randbits(53) if options.seed is None else options.seed,
+        )
+        lead = ""
+        if echo:
+            lead = prompt if isinstance(prompt, str) else self._tokenizer.backend.decode(ids)
+        answer = _Answer(request, Detokenizer(self._tokenizer.backend), lead)
+        last = None
+        async with aclosing(self._source.generate(request)) as rounds:
+            async for tokens in rounds:
+                last = answer.add(tokens)
+                if last.finish_reason:
+                    break
+                yield last
+        if last is None or not last.finish_reason:
+            raise ServerError("The engine stopped before the answer was complete. See the server's log.")
+        yield last  # only now, so that the slot is free by the time the caller knows it is over
+
+    def _end_ids_for(self, options: Options) -> frozenset[int]:
+        if options.end_id is None:
+            return self._end_ids
+        if options.end_id == -1:
+            return frozenset()
+        if self._tokenizer.backend.id_to_token(options.end_id) is None:
+            raise InvalidRequest(
+                f"end_id is {options.end_id}, which is not a token of this model. "
+                f"Leave it out to stop at the model's own end tokens, {sorted(self._end_ids)}."
+            )
+        return frozenset([options.end_id])
+
+
+class _Answer:
+    """Turns rounds into chunks, as if their tokens had come one at a time."""
+
+    def __init__(self, request: TokenRequest, detokenizer: Detokenizer, lead: str) -> None:
+        self._request = request
+        self._detokenizer = detokenizer
+        self._stops = StopScanner(request.options.stop)
+        self._lead = lead
+        self._length = 0
+        self._speculation = Speculation()
+
+    def add(self, chunk: TokenChunk) -> Chunk:
+        if chunk.drafted:
+            self._speculation += Speculation(1, chunk.drafted, chunk.accepted)
+        text, self._lead = self._lead, ""
+        kept = []
+        for token in chunk.tokens:
+            kept.append(token)
+            text += self._stops.add(self._detokenizer.add(token))
+            if self._stops.stopped:
+                break
+        self._length += len(kept)
+        if chunk.finish_reason and not self._stops.stopped:
+            text += self._stops.add(self._detokenizer.flush()) + self._stops.flush()
+        reason = "stop" if self._stops.stopped else chunk.finish_reason
+        if reason is None:
+            return Chunk(text, kept)
+        usage = Usage(len(self._request.prompt), self._length)
+        return Chunk(text, kept, reason, usage, self._speculation, self._request.seed)
