@@ -77,7 +77,8 @@ class Server:
     def _is_ready(self) -> bool:
         with closing(http.client.HTTPConnection(self.endpoints.url("http"), timeout=1)) as connection:
             try:
-                connection.request("GET", "/v2/health/ready")
+                # Not the server's own route, which any stray folder in the repository keeps unready.
+                connection.request("GET", f"/v2/models/{self.manifest.name}/ready")
                 return connection.getresponse().status == 200
             except (OSError, http.client.HTTPException):
                 return False

@@ -5,12 +5,14 @@ class SpecserveError(Exception):
     """The root of every error that specserve raises on purpose."""
 
     code = "INTERNAL"
+    exit_status = 1  # of a command that ends with it
 
 
 class InvalidRequest(SpecserveError):
     """The request cannot be served as it stands. Sending it again will not help."""
 
     code = "INVALID_REQUEST"
+    exit_status = 2
 
 
 class Unavailable(SpecserveError):

@@ -1,0 +1,282 @@
+"""The clients and the wire, against a real Triton server with a tiny pair."""
+
+import asyncio
+import json
+import queue
+import socket
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+
+import numpy as np
+import pytest
+import tritonclient.grpc as triton
+from tritonclient.utils import np_to_triton_dtype
+
+from specserve import AsyncClient, Client, DeadlineExceeded, InvalidRequest, Reply, SpecserveError, Unavailable
+from specserve.runtime.local.model import Segment
+from specserve.runtime.local.onnx_model import OnnxModel
+from specserve.runtime.options import Options
+from support.checkpoints import byte_tokenizer
+from support.commands import cli, serving
+from support.distribution import answer_probabilities, p_value
+from support.scripted import greedy_oracle, request
+
+PROMPT = "Once upon a time"
+PROMPT_IDS = byte_tokenizer().encode(PROMPT).ids
+CHAT = [{"role": "user", "content": "Hello"}]
+ENDLESS = {"max_tokens": 30000, "end_id": -1, "draft_tokens": 0}
+SLOTS = 4
+
+
+@pytest.fixture(scope="module")
+def server(tiny_repository):
+    with serving(tiny_repository) as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with Client(server.url, timeout=60) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def target_logits(tiny_repository):
+    model = OnnxModel(tiny_repository / "tiny/1/target", 256, 1, exact=True)
+    return lambda context: model.forward([Segment(0, 0, context, 1)])[0][0]
+
+
+def post(server, route, body):
+    url = f"http://{server.address('HTTP')}/v2/models/tiny/{route}"
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        return opener.open(url, json.dumps(body).encode(), timeout=60).read().decode()
+    except urllib.error.HTTPError as error:
+        return error.read().decode()
+
+
+@pytest.mark.parametrize("draft_tokens", [None, 0, 1, 3, 8])
+@pytest.mark.parametrize(
+    "options", [{}, {"repetition_penalty": 1.5}, {"presence_penalty": -3}, {"frequency_penalty": 2}, {"min_tokens": 50}]
+)
+def test_greedy_answers_are_the_targets_own(client, target_logits, draft_tokens, options):
+    reply = client.generate(PROMPT, max_tokens=60, draft_tokens=draft_tokens, **options)
+    expected = greedy_oracle(target_logits, request(PROMPT_IDS, {257, 258}, max_tokens=60, **options))
+    assert (reply.token_ids, reply.finish_reason) == expected
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(PROMPT), len(reply.token_ids))
+    if draft_tokens is not None:
+        assert (reply.speculation.accepted > 0) == (draft_tokens > 0)
+        assert reply.speculation.accepted <= reply.speculation.drafted <= draft_tokens * reply.speculation.rounds
+
+
+@pytest.mark.parametrize("draft_tokens", [0, 3])
+def test_an_end_token_stops_the_answer_unless_min_tokens_bans_it(client, draft_tokens):
+    tokens = client.generate(PROMPT, max_tokens=12, end_id=-1).token_ids
+    options = {"max_tokens": 12, "end_id": tokens[5], "draft_tokens": draft_tokens}
+    reply = client.generate(PROMPT, **options)
+    assert (reply.token_ids, reply.finish_reason) == (tokens[: tokens.index(tokens[5])], "stop")
+    assert len(client.generate(PROMPT, min_tokens=9, **options).token_ids) >= 9
+
+
+def test_a_stream_sends_each_round_and_joins_to_the_whole_answer(client):
+    options = {"max_tokens": 60, "min_tokens": 60, "draft_tokens": 3}
+    chunks = list(client.stream(CHAT, **options))
+    assert all(1 <= len(chunk.token_ids) <= 4 for chunk in chunks)
+    assert [chunk.finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    streamed, whole = Reply.from_chunks(chunks), client.generate(CHAT, **options)
+    assert (streamed.text, streamed.token_ids, streamed.usage) == (whole.text, whole.token_ids, whole.usage)
+
+
+def test_a_stop_string_cuts_the_text(client):
+    text = client.generate(PROMPT, max_tokens=60, min_tokens=60).text
+    stop = text[20:23]
+    reply = client.generate(PROMPT, max_tokens=60, min_tokens=60, stop=stop)
+    assert (reply.text, reply.finish_reason) == (text[: text.index(stop)], "stop")
+
+
+def test_a_seed_repeats_and_no_seed_is_fresh_and_returned(client):
+    options = {"temperature": 0.8, "max_tokens": 30, "min_tokens": 30}
+    first, second = (client.generate(PROMPT, **options) for _ in range(2))
+    assert first.token_ids != second.token_ids
+    assert first.seed != second.seed
+    seeded = [client.generate(PROMPT, seed=2**64 - 7, **options) for _ in range(2)]
+    assert seeded[0].token_ids == seeded[1].token_ids
+    assert seeded[0].seed == 2**64 - 7
+    fixed = client.generate(PROMPT, draft_tokens=2, **options)
+    assert client.generate(PROMPT, draft_tokens=2, seed=fixed.seed, **options).token_ids == fixed.token_ids
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0.8}, {"temperature": 1.5, "top_k": 5, "top_p": 0.9}])
+def test_sampled_answers_follow_the_targets_distribution(server, target_logits, options):
+    options = {"max_tokens": 3, "end_id": -1, **options}
+
+    async def sample():
+        async with AsyncClient(server.url) as client:
+            answers = []
+            for seeds in np.arange(800).reshape(-1, 16).tolist():
+                asked = (client.generate(PROMPT, seed=seed, draft_tokens=2, **options) for seed in seeds)
+                answers += [reply.token_ids for reply in await asyncio.gather(*asked)]
+            return answers
+
+    expected = answer_probabilities(target_logits, PROMPT_IDS, Options(**options), smallest=1e-3)
+    assert p_value(asyncio.run(sample()), expected) > 1e-3
+
+
+def test_sixteen_requests_from_threads_match_their_solo_runs(client):
+    def answer(number):
+        return client.generate(f"Prompt {number} " * (1 + 3 * number), max_tokens=40).token_ids
+
+    with ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(answer, range(16))) == [answer(number) for number in range(16)]
+
+
+def test_the_async_client_gives_the_same_answers(server, client):
+    async def ask():
+        async with AsyncClient(server.url) as other:
+            await other.wait_until_ready()
+            with pytest.raises(InvalidRequest, match="draft_tokens is 9"):
+                await other.generate(CHAT, draft_tokens=9)
+            return await other.generate(CHAT, max_tokens=20), [c async for c in other.stream(CHAT, max_tokens=20)]
+
+    reply, chunks = asyncio.run(ask())
+    assert reply.text == "".join(chunk.text for chunk in chunks) == client.generate(CHAT, max_tokens=20).text
+
+
+@pytest.mark.parametrize("way", ["break", "async break", "deadline"])
+def test_abandoned_requests_free_their_slots(server, client, way):
+    async def leave_async():
+        async with AsyncClient(server.url) as other:
+            for _ in range(SLOTS):
+                async with aclosing(other.stream(PROMPT, **ENDLESS)) as chunks:
+                    await anext(chunks)
+            return await other.generate(PROMPT, max_tokens=2, timeout=5)
+
+    if way == "async break":
+        assert asyncio.run(leave_async()).token_ids
+        return
+    for _ in range(SLOTS):
+        if way == "deadline":
+            with pytest.raises(DeadlineExceeded, match=r"within 0\.2 s"):
+                client.generate(PROMPT, timeout=0.2, **ENDLESS)
+        else:
+            for _ in client.stream(PROMPT, **ENDLESS):
+                break
+    assert client.generate(PROMPT, max_tokens=2, timeout=5).token_ids
+
+
+def test_requests_beyond_the_batch_size_wait_their_turn(client):
+    running = [client.stream(PROMPT, **ENDLESS) for _ in range(SLOTS)]
+    for stream in running:
+        next(stream)
+    with pytest.raises(DeadlineExceeded):
+        client.generate(PROMPT, max_tokens=2, timeout=1)
+    running.pop().close()
+    assert client.generate(PROMPT, max_tokens=2, timeout=5).token_ids
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        (PROMPT, {"top_p": 100}, "top_p is 100, but must be a number from 0 to 1"),
+        (PROMPT, {"temperature": float("nan")}, "temperature is nan"),
+        (PROMPT, {"max_tokens": 2**40}, "max_tokens is 1099511627776"),
+        (PROMPT, {"max_tokens": 1.5}, "must be a whole number"),
+        (PROMPT, {"min_tokens": 300}, r"above max_tokens \(256\)"),
+        (PROMPT, {"stop": [""]}, "stop holds ''"),
+        (PROMPT, {"max_token": 3}, "Did you mean max_tokens"),
+        (PROMPT, {"timeout": 0}, "timeout is 0"),
+        (PROMPT, {"draft_tokens": 1000}, "at most 8"),
+        (PROMPT, {"end_id": 9999}, "end_id is 9999"),
+        ("", {}, "text_input is empty"),
+        pytest.param("x" * 32768, {}, "32768 tokens", id="too long"),
+        ("\ud800", {}, "surrogate"),
+        ([{"content": "no role"}], {}, "role"),
+        (7, {}, "must be a str or a list"),
+    ],
+)
+def test_bad_requests_are_refused_by_name(client, prompt, options, message):
+    with pytest.raises(InvalidRequest, match=message):
+        client.generate(prompt, **options)
+
+
+def test_a_wrong_model_address_or_closed_client_is_explained(server):
+    with Client(server.url, model="other") as client, pytest.raises(InvalidRequest, match="other"):
+        client.generate(PROMPT)
+    with pytest.raises(SpecserveError, match="closed"):
+        client.generate(PROMPT)
+    with pytest.raises(InvalidRequest, match="HOST:PORT"):
+        Client(f"http://{server.url}/v2")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with Client(f"127.0.0.1:{unused.getsockname()[1]}") as client:
+            with pytest.raises(Unavailable, match="Cannot reach"):
+                client.generate(PROMPT)
+            with pytest.raises(DeadlineExceeded, match="was not ready"):
+                client.wait_until_ready(0.3)
+
+
+def test_upstreams_example_request_works_over_http(server, client):
+    body = {"text_input": PROMPT, "max_tokens": 20, "bad_words": "", "stop_words": "", "pad_id": 2, "beam_width": 1}
+    expected = client.generate(PROMPT, max_tokens=20)
+    whole = json.loads(post(server, "generate", body))
+    assert (whole["text_output"], whole["output_ids"]) == (expected.text, expected.token_ids)
+    assert "num_input_tokens" not in whole
+    events = post(server, "generate_stream", {**body, "stream": True}).split("\n\n")[:-1]
+    assert len(events) > 1
+    assert "".join(json.loads(event.removeprefix("data: "))["text_output"] for event in events) == expected.text
+    echoed = json.loads(post(server, "generate", {**body, "exclude_input_in_output": False}))
+    assert echoed["text_output"] == PROMPT + expected.text
+
+
+@pytest.mark.parametrize(
+    ("extra", "name"),
+    [
+        ({"guided_decoding_guide_type": "json"}, "guided_decoding_guide_type"),
+        ({"bad_words": ["x"]}, "bad_words"),
+        ({"beam_width": 2}, "beam_width"),
+        ({"return_log_probs": True}, "return_log_probs"),
+        ({"length_penalty": 0.5}, "length_penalty"),
+        ({"lora_task_id": 1}, "lora_task_id"),
+        ({"temprature": 1}, "temprature"),
+        ({"top_p": 100}, "top_p"),
+        ({"messages": "[]"}, "exactly one of"),
+    ],
+)
+def test_what_we_cannot_honour_is_refused_by_name(server, extra, name):
+    error = json.loads(post(server, "generate", {"text_input": PROMPT, **extra}))["error"]
+    assert error.startswith("INVALID_REQUEST: ")
+    assert name in error
+
+
+def test_plain_tritonclient_works_with_upstreams_tensors(server, client):
+    values = {
+        "text_input": np.array([[PROMPT]], dtype=object),
+        "max_tokens": np.array([[9]], np.int32),
+        "stream": np.array([[False]]),
+        "top_k": np.array([[1]], np.int32),
+        "top_p": np.array([[0]], np.float32),
+        "temperature": np.array([[1]], np.float32),
+        "return_num_output_tokens": np.array([[True]]),
+    }
+    inputs = [
+        triton.InferInput(n, v.shape, np_to_triton_dtype(v.dtype)).set_data_from_numpy(v) for n, v in values.items()
+    ]
+    results = queue.Queue()
+    with triton.InferenceServerClient(server.url) as plain:
+        plain.start_stream(lambda result, error: results.put(error or result))
+        plain.async_stream_infer("tiny", inputs)
+        result = results.get(timeout=60)
+    assert result.as_numpy("text_output")[0].decode() == client.generate(PROMPT, max_tokens=9).text
+    assert result.as_numpy("num_output_tokens").tolist() == [[9]]
+
+
+def test_the_generate_command(server, client):
+    options = ["--url", server.url, "--max-tokens", 15]
+    chat = cli("generate", "Hello", *options)
+    assert chat.stdout_bytes.decode() == client.generate(CHAT, max_tokens=15).text + "\n"
+    assert "15 tokens (length)" in chat.stderr
+    raw = json.loads(cli("generate", "-", "--raw", "--json", *options, stdin=PROMPT).stdout)
+    assert raw["token_ids"] == client.generate(PROMPT, max_tokens=15).token_ids
+    assert "top_p is 100" in cli("generate", "Hello", "--top-p", 100, *options, status=2).stderr

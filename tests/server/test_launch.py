@@ -1,0 +1,125 @@
+"""`specserve serve` as a process: starting, failing and stopping."""
+
+import os
+import shlex
+import shutil
+import signal
+import socket
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from specserve import Client, Unavailable
+from specserve.launch.triton import embedded_triton
+from support.commands import FREE_PORTS, cli, serving, write_recipe
+
+
+def shared_memory_of(processes):
+    paths = {region.path for process in processes for region in process.memory_maps()}
+    return [Path(path) for path in paths if path.startswith("/dev/shm/")]
+
+
+def assert_gone(processes):
+    deadline = time.monotonic() + 30
+    for process in processes:
+        try:
+            while process.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline, process.cmdline()
+                time.sleep(0.05)
+        except psutil.NoSuchProcess:
+            continue
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_it_listens_on_loopback_says_one_line_and_leaves_nothing_behind(tiny_repository, stop):
+    with serving(tiny_repository) as server, Client(server.url) as client:
+        assert client.generate("Hi", max_tokens=2).token_ids
+        processes = server.descendants()
+        regions = shared_memory_of(processes)
+        listening = [c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+        assert [address.removeprefix("::ffff:") for address in listening] == ["127.0.0.1"] * 3
+        server.process.send_signal(stop)
+        assert server.process.wait(60) == 0
+        assert server.process.stdout.read() == ""
+        assert "Traceback" not in server.stderr
+    assert_gone(processes)
+    assert regions
+    assert not any(region.exists() for region in regions)
+
+
+def test_a_crashed_triton_ends_serve_and_cuts_streams_with_an_error(tiny_repository):
+    with serving(tiny_repository) as server, Client(server.url) as client:
+        stream = client.stream("Hi", max_tokens=30000, end_id=-1, draft_tokens=0)
+        next(stream)
+        processes = server.descendants()
+        regions = shared_memory_of(processes)
+        processes[0].kill()
+        with pytest.raises(Unavailable):
+            list(stream)
+        assert server.process.wait(60) == 1
+        assert "Triton was killed by SIGKILL while serving" in server.stderr
+    assert_gone(processes)
+    assert not any(region.exists() for region in regions)
+
+
+def test_triton_does_not_outlive_a_killed_serve(tiny_repository, tmp_path):
+    with serving(tiny_repository, env={**os.environ, "TMPDIR": str(tmp_path)}) as server:
+        processes = server.descendants()
+        server.process.kill()
+    assert_gone(processes)
+
+
+def test_ctrl_c_while_loading_stops_it(tiny_repository):
+    with serving(tiny_repository, wait=False) as server:
+        while len(processes := server.descendants()) < 2:
+            assert server.process.poll() is None
+            time.sleep(0.02)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(60) == 0
+    assert_gone(processes)
+
+
+def test_a_model_that_fails_to_load_gives_tritons_own_reason(tiny_repository):
+    with serving(tiny_repository, wait=False, env={**os.environ, "SPECSERVE_THREADS": "many"}) as server:
+        assert server.process.wait(60) == 1
+        assert "failed to load 'tiny'" in server.stderr
+        assert "SPECSERVE_THREADS is 'many'" in server.stderr
+
+
+@pytest.mark.parametrize("flag", ["--grpc-port", "--http-port", "--metrics-port"])
+def test_a_port_in_use_is_named(tiny_repository, flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        message = cli("serve", tiny_repository, *FREE_PORTS, flag, port, status=1).stderr
+    assert f"Port {port} on 127.0.0.1 is already in use" in message
+    assert flag in message
+
+
+def test_bad_arguments_are_explained(tmp_path):
+    assert "has no manifest.json" in cli("serve", tmp_path, *FREE_PORTS, status=1).stderr
+    assert "Give either" in cli("serve", status=2).stderr
+
+
+def test_a_recipe_or_a_pair_of_models_is_built_first(tmp_path, tiny_target, tiny_draft):
+    answers = []
+    for arguments in ([write_recipe(tmp_path, tiny_target)], ["--target", tiny_target, "--draft", tiny_draft]):
+        with serving(*arguments) as server, Client(server.url) as client:
+            answers.append(client.generate("Hi", max_tokens=20, draft_tokens=2).token_ids)
+    assert answers[0] == answers[1]
+
+
+def test_the_systems_triton_is_preferred_and_a_moved_repository_works(tiny_repository, tmp_path):
+    triton = embedded_triton(tmp_path)
+    script = tmp_path / "bin" / "tritonserver"
+    script.parent.mkdir()
+    command = ["env", *(f"{name}={value}" for name, value in triton.environment.items()), *triton.command]
+    script.write_text(f'#!/bin/sh\nexec {shlex.join(command)} --id=system "$@"\n')
+    script.chmod(0o755)
+    moved = shutil.copytree(tiny_repository, tmp_path / "a new plåce")
+    (moved / ".specserve-staging" / "new").mkdir(parents=True)  # what a killed rebuild leaves
+    environment = {**os.environ, "PATH": f"{script.parent}:{os.environ['PATH']}"}
+    with serving(moved, env=environment) as server, Client(server.url) as client:
+        assert "--id=system" in server.descendants()[0].cmdline()
+        assert client.generate("Hi", max_tokens=2).token_ids

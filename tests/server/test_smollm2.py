@@ -1,0 +1,75 @@
+"""Real checkpoints through the real server: SmolLM2 360M with 135M as its draft."""
+
+import pytest
+import torch
+import transformers
+
+from specserve import Client
+from specserve.runtime.local.model import Segment
+from specserve.runtime.local.onnx_model import OnnxModel
+from support.commands import build_repository, serving
+
+TARGET, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+LOG = " ".join(f"On day {day} the gauge read {day * 37 % 101} millimetres." for day in range(1, 46))
+QUESTIONS = ["What is the capital of France?", "Write a haiku about rain. 雨 🙂", f"{LOG}\nSummarize this log."]
+
+
+def chat(question):
+    return [{"role": "user", "content": question}]
+
+
+@pytest.fixture(scope="module")
+def int8_repository(tmp_path_factory):
+    return build_repository(tmp_path_factory.mktemp("int8"), TARGET, DRAFT)
+
+
+@pytest.fixture(scope="module")
+def reference():
+    model = transformers.AutoModelForCausalLM.from_pretrained(TARGET, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TARGET)
+    answers = []
+    for question in QUESTIONS:
+        inputs = tokenizer.apply_chat_template(chat(question), add_generation_prompt=True, return_tensors="pt")
+        output = model.generate(**inputs, max_new_tokens=32, do_sample=False)[0].tolist()
+        length = inputs["input_ids"].shape[1]
+        answers.append((output[:length], [token for token in output[length:] if token != tokenizer.eos_token_id]))
+    return model, tokenizer, answers
+
+
+def test_int8_greedy_output_is_the_same_at_every_draft_length(int8_repository):
+    with serving(int8_repository) as server, Client(server.url) as client:
+        for question in QUESTIONS:
+            replies = [client.generate(chat(question), max_tokens=40, draft_tokens=k) for k in (0, 1, 3, 8, None)]
+            assert len({(reply.text, tuple(reply.token_ids)) for reply in replies}) == 1
+            assert all(reply.speculation.accepted for reply in replies[1:4])
+        short = client.generate(chat(QUESTIONS[0]))
+        assert "Paris" in short.text
+        assert short.finish_reason == "stop"
+        sampled = {
+            client.generate(chat(QUESTIONS[1]), max_tokens=30, temperature=0.8, seed=7, draft_tokens=k).text
+            for k in (0, 4)
+        }
+        assert len(sampled) == 1
+
+
+def test_unquantized_output_equals_transformers(tmp_path, reference):
+    _, tokenizer, answers = reference
+    repository = build_repository(tmp_path, {"model": TARGET, "quantization": "none"}, DRAFT)
+    with serving(repository) as server, Client(server.url) as client:
+        for question, (prompt, expected) in zip(QUESTIONS, answers, strict=True):
+            for length in (0, 1, 3, 8):
+                reply = client.generate(chat(question), max_tokens=32, draft_tokens=length)
+                assert (reply.usage.prompt_tokens, reply.token_ids) == (len(prompt), expected)
+                assert reply.text == tokenizer.decode(expected).rstrip("\ufffd")
+
+
+def test_int8_stays_close_to_float32(int8_repository, reference):
+    model, _, answers = reference
+    engine = OnnxModel(int8_repository / "tiny/1/target", 2048, 1, exact=True)
+    divergences = []
+    for prompt, answer in answers:
+        with torch.no_grad():
+            expected = model(torch.tensor([prompt + answer])).logits[0, -len(answer) :].log_softmax(-1)
+        ours = torch.tensor(engine.forward([Segment(0, 0, prompt + answer, len(answer))])[0]).log_softmax(-1)
+        divergences.append((expected.exp() * (expected - ours)).sum(-1))
+    assert torch.cat(divergences).mean() <= 0.01

@@ -1,0 +1,88 @@
+"""Runs the `specserve` command, in this process or as a user would."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import psutil
+import yaml
+from click.testing import CliRunner
+
+from specserve.cli import main
+
+SPECSERVE = [sys.executable, "-m", "specserve"]
+FREE_PORTS = ["--grpc-port", "0", "--http-port", "0", "--metrics-port", "0"]
+
+
+def cli(*arguments, status=0, stdin=None):
+    result = CliRunner().invoke(main, [str(argument) for argument in arguments], input=stdin)
+    assert result.exit_code == status, result.output
+    assert "Traceback" not in result.output
+    return result
+
+
+def write_recipe(folder, target, draft=None, **keys):
+    """`target` and `draft` are a model's name or folder, or its whole section."""
+    recipe = {"name": "tiny", "backend": "cpu", **keys}
+    for role, model in (("target", target), ("draft", draft)):
+        if model:
+            recipe[role] = model if isinstance(model, dict) else {"model": str(model)}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    return folder / "recipe.yaml"
+
+
+def build_repository(folder, target, draft=None, **keys):
+    cli("build", write_recipe(folder, target, draft, **keys), "--out", folder / "repo")
+    return folder / "repo"
+
+
+@dataclass
+class Serving:
+    process: subprocess.Popen
+    stderr_file: object
+    ready_line: str = ""
+
+    def address(self, protocol):
+        return re.search(rf"{protocol} (\S+:\d+)", self.ready_line)[1]
+
+    @property
+    def url(self):
+        return self.address("gRPC")
+
+    @property
+    def stderr(self):
+        return os.pread(self.stderr_file.fileno(), 2**24, 0).decode()
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+
+@contextmanager
+def serving(*arguments, command=SPECSERVE, wait=True, **popen):
+    """`specserve serve` on free loopback ports."""
+    with tempfile.TemporaryFile() as stderr:
+        process = subprocess.Popen(
+            [*command, "serve", *FREE_PORTS, *map(str, arguments)],
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+            text=True,
+            **popen,
+        )
+        server = Serving(process, stderr)
+        try:
+            if wait:
+                server.ready_line = process.stdout.readline()
+                assert server.ready_line.startswith("Ready: "), server.stderr
+            yield server
+        finally:
+            process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(60)
+            process.kill()
+            process.stdout.close()

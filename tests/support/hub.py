@@ -1,0 +1,68 @@
+"""A stand-in for the Hugging Face hub, on loopback, that records what is downloaded."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.folders = {}  # (repo, revision) -> folder
+        self.tokens = {}  # gated repo -> the token that opens it
+        self.downloads = []
+
+    def publish(self, repo, folder, revision="main"):
+        self.folders[repo, revision] = self.folders[repo, _commit(folder)] = folder
+
+
+def _commit(folder):
+    return hashlib.sha1(str(folder).encode()).hexdigest()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        info = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?", path)
+        file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
+        if not (info or file):
+            return self._send(404)
+        repo, revision = (info or file)[1], (info or file)[2] or "main"
+        if (repo, "main") not in self.server.folders:
+            return self._send(401, **{"X-Error-Code": "RepoNotFound"})
+        if not (folder := self.server.folders.get((repo, revision))):
+            return self._send(404, **{"X-Error-Code": "RevisionNotFound"})
+        if info:
+            siblings = [{"rfilename": path.name} for path in folder.iterdir()]
+            return self._send(200, json.dumps({"id": repo, "sha": _commit(folder), "siblings": siblings}).encode())
+        if repo in self.server.tokens and self.headers["Authorization"] != f"Bearer {self.server.tokens[repo]}":
+            return self._send(401, **{"X-Error-Code": "GatedRepo"})
+        data = (folder / file[3]).read_bytes()
+        if self.command == "GET":
+            self.server.downloads.append(f"{repo}/{file[3]}")
+        return self._send(200, data, ETag=f'"{hashlib.sha256(data).hexdigest()}"', **{"X-Repo-Commit": _commit(folder)})
+
+    do_HEAD = do_GET
+
+    def _send(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def running_hub():
+    with Hub() as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        yield hub
+        hub.shutdown()

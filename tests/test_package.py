@@ -1,0 +1,46 @@
+"""The public names, and what importing them costs."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import specserve
+from support.commands import cli, write_recipe
+
+HEAVY = ["numpy", "grpc", "tritonclient", "pydantic", "rich", "yaml", "tokenizers", "transformers", "onnxruntime"]
+
+
+def test_public_names_are_kept():
+    kept = "AsyncClient Chunk Client DeadlineExceeded InvalidRequest Reply ServerError SpecserveError Speculation"
+    assert {*kept.split(), "Unavailable", "Usage"} <= set(specserve.__all__)
+    assert all(isinstance(getattr(specserve, name), type) for name in specserve.__all__)
+
+
+@pytest.mark.parametrize(
+    "code", ["import specserve", "from specserve.cli import main; main(['--help'], standalone_mode=False)"]
+)
+def test_importing_and_help_load_nothing_heavy(code):
+    check = f"{code}\nimport sys; assert not set({HEAVY}) & set(sys.modules), set({HEAVY}) & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def imports_of(folder):
+    nodes = [node for path in folder.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    named = [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    return {name.partition(".")[0] for name in plain + named}
+
+
+def test_the_layers_import_only_downwards():
+    package = Path(specserve.__file__).parent
+    assert not imports_of(package) & {"specbuild", "triton_python_backend_utils"}
+    assert not imports_of(package / "runtime") & {"specserve", "click", "tritonclient", "rich", "pydantic"}
+
+
+def test_a_missing_extra_says_what_to_install(tmp_path, tiny_target, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    message = cli("build", write_recipe(tmp_path, tiny_target), "--out", tmp_path / "out", status=1).stderr
+    assert 'pip install ".[cpu]"' in message
