@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from specserve.integrity import FileRecords, record_files
-from specserve.runtime.manifest import FILE_NAME
+from specserve.runtime.manifest import FILE_NAME, STAGING
 
 from .cache import waiting_lock, write_json
 from .errors import RecipeError
 
-# Both are inside the folder, which may be a mount point that cannot be renamed or written beside.
-_STAGING, _LOCK = ".specserve-staging", ".specserve-lock"
+# Like STAGING it is inside the folder, which may be a mount point that cannot be renamed or written beside.
+_LOCK = ".specserve-lock"
 _LITTER = {"__pycache__", ".DS_Store", "lost+found"}
 
 
@@ -46,7 +46,7 @@ def check_output(folder: Path) -> None:
     """Raise unless the folder is absent, empty, or holds only what an earlier build wrote."""
     if folder.exists() and not folder.is_dir():
         raise RecipeError(f"--out {folder} is a file. Name a folder that is new, empty, or an earlier build.")
-    if (folder / _LOCK).exists() or (folder / _STAGING).exists():
+    if (folder / _LOCK).exists() or (folder / STAGING).exists():
         with _locked(folder):  # another build may be half way through
             _refuse_foreign_files(folder)
     else:
@@ -58,7 +58,7 @@ def replacing(folder: Path) -> Iterator[Staging]:
     """Stage new contents for the folder, and swap them in if the block ends well."""
     check_output(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    area = folder / _STAGING
+    area = folder / STAGING
     with _locked(folder):
         if not (folder / FILE_NAME).exists():
             _remove_contents(folder)  # a killed swap; this must go before the lists that vouch for it
@@ -87,7 +87,7 @@ def _locked(folder: Path) -> Any:
 
 
 def _contents(folder: Path) -> list[Path]:
-    own = {_STAGING, _LOCK, *_LITTER}
+    own = {STAGING, _LOCK, *_LITTER}
     return [entry for entry in folder.iterdir() if entry.name not in own] if folder.is_dir() else []
 
 
@@ -101,7 +101,7 @@ def _remove_contents(folder: Path) -> None:
 
 def _refuse_foreign_files(folder: Path) -> None:
     ours: set[Path] = set()
-    for manifest in (folder / FILE_NAME, folder / _STAGING / "old.json", folder / _STAGING / "new.json"):
+    for manifest in (folder / FILE_NAME, folder / STAGING / "old.json", folder / STAGING / "new.json"):
         for name in _listed_files(manifest):
             ours.update([manifest, folder / name, *(folder / name).parents])
     pending = _contents(folder)

@@ -49,17 +49,18 @@ def test_it_listens_on_loopback_says_one_line_and_leaves_nothing_behind(tiny_rep
     assert not any(region.exists() for region in regions)
 
 
-def test_a_crashed_triton_ends_serve_and_cuts_streams_with_an_error(tiny_repository):
+@pytest.mark.parametrize(("victim", "message"), [(0, "was killed by SIGKILL"), (1, "lost the model's Python process")])
+def test_a_crash_ends_serve_and_cuts_streams_with_an_error(tiny_repository, victim, message):
     with serving(tiny_repository) as server, Client(server.url) as client:
         stream = client.stream("Hi", max_tokens=30000, end_id=-1, draft_tokens=0)
         next(stream)
         processes = server.descendants()
         regions = shared_memory_of(processes)
-        processes[0].kill()
+        processes[victim].kill()
         with pytest.raises(Unavailable):
             list(stream)
         assert server.process.wait(60) == 1
-        assert "Triton was killed by SIGKILL while serving" in server.stderr
+        assert f"Triton {message}" in server.stderr
     assert_gone(processes)
     assert not any(region.exists() for region in regions)
 
@@ -97,8 +98,11 @@ def test_a_port_in_use_is_named(tiny_repository, flag):
     assert flag in message
 
 
-def test_bad_arguments_are_explained(tmp_path):
+def test_bad_arguments_are_explained(tmp_path, tiny_repository):
     assert "has no manifest.json" in cli("serve", tmp_path, *FREE_PORTS, status=1).stderr
+    interrupted = shutil.copytree(tiny_repository, tmp_path / "repo")
+    (interrupted / ".specserve-staging").mkdir()
+    assert "is running or was killed" in cli("serve", interrupted, *FREE_PORTS, status=1).stderr
     assert "Give either" in cli("serve", status=2).stderr
 
 
@@ -117,8 +121,7 @@ def test_the_systems_triton_is_preferred_and_a_moved_repository_works(tiny_repos
     command = ["env", *(f"{name}={value}" for name, value in triton.environment.items()), *triton.command]
     script.write_text(f'#!/bin/sh\nexec {shlex.join(command)} --id=system "$@"\n')
     script.chmod(0o755)
-    moved = shutil.copytree(tiny_repository, tmp_path / "a new plåce")
-    (moved / ".specserve-staging" / "new").mkdir(parents=True)  # what a killed rebuild leaves
+    moved = shutil.copytree(tiny_repository, tmp_path / "it's a $new plåce")
     environment = {**os.environ, "PATH": f"{script.parent}:{os.environ['PATH']}"}
     with serving(moved, env=environment) as server, Client(server.url) as client:
         assert "--id=system" in server.descendants()[0].cmdline()

@@ -9,7 +9,8 @@ from _specserve_runtime.service import PublicModel
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
-        root = Path(__file__).absolute().parents[2]
+        # Left relative if it is: this Python cannot encode a working directory that is not ASCII.
+        root = Path(args["model_repository"]).parent
         self._model = PublicModel(triton_python_backend_utils, root)
 
     async def execute(self, requests: list[Any]) -> None:

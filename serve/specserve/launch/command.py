@@ -8,11 +8,12 @@ from .endpoints import Endpoints
 from .triton import Triton, find_triton
 
 
-def launch_command(root: Path, manifest: Manifest, endpoints: Endpoints, scratch: Path, shm_prefix: str) -> Triton:
+def launch_command(manifest: Manifest, endpoints: Endpoints, scratch: Path, shm_prefix: str) -> Triton:
     require_extra("cpu", "Serving a cpu repository")
     triton = find_triton(scratch)
     flags = [
-        f"--model-repository={root}",
+        # Triton passes this path to a shell unquoted. It runs in the repository, whatever that is called.
+        "--model-repository=.",
         *endpoints.flags(),
         "--disable-auto-complete-config",
         "--exit-timeout-secs=5",
@@ -24,7 +25,6 @@ def launch_command(root: Path, manifest: Manifest, endpoints: Endpoints, scratch
     environment = {
         **triton.environment,
         "PYTHONDONTWRITEBYTECODE": "1",
-        "PYTHONUTF8": "1",
         # The engine has its own threads, and these libraries' pools would compete with them.
         "OPENBLAS_NUM_THREADS": "1",
         "TOKENIZERS_PARALLELISM": "false",

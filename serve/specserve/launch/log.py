@@ -8,8 +8,8 @@ from typing import IO
 
 _RECORD = re.compile(r"([IWE])\d{4} [\d:.]+ +\d+ \S+\] (.*)")
 _ESCAPES = {"n": "\n", "t": "\t"}
-# What a machine without a GPU always says.
-_HARMLESS = re.compile(r"CUDA|DCGM|NVML|CudaDriver|pinned|CPU utilization", re.IGNORECASE)
+# What a machine without a GPU always says, and a line that the next one repeats.
+_NOISE = re.compile(r"CudaDriverHelper|Unable to allocate pinned|ERROR: Failed to create instance")
 
 
 class ServerLog:
@@ -17,14 +17,13 @@ class ServerLog:
         self.serving = False  # from then on, warnings and errors are passed to standard error
         self._verbose = verbose
         self._lines: deque[str] = deque(maxlen=30)
-        self._load_failures: deque[str] = deque(maxlen=4)
         self._reader = threading.Thread(target=self._read, args=(output,), daemon=True)
         self._reader.start()
 
     def reason(self) -> str:
         """Why the server ended, as far as its log says."""
         self._reader.join(2)
-        return "\n".join(self._load_failures or self._lines) or "It wrote nothing."
+        return "\n".join(self._lines) or "It wrote nothing."
 
     def _read(self, output: IO[bytes]) -> None:
         with output:
@@ -33,9 +32,7 @@ class ServerLog:
                 record = _RECORD.fullmatch(line)
                 text = _unquoted(record[2]) if record else line
                 trouble = record[1] != "I" if record else bool(line) and line[0] not in "+|"
-                if trouble and "failed to load '" in text:
-                    self._load_failures.append(text)
-                elif trouble and (self.serving or not _HARMLESS.search(text)):
+                if trouble and not _NOISE.match(text):
                     self._lines.append(text)
                 if self._verbose or (trouble and self.serving):
                     _forward(line if self._verbose else text)

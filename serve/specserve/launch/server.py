@@ -4,6 +4,7 @@ import ctypes
 import http.client
 import os
 import secrets
+import shlex
 import signal
 import subprocess
 import tempfile
@@ -12,12 +13,14 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from ..runtime.manifest import Manifest
+from ..runtime.manifest import STAGING, Manifest
 from .command import launch_command
 from .endpoints import Endpoints, LaunchError
 from .log import ServerLog
+from .processes import session_processes
 
 _POLL_SECONDS = 0.05
+_SCAN_SECONDS = 1.0
 _EXIT_SECONDS = 10
 _PR_SET_PDEATHSIG = 1
 
@@ -28,14 +31,18 @@ class Server:
     def __init__(self, root: Path, endpoints: Endpoints, verbose: bool = False) -> None:
         self.root = root.resolve()
         self.manifest = Manifest.read(self.root)
+        if (self.root / STAGING).exists():
+            raise LaunchError(f"A build into {root} is running or was killed. Let it finish, or run it again.")
         self.endpoints = endpoints.claimed()
         self._verbose = verbose
+        self._dead_stubs: set[int] = set()
+        self._next_scan = 0.0
         self._shm_prefix = f"specserve_{secrets.token_hex(6)}_"
 
     def __enter__(self) -> "Server":
         with ExitStack() as stack:
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="specserve-")))
-            triton = launch_command(self.root, self.manifest, self.endpoints, scratch, self._shm_prefix)
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="specserve-", dir=_plain_temp())))
+            triton = launch_command(self.manifest, self.endpoints, scratch, self._shm_prefix)
             prctl = ctypes.CDLL(None).prctl
             self.process = subprocess.Popen(
                 triton.command,
@@ -69,16 +76,30 @@ class Server:
 
     def check_alive(self) -> None:
         if (status := self.process.poll()) is not None:
-            self._kill_group()
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-            when = "serving" if self._log.serving else f"loading {self.root}"
-            raise LaunchError(f"Triton {how} while {when}:\n{self._log.reason()}")
+        elif self._lost_a_stub():
+            how = "lost the model's Python process (out of memory?)"
+        else:
+            return
+        self._kill_all()
+        when = "serving" if self._log.serving else f"loading {self.root}"
+        raise LaunchError(f"Triton {how} while {when}:\n{self._log.reason()}")
+
+    def _lost_a_stub(self) -> bool:
+        """Triton does not notice: it would wait for the model for ever, or go on saying that it is ready."""
+        if time.monotonic() < self._next_scan:
+            return False
+        self._next_scan = time.monotonic() + _SCAN_SECONDS
+        before = self._dead_stubs
+        self._dead_stubs = {
+            p.pid for p in session_processes(self.process.pid) if p.dead and p.name.startswith("triton_python")
+        }
+        return bool(before & self._dead_stubs)  # one that Triton ended itself is reaped at once
 
     def _is_ready(self) -> bool:
         with closing(http.client.HTTPConnection(self.endpoints.url("http"), timeout=1)) as connection:
             try:
-                # Not the server's own route, which any stray folder in the repository keeps unready.
-                connection.request("GET", f"/v2/models/{self.manifest.name}/ready")
+                connection.request("GET", "/v2/health/ready")
                 return connection.getresponse().status == 200
             except (OSError, http.client.HTTPException):
                 return False
@@ -89,11 +110,18 @@ class Server:
             self.process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(_EXIT_SECONDS)
-        self._kill_group()
+        self._kill_all()
         self.process.wait()
         for region in Path("/dev/shm").glob(f"{self._shm_prefix}*"):
             region.unlink(missing_ok=True)
 
-    def _kill_group(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+    def _kill_all(self) -> None:
+        for process in session_processes(self.process.pid):
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGKILL)
+
+
+def _plain_temp() -> str:
+    """A temporary folder whose name survives the shell through which Triton starts its Python."""
+    folder = tempfile.gettempdir()
+    return folder if shlex.quote(folder) == folder else "/tmp"

@@ -8,6 +8,7 @@ from typing import Any
 from .errors import SpecserveError
 
 FILE_NAME = "manifest.json"
+STAGING = ".specserve-staging"  # the folder in which a build prepares a repository's next contents
 FORMAT = "specserve-repository"
 VERSION = 1
 
