@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from .runtime.errors import DeadlineExceeded, InvalidRequest, ServerError, SpecserveError, Unavailable
-from .runtime.results import Chunk, Reply, Speculation, Usage
+from .runtime.results import Chunk, Reply, Round, Speculation, Usage
 
 if TYPE_CHECKING:
     from .client import AsyncClient, Client
@@ -17,6 +17,7 @@ __all__ = [
     "DeadlineExceeded",
     "InvalidRequest",
     "Reply",
+    "Round",
     "ServerError",
     "SpecserveError",
     "Speculation",

@@ -14,6 +14,7 @@ _COMMANDS = {
     "build": "specbuild.commands.build",
     "serve": "specbuild.commands.serve",
     "generate": "specserve.commands.generate",
+    "bench": "specserve.commands.bench",
 }
 _DEBUG = "specserve.debug"
 

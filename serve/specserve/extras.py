@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from .runtime.errors import SpecserveError
 
 _BUILD = ("tokenizers", "jinja2", "huggingface_hub", "safetensors", "filelock", "platformdirs")
-_MODULES = {"build": _BUILD, "cpu": (*_BUILD, "onnxruntime", "onnx", "ml_dtypes")}
+_MODULES = {"build": _BUILD, "cpu": (*_BUILD, "onnxruntime", "onnx", "ml_dtypes"), "plot": ("matplotlib",)}
 
 
 def require_extra(extra: str, purpose: str) -> None:

@@ -113,7 +113,7 @@ def test_a_frequency_penalty_breaks_a_repeating_model_at_any_draft_length():
 def test_rounds_are_counted_and_the_cache_is_reused_between_them():
     target, draft = ScriptedModel(chaotic(0)), ScriptedModel(chaotic(0))
     _, _, chunks = run(make_loop(target, draft), request([1] * 10, max_tokens=13, draft_tokens=4))
-    assert [(len(c.tokens), c.drafted, c.accepted) for c in chunks] == [(5, 4, 4), (5, 4, 4), (3, 2, 2)]
+    assert [(len(c.tokens), c.round.drafted, c.round.accepted) for c in chunks] == [(5, 4, 4), (5, 4, 4), (3, 2, 2)]
     assert target.passes == [[14], [5], [3]]
     assert draft.tokens_read == 21
 
@@ -122,7 +122,7 @@ def test_without_speculation_the_draft_is_never_called():
     draft = ScriptedModel(chaotic(0))
     _, _, chunks = run(make_loop(ScriptedModel(chaotic(0)), draft), request([1, 1, 1], max_tokens=9, draft_tokens=0))
     assert draft.passes == []
-    assert [(len(chunk.tokens), chunk.drafted) for chunk in chunks] == [(1, 0)] * 9
+    assert [(len(chunk.tokens), chunk.round) for chunk in chunks] == [(1, None)] * 9
 
 
 def test_a_prompt_too_long_for_the_draft_finishes_on_the_target_alone():
@@ -202,4 +202,4 @@ def test_where_a_seed_depends_on_the_draft_length_a_seeded_request_keeps_one_len
 
     loop = make_loop(ScriptedModel(chaotic(0)), ScriptedModel(chaotic(5)), engine=RoundSeededEngine)
     _, _, chunks = run(loop, request([1], max_tokens=40, temperature=1, seed=7))
-    assert {chunk.drafted for chunk in chunks[:-4]} == {4}
+    assert {chunk.round.drafted for chunk in chunks[:-4]} == {4}

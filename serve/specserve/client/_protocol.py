@@ -3,6 +3,7 @@
 import difflib
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypedDict
 
 import numpy as np
@@ -11,7 +12,7 @@ from tritonclient.utils import deserialize_bytes_tensor, triton_to_np_dtype
 
 from ..runtime.errors import InvalidRequest, ServerError, SpecserveError, Unavailable, brief
 from ..runtime.options import Options
-from ..runtime.results import Chunk, Speculation, Usage
+from ..runtime.results import Chunk, Round, Speculation, Usage
 from ..runtime.wire import SCALAR_OPTIONS
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -32,6 +33,7 @@ class GenerateOptions(TypedDict, total=False):
     frequency_penalty: float | None
     draft_tokens: int | None
     end_id: int | None
+    reuse_prefix: bool | None
     timeout: float | None
 
 
@@ -63,17 +65,19 @@ def decode_response(response: Any) -> Chunk:
         tensor.name: _values(tensor.datatype, raw)
         for tensor, raw in zip(message.outputs, message.raw_output_contents, strict=True)
     }
-    text, token_ids = values["text_output"][0], values["output_ids"]
-    if "finish_reason" not in values:
-        return Chunk(text, token_ids)
-    last = {name: items[0] for name, items in values.items() if items}
-    return Chunk(
-        text,
-        token_ids,
-        last["finish_reason"],
-        Usage(last["num_input_tokens"], last["num_output_tokens"]),
-        Speculation(last["num_rounds"], last["total_draft_tokens"], last["total_accepted_draft_tokens"]),
-        last["seed_used"],
+    one = {name: items[0] for name, items in values.items() if items}
+    chunk = Chunk(one["text_output"], values["output_ids"])
+    if "round_draft_source" in one:
+        checked = Round(one["round_draft_source"], one["round_draft_tokens"], one["round_accepted_draft_tokens"])
+        chunk = replace(chunk, round=checked)
+    if "finish_reason" not in one:
+        return chunk
+    return replace(
+        chunk,
+        finish_reason=one["finish_reason"],
+        usage=Usage(one["num_input_tokens"], one["num_output_tokens"]),
+        speculation=Speculation(one["num_rounds"], one["total_draft_tokens"], one["total_accepted_draft_tokens"]),
+        seed=one["seed_used"],
     )
 
 

@@ -3,13 +3,11 @@
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Protocol
 
 from .cost import CostCurve
 from .options import Options
-from .results import FinishReason
-
-DraftSource = Literal["model", "lookup"]
+from .results import DraftSource, FinishReason, Round
 
 # Told each drafted token and the draft's confidence in it; answers whether to draft another.
 KeepDrafting = Callable[[int, float], bool]
@@ -42,9 +40,7 @@ class TokenChunk:
 
     tokens: list[int]
     finish_reason: FinishReason | None = None
-    drafted: int = 0
-    accepted: int = 0
-    source: DraftSource = "model"
+    round: Round | None = None
 
 
 class TokenSource(Protocol):

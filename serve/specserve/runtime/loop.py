@@ -8,7 +8,7 @@ from .drafting import Drafter, DraftModel, FixedDrafter
 from .errors import InvalidRequest, ServerError
 from .interfaces import Engine, Proposal, Session, TokenChunk, TokenRequest, matching_prefix
 from .policy import AdaptiveDrafter, Policy
-from .results import FinishReason
+from .results import FinishReason, Round
 
 _SEEDED_DRAFT_LENGTH = 4
 
@@ -110,4 +110,5 @@ class _Sequence:
             self.finish_reason = "stop"
         elif len(self.tokens) == self._max_length:
             self.finish_reason = "length"
-        return TokenChunk(kept, self.finish_reason, len(proposal.tokens), accepted, proposal.source)
+        checked = Round(proposal.source, len(proposal.tokens), accepted) if proposal.tokens else None
+        return TokenChunk(kept, self.finish_reason, checked)

@@ -40,6 +40,7 @@ class Options:
     frequency_penalty: float = 0.0
     draft_tokens: int | None = None
     end_id: int | None = None
+    reuse_prefix: bool = True
 
     def __post_init__(self) -> None:
         for name, whole_range in _WHOLE_RANGES.items():
@@ -51,6 +52,8 @@ class Options:
                 f"min_tokens is {self.min_tokens}, above max_tokens ({self.max_tokens}). "
                 "Lower the first or raise the second."
             )
+        if not isinstance(self.reuse_prefix, bool):
+            raise InvalidRequest(f"reuse_prefix is {brief(self.reuse_prefix)}, but must be True or False.")
         self._check_stop()
 
     @property

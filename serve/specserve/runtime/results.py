@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
+DraftSource = Literal["model", "lookup"]
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,17 @@ class Speculation:
 
 
 @dataclass(frozen=True)
+class Round:
+    """One proposal. The first `accepted` tokens of its chunk came from `source`."""
+
+    source: DraftSource
+    drafted: int
+    accepted: int
+
+
+@dataclass(frozen=True)
 class Chunk:
-    """A piece of a streamed answer. Only the last has a finish reason and the fields after it."""
+    """A piece of a streamed answer. Only the last has a finish reason, usage, speculation and seed."""
 
     text: str
     token_ids: list[int] = field(default_factory=list)
@@ -43,6 +53,7 @@ class Chunk:
     usage: Usage | None = None
     speculation: Speculation | None = None
     seed: int | None = None
+    round: Round | None = None  # None where the target decoded alone
 
 
 @dataclass(frozen=True)

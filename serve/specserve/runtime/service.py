@@ -61,7 +61,7 @@ class PublicModel:
                     sender.send(self._response(chunk, request))
                 else:
                     unsent.append(chunk)
-        return self._response(Chunk(**vars(Reply.from_chunks(unsent))), request)
+        return self._response(unsent[0] if request.stream else Chunk(**vars(Reply.from_chunks(unsent))), request)
 
     def _response(self, chunk: Chunk, request: WireRequest) -> Any:
         tensors = [self._triton.Tensor(name, value) for name, value in write_chunk(chunk, request).items()]

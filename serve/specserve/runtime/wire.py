@@ -29,6 +29,7 @@ SCALAR_OPTIONS = {
     "frequency_penalty": ("frequency_penalty", "FP32"),
     "draft_tokens": ("num_draft_tokens", "INT32"),
     "end_id": ("end_id", "INT32"),
+    "reuse_prefix": ("reuse_prefix", "BOOL"),
 }
 
 # Features of upstream's tensorrt_llm_bls that we lack, and the value that asks for nothing.
@@ -84,6 +85,10 @@ def write_chunk(chunk: Chunk, request: WireRequest) -> Tensors:
         "text_output": np.array([chunk.text.encode()], dtype=object),
         "output_ids": np.array([chunk.token_ids], dtype=np.int32),
     }
+    if chunk.round:
+        tensors["round_draft_tokens"] = np.array([[chunk.round.drafted]], dtype=np.int32)
+        tensors["round_accepted_draft_tokens"] = np.array([[chunk.round.accepted]], dtype=np.int32)
+        tensors["round_draft_source"] = np.array([chunk.round.source.encode()], dtype=object)
     if chunk.finish_reason and chunk.usage and chunk.speculation:
         counts = {
             "num_rounds": chunk.speculation.rounds,

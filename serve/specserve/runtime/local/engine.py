@@ -37,7 +37,7 @@ class LocalEngine:
 
     @asynccontextmanager
     async def open(self, request: TokenRequest) -> AsyncIterator["LocalSession"]:
-        session = LocalSession(self, Sampler(request, self.vocab_size))
+        session = LocalSession(self, request)
         try:
             yield session
         finally:
@@ -49,10 +49,11 @@ class LocalEngine:
 
 
 class LocalSession:
-    def __init__(self, engine: LocalEngine, sampler: Sampler) -> None:
+    def __init__(self, engine: LocalEngine, request: TokenRequest) -> None:
         self.slot: Slot | None = None  # taken at first use: the policy may never call a draft
         self._engine = engine
-        self._sampler = sampler
+        self._sampler = Sampler(request, engine.vocab_size)
+        self._reuse_prefix = request.options.reuse_prefix
         self._settled = 0  # the slot is known to agree with the sequence up to here
 
     async def propose(self, tokens: Sequence[int], count: int, keep_drafting: KeepDrafting) -> Proposal:
@@ -94,7 +95,7 @@ class LocalSession:
         """Logits for the last `rows` positions of the sequence with `pending` after it."""
         tokens = self._sampler.tokens
         if self.slot is None:
-            self.slot = self._engine.pool.acquire(tokens)
+            self.slot = self._engine.pool.acquire(tokens if self._reuse_prefix else ())
         # Rejected drafts are rolled back by forgetting them; the next pass overwrites their KV.
         start = min(self._settled, len(tokens) - 1)
         tail = [*tokens[start:], *pending]

@@ -9,8 +9,8 @@ from ..errors import InvalidRequest, ServerError
 from ..interfaces import TokenChunk, TokenRequest, TokenSource
 from ..options import Options
 from ..results import Chunk, Speculation, Usage
-from .chat import Message
 from .detokenizer import Detokenizer
+from .messages import Message
 from .stop import StopScanner
 from .tokenizer import Tokenizer
 
@@ -75,8 +75,8 @@ class _Answer:
         self._speculation = Speculation()
 
     def add(self, chunk: TokenChunk) -> Chunk:
-        if chunk.drafted:
-            self._speculation += Speculation(1, chunk.drafted, chunk.accepted)
+        if chunk.round:
+            self._speculation += Speculation(1, chunk.round.drafted, chunk.round.accepted)
         text, self._lead = self._lead, ""
         kept = []
         for token in chunk.tokens:
@@ -89,6 +89,6 @@ class _Answer:
             text += self._stops.add(self._detokenizer.flush()) + self._stops.flush()
         reason = "stop" if self._stops.stopped else chunk.finish_reason
         if reason is None:
-            return Chunk(text, kept)
+            return Chunk(text, kept, round=chunk.round)
         usage = Usage(len(self._request.prompt), self._length)
-        return Chunk(text, kept, reason, usage, self._speculation, self._request.seed)
+        return Chunk(text, kept, reason, usage, self._speculation, self._request.seed, chunk.round)

@@ -10,7 +10,8 @@ from typing import Any
 import tokenizers
 
 from ..errors import InvalidRequest
-from .chat import ChatTemplate, Message, check_messages
+from .chat import ChatTemplate
+from .messages import Message, check_messages
 
 _CHARACTERS_PER_TOKEN = 8  # a first guess, generous for prose
 

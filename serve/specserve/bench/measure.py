@@ -1,0 +1,85 @@
+"""Runs contenders on the same prompts, interleaved, so that a drifting machine treats them alike."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from ..client import Client
+from ..progress import track
+from ..runtime.errors import InvalidRequest
+from ..runtime.results import Round
+from .prompts import Prompt
+
+# Streams one answer: for each piece, how many tokens it holds and the round that made it, if known.
+Contender = Callable[[Prompt], Iterable[tuple[int, Round | None]]]
+
+WARM_UP = Prompt([{"role": "user", "content": "Say hello."}])
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One request. Decoding is what follows the first piece, whose time belongs to the prompt."""
+
+    category: str
+    tokens: int
+    first_seconds: float
+    decode_tokens: int
+    decode_seconds: float
+    rounds: list[Round]
+
+
+@dataclass(frozen=True)
+class Wave:
+    """Requests that were sent together, and the time until the last had finished."""
+
+    samples: list[Sample]
+    seconds: float
+
+
+def measure(contenders: Mapping[str, Contender], prompts: Sequence[Prompt], concurrency: int) -> dict[str, list[Wave]]:
+    """Send waves of `concurrency` prompts, the last filled up from the start of the list."""
+    names = list(contenders)
+    waves: dict[str, list[Wave]] = {name: [] for name in names}
+    with ThreadPoolExecutor(concurrency) as pool:
+        for number in track(range(-(-len(prompts) // concurrency)), f"Concurrency {concurrency}"):
+            batch = [prompts[(number * concurrency + i) % len(prompts)] for i in range(concurrency)]
+            for turn in range(len(names)):  # each goes first in turn
+                name = names[(number + turn) % len(names)]
+                started = time.perf_counter()
+                samples = list(pool.map(timed, [contenders[name]] * concurrency, batch))
+                waves[name].append(Wave(samples, time.perf_counter() - started))
+    return waves
+
+
+def timed(contender: Contender, prompt: Prompt) -> Sample:
+    started = time.perf_counter()
+    pieces = [(time.perf_counter(), count, checked) for count, checked in contender(prompt)]
+    (first, first_count, _), (last, _, _) = pieces[0], pieces[-1]
+    tokens = sum(count for _, count, _ in pieces)
+    rounds = [checked for _, _, checked in pieces if checked]
+    return Sample(prompt.category, tokens, first - started, tokens - first_count, last - first, rounds)
+
+
+def specserve_contender(client: Client, raw: bool = False, **options: Any) -> Contender:
+    def answer(prompt: Prompt) -> Iterable[tuple[int, Round | None]]:
+        chunks = client.stream(raw_text(prompt) if raw else prompt.messages, **options)
+        return ((len(chunk.token_ids), chunk.round) for chunk in chunks)
+
+    return answer
+
+
+def raw_text(prompt: Prompt) -> str:
+    return "\n\n".join(message["content"] for message in prompt.messages)
+
+
+def can_read_prompts_cold(client: Client) -> bool:
+    """Whether the server can be told not to reuse what the previous contender made it compute."""
+    try:
+        client.generate("Hello", max_tokens=1, reuse_prefix=False)
+    except InvalidRequest as error:
+        if "reuse_prefix" in str(error):
+            return False
+        raise
+    return True

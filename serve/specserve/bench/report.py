@@ -1,0 +1,112 @@
+"""From timings to the figures of a report. The result is plain data, as `--json` prints it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .measure import Sample, Wave
+
+FORMAT, VERSION = "specserve-bench", 1
+SPECULATIVE, PLAIN = "speculative", "plain"
+
+Figures = dict[str, Any]
+
+
+def make_report(settings: Mapping[str, Any], levels: Sequence[Figures]) -> Figures:
+    return {"format": FORMAT, "version": VERSION, "settings": dict(settings), "levels": list(levels)}
+
+
+def summarize(concurrency: int, waves: Mapping[str, list[Wave]]) -> Figures:
+    """One level of concurrency. Every ratio is the speculative run over another."""
+    samples = {name: [sample for wave in runs for sample in wave.samples] for name, runs in waves.items()}
+    runs = {name: _run_figures(waves[name], samples[name]) for name in waves}
+    # Under load, a request's decoding also waits for other prompts, so only the total is comparable.
+    basis = "decode" if concurrency == 1 else "total"
+    for name in waves.keys() - {SPECULATIVE}:
+        work = [np.array([_work(wave, basis) for wave in waves[key]]) for key in (SPECULATIVE, name)]
+        runs[name] |= dict(zip(("speedup", "speedup_interval"), _speedup(*work), strict=True))
+    names = dict.fromkeys(sample.category for sample in samples[SPECULATIVE])
+    return {
+        "concurrency": concurrency,
+        "speedup_basis": basis,
+        "speedup": runs[PLAIN]["speedup"],
+        "runs": runs,
+        "acceptance_by_position": _by_position(samples[SPECULATIVE]),
+        "categories": {name: _category(name, samples[SPECULATIVE], samples[PLAIN]) for name in names},
+    }
+
+
+def _run_figures(waves: Sequence[Wave], samples: Sequence[Sample]) -> Figures:
+    per_token = [sample.decode_seconds / sample.decode_tokens for sample in samples if sample.decode_tokens]
+    tokens = sum(sample.tokens for sample in samples)
+    return {
+        "requests": len(samples),
+        "tokens": tokens,
+        "first_token_ms": _milliseconds([sample.first_seconds for sample in samples]),
+        "per_token_ms": _milliseconds(per_token),
+        "decode_tokens_per_second": _decode_rate(samples),
+        "total_tokens_per_second": tokens / sum(wave.seconds for wave in waves),
+    }
+
+
+def _milliseconds(seconds: Sequence[float]) -> Figures:
+    values = (
+        {"median": np.median(seconds), "mean": np.mean(seconds), "p99": np.percentile(seconds, 99)} if seconds else {}
+    )
+    return {name: 1000 * float(values[name]) if values else None for name in ("median", "mean", "p99")}
+
+
+def _decode_rate(samples: Sequence[Sample]) -> float | None:
+    return _ratio(sum(s.decode_tokens for s in samples), sum(s.decode_seconds for s in samples))
+
+
+def _ratio(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top is not None and bottom else None
+
+
+def _work(wave: Wave, basis: str) -> tuple[float, float]:
+    if basis == "total":
+        return sum(sample.tokens for sample in wave.samples), wave.seconds
+    return sum(s.decode_tokens for s in wave.samples), sum(s.decode_seconds for s in wave.samples)
+
+
+def _speedup(ours: Any, theirs: Any) -> tuple[float | None, list[float] | None]:
+    """The ratio of two rates, from (tokens, seconds) for each wave, and its 95% bootstrap interval."""
+
+    def ratio(picks: Any) -> Any:
+        a, b = ours[picks].sum(axis=-2), theirs[picks].sum(axis=-2)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return a[..., 0] / a[..., 1] / (b[..., 0] / b[..., 1])
+
+    whole = float(ratio(np.arange(len(ours))))
+    if not np.isfinite(whole):
+        return None, None
+    if len(ours) < 3:
+        return whole, None
+    resampled = ratio(np.random.default_rng(0).integers(0, len(ours), (2000, len(ours))))
+    return whole, np.percentile(resampled[np.isfinite(resampled)], [2.5, 97.5]).tolist()
+
+
+def _by_position(samples: Sequence[Sample]) -> list[Figures]:
+    """A position is tested when it was proposed and all before it were accepted."""
+    rounds = [checked for sample in samples for checked in sample.rounds]
+    figures = []
+    for position in range(1, 1 + max((checked.drafted for checked in rounds), default=0)):
+        tested = sum(r.drafted >= position and r.accepted >= position - 1 for r in rounds)
+        accepted = sum(r.accepted >= position for r in rounds)
+        figures.append({"position": position, "tested": tested, "acceptance": _ratio(accepted, tested)})
+    return figures
+
+
+def _category(name: str, speculative: Sequence[Sample], plain: Sequence[Sample]) -> Figures:
+    ours, theirs = ([sample for sample in samples if sample.category == name] for samples in (speculative, plain))
+    each = [_ratio(_decode_rate([a]), _decode_rate([b])) for a, b in zip(ours, theirs, strict=True)]
+    known = [value for value in each if value]
+    rounds = [checked for sample in ours for checked in sample.rounds]
+    return {
+        "requests": len(ours),
+        "speedup": _ratio(_decode_rate(ours), _decode_rate(theirs)),
+        "speedup_range": [min(known), max(known)] if known else None,
+        "acceptance": _ratio(sum(r.accepted for r in rounds), sum(r.drafted for r in rounds)),
+    }

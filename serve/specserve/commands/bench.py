@@ -1,0 +1,126 @@
+"""`specserve bench`."""
+
+import json
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..extras import require_extra
+from ..progress import say
+from ..runtime.errors import SpecserveError
+from .options import json_option, with_client
+
+if TYPE_CHECKING:
+    from ..client import Client
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+class _Numbers(click.ParamType):  # type: ignore[type-arg]
+    name = "N[,N...]"
+
+    def __init__(self, each: Any) -> None:
+        self._each = each
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> list[Any]:
+        return [self._each.convert(part, param, ctx) for part in value.split(",")]
+
+
+@click.command()
+@with_client
+@click.option(
+    "--prompts", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Text, CSV or JSON Lines."
+)
+@click.option("--limit", type=click.IntRange(1), help="Use this many of the prompts, spread evenly.")
+@click.option("--raw", is_flag=True, help="Send the prompts as they are, without the chat template.")
+@click.option("--concurrency", default="1,4,16", show_default=True, type=_Numbers(click.IntRange(1, 1024)))
+@click.option("--max-tokens", default=64, show_default=True, type=click.IntRange(2))
+@click.option("--temperature", default=0.0, show_default=True)
+@click.option("--draft-tokens", type=click.IntRange(1), help="Measure a fixed draft length, not the server's choice.")
+@click.option("--against", metavar="URL", help="Also measure this OpenAI-compatible server.")
+@click.option("--against-model", help="Its model. By default the first that it lists.")
+@click.option("--against-key", envvar="SPECSERVE_AGAINST_KEY", show_envvar=True, help="Its bearer key.")
+@click.option(
+    "--min-speedup",
+    type=_Numbers(click.FloatRange(0, math.inf, max_open=True)),
+    help="Exit 1 below this speed-up: one figure for every concurrency, or one for each.",
+)
+@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the report, as PNG, SVG or PDF.")
+@json_option
+def bench(
+    client: "Client",
+    concurrency: list[int],
+    min_speedup: list[float] | None,
+    plot: Path | None,
+    as_json: bool,
+    **run: Any,
+) -> None:
+    """Measure a running server with speculation on and off.
+
+    \b
+      specserve bench
+      specserve bench --prompts mine.jsonl --concurrency 1 --min-speedup 1.3
+    """
+    from ..bench.display import plot_report, print_report
+
+    if min_speedup and len(min_speedup) not in (1, len(concurrency)):
+        raise click.UsageError(f"--min-speedup needs one figure, or {len(concurrency)}: one for each concurrency.")
+    if plot:
+        require_extra("plot", "--plot")
+        if plot.suffix.lower() not in _PLOT_SUFFIXES or not plot.parent.is_dir():
+            raise click.UsageError(f"--plot {plot} must end in {', '.join(_PLOT_SUFFIXES)}, in a folder that exists.")
+    report = _run(client, concurrency, **run)
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+    else:
+        print_report(report)
+    if plot:
+        plot_report(report, plot)
+    if min_speedup:
+        _gate(report["levels"], min_speedup * (len(concurrency) // len(min_speedup)))
+
+
+def _run(
+    client: "Client",
+    concurrency: list[int],
+    prompts: Path | None,
+    limit: int | None,
+    raw: bool,
+    draft_tokens: int | None,
+    against: str | None,
+    against_model: str | None,
+    against_key: str | None,
+    **sampling: Any,
+) -> dict[str, Any]:
+    from ..bench.measure import WARM_UP, can_read_prompts_cold, measure, specserve_contender, timed
+    from ..bench.openai import OpenAIContender
+    from ..bench.prompts import BUILT_IN, read_prompts, spread_evenly
+    from ..bench.report import PLAIN, SPECULATIVE, make_report, summarize
+
+    chosen = spread_evenly(read_prompts(prompts or BUILT_IN), limit)
+    cold = can_read_prompts_cold(client)
+    if not cold:
+        say("This server always reuses a prompt that it has just read. The runs take turns to go first.")
+    contenders = {
+        name: specserve_contender(client, raw, draft_tokens=length, reuse_prefix=not cold, **sampling)
+        for name, length in ((SPECULATIVE, draft_tokens), (PLAIN, 0))
+    }
+    if against:
+        settings = {**sampling, "model": against_model}
+        contenders["against"] = OpenAIContender(against, settings, against_key, raw, client.timeout)
+    for contender in contenders.values():
+        timed(contender, WARM_UP)
+    levels = [summarize(level, measure(contenders, chosen, level)) for level in concurrency]
+    details = {"model": client.model, "prompts": len(chosen), "draft_tokens": draft_tokens, "cold_prompts": cold}
+    return make_report({**details, **sampling}, levels)
+
+
+def _gate(levels: list[dict[str, Any]], floors: list[float]) -> None:
+    for level, floor in zip(levels, floors, strict=True):
+        speedup, at = level["speedup"], f"At concurrency {level['concurrency']}"
+        if speedup is None:
+            raise SpecserveError(f"{at} the answers were too short to time. Use prompts with longer answers.")
+        if not speedup >= floor:
+            raise SpecserveError(f"{at} the speed-up is {speedup:.2f}x, below --min-speedup {floor:g}.")
