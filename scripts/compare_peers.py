@@ -82,7 +82,7 @@ def main(target: str, draft: str, max_tokens: int, concurrency: int, save: Path 
 def serve(stack: ExitStack, target: str, quantization: str, draft: str) -> tuple[Server, Client]:
     models = {"target": {"model": target, "quantization": quantization}, "draft": {"model": draft}}
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    Build(parse_recipe({"backend": "cpu", **models})).repository(folder)
+    Build(parse_recipe({"backend": "cpu", **models})).run(folder)
     server = stack.enter_context(Server(folder, Endpoints(grpc_port=0, http_port=0, metrics_port=0)))
     server.wait_until_ready()
     return server, stack.enter_context(Client(server.endpoints.url("grpc")))

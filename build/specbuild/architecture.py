@@ -45,11 +45,14 @@ class Architecture:
     rope: dict[str, Any]  # rope_type, rope_theta and the type's own parameters
 
     @property
-    def parameters(self) -> int:
-        """The matrices' share, which is all but a sliver."""
+    def class_name(self) -> str:
+        return next(name for name, family in ARCHITECTURES.items() if family == self.family)
+
+    @property
+    def layer_parameters(self) -> int:
+        """The weights of all the layers' matrices."""
         attention = 2 * self.hidden_size * self.head_size * (self.heads + self.kv_heads)
-        layer = attention + 3 * self.hidden_size * self.intermediate_size
-        return self.layers * layer + (1 if self.tied_embeddings else 2) * self.vocab_size * self.hidden_size
+        return self.layers * (attention + 3 * self.hidden_size * self.intermediate_size)
 
 
 def family_of(config: dict[str, Any]) -> str | None:

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Protocol
 
 from specserve.runtime.manifest import EngineEntry
@@ -11,20 +12,31 @@ from .errors import Finding
 from .output import Staging
 from .plan import ModelPlan, Plan, Role
 
-_BACKENDS = {"cpu": ("specbuild.cpu.backend", "CpuBackend")}
+_BACKENDS = {
+    "cpu": ("specbuild.cpu.backend", "CpuBackend"),
+    "tensorrt": ("specbuild.tensorrt.backend", "TensorRtBackend"),
+}
 
 
 class Backend(Protocol):
-    def check(self) -> Iterable[Finding]:
+    instances: int  # of the public model
+    gpus: list[int]  # that the engines run on
+
+    def check(self, building: bool) -> Iterable[Finding]:
         """What is wrong with the plan on this backend. It needs neither weights nor a GPU."""
 
     def check_machine(self) -> None:
         """Raise if engines cannot be built here."""
 
-    def describe(self, model: ModelPlan) -> list[str]:
-        """The steps that `engine` would take."""
+    def describe(self, model: ModelPlan, convert_only: bool) -> list[str]:
+        """The steps that `engine`, or only `convert`, would take."""
+
+    def convert(self, model: ModelPlan) -> Entry: ...
 
     def engine(self, model: ModelPlan) -> Entry: ...
+
+    def adopt(self, folders: Mapping[Role, Path]) -> Plan:
+        """Check engines that were built elsewhere, and return the plan as they allow it."""
 
     def install(self, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
         """Put the engines, and any Triton models that run them, into a repository."""

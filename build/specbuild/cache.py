@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -32,19 +33,19 @@ class Cache:
     def __init__(self, root: Path | None = None) -> None:
         default = os.environ.get("SPECSERVE_CACHE") or user_cache_path("specserve")
         self.root = Path(root or default).expanduser().absolute()
-        self._entries = self.root / f"v{VERSION}"
+        self.entries = self.root / f"v{VERSION}"
 
     def key(self, inputs: Mapping[str, Any]) -> str:
         return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:24]
 
     def path(self, key: str) -> Path:
-        return self._entries / key / "files"
+        return self.entries / key / "files"
 
     def get_or_build(self, label: str, inputs: Mapping[str, Any], build: Callable[[Path], None]) -> Entry:
         """Return the entry for `inputs`, calling `build` on an empty folder if there is none."""
         key = self.key(inputs)
-        home = self._entries / key
-        with self._locked(key, label):
+        home = self.entries / key
+        with waiting_lock(self._lock_path(key), f"Waiting for another build of {label}"):
             if (files := self._intact_files(home)) is not None:
                 os.utime(home / "entry.json")  # the time of last use
                 return Entry(key, self.path(key), files, hit=True)
@@ -61,12 +62,41 @@ class Cache:
             write_json(home / "entry.json", record)  # last: this is what makes it an entry
         return Entry(key, self.path(key), files, hit=False)
 
+    def log_path(self, inputs: Mapping[str, Any]) -> Path:
+        return self.root / "logs" / f"{self.key(inputs)}.log"
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """An empty folder on the cache's file system. If we are killed, pruning removes it."""
+        key = secrets.token_hex(12)
+        try:
+            with waiting_lock(self._lock_path(key), "Waiting for the cache"):
+                self.path(key).mkdir(parents=True)
+                yield self.path(key)
+        finally:
+            self.remove(key, finished=False)
+            self._lock_path(key).unlink(missing_ok=True)
+
+    def remove(self, key: str, finished: bool) -> bool:
+        """Remove an entry, unless it is being worked on or is no longer in the state that the caller saw."""
+        record = self.entries / key / "entry.json"
+        try:
+            with FileLock(self._lock_path(key), timeout=0):
+                if bool(read_json(record)) != finished:
+                    return False
+                record.unlink(missing_ok=True)
+                shutil.rmtree(record.parent, ignore_errors=True)
+                (self.root / "logs" / f"{key}.log").unlink(missing_ok=True)
+        except Timeout:
+            return False
+        return True
+
     def digest(self, path: Path) -> str:
         """A file's SHA-256, remembered for as long as the file is untouched."""
         status = path.stat()
         stamp = [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
-        memo = self._entries / "digests" / f"{self.key({'path': str(path.resolve())})}.json"
-        known = _read_json(memo)
+        memo = self.entries / "digests" / f"{self.key({'path': str(path.resolve())})}.json"
+        known = read_json(memo)
         if known.get("stamp") == stamp:
             return str(known["sha256"])
         digest = sha256_of(path)
@@ -75,14 +105,12 @@ class Cache:
             write_json(memo, {"stamp": stamp, "sha256": digest})
         return digest
 
-    @contextmanager
-    def _locked(self, key: str, label: str) -> Iterator[None]:
-        (self._entries / "locks").mkdir(parents=True, exist_ok=True)
-        with waiting_lock(self._entries / "locks" / key, f"Waiting for another build of {label}"):
-            yield
+    def _lock_path(self, key: str) -> Path:
+        (self.entries / "locks").mkdir(parents=True, exist_ok=True)
+        return self.entries / "locks" / key
 
     def _intact_files(self, home: Path) -> FileRecords | None:
-        record = _read_json(home / "entry.json")
+        record = read_json(home / "entry.json")
         # Repositories hard-link these files, so an edit there would reach the cache.
         for name, expected in record.get("files", {}).items():
             path = home / "files" / name
@@ -114,7 +142,7 @@ def write_json(path: Path, data: object) -> None:
     partial.replace(path)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):

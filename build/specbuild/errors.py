@@ -33,3 +33,8 @@ def listed(problems: Iterable[object]) -> str:
     """One problem as it is, or several as a list."""
     lines = [str(problem) for problem in problems]
     return lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} problems:", *lines])
+
+
+def refuse_errors(findings: Iterable[Finding]) -> None:
+    if errors := [finding for finding in findings if finding.level == "error"]:
+        raise RecipeError(listed(errors))

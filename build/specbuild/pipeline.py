@@ -1,62 +1,87 @@
 """A build from end to end: check, build or reuse the engines, write the repository."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from specserve.integrity import record_files
 from specserve.progress import say
 
 from .backend import backend_for
 from .cache import Cache, Entry
-from .errors import RecipeError, listed
-from .output import check_output
-from .plan import ModelPlan, check_plan, check_weight_files, make_plan
+from .errors import Finding, RecipeError, refuse_errors
+from .output import check_output, replacing
+from .plan import Role, check_plan, check_weight_files, make_plan
 from .recipe import Recipe
 from .repository import write_repository
+from .support import check_support
 
-REPORT_VERSION = 1
+Stage = Literal["checkpoints", "engines", "repository"]
+Report = dict[str, Any]
+
+FORMAT_VERSION = 1  # of reports, and of the manifests of the first two stages
 
 
 class Build:
-    """Making one checks the recipe against its checkpoints, and fetches no weights."""
+    """Making one opens the recipe's checkpoints. Each method checks them before it fetches any weights."""
 
     def __init__(self, recipe: Recipe, cache: Cache | None = None) -> None:
         self.cache = cache or Cache()
         self.plan = make_plan(recipe, self.cache)
         self.backend = backend_for(self.plan, self.cache)
-        self.findings = [*check_plan(self.plan), *self.backend.check()]
-        for model in self.plan.models:
-            self.findings += check_weight_files(model)
-        if errors := [finding for finding in self.findings if finding.level == "error"]:
-            raise RecipeError(listed(dict.fromkeys(errors)))
-        for finding in self.findings:
-            say(f"{finding.level.capitalize()}: {finding}")
 
-    def dry_run(self, out: Path) -> dict[str, Any]:
-        check_output(out)
-        steps = [step for model in self.plan.models for step in self.backend.describe(model)]
+    def dry_run(self, out: Path, stage: Stage = "repository") -> Report:
+        self._check(out, self.backend.check(building=True))
+        steps = [step for model in self.plan.models for step in self.backend.describe(model, stage == "checkpoints")]
         return self._report(out, steps=steps)
 
-    def repository(self, out: Path) -> dict[str, Any]:
-        check_output(out)
+    def run(self, out: Path, stage: Stage = "repository") -> Report:
+        """Build as far as `stage`, and write what it makes to `out`."""
+        weights = [finding for model in self.plan.models for finding in check_weight_files(model)]
+        self._check(out, [*self.backend.check(building=True), *weights])
         self.backend.check_machine()
-        engines = {model.role: self._announced(model, self.backend.engine(model)) for model in self.plan.models}
+        make = self.backend.convert if stage == "checkpoints" else self.backend.engine
+        made: dict[Role, Entry] = {}
+        for model in self.plan.models:
+            entry = made[model.role] = make(model)
+            say(f"{'Reused' if entry.hit else 'Built'} the {model.label} ({entry.key})")
+        if stage == "repository":
+            write_repository(self.plan, self.backend, made, out)
+        else:
+            with replacing(out) as staging:
+                for role, entry in made.items():
+                    staging.link(entry.path, entry.files, role)
+                staging.manifest = {"format": f"specserve-{stage}", "version": FORMAT_VERSION}
+        described = {role: {"key": e.key, "cache_hit": e.hit, "path": str(e.path)} for role, e in made.items()}
+        return self._report(out, **{"checkpoints" if stage == "checkpoints" else "engines": described})
+
+    def around(self, folders: Mapping[Role, Path], out: Path) -> Report:
+        """Write a repository around engines that exist."""
+        if ("draft" in folders) != bool(self.plan.draft):
+            raise RecipeError("Give --draft-engine if the recipe has a draft, and only then.")
+        refuse_errors(
+            finding for model in self.plan.models for finding in check_support(model, self.plan.recipe.backend)
+        )
+        self.plan = self.backend.adopt(folders)
+        self.backend = backend_for(self.plan, self.cache)
+        self._check(out, self.backend.check(building=False))
+        engines = {role: Entry("", folder, record_files(folder), hit=False) for role, folder in folders.items()}
         write_repository(self.plan, self.backend, engines, out)
-        return self._report(out, engines={role: _described(entry) for role, entry in engines.items()})
+        return self._report(out, engines={role: {"path": str(folder.absolute())} for role, folder in folders.items()})
 
-    def _announced(self, model: ModelPlan, entry: Entry) -> Entry:
-        say(f"{'Reused' if entry.hit else 'Built'} the {model.label} ({entry.key})")
-        return entry
+    def _check(self, out: Path, more: Iterable[Finding]) -> None:
+        findings = list(dict.fromkeys([*check_plan(self.plan), *more]))
+        refuse_errors(findings)
+        for finding in findings:
+            say(f"{finding.level.capitalize()}: {finding}")
+        check_output(out)
 
-    def _report(self, out: Path, **details: object) -> dict[str, Any]:
+    def _report(self, out: Path, **details: object) -> Report:
         recipe = self.plan.recipe
         return {
-            "version": REPORT_VERSION,
+            "version": FORMAT_VERSION,
             "name": recipe.model_name,
             "backend": recipe.backend,
             "out": str(out.absolute()),
             **details,
         }
-
-
-def _described(entry: Entry) -> dict[str, Any]:
-    return {"key": entry.key, "cache_hit": entry.hit, "path": str(entry.path)}

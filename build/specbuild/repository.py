@@ -20,12 +20,12 @@ RUNTIME_NAME = "_specserve_runtime"
 
 def write_repository(plan: Plan, backend: Backend, engines: Mapping[Role, Entry], out: Path) -> None:
     with replacing(out) as staging:
-        manifest = _manifest(plan, backend.install(engines, staging))
+        manifest = _manifest(plan, backend.install(engines, staging), backend.instances)
         _write_public_model(plan, manifest, staging.root)
         staging.manifest = manifest.to_json()
 
 
-def _manifest(plan: Plan, engines: Mapping[Role, EngineEntry]) -> Manifest:
+def _manifest(plan: Plan, engines: Mapping[Role, EngineEntry], instances: int) -> Manifest:
     recipe = plan.recipe
     return Manifest(
         name=recipe.model_name,
@@ -38,12 +38,15 @@ def _manifest(plan: Plan, engines: Mapping[Role, EngineEntry]) -> Manifest:
         prompt_lookup=recipe.speculation.prompt_lookup,
         target=engines["target"],
         draft=engines.get("draft"),
+        instances=instances,
+        engine_timeout=recipe.limits.engine_timeout,
     )
 
 
 def _write_public_model(plan: Plan, manifest: Manifest, root: Path) -> None:
     config = read_config("public")
     config.name = manifest.name
+    config.instance_group[0].count = manifest.instances
     write_config(config, root)
     version = root / manifest.name / "1"
     sources = Path(runtime.__file__).parent

@@ -12,6 +12,10 @@ from .runtime.errors import SpecserveError
 # Each module imports its heavy dependencies inside the command, so that --help stays quick.
 _COMMANDS = {
     "build": "specbuild.commands.build",
+    "convert": "specbuild.commands.build",
+    "engines": "specbuild.commands.build",
+    "repo": "specbuild.commands.build",
+    "cache": "specbuild.commands.cache",
     "serve": "specbuild.commands.serve",
     "generate": "specserve.commands.generate",
     "bench": "specserve.commands.bench",

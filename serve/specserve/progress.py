@@ -1,6 +1,7 @@
 """Progress, always on standard error: bars on a terminal, and plain lines in a log."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import click
@@ -32,3 +33,17 @@ def track(items: Sequence[Item], description: str) -> Iterator[Item]:
     )
     with progress.Progress(*columns, console=console, redirect_stdout=False) as bar:
         yield from bar.track(items, description=description)
+
+
+@contextmanager
+def waiting(description: str) -> Iterator[None]:
+    """Show that something of unknown length is going on."""
+    from rich import progress
+    from rich.console import Console
+
+    say(description)
+    console = Console(stderr=True)
+    columns = (progress.BarColumn(), progress.TimeElapsedColumn())
+    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        bar.add_task(description, total=None)
+        yield

@@ -48,11 +48,16 @@ class Checkpoint:
         return sorted(token for token in found if isinstance(token, int) and 0 <= token < self.vocab_size)
 
     @cached_property
+    def weight_index(self) -> dict[str, Any]:
+        """The index of a sharded checkpoint, or nothing."""
+        return {} if _WEIGHTS in self.source.files else self.read_json(_INDEX)
+
+    @cached_property
     def weight_files(self) -> list[str]:
         """Only those that the model loads: repositories often hold the same weights in other layouts."""
         if _WEIGHTS in self.source.files:
             return [_WEIGHTS]
-        shards = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values()))
+        shards = sorted(set(self.weight_index.get("weight_map", {}).values()))
         if not shards:
             raise RecipeError(
                 f"{self.name} has no {_WEIGHTS} or {_INDEX}. Other formats, such as pytorch_model.bin, "

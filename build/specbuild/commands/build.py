@@ -1,9 +1,10 @@
-"""`specserve build`."""
+"""`specserve build`, its earlier stages `convert` and `engines`, and `repo`."""
 
 import json
 import shlex
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,8 +13,12 @@ from specserve.extras import require_extra
 from specserve.progress import say
 
 if TYPE_CHECKING:
-    from ..pipeline import Build
+    from ..pipeline import Build, Report, Stage
+    from ..plan import Role
     from ..recipe import Recipe
+
+_ENGINE = click.Path(exists=True, file_okay=False, path_type=Path)
+_dry_run_option = click.option("--dry-run", is_flag=True, help="Print the steps. Needs neither a GPU nor weights.")
 
 
 def start_build(recipe: "Recipe") -> "Build":
@@ -23,13 +28,22 @@ def start_build(recipe: "Recipe") -> "Build":
     return Build(recipe)
 
 
-@click.command()
-@click.argument("recipe", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--out", required=True, type=click.Path(path_type=Path), help="The folder to write.")
-@click.option("--backend", help="Use this backend instead of the recipe's.")
-@click.option("--dry-run", is_flag=True, help="Check the recipe and print the steps. Fetches no weights.")
-@json_option
-def build(recipe: Path, out: Path, backend: str | None, dry_run: bool, as_json: bool) -> None:
+def _recipe_command(function: Callable[..., None]) -> click.Command:
+    decorators = (
+        json_option,
+        click.option("--gpu", help="Plan for this GPU instead of the recipe's, such as H100."),
+        click.option("--backend", help="Use this backend instead of the recipe's."),
+        click.option("--out", required=True, type=click.Path(path_type=Path), help="The folder to write."),
+        click.argument("recipe", type=click.Path(dir_okay=False, path_type=Path)),
+    )
+    for decorator in decorators:
+        function = decorator(function)
+    return click.command(function)
+
+
+@_recipe_command
+@_dry_run_option
+def build(**arguments: Any) -> None:
     """Turn a recipe into a Triton model repository.
 
     Engines are cached by content, in SPECSERVE_CACHE if that is set.
@@ -37,15 +51,49 @@ def build(recipe: Path, out: Path, backend: str | None, dry_run: bool, as_json: 
     \b
       specserve build recipe.yaml --out repo
     """
+    _run_to("repository", **arguments)
+
+
+@_recipe_command
+@_dry_run_option
+def convert(**arguments: Any) -> None:
+    """Stop after converting the checkpoints, into OUT/target and OUT/draft."""
+    _run_to("checkpoints", **arguments)
+
+
+@_recipe_command
+@_dry_run_option
+def engines(**arguments: Any) -> None:
+    """Stop after building the engines, into OUT/target and OUT/draft."""
+    _run_to("engines", **arguments)
+
+
+@_recipe_command
+@click.option("--target-engine", required=True, type=_ENGINE, help="The folder of the target's engine.")
+@click.option("--draft-engine", type=_ENGINE, help="The folder of the draft's engine.")
+def repo(out: Path, target_engine: Path, draft_engine: Path | None, as_json: bool, **recipe: Any) -> None:
+    """Write a repository around engines that exist. Needs no GPU.
+
+    \b
+      specserve repo recipe.yaml --target-engine e/target --draft-engine e/draft --out repo
+    """
+    folders: dict[Role, Path] = {"target": target_engine, **({"draft": draft_engine} if draft_engine else {})}
+    _print(_open(**recipe).around(folders, out.expanduser()), as_json, servable=True)
+
+
+def _open(recipe: Path, backend: str | None, gpu: str | None) -> "Build":
     from ..recipe import load_recipe
 
-    job = start_build(load_recipe(recipe, backend))
-    out = out.expanduser()
-    report = job.dry_run(out) if dry_run else job.repository(out)
-    if as_json:
-        click.echo(json.dumps(report, indent=2))
-    elif dry_run:
-        click.echo("\n".join(report["steps"]))
-    else:
-        click.echo(report["out"])
-        say(f"Serve it with: specserve serve {shlex.quote(str(out))}")
+    return start_build(load_recipe(recipe, backend, gpu))
+
+
+def _run_to(stage: "Stage", out: Path, dry_run: bool, as_json: bool, **recipe: Any) -> None:
+    job = _open(**recipe)
+    report = (job.dry_run if dry_run else job.run)(out.expanduser(), stage)
+    _print(report, as_json, servable=stage == "repository" and not dry_run)
+
+
+def _print(report: "Report", as_json: bool, servable: bool) -> None:
+    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(report.get("steps") or [report["out"]]))
+    if servable:
+        say(f"Serve it with: specserve serve {shlex.quote(report['out'])}")

@@ -7,30 +7,33 @@ from pathlib import Path
 from specserve.extras import require_extra
 from specserve.runtime.manifest import EngineEntry
 
-from ..cache import Cache, Entry
-from ..errors import Finding
+from ..cache import Cache, Entry, read_json
+from ..errors import Finding, RecipeError
 from ..output import Staging
 from ..plan import ModelPlan, Plan, Role
-from .support import check_support
-
-# Part of every cache key. Raise it with any change to the graph or to the numbers in it.
-ENGINE_FORMAT = 1
+from ..support import check_support
+from .spec import ENGINE_FORMAT, engine_spec
 
 
 class CpuBackend:
     def __init__(self, plan: Plan, cache: Cache) -> None:
         self._plan = plan
         self._cache = cache
+        self.instances = 1  # it holds the weights
+        self.gpus: list[int] = []
 
-    def check(self) -> Iterator[Finding]:
+    def check(self, building: bool) -> Iterator[Finding]:
         for model in self._plan.models:
-            yield from check_support(model)
+            yield from check_support(model, "cpu")
 
     def check_machine(self) -> None:
         require_extra("cpu", "Building for the cpu backend")
 
-    def describe(self, model: ModelPlan) -> list[str]:
+    def describe(self, model: ModelPlan, convert_only: bool) -> list[str]:
         return [f"# {model.label}: write an ONNX graph (quantization: {model.quantization}), in this process"]
+
+    def convert(self, model: ModelPlan) -> Entry:
+        return self.engine(model)  # the graph is written in one step
 
     def engine(self, model: ModelPlan) -> Entry:
         def build(folder: Path) -> None:
@@ -49,6 +52,21 @@ class CpuBackend:
             "quantization": model.quantization,
         }
         return self._cache.get_or_build(model.checkpoint.name, inputs, build)
+
+    def adopt(self, folders: Mapping[Role, Path]) -> Plan:
+        for model in self._plan.models:
+            folder = folders[model.role]
+            found, wanted = (
+                read_json(folder / "engine.json"),
+                engine_spec(model.architecture, model.quantization == "int8"),
+            )
+            differing = [key for key in wanted if found.get(key) != wanted[key]]
+            if differing := differing + [f for f in ("model.onnx", "weights.bin") if not (folder / f).is_file()]:
+                raise RecipeError(
+                    f"{folder} is not a cpu engine of the {model.label}: check its {differing[0]}. "
+                    "Make one with `specserve engines`."
+                )
+        return self._plan
 
     def install(self, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
         installed = {}

@@ -16,7 +16,7 @@ from specserve.progress import track
 
 from ..architecture import Architecture
 from .quantize import block_size, quantize, rotation
-from .rope import inverse_frequencies
+from .spec import engine_spec
 from .weights import Weights
 from .writer import GraphWriter
 
@@ -24,14 +24,7 @@ from .writer import GraphWriter
 def write_engine(shape: Architecture, weights: Weights, int8: bool, folder: Path, description: str) -> None:
     _Decoder(shape, weights, int8, GraphWriter(folder)).write(description)
     weights.check_all_read()
-    spec = {
-        "vocab_size": shape.vocab_size,
-        "layers": shape.layers,
-        "kv_heads": shape.kv_heads,
-        "head_size": shape.head_size,
-        "inv_freq": inverse_frequencies(shape.rope, shape.head_size),
-    }
-    (folder / "engine.json").write_text(json.dumps(spec), encoding="utf-8")
+    (folder / "engine.json").write_text(json.dumps(engine_spec(shape, int8)), encoding="utf-8")
 
 
 class _Decoder:

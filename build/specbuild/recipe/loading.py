@@ -14,14 +14,13 @@ from .document import Document, KeyPath, read_document
 from .schema import BackendName, Recipe
 
 
-def load_recipe(path: Path, backend: str | None = None) -> Recipe:
-    """Read a recipe file. `backend` takes the place of the file's own."""
+def load_recipe(path: Path, backend: str | None = None, gpu: str | None = None) -> Recipe:
+    """Read a recipe file. `backend` and `gpu` take the place of the file's own."""
     path = path.expanduser()
     document = read_document(path)
     if not isinstance(document.data, dict):
         raise RecipeError(f"{path}:1: a recipe is a set of keys, starting with `backend:` and `target:`.")
-    if backend:
-        document.data["backend"] = backend
+    document.data |= {key: value for key, value in (("backend", backend), ("gpu", gpu)) if value}
     return _validated(document, path.absolute().parent, path)
 
 

@@ -1,15 +1,20 @@
 """The keys of a recipe. Rules that need only the recipe live here; `specbuild.plan` has the rest."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
-BackendName = Literal["cpu"]
+from ..tensorrt.flags import parse_flags
+from ..tensorrt.hardware import KNOWN_GPUS, gpu_named
+from ..tensorrt.quantization import SCHEMES
+
+BackendName = Literal["cpu", "tensorrt"]
 
 # The first is the backend's default.
-QUANTIZATIONS: dict[str, tuple[str, ...]] = {"cpu": ("int8", "none")}
+QUANTIZATIONS: dict[str, tuple[str, ...]] = {"cpu": ("int8", "none"), "tensorrt": tuple(SCHEMES)}
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -31,16 +36,23 @@ class ModelSpec(_Section):
     max_seq_len: int | None = Field(
         default=None, ge=2, description="For a draft: past this length a request goes on without it."
     )
+    kv_cache_quantization: Literal["none", "fp8"] = Field(default="none", description="How keys and values are stored.")
+    calibration: str | None = Field(default=None, description="A file of sample texts, for fp8, awq and nvfp4.")
+    build_flags: list[str] = Field(default=[], description="Extra flags for trtllm-build.")
     trust_remote_code: bool = Field(default=False, description="Allow Python code from the checkpoint to run.")
 
     @property
     def is_local(self) -> bool:
         return Path(self.model).is_absolute()
 
+    @property
+    def ranks(self) -> int:
+        return len(self.gpus) if self.gpus else self.tensor_parallel
+
     @field_validator("model")
     @classmethod
     def _find_model(cls, value: str, info: ValidationInfo) -> str:
-        path = _context(info).get("folder", Path.cwd()) / Path(value).expanduser()
+        path = _beside_recipe(value, info)
         if value and path.is_dir():
             return str(path.absolute())
         if value and path.exists():
@@ -64,11 +76,40 @@ class ModelSpec(_Section):
             raise ValueError(f"is not one of the {_backend(info)} backend's: {', '.join(choices)}")
         return value and value.lower()
 
-    @field_validator("dtype", "tensor_parallel", "gpus")
+    @field_validator("dtype", "tensor_parallel", "gpus", "kv_cache_quantization", "calibration", "build_flags")
     @classmethod
     def _cpu_has_no_choice(cls, value: Any, info: ValidationInfo) -> Any:
-        if _backend(info) == "cpu" and value not in ("auto", "float32", 1, None):
+        if _backend(info) == "cpu" and value not in ("auto", "float32", 1, "none", [], None):
             raise ValueError("does not apply to the cpu backend, which computes in float32 on the CPU. Remove it")
+        return value
+
+    @field_validator("gpus", "build_flags", mode="before")
+    @classmethod
+    def _one_as_a_list(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, str) and info.field_name == "gpus":
+            return value.split(",")
+        return [value] if isinstance(value, (str, int)) else value
+
+    @field_validator("gpus")
+    @classmethod
+    def _one_gpu_for_each_rank(cls, value: list[int] | None, info: ValidationInfo) -> list[int] | None:
+        if value is not None and (not value or len(set(value)) != len(value) or not set(value) <= set(range(8))):
+            raise ValueError("must be different GPU numbers from 0 to 7")
+        if value and info.data.get("tensor_parallel", 1) not in (1, len(value)):
+            raise ValueError(f"must name one GPU for each of tensor_parallel's {info.data['tensor_parallel']} ranks")
+        return value
+
+    @field_validator("calibration")
+    @classmethod
+    def _find_calibration(cls, value: str | None, info: ValidationInfo) -> str | None:
+        if value is not None and not _beside_recipe(value, info).is_file():
+            raise ValueError(f"is not a file (there is none at {_beside_recipe(value, info)})")
+        return value and str(_beside_recipe(value, info).absolute())
+
+    @field_validator("build_flags")
+    @classmethod
+    def _known_flags(cls, value: list[str]) -> list[str]:
+        parse_flags(value)
         return value
 
 
@@ -82,6 +123,10 @@ class Limits(_Section):
         default=None, ge=2, description="Prompt plus output, in tokens. By default the target's context, up to 4096."
     )
     max_batch_size: int = Field(default=8, ge=1, le=1024, description="Requests that run at once; the rest wait.")
+    max_num_tokens: int | None = Field(default=None, ge=2, description="tensorrt: tokens in one step of an engine.")
+    engine_timeout: float = Field(
+        default=120, gt=0, le=86400, description="tensorrt: seconds to wait for an engine's next response."
+    )
 
 
 class Recipe(_Section):
@@ -92,6 +137,10 @@ class Recipe(_Section):
     draft: ModelSpec | None = Field(default=None, description="A small model with the same tokenizer.")
     speculation: Speculation = Speculation()
     limits: Limits = Limits()
+    gpu: str | None = Field(default=None, description="tensorrt: the GPU to plan for. By default this machine's.")
+    gpu_memory_gib: float | None = Field(
+        default=None, gt=0, le=4096, description="tensorrt: the memory that the engines may use on each GPU."
+    )
 
     @property
     def model_name(self) -> str:
@@ -103,6 +152,14 @@ class Recipe(_Section):
     def _known_version(cls, value: int) -> int:
         if value != 1:
             raise ValueError("is not a format that this release reads. Write 1, or upgrade specserve")
+        return value
+
+    @field_validator("gpu")
+    @classmethod
+    def _known_gpu(cls, value: str | None) -> str | None:
+        if value is not None and gpu_named(value) is None:
+            known = ", ".join(gpu.name for gpu in KNOWN_GPUS)
+            raise ValueError(f"is not one of {known}. For another, leave it out and set gpu_memory_gib")
         return value
 
     @field_validator("name")
@@ -122,6 +179,10 @@ def _is_model_name(name: str) -> bool:
 
 def _context(info: ValidationInfo) -> dict[str, Any]:
     return info.context or {}
+
+
+def _beside_recipe(path: str, info: ValidationInfo) -> Path:
+    return Path(_context(info).get("folder", Path.cwd())) / os.path.expanduser(path)
 
 
 def _backend(info: ValidationInfo) -> str:

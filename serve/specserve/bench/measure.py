@@ -64,14 +64,10 @@ def timed(contender: Contender, prompt: Prompt) -> Sample:
 
 def specserve_contender(client: Client, raw: bool = False, **options: Any) -> Contender:
     def answer(prompt: Prompt) -> Iterable[tuple[int, Round | None]]:
-        chunks = client.stream(raw_text(prompt) if raw else prompt.messages, **options)
+        chunks = client.stream(prompt.text if raw else prompt.messages, **options)
         return ((len(chunk.token_ids), chunk.round) for chunk in chunks)
 
     return answer
-
-
-def raw_text(prompt: Prompt) -> str:
-    return "\n\n".join(message["content"] for message in prompt.messages)
 
 
 def can_read_prompts_cold(client: Client) -> bool:

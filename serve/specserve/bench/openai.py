@@ -10,7 +10,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from ..runtime.errors import SpecserveError
-from .measure import raw_text
 from .prompts import Prompt
 
 
@@ -32,7 +31,7 @@ class OpenAIContender:
 
     def __call__(self, prompt: Prompt) -> Iterator[tuple[int, None]]:
         """The API does not count each event's tokens, so each is taken as one until `usage` says more."""
-        body = {"prompt": raw_text(prompt)} if self._raw else {"messages": prompt.messages}
+        body = {"prompt": prompt.text} if self._raw else {"messages": prompt.messages}
         counted, total, finished = 0, 0, False
         with self._call("completions" if self._raw else "chat/completions", {**self._settings, **body}) as lines:
             for line in lines:

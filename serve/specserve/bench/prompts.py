@@ -29,6 +29,11 @@ class Prompt:
     messages: list[dict[str, Any]]
     category: str = "all"
 
+    @property
+    def text(self) -> str:
+        """Without a chat template."""
+        return "\n\n".join(message["content"] for message in self.messages)
+
 
 def read_prompts(path: Path = BUILT_IN) -> list[Prompt]:
     text = read_text(path.expanduser())

@@ -1,32 +1,64 @@
 """The command line that serves a repository."""
 
+import os
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
-from ..extras import require_extra
-from ..runtime.manifest import Manifest
+from ..gpus import visible_gpus
 from .endpoints import Endpoints
-from .triton import Triton, find_triton
+from .triton import Triton, find_triton, system_binary
+
+_ENVIRONMENT = {
+    "PYTHONDONTWRITEBYTECODE": "1",
+    # These libraries' thread pools would compete with the engines'.
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
 
 
-def launch_command(manifest: Manifest, endpoints: Endpoints, scratch: Path, shm_prefix: str) -> Triton:
-    require_extra("cpu", "Serving a cpu repository")
-    triton = find_triton(scratch)
+def launch_command(backend: str, gpus: Sequence[int], endpoints: Endpoints, scratch: Path, shm_prefix: str) -> Triton:
+    """`gpus` are those that the engines run on. The command must be run in the repository's root."""
+    triton = _orchestrator(gpus) if backend == "tensorrt" else _with_huge_pages(find_triton(scratch))
     flags = [
-        # Triton passes this path to a shell unquoted. It runs in the repository, whatever that is called.
+        # Triton passes this path to a shell unquoted, so it must not hold the folder's real name.
         "--model-repository=.",
         *endpoints.flags(),
         "--disable-auto-complete-config",
         "--exit-timeout-secs=5",
         # A name of our own lets us remove what a crashed server leaves in /dev/shm.
         f"--backend-config=python,shm-region-prefix-name={shm_prefix}",
-        "--allow-gpu-metrics=false",
         "--pinned-memory-pool-byte-size=0",
+        *([] if gpus else ["--allow-gpu-metrics=false"]),
+    ]
+    return Triton([*triton.command, *flags], {**triton.environment, **_ENVIRONMENT})
+
+
+def as_shell(triton: Triton, root: Path | str) -> str:
+    variables = [f"{name}={shlex.quote(value)}" for name, value in triton.environment.items()]
+    return f"cd {shlex.quote(str(root))} && {' '.join(variables)} {shlex.join(triton.command)}"
+
+
+def _with_huge_pages(triton: Triton) -> Triton:
+    """Every step reads all the weights, which is a few percent faster from huge pages."""
+    tunables = ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]))
+    return Triton(triton.command, {**triton.environment, "GLIBC_TUNABLES": tunables})
+
+
+def _orchestrator(gpus: Sequence[int]) -> Triton:
+    """One Triton under MPI, which spawns a worker for each rank of each engine."""
+    # Left alone, mpirun binds Triton and its Python to one core, and counts cores before it lets workers spawn.
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "1"]
+    count = max(len(visible_gpus()), max(gpus) + 1)
+    flags = [
+        "--model-load-thread-count=1",  # an engine sizes its cache by the memory that is free as it loads
+        "--enable-peer-access=false",
+        *[f"--cuda-memory-pool-byte-size={gpu}:0" for gpu in range(count)],
+        "--backend-config=python,thread-pool-size=128",  # each BLS call holds a thread until its first response
     ]
     environment = {
-        **triton.environment,
-        "PYTHONDONTWRITEBYTECODE": "1",
-        # The engine has its own threads, and these libraries' pools would compete with them.
-        "OPENBLAS_NUM_THREADS": "1",
-        "TOKENIZERS_PARALLELISM": "false",
+        "TRTLLM_ORCHESTRATOR": "1",
+        "TRTLLM_ORCHESTRATOR_SPAWN_PROCESSES": "1",
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
     }
-    return Triton([*triton.command, *flags], environment)
+    return Triton([*mpirun, system_binary() or "tritonserver", *flags], environment)

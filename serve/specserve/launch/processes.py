@@ -1,7 +1,12 @@
-"""The processes of a running server, read from /proc."""
+"""Finding a server's processes in /proc, and tying a child's life to ours."""
 
+import ctypes
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(frozen=True)
@@ -22,3 +27,11 @@ def session_processes(session: int) -> list[Process]:
         if len(fields) > 3 and int(fields[3]) == session:
             found.append(Process(int(path.parent.name), head.partition("(")[2], fields[0] == "Z"))
     return found
+
+
+def ending_with_us(number: int) -> Callable[[], None] | None:
+    """A `preexec_fn` under which a child gets this signal if we die, however we die."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl  # looked up before the fork
+    return lambda: prctl(_PR_SET_PDEATHSIG, int(number))

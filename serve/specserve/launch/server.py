@@ -1,6 +1,5 @@
 """One Triton process: started, waited for, and stopped without leaving anything behind."""
 
-import ctypes
 import http.client
 import os
 import secrets
@@ -13,16 +12,16 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from ..runtime.manifest import STAGING, Manifest
+from ..runtime.manifest import Manifest
 from .command import launch_command
 from .endpoints import Endpoints, LaunchError
 from .log import ServerLog
-from .processes import session_processes
+from .preflight import check_servable
+from .processes import ending_with_us, session_processes
 
 _POLL_SECONDS = 0.05
 _SCAN_SECONDS = 1.0
 _EXIT_SECONDS = 10
-_PR_SET_PDEATHSIG = 1
 
 
 class Server:
@@ -31,8 +30,7 @@ class Server:
     def __init__(self, root: Path, endpoints: Endpoints, verbose: bool = False) -> None:
         self.root = root.resolve()
         self.manifest = Manifest.read(self.root)
-        if (self.root / STAGING).exists():
-            raise LaunchError(f"A build into {root} is running or was killed. Let it finish, or run it again.")
+        check_servable(root, self.manifest)
         self.endpoints = endpoints.claimed()
         self._verbose = verbose
         self._dead_stubs: set[int] = set()
@@ -42,8 +40,9 @@ class Server:
     def __enter__(self) -> "Server":
         with ExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="specserve-", dir=_plain_temp())))
-            triton = launch_command(self.manifest, self.endpoints, scratch, self._shm_prefix)
-            prctl = ctypes.CDLL(None).prctl
+            triton = launch_command(
+                self.manifest.backend, self.manifest.gpus, self.endpoints, scratch, self._shm_prefix
+            )
             self.process = subprocess.Popen(
                 triton.command,
                 env={**os.environ, **triton.environment},
@@ -53,7 +52,7 @@ class Server:
                 stderr=subprocess.STDOUT,
                 # A terminal's Ctrl-C must reach only us, and Triton must not outlive us.
                 start_new_session=True,
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
+                preexec_fn=ending_with_us(signal.SIGTERM),
             )
             stack.callback(self._stop)
             assert self.process.stdout
@@ -107,7 +106,10 @@ class Server:
     def _stop(self) -> None:
         if self._log.serving:  # while it loads, Triton ignores signals
             self._log.serving = False
-            self.process.terminate()
+            # Not mpirun, which would abort the engines' workers under the requests that are running.
+            tritons = [p.pid for p in session_processes(self.process.pid) if p.name == "tritonserver"]
+            with suppress(ProcessLookupError):
+                os.kill(tritons[0], signal.SIGTERM) if tritons else self.process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(_EXIT_SECONDS)
         self._kill_all()

@@ -18,6 +18,17 @@ class RepositoryError(SpecserveError):
 
 
 @dataclass(frozen=True)
+class TensorRtEngine:
+    triton_model: str
+    version: str  # of TensorRT-LLM
+    gpu_name: str | None  # unknown for an engine that specserve did not build
+    gpus: list[int]
+    padded_vocab_size: int
+    logits_dtype: str
+    bytes_per_gpu: int  # of weights
+
+
+@dataclass(frozen=True)
 class EngineEntry:
     model: str  # the hub id or the folder's name, for people
     revision: str | None
@@ -25,6 +36,7 @@ class EngineEntry:
     quantization: str
     vocab_size: int
     max_seq_len: int
+    tensorrt: TensorRtEngine | None = None
 
 
 @dataclass(frozen=True)
@@ -39,7 +51,17 @@ class Manifest:
     prompt_lookup: bool
     target: EngineEntry
     draft: EngineEntry | None
+    instances: int = 1  # of the public model
+    engine_timeout: float = 120.0
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # path -> size and sha256
+
+    @property
+    def engines(self) -> list[EngineEntry]:
+        return [self.target, self.draft] if self.draft else [self.target]
+
+    @property
+    def gpus(self) -> list[int]:
+        return sorted({gpu for entry in self.engines if entry.tensorrt for gpu in entry.tensorrt.gpus})
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, "version": VERSION, **asdict(self)}
@@ -59,12 +81,15 @@ class Manifest:
                     f"{path} has format version {data['version']}, and this release reads up to {VERSION}. "
                     "Upgrade specserve."
                 )
-            engines = {
-                role: data[role] and EngineEntry(**_known(EngineEntry, data[role])) for role in ("target", "draft")
-            }
+            engines = {role: data[role] and _engine(data[role]) for role in ("target", "draft")}
             return cls(**{**_known(cls, data), **engines})
         except (ValueError, KeyError, TypeError) as error:
             raise RepositoryError(f"{path} is damaged ({error!r}). {rebuild}") from error
+
+
+def _engine(data: dict[str, Any]) -> EngineEntry:
+    details = data.get("tensorrt") and TensorRtEngine(**_known(TensorRtEngine, data["tensorrt"]))
+    return EngineEntry(**{**_known(EngineEntry, data), "tensorrt": details})
 
 
 def _known(kind: type, data: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from .errors import InvalidRequest, brief
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 
+_COLDEST = 1e-5  # dividing by less could overflow, and its limit is the argmax anyway
 _INT32_MAX = 2**31 - 1
 _WHOLE_RANGES = {
     "max_tokens": (1, _INT32_MAX),
@@ -58,8 +59,12 @@ class Options:
 
     @property
     def greedy(self) -> bool:
-        # Dividing by a temperature this small overflows, and its limit is the argmax anyway.
-        return self.temperature < 1e-5 or self.top_k == 1
+        return self.temperature < _COLDEST or self.top_k == 1
+
+    @property
+    def divisor(self) -> float:
+        """What logits are divided by, before the penalties."""
+        return 1.0 if self.temperature < _COLDEST else self.temperature
 
     @property
     def penalized(self) -> bool:

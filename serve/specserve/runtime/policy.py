@@ -19,9 +19,11 @@ from .lookup import LONGEST_MATCH, SuffixLookup
 Vector = NDArray[np.float64]
 
 _CONFIDENCE_BANDS = 10
-_RESUME_GAIN = 1.08  # drafting stops below a gain of 1 and resumes above this, so it does not flap
+_STOP_GAIN, _RESUME_GAIN = 0.98, 1.04  # apart, so that drafting does not flap
 _PROBE_SHARE = 0.015  # of the time without the draft model, spent on checking that it is still useless
 _LOAD_SMOOTHING = 0.25
+_CONTROL_PERIOD, _DOUBTFUL_GAIN = 48, 1.5  # in rounds; a larger gain needs no checking
+_POOLED_TRIALS = 30  # remembered for each running request
 
 
 @dataclass
@@ -30,6 +32,9 @@ class _Predictors:
     confidence: Predictor = field(
         default_factory=lambda: Predictor([(n + 1) / (_CONFIDENCE_BANDS + 1) for n in range(_CONFIDENCE_BANDS)])
     )
+    # How all requests' drafts have fared lately, as decaying counts.
+    hits: float = 6.5
+    trials: float = 10.0
     match: Predictor = field(default_factory=lambda: Predictor([n / (n + 3) for n in range(1, LONGEST_MATCH + 1)]))
 
 
@@ -47,12 +52,19 @@ class Policy:
         self.predictors = {greedy: _Predictors() for greedy in (True, False)}
         self._replicas = replicas
         self._load = 1.0
+        self._rounds = 0.0
 
     def load(self) -> float:
-        """Requests that share a step of the engines, smoothed over a few rounds."""
+        """Requests that share a step of the engines. It rises at once, and ignores a small, brief dip."""
         now = 1 + (max(self.running, 1) - 1) * self._replicas
-        self._load += (now - self._load) * _LOAD_SMOOTHING / max(self.running, 1)
+        eased = self._load + (now - self._load) * _LOAD_SMOOTHING / max(self.running, 1)
+        self._load = min(max(now, eased), now * (1 + _LOAD_SMOOTHING))
         return self._load
+
+    def is_control_round(self) -> bool:
+        """Now and then all requests take one plain step, or its cost would never be measured."""
+        self._rounds += 1 / max(self.running, 1)
+        return int(self._rounds) in (2, 5, 8) or int(self._rounds) % _CONTROL_PERIOD == _CONTROL_PERIOD - 1
 
 
 class AdaptiveDrafter:
@@ -61,6 +73,7 @@ class AdaptiveDrafter:
     def __init__(self, policy: Policy, request: TokenRequest, model: DraftModel | None) -> None:
         shared = policy.predictors[request.options.greedy]
         self._policy = policy
+        self._shared = shared
         self._model = model
         self._lookup = SuffixLookup() if policy.prompt_lookup else None
         self._end = len(request.prompt) + request.max_tokens
@@ -72,6 +85,7 @@ class AdaptiveDrafter:
         self._drafted = Proposal()
         self._found: list[int] = []
         self._match_length = 0
+        self._is_control = False
 
     async def propose(self, tokens: Sequence[int], room: int) -> Proposal:
         longest = min(room, self._policy.max_draft_tokens)
@@ -86,17 +100,23 @@ class AdaptiveDrafter:
         found_length, surplus = _best_length(chances, verify, rate)
         if found_length and surplus > 0:
             return Proposal(self._found[:found_length], source="lookup")
-        if model and (length or self._time_to_probe(model, tokens, verify[0], load)):
+        self._is_control = bool(length) and rate * verify[0] < _DOUBTFUL_GAIN and self._policy.is_control_round()
+        if model and not self._is_control and (length or self._time_to_probe(model, tokens, verify[0], load)):
             return await self._draft(model, tokens, length, verify, rate, load)
         return Proposal()
 
     def plain_run(self, remaining: int) -> int:
+        if self._is_control:
+            return 1
         return self._policy.target.plain_run if self._model or self._lookup else remaining
 
     def observe(self, produced: Sequence[int]) -> None:
         confidences = self._drafted.confidences
+        kept = 1 - 1 / (_POOLED_TRIALS * max(self._policy.running, 1))
         for i, hit in enumerate(_outcomes(self._drafted.tokens, produced)):
             self._any.observe(hit)
+            self._shared.hits = self._shared.hits * kept + hit
+            self._shared.trials = self._shared.trials * kept + 1
             if confidences:
                 self._by_confidence.observe(hit, _band(confidences[i]))
         for i, hit in enumerate(_outcomes(self._found, produced)):
@@ -110,12 +130,15 @@ class AdaptiveDrafter:
     def _plan_model(self, model: DraftModel, tokens: Sequence[int], verify: Vector, load: float) -> tuple[int, float]:
         """The best draft length for the model, 0 if none pays, and the tokens a second it gives."""
         lengths = np.arange(len(verify))
-        gains = np.cumsum(self._any.chance() ** lengths)
+        # Requests draft in the same steps, so the longest draft sets the cost for all. The more there
+        # are, the more the common rate decides and the less this request's own.
+        pooled = self._shared.hits / self._shared.trials
+        gains = np.cumsum((pooled + (self._any.chance() - pooled) / load) ** lengths)
         seconds = verify + lengths * model.engine.cost.seconds(load)
         # Reading what the draft has missed is paid once, and earned back over the tokens still to come.
         per_token = seconds / gains + self._catch_up(model, tokens, load) / (self._end - len(tokens))
         best = 1 + int(per_token[1:].argmin())
-        self._model_pays = verify[0] / per_token[best] > (1 if self._model_pays else _RESUME_GAIN)
+        self._model_pays = verify[0] / per_token[best] > (_STOP_GAIN if self._model_pays else _RESUME_GAIN)
         self._policy.model_pays = self._model_pays
         return (best, gains[best] / seconds[best]) if self._model_pays else (0, 1 / verify[0])
 
@@ -147,11 +170,13 @@ class AdaptiveDrafter:
             return more and bool(np.prod(chances) * self._any.chance() > prices[len(chances)])
 
         # With confidences the draft decides as it goes. A probe, of length 0, drafts one token.
-        count = len(prices) if length and model.engine.gives_confidences else max(length, 1)
+        free_to_go_on = length and model.engine.gives_confidences
+        count = min(len(prices), length + round(len(prices) / load)) if free_to_go_on else max(length, 1)
         self._drafted = await model.propose(tokens, count, keep_drafting)
         drafted = self._drafted.tokens
-        chances = (chances or [self._any.chance()] * len(drafted))[: len(drafted)]
-        return replace(self._drafted, tokens=drafted[: _best_length(chances, verify, rate)[0]])
+        if chances:
+            length = _best_length(chances[: len(drafted)], verify, rate)[0]
+        return replace(self._drafted, tokens=drafted[:length])
 
     def _match_kind(self, offset: int) -> int:
         return min(self._match_length + offset, LONGEST_MATCH) - 1

@@ -47,7 +47,7 @@ class Sampler:
         position = len(self.tokens) + len(pending)
         greedy = self._options.greedy
         # TensorRT-LLM's order: temperature, then the penalties, then top-k and top-p.
-        scores = logits / np.float32(1 if self._options.temperature < 1e-5 else self._options.temperature)
+        scores = logits / np.float32(self._options.divisor)
         if self._counts is not None:
             self._penalize(scores, self._counts, pending)
         if position < self._request.min_length:

@@ -23,7 +23,7 @@ class PublicModel:
         """`triton` is the `triton_python_backend_utils` module, which exists only inside the server."""
         self._triton = triton
         logging.getLogger(__package__).addHandler(_TritonLog(triton.Logger))
-        self._generator = load_generator(root, Manifest.read(root))
+        self._generator = load_generator(root, Manifest.read(root), triton)
 
     async def execute(self, requests: list[Any]) -> None:
         await asyncio.gather(*map(self._serve, requests))

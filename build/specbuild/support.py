@@ -1,11 +1,11 @@
-"""Which checkpoints the cpu engine computes faithfully. Anything else is refused by name."""
+"""Which checkpoints our engines compute faithfully. Anything else is refused by name."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from ..architecture import ARCHITECTURES, family_of
-from ..errors import Finding, RecipeError
-from ..plan import ModelPlan
+from .architecture import ARCHITECTURES, family_of
+from .errors import Finding, RecipeError
+from .plan import ModelPlan
 from .rope import unsupported_rope
 
 # Keys that change what a model computes, and the values under which they change nothing.
@@ -37,12 +37,12 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 _OTHER_MODEL = "Choose a checkpoint without it."
 
 
-def check_support(model: ModelPlan) -> Iterator[Finding]:
+def check_support(model: ModelPlan, backend: str) -> Iterator[Finding]:
     config = model.checkpoint.config
     if family_of(config) is None:
         yield Finding(
             "error",
-            f"The {model.label} is a {model.checkpoint.architecture}, which the cpu backend does not implement.",
+            f"The {model.label} is a {model.checkpoint.architecture}, which the {backend} backend does not implement.",
             f"It runs {', '.join(ARCHITECTURES)}.",
         )
         return
@@ -52,7 +52,7 @@ def check_support(model: ModelPlan) -> Iterator[Finding]:
         yield Finding("error", str(error))
         return
     for feature in features:
-        message = f"The {model.label} has {feature}, which the cpu backend does not implement."
+        message = f"The {model.label} has {feature}, which the {backend} backend does not implement."
         yield Finding("error", message, _OTHER_MODEL)
 
 
@@ -68,7 +68,7 @@ def _unsupported_features(model: ModelPlan) -> Iterator[str]:
             yield f"layer_types = {kind}"
     if shape.family == "llama" and config.get("sliding_window"):
         yield f"sliding_window = {config['sliding_window']} on a Llama"
-    # ONNX Runtime's attention requires both.
+    # The attention kernels require both.
     if shape.head_size % 16:
         yield f"head_dim = {shape.head_size} (not a multiple of 16)"
     if shape.heads % shape.kv_heads:

@@ -1,0 +1,1 @@
+"""The `tensorrt` backend's engines, made by TensorRT-LLM's own converter and `trtllm-build`."""

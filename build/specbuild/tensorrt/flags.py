@@ -1,0 +1,72 @@
+"""The extra `trtllm-build` flags that a recipe may pass."""
+
+import difflib
+import shlex
+from collections.abc import Sequence
+
+_SWITCH = ("enable", "disable")
+_DTYPES = ("auto", "float16", "float32", "bfloat16", "int32", "disable")
+_FP8 = ("fp8", "disable")
+
+# Flag -> its choices; () if it takes no value, and int if it takes a count.
+_ALLOWED: dict[str, tuple[str, ...] | type[int]] = {
+    "--fast_build": (),
+    "--fp8_rowwise_gemm_plugin": _DTYPES,
+    "--fuse_fp4_quant": _SWITCH,
+    "--gemm_allreduce_plugin": ("float16", "bfloat16", "disable"),
+    "--gemm_plugin": (*_DTYPES, "fp8", "nvfp4"),
+    "--gemm_swiglu_plugin": _FP8,
+    "--log_level": ("internal_error", "error", "warning", "info", "verbose", "debug"),
+    "--low_latency_gemm_plugin": _FP8,
+    "--low_latency_gemm_swiglu_plugin": _FP8,
+    "--monitor_memory": (),
+    "--multiple_profiles": _SWITCH,
+    "--nccl_plugin": _DTYPES,
+    "--norm_quant_fusion": _SWITCH,
+    "--opt_num_tokens": int,
+    "--profiling_verbosity": ("layer_names_only", "detailed", "none"),
+    "--reduce_fusion": _SWITCH,
+    "--use_fused_mlp": _SWITCH,
+    "--user_buffer": _SWITCH,
+    "--weight_sparsity": (),
+    "--workers": int,
+}
+_RECIPE_KEYS = {
+    "--max_batch_size": "limits.max_batch_size",
+    "--max_seq_len": "limits.max_seq_len",
+    "--max_input_len": "limits.max_seq_len",
+    "--max_num_tokens": "limits.max_num_tokens",
+    "--max_draft_len": "speculation.max_draft_tokens",
+    "--tp_size": "tensor_parallel",
+}
+
+
+def parse_flags(items: Sequence[str]) -> dict[str, str | None]:
+    """Raise ValueError, with a phrase that follows the value, for a flag that is unknown or unsafe."""
+    try:
+        words = [part for item in items for word in shlex.split(item) for part in word.split("=", 1)]
+    except ValueError as error:
+        raise ValueError("has a quote that is never closed") from error
+    flags: dict[str, str | None] = {}
+    while words:
+        flag = words.pop(0)
+        if flag not in _ALLOWED:
+            raise ValueError(f"holds {flag}, {_why_not(flag)}")
+        choices = _ALLOWED[flag]
+        value = words.pop(0) if choices != () and words else None
+        if isinstance(choices, tuple) and choices and value not in choices:
+            raise ValueError(f"gives {flag} the value {value!r}; it takes one of {', '.join(choices)}")
+        if choices is int and not (value and value.isdecimal() and int(value)):
+            raise ValueError(f"gives {flag} the value {value!r}; it takes a whole number from 1")
+        flags[flag] = value
+    if flags.get("--multiple_profiles") == "enable" and "--opt_num_tokens" in flags:
+        raise ValueError("has both --multiple_profiles and --opt_num_tokens, which trtllm-build refuses. Drop one")
+    return flags
+
+
+def _why_not(flag: str) -> str:
+    if flag in _RECIPE_KEYS:
+        return f"which comes from the recipe. Set {_RECIPE_KEYS[flag]} instead"
+    if near := difflib.get_close_matches(flag, _ALLOWED, n=1, cutoff=0.85):
+        return f"which is not a flag. Did you mean {near[0]}? Write it in full"
+    return f"which is unknown, set by specserve, or breaks speculation. The flags allowed are {', '.join(_ALLOWED)}"

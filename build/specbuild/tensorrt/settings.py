@@ -1,0 +1,81 @@
+"""Everything about one engine that follows from the recipe."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..plan import ModelPlan, Plan
+from .flags import parse_flags
+from .quantization import SCHEMES, Scheme
+
+TOKENS_PER_BLOCK = 32
+# The scheduler charges a request's whole length to each step, cached or not, so more tokens mean
+# more requests verified together. They also cost activation memory.
+_STEP_TOKENS = 16384
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    plan: Plan
+    model: ModelPlan
+
+    @property
+    def scheme(self) -> Scheme:
+        return SCHEMES[self.model.quantization]
+
+    @property
+    def kv_algorithm(self) -> str | None:
+        return "FP8" if self.model.spec.kv_cache_quantization == "fp8" else None
+
+    @property
+    def dtype(self) -> str:
+        if self.model.spec.dtype != "auto":
+            return self.model.spec.dtype
+        config = self.model.checkpoint.config
+        return "bfloat16" if (config.get("dtype") or config.get("torch_dtype")) == "bfloat16" else "float16"
+
+    @property
+    def tensor_parallel(self) -> int:
+        return self.model.spec.ranks
+
+    @property
+    def gpus(self) -> list[int]:
+        return self.model.spec.gpus or list(range(self.tensor_parallel))
+
+    @property
+    def max_batch_size(self) -> int:
+        return self.plan.recipe.limits.max_batch_size
+
+    @property
+    def max_draft_len(self) -> int:
+        return self.plan.recipe.speculation.max_draft_tokens if self.model.role == "target" else 0
+
+    @property
+    def max_num_tokens(self) -> int:
+        """Generated text comes back as input in the next round, so a step must hold a whole sequence."""
+        length, batch = self.model.max_seq_len, self.max_batch_size
+        wanted = self.plan.recipe.limits.max_num_tokens or max(length, _STEP_TOKENS)
+        # The bounds that trtllm-build would apply without saying so.
+        return max(min(wanted, length * batch), TOKENS_PER_BLOCK, batch * (self.max_draft_len + 1))
+
+    @cached_property
+    def extra_flags(self) -> dict[str, str | None]:
+        return parse_flags(self.model.spec.build_flags)
+
+    def build_flags(self) -> list[str]:
+        """All but the paths."""
+        flags: dict[str, object] = {
+            "--max_batch_size": self.max_batch_size,
+            "--max_seq_len": self.model.max_seq_len,
+            "--max_input_len": self.model.max_seq_len,
+            "--max_num_tokens": self.max_num_tokens,
+            "--kv_cache_type": "paged",
+            "--tokens_per_block": TOKENS_PER_BLOCK,
+            "--use_paged_context_fmha": "enable",
+            "--gemm_plugin": self.scheme.gemm_plugin,
+            "--logits_dtype": "float32",  # calibrated checkpoints would default to float16
+        }
+        if self.max_draft_len:
+            flags |= {"--speculative_decoding_mode": "draft_tokens_external", "--max_draft_len": self.max_draft_len}
+        if self.tensor_parallel > 1:
+            flags["--workers"] = self.tensor_parallel
+        return [str(part) for pair in (flags | self.extra_flags).items() for part in pair if part is not None]

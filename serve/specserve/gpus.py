@@ -1,0 +1,58 @@
+"""The GPUs and the TensorRT-LLM release on this machine, found without loading either."""
+
+import os
+import re
+import subprocess
+from dataclasses import dataclass
+from importlib import metadata
+
+TARGETED_RELEASE = "1.2.1"
+
+# The newest of NVIDIA's Triton images for each TensorRT-LLM release.
+_IMAGE_TAGS = {"1.2.1": "26.07", "1.2.0": "26.03", "1.1.0": "26.02", "1.0.0": "25.10", "0.21.0": "25.08"}
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    memory_gib: float
+    sm: int  # compute capability 8.9 is 89
+
+
+def visible_gpus() -> list[Gpu]:
+    """In the order that CUDA numbers them under CUDA_DEVICE_ORDER=PCI_BUS_ID."""
+    query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,compute_cap", "--format=csv,noheader,nounits"]
+    try:
+        output = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    rows = re.findall(r"(?m)^(\d+), (\S+), (.+), (\d+), (\d+)\.(\d+)\s*$", output)
+    gpus = {
+        (index, uuid): Gpu(name, int(mib) / 1024, int(major + minor)) for index, uuid, name, mib, major, minor in rows
+    }
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:
+        return list(gpus.values())
+    visible = []
+    for wanted in map(str.strip, os.environ["CUDA_VISIBLE_DEVICES"].split(",")):
+        found = [gpu for (index, uuid), gpu in gpus.items() if wanted and (wanted == index or uuid.startswith(wanted))]
+        if not found:  # CUDA ignores everything after an entry that it does not know
+            break
+        visible.append(found[0])
+    return visible
+
+
+def tensorrt_llm_version() -> str | None:
+    try:
+        return metadata.version("tensorrt_llm")
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def release_of(version: str) -> tuple[int, ...]:
+    """1.3.0rc2 is (1, 3)."""
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+
+
+def image_for(version: str = TARGETED_RELEASE) -> str:
+    tag = _IMAGE_TAGS.get(version)
+    return f"nvcr.io/nvidia/tritonserver:{tag}-trtllm-python-py3" if tag else f"an image with TensorRT-LLM {version}"

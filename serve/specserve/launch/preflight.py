@@ -1,0 +1,78 @@
+"""Whether this machine can serve a repository, found out before Triton spends minutes loading it."""
+
+import json
+import shutil
+from pathlib import Path
+
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+
+from ..extras import require_extra
+from ..gpus import image_for, tensorrt_llm_version, visible_gpus
+from ..runtime.manifest import STAGING, Manifest, TensorRtEngine
+from .endpoints import LaunchError
+from .triton import system_binary
+
+LOGITS_TYPES = {"float32": model_config_pb2.TYPE_FP32, "float16": model_config_pb2.TYPE_FP16}
+
+
+def check_servable(root: Path, manifest: Manifest) -> None:
+    if (root / STAGING).exists():
+        raise LaunchError(f"A build into {root} is running or was killed. Let it finish, or run it again.")
+    for name, record in manifest.files.items():
+        # A config.pbtxt may be tuned by hand.
+        if not (root / name).is_file() or (record["size"] != (root / name).stat().st_size and ".pbtxt" not in name):
+            raise LaunchError(f"{root / name} is missing or not the size that was built. Copy or build it again.")
+    if manifest.backend == "cpu":
+        require_extra("cpu", "Serving a cpu repository")
+    elif manifest.backend != "tensorrt":
+        raise LaunchError(f"{root} is for the {manifest.backend} backend, which this release lacks. Upgrade specserve.")
+    for entry in manifest.engines:
+        if entry.tensorrt:
+            _check_logits_type(root, entry.path, entry.tensorrt)
+            _check_software(entry.tensorrt)
+            _check_gpus(entry.tensorrt)
+
+
+def _check_logits_type(root: Path, path: str, engine: TensorRtEngine) -> None:
+    """The backend does not compare these, and reads logits of the wrong type as garbage."""
+    actual = json.loads((root / path / "config.json").read_bytes())["pretrained_config"]["logits_dtype"]
+    file = root / engine.triton_model / "config.pbtxt"
+    try:
+        config = text_format.Parse(file.read_text(encoding="utf-8"), model_config_pb2.ModelConfig())
+    except text_format.ParseError as error:
+        raise LaunchError(f"{file} is not a valid model configuration: {error}") from error
+    for tensor in [*config.input, *config.output]:
+        if tensor.name.endswith("_logits") and tensor.data_type != LOGITS_TYPES.get(actual):
+            raise LaunchError(
+                f"{file} declares {tensor.name} as {model_config_pb2.DataType.Name(tensor.data_type)}, but the "
+                f"engine's logits are {actual}. Write the repository again with `specserve build` or `repo`."
+            )
+
+
+def _check_software(engine: TensorRtEngine) -> None:
+    installed, way_out = tensorrt_llm_version(), f"Serve it in {image_for(engine.version)}"
+    if installed != engine.version:
+        here = f"this machine has {installed}" if installed else "it is not installed here"
+        raise LaunchError(
+            f"{engine.triton_model} was built with TensorRT-LLM {engine.version}, and {here}. "
+            f"{way_out}, or build it again where it will run."
+        )
+    for program, found in (("tritonserver", system_binary()), ("mpirun", shutil.which("mpirun"))):
+        if not found:
+            raise LaunchError(f"TensorRT-LLM engines need {program}, which is not on PATH. {way_out}.")
+
+
+def _check_gpus(engine: TensorRtEngine) -> None:
+    gpus = visible_gpus()
+    for number in engine.gpus:
+        if number >= len(gpus):
+            raise LaunchError(
+                f"{engine.triton_model} runs on GPU {number}, but {len(gpus)} GPUs are visible. "
+                "Check `nvidia-smi`, CUDA_VISIBLE_DEVICES and Docker's --gpus."
+            )
+        if engine.gpu_name and gpus[number].name != engine.gpu_name:
+            raise LaunchError(
+                f"{engine.triton_model} was built for {engine.gpu_name}, but GPU {number} is {gpus[number].name}. "
+                f"An engine runs only on the model of GPU that built it: build it here, in {image_for(engine.version)}."
+            )

@@ -1,0 +1,1 @@
+"""TensorRT-LLM engines, called through Triton's `tensorrtllm` backend."""
