@@ -13,9 +13,13 @@ assert any(glob.glob(f"{place}/{name}") for place in (folder, f"{folder}/*", f"{
 PYTHON
 }
 
+# Prints the first suitable Python, of one version if that is given.
 find_python() {
-  local candidates=(python3.11 python3.12 python3 "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[12]*/bin/python3)
-  if [ -n "${PYTHON:-}" ]; then candidates=("$PYTHON"); fi
+  local version candidates=()
+  for version in ${1:-3.11 3.12}; do
+    candidates+=("python$version" "${PYENV_ROOT:-$HOME/.pyenv}/versions/$version".*/bin/python3)
+  done
+  if [ -n "${PYTHON:-}" ] && [ -z "${1:-}" ]; then candidates=("$PYTHON"); fi
   for candidate in "${candidates[@]}"; do
     if suitable "$candidate"; then echo "$candidate" && return; fi
   done

@@ -23,7 +23,7 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Entry:
-    key: str
+    key: str  # empty for files that are not the cache's
     path: Path
     files: FileRecords
     hit: bool
@@ -34,6 +34,16 @@ class Cache:
         default = os.environ.get("SPECSERVE_CACHE") or user_cache_path("specserve")
         self.root = Path(root or default).expanduser().absolute()
         self.entries = self.root / f"v{VERSION}"
+        self._leases: ExitStack | None = None
+
+    @contextmanager
+    def leasing(self) -> Iterator[None]:
+        """Entries that are returned inside this block cannot be pruned until it ends."""
+        with ExitStack() as self._leases:
+            try:
+                yield
+            finally:
+                self._leases = None
 
     def key(self, inputs: Mapping[str, Any]) -> str:
         return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:24]
@@ -46,6 +56,10 @@ class Cache:
         key = self.key(inputs)
         home = self.entries / key
         with waiting_lock(self._lock_path(key), f"Waiting for another build of {label}"):
+            if self._leases:
+                lease = self._lock_path(f"{key}.{secrets.token_hex(6)}")
+                self._leases.callback(lease.unlink, missing_ok=True)
+                self._leases.enter_context(FileLock(lease))
             if (files := self._intact_files(home)) is not None:
                 os.utime(home / "entry.json")  # the time of last use
                 return Entry(key, self.path(key), files, hit=True)
@@ -78,12 +92,16 @@ class Cache:
             self._lock_path(key).unlink(missing_ok=True)
 
     def remove(self, key: str, finished: bool) -> bool:
-        """Remove an entry, unless it is being worked on or is no longer in the state that the caller saw."""
+        """Remove an entry, unless a build is using it or is no longer in the state that the caller saw."""
         record = self.entries / key / "entry.json"
         try:
             with FileLock(self._lock_path(key), timeout=0):
                 if bool(read_json(record)) != finished:
                     return False
+                for lease in self._lock_path(key).parent.glob(f"{key}.*"):
+                    with FileLock(lease, timeout=0):  # free only if its holder was killed
+                        pass
+                    lease.unlink(missing_ok=True)
                 record.unlink(missing_ok=True)
                 shutil.rmtree(record.parent, ignore_errors=True)
                 (self.root / "logs" / f"{key}.log").unlink(missing_ok=True)

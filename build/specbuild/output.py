@@ -4,14 +4,14 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from specserve.integrity import FileRecords, record_files
+from specserve.integrity import FileRecords, record_files, sha256_of
 from specserve.runtime.manifest import FILE_NAME, STAGING
 
-from .cache import waiting_lock, write_json
+from .cache import Entry, waiting_lock, write_json
 from .errors import RecipeError
 
 # Like STAGING it is inside the folder, which may be a mount point that cannot be renamed or written beside.
@@ -27,15 +27,16 @@ class Staging:
         self.manifest: Mapping[str, Any] = {}
         self._known: FileRecords = {}
 
-    def link(self, source: Path, files: FileRecords, destination: str) -> None:
-        """Add files whose digests are known: by hard link, or by copy across file systems."""
-        for name, record in files.items():
+    def add(self, entry: Entry, destination: str) -> None:
+        """Hard-link a cache entry's files if we can. Anyone else's may be rewritten in place, so copy those."""
+        for name, record in entry.files.items():
             path = self.root / destination / name
             path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link((source / name).resolve(), path)
-            except OSError:
-                shutil.copyfile(source / name, path)
+            if entry.key:
+                with suppress(OSError):
+                    os.link(entry.path / name, path)
+            if not path.exists():
+                shutil.copyfile(entry.path / name, path)
             self._known[f"{destination}/{name}"] = record
 
     def file_records(self) -> FileRecords:
@@ -102,8 +103,13 @@ def _remove_contents(folder: Path) -> None:
 def _refuse_foreign_files(folder: Path) -> None:
     ours: set[Path] = set()
     for manifest in (folder / FILE_NAME, folder / STAGING / "old.json", folder / STAGING / "new.json"):
-        for name in _listed_files(manifest):
+        for name, record in _listed_files(manifest).items():
             ours.update([manifest, folder / name, *(folder / name).parents])
+            tunable = name.endswith(".pbtxt") and manifest.parent == folder and (folder / name).is_file()
+            if tunable and sha256_of(folder / name) != record["sha256"]:
+                raise RecipeError(
+                    f"{folder / name} was edited after it was built. Move it away, or name another --out."
+                )
     pending = _contents(folder)
     while pending:
         path = pending.pop()
@@ -116,9 +122,9 @@ def _refuse_foreign_files(folder: Path) -> None:
             pending += [entry for entry in path.iterdir() if entry.name not in _LITTER]
 
 
-def _listed_files(manifest: Path) -> list[str]:
+def _listed_files(manifest: Path) -> FileRecords:
     try:
         data = json.loads(manifest.read_bytes())
-        return list(data["files"]) if data["format"].startswith("specserve-") else []
+        return dict(data["files"]) if data["format"].startswith("specserve-") else {}
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        return []
+        return {}

@@ -40,6 +40,10 @@ class Build:
         weights = [finding for model in self.plan.models for finding in check_weight_files(model)]
         self._check(out, [*self.backend.check(building=True), *weights])
         self.backend.check_machine()
+        with self.cache.leasing():
+            return self._make(out, stage)
+
+    def _make(self, out: Path, stage: Stage) -> Report:
         make = self.backend.convert if stage == "checkpoints" else self.backend.engine
         made: dict[Role, Entry] = {}
         for model in self.plan.models:
@@ -50,7 +54,7 @@ class Build:
         else:
             with replacing(out) as staging:
                 for role, entry in made.items():
-                    staging.link(entry.path, entry.files, role)
+                    staging.add(entry, role)
                 staging.manifest = {"format": f"specserve-{stage}", "version": FORMAT_VERSION}
         described = {role: {"key": e.key, "cache_hit": e.hit, "path": str(e.path)} for role, e in made.items()}
         return self._report(out, **{"checkpoints" if stage == "checkpoints" else "engines": described})

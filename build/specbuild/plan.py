@@ -1,7 +1,7 @@
 """A recipe with its checkpoints opened, its defaults filled in and its faults found. No weights yet."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
@@ -29,6 +29,7 @@ class ModelPlan:
     checkpoint: Checkpoint
     quantization: str
     max_seq_len: int
+    built_limits: Mapping[str, int] = field(default_factory=dict)  # of an engine that exists already
 
     @property
     def label(self) -> str:

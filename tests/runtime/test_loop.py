@@ -161,6 +161,8 @@ def test_requests_that_the_engines_cannot_take_are_refused():
     loop = make_loop(ScriptedModel(chaotic(0)), max_draft_tokens=4)
     with pytest.raises(InvalidRequest, match=r"draft_tokens is 1000.*at most 4"):
         run(loop, request([1], draft_tokens=1000))
+    with pytest.raises(InvalidRequest, match="no draft model"):
+        run(make_loop(ScriptedModel(chaotic(0)), prompt_lookup=False), request([1], draft_tokens=1))
     with pytest.raises(InvalidRequest, match="token 12"):
         run(loop, request([12]))
 

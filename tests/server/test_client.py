@@ -1,4 +1,4 @@
-"""The clients and the wire, against a real Triton server with a tiny pair."""
+"""The clients and the wire, against a real Triton server with a tiny pair, on each backend."""
 
 import asyncio
 import json
@@ -19,9 +19,11 @@ from specserve.runtime.local.model import Segment
 from specserve.runtime.local.onnx_model import OnnxModel
 from specserve.runtime.options import Options
 from support.checkpoints import byte_tokenizer
-from support.commands import cli, serving
+from support.commands import build_repository, cli, serving
 from support.distribution import answer_probabilities, p_value
-from support.scripted import greedy_oracle, request
+from support.machines import machine_for
+from support.scripted import greedy_oracle
+from support.scripted import request as token_request
 
 PROMPT = "Once upon a time"
 PROMPT_IDS = byte_tokenizer().encode(PROMPT).ids
@@ -30,10 +32,13 @@ ENDLESS = {"max_tokens": 30000, "end_id": -1, "draft_tokens": 0}
 SLOTS = 4
 
 
-@pytest.fixture(scope="module")
-def server(tiny_repository):
-    with serving(tiny_repository) as server:
-        yield server
+@pytest.fixture(scope="module", params=["cpu", "tensorrt"])
+def server(request, tmp_path_factory, tiny_target, tiny_draft):
+    folder, limits = tmp_path_factory.mktemp(request.param), {"max_seq_len": 32768, "max_batch_size": SLOTS}
+    with machine_for(request.param, folder):
+        target = {"model": str(tiny_target), "quantization": "int8"}
+        with serving(build_repository(folder, target, tiny_draft, backend=request.param, limits=limits)) as server:
+            yield server
 
 
 @pytest.fixture
@@ -63,7 +68,7 @@ def post(server, route, body):
 )
 def test_greedy_answers_are_the_targets_own(client, target_logits, draft_tokens, options):
     reply = client.generate(PROMPT, max_tokens=60, draft_tokens=draft_tokens, **options)
-    expected = greedy_oracle(target_logits, request(PROMPT_IDS, {257, 258}, max_tokens=60, **options))
+    expected = greedy_oracle(target_logits, token_request(PROMPT_IDS, {257, 258}, max_tokens=60, **options))
     assert (reply.token_ids, reply.finish_reason) == expected
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(PROMPT), len(reply.token_ids))
     if draft_tokens is not None:
@@ -263,13 +268,14 @@ def test_plain_tritonclient_works_with_upstreams_tensors(server, client):
     inputs = [
         triton.InferInput(n, v.shape, np_to_triton_dtype(v.dtype)).set_data_from_numpy(v) for n, v in values.items()
     ]
-    results = queue.Queue()
+    results, wanted = queue.Queue(), ["text_output", "num_output_tokens"]
     with triton.InferenceServerClient(server.url) as plain:
         plain.start_stream(lambda result, error: results.put(error or result))
-        plain.async_stream_infer("tiny", inputs)
+        plain.async_stream_infer("tiny", inputs, outputs=[*map(triton.InferRequestedOutput, wanted)])
         result = results.get(timeout=60)
     assert result.as_numpy("text_output")[0].decode() == client.generate(PROMPT, max_tokens=9).text
     assert result.as_numpy("num_output_tokens").tolist() == [[9]]
+    assert result.as_numpy("output_ids") is None
 
 
 def test_the_generate_command(server, client):

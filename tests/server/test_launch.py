@@ -1,7 +1,6 @@
 """`specserve serve` as a process: starting, failing and stopping."""
 
 import os
-import shlex
 import shutil
 import signal
 import socket
@@ -12,8 +11,8 @@ import psutil
 import pytest
 
 from specserve import Client, Unavailable
-from specserve.launch.triton import embedded_triton
 from support.commands import FREE_PORTS, cli, serving, write_recipe
+from support.machines import install_triton
 
 
 def shared_memory_of(processes):
@@ -103,6 +102,9 @@ def test_bad_arguments_are_explained(tmp_path, tiny_repository):
     interrupted = shutil.copytree(tiny_repository, tmp_path / "repo")
     (interrupted / ".specserve-staging").mkdir()
     assert "is running or was killed" in cli("serve", interrupted, *FREE_PORTS, status=1).stderr
+    (interrupted / ".specserve-staging").rmdir()
+    os.truncate(interrupted / "tiny/1/draft/weights.bin", 100)
+    assert "draft/weights.bin is missing or not the size" in cli("serve", interrupted, *FREE_PORTS, status=1).stderr
     assert "Give either" in cli("serve", status=2).stderr
 
 
@@ -115,14 +117,9 @@ def test_a_recipe_or_a_pair_of_models_is_built_first(tmp_path, tiny_target, tiny
 
 
 def test_the_systems_triton_is_preferred_and_a_moved_repository_works(tiny_repository, tmp_path):
-    triton = embedded_triton(tmp_path)
-    script = tmp_path / "bin" / "tritonserver"
-    script.parent.mkdir()
-    command = ["env", *(f"{name}={value}" for name, value in triton.environment.items()), *triton.command]
-    script.write_text(f'#!/bin/sh\nexec {shlex.join(command)} --id=system "$@"\n')
-    script.chmod(0o755)
+    install_triton(tmp_path, "--id=system")
     moved = shutil.copytree(tiny_repository, tmp_path / "it's a $new plåce")
-    environment = {**os.environ, "PATH": f"{script.parent}:{os.environ['PATH']}"}
+    environment = {**os.environ, "PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
     with serving(moved, env=environment) as server, Client(server.url) as client:
         assert "--id=system" in server.descendants()[0].cmdline()
         assert client.generate("Hi", max_tokens=2).token_ids

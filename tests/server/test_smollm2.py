@@ -8,6 +8,7 @@ from specserve import Client
 from specserve.runtime.local.model import Segment
 from specserve.runtime.local.onnx_model import OnnxModel
 from support.commands import build_repository, serving
+from support.machines import GpuMachine
 
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOG = " ".join(f"On day {day} the gauge read {day * 37 % 101} millimetres." for day in range(1, 46))
@@ -61,6 +62,15 @@ def test_unquantized_output_equals_transformers(tmp_path, reference):
                 reply = client.generate(chat(question), max_tokens=32, draft_tokens=length)
                 assert (reply.usage.prompt_tokens, reply.token_ids) == (len(prompt), expected)
                 assert reply.text == tokenizer.decode(expected).rstrip("\ufffd")
+
+
+def test_the_gpu_repository_serves_the_same_text_over_stand_in_engines(tmp_path, reference):
+    with GpuMachine(tmp_path / "machine").active():
+        repository = build_repository(tmp_path, TARGET, DRAFT, backend="tensorrt")
+        with serving(repository) as server, Client(server.url) as client:
+            for question, (_, expected) in zip(QUESTIONS[:2], reference[2], strict=False):
+                for length in (0, 3, None):
+                    assert client.generate(chat(question), max_tokens=32, draft_tokens=length).token_ids == expected
 
 
 def test_int8_stays_close_to_float32(int8_repository, reference):

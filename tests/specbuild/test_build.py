@@ -117,6 +117,15 @@ def test_out_never_destroys_what_we_did_not_write(tmp_path, tiny_target, name, b
     assert {path: record for path, record in record_files(out).items() if path != ".specserve-lock"} == before
 
 
+def test_a_config_that_was_tuned_by_hand_is_not_overwritten(tmp_path, tiny_target):
+    recipe, config = write_recipe(tmp_path, tiny_target), tmp_path / "out/tiny/config.pbtxt"
+    hits(recipe, tmp_path / "out")
+    config.write_text(config.read_text() + "# mine\n")
+    assert "was edited" in cli("build", recipe, "--out", tmp_path / "out", status=2).stderr
+    config.unlink()
+    assert hits(recipe, tmp_path / "out") == {"target": True}
+
+
 def test_out_may_not_be_a_file_or_hold_another_tools_manifest(tmp_path, tiny_target):
     recipe = write_recipe(tmp_path, tiny_target)
     assert "is a file" in cli("build", recipe, "--out", recipe, status=2).stderr

@@ -93,6 +93,12 @@ def test_a_tokens_logits_are_the_same_bits_however_it_is_reached(tmp_path, case,
     for step in (2, 3, 9, 33, 65, 129, 257):
         assert np.array_equal(logits_in_steps(engine, TOKENS, step), alone), step
 
+    # A new prompt that is wider than all that the sequence beside it holds.
+    engine.copy_prefix(0, 1, 4)
+    wide, narrow = engine.forward([Segment(2, 0, TOKENS[:10], 10), Segment(1, 4, TOKENS[4:5], 1)])
+    assert np.array_equal(wide, alone[:10])
+    assert np.array_equal(narrow, alone[4:5])
+
     # Three sequences at different places in one pass, with idle slots between them.
     random, places = np.random.default_rng(1), {1: 0, 3: 500, 4: 1000}
     for slot, place in places.items():

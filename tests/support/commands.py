@@ -86,3 +86,4 @@ def serving(*arguments, command=SPECSERVE, wait=True, **popen):
                 process.wait(60)
             process.kill()
             process.stdout.close()
+            print(server.stderr, file=sys.stderr)  # pytest shows it if the test failed

@@ -72,6 +72,6 @@ class CpuBackend:
         installed = {}
         for model in self._plan.models:
             path = f"{self._plan.recipe.model_name}/1/{model.role}"
-            staging.link(engines[model.role].path, engines[model.role].files, path)
+            staging.add(engines[model.role], path)
             installed[model.role] = model.manifest_entry(path)
         return installed

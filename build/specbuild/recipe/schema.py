@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
+from specserve.gpus import KNOWN_GPUS, gpu_named
+
 from ..tensorrt.flags import parse_flags
-from ..tensorrt.hardware import KNOWN_GPUS, gpu_named
 from ..tensorrt.quantization import SCHEMES
 
 BackendName = Literal["cpu", "tensorrt"]

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from specserve.gpus import gpu_named
+
 from ..errors import RecipeError, listed
 from ..plan import ModelPlan, Plan, Role
 from .built import BuiltEngine
@@ -26,11 +28,10 @@ def fit_plan(plan: Plan, engines: Mapping[Role, BuiltEngine]) -> Plan:
 
     recipe, facts = plan.recipe, engines["target"].facts
     drafts = min(recipe.speculation.max_draft_tokens, facts["max_draft_len"])
-    limits = {
-        "max_batch_size": min(recipe.limits.max_batch_size, facts["max_batch_size"]),
-        "max_num_tokens": max(engine.facts["max_num_tokens"] for engine in engines.values()),
-    }
+    limits = {"max_batch_size": min(recipe.limits.max_batch_size, facts["max_batch_size"])}
+    built_on = gpu_named(engines["target"].gpu_name or "")
     sections = {
+        "gpu": built_on.name if built_on else recipe.gpu,
         "limits": recipe.limits.model_copy(update=limits),
         "speculation": recipe.speculation.model_copy(update={"max_draft_tokens": drafts}),
     }
@@ -74,5 +75,6 @@ def _fitted(model: ModelPlan, engine: BuiltEngine, longest: int) -> ModelPlan:
         model,
         spec=model.spec.model_copy(update=actual),
         quantization=_NAMES[facts.get("quant_algo")],
+        built_limits={key: facts[key] for key in ("max_batch_size", "max_draft_len", "max_num_tokens")},
         max_seq_len=min(model.max_seq_len, longest, engine.usable_length),
     )

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from specserve.gpus import Gpu, visible_gpus
+from specserve.gpus import Gpu, gpu_named, visible_gpus
 from specserve.runtime.manifest import EngineEntry
 
 from ..cache import Cache, Entry, write_json
@@ -19,8 +19,7 @@ from .adoption import fit_plan
 from .built import GPU_FILE, BuiltEngine
 from .checks import check_engine
 from .child import run_child
-from .conversion import calibration_texts, convert_command, converter_config, stage
-from .hardware import gpu_named
+from .conversion import calibration_samples, convert_command, converter_config, stage
 from .memory import MemoryPlan, footprint, plan_memory
 from .models import install_engine
 from .settings import EngineSettings
@@ -46,8 +45,8 @@ class TensorRtBackend:
         unsupported = [finding for model in self._plan.models for finding in check_support(model, "tensorrt")]
         yield from unsupported
         if not unsupported:
-            for engine in self._engines.values() if building else ():
-                yield from check_engine(engine, self._planned_gpu(engine))
+            for engine in self._engines.values():
+                yield from check_engine(engine, self._planned_gpu(engine), building)
             yield from self._memory.findings
 
     def check_machine(self) -> None:
@@ -131,7 +130,7 @@ class TensorRtBackend:
         return self._toolchain.gpus[self._engines[model.role].gpus[0]].name
 
     def _conversion_inputs(self, model: ModelPlan) -> dict[str, Any]:
-        texts = calibration_texts(model)
+        texts = calibration_samples(model)
         tokenizer = model.checkpoint.tokenizer.files["tokenizer.json"]
         return {
             "kind": "tensorrt checkpoint",

@@ -6,14 +6,29 @@ from specserve.bench.prompts import PromptFileError
 from specserve.gpus import Gpu
 
 from ..errors import Finding
-from .conversion import calibration_texts
+from .conversion import calibration_samples
 from .quantization import AWQ_GROUP_SIZE, SCHEMES
 from .settings import EngineSettings
 
 
-def check_engine(engine: EngineSettings, gpu: Gpu | None) -> Iterator[Finding]:
-    for message, fix in (*_numbers(engine, gpu), *_calibration(engine), *_shapes(engine), *_flags(engine)):
+def check_engine(engine: EngineSettings, gpu: Gpu | None, building: bool) -> Iterator[Finding]:
+    problems = list(_ignored_features(engine))
+    if building:
+        problems += [*_numbers(engine, gpu), *_calibration(engine), *_shapes(engine), *_flags(engine)]
+    for message, fix in problems:
         yield Finding("error", message, fix)
+
+
+def _ignored_features(engine: EngineSettings) -> Iterator[tuple[str, str]]:
+    model, shape = engine.model, engine.model.architecture
+    for key, dropped in (("mlp_bias", shape.mlp_bias), ("attention_bias", shape.qkv_bias and shape.family == "qwen3")):
+        if dropped:
+            yield f"The {model.label} has {key}, which TensorRT-LLM's converter drops.", "Use the cpu backend for it."
+    if windows := [window for window in shape.windows if window and window < model.max_seq_len]:
+        yield (
+            f"The {model.label} has sliding_window = {windows[0]}, which its engine would not apply.",
+            f"Set max_seq_len to {windows[0]} or less; it is {model.max_seq_len}.",
+        )
 
 
 def _numbers(engine: EngineSettings, gpu: Gpu | None) -> Iterator[tuple[str, str]]:
@@ -46,7 +61,7 @@ def _calibration(engine: EngineSettings) -> Iterator[tuple[str, str]]:
         yield f"{role}.calibration is set, but quantization {quantization} uses none.", "Remove it."
     elif file:
         try:
-            calibration_texts(engine.model)
+            calibration_samples(engine.model)
         except PromptFileError as error:
             yield f"{role}.calibration: {error}", ""
 
@@ -72,11 +87,6 @@ def _shapes(engine: EngineSettings) -> Iterator[tuple[str, str]]:
             f"{model.label} has {uneven[0]} over {ranks} ranks.",
             "Use another quantization, or fewer ranks.",
         )
-    if windows := [window for window in shape.windows if window and window < model.max_seq_len]:
-        yield (
-            f"The {model.label} has sliding_window = {windows[0]}, which its engine would not apply.",
-            f"Set max_seq_len to {windows[0]} or less; it is {model.max_seq_len}.",
-        )
     if (asked := engine.plan.recipe.limits.max_num_tokens) and asked < model.max_seq_len:
         yield (
             f"limits.max_num_tokens is {asked}, but each round sends the whole sequence, up to {model.max_seq_len}.",
@@ -85,12 +95,15 @@ def _shapes(engine: EngineSettings) -> Iterator[tuple[str, str]]:
 
 
 def _flags(engine: EngineSettings) -> Iterator[tuple[str, str]]:
-    flags, llama = engine.extra_flags, engine.model.architecture.family in ("llama", "mistral")
+    flags, llama = engine.extra_flags, engine.model.architecture.family == "llama"
     nvfp4 = engine.model.quantization == "nvfp4"
     needs = {
         "--reduce_fusion": (llama and engine.tensor_parallel > 1, "a Llama on several GPUs"),
         "--user_buffer": (flags.get("--reduce_fusion") == "enable", "--reduce_fusion enable"),
-        "--norm_quant_fusion": (llama and nvfp4, "a Llama in nvfp4"),
+        "--norm_quant_fusion": (
+            llama and nvfp4 and flags.get("--reduce_fusion") != "enable",
+            "a Llama in nvfp4 and no --reduce_fusion",
+        ),
         "--gemm_plugin": (not nvfp4 or flags.get("--gemm_plugin") == "nvfp4", "a quantization other than nvfp4"),
     }
     for flag, (met, need) in needs.items():

@@ -10,13 +10,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from specserve.bench.prompts import read_prompts
+from specserve.bench.prompts import read_prompts, spread_evenly
 
 from ..plan import ModelPlan
 from .settings import EngineSettings
 
 _MODEL, _CALIBRATION = "model", "calibration"
-_MAX_SAMPLES = 512
+_SAMPLE_CHARACTERS = 2560  # a little over the 512 tokens at which samples are cut
 
 
 def convert_command(engine: EngineSettings, out: Path | str) -> list[str]:
@@ -26,14 +26,21 @@ def convert_command(engine: EngineSettings, out: Path | str) -> list[str]:
         "quantization": engine.scheme.algorithm,
         "kv-cache": engine.kv_algorithm,
         "calibration": engine.scheme.calibrated and _CALIBRATION,
-        "samples": engine.scheme.calibrated and len(calibration_texts(engine.model)),
+        "samples": engine.scheme.calibrated and len(calibration_samples(engine.model)),
     }
     return command + [f"--{name}={value}" for name, value in options.items() if value]
 
 
-def calibration_texts(model: ModelPlan) -> list[str]:
+def calibration_samples(model: ModelPlan) -> list[str]:
+    """Samples of one length, from all through the file.
+
+    Upstream pads short samples and calibrates on the padding, and for AWQ reads only the first 32.
+    """
     prompts = read_prompts(Path(model.spec.calibration)) if model.spec.calibration else []
-    return [prompt.text for prompt in prompts[:_MAX_SAMPLES]]
+    text = "\n\n".join(prompt.text for prompt in prompts)
+    starts = list(range(0, max(len(text) - _SAMPLE_CHARACTERS, 0) + 1, _SAMPLE_CHARACTERS)) if text else []
+    most = 32 if "awq" in model.quantization else 512
+    return [text[start : start + _SAMPLE_CHARACTERS] for start in spread_evenly(starts, most)]
 
 
 def converter_config(model: ModelPlan) -> dict[str, Any]:
@@ -59,7 +66,7 @@ def stage(model: ModelPlan, folder: Path) -> None:
     files: dict[str, Any] = {"config.json": converter_config(model)}
     if index := checkpoint.weight_index:
         files["model.safetensors.index.json"] = index
-    if texts := calibration_texts(model):
+    if texts := calibration_samples(model):
         tokenizer = checkpoint.tokenizer
         (staged / "tokenizer.json").symlink_to(tokenizer.files["tokenizer.json"].resolve())
         # Samples are padded to one length, and the tokenizer's own settings may be too new to load.

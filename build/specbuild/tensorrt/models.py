@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from specserve.gpus import gpu_named
 from specserve.launch.preflight import LOGITS_TYPES
 from specserve.runtime.manifest import EngineEntry, TensorRtEngine
 
@@ -10,33 +11,32 @@ from ..output import Staging
 from ..templates import read_config, write_config
 from .built import BuiltEngine
 from .memory import footprint
-from .settings import TOKENS_PER_BLOCK, EngineSettings
+from .settings import EngineSettings
 
 
 def install_engine(engine: EngineSettings, files: Entry, kv_tokens: int, staging: Staging) -> EngineEntry:
     built = BuiltEngine.read(files.path)
     config = read_config("engine")
     config.name = f"{engine.plan.recipe.model_name}_{engine.model.role}"
-    config.max_batch_size = built.facts["max_batch_size"]
+    config.max_batch_size = engine.max_batch_size
     for tensor in config.input:
         if tensor.name == "draft_logits":
             tensor.data_type = LOGITS_TYPES[built.facts["logits_dtype"]]
     path = f"{config.name}/1"
-    # A pool that cannot hold the longest sequence that we send would silently shorten the engine.
-    shortest_pool = engine.model.max_seq_len + built.facts["max_draft_len"] + TOKENS_PER_BLOCK
     parameters = {
         "gpt_model_path": path,
         "gpu_device_ids": ",".join(map(str, engine.gpus)),
-        "max_tokens_in_paged_kv_cache": min(max(kv_tokens, shortest_pool), 2**31 - 1),
+        "max_tokens_in_paged_kv_cache": min(kv_tokens, 2**31 - 1),
     }
     for key, value in parameters.items():
         config.parameters[key].string_value = str(value)
     write_config(config, staging.root)
-    staging.link(files.path, files.files, path)
+    staging.add(files, path)
+    named = gpu_named(engine.plan.recipe.gpu or "")
     details = TensorRtEngine(
         triton_model=config.name,
         version=built.version,
-        gpu_name=built.gpu_name,
+        gpu_name=built.gpu_name or (named.name if named else None),
         gpus=engine.gpus,
         padded_vocab_size=built.padded_vocab_size,
         logits_dtype=built.facts["logits_dtype"],

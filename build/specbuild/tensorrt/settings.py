@@ -43,11 +43,12 @@ class EngineSettings:
 
     @property
     def max_batch_size(self) -> int:
-        return self.plan.recipe.limits.max_batch_size
+        return self.model.built_limits.get("max_batch_size", self.plan.recipe.limits.max_batch_size)
 
     @property
     def max_draft_len(self) -> int:
-        return self.plan.recipe.speculation.max_draft_tokens if self.model.role == "target" else 0
+        wanted = self.plan.recipe.speculation.max_draft_tokens if self.model.role == "target" else 0
+        return self.model.built_limits.get("max_draft_len", wanted)
 
     @property
     def max_num_tokens(self) -> int:
@@ -55,7 +56,8 @@ class EngineSettings:
         length, batch = self.model.max_seq_len, self.max_batch_size
         wanted = self.plan.recipe.limits.max_num_tokens or max(length, _STEP_TOKENS)
         # The bounds that trtllm-build would apply without saying so.
-        return max(min(wanted, length * batch), TOKENS_PER_BLOCK, batch * (self.max_draft_len + 1))
+        bounded = max(min(wanted, length * batch), TOKENS_PER_BLOCK, batch * (self.max_draft_len + 1))
+        return self.model.built_limits.get("max_num_tokens", bounded)
 
     @cached_property
     def extra_flags(self) -> dict[str, str | None]:

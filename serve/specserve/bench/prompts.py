@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ..runtime.errors import InvalidRequest, SpecserveError, brief
 from ..runtime.text.messages import check_messages
@@ -17,6 +17,7 @@ BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 
 _TEXT_KEYS = ("messages", "turns", "prompt", "prompts", "question", "text")
 
+Item = TypeVar("Item")
 Records = Iterator[tuple[int, Any]]  # each with the line that it starts on
 
 
@@ -52,11 +53,11 @@ def read_prompts(path: Path = BUILT_IN) -> list[Prompt]:
     return prompts
 
 
-def spread_evenly(prompts: list[Prompt], count: int | None) -> list[Prompt]:
-    """`count` prompts from all through the list, which is often sorted by category."""
-    if count is None or count >= len(prompts):
-        return prompts
-    return [prompts[i * len(prompts) // count] for i in range(count)]
+def spread_evenly(items: list[Item], count: int | None) -> list[Item]:
+    """`count` items from all through the list, which is often sorted by category."""
+    if count is None or count >= len(items):
+        return items
+    return [items[i * len(items) // count] for i in range(count)]
 
 
 def _json_values(text: str, path: Path) -> Records:

@@ -11,6 +11,7 @@ from .triton import Triton, find_triton, system_binary
 
 _ENVIRONMENT = {
     "PYTHONDONTWRITEBYTECODE": "1",
+    "PYTHONFAULTHANDLER": "1",  # otherwise a crash in a model's process leaves no trace
     # These libraries' thread pools would compete with the engines'.
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",

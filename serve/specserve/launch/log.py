@@ -6,10 +6,10 @@ import threading
 from collections import deque
 from typing import IO
 
-_RECORD = re.compile(r"([IWE])\d{4} [\d:.]+ +\d+ \S+\] (.*)")
+_RECORD = re.compile(r"([IWE])\d{4} [\d:.]+ +\d+ \S+\] ?(.*)")
 _ESCAPES = {"n": "\n", "t": "\t"}
 # What a machine without a GPU always says, and a line that the next one repeats.
-_NOISE = re.compile(r"CudaDriverHelper|Unable to allocate pinned|ERROR: Failed to create instance")
+_NOISE = re.compile(r"CudaDriverHelper|Error: Failed to initialize NVML|DCGM unable|ERROR: Failed to create instance")
 
 
 class ServerLog:

@@ -8,7 +8,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from ..extras import require_extra
-from ..gpus import image_for, tensorrt_llm_version, visible_gpus
+from ..gpus import gpu_named, image_for, tensorrt_llm_version, visible_gpus
 from ..runtime.manifest import STAGING, Manifest, TensorRtEngine
 from .endpoints import LaunchError
 from .triton import system_binary
@@ -19,6 +19,9 @@ LOGITS_TYPES = {"float32": model_config_pb2.TYPE_FP32, "float16": model_config_p
 def check_servable(root: Path, manifest: Manifest) -> None:
     if (root / STAGING).exists():
         raise LaunchError(f"A build into {root} is running or was killed. Let it finish, or run it again.")
+    for folder in root.iterdir():
+        if folder.is_dir() and not (folder / "config.pbtxt").exists():
+            raise LaunchError(f"Triton would take {folder} for a model and fail. Move it, or build into a new folder.")
     for name, record in manifest.files.items():
         # A config.pbtxt may be tuned by hand.
         if not (root / name).is_file() or (record["size"] != (root / name).stat().st_size and ".pbtxt" not in name):
@@ -71,7 +74,8 @@ def _check_gpus(engine: TensorRtEngine) -> None:
                 f"{engine.triton_model} runs on GPU {number}, but {len(gpus)} GPUs are visible. "
                 "Check `nvidia-smi`, CUDA_VISIBLE_DEVICES and Docker's --gpus."
             )
-        if engine.gpu_name and gpus[number].name != engine.gpu_name:
+        known = gpu_named(gpus[number].name)
+        if engine.gpu_name not in (None, gpus[number].name, known and known.name):
             raise LaunchError(
                 f"{engine.triton_model} was built for {engine.gpu_name}, but GPU {number} is {gpus[number].name}. "
                 f"An engine runs only on the model of GPU that built it: build it here, in {image_for(engine.version)}."

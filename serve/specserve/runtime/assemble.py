@@ -43,10 +43,12 @@ def _bls_engines(manifest: Manifest, slots: int, triton: Any) -> tuple[Engine, E
     from .tensorrt.bls import EngineModel
     from .tensorrt.engine import BlsEngine
 
-    def connect(entry: EngineEntry, timeout: float) -> Engine:
+    def connect(entry: EngineEntry, timeout: float, rest: float) -> Engine:
         assert entry.tensorrt
-        return BlsEngine(entry, EngineModel(triton, entry.tensorrt.triton_model, slots, timeout), manifest.instances)
+        return BlsEngine(
+            entry, EngineModel(triton, entry.tensorrt.triton_model, slots, timeout, rest), manifest.instances
+        )
 
-    # A request can do without the draft, so it waits less for it.
-    draft = connect(manifest.draft, manifest.engine_timeout / 4) if manifest.draft else None
-    return connect(manifest.target, manifest.engine_timeout), draft
+    # A request can do without the draft, so it waits less for it, and others are spared the wait for a while.
+    draft = connect(manifest.draft, manifest.engine_timeout / 4, manifest.engine_timeout) if manifest.draft else None
+    return connect(manifest.target, manifest.engine_timeout, 0), draft

@@ -50,6 +50,10 @@ class SpeculativeLoop:
                 f"draft_tokens is {options.draft_tokens}, but this server drafts at most {most}. "
                 "Ask for fewer, or build with a larger speculation.max_draft_tokens."
             )
+        if options.draft_tokens and not (self._draft or self._policy.prompt_lookup):
+            raise InvalidRequest(
+                "draft_tokens is set, but this server has no draft model or prompt lookup. Leave it out."
+            )
         return options.draft_tokens
 
     async def _open_drafter(self, request: TokenRequest, length: int | None, stack: AsyncExitStack) -> Drafter:

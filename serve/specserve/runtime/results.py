@@ -58,7 +58,10 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Reply:
-    """A whole answer. Sending `seed` back with the same request repeats a sampled one."""
+    """A whole answer. Sending `seed` back with the same request repeats a sampled one.
+
+    On the tensorrt backend that holds only if the first request also had a seed or a draft length.
+    """
 
     text: str
     token_ids: list[int]

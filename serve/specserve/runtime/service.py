@@ -52,19 +52,24 @@ class PublicModel:
         """Send every response but the last, and return that one."""
         tensors = {tensor.name(): tensor.as_numpy() for tensor in triton_request.inputs()}
         request = read_request(tensors, json.loads(triton_request.parameters() or "{}"))
+        wanted = set(triton_request.requested_output_names())
         unsent: list[Chunk] = []
         async with aclosing(self._generator.generate(request.prompt, request.options, request.echo)) as chunks:
             async for chunk in chunks:
                 if sender.is_cancelled():
                     raise asyncio.CancelledError
                 if request.stream and not chunk.finish_reason:
-                    sender.send(self._response(chunk, request))
+                    sender.send(self._response(chunk, request, wanted))
                 else:
                     unsent.append(chunk)
-        return self._response(unsent[0] if request.stream else Chunk(**vars(Reply.from_chunks(unsent))), request)
+        return self._response(
+            unsent[0] if request.stream else Chunk(**vars(Reply.from_chunks(unsent))), request, wanted
+        )
 
-    def _response(self, chunk: Chunk, request: WireRequest) -> Any:
-        tensors = [self._triton.Tensor(name, value) for name, value in write_chunk(chunk, request).items()]
+    def _response(self, chunk: Chunk, request: WireRequest, wanted: set[str]) -> Any:
+        # Triton would drop unwanted outputs itself, but without the GIL, which corrupts Python's heap.
+        outputs = write_chunk(chunk, request)
+        tensors = [self._triton.Tensor(name, value) for name, value in outputs.items() if name in wanted]
         return self._triton.InferenceResponse(output_tensors=tensors)
 
     def _error(self, code: str, message: str) -> Any:

@@ -2,8 +2,11 @@
 
 import asyncio
 import logging
+import threading
+import time
 import uuid
-from collections.abc import AsyncGenerator, Callable
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -14,23 +17,31 @@ from .requests import Tensors
 
 log = logging.getLogger(__name__)
 
+_RETIRED_SECONDS = 2.0
+
 _Item = list[int] | Exception | None  # None ends the stream
 
 
 class EngineModel:
     """A BLS call blocks and has no timeout, so each runs in a thread that can be abandoned."""
 
-    def __init__(self, triton: Any, name: str, concurrency: int, timeout: float) -> None:
-        """`timeout` is the seconds to wait for each response."""
+    def __init__(self, triton: Any, name: str, concurrency: int, timeout: float, rest: float = 0) -> None:
+        """Calls fail once the engine has been silent for `timeout` seconds, and at once for `rest` more."""
         self._triton = triton
         self._name = name
         self._timeout = timeout
+        self._rest = rest
+        self._last_heard = self._resting_until = 0.0
+        self._retired: deque[tuple[float, Any]] = deque()
+        self._retiring = threading.Lock()
         # Pools of its own: an engine that hangs must not take another's threads, or those that stop it.
         self._calls = ThreadPoolExecutor(4 * concurrency, thread_name_prefix=name)
         self._stops = ThreadPoolExecutor(concurrency, thread_name_prefix=f"{name}-stop")
 
     async def call(self, tensors: Tensors) -> AsyncGenerator[list[int], None]:
         """Yield the tokens of each response. Leaving early stops the request in the engine."""
+        if time.monotonic() < self._resting_until:
+            raise ServerError(f"The engine {self._name} is not being called, after it gave no answer.")
         loop = asyncio.get_running_loop()
         items: asyncio.Queue[_Item] = asyncio.Queue()
         call = _Call(lambda item: loop.call_soon_threadsafe(items.put_nowait, item))
@@ -44,6 +55,8 @@ class EngineModel:
                     timer.cancel()
                 if item is None:
                     return
+                if isinstance(item, TimeoutError) and time.monotonic() - self._last_heard < self._timeout:
+                    continue  # the engine is answering others, so this call is only waiting its turn
                 if isinstance(item, Exception):
                     raise self._failure(item) from item
                 yield item
@@ -56,8 +69,10 @@ class EngineModel:
         last: _Item = None
         try:
             for response in self._execute(tensors, call.id):
-                if response.has_error():
-                    raise RuntimeError(response.error().message())
+                self._last_heard = time.monotonic()
+                if response.has_error():  # read on, to the end of the stream
+                    last = RuntimeError(response.error().message())
+                    continue
                 if call.abandoned and not call.stopped_again:
                     call.stopped_again = True  # the first stop may have overtaken the request
                     self._stops.submit(self._stop, call)
@@ -78,18 +93,35 @@ class EngineModel:
         except Exception as error:
             log.warning("Could not stop a request in %s: %s", self._name, error)
 
-    def _execute(self, tensors: Tensors, request_id: str) -> Any:
+    def _execute(self, tensors: Tensors, request_id: str) -> Iterator[Any]:
         triton = self._triton
-        return triton.InferenceRequest(
+        responses = triton.InferenceRequest(
             model_name=self._name,
             request_id=request_id,
             inputs=[triton.Tensor(name, value) for name, value in tensors.items()],
             requested_output_names=["output_ids", "sequence_length"],
             preferred_memory=triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU, 0),
         ).exec(decoupled=True)
+        try:
+            yield from responses
+        finally:
+            self._retire(responses)
+
+    def _retire(self, responses: Any) -> None:
+        """Keep a finished iterator for a while, so that it is we who free it.
+
+        Triton drops its own reference on a thread that does not hold the GIL. Were that the last,
+        the responses' numpy arrays would be freed there, which corrupts Python's heap.
+        """
+        now = time.monotonic()
+        with self._retiring:
+            self._retired.append((now, responses))
+            while self._retired[0][0] < now - _RETIRED_SECONDS:
+                self._retired.popleft()
 
     def _failure(self, error: Exception) -> ServerError:
         if isinstance(error, TimeoutError):
+            self._resting_until = time.monotonic() + self._rest
             message = f"The engine {self._name} gave no answer in {self._timeout:g} s."
             log.error(message)
             return ServerError(message)

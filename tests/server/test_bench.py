@@ -1,0 +1,71 @@
+"""`specserve bench` against a real server."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from support.commands import cli, serving
+
+
+@pytest.fixture(scope="module")
+def bench(tiny_repository):
+    with serving(tiny_repository) as server:
+        yield lambda *options, status=0: cli(
+            "bench", "--url", server.url, "--limit", 4, "--max-tokens", 12, *options, status=status
+        )
+
+
+class OpenAIServer(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.answer(json.dumps({"data": [{"id": "other"}]}))
+
+    def do_POST(self):
+        self.server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        deltas = [{"delta": {"role": "assistant", "content": ""}}, *[{"delta": {"content": "two words"}}] * 3]
+        events = [{"choices": [choice]} for choice in [*deltas, {"delta": {}, "finish_reason": "length"}]]
+        events.append({"choices": [], "usage": {"completion_tokens": 6}})
+        self.answer("".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n")
+
+    def answer(self, text):
+        self.send_response(200 if self.headers["Authorization"] == "Bearer key" else 401)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def test_by_default_it_runs_with_and_without_speculation_at_three_loads(bench, tmp_path):
+    report = json.loads(bench("--json", "--draft-tokens", 3, "--plot", tmp_path / "plot.png").stdout)
+    assert (report["format"], report["version"], report["settings"]["cold_prompts"]) == ("specserve-bench", 1, True)
+    assert [level["concurrency"] for level in report["levels"]] == [1, 4, 16]
+    for level in report["levels"]:
+        speculative, plain = level["runs"]["speculative"], level["runs"]["plain"]
+        assert speculative["tokens"] == plain["tokens"] > 0
+        assert speculative["requests"] == max(4, level["concurrency"])
+        assert [row["position"] for row in level["acceptance_by_position"]] == [1, 2, 3]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_gate_and_the_table(bench, tmp_path):
+    (tmp_path / "mine.csv").write_text("category,prompt\n[bold]$x^$,Hello\n")
+    options = ["--prompts", tmp_path / "mine.csv", "--concurrency", "1,2", "--plot", tmp_path / "plot.svg"]
+    assert "[bold]$x^$" in bench(*options, "--min-speedup", 0).stdout
+    failed = bench(*options, "--min-speedup", "0,1000", status=1)
+    assert "At concurrency 2 the speed-up is" in failed.stderr
+    assert "speculative" in failed.stdout
+    assert "one for each concurrency" in bench("--min-speedup", "1,2", status=2).stderr
+
+
+def test_another_server_is_measured_on_the_same_prompts(bench):
+    with ThreadingHTTPServer(("127.0.0.1", 0), OpenAIServer) as other:
+        other.bodies = []
+        threading.Thread(target=other.serve_forever, daemon=True).start()
+        options = ["--against", f"http://127.0.0.1:{other.server_port}/v1", "--concurrency", 1, "--json"]
+        report = json.loads(bench(*options, "--against-key", "key").stdout)
+        assert "answered 401" in bench(*options, status=1).stderr
+        other.shutdown()
+    assert report["levels"][0]["runs"]["against"]["tokens"] == 4 * 6
+    assert other.bodies[-1].items() >= {"model": "other", "max_tokens": 12, "temperature": 0, "stream": True}.items()

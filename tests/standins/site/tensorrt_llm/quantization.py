@@ -1,0 +1,7 @@
+from enum import Enum
+
+from .contract import CONTRACT
+
+QuantAlgo = Enum(
+    "QuantAlgo", {name: name for name in ["INT8", *(n for ns in CONTRACT["quant_algos"].values() for n in ns)]}
+)

@@ -1,0 +1,235 @@
+"""A stand-in for Triton's `tensorrtllm` backend, as strict and as odd as the real one. It computes on the CPU."""
+
+import json
+import os
+import sys
+import tempfile
+import threading
+import time
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import triton_python_backend_utils as pb
+
+STANDINS = Path(os.environ["STANDIN_SOURCE"])
+CONTROL = Path(os.environ["STANDIN_CONTROL"])
+CONTRACT = json.loads((STANDINS / "contract.json").read_text())
+SLOTS = 16
+
+# Only this process sees the checkout. The public model has another, and must manage without.
+sys.path.append(str(STANDINS.parents[1] / "serve"))
+os.environ["SPECSERVE_THREADS"] = "1"
+
+
+def require(condition, message):
+    if not condition:
+        raise ValueError(message)
+
+
+def check_config(config):
+    """Return the parameters of a model configuration that the real backend would load."""
+    for kind in ("input", "output"):
+        known = {tensor["name"]: tensor for tensor in CONTRACT[f"backend_{kind}s"]}
+        for tensor in config[kind]:
+            rule = known[tensor["name"]]
+            require(rule.get("data_type_configurable") or tensor["data_type"] == rule["data_type"], f"type of {tensor}")
+            require(list(map(int, tensor["dims"])) == rule["dims"], f"dims of {tensor}")
+            require(("reshape" in tensor) == (rule.get("reshape") is not None), f"reshape of {tensor}")
+            require(tensor.get("optional", False) == rule.get("optional", False), f"optional of {tensor}")
+    require({"output_ids", "sequence_length"} <= {tensor["name"] for tensor in config["output"]}, "outputs")
+    require(config["max_batch_size"] > 0, "max_batch_size")
+    require([group["kind"] for group in config["instance_group"]] == ["KIND_CPU"], "instance_group")
+    parameters = {key: value["string_value"] for key, value in config["parameters"].items()}
+    rules = {rule["key"]: rule for rule in CONTRACT["backend_parameters"]}
+    require(parameters.keys() <= rules.keys(), f"unknown parameters {parameters.keys() - rules.keys()}")
+    for key, rule in rules.items():
+        require(key in parameters or not rule["required"], f"{key} is not specified")
+        require(key not in parameters or not rule["choices"] or parameters[key] in rule["choices"], key)
+    return parameters
+
+
+class TritonPythonModel:
+    def initialize(self, args):
+        from specserve.runtime.local.onnx_model import OnnxModel
+        from specserve.runtime.local.slots import SlotPool
+
+        config = json.loads(args["model_config"])
+        parameters = check_config(config)
+        folder = Path(parameters["gpt_model_path"])  # against the working directory
+        engine = json.loads((folder / "config.json").read_text())
+        model, self.build = engine["pretrained_config"], engine["build_config"]
+        ranks = model["mapping"]["world_size"]
+        require(len(parameters["gpu_device_ids"].split(",")) == ranks, "one GPU for each rank")
+        require(ranks == 1 or os.environ.get("TRTLLM_ORCHESTRATOR") == "1", "several ranks need MPI")
+        require(int(parameters["max_tokens_in_paged_kv_cache"]) >= self.build["max_seq_len"], "KV pool too small")
+        require(0 < float(parameters["kv_cache_free_gpu_mem_fraction"]) < 1, "fraction")
+        reuse = parameters.get("enable_kv_cache_reuse", "true") == "true"
+        reuse = reuse and self.build["plugin_config"]["use_paged_context_fmha"]
+        require(reuse or not self.build["max_draft_len"], "KV cache block reuse must be enabled for a target")
+
+        self.role = config["name"].rpartition("_")[2]
+        self.decoupled = config["model_transaction_policy"]["decoupled"]
+        self.exclude_input = parameters.get("exclude_input_in_output") == "true"
+        self.width, self.logits_dtype = -(-model["vocab_size"] // ranks) * ranks, model["logits_dtype"]
+        self.sleep = json.loads(os.environ.get("STANDIN_SLEEP", "{}")).get(self.role)
+        unpacked = Path(tempfile.mkdtemp(dir=CONTROL))
+        zipfile.ZipFile(folder / "rank0.engine").extractall(unpacked)
+        self.model = OnnxModel(unpacked, self.build["max_seq_len"], SLOTS, exact=True)
+        self.pool, self.lock, self.free = SlotPool(self.model), threading.Lock(), threading.Semaphore(SLOTS)
+        self.running, self.barrier = {}, threading.Barrier(8)
+
+    def execute(self, requests):
+        for request in requests:
+            inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+            sender = request.get_response_sender()
+            if "stop" in inputs and inputs["stop"].item():
+                self.running.get(request.request_id(), threading.Event()).set()
+                self.log(stop=request.request_id())
+                sender.send(pb.InferenceResponse([]), flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+                continue
+            self.running[request.request_id()] = threading.Event()
+            threading.Thread(target=self.serve, args=(request, inputs, sender), daemon=True).start()
+
+    def serve(self, request, inputs, sender):
+        stopped = self.running[request.request_id()]
+        streaming = "streaming" in inputs and inputs["streaming"].item()
+        try:
+            require({"output_ids", "sequence_length"} <= set(request.requested_output_names()), "request both outputs")
+            require(self.decoupled or not streaming, "streaming needs a decoupled model")
+            held = [] if self.exclude_input or streaming else inputs["input_ids"][0].tolist()
+            for tokens, more in self.generate(request.request_id(), inputs, stopped):
+                held += tokens
+                if stopped.is_set():
+                    held = []
+                    break
+                if streaming and more:
+                    sender.send(self.response(held))
+                    held = []
+            last = self.response(held)
+        except Exception as error:
+            self.log(error=repr(error))
+            last = pb.InferenceResponse(error=pb.TritonError(f"{error!r} (/opt/tensorrt_llm/executorImpl.cpp:1)"))
+        del self.running[request.request_id()]
+        sender.send(last, flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+    def generate(self, request_id, inputs, stopped):
+        """Yield each step's tokens, and whether more will follow."""
+        given = {name: value.item() for name, value in inputs.items() if value.size == 1 and "_ids" not in name}
+        tokens, drafts, draft_logits = self.checked(inputs)
+        shape = draft_logits is not None and list(draft_logits.shape)
+        self.log(id=request_id, **given, largest_id=max(tokens), drafts=drafts, draft_logits=shape)
+        fault = CONTROL / f"{self.role}.fault"
+        fault = fault.read_text() if fault.exists() else None
+        require(fault != "error", "CUDA error: an illegal memory access")
+        if fault == "hang":
+            stopped.wait(60)
+        if fault == "wait for eight":
+            self.barrier.wait(30)
+        if fault == "drop drafts":
+            drafts = []
+        room = self.build["max_seq_len"] - len(tokens) - (len(drafts) or self.build["max_draft_len"])
+        count = min(given["request_output_len"], room)
+        if self.sleep is not None:
+            time.sleep(self.sleep)
+            yield [65] * count, False
+            return
+        banned = self.banned(inputs)
+        random = np.random.default_rng(given.get("seed", 0))  # afresh for every request
+        with self.free:
+            with self.lock:
+                slot = self.pool.acquire(tokens)
+            try:
+                for step in range(1 if drafts else count):  # with drafts there is one step, whatever was asked
+                    rows = self.forward(slot, tokens + drafts, len(drafts) + 1)
+                    made = self.decide(rows, tokens, drafts, draft_logits, given, banned, random)[:count]
+                    if given.get("end_id", -1) in made:  # never returned, and no reason is given
+                        yield made[: made.index(given["end_id"])], False
+                        return
+                    tokens += made
+                    yield made, not drafts and step < count - 1
+            finally:
+                with self.lock:
+                    self.pool.release(slot)
+
+    def checked(self, inputs):
+        require(inputs["input_ids"].ndim == 2 and len(inputs["input_ids"]) == 1, "input_ids must be [1, n]")
+        tokens = inputs["input_ids"][0].tolist()
+        drafts = inputs["draft_input_ids"][0].tolist() if "draft_input_ids" in inputs else []
+        require(drafts or "draft_input_ids" not in inputs, "draft_input_ids is empty")
+        require(len(drafts) <= self.build["max_draft_len"], f"{len(drafts)} draft tokens exceed the maximum")
+        require(all(0 <= token < self.model.vocab_size for token in tokens + drafts), "token id out of range")
+        limit = min(self.build["max_seq_len"] - 1, self.build["max_num_tokens"])
+        require(len(tokens) + len(drafts) <= limit, "prompt exceeds the maximum input length")
+        logits = inputs.get("draft_logits") if drafts else None
+        if logits is not None:
+            require(logits.shape == (1, len(drafts), self.width), "draft_logits does not fit the buffer")
+            require(logits.dtype == self.logits_dtype, "draft_logits has the wrong type")
+        return tokens, drafts, logits
+
+    def banned(self, inputs):
+        if "bad_words_list" not in inputs:
+            return []
+        words, offsets = inputs["bad_words_list"][0].tolist()
+        require(offsets == list(range(1, len(words) + 1)), "the stand-in takes one-token words only")
+        return words
+
+    def forward(self, slot, tokens, rows):
+        from specserve.runtime.interfaces import matching_prefix
+        from specserve.runtime.local.model import Segment
+
+        with self.lock:
+            start = min(matching_prefix(slot.tokens, tokens), len(tokens) - rows)
+            (logits,) = self.model.forward([Segment(slot.index, start, tokens[start:], rows)])
+            slot.tokens, slot.touched = list(tokens), max(slot.touched, len(tokens))
+        return logits
+
+    def decide(self, rows, context, drafts, draft_logits, given, banned, random):
+        made = []
+        for position, logits in enumerate(rows):
+            target = distribution(logits, context + made, given, banned)
+            draft = drafts[position] if position < len(drafts) else None
+            if draft is not None and draft_logits is not None:
+                proposed = softmax(draft_logits[0, position].astype(np.float64))[: len(target)]  # no temperature
+                accepted = target[draft] > random.random() * proposed[draft]
+                target = np.maximum(target - proposed, 0)
+            else:  # by ids alone: after a mismatch it draws again from everything, which is biased
+                accepted = draft is not None and random.choice(len(target), p=target) == draft
+            if not accepted:
+                return [*made, int(random.choice(len(target), p=target / target.sum()))]
+            made.append(draft)
+        raise AssertionError("the last row has no draft")
+
+    def response(self, tokens):
+        ids, length = np.array([[tokens]], np.int32), np.array([[len(tokens)]], np.int32)
+        return pb.InferenceResponse([pb.Tensor("output_ids", ids), pb.Tensor("sequence_length", length)])
+
+    def log(self, **facts):
+        if self.sleep is None:
+            with (CONTROL / f"{self.role}.log").open("a") as log:
+                log.write(json.dumps(facts) + "\n")
+
+
+def softmax(scores):
+    weights = np.exp(scores - scores.max())
+    return weights / weights.sum()
+
+
+def distribution(logits, context, given, banned):
+    temperature, top_k, top_p = given.get("temperature", 1), given.get("runtime_top_k"), given.get("runtime_top_p", 0)
+    require(temperature >= 0 and top_p <= 1 and (top_k or 0) >= 0, "bad sampling option")
+    if temperature == 0:  # greedy only if a top-k was sent
+        temperature, top_k = 1, top_k if top_k is None else 1
+    if not top_k and top_p <= 0:  # greedy whatever the temperature
+        top_k = 1
+    scores, counts = logits.astype(np.float64) / temperature, np.bincount(context, minlength=len(logits))
+    repetition = given.get("repetition_penalty", 1)
+    penalized = np.where(scores < 0, scores * repetition, scores / repetition) - given.get("presence_penalty", 0)
+    scores = np.where(counts > 0, penalized - given.get("frequency_penalty", 0) * counts, scores)
+    scores[banned] = -np.inf
+    order = np.argsort(-scores, kind="stable")[: min(top_k, 1024) if top_k else None]
+    chances = softmax(scores[order])
+    chances[np.cumsum(chances) - chances >= (top_p if top_p > 0 else 2)] = 0
+    result = np.zeros(len(scores))
+    result[order] = chances / chances.sum()
+    return result

@@ -1,0 +1,85 @@
+"""A machine with GPUs and TensorRT-LLM, made of the stand-ins. Triton is real."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import pytest
+
+from specserve.launch.triton import embedded_triton
+
+STANDINS = Path(__file__).parents[1] / "standins"
+H100, A10 = "NVIDIA H100 80GB HBM3, 81559, 9.0", "NVIDIA A10, 23028, 8.6"
+
+
+def write_script(path, body):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+
+
+def install_triton(folder, *flags):
+    """Put a `tritonserver` in folder/bin, as a system would have it."""
+    triton = embedded_triton(folder)
+    command = ["env", *(f"{name}={value}" for name, value in triton.environment.items()), *triton.command, *flags]
+    write_script(folder / "bin" / "tritonserver", f'exec {shlex.join(command)} "$@"')
+
+
+def machine_for(backend, folder):
+    return GpuMachine(folder / "machine").active() if backend == "tensorrt" else nullcontext()
+
+
+class GpuMachine:
+    def __init__(self, folder, version="1.2.1", gpus=(H100, H100)):
+        self.folder, self.control = folder, folder / "control"
+        self.control.mkdir(parents=True)
+        self.fit(version, gpus)
+        write_script(folder / "bin/trtllm-build", f'exec {sys.executable} {STANDINS / "trtllm_build.py"} "$@"')
+        write_script(folder / "bin/mpirun", f'exec {sys.executable} {STANDINS / "mpirun.py"} "$@"')
+        install_triton(folder)
+        shutil.copytree(STANDINS / "tensorrtllm", folder / "backends/tensorrtllm")
+        self.variables = {
+            "PATH": f"{folder / 'bin'}:{os.environ['PATH']}",
+            "PYTHONPATH": f"{folder / 'site'}:{STANDINS / 'site'}",
+            "STANDIN_SOURCE": str(STANDINS),
+            "STANDIN_CONTROL": str(self.control),
+        }
+
+    def fit(self, version="1.2.1", gpus=(H100, H100)):
+        """Change the release of TensorRT-LLM, or the GPUs."""
+        rows = "".join(f"{index}, GPU-{index}abc, {gpu}\\n" for index, gpu in enumerate(gpus))
+        write_script(self.folder / "bin/nvidia-smi", f"printf '{rows}'" if gpus else "exit 9")
+        record = self.folder / "site/tensorrt_llm.dist-info"
+        shutil.rmtree(record, ignore_errors=True)
+        if version:
+            record.mkdir(parents=True)
+            (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: tensorrt_llm\nVersion: {version}\n")
+
+    @contextmanager
+    def active(self):
+        """This process and its children are on the machine."""
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in self.variables.items():
+                patch.setenv(name, value)
+            patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+            patch.syspath_prepend(self.folder / "site")
+            yield self
+
+    @contextmanager
+    def fault(self, name, kind):
+        (self.control / f"{name}.fault").write_text(kind)
+        try:
+            yield
+        finally:
+            (self.control / f"{name}.fault").unlink()
+
+    def calls(self, name):
+        """What a stand-in has been asked since the last time: convert, build, target or draft."""
+        path = self.control / f"{name}.log"
+        lines = path.read_text().splitlines() if path.exists() else []
+        path.unlink(missing_ok=True)
+        return [json.loads(line) for line in lines]

@@ -1,0 +1,47 @@
+"""The launch under the real mpirun, inside a network namespace that has only loopback."""
+
+import fcntl
+import os
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from specserve import Client
+from support.commands import build_repository, serving
+
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+ISOLATED = ["unshare", "--map-root-user", "--net"]
+
+
+def scenario(repository):
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, SIOCSIFFLAGS, struct.pack("16sH14x", b"lo", IFF_UP))
+    with serving(repository, "--verbose") as server, Client(server.url) as client:
+        assert client.generate("Hi", max_tokens=8, end_id=-1, draft_tokens=2).speculation.accepted
+        processes = server.descendants()
+        assert [process.name() for process in processes[:2]] == ["mpirun", "tritonserver"]
+        assert set(processes[-1].cpu_affinity()) == os.sched_getaffinity(0)
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(60) == 0
+        assert "successfully unloaded 'tiny_target'" in server.stderr
+    assert not [process for process in processes if process.is_running() and process.status() != "zombie"]
+
+
+def test_triton_serves_on_all_cores_and_gets_our_signal(machine, tmp_path, tiny_target):
+    (machine.folder / "bin/mpirun").unlink()
+    if not (shutil.which("mpirun") and shutil.which("unshare")) or subprocess.run([*ISOLATED, "true"]).returncode:
+        pytest.skip("needs Open MPI, and permission to make a network namespace")
+    repository = build_repository(tmp_path, tiny_target, tiny_target, backend="tensorrt")
+    path = f"{os.environ['PYTHONPATH']}:{Path(__file__).parents[1]}"
+    done = subprocess.run([*ISOLATED, sys.executable, __file__, repository], env={**os.environ, "PYTHONPATH": path})
+    assert done.returncode == 0
+
+
+if __name__ == "__main__":
+    scenario(sys.argv[1])
