@@ -1,0 +1,36 @@
+"""The docs' references agree with the code."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from specbuild.recipe.schema import Limits, ModelSpec, Recipe, Speculation
+from specbuild.templates import read_config
+from specbuild.tensorrt.quantization import SCHEMES
+from specserve.client import GenerateOptions
+
+ROOT = Path(__file__).parents[1]
+SECTIONS = {"limits": Limits, "speculation": Speculation}
+
+
+def first_column(page):
+    cells = re.findall(r"(?m)^\| (.+?) \|", (ROOT / "docs" / page).read_text())
+    return {name for cell in cells for name in re.findall(r"`(.+?)`", cell)}
+
+
+def test_every_recipe_key_option_quantization_and_output_is_listed():
+    keys = {*Recipe.model_fields, *ModelSpec.model_fields} - set(SECTIONS)
+    keys |= {f"{name}.{key}" for name, section in SECTIONS.items() for key in section.model_fields}
+    assert keys == {name for name in first_column("recipe.md") if " " not in name and name != "cpu"} - {"convert", "engines", "--json"}
+    assert set(GenerateOptions.__annotations__) <= first_column("client.md")
+    assert set(SCHEMES) <= first_column("gpu.md")
+    assert {tensor.name for tensor in read_config("public").output} <= first_column("serving.md")
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, heading in re.findall(r"\]\((?!https:)([^)#]+)(?:#([^)]+))?\)", page.read_text()):
+        target = page.parent / path
+        assert target.exists()
+        assert not heading or f"# {heading.replace('-', ' ')}\n" in target.read_text().lower()
