@@ -22,7 +22,11 @@ def first_column(page):
 def test_every_recipe_key_option_quantization_and_output_is_listed():
     keys = {*Recipe.model_fields, *ModelSpec.model_fields} - set(SECTIONS)
     keys |= {f"{name}.{key}" for name, section in SECTIONS.items() for key in section.model_fields}
-    assert keys == {name for name in first_column("recipe.md") if " " not in name and name != "cpu"} - {"convert", "engines", "--json"}
+    assert keys == {name for name in first_column("recipe.md") if " " not in name and name != "cpu"} - {
+        "convert",
+        "engines",
+        "--json",
+    }
     assert set(GenerateOptions.__annotations__) <= first_column("client.md")
     assert set(SCHEMES) <= first_column("gpu.md")
     assert {tensor.name for tensor in read_config("public").output} <= first_column("serving.md")

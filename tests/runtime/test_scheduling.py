@@ -35,6 +35,17 @@ def test_a_running_stream_keeps_moving_while_a_long_prompt_is_read():
     assert target.passes[:14] == [[64], [1]] * 7
 
 
+def test_a_short_prompt_does_not_wait_behind_a_long_one():
+    target = ScriptedModel(chaotic(0), max_seq_len=999)
+    loop = make_loop(target)
+
+    async def together():
+        await asyncio.gather(*(tokens_of(loop, request(prompt, max_tokens=1)) for prompt in (SYSTEM, [1] * 40)))
+
+    asyncio.run(together())
+    assert target.passes == [[40], [256], [244]]
+
+
 def test_a_system_prompt_and_earlier_turns_are_not_computed_again():
     target = ScriptedModel(chaotic(0), max_seq_len=999)
     loop = make_loop(target)

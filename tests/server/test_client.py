@@ -30,14 +30,16 @@ PROMPT_IDS = byte_tokenizer().encode(PROMPT).ids
 CHAT = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"max_tokens": 30000, "end_id": -1, "draft_tokens": 0}
 SLOTS = 4
+SAMPLINGS = [{"temperature": 0.8}, {"temperature": 1.5, "top_k": 5, "top_p": 0.9}]
 
 
 @pytest.fixture(scope="module", params=["cpu", "tensorrt"])
 def server(request, tmp_path_factory, tiny_target, tiny_draft):
     folder, limits = tmp_path_factory.mktemp(request.param), {"max_seq_len": 32768, "max_batch_size": SLOTS}
-    with machine_for(request.param, folder):
+    with machine_for(request.param, folder) as machine:
         target = {"model": str(tiny_target), "quantization": "int8"}
         with serving(build_repository(folder, target, tiny_draft, backend=request.param, limits=limits)) as server:
+            server.machine = machine
             yield server
 
 
@@ -113,8 +115,7 @@ def test_a_seed_repeats_and_no_seed_is_fresh_and_returned(client):
     assert client.generate(PROMPT, draft_tokens=2, seed=fixed.seed, **options).token_ids == fixed.token_ids
 
 
-@pytest.mark.parametrize("options", [{"temperature": 0.8}, {"temperature": 1.5, "top_k": 5, "top_p": 0.9}])
-def test_sampled_answers_follow_the_targets_distribution(server, target_logits, options):
+def fit_of_samples(server, target_logits, options):
     options = {"max_tokens": 3, "end_id": -1, **options}
 
     async def sample():
@@ -126,7 +127,15 @@ def test_sampled_answers_follow_the_targets_distribution(server, target_logits, 
             return answers
 
     expected = answer_probabilities(target_logits, PROMPT_IDS, Options(**options), smallest=1e-3)
-    assert p_value(asyncio.run(sample()), expected) > 1e-3
+    return p_value(asyncio.run(sample()), expected)
+
+
+@pytest.mark.parametrize("options", SAMPLINGS)
+def test_sampled_answers_follow_the_targets_distribution(server, target_logits, options):
+    assert fit_of_samples(server, target_logits, options) > 1e-3
+    if server.machine and "top_k" in options:  # and they would not, without the logits that we send
+        with server.machine.fault("target", "ids only"):
+            assert fit_of_samples(server, target_logits, options) < 1e-6
 
 
 def test_sixteen_requests_from_threads_match_their_solo_runs(client):

@@ -32,10 +32,10 @@ class _Predictors:
     confidence: Predictor = field(
         default_factory=lambda: Predictor([(n + 1) / (_CONFIDENCE_BANDS + 1) for n in range(_CONFIDENCE_BANDS)])
     )
+    match: Predictor = field(default_factory=lambda: Predictor([n / (n + 3) for n in range(1, LONGEST_MATCH + 1)]))
     # How all requests' drafts have fared lately, as decaying counts.
     hits: float = 6.5
     trials: float = 10.0
-    match: Predictor = field(default_factory=lambda: Predictor([n / (n + 3) for n in range(1, LONGEST_MATCH + 1)]))
 
 
 class Policy:

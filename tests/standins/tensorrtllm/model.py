@@ -128,6 +128,8 @@ class TritonPythonModel:
             self.barrier.wait(30)
         if fault == "drop drafts":
             drafts = []
+        if fault == "ids only":
+            draft_logits = None
         room = self.build["max_seq_len"] - len(tokens) - (len(drafts) or self.build["max_draft_len"])
         count = min(given["request_output_len"], room)
         if self.sleep is not None:

@@ -30,6 +30,9 @@ class _Job:
     tokens: list[int]  # still to be read
     logit_rows: int
     result: "asyncio.Future[Logits]"
+    # When it would be read if it had the engine to itself, counted in prompt tokens. Serving the
+    # earliest lets a short prompt pass a long one, and still cannot hold a long one back for ever.
+    due: int
 
     @property
     def is_prompt(self) -> bool:
@@ -55,7 +58,8 @@ class Scheduler:
         self._pump: asyncio.Task[None] | None = None
         self._running: list[_Job] = []
         self._pass_over = asyncio.Event()
-        self._prompt_is_due = True
+        self._prompts_turn = True
+        self._prompt_tokens = 0
 
     def add_lane(self, model: Model, cost: CostCurve) -> Lane:
         self._lanes.append(Lane(model, cost))
@@ -63,7 +67,9 @@ class Scheduler:
 
     async def forward(self, lane: Lane, slot: Slot, tokens: list[int], logit_rows: int) -> Logits:
         """Append `tokens` to the slot and return the logits of the last `logit_rows` of them."""
-        job = _Job(slot, tokens, logit_rows, asyncio.get_running_loop().create_future())
+        job = _Job(
+            slot, tokens, logit_rows, asyncio.get_running_loop().create_future(), self._prompt_tokens + len(tokens)
+        )
         lane.jobs.append(job)
         if self._pump is None or self._pump.done():
             self._pump = asyncio.create_task(self._run())
@@ -99,13 +105,15 @@ class Scheduler:
     def _next_pass(self) -> tuple[Lane, list[_Job], int]:
         prompts = [(lane, job) for lane in self._lanes for job in lane.jobs if job.is_prompt]
         decoding = [lane for lane in self._lanes if any(not job.is_prompt for job in lane.jobs)]
-        if prompts and (self._prompt_is_due or not decoding):
-            self._prompt_is_due = False
-            lane, job = prompts[0]
-            return lane, [job], _SHARED_CHUNK if decoding else _SOLO_CHUNK
+        if prompts and (self._prompts_turn or not decoding):
+            self._prompts_turn = False
+            lane, job = min(prompts, key=lambda waiting: waiting[1].due)
+            chunk = _SHARED_CHUNK if decoding else _SOLO_CHUNK
+            self._prompt_tokens += min(chunk, len(job.tokens))
+            return lane, [job], chunk
         lane = decoding[0]
         if lane is self._lanes[-1]:
-            self._prompt_is_due = True
+            self._prompts_turn = True
         return lane, [job for job in lane.jobs if not job.is_prompt], _DECODE_ROWS
 
     def _advance(self, lane: Lane, segments: Sequence[Segment], logits: Sequence[Logits]) -> None:
