@@ -40,7 +40,8 @@ def test_the_layers_import_only_downwards():
     assert not imports_of(package / "runtime") & {"specserve", "click", "tritonclient", "rich", "pydantic"}
 
 
-def test_a_missing_extra_says_what_to_install(tmp_path, tiny_target, monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+@pytest.mark.parametrize("module", ["onnxruntime", "tokenizers"])
+def test_a_missing_extra_says_what_to_install(tmp_path, tiny_target, monkeypatch, module):
+    monkeypatch.setitem(sys.modules, module, None)
     message = cli("build", write_recipe(tmp_path, tiny_target), "--out", tmp_path / "out", status=1).stderr
     assert 'pip install ".[cpu]"' in message

@@ -8,9 +8,10 @@ _BUILD = ("tokenizers", "jinja2", "huggingface_hub", "safetensors", "filelock", 
 _MODULES = {"build": _BUILD, "cpu": (*_BUILD, "onnxruntime", "onnx", "ml_dtypes"), "plot": ("matplotlib",)}
 
 
-def require_extra(extra: str, purpose: str) -> None:
+def require_extra(extra: str, purpose: str, suggest: str = "") -> None:
+    """`suggest` is a larger extra that the user will need next anyway."""
     if missing := [module for module in _MODULES[extra] if find_spec(module) is None]:
         raise SpecserveError(
-            f"{purpose} needs the [{extra}] extra, and {', '.join(missing)} is not installed. "
-            f'In a clone of specserve, run: pip install ".[{extra}]"'
+            f"{purpose} needs the [{extra}] extra, but this environment lacks {', '.join(missing)}. "
+            f'In a clone of specserve, run: pip install ".[{suggest or extra}]"'
         )

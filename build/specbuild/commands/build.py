@@ -22,7 +22,7 @@ _dry_run_option = click.option("--dry-run", is_flag=True, help="Print the steps.
 
 
 def start_build(recipe: "Recipe") -> "Build":
-    require_extra("build", "Reading checkpoints")
+    require_extra("build", "Reading checkpoints", suggest="cpu" if recipe.backend == "cpu" else "")
     from ..pipeline import Build
 
     return Build(recipe)
