@@ -15,12 +15,14 @@ from .plan import ModelPlan, Plan, Role
 _BACKENDS = {
     "cpu": ("specbuild.cpu.backend", "CpuBackend"),
     "tensorrt": ("specbuild.tensorrt.backend", "TensorRtBackend"),
+    "llmapi": ("specbuild.direct.llmapi", "LlmApiBackend"),
+    "torch": ("specbuild.direct.torch", "TorchBackend"),
 }
 
 
 class Backend(Protocol):
     instances: int  # of the public model
-    gpus: list[int]  # that the engines run on
+    gpus: list[int]  # that TensorRT-LLM runs on
 
     def check(self, building: bool) -> Iterable[Finding]:
         """What is wrong with the plan on this backend. It needs neither weights nor a GPU."""

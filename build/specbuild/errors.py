@@ -28,6 +28,10 @@ class Finding:
     def __str__(self) -> str:
         return f"{self.message} {self.fix}".strip()
 
+    @property
+    def labelled(self) -> str:
+        return f"{self.level.capitalize()}: {self}"
+
 
 def listed(problems: Iterable[object]) -> str:
     """One problem as it is, or several as a list."""

@@ -47,6 +47,20 @@ def check_pair(target: Checkpoint, draft: Checkpoint) -> Iterator[Finding]:
             f"The target's vocabulary has {target.vocab_size} rows and the draft's {draft.vocab_size}. "
             "Their token maps agree, so the difference is only padding and added tokens.",
         )
+    if ours.chat_template and ours.chat_template != theirs.chat_template:
+        yield Finding(
+            "note",
+            f"{draft.name} has {'another' if theirs.chat_template else 'no'} chat template. "
+            "It will be given the target's.",
+            "If `specserve tune` finds its acceptance low, "
+            "try the instruction-tuned model of the target's own release.",
+        )
+    if unknown := sorted(set(target.end_ids) - set(draft.end_ids)):
+        yield Finding(
+            "note",
+            f"The target ends an answer at {target.end_ids} and the draft at {draft.end_ids}. "
+            f"The target's decide, so the draft may only fail to guess {unknown}.",
+        )
 
 
 def _named(text: str | None) -> str:

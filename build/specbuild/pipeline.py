@@ -30,6 +30,11 @@ class Build:
         self.plan = make_plan(recipe, self.cache)
         self.backend = backend_for(self.plan, self.cache)
 
+    def findings(self) -> list[Finding]:
+        """All that can be learned of the recipe without weights or a GPU."""
+        weights = [finding for model in self.plan.models for finding in check_weight_files(model)]
+        return list(dict.fromkeys([*check_plan(self.plan), *self.backend.check(building=True), *weights]))
+
     def dry_run(self, out: Path, stage: Stage = "repository") -> Report:
         self._check(out, self.backend.check(building=True))
         steps = [step for model in self.plan.models for step in self.backend.describe(model, stage == "checkpoints")]
@@ -37,8 +42,7 @@ class Build:
 
     def run(self, out: Path, stage: Stage = "repository") -> Report:
         """Build as far as `stage`, and write what it makes to `out`."""
-        weights = [finding for model in self.plan.models for finding in check_weight_files(model)]
-        self._check(out, [*self.backend.check(building=True), *weights])
+        self._check(out, self.findings())
         self.backend.check_machine()
         with self.cache.leasing():
             return self._make(out, stage)
@@ -63,9 +67,8 @@ class Build:
         """Write a repository around engines that exist."""
         if ("draft" in folders) != bool(self.plan.draft):
             raise RecipeError("Give --draft-engine if the recipe has a draft, and only then.")
-        refuse_errors(
-            finding for model in self.plan.models for finding in check_support(model, self.plan.recipe.backend)
-        )
+        if (backend := self.plan.recipe.backend) in ("cpu", "tensorrt"):
+            refuse_errors(finding for model in self.plan.models for finding in check_support(model, backend))
         self.plan = self.backend.adopt(folders)
         self.backend = backend_for(self.plan, self.cache)
         self._check(out, self.backend.check(building=False))
@@ -77,7 +80,7 @@ class Build:
         findings = list(dict.fromkeys([*check_plan(self.plan), *more]))
         refuse_errors(findings)
         for finding in findings:
-            say(f"{finding.level.capitalize()}: {finding}")
+            say(finding.labelled)
         check_output(out)
 
     def _report(self, out: Path, **details: object) -> Report:

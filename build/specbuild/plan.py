@@ -6,8 +6,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from specserve import InvalidRequest
 from specserve.runtime.manifest import EngineEntry
 from specserve.runtime.text.chat import ChatTemplate
+from specserve.runtime.text.tokenizer import read_special_tokens
 
 from .architecture import Architecture, read_architecture
 from .cache import Cache
@@ -69,7 +71,7 @@ def make_plan(recipe: Recipe, cache: Cache) -> Plan:
         if spec is None:
             continue
         try:
-            checkpoint = open_checkpoint(spec, cache)
+            checkpoint = open_checkpoint(spec, cache, pickles=recipe.backend == "torch")
         except RecipeError as error:
             problems.append(f"{role}: {error}")
             continue
@@ -134,6 +136,32 @@ def _check_text(target: Checkpoint) -> Iterator[Finding]:
         yield Finding("note", f"{target.name} has no chat template, so it will take raw text only.")
         return
     try:
-        ChatTemplate(target.tokenizer.chat_template, {})
+        template = ChatTemplate(
+            target.tokenizer.chat_template, read_special_tokens(target.tokenizer.files["tokenizer.json"].parent)
+        )
     except Exception as error:
         yield Finding("error", f"The chat template of {target.name} does not compile: {error}.", "Mend it.")
+        return
+    closer = _end_of_turn(template, target)
+    if closer is not None and target.end_ids and closer not in target.end_ids:
+        yield Finding(
+            "warning",
+            f"The chat template of {target.name} ends an answer with {target.tokenizer.tokens[closer]!r} (id "
+            f"{closer}), "
+            f"but its end tokens are {target.end_ids}, so chat answers may run on to max_tokens.",
+            f"Add {closer} to eos_token_id in its generation_config.json.",
+        )
+
+
+def _end_of_turn(template: ChatTemplate, checkpoint: Checkpoint) -> int | None:
+    """The added token, if any, with which the template follows what the assistant said."""
+    turns = [("user", "One"), ("assistant", "ANSWER"), ("user", "Two")]
+    try:
+        after = (
+            template.render([{"role": role, "content": text} for role, text in turns]).partition("ANSWER")[2].lstrip()
+        )
+    except InvalidRequest:
+        return None
+    texts = checkpoint.tokenizer.tokens
+    found = [token for token in checkpoint.tokenizer.added_ids if after.startswith(texts[token])]
+    return max(found, key=lambda token: len(texts[token]), default=None)

@@ -40,6 +40,7 @@ def _manifest(plan: Plan, engines: Mapping[Role, EngineEntry], instances: int) -
         draft=engines.get("draft"),
         instances=instances,
         engine_timeout=recipe.limits.engine_timeout,
+        max_queue=recipe.limits.max_queue,
     )
 
 
@@ -47,6 +48,8 @@ def _write_public_model(plan: Plan, manifest: Manifest, root: Path) -> None:
     config = read_config("public")
     config.name = manifest.name
     config.instance_group[0].count = manifest.instances
+    for key, value in manifest.info(chat=bool(plan.target.checkpoint.tokenizer.chat_template)).to_parameters().items():
+        config.parameters[key].string_value = value
     write_config(config, root)
     version = root / manifest.name / "1"
     sources = Path(runtime.__file__).parent

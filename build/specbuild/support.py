@@ -34,7 +34,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "quantization_config": (),
     "compression_config": (),
 }
-_OTHER_MODEL = "Choose a checkpoint without it."
+_TORCH = "`backend: torch` runs any causal LM that transformers loads."
 
 
 def check_support(model: ModelPlan, backend: str) -> Iterator[Finding]:
@@ -43,7 +43,7 @@ def check_support(model: ModelPlan, backend: str) -> Iterator[Finding]:
         yield Finding(
             "error",
             f"The {model.label} is a {model.checkpoint.architecture}, which the {backend} backend does not implement.",
-            f"It runs {', '.join(ARCHITECTURES)}.",
+            f"It runs {', '.join(ARCHITECTURES)}. {_TORCH}",
         )
         return
     try:
@@ -53,7 +53,7 @@ def check_support(model: ModelPlan, backend: str) -> Iterator[Finding]:
         return
     for feature in features:
         message = f"The {model.label} has {feature}, which the {backend} backend does not implement."
-        yield Finding("error", message, _OTHER_MODEL)
+        yield Finding("error", message, f"Choose a checkpoint without it. {_TORCH}")
 
 
 def _unsupported_features(model: ModelPlan) -> Iterator[str]:

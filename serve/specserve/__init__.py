@@ -2,32 +2,44 @@
 
 from typing import TYPE_CHECKING
 
-from .runtime.errors import DeadlineExceeded, InvalidRequest, ServerError, SpecserveError, Unavailable
-from .runtime.results import Chunk, Reply, Round, Speculation, Usage
+from .runtime.errors import (
+    AccessDenied,
+    DeadlineExceeded,
+    InvalidRequest,
+    Overloaded,
+    ServerError,
+    SpecserveError,
+    Unavailable,
+)
+from .runtime.results import Chunk, ModelInfo, Reply, Round, Speculation, Usage
 
 if TYPE_CHECKING:
-    from .client import AsyncClient, Client
+    from .client import AsyncClient, Client, Tls
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AccessDenied",
     "AsyncClient",
     "Chunk",
     "Client",
     "DeadlineExceeded",
     "InvalidRequest",
+    "ModelInfo",
+    "Overloaded",
     "Reply",
     "Round",
     "ServerError",
     "SpecserveError",
     "Speculation",
+    "Tls",
     "Unavailable",
     "Usage",
 ]
 
 
 def __getattr__(name: str) -> object:
-    if name in ("Client", "AsyncClient"):  # these bring in gRPC and numpy
+    if name in ("Client", "AsyncClient", "Tls"):  # these bring in gRPC and numpy
         from . import client
 
         return getattr(client, name)

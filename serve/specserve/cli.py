@@ -11,14 +11,25 @@ from .runtime.errors import SpecserveError
 
 # Each module imports its heavy dependencies inside the command, so that --help stays quick.
 _COMMANDS = {
+    "init": "specbuild.commands.init",
+    "schema": "specbuild.commands.init",
+    "doctor": "specserve.commands.doctor",
+    "check": "specbuild.commands.check",
+    "tune": "specbuild.commands.tune",
     "build": "specbuild.commands.build",
     "convert": "specbuild.commands.build",
     "engines": "specbuild.commands.build",
     "repo": "specbuild.commands.build",
     "cache": "specbuild.commands.cache",
     "serve": "specbuild.commands.serve",
-    "generate": "specserve.commands.generate",
+    "gateway": "specserve.commands.gateway",
+    "deploy": "specbuild.commands.deploy",
+    "generate": "specbuild.commands.local",
+    "chat": "specbuild.commands.local",
+    "health": "specserve.commands.health",
+    "verify": "specserve.commands.verify",
     "bench": "specserve.commands.bench",
+    "completion": "specserve.commands.completion",
 }
 _DEBUG = "specserve.debug"
 

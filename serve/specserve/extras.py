@@ -5,13 +5,27 @@ from importlib.util import find_spec
 from .runtime.errors import SpecserveError
 
 _BUILD = ("tokenizers", "jinja2", "huggingface_hub", "safetensors", "filelock", "platformdirs")
-_MODULES = {"build": _BUILD, "cpu": (*_BUILD, "onnxruntime", "onnx", "ml_dtypes"), "plot": ("matplotlib",)}
+_MODULES = {
+    "build": _BUILD,
+    "cpu": (*_BUILD, "onnxruntime", "onnx", "ml_dtypes"),
+    "torch": (*_BUILD, "torch", "transformers", "accelerate"),
+    "openai": ("starlette", "uvicorn", "cryptography"),
+    "plot": ("matplotlib",),
+}
+
+
+def missing_modules(extra: str) -> list[str]:
+    return [module for module in _MODULES[extra] if find_spec(module) is None]
+
+
+def install_command(extra: str) -> str:
+    return f'In a clone of specserve, run: pip install ".[{extra}]"'
 
 
 def require_extra(extra: str, purpose: str, suggest: str = "") -> None:
     """`suggest` is a larger extra that the user will need next anyway."""
-    if missing := [module for module in _MODULES[extra] if find_spec(module) is None]:
+    if missing := missing_modules(extra):
         raise SpecserveError(
             f"{purpose} needs the [{extra}] extra, but this environment lacks {', '.join(missing)}. "
-            f'In a clone of specserve, run: pip install ".[{suggest or extra}]"'
+            f"{install_command(suggest or extra)}"
         )

@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata
 
@@ -17,26 +18,29 @@ class Gpu:
     name: str
     memory_gib: float
     sm: int  # compute capability 8.9 is 89
+    # From the data sheet, for estimates. Unknown for a GPU as nvidia-smi lists it.
+    gb_per_second: float = 0
+    teraflops: float = 0  # dense, in 16 bits
 
 
 # For planning on a machine without them. Memory as nvidia-smi reports it, rounded down.
 KNOWN_GPUS = [
-    Gpu("T4", 15, 75),
-    Gpu("A10", 22, 86),
-    Gpu("A10G", 22, 86),
-    Gpu("A40", 44, 86),
-    Gpu("A100-40GB", 40, 80),
-    Gpu("A100-80GB", 80, 80),
-    Gpu("L4", 22, 89),
-    Gpu("L40S", 44, 89),
-    Gpu("H100", 79, 90),
-    Gpu("H100-NVL", 93, 90),
-    Gpu("H200", 140, 90),
-    Gpu("B200", 178, 100),
-    Gpu("RTX-3090", 24, 86),
-    Gpu("RTX-4090", 23, 89),
-    Gpu("RTX-5090", 31, 120),
-    Gpu("RTX-A6000", 47, 86),
+    Gpu("T4", 15, 75, 320, 65),
+    Gpu("A10", 22, 86, 600, 125),
+    Gpu("A10G", 22, 86, 600, 70),
+    Gpu("A40", 44, 86, 696, 150),
+    Gpu("A100-40GB", 40, 80, 1555, 312),
+    Gpu("A100-80GB", 80, 80, 2039, 312),
+    Gpu("L4", 22, 89, 300, 121),
+    Gpu("L40S", 44, 89, 864, 362),
+    Gpu("H100", 79, 90, 3350, 989),
+    Gpu("H100-NVL", 93, 90, 3900, 835),
+    Gpu("H200", 140, 90, 4800, 989),
+    Gpu("B200", 178, 100, 8000, 2250),
+    Gpu("RTX-3090", 24, 86, 936, 71),
+    Gpu("RTX-4090", 23, 89, 1008, 165),
+    Gpu("RTX-5090", 31, 120, 1792, 209),
+    Gpu("RTX-A6000", 47, 86, 768, 155),
 ]
 
 
@@ -73,6 +77,12 @@ def visible_gpus() -> list[Gpu]:
     return visible
 
 
+def device_names(numbers: Sequence[int]) -> str:
+    """The CUDA_VISIBLE_DEVICES under which a child sees only these of our GPUs."""
+    names = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
+    return ",".join(names[number] if number < len(names) else str(number) for number in numbers)
+
+
 def tensorrt_llm_version() -> str | None:
     try:
         return metadata.version("tensorrt_llm")
@@ -83,6 +93,15 @@ def tensorrt_llm_version() -> str | None:
 def release_of(version: str) -> tuple[int, ...]:
     """1.3.0rc2 is (1, 3)."""
     return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+
+
+def has_engines(version: str) -> bool:
+    return (1, 0) <= release_of(version) < (1, 3)
+
+
+def has_llm_api(version: str) -> bool:
+    """Whether the release is one that the llmapi backend is written for."""
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:3]) >= (1, 2, 1)
 
 
 def image_for(version: str = TARGETED_RELEASE) -> str:

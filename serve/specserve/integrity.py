@@ -1,8 +1,15 @@
 """Sizes and digests of the files in a folder."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+
+from .progress import waiting
+from .runtime.manifest import Manifest, RepositoryError
+
+_WORTH_A_WORD = 4 * 2**30
 
 FileRecords = dict[str, dict[str, Any]]  # a path within the folder -> its size and sha256
 
@@ -22,3 +29,18 @@ def record_files(folder: Path, known: FileRecords | None = None) -> FileRecords:
         name: (known or {}).get(name) or {"size": path.stat().st_size, "sha256": sha256_of(path)}
         for name, path in files.items()
     }
+
+
+def check_files(root: Path, manifest: Manifest, checksums: bool) -> None:
+    """Raise unless a repository's files are as they were built. A config.pbtxt may be tuned by hand."""
+    again = "Copy or build it again."
+    built = {root / name: record for name, record in manifest.files.items() if not name.endswith(".pbtxt")}
+    for path in (root / name for name in manifest.files):
+        if not path.is_file() or (path in built and built[path]["size"] != path.stat().st_size):
+            raise RepositoryError(f"{path} is missing or not the size that was built. {again}")
+    if checksums:
+        large = sum(record["size"] for record in built.values()) > _WORTH_A_WORD
+        with waiting("Checking the repository's files") if large else nullcontext(), ThreadPoolExecutor(8) as pool:
+            for path, digest in zip(built, pool.map(sha256_of, built), strict=True):
+                if digest != built[path]["sha256"]:
+                    raise RepositoryError(f"{path} is damaged: its SHA-256 is not the one that was built. {again}")

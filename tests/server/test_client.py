@@ -4,8 +4,6 @@ import asyncio
 import json
 import queue
 import socket
-import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 
@@ -14,12 +12,21 @@ import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
-from specserve import AsyncClient, Client, DeadlineExceeded, InvalidRequest, Reply, SpecserveError, Unavailable
+from specserve import (
+    AsyncClient,
+    Client,
+    DeadlineExceeded,
+    InvalidRequest,
+    ModelInfo,
+    Reply,
+    SpecserveError,
+    Unavailable,
+)
 from specserve.runtime.local.model import Segment
 from specserve.runtime.local.onnx_model import OnnxModel
 from specserve.runtime.options import Options
 from support.checkpoints import byte_tokenizer
-from support.commands import build_repository, cli, serving
+from support.commands import build_repository, cli, http, serving
 from support.distribution import answer_probabilities, p_value
 from support.machines import machine_for
 from support.scripted import greedy_oracle
@@ -28,18 +35,23 @@ from support.scripted import request as token_request
 PROMPT = "Once upon a time"
 PROMPT_IDS = byte_tokenizer().encode(PROMPT).ids
 CHAT = [{"role": "user", "content": "Hello"}]
-ENDLESS = {"max_tokens": 30000, "end_id": -1, "draft_tokens": 0}
+ENDLESS = {"max_tokens": 30000, "end_id": -1}
+INT8 = ("cpu", "tensorrt")
 SLOTS = 4
 SAMPLINGS = [{"temperature": 0.8}, {"temperature": 1.5, "top_k": 5, "top_p": 0.9}]
 
 
-@pytest.fixture(scope="module", params=["cpu", "tensorrt"])
+@pytest.fixture(scope="module", params=["cpu", "tensorrt", "torch", "llmapi"])
 def server(request, tmp_path_factory, tiny_target, tiny_draft):
     folder, limits = tmp_path_factory.mktemp(request.param), {"max_seq_len": 32768, "max_batch_size": SLOTS}
     with machine_for(request.param, folder) as machine:
-        target = {"model": str(tiny_target), "quantization": "int8"}
-        with serving(build_repository(folder, target, tiny_draft, backend=request.param, limits=limits)) as server:
-            server.machine = machine
+        keys = {"backend": request.param, "limits": limits}
+        target = {"model": str(tiny_target), "quantization": "int8" if request.param in INT8 else "none"}
+        if request.param == "llmapi":
+            keys["speculation"] = {"max_draft_tokens": 3}
+        with serving(build_repository(folder, target, tiny_draft, **keys)) as server:
+            server.machine, server.backend = machine, request.param
+            server.ours = request.param != "llmapi"  # whether our own loop speculates
             yield server
 
 
@@ -50,25 +62,36 @@ def client(server):
 
 
 @pytest.fixture(scope="module")
-def target_logits(tiny_repository):
+def target_logits(server, tiny_repository, tiny_target, tmp_path_factory):
+    if server.backend not in INT8:
+        tiny_repository = build_repository(
+            tmp_path_factory.mktemp("float"), {"model": str(tiny_target), "quantization": "none"}
+        )
     model = OnnxModel(tiny_repository / "tiny/1/target", 256, 1, exact=True)
     return lambda context: model.forward([Segment(0, 0, context, 1)])[0][0]
 
 
+def refused_on_llmapi(server, client, **options):
+    """What that backend cannot do must be refused by name, where the others honour it."""
+    lacking = [name for name, value in options.items() if name != "draft_tokens" or value not in (None, 3)]
+    if server.ours or not lacking:
+        return False
+    with pytest.raises(InvalidRequest, match=f"^({'|'.join(lacking)}) is .*llmapi"):
+        client.generate(PROMPT, temperature=1, **options)
+    return True
+
+
 def post(server, route, body):
-    url = f"http://{server.address('HTTP')}/v2/models/tiny/{route}"
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        return opener.open(url, json.dumps(body).encode(), timeout=60).read().decode()
-    except urllib.error.HTTPError as error:
-        return error.read().decode()
+    return http(server.address("HTTP"), f"v2/models/tiny/{route}", body)[1]
 
 
 @pytest.mark.parametrize("draft_tokens", [None, 0, 1, 3, 8])
 @pytest.mark.parametrize(
     "options", [{}, {"repetition_penalty": 1.5}, {"presence_penalty": -3}, {"frequency_penalty": 2}, {"min_tokens": 50}]
 )
-def test_greedy_answers_are_the_targets_own(client, target_logits, draft_tokens, options):
+def test_greedy_answers_are_the_targets_own(server, client, target_logits, draft_tokens, options):
+    if refused_on_llmapi(server, client, draft_tokens=draft_tokens, **options):
+        return
     reply = client.generate(PROMPT, max_tokens=60, draft_tokens=draft_tokens, **options)
     expected = greedy_oracle(target_logits, token_request(PROMPT_IDS, {257, 258}, max_tokens=60, **options))
     assert (reply.token_ids, reply.finish_reason) == expected
@@ -79,16 +102,19 @@ def test_greedy_answers_are_the_targets_own(client, target_logits, draft_tokens,
 
 
 @pytest.mark.parametrize("draft_tokens", [0, 3])
-def test_an_end_token_stops_the_answer_unless_min_tokens_bans_it(client, draft_tokens):
+def test_an_end_token_stops_the_answer_unless_min_tokens_bans_it(server, client, draft_tokens):
+    if refused_on_llmapi(server, client, draft_tokens=draft_tokens):
+        return
     tokens = client.generate(PROMPT, max_tokens=12, end_id=-1).token_ids
     options = {"max_tokens": 12, "end_id": tokens[5], "draft_tokens": draft_tokens}
     reply = client.generate(PROMPT, **options)
     assert (reply.token_ids, reply.finish_reason) == (tokens[: tokens.index(tokens[5])], "stop")
-    assert len(client.generate(PROMPT, min_tokens=9, **options).token_ids) >= 9
+    if not refused_on_llmapi(server, client, min_tokens=9):
+        assert len(client.generate(PROMPT, min_tokens=9, **options).token_ids) >= 9
 
 
 def test_a_stream_sends_each_round_and_joins_to_the_whole_answer(client):
-    options = {"max_tokens": 60, "min_tokens": 60, "draft_tokens": 3}
+    options = {"max_tokens": 60, "end_id": -1, "draft_tokens": 3}
     chunks = list(client.stream(CHAT, **options))
     assert all(1 <= len(chunk.token_ids) <= 4 for chunk in chunks)
     assert [chunk.finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
@@ -97,17 +123,19 @@ def test_a_stream_sends_each_round_and_joins_to_the_whole_answer(client):
 
 
 def test_a_stop_string_cuts_the_text(client):
-    text = client.generate(PROMPT, max_tokens=60, min_tokens=60).text
+    text = client.generate(PROMPT, max_tokens=60, end_id=-1).text
     stop = text[20:23]
-    reply = client.generate(PROMPT, max_tokens=60, min_tokens=60, stop=stop)
+    reply = client.generate(PROMPT, max_tokens=60, end_id=-1, stop=stop)
     assert (reply.text, reply.finish_reason) == (text[: text.index(stop)], "stop")
 
 
-def test_a_seed_repeats_and_no_seed_is_fresh_and_returned(client):
-    options = {"temperature": 0.8, "max_tokens": 30, "min_tokens": 30}
+def test_a_seed_repeats_and_no_seed_is_fresh_and_returned(server, client):
+    options = {"temperature": 0.8, "max_tokens": 30, "end_id": -1}
     first, second = (client.generate(PROMPT, **options) for _ in range(2))
     assert first.token_ids != second.token_ids
     assert first.seed != second.seed
+    if refused_on_llmapi(server, client, seed=7):
+        return
     seeded = [client.generate(PROMPT, seed=2**64 - 7, **options) for _ in range(2)]
     assert seeded[0].token_ids == seeded[1].token_ids
     assert seeded[0].seed == 2**64 - 7
@@ -122,7 +150,8 @@ def fit_of_samples(server, target_logits, options):
         async with AsyncClient(server.url) as client:
             answers = []
             for seeds in np.arange(800).reshape(-1, 16).tolist():
-                asked = (client.generate(PROMPT, seed=seed, draft_tokens=2, **options) for seed in seeds)
+                chosen = [{"seed": seed, "draft_tokens": 2} if server.ours else {} for seed in seeds]
+                asked = (client.generate(PROMPT, **more, **options) for more in chosen)
                 answers += [reply.token_ids for reply in await asyncio.gather(*asked)]
             return answers
 
@@ -132,8 +161,8 @@ def fit_of_samples(server, target_logits, options):
 
 @pytest.mark.parametrize("options", SAMPLINGS)
 def test_sampled_answers_follow_the_targets_distribution(server, target_logits, options):
-    assert fit_of_samples(server, target_logits, options) > 1e-3
-    if server.machine and "top_k" in options:  # and they would not, without the logits that we send
+    assert fit_of_samples(server, target_logits, options) > (1e-3 if server.ours else 1e-6)  # llmapi has no seeds
+    if server.backend == "tensorrt" and "top_k" in options:  # and they would not, without the logits that we send
         with server.machine.fault("target", "ids only"):
             assert fit_of_samples(server, target_logits, options) < 1e-6
 
@@ -186,6 +215,7 @@ def test_requests_beyond_the_batch_size_wait_their_turn(client):
         next(stream)
     with pytest.raises(DeadlineExceeded):
         client.generate(PROMPT, max_tokens=2, timeout=1)
+    client.check_health()  # a busy server is a healthy one
     running.pop().close()
     assert client.generate(PROMPT, max_tokens=2, timeout=5).token_ids
 
@@ -201,18 +231,63 @@ def test_requests_beyond_the_batch_size_wait_their_turn(client):
         (PROMPT, {"stop": [""]}, "stop holds ''"),
         (PROMPT, {"max_token": 3}, "Did you mean max_tokens"),
         (PROMPT, {"timeout": 0}, "timeout is 0"),
-        (PROMPT, {"draft_tokens": 1000}, "at most 8"),
+        (PROMPT, {"draft_tokens": 1000}, "draft_tokens is 1000"),
         (PROMPT, {"end_id": 9999}, "end_id is 9999"),
         ("", {}, "text_input is empty"),
         pytest.param("x" * 32768, {}, "32768 tokens", id="too long"),
         ("\ud800", {}, "surrogate"),
         ([{"content": "no role"}], {}, "role"),
+        (PROMPT, {"input_ids": [264]}, "token 264"),
+        (PROMPT, {"input_ids": [-1]}, "input_ids is"),
+        (PROMPT, {"input_ids": "12"}, "input_ids is"),
+        (PROMPT, {"input_ids": [1] * 32760}, "With input_ids the prompt has 32776"),
+        pytest.param("x" * 5_000_000, {}, "about 5000000 tokens", id="5 MB"),
         (7, {}, "must be a str or a list"),
     ],
 )
 def test_bad_requests_are_refused_by_name(client, prompt, options, message):
     with pytest.raises(InvalidRequest, match=message):
         client.generate(prompt, **options)
+
+
+def test_token_ids_continue_a_prompt_or_are_one(client):
+    whole = client.generate(PROMPT, max_tokens=12, end_id=-1).token_ids
+    assert client.generate(PROMPT, input_ids=whole[:5], max_tokens=7, end_id=-1).token_ids == whole[5:]
+    assert client.generate("", input_ids=np.array(PROMPT_IDS), max_tokens=12, end_id=-1).token_ids == whole
+
+
+def test_many_prompts_come_back_in_order(server, client):
+    prompts = [*(f"Prompt {n}" * (9 - n) for n in range(9)), ""]
+    expected = [client.generate(prompt, max_tokens=8).token_ids for prompt in prompts[:-1]]
+
+    async def ask(**options):
+        async with AsyncClient(server.url) as other:
+            return await other.generate_many(prompts, **options)
+
+    for many in (
+        lambda **options: client.generate_many(prompts, **options),
+        lambda **options: asyncio.run(ask(**options)),
+    ):
+        *replies, error = many(concurrency=3, max_tokens=8, return_exceptions=True)
+        assert [reply.token_ids for reply in replies] == expected
+        assert isinstance(error, InvalidRequest)
+        with pytest.raises(InvalidRequest, match="empty"):
+            many(max_tokens=8)
+
+
+def test_it_describes_itself_and_is_healthy(server, client):
+    assert client.describe() == ModelInfo(
+        "tiny", server.backend, "tiny-target", True, 32768, 8 if server.ours else 3, SLOTS
+    )
+    for url in (server.url, f"http://{server.address('HTTP')}"):
+        assert "Healthy" in cli("health", "--url", url).stdout
+
+
+def test_a_5_mb_message_is_carried(client):
+    assert (
+        client.generate([{**CHAT[0], "unread": "x" * 5_000_000}], max_tokens=5).text
+        == client.generate(CHAT, max_tokens=5).text
+    )
 
 
 def test_a_wrong_model_address_or_closed_client_is_explained(server):
@@ -224,7 +299,7 @@ def test_a_wrong_model_address_or_closed_client_is_explained(server):
         Client(f"http://{server.url}/v2")
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        with Client(f"127.0.0.1:{unused.getsockname()[1]}") as client:
+        with Client(f"127.0.0.1:{unused.getsockname()[1]}", retries=1) as client:
             with pytest.raises(Unavailable, match="Cannot reach"):
                 client.generate(PROMPT)
             with pytest.raises(DeadlineExceeded, match="was not ready"):

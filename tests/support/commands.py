@@ -1,11 +1,15 @@
 """Runs the `specserve` command, in this process or as a user would."""
 
+import json
 import os
 import re
 import signal
+import ssl
 import subprocess
 import sys
 import tempfile
+import urllib.error
+import urllib.request
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -17,6 +21,7 @@ from specserve.cli import main
 
 SPECSERVE = [sys.executable, "-m", "specserve"]
 FREE_PORTS = ["--grpc-port", "0", "--http-port", "0", "--metrics-port", "0"]
+_NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # the default would load every root certificate
 
 
 def cli(*arguments, status=0, stdin=None):
@@ -64,11 +69,11 @@ class Serving:
 
 
 @contextmanager
-def serving(*arguments, command=SPECSERVE, wait=True, **popen):
+def serving(*arguments, command=SPECSERVE, wait=True, verb=("serve", *FREE_PORTS), **popen):
     """`specserve serve` on free loopback ports."""
     with tempfile.TemporaryFile() as stderr:
         process = subprocess.Popen(
-            [*command, "serve", *FREE_PORTS, *map(str, arguments)],
+            [*command, *verb, *map(str, arguments)],
             stdout=subprocess.PIPE,
             stderr=stderr,
             text=True,
@@ -87,3 +92,24 @@ def serving(*arguments, command=SPECSERVE, wait=True, **popen):
             process.kill()
             process.stdout.close()
             print(server.stderr, file=sys.stderr)  # pytest shows it if the test failed
+
+
+def gateway(*arguments, **popen):
+    return serving(*arguments, verb=("gateway", "--port", "0"), **popen)
+
+
+def http(address, route, body=None, headers=None, method=None, context=None):
+    """The status and the text of one HTTP request. A body is JSON, unless it is bytes."""
+    data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+    request = urllib.request.Request(
+        f"{'https' if context else 'http'}://{address}/{route}", data, headers or {}, method=method
+    )
+    opener = urllib.request.build_opener(
+        urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context or _NO_TLS)
+    )
+    try:
+        response = opener.open(request, timeout=60)
+    except urllib.error.HTTPError as error:
+        response = error
+    with response:
+        return response.status, response.read().decode()

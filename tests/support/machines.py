@@ -30,7 +30,7 @@ def install_triton(folder, *flags):
 
 
 def machine_for(backend, folder):
-    return GpuMachine(folder / "machine").active() if backend == "tensorrt" else nullcontext()
+    return GpuMachine(folder / "machine").active() if backend in ("tensorrt", "llmapi") else nullcontext()
 
 
 class GpuMachine:
@@ -78,7 +78,7 @@ class GpuMachine:
             (self.control / f"{name}.fault").unlink()
 
     def calls(self, name):
-        """What a stand-in has been asked since the last time: convert, build, target or draft."""
+        """What a stand-in has been asked since the last time: convert, build, target, draft or llm."""
         path = self.control / f"{name}.log"
         lines = path.read_text().splitlines() if path.exists() else []
         path.unlink(missing_ok=True)

@@ -11,11 +11,12 @@ from ..recipe import ModelSpec
 from .sources import FolderSource, HubSource, Source
 from .tokenizer import TokenizerFiles, fetch_tokenizer
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SAFETENSORS, _PICKLES = "model.safetensors", "pytorch_model.bin"
 
 
 class Checkpoint:
-    def __init__(self, source: Source, cache: Cache, trust_remote_code: bool) -> None:
+    def __init__(self, source: Source, cache: Cache, trust_remote_code: bool, pickles: bool = False) -> None:
+        """With `pickles`, weights may be in PyTorch's older format."""
         self.source = source
         self.name = source.name
         if "config.json" not in source.files:
@@ -24,6 +25,13 @@ class Checkpoint:
                 f"{self.name} has no config.json. {kind or 'Name a checkpoint in the Hugging Face layout'}."
             )
         self.config = self.read_json("config.json")
+        self.text_config: dict[str, Any] = {**self.config, **(self.config.get("text_config") or {})}
+        only_pickles = not source.files & {_SAFETENSORS, f"{_SAFETENSORS}.index.json"} and source.files & {
+            _PICKLES,
+            f"{_PICKLES}.index.json",
+        }
+        self._weights = _PICKLES if pickles and only_pickles else _SAFETENSORS
+        self.index_file = f"{self._weights}.index.json"
         self.tokenizer: TokenizerFiles = fetch_tokenizer(source, cache, trust_remote_code)
 
     @property
@@ -32,17 +40,23 @@ class Checkpoint:
 
     @property
     def vocab_size(self) -> int:
-        return int(self.config.get("vocab_size") or max(self.tokenizer.tokens) + 1)
+        return int(self.text_config.get("vocab_size") or max(self.tokenizer.tokens) + 1)
 
     @property
     def context_length(self) -> int | None:
-        return self.config.get("max_position_embeddings") or self.config.get("n_positions")
+        return self.setting("max_position_embeddings", "n_positions", "max_seq_len")
+
+    def setting(self, *names: str) -> int | None:
+        """The first of these keys that holds a size. Architectures have different names for the same one."""
+        return next(
+            (value for name in names if isinstance(value := self.text_config.get(name), int) and value > 0), None
+        )
 
     @cached_property
     def end_ids(self) -> list[int]:
         """Every token that any of the checkpoint's files says ends an answer."""
         found = {self.tokenizer.eos_id}
-        for settings in (self.config, self.read_json("generation_config.json")):
+        for settings in (self.config, self.text_config, self.read_json("generation_config.json")):
             ids = settings.get("eos_token_id")
             found.update(ids if isinstance(ids, list) else [ids])
         return sorted(token for token in found if isinstance(token, int) and 0 <= token < self.vocab_size)
@@ -50,21 +64,23 @@ class Checkpoint:
     @cached_property
     def weight_index(self) -> dict[str, Any]:
         """The index of a sharded checkpoint, or nothing."""
-        return {} if _WEIGHTS in self.source.files else self.read_json(_INDEX)
+        return {} if self._weights in self.source.files else self.read_json(self.index_file)
 
     @cached_property
     def weight_files(self) -> list[str]:
         """Only those that the model loads: repositories often hold the same weights in other layouts."""
-        if _WEIGHTS in self.source.files:
-            return [_WEIGHTS]
+        if self._weights in self.source.files:
+            return [self._weights]
         shards = sorted(set(self.weight_index.get("weight_map", {}).values()))
         if not shards:
             raise RecipeError(
-                f"{self.name} has no {_WEIGHTS} or {_INDEX}. Other formats, such as pytorch_model.bin, "
-                "are not read; load the model with transformers and save_pretrained it to a folder."
+                f"{self.name} has no {self._weights} or {self.index_file}. Only the torch backend reads {_PICKLES}. "
+                "Load the model with transformers, and save_pretrained it to a folder."
             )
         if missing := [shard for shard in shards if shard not in self.source.files]:
-            raise RecipeError(f"{self.name} lacks {', '.join(missing)}, listed in {_INDEX}. Download it again.")
+            raise RecipeError(
+                f"{self.name} lacks {', '.join(missing)}, listed in {self.index_file}. Download it again."
+            )
         return shards
 
     def weight_digests(self) -> list[str]:
@@ -83,7 +99,7 @@ class Checkpoint:
             raise RecipeError(f"{file} of {self.name} is not a JSON object: {error}. Mend or replace it.") from error
 
 
-def open_checkpoint(spec: ModelSpec, cache: Cache) -> Checkpoint:
+def open_checkpoint(spec: ModelSpec, cache: Cache, pickles: bool = False) -> Checkpoint:
     """Fetch all of a checkpoint that is needed, apart from its weights."""
     source = FolderSource(Path(spec.model), cache) if spec.is_local else HubSource(spec.model, spec.revision, cache)
-    return Checkpoint(source, cache, spec.trust_remote_code)
+    return Checkpoint(source, cache, spec.trust_remote_code, pickles)

@@ -12,6 +12,8 @@ from specserve.commands.options import json_option
 from specserve.extras import require_extra
 from specserve.progress import say
 
+from .options import RECIPE, backend_option, gpu_option
+
 if TYPE_CHECKING:
     from ..pipeline import Build, Report, Stage
     from ..plan import Role
@@ -22,7 +24,7 @@ _dry_run_option = click.option("--dry-run", is_flag=True, help="Print the steps.
 
 
 def start_build(recipe: "Recipe") -> "Build":
-    require_extra("build", "Reading checkpoints", suggest="cpu" if recipe.backend == "cpu" else "")
+    require_extra("build", "Reading checkpoints", suggest=recipe.backend if recipe.backend in ("cpu", "torch") else "")
     from ..pipeline import Build
 
     return Build(recipe)
@@ -31,10 +33,10 @@ def start_build(recipe: "Recipe") -> "Build":
 def _recipe_command(function: Callable[..., None]) -> click.Command:
     decorators = (
         json_option,
-        click.option("--gpu", help="Plan for this GPU instead of the recipe's, such as H100."),
-        click.option("--backend", help="Use this backend instead of the recipe's."),
+        gpu_option,
+        backend_option,
         click.option("--out", required=True, type=click.Path(path_type=Path), help="The folder to write."),
-        click.argument("recipe", type=click.Path(dir_okay=False, path_type=Path)),
+        click.argument("recipe", type=RECIPE),
     )
     for decorator in decorators:
         function = decorator(function)
@@ -78,17 +80,17 @@ def repo(out: Path, target_engine: Path, draft_engine: Path | None, as_json: boo
       specserve repo recipe.yaml --target-engine e/target --draft-engine e/draft --out repo
     """
     folders: dict[Role, Path] = {"target": target_engine, **({"draft": draft_engine} if draft_engine else {})}
-    _print(_open(**recipe).around(folders, out.expanduser()), as_json, servable=True)
+    _print(open_build(**recipe).around(folders, out.expanduser()), as_json, servable=True)
 
 
-def _open(recipe: Path, backend: str | None, gpu: str | None) -> "Build":
+def open_build(recipe: Path, backend: str | None, gpu: str | None) -> "Build":
     from ..recipe import load_recipe
 
     return start_build(load_recipe(recipe, backend, gpu))
 
 
 def _run_to(stage: "Stage", out: Path, dry_run: bool, as_json: bool, **recipe: Any) -> None:
-    job = _open(**recipe)
+    job = open_build(**recipe)
     report = (job.dry_run if dry_run else job.run)(out.expanduser(), stage)
     _print(report, as_json, servable=stage == "repository" and not dry_run)
 

@@ -1,21 +1,30 @@
 """`specserve serve`."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from specserve.access import SECRET_VARIABLE, read_secret
+from specserve.commands.connection import secret_option
+from specserve.commands.gateway import api_key_option, drain_option, read_api_key, server_tls_options
+from specserve.commands.options import PORT
+from specserve.extras import require_extra
+from specserve.progress import say
+
 from .build import start_build
 
 if TYPE_CHECKING:
     from specserve.launch.endpoints import Endpoints
+    from specserve.launch.security import Security
+    from specserve.launch.server import Server
 
     from ..pipeline import Build
-
-_PORT = click.IntRange(0, 65535)
 
 
 @click.command()
@@ -23,13 +32,32 @@ _PORT = click.IntRange(0, 65535)
 @click.option("--target", help="Instead of a recipe: a hub id or folder to serve on the cpu backend.")
 @click.option("--draft", help="The draft model for --target.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--grpc-port", default=8001, type=_PORT, show_default=True, help="0 picks a free port.")
-@click.option("--http-port", default=8000, type=_PORT, show_default=True, help="0 picks a free port.")
-@click.option("--metrics-port", default=8002, type=_PORT, show_default=True, help="0 picks a free port.")
+@click.option("--grpc-port", default=8001, type=PORT, show_default=True, help="0 picks a free port.")
+@click.option("--http-port", default=8000, type=PORT, show_default=True, help="0 picks a free port.")
+@click.option("--metrics-port", default=8002, type=PORT, show_default=True, help="0 picks a free port.")
+@click.option("--openai-port", type=PORT, help="Also serve the OpenAI API, on this port.")
+@click.option("--http-host", help="The address for Triton's HTTP. By default --host, or loopback with TLS.")
+@click.option("--metrics-host", help="The address for metrics. By default --host, or loopback with TLS.")
+@server_tls_options
+@secret_option
+@api_key_option
+@drain_option
+@click.option(
+    "--checksums/--no-checksums", default=True, help="Check every file's SHA-256 before loading. On by default."
+)
 @click.option("--dry-run", is_flag=True, help="Print the command instead of running it.")
 @click.option("--verbose", is_flag=True, help="Show all of Triton's log.")
 def serve(
-    source: Path | None, target: str | None, draft: str | None, dry_run: bool, verbose: bool, **addresses: Any
+    source: Path | None,
+    target: str | None,
+    draft: str | None,
+    secret_file: Path | None,
+    api_key_file: Path | None,
+    drain_timeout: float,
+    checksums: bool,
+    dry_run: bool,
+    verbose: bool,
+    **network: Any,
 ) -> None:
     """Run Triton in the foreground until Ctrl-C.
 
@@ -37,24 +65,51 @@ def serve(
 
     \b
       specserve serve repo
-      specserve serve --target HuggingFaceTB/SmolLM2-360M-Instruct
+      specserve serve --target HuggingFaceTB/SmolLM2-360M-Instruct --openai-port 8080
     """
-    from specserve.launch.endpoints import Endpoints
-    from specserve.launch.foreground import run_in_foreground
     from specserve.launch.server import Server
 
     if (source is None) == (target is None) or (draft and not target):
         raise click.UsageError("Give either a repository or recipe, or --target with an optional --draft.")
-    endpoints = Endpoints(**addresses)
+    endpoints, security = _network(secret_file, **network)
     if dry_run:
-        click.echo(_described(source, target, draft, endpoints))
+        click.echo(_described(source, target, draft, endpoints, security))
         return
+    if endpoints.openai_port is not None:
+        require_extra("openai", "--openai-port")
+    elif api_key_file:
+        raise click.UsageError("--api-key-file is for the OpenAI API. Add --openai-port, or use --secret-file.")
+    api_key = read_api_key(api_key_file) or security.secret
     endpoints.claimed()  # a port in use should not be found only after a long build
+    for warning in security.warnings(endpoints.beyond_loopback()):
+        say(f"Warning: {warning}")
     with _repository(source, target, draft) as root:
-        server = Server(root, endpoints, verbose)
-        urls = server.endpoints.url
-        line = f"Ready: {server.manifest.name} on gRPC {urls('grpc')}, HTTP {urls('http')}, metrics {urls('metrics')}"
-        run_in_foreground(server, on_ready=lambda: click.echo(line))
+        _run(Server(root, endpoints, verbose, security, checksums and root == source), api_key, drain_timeout)
+
+
+def _network(
+    secret_file: Path | None, tls_cert: Path | None, tls_key: Path | None, tls_client_ca: Path | None, **addresses: Any
+) -> tuple["Endpoints", "Security"]:
+    from specserve.launch.endpoints import Endpoints
+    from specserve.launch.security import Security
+
+    security = Security(read_secret(secret_file, os.environ.get(SECRET_VARIABLE)), tls_cert, tls_key, tls_client_ca)
+    security.check()
+    if tls_cert:  # Triton has TLS for gRPC only
+        addresses |= {name: addresses[name] or "127.0.0.1" for name in ("http_host", "metrics_host")}
+    return Endpoints(**addresses), security
+
+
+def _run(server: "Server", api_key: str | None, drain_seconds: float) -> None:
+    from specserve.launch.foreground import run_in_foreground
+
+    urls, gateway = server.endpoints.url, None
+    line = f"Ready: {server.manifest.name} on gRPC {urls('grpc')}, HTTP {urls('http')}, metrics {urls('metrics')}"
+    if server.endpoints.openai_port is not None:
+        from specserve.gateway.embedded import beside
+
+        gateway, line = beside(server, api_key), f"{line}, OpenAI {urls('openai')}"
+    run_in_foreground(server, lambda: click.echo(line), drain_seconds, gateway)
 
 
 @contextmanager
@@ -75,7 +130,9 @@ def _build_for(recipe: Path | None, target: str | None, draft: str | None) -> "B
     return start_build(load_recipe(recipe) if recipe else parse_recipe({"backend": "cpu", **models}))
 
 
-def _described(source: Path | None, target: str | None, draft: str | None, endpoints: "Endpoints") -> str:
+def _described(
+    source: Path | None, target: str | None, draft: str | None, endpoints: "Endpoints", security: "Security"
+) -> str:
     from specserve.launch.command import as_shell, launch_command
     from specserve.runtime.manifest import Manifest
 
@@ -87,5 +144,6 @@ def _described(source: Path | None, target: str | None, draft: str | None, endpo
             build = _build_for(source, target, draft)
             steps, root = build.dry_run(Path(scratch))["steps"], Path("repository")
             backend, gpus = build.plan.recipe.backend, build.backend.gpus
-        triton = launch_command(backend, gpus, endpoints, Path(scratch), "specserve_")
+        hidden = replace(security, secret=security.secret and "THE_SECRET")
+        triton = launch_command(backend, gpus, endpoints, Path(scratch), "specserve_", hidden)
     return "\n".join([*steps, as_shell(triton, root)])

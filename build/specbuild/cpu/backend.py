@@ -9,8 +9,10 @@ from specserve.runtime.manifest import EngineEntry
 
 from ..cache import Cache, Entry, read_json
 from ..errors import Finding, RecipeError
+from ..memory import host_memory
 from ..output import Staging
 from ..plan import ModelPlan, Plan, Role
+from ..sizes import sizes_of
 from ..support import check_support
 from .spec import ENGINE_FORMAT, engine_spec
 
@@ -23,8 +25,12 @@ class CpuBackend:
         self.gpus: list[int] = []
 
     def check(self, building: bool) -> Iterator[Finding]:
+        needs = {}
         for model in self._plan.models:
             yield from check_support(model, "cpu")
+            sizes, each = sizes_of(model.checkpoint), 1 if model.quantization == "int8" else 4
+            needs[model.role] = sizes.weight_bytes(each, each), sizes.kv_bytes_per_token(4) * model.max_seq_len
+        yield host_memory(needs, self._plan.recipe.limits.max_batch_size)
 
     def check_machine(self) -> None:
         require_extra("cpu", "Building for the cpu backend")

@@ -12,10 +12,31 @@ from specserve.gpus import KNOWN_GPUS, gpu_named
 from ..tensorrt.flags import parse_flags
 from ..tensorrt.quantization import SCHEMES
 
-BackendName = Literal["cpu", "tensorrt"]
+BackendName = Literal["cpu", "tensorrt", "llmapi", "torch"]
 
 # The first is the backend's default.
-QUANTIZATIONS: dict[str, tuple[str, ...]] = {"cpu": ("int8", "none"), "tensorrt": tuple(SCHEMES)}
+QUANTIZATIONS: dict[str, tuple[str, ...]] = {
+    "cpu": ("int8", "none"),
+    "tensorrt": tuple(SCHEMES),
+    "llmapi": tuple(SCHEMES),
+    "torch": ("none",),
+}
+
+_TENSORRT_LLM = ("tensorrt", "llmapi")
+# Keys that only some backends have, and the values with which the others take them too.
+_BACKEND_KEYS: dict[str, tuple[tuple[str, ...], tuple[object, ...]]] = {
+    "dtype": ((*_TENSORRT_LLM, "torch"), ("auto", "float32")),
+    "gpus": ((*_TENSORRT_LLM, "torch"), (None,)),
+    "tensor_parallel": (_TENSORRT_LLM, (1,)),
+    "kv_cache_quantization": (_TENSORRT_LLM, ("none",)),
+    "calibration": (_TENSORRT_LLM, (None,)),
+    "build_flags": (_TENSORRT_LLM, ([],)),
+    "device": (("torch",), ("auto",)),
+    "compile": (("torch",), (False,)),
+}
+
+# On tensorrt, one Python process keeps up with about this many requests, at two engine calls a round.
+_REQUESTS_PER_INSTANCE, _MOST_INSTANCES = 8, 16
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -41,6 +62,10 @@ class ModelSpec(_Section):
     calibration: str | None = Field(default=None, description="A file of sample texts, for fp8, awq and nvfp4.")
     build_flags: list[str] = Field(default=[], description="Extra flags for trtllm-build.")
     trust_remote_code: bool = Field(default=False, description="Allow Python code from the checkpoint to run.")
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        default="auto", description="torch: by default a GPU if there is one."
+    )
+    compile: bool = Field(default=False, description="torch: use torch.compile, with CUDA graphs on a GPU.")
 
     @property
     def is_local(self) -> bool:
@@ -77,11 +102,14 @@ class ModelSpec(_Section):
             raise ValueError(f"is not one of the {_backend(info)} backend's: {', '.join(choices)}")
         return value and value.lower()
 
-    @field_validator("dtype", "tensor_parallel", "gpus", "kv_cache_quantization", "calibration", "build_flags")
+    @field_validator(*_BACKEND_KEYS)
     @classmethod
-    def _cpu_has_no_choice(cls, value: Any, info: ValidationInfo) -> Any:
-        if _backend(info) == "cpu" and value not in ("auto", "float32", 1, "none", [], None):
-            raise ValueError("does not apply to the cpu backend, which computes in float32 on the CPU. Remove it")
+    def _backend_has_key(cls, value: Any, info: ValidationInfo) -> Any:
+        backends, neutral = _BACKEND_KEYS[str(info.field_name)]
+        if _backend(info) in QUANTIZATIONS and _backend(info) not in backends and value not in neutral:
+            raise ValueError(
+                f"does not apply to the {_backend(info)} backend, only to {' and '.join(backends)}. Remove it"
+            )
         return value
 
     @field_validator("gpus", "build_flags", mode="before")
@@ -124,9 +152,10 @@ class Limits(_Section):
         default=None, ge=2, description="Prompt plus output, in tokens. By default the target's context, up to 4096."
     )
     max_batch_size: int = Field(default=8, ge=1, le=1024, description="Requests that run at once; the rest wait.")
-    max_num_tokens: int | None = Field(default=None, ge=2, description="tensorrt: tokens in one step of an engine.")
+    max_queue: int = Field(default=128, ge=0, le=100_000, description="Requests that may wait; more are refused.")
+    max_num_tokens: int | None = Field(default=None, ge=2, description="TensorRT-LLM: tokens in one step.")
     engine_timeout: float = Field(
-        default=120, gt=0, le=86400, description="tensorrt: seconds to wait for an engine's next response."
+        default=120, gt=0, le=86400, description="Seconds to wait for an engine's next response."
     )
 
 
@@ -138,15 +167,21 @@ class Recipe(_Section):
     draft: ModelSpec | None = Field(default=None, description="A small model with the same tokenizer.")
     speculation: Speculation = Speculation()
     limits: Limits = Limits()
-    gpu: str | None = Field(default=None, description="tensorrt: the GPU to plan for. By default this machine's.")
+    gpu: str | None = Field(default=None, description="The GPU to plan for. By default this machine's.")
     gpu_memory_gib: float | None = Field(
-        default=None, gt=0, le=4096, description="tensorrt: the memory that the engines may use on each GPU."
+        default=None, gt=0, le=4096, description="The memory that the models may use on each GPU."
     )
 
     @property
     def model_name(self) -> str:
         derived = re.sub(r"[^a-z0-9_.-]+", "-", Path(self.target.model).name.lower()).strip("_.-")[:64]
         return self.name or (derived if _is_model_name(derived) else "model")
+
+    @property
+    def instances(self) -> int:
+        """Of the public model. On the other backends it holds the weights, so there is one."""
+        wanted = min(-(-self.limits.max_batch_size // _REQUESTS_PER_INSTANCE), _MOST_INSTANCES)
+        return wanted if self.backend == "tensorrt" else 1
 
     @field_validator("version")
     @classmethod

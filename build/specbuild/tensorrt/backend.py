@@ -12,6 +12,7 @@ from specserve.runtime.manifest import EngineEntry
 
 from ..cache import Cache, Entry, write_json
 from ..errors import BuildError, Finding, listed
+from ..memory import MemoryPlan, plan_memory, planned_gpu
 from ..output import Staging
 from ..plan import ModelPlan, Plan, Role
 from ..support import check_support
@@ -20,15 +21,13 @@ from .built import GPU_FILE, BuiltEngine
 from .checks import check_engine
 from .child import run_child
 from .conversion import calibration_samples, convert_command, converter_config, stage
-from .memory import MemoryPlan, footprint, plan_memory
+from .footprint import footprint
 from .models import install_engine
 from .settings import EngineSettings
 from .toolchain import Toolchain, find_toolchain
 
 # Part of every cache key. Raise it with any change to what the converter is asked to do.
 CONVERSION_FORMAT = 1
-# One Python process keeps up with about this many requests, at two engine calls a round.
-_REQUESTS_PER_INSTANCE, _MOST_INSTANCES = 8, 16
 _NEW_TIMINGS = "timing.cache"
 
 
@@ -38,7 +37,7 @@ class TensorRtBackend:
         self._cache = cache
         self._engines = {model.role: EngineSettings(plan, model) for model in plan.models}
         self._gpus = visible_gpus()
-        self.instances = min(-(-plan.recipe.limits.max_batch_size // _REQUESTS_PER_INSTANCE), _MOST_INSTANCES)
+        self.instances = plan.recipe.instances
         self.gpus = sorted({gpu for engine in self._engines.values() for gpu in engine.gpus})
 
     def check(self, building: bool) -> Iterator[Finding]:
@@ -122,9 +121,7 @@ class TensorRtBackend:
         return plan_memory([footprint(engine) for engine in engines], recipe.limits.max_batch_size, memory)
 
     def _planned_gpu(self, engine: EngineSettings) -> Gpu | None:
-        if self._plan.recipe.gpu:
-            return gpu_named(self._plan.recipe.gpu)
-        return self._gpus[engine.gpus[0]] if engine.gpus[0] < len(self._gpus) else None
+        return planned_gpu(self._plan.recipe, self._gpus, engine.gpus[0])
 
     def _build_gpu(self, model: ModelPlan) -> str:
         return self._toolchain.gpus[self._engines[model.role].gpus[0]].name

@@ -23,7 +23,7 @@ def _ignored_features(engine: EngineSettings) -> Iterator[tuple[str, str]]:
     model, shape = engine.model, engine.model.architecture
     for key, dropped in (("mlp_bias", shape.mlp_bias), ("attention_bias", shape.qkv_bias and shape.family == "qwen3")):
         if dropped:
-            yield f"The {model.label} has {key}, which TensorRT-LLM's converter drops.", "Use the cpu backend for it."
+            yield f"The {model.label} has {key}, which TensorRT-LLM's converter drops.", "Use `backend: torch` for it."
     if windows := [window for window in shape.windows if window and window < model.max_seq_len]:
         yield (
             f"The {model.label} has sliding_window = {windows[0]}, which its engine would not apply.",

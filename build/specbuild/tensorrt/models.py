@@ -10,7 +10,7 @@ from ..cache import Entry
 from ..output import Staging
 from ..templates import read_config, write_config
 from .built import BuiltEngine
-from .memory import footprint
+from .footprint import footprint
 from .settings import EngineSettings
 
 

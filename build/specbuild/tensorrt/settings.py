@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from ..memory import TOKENS_PER_BLOCK
 from ..plan import ModelPlan, Plan
 from .flags import parse_flags
 from .quantization import SCHEMES, Scheme
 
-TOKENS_PER_BLOCK = 32
 # The scheduler charges a request's whole length to each step, cached or not, so more tokens mean
 # more requests verified together. They also cost activation memory.
 _STEP_TOKENS = 16384

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from specserve.gpus import TARGETED_RELEASE, Gpu, image_for, release_of, tensorrt_llm_version
+from specserve.gpus import TARGETED_RELEASE, Gpu, device_names, image_for, release_of, tensorrt_llm_version
 from specserve.progress import say
 
 from ..errors import BuildError, listed
@@ -21,10 +21,9 @@ class Toolchain:
 
     def environment(self, numbers: Sequence[int]) -> dict[str, str]:
         """For a child that must build on the model of GPU that `numbers` are."""
-        names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(self.gpus))))).split(",")
         # Calibration spreads the whole unquantized model over all that it can see.
         alike = [n for n, gpu in enumerate(self.gpus) if n not in numbers and gpu == self.gpus[numbers[0]]]
-        visible = ",".join(names[n].strip() for n in [*numbers, *alike])
+        visible = device_names([*numbers, *alike])
         environment = {**os.environ, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": visible}
         environment.pop("TRTLLM_DISABLE_UNIFIED_CONVERTER", None)  # any value selects an older loader
         return environment
@@ -49,7 +48,8 @@ def _software_problems(version: str | None, program: str | None) -> list[str]:
     if version is None:
         return ['TensorRT-LLM is not installed (outside NVIDIA\'s image: pip install ".[tensorrt]").']
     if release_of(version) >= (1, 3):
-        return [f"TensorRT-LLM {version} builds no engines; {TARGETED_RELEASE} is the last release that does."]
+        last = f"{TARGETED_RELEASE} is the last release that does"
+        return [f"TensorRT-LLM {version} builds no engines; {last}. Set `backend: llmapi`."]
     if release_of(version) < (1, 0):
         return [f"TensorRT-LLM {version} is too old; specserve needs 1.0 to {TARGETED_RELEASE}."]
     return [] if program else [f"TensorRT-LLM {version} is installed, but trtllm-build is not on PATH."]

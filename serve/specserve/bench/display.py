@@ -1,37 +1,30 @@
 """A report as tables, and as a plot."""
 
 from pathlib import Path
-from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
+from ..figures import gain, literal, print_all, shown, table
 from .report import Figures
 
 
 def print_report(report: Figures) -> None:
     headers = ("at once", "run", "first token ms\nmedian, p99", "ms a token\nmedian, p99", "decode\ntokens/s")
-    runs = _table(*headers, "total\ntokens/s", "speed-up over it\n(95% interval)")
+    runs = table(*headers, "total\ntokens/s", "speed-up over it\n(95% interval)")
     for level in report["levels"]:
         for name, run in level["runs"].items():
-            times = [f"{_shown(run[k]['median'])}, {_shown(run[k]['p99'])}" for k in ("first_token_ms", "per_token_ms")]
-            rates = [_shown(run[f"{kind}_tokens_per_second"]) for kind in ("decode", "total")]
-            gain = _gain(run.get("speedup"), run.get("speedup_interval"))
-            runs.add_row(str(level["concurrency"]), Text(name), *times, *rates, gain)
+            times = [f"{shown(run[k]['median'])}, {shown(run[k]['p99'])}" for k in ("first_token_ms", "per_token_ms")]
+            rates = [shown(run[f"{kind}_tokens_per_second"]) for kind in ("decode", "total")]
+            speedup = gain(run.get("speedup"), run.get("speedup_interval"))
+            runs.add_row(str(level["concurrency"]), name, *times, *rates, speedup)
     first = report["levels"][0]
-    categories = _table("category", "requests", "accepted", "speed-up (range)")
+    categories = table("category", "requests", "accepted", "speed-up (range)")
     for name, row in first["categories"].items():
-        gain = _gain(row["speedup"], row["speedup_range"])
-        categories.add_row(Text(name), str(row["requests"]), _shown(row["acceptance"], ".0%"), gain)
-    positions = _table("draft position", "tested", "accepted")
+        speedup = gain(row["speedup"], row["speedup_range"])
+        categories.add_row(name, str(row["requests"]), shown(row["acceptance"], ".0%"), speedup)
+    positions = table("draft position", "tested", "accepted")
     for row in first["acceptance_by_position"]:
-        positions.add_row(str(row["position"]), str(row["tested"]), _shown(row["acceptance"], ".0%"))
-    console = Console(highlight=False)
-    console.width = console.width if console.is_terminal else 140
-    console.print(runs, "Speed-up is of decoding at 1 request at once, and of the total above that.", sep="\n")
-    console.print(f"\nAt {first['concurrency']} at once:", categories, positions)
+        positions.add_row(str(row["position"]), str(row["tested"]), shown(row["acceptance"], ".0%"))
+    basis = "Speed-up is of decoding at 1 request at once, and of the total above that."
+    print_all(runs, basis, f"\nAt {first['concurrency']} at once:", categories, positions)
 
 
 def plot_report(report: Figures, path: Path) -> None:
@@ -44,13 +37,13 @@ def plot_report(report: Figures, path: Path) -> None:
     for index, name in enumerate(first["runs"]):
         places = [n - 0.4 + width * (index + 0.5) for n in range(len(levels))]
         rates = [level["runs"][name]["total_tokens_per_second"] for level in levels]
-        load.bar_label(load.bar(places, rates, width, label=_literal(name)), fmt="%.1f")
+        load.bar_label(load.bar(places, rates, width, label=literal(name)), fmt="%.1f")
     load.set_xticks(range(len(levels)), [str(level["concurrency"]) for level in levels])
     load.set(title="Throughput, prompts included", xlabel="requests at once", ylabel="tokens a second")
     load.margins(y=0.25)
     load.legend(frameon=False, ncols=2, loc="upper left")
 
-    gains = {_literal(name): row["speedup"] or 0 for name, row in first["categories"].items()}
+    gains = {literal(name): row["speedup"] or 0 for name, row in first["categories"].items()}
     categories.bar_label(categories.barh(list(gains), list(gains.values())), fmt="%.2fx", padding=2)
     categories.axvline(1, color="black", linewidth=0.8)
     categories.margins(x=0.15)
@@ -61,19 +54,3 @@ def plot_report(report: Figures, path: Path) -> None:
     positions.bar([str(row["position"]) for row in rows], [row["acceptance"] for row in rows])
     positions.set(title="Acceptance", xlabel="draft position", ylabel="share of those tested", ylim=(0, 1))
     figure.savefig(path, dpi=110)
-
-
-def _table(*headers: str) -> Table:
-    return Table(*headers, box=box.SIMPLE_HEAD)
-
-
-def _shown(value: float | None, spec: str = ".1f") -> str:
-    return "-" if value is None else format(value, spec)
-
-
-def _gain(value: float | None, spread: Any) -> str:
-    return "" if value is None else f"{value:.2f}x" + (f" ({spread[0]:.2f} to {spread[1]:.2f})" if spread else "")
-
-
-def _literal(label: str) -> str:
-    return label.replace("$", r"\$")  # matplotlib would read it as mathematics

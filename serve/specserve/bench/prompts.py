@@ -37,7 +37,10 @@ class Prompt:
 
 
 def read_prompts(path: Path = BUILT_IN) -> list[Prompt]:
-    text = read_text(path.expanduser())
+    try:
+        text = read_text(path.expanduser())
+    except OSError as error:
+        raise PromptFileError(f"Cannot read the prompts in {path}: {error.strerror}.") from error
     if "\0" in text:
         raise PromptFileError(f"{path} is not a text file. Save it as CSV, JSON Lines or plain text.")
     suffix = path.suffix.lower()
@@ -51,6 +54,10 @@ def read_prompts(path: Path = BUILT_IN) -> list[Prompt]:
     if not prompts:
         raise PromptFileError(f"{path} holds no prompts. Put one on each line.")
     return prompts
+
+
+def choose_prompts(path: Path | None, limit: int | None) -> list[Prompt]:
+    return spread_evenly(read_prompts(path or BUILT_IN), limit)
 
 
 def spread_evenly(items: list[Item], count: int | None) -> list[Item]:

@@ -1,54 +1,77 @@
-"""The asyncio client. It mirrors `_sync.py` call for call."""
+"""The asyncio client. It mirrors the blocking one call for call."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator
-from functools import cached_property
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import grpc
-from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.grpc import service_pb2
 
 from ..runtime.errors import DeadlineExceeded, Unavailable
-from ..runtime.results import Chunk, Reply
-from ._base import DEFAULT_TIMEOUT, DEFAULT_URL, READY_POLL_SECONDS, BaseClient, Deadline
-from ._protocol import GenerateOptions, Prompt, decode_response, encode_request
+from ..runtime.results import Chunk, ModelInfo, Reply
+from ._attempts import Attempts, Deadline
+from ._base import READY_POLL_SECONDS, BaseClient, cut_short, model_info
+from ._many import in_tasks
+from ._protocol import GenerateOptions, Prompt, decode_response, encode_request, health_request
+from ._replicas import Replica
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 
 class AsyncClient(BaseClient):
-    """Talks to one specserve server. It may be shared between the tasks of one event loop."""
-
-    def __init__(self, url: str = DEFAULT_URL, model: str | None = None, *, timeout: float = DEFAULT_TIMEOUT):
-        """`model` is needed only if the server holds several. `timeout` is seconds for a whole request."""
-        super().__init__(url, model, timeout)
-        self._channel: Any = None
+    """Talks to a specserve server, or to several replicas of one. The tasks of one event loop may share it."""
 
     async def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Reply:
         """Return a whole answer. A str is raw text; a list of messages goes through the chat template."""
-        request = encode_request(prompt, options, stream=False)
-        chunks = self._call(request, self._deadline(options.get("timeout")))
+        chunks = self._call(encode_request(prompt, options, stream=False), self._attempts(options.get("timeout")))
         return Reply.from_chunks([chunk async for chunk in chunks])
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncGenerator[Chunk, None]:
         """Yield the answer as it is made. Closing or dropping the iterator cancels it on the server."""
-        request = encode_request(prompt, options, stream=True)
-        return self._call(request, self._deadline(options.get("timeout")))
+        return self._call(encode_request(prompt, options, stream=True), self._attempts(options.get("timeout")))
+
+    async def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        concurrency: int = 8,
+        return_exceptions: bool = False,
+        **options: Unpack[GenerateOptions],
+    ) -> list[Any]:
+        """Return a Reply for each prompt, in order. With `return_exceptions`, a failed one's error takes its place."""
+        return await in_tasks(lambda prompt: self.generate(prompt, **options), prompts, concurrency, return_exceptions)
+
+    async def describe(self) -> ModelInfo:
+        """The model's name, backend and limits."""
+        attempts = self._attempts(None)
+        while True:
+            await asyncio.sleep(attempts.pause)
+            with attempts.next_replica() as replica:
+                request = service_pb2.ModelConfigRequest(name=await self._model_name(replica, attempts))
+                return model_info((await replica.stub.ModelConfig(request, **self._within(attempts))).config)
+
+    async def check_health(self, timeout: float = 30.0) -> None:
+        """Raise unless the server is making tokens. It passes a full queue, and is not tried again."""
+        async for _ in self._call(health_request(), self._attempts(timeout, retries=0)):
+            pass
 
     async def wait_until_ready(self, timeout: float = 60.0) -> None:
         """Return once the model can serve, or raise DeadlineExceeded."""
-        deadline = self._deadline(timeout)
+        deadline = Deadline(timeout)
         reason: object = ""
-        while deadline.remaining:
+        while remaining := deadline.remaining:
+            attempts = self._attempts(remaining, retries=0)
             try:
-                with self._translated(deadline):
-                    request = service_pb2.ModelReadyRequest(name=await self._model_name(deadline))
-                    if (await self._stub.ModelReady(request, timeout=deadline.remaining)).ready:
-                        return
-                reason = f"Its model {self.model} is not loaded."
+                while True:
+                    with attempts.next_replica() as replica:
+                        request = service_pb2.ModelReadyRequest(name=await self._model_name(replica, attempts))
+                        if (await replica.stub.ModelReady(request, **self._within(attempts))).ready:
+                            return
+                        raise Unavailable(f"Its model {self.model} is not loaded.")
             except Unavailable as error:
                 reason = error
             except DeadlineExceeded:
@@ -58,8 +81,9 @@ class AsyncClient(BaseClient):
 
     async def close(self) -> None:
         self._closed = True
-        if self._channel:
-            await self._channel.close()
+        for replica in self._replicas.all:
+            if replica.channel:
+                await replica.channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -67,32 +91,36 @@ class AsyncClient(BaseClient):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    @cached_property
-    def _stub(self) -> Any:
-        # An asyncio channel belongs to the loop that made it, so it is made at first use.
-        self._channel = grpc.aio.insecure_channel(self.url, self._channel_options)
-        return service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+    async def _call(self, request: Any, attempts: Attempts) -> AsyncGenerator[Chunk, None]:
+        while True:
+            if attempts.pause:
+                await asyncio.sleep(attempts.pause)
+            with attempts.next_replica() as replica:
+                request.model_name = await self._model_name(replica, attempts)
+                call = replica.stub.ModelStreamInfer(iter([request]), **self._within(attempts))
+                try:
+                    responses = aiter(call)
+                    async for response in responses:
+                        chunk = decode_response(response)
+                        attempts.started = True
+                        yield chunk
+                        if chunk.finish_reason:
+                            with suppress(grpc.RpcError):  # let the stream end: Triton bears cancelling less well
+                                await anext(responses, None)
+                            return
+                finally:
+                    call.cancel()
+                raise cut_short(replica)
 
-    async def _call(self, request: Any, deadline: Deadline) -> AsyncGenerator[Chunk, None]:
-        with self._translated(deadline):
-            request.model_name = await self._model_name(deadline)
-            call = self._stub.ModelStreamInfer(iter([request]), timeout=deadline.remaining)
-            try:
-                async for response in call:
-                    chunk = decode_response(response)
-                    yield chunk
-                    if chunk.finish_reason:
-                        return
-            finally:
-                call.cancel()
-        raise self._cut_short()
-
-    async def _model_name(self, deadline: Deadline) -> str:
+    async def _model_name(self, replica: Replica, attempts: Attempts) -> str:
+        """Connect to the replica if need be, and ask it if the name is not yet known."""
+        if replica.stub is None:  # an asyncio channel belongs to the loop that made it
+            replica.open(grpc.aio, self._tls)
         if self.model is None:
-            request = service_pb2.RepositoryIndexRequest(ready=True)
-            metadata = {}
-            for model in (await self._stub.RepositoryIndex(request, timeout=deadline.remaining)).models:
+            stub, metadata = replica.stub, {}
+            index = await stub.RepositoryIndex(service_pb2.RepositoryIndexRequest(ready=True), **self._within(attempts))
+            for model in index.models:
                 request = service_pb2.ModelMetadataRequest(name=model.name)
-                metadata[model.name] = await self._stub.ModelMetadata(request, timeout=deadline.remaining)
-            self.model = self._choose_model(metadata)
+                metadata[model.name] = await stub.ModelMetadata(request, **self._within(attempts))
+            self.model = self._choose_model(replica, metadata)
         return self.model

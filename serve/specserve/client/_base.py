@@ -1,87 +1,73 @@
-"""What the two clients share: the address, deadlines, choosing a model, and gRPC's errors."""
+"""What the two gRPC clients share: their settings, and making sense of what a server says it holds."""
 
-import math
-import re
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import grpc
+from ..access import GRPC_HEADER, SECRET_VARIABLE, checked_secret
+from ..runtime.errors import DeadlineExceeded, InvalidRequest, SpecserveError, Unavailable, brief
+from ..runtime.results import ModelInfo
+from ._attempts import Attempts, Deadline
+from ._replicas import DEFAULT_URL, Replica, Replicas, Tls
 
-from ..runtime.errors import DeadlineExceeded, InvalidRequest, ServerError, SpecserveError, Unavailable, brief
-
-DEFAULT_URL = "127.0.0.1:8001"
 DEFAULT_TIMEOUT = 600.0
 READY_POLL_SECONDS = 0.1
 
-_URL = re.compile(r"(?:grpc://)?(\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::(\d{1,5}))?/?")
-
-
-class Deadline:
-    def __init__(self, seconds: float) -> None:
-        if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not 0 < seconds < math.inf:
-            raise InvalidRequest(f"timeout is {brief(seconds)}, but must be a positive number of seconds.")
-        self.seconds = seconds
-        self._end = time.monotonic() + min(seconds, 1e8)  # gRPC overflows on much more
-
-    @property
-    def remaining(self) -> float:
-        return max(0.0, self._end - time.monotonic())
-
 
 class BaseClient:
-    def __init__(self, url: str, model: str | None, timeout: float) -> None:
-        match = _URL.fullmatch(url.strip())
-        if not match or not 0 < int(match[2] or 1) < 2**16:
-            raise InvalidRequest(f"The url is {brief(url)}, but must be the gRPC HOST:PORT, as in {DEFAULT_URL}.")
-        self.url = f"{match[1]}:{match[2] or 8001}"
+    def __init__(
+        self,
+        url: str | Sequence[str] = DEFAULT_URL,
+        model: str | None = None,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        retries: int = 4,
+        secret: str | None = None,
+        tls: Tls | bool = False,
+    ) -> None:
+        """`url` may name several replicas. `model` is needed only if the server holds several.
+
+        `timeout` is seconds for a whole request, retries included. `secret` is SPECSERVE_SECRET by default.
+        """
+        if isinstance(retries, bool) or not isinstance(retries, int) or retries < 0:
+            raise InvalidRequest(f"retries is {brief(retries)}, but must be a whole number from 0.")
+        self._replicas = Replicas(url)
+        self.url = ",".join(replica.url for replica in self._replicas.all)
         self.model = model
         self.timeout = Deadline(timeout).seconds
+        self.retries = retries
         self._closed = False
-        self._channel_options: list[tuple[str, object]] = [
-            ("grpc.max_send_message_length", -1),
-            ("grpc.max_receive_message_length", -1),
-            # gRPC's default backoff grows to two minutes, long after a restarted server is back.
-            ("grpc.initial_reconnect_backoff_ms", 100),
-            ("grpc.max_reconnect_backoff_ms", 1000),
-            ("grpc.use_local_subchannel_pool", 1),
-        ]
-        if match[1] in ("localhost", "[::1]") or match[1].startswith("127."):
-            self._channel_options.append(("grpc.enable_http_proxy", 0))
+        self._tls = Tls() if tls is True else tls or None
+        if self._tls:
+            self._tls.credentials()  # a missing file is reported now
+        secret = os.environ.get(SECRET_VARIABLE) if secret is None else secret
+        self._metadata = ((GRPC_HEADER, checked_secret(secret)),) if secret else ()
 
-    def _deadline(self, timeout: float | None) -> Deadline:
+    def _attempts(self, timeout: float | None, retries: int | None = None) -> Attempts:
         if self._closed:
             raise SpecserveError("This client is closed. Make a new one.")
-        return Deadline(self.timeout if timeout is None else timeout)
+        deadline = Deadline(self.timeout if timeout is None else timeout)
+        return Attempts(self._replicas, deadline, self.retries if retries is None else retries)
 
-    def _choose_model(self, metadata: Mapping[str, Any]) -> str:
+    def _within(self, attempts: Attempts) -> dict[str, Any]:
+        """The keywords of every call to a stub."""
+        return {"timeout": attempts.deadline.remaining, "metadata": self._metadata}
+
+    def _choose_model(self, replica: Replica, metadata: Mapping[str, Any]) -> str:
         public = [name for name, model in metadata.items() if "messages" in (i.name for i in model.inputs)]
         if len(public) > 1:
-            raise InvalidRequest(f"{self.url} serves {', '.join(sorted(public))}. Choose one with model=.")
+            raise InvalidRequest(f"{replica.url} serves {', '.join(sorted(public))}. Choose one with model=.")
         if not public:
-            raise Unavailable(f"{self.url} has no specserve model ready. Wait for it, or check the address.")
+            raise Unavailable(f"{replica.url} has no specserve model ready. Wait for it, or check the address.")
         return public[0]
-
-    def _cut_short(self) -> Unavailable:
-        return Unavailable(f"{self.url} ended the stream before the answer was complete. Send it again.")
 
     def _never_ready(self, deadline: Deadline, reason: object) -> DeadlineExceeded:
         return DeadlineExceeded(f"{self.url} was not ready within {deadline.seconds:g} s. {reason}")
 
-    @contextmanager
-    def _translated(self, deadline: Deadline) -> Iterator[None]:
-        try:
-            yield
-        except grpc.RpcError as error:
-            code, details = error.code(), error.details()
-            if code == grpc.StatusCode.DEADLINE_EXCEEDED or not deadline.remaining:
-                raise DeadlineExceeded(
-                    f"{self.url} did not finish within {deadline.seconds:g} s. Raise timeout, or ask for less."
-                ) from error
-            if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-                raise Unavailable(
-                    f"Cannot reach {self.url} ({details}). "
-                    "Check that `specserve serve` is running and that this is its gRPC port."
-                ) from error
-            raise ServerError(f"{self.url} answered {code.name}: {details}") from error
+
+def cut_short(replica: Replica) -> Unavailable:
+    return Unavailable(f"{replica.url} ended the stream before the answer was complete. Send it again.")
+
+
+def model_info(config: Any) -> ModelInfo:
+    return ModelInfo.from_parameters(config.name, {key: value.string_value for key, value in config.parameters.items()})

@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict
 
@@ -10,12 +10,25 @@ import numpy as np
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import deserialize_bytes_tensor, triton_to_np_dtype
 
-from ..runtime.errors import InvalidRequest, ServerError, SpecserveError, Unavailable, brief
+from ..runtime.errors import (
+    AccessDenied,
+    DeadlineExceeded,
+    InvalidRequest,
+    Overloaded,
+    ServerError,
+    SpecserveError,
+    Unavailable,
+    brief,
+)
 from ..runtime.options import Options
 from ..runtime.results import Chunk, Round, Speculation, Usage
-from ..runtime.wire import SCALAR_OPTIONS
+from ..runtime.wire import HEALTH_CHECK_ID, SCALAR_OPTIONS
 
 Prompt = str | Sequence[Mapping[str, Any]]
+
+_ERRORS = {kind.code: kind for kind in (InvalidRequest, Unavailable, Overloaded, DeadlineExceeded, ServerError)}
+# Triton's own words for a server that is starting, stopping or dying.
+_NOT_SERVING = ("Server not ready", "no available versions", "not at ready state", "Stub process", "CANCELLED")
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -34,6 +47,7 @@ class GenerateOptions(TypedDict, total=False):
     draft_tokens: int | None
     end_id: int | None
     reuse_prefix: bool | None
+    input_ids: Sequence[int] | None
     timeout: float | None
 
 
@@ -48,6 +62,8 @@ def encode_request(prompt: Prompt, options: GenerateOptions, stream: bool) -> An
         _add(request, "messages", "BYTES", [_messages_json(prompt)])
     if checked.stop:
         _add(request, "stop_words", "BYTES", checked.stop)
+    if checked.input_ids:
+        _add(request, "input_ids", "INT32", checked.input_ids)
     for option, (name, datatype) in SCALAR_OPTIONS.items():
         if option in given:
             _add(request, name, datatype, [given[option]])
@@ -55,6 +71,24 @@ def encode_request(prompt: Prompt, options: GenerateOptions, stream: bool) -> An
     _add(request, "return_num_input_tokens", "BOOL", [True])
     _add(request, "return_num_output_tokens", "BOOL", [True])
     return request
+
+
+def health_request() -> Any:
+    request = encode_request("Hello", {"max_tokens": 1, "end_id": -1}, stream=False)
+    request.id = HEALTH_CHECK_ID
+    return request
+
+
+def check_request(prompt: Prompt, options: GenerateOptions) -> tuple[Any, Options]:
+    """A request as a server would read it, for a client that has none."""
+    encode_request(prompt, options, stream=False)
+    return prompt if isinstance(prompt, str) else json.loads(_messages_json(prompt)), Options(**_given(options))
+
+
+def denial(message: str) -> AccessDenied | None:
+    if "is restricted, expecting header" not in message:
+        return None
+    return AccessDenied("The server refused the secret, or there was none. Pass secret=, or set SPECSERVE_SECRET.")
 
 
 def decode_response(response: Any) -> Chunk:
@@ -66,10 +100,10 @@ def decode_response(response: Any) -> Chunk:
         for tensor, raw in zip(message.outputs, message.raw_output_contents, strict=True)
     }
     one = {name: items[0] for name, items in values.items() if items}
-    chunk = Chunk(one["text_output"], values["output_ids"])
+    chunk = Chunk(one["text_output"], values["output_ids"], prompt_tokens=one.get("num_input_tokens"))
     if "round_draft_source" in one:
-        checked = Round(one["round_draft_source"], one["round_draft_tokens"], one["round_accepted_draft_tokens"])
-        chunk = replace(chunk, round=checked)
+        counts = one["round_draft_tokens"], one["round_accepted_draft_tokens"], one.get("round_accepted_characters", 0)
+        chunk = replace(chunk, round=Round(one["round_draft_source"], *counts))
     if "finish_reason" not in one:
         return chunk
     return replace(
@@ -91,6 +125,8 @@ def _given(options: GenerateOptions) -> dict[str, Any]:
     given: dict[str, Any] = {k: value for k, value in options.items() if value is not None and k != "timeout"}
     stop = given.get("stop", ())
     given["stop"] = tuple(stop) if isinstance(stop, (list, tuple, set, frozenset)) else (stop,)
+    ids = given.get("input_ids", ())
+    given["input_ids"] = tuple(ids) if isinstance(ids, Iterable) and not isinstance(ids, (str, bytes)) else (repr(ids),)
     return given
 
 
@@ -123,12 +159,12 @@ def _values(datatype: str, raw: bytes) -> list[Any]:
 
 def _error_from(message: str) -> SpecserveError:
     code, _, text = message.partition(": ")
-    for kind in SpecserveError.__subclasses__():
-        if vars(kind).get("code") == code:
-            return kind(text)
-    # The rest are Triton's own words.
+    if code in _ERRORS:
+        return _ERRORS[code](text)
+    if denied := denial(message):
+        return denied
     if "unknown model" in message and "not found" in message:
         return InvalidRequest(f"{message}. Check model=, or leave it out if the server holds only one.")
-    if any(words in message for words in ("Server not ready", "no available versions", "not at ready state")):
+    if any(words in message for words in _NOT_SERVING):
         return Unavailable(f"The server is starting or stopping ({message}). Try again.")
     return ServerError(message)

@@ -1,54 +1,52 @@
-"""The blocking client."""
+"""The blocking gRPC client."""
 
-from __future__ import annotations
-
+import threading
 import time
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import Any
 
 import grpc
-from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.grpc import service_pb2
 
 from ..runtime.errors import DeadlineExceeded, Unavailable
-from ..runtime.results import Chunk, Reply
-from ._base import DEFAULT_TIMEOUT, DEFAULT_URL, READY_POLL_SECONDS, BaseClient, Deadline
-from ._protocol import GenerateOptions, Prompt, decode_response, encode_request
+from ..runtime.results import Chunk, ModelInfo
+from ._attempts import Attempts, Deadline
+from ._base import READY_POLL_SECONDS, BaseClient, cut_short, model_info
+from ._blocking import BlockingClient
+from ._protocol import GenerateOptions, Prompt, decode_response, encode_request, health_request
+from ._replicas import Replica
 
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+_OPENING = threading.Lock()
 
 
-class Client(BaseClient):
-    """Talks to one specserve server. It may be shared between threads."""
+class Client(BaseClient, BlockingClient):
+    """Talks to a specserve server, or to several replicas of one. It may be shared between threads."""
 
-    def __init__(self, url: str = DEFAULT_URL, model: str | None = None, *, timeout: float = DEFAULT_TIMEOUT):
-        """`model` is needed only if the server holds several. `timeout` is seconds for a whole request."""
-        super().__init__(url, model, timeout)
-        self._channel = grpc.insecure_channel(self.url, self._channel_options)
-        # tritonclient's own wrapper allows one stream at a time; its generated stub does not mind.
-        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+    def describe(self) -> ModelInfo:
+        attempts = self._attempts(None)
+        while True:
+            time.sleep(attempts.pause)
+            with attempts.next_replica() as replica:
+                request = service_pb2.ModelConfigRequest(name=self._model_name(replica, attempts))
+                return model_info(replica.stub.ModelConfig(request, **self._within(attempts)).config)
 
-    def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Reply:
-        """Return a whole answer. A str is raw text; a list of messages goes through the chat template."""
-        request = encode_request(prompt, options, stream=False)
-        return Reply.from_chunks(list(self._call(request, self._deadline(options.get("timeout")))))
-
-    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generator[Chunk, None, None]:
-        """Yield the answer as it is made. Closing or dropping the iterator cancels it on the server."""
-        request = encode_request(prompt, options, stream=True)
-        return self._call(request, self._deadline(options.get("timeout")))
+    def check_health(self, timeout: float = 30.0) -> None:
+        """Raise unless the server is making tokens. It passes a full queue, and is not tried again."""
+        list(self._call(health_request(), self._attempts(timeout, retries=0)))
 
     def wait_until_ready(self, timeout: float = 60.0) -> None:
-        """Return once the model can serve, or raise DeadlineExceeded."""
-        deadline = self._deadline(timeout)
+        deadline = Deadline(timeout)
         reason: object = ""
-        while deadline.remaining:
+        while remaining := deadline.remaining:
+            attempts = self._attempts(remaining, retries=0)
             try:
-                with self._translated(deadline):
-                    request = service_pb2.ModelReadyRequest(name=self._model_name(deadline))
-                    if self._stub.ModelReady(request, timeout=deadline.remaining).ready:
-                        return
-                reason = f"Its model {self.model} is not loaded."
+                while True:
+                    with attempts.next_replica() as replica:
+                        request = service_pb2.ModelReadyRequest(name=self._model_name(replica, attempts))
+                        if replica.stub.ModelReady(request, **self._within(attempts)).ready:
+                            return
+                        raise Unavailable(f"Its model {self.model} is not loaded.")
             except Unavailable as error:
                 reason = error
             except DeadlineExceeded:
@@ -58,34 +56,43 @@ class Client(BaseClient):
 
     def close(self) -> None:
         self._closed = True
-        self._channel.close()
+        for replica in self._replicas.all:
+            if replica.channel:
+                replica.channel.close()
 
-    def __enter__(self) -> Self:
-        return self
+    def _start(self, prompt: Prompt, options: GenerateOptions, stream: bool) -> Generator[Chunk, None, None]:
+        return self._call(encode_request(prompt, options, stream), self._attempts(options.get("timeout")))
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def _call(self, request: Any, attempts: Attempts) -> Generator[Chunk, None, None]:
+        while True:
+            if attempts.pause:
+                time.sleep(attempts.pause)
+            with attempts.next_replica() as replica:
+                request.model_name = self._model_name(replica, attempts)
+                call = replica.stub.ModelStreamInfer(iter([request]), **self._within(attempts))
+                try:
+                    for response in call:
+                        chunk = decode_response(response)
+                        attempts.started = True
+                        yield chunk
+                        if chunk.finish_reason:
+                            with suppress(grpc.RpcError):  # let the stream end: Triton bears cancelling less well
+                                next(call, None)
+                            return
+                finally:
+                    call.cancel()
+                raise cut_short(replica)
 
-    def _call(self, request: Any, deadline: Deadline) -> Generator[Chunk, None, None]:
-        with self._translated(deadline):
-            request.model_name = self._model_name(deadline)
-            call = self._stub.ModelStreamInfer(iter([request]), timeout=deadline.remaining)
-            try:
-                for response in call:
-                    chunk = decode_response(response)
-                    yield chunk
-                    if chunk.finish_reason:
-                        return
-            finally:
-                call.cancel()
-        raise self._cut_short()
-
-    def _model_name(self, deadline: Deadline) -> str:
+    def _model_name(self, replica: Replica, attempts: Attempts) -> str:
+        """Connect to the replica if need be, and ask it if the name is not yet known."""
+        with _OPENING:
+            if replica.stub is None:
+                replica.open(grpc, self._tls)
         if self.model is None:
-            request = service_pb2.RepositoryIndexRequest(ready=True)
-            metadata = {}
-            for model in self._stub.RepositoryIndex(request, timeout=deadline.remaining).models:
+            stub, metadata = replica.stub, {}
+            index = stub.RepositoryIndex(service_pb2.RepositoryIndexRequest(ready=True), **self._within(attempts))
+            for model in index.models:
                 request = service_pb2.ModelMetadataRequest(name=model.name)
-                metadata[model.name] = self._stub.ModelMetadata(request, timeout=deadline.remaining)
-            self.model = self._choose_model(metadata)
+                metadata[model.name] = stub.ModelMetadata(request, **self._within(attempts))
+            self.model = self._choose_model(replica, metadata)
         return self.model

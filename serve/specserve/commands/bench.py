@@ -1,21 +1,17 @@
 """`specserve bench`."""
 
-import json
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..extras import require_extra
 from ..progress import say
 from ..runtime.errors import SpecserveError
-from .options import json_option, with_client
+from .connection import baseline_option, with_client
+from .options import Number, json_option, plot_option, print_json, prompt_options
 
 if TYPE_CHECKING:
     from ..client import Client
-
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 class _Numbers(click.ParamType):  # type: ignore[type-arg]
@@ -30,11 +26,8 @@ class _Numbers(click.ParamType):  # type: ignore[type-arg]
 
 @click.command()
 @with_client
-@click.option(
-    "--prompts", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Text, CSV or JSON Lines."
-)
-@click.option("--limit", type=click.IntRange(1), help="Use this many of the prompts, spread evenly.")
-@click.option("--raw", is_flag=True, help="Send the prompts as they are, without the chat template.")
+@baseline_option
+@prompt_options()
 @click.option("--concurrency", default="1,4,16", show_default=True, type=_Numbers(click.IntRange(1, 1024)))
 @click.option("--max-tokens", default=64, show_default=True, type=click.IntRange(2))
 @click.option("--temperature", default=0.0, show_default=True)
@@ -44,10 +37,10 @@ class _Numbers(click.ParamType):  # type: ignore[type-arg]
 @click.option("--against-key", envvar="SPECSERVE_AGAINST_KEY", show_envvar=True, help="Its bearer key.")
 @click.option(
     "--min-speedup",
-    type=_Numbers(click.FloatRange(0, math.inf, max_open=True)),
+    type=_Numbers(Number(0)),
     help="Exit 1 below this speed-up: one figure for every concurrency, or one for each.",
 )
-@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the report, as PNG, SVG or PDF.")
+@plot_option
 @json_option
 def bench(
     client: "Client",
@@ -67,13 +60,9 @@ def bench(
 
     if min_speedup and len(min_speedup) not in (1, len(concurrency)):
         raise click.UsageError(f"--min-speedup needs one figure, or {len(concurrency)}: one for each concurrency.")
-    if plot:
-        require_extra("plot", "--plot")
-        if plot.suffix.lower() not in _PLOT_SUFFIXES or not plot.parent.is_dir():
-            raise click.UsageError(f"--plot {plot} must end in {', '.join(_PLOT_SUFFIXES)}, in a folder that exists.")
     report = _run(client, concurrency, **run)
     if as_json:
-        click.echo(json.dumps(report, indent=2))
+        print_json(report)
     else:
         print_report(report)
     if plot:
@@ -85,6 +74,7 @@ def bench(
 def _run(
     client: "Client",
     concurrency: list[int],
+    baseline: "Client | None",
     prompts: Path | None,
     limit: int | None,
     raw: bool,
@@ -96,16 +86,17 @@ def _run(
 ) -> dict[str, Any]:
     from ..bench.measure import WARM_UP, can_read_prompts_cold, measure, specserve_contender, timed
     from ..bench.openai import OpenAIContender
-    from ..bench.prompts import BUILT_IN, read_prompts, spread_evenly
+    from ..bench.prompts import choose_prompts
     from ..bench.report import PLAIN, SPECULATIVE, make_report, summarize
 
-    chosen = spread_evenly(read_prompts(prompts or BUILT_IN), limit)
-    cold = can_read_prompts_cold(client)
+    chosen = choose_prompts(prompts, limit)
+    raw = raw or client.describe().chat is False
+    cold = can_read_prompts_cold(client) and can_read_prompts_cold(baseline or client)
     if not cold:
         say("This server always reuses a prompt that it has just read. The runs take turns to go first.")
     contenders = {
-        name: specserve_contender(client, raw, draft_tokens=length, reuse_prefix=not cold, **sampling)
-        for name, length in ((SPECULATIVE, draft_tokens), (PLAIN, 0))
+        name: specserve_contender(side, raw, draft_tokens=length, reuse_prefix=not cold, **sampling)
+        for name, side, length in ((SPECULATIVE, client, draft_tokens), (PLAIN, baseline or client, 0))
     }
     if against:
         settings = {**sampling, "model": against_model}

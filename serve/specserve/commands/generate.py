@@ -9,10 +9,25 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..runtime.results import Chunk, Reply
-from .options import json_option, with_client
+from .connection import with_client
+from .options import json_option, stacked
 
 if TYPE_CHECKING:
-    from ..client import Client, Prompt
+    from ..client import BlockingClient, Prompt
+
+sampling_options = stacked(
+    click.option("--max-tokens", type=int, help="The most tokens to generate.  [default: 256]"),
+    click.option("--min-tokens", type=int, help="Ban end tokens until this many are generated."),
+    click.option("--temperature", type=float, help="0 is greedy.  [default: 0]"),
+    click.option("--top-k", type=int, help="Sample from this many of the likeliest tokens."),
+    click.option("--top-p", type=float, help="Sample from the likeliest tokens with this much probability."),
+    click.option("--seed", type=int, help="Makes a sampled answer repeatable."),
+    click.option("--stop", multiple=True, help="End before this text. May be repeated."),
+    click.option("--repetition-penalty", type=float, help="Above 1 discourages tokens seen before."),
+    click.option("--presence-penalty", type=float, help="Subtracted from the score of each token seen before."),
+    click.option("--frequency-penalty", type=float, help="The same, once for each time that it was seen."),
+    click.option("--draft-tokens", type=int, help="A fixed draft length; 0 turns speculation off."),
+)
 
 
 @click.command()
@@ -20,20 +35,12 @@ if TYPE_CHECKING:
 @with_client
 @click.option("--raw", is_flag=True, help="Continue PROMPT as it is, without the chat template.")
 @click.option("--system", help="A system message to put before PROMPT.")
-@click.option("--max-tokens", type=int, help="The most tokens to generate.  [default: 256]")
-@click.option("--min-tokens", type=int, help="Ban end tokens until this many are generated.")
-@click.option("--temperature", type=float, help="0 is greedy.  [default: 0]")
-@click.option("--top-k", type=int, help="Sample from this many of the likeliest tokens.")
-@click.option("--top-p", type=float, help="Sample from the likeliest tokens with this much probability.")
-@click.option("--seed", type=int, help="Makes a sampled answer repeatable.")
-@click.option("--stop", multiple=True, help="End before this text. May be repeated.")
-@click.option("--repetition-penalty", type=float, help="Above 1 discourages tokens seen before.")
-@click.option("--presence-penalty", type=float, help="Subtracted from the score of each token seen before.")
-@click.option("--frequency-penalty", type=float, help="The same, once for each time that it was seen.")
-@click.option("--draft-tokens", type=int, help="A fixed draft length; 0 turns speculation off.")
+@sampling_options
 @json_option
-def generate(client: "Client", prompt: str, raw: bool, system: str | None, as_json: bool, **options: Any) -> None:
-    """Stream an answer from a running server.
+def generate(
+    client: "BlockingClient", prompt: str, raw: bool, system: str | None, as_json: bool, **options: Any
+) -> None:
+    """Stream an answer.
 
     PROMPT is the user's message, or - to read it from standard input.
 

@@ -5,26 +5,42 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..gpus import visible_gpus
+from ..gpus import device_names, visible_gpus
 from .endpoints import Endpoints
+from .security import Security
 from .triton import Triton, find_triton, system_binary
 
 _ENVIRONMENT = {
     "PYTHONDONTWRITEBYTECODE": "1",
-    "PYTHONFAULTHANDLER": "1",  # otherwise a crash in a model's process leaves no trace
     # These libraries' thread pools would compete with the engines'.
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+_CONNECTION_FLAGS = [
+    "--grpc-keepalive-time=60000",  # a client that has vanished is dropped, with its requests
+    "--grpc-http2-max-pings-without-data=0",
+    "--grpc-http2-min-recv-ping-interval-without-data=5000",  # our client pings every 20 s
+    # Clients then look the name up again, and find new replicas. Running streams go on.
+    "--grpc-max-connection-age=60000",
+]
 
 
-def launch_command(backend: str, gpus: Sequence[int], endpoints: Endpoints, scratch: Path, shm_prefix: str) -> Triton:
+def launch_command(
+    backend: str,
+    gpus: Sequence[int],
+    endpoints: Endpoints,
+    scratch: Path,
+    shm_prefix: str,
+    security: Security | None = None,
+) -> Triton:
     """`gpus` are those that the engines run on. The command must be run in the repository's root."""
-    triton = _orchestrator(gpus) if backend == "tensorrt" else _with_huge_pages(find_triton(scratch))
+    triton = _under_mpi(gpus, orchestrator=backend == "tensorrt") if gpus else _with_huge_pages(find_triton(scratch))
     flags = [
         # Triton passes this path to a shell unquoted, so it must not hold the folder's real name.
         "--model-repository=.",
         *endpoints.flags(),
+        *(security or Security()).flags(),
+        *_CONNECTION_FLAGS,
         "--disable-auto-complete-config",
         "--exit-timeout-secs=5",
         # A name of our own lets us remove what a crashed server leaves in /dev/shm.
@@ -46,20 +62,21 @@ def _with_huge_pages(triton: Triton) -> Triton:
     return Triton(triton.command, {**triton.environment, "GLIBC_TUNABLES": tunables})
 
 
-def _orchestrator(gpus: Sequence[int]) -> Triton:
-    """One Triton under MPI, which spawns a worker for each rank of each engine."""
+def _under_mpi(gpus: Sequence[int], orchestrator: bool) -> Triton:
+    """One Triton under MPI, from which TensorRT-LLM spawns a worker for each rank."""
     # Left alone, mpirun binds Triton and its Python to one core, and counts cores before it lets workers spawn.
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "1"]
     count = max(len(visible_gpus()), max(gpus) + 1)
     flags = [
         "--model-load-thread-count=1",  # an engine sizes its cache by the memory that is free as it loads
         "--enable-peer-access=false",
-        *[f"--cuda-memory-pool-byte-size={gpu}:0" for gpu in range(count)],
         "--backend-config=python,thread-pool-size=128",  # each BLS call holds a thread until its first response
     ]
-    environment = {
-        "TRTLLM_ORCHESTRATOR": "1",
-        "TRTLLM_ORCHESTRATOR_SPAWN_PROCESSES": "1",
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-    }
+    environment = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    if orchestrator:
+        environment |= {"TRTLLM_ORCHESTRATOR": "1", "TRTLLM_ORCHESTRATOR_SPAWN_PROCESSES": "1"}
+    else:  # the LLM API takes the first GPUs that it sees
+        environment["CUDA_VISIBLE_DEVICES"] = device_names(gpus)
+        count = len(gpus)
+    flags += [f"--cuda-memory-pool-byte-size={gpu}:0" for gpu in range(count)]
     return Triton([*mpirun, system_binary() or "tritonserver", *flags], environment)

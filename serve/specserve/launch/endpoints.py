@@ -1,9 +1,11 @@
 """The addresses that Triton listens on."""
 
 import errno
+import ipaddress
 import socket
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ..runtime.errors import SpecserveError
 
@@ -20,37 +22,77 @@ class Endpoints:
     grpc_port: int = 8001
     http_port: int = 8000
     metrics_port: int = 8002
+    http_host: str | None = None  # by default, `host`
+    metrics_host: str | None = None
+    openai_port: int | None = None  # the gateway's, not Triton's
 
     def claimed(self) -> "Endpoints":
         """Check that every port is free, and choose a free one for each that is 0."""
-        asked = [getattr(self, f"{protocol}_port") for protocol in PROTOCOLS]
+        asked = [self._port(protocol) for protocol in self._protocols]
         if twice := [port for port in asked if port and asked.count(port) > 1]:
-            raise LaunchError(f"Port {twice[0]} is given twice. gRPC, HTTP and metrics each need their own.")
-        try:
-            found = socket.getaddrinfo(self.host.strip("[]"), None, type=socket.SOCK_STREAM)
-        except (socket.gaierror, UnicodeError) as error:
-            raise LaunchError(f"--host {self.host!r} is not a known name or address ({error}).") from error
-        family, *_, (address, *_) = min(found)  # IPv4 first
+            raise LaunchError(f"Port {twice[0]} is given twice. Each protocol needs its own.")
+        changes: dict[str, Any] = {}
         with ExitStack() as held:
-            ports = [
-                _bind(held.enter_context(socket.socket(family)), str(address), port, protocol)
-                for protocol, port in zip(PROTOCOLS, asked, strict=True)
-            ]
-        return Endpoints(str(address), *ports)
+            for protocol in self._protocols:
+                family, address = _resolved(self.host_of(protocol))
+                listener = held.enter_context(socket.socket(family))
+                changes[f"{protocol}_host" if protocol in ("http", "metrics") else "host"] = address
+                changes[f"{protocol}_port"] = _bind(listener, address, self._port(protocol), protocol)
+        return replace(self, **changes)
+
+    def host_of(self, protocol: str) -> str:
+        return str(getattr(self, f"{protocol}_host", None) or self.host)
+
+    def beyond_loopback(self) -> list[str]:
+        return [protocol for protocol in self._protocols if not is_loopback(self.host_of(protocol))]
 
     def url(self, protocol: str) -> str:
         """HOST:PORT as a client on this machine would write it."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"{_bracketed(host)}:{getattr(self, f'{protocol}_port')}"
+        return local_url(self.host_of(protocol), self._port(protocol))
 
     def flags(self) -> list[str]:
         flags = []
         for protocol in PROTOCOLS:
+            host = self.host_of(protocol)
             # gRPC joins the address and the port with a colon; the HTTP server wants a prefix.
-            ipv6 = _bracketed(self.host) if protocol == "grpc" else f"ipv6:{self.host}"
-            flags.append(f"--{protocol}-address={ipv6 if ':' in self.host else self.host}")
-            flags.append(f"--{protocol}-port={getattr(self, f'{protocol}_port')}")
+            ipv6 = _bracketed(host) if protocol == "grpc" else f"ipv6:{host}"
+            flags.append(f"--{protocol}-address={ipv6 if ':' in host else host}")
+            flags.append(f"--{protocol}-port={self._port(protocol)}")
         return flags
+
+    @property
+    def _protocols(self) -> tuple[str, ...]:
+        return PROTOCOLS if self.openai_port is None else (*PROTOCOLS, "openai")
+
+    def _port(self, protocol: str) -> int:
+        return int(getattr(self, f"{protocol}_port"))
+
+
+def listen(host: str, port: int, protocol: str) -> socket.socket:
+    family, address = _resolved(host)
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)  # asyncio sets NODELAY only for this
+    with ExitStack() as stack:
+        _bind(stack.enter_context(listener), address, port, protocol)
+        listener.listen(2048)
+        stack.pop_all()
+    return listener
+
+
+def local_url(host: str, port: int) -> str:
+    return f"{_bracketed({'0.0.0.0': '127.0.0.1', '::': '::1'}.get(host, host))}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(_resolved(host)[1]).is_loopback
+
+
+def _resolved(host: str) -> tuple[socket.AddressFamily, str]:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError) as error:
+        raise LaunchError(f"The host {host!r} is not a known name or address ({error}).") from error
+    family, *_, (address, *_) = min(found)  # IPv4 first
+    return family, str(address)
 
 
 def _bracketed(host: str) -> str:
@@ -58,6 +100,7 @@ def _bracketed(host: str) -> str:
 
 
 def _bind(listener: socket.socket, address: str, port: int, protocol: str) -> int:
+    flag = f"--{protocol}-port" if protocol else "--port"
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # as Triton does
     try:
         listener.bind((address, port))
@@ -65,9 +108,9 @@ def _bind(listener: socket.socket, address: str, port: int, protocol: str) -> in
         if error.errno == errno.EADDRINUSE:
             raise LaunchError(
                 f"Port {port} on {address} is already in use. "
-                f"Stop what is listening there, or pass another --{protocol}-port (0 picks a free one)."
+                f"Stop what is listening there, or pass another {flag} (0 picks a free one)."
             ) from error
         raise LaunchError(
-            f"Cannot listen on {address}, port {port}: {error.strerror}. Check --host and --{protocol}-port."
+            f"Cannot listen on {address}, port {port}: {error.strerror}. Check --host and {flag}."
         ) from error
     return int(listener.getsockname()[1])

@@ -1,28 +1,31 @@
 """Keeps a server in the foreground until a signal asks it to stop."""
 
-import signal
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
+from ..progress import say
 from .server import Server
+from .signals import caught_signals, is_urgent
 
 _WATCH_SECONDS = 0.2
 
+Companion = AbstractContextManager[Callable[[], None]]  # runs while the server does, and gives a check that it is alive
 
-def run_in_foreground(server: Server, on_ready: Callable[[], None]) -> None:
+
+def run_in_foreground(
+    server: Server, on_ready: Callable[[], None], drain_seconds: float = 0, companion: Companion | None = None
+) -> None:
     """Return after SIGINT, SIGTERM or SIGHUP. Raise LaunchError if the server ends by itself."""
-    received: list[int] = []
-    stops = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        stops.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in stops}
-    try:
-        with server:
-            if server.wait_until_ready(give_up=lambda: bool(received)):
-                on_ready()
+    with caught_signals() as received, server:
+        if not server.wait_until_ready(give_up=lambda: bool(received)):
+            return
+        with companion or nullcontext(lambda: None) as check_companion:
+            on_ready()
             while not received:
                 server.check_alive()
+                check_companion()
                 time.sleep(_WATCH_SECONDS)
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+            deadline = time.monotonic() + drain_seconds
+            if not server.drain(give_up=lambda: is_urgent(received) or time.monotonic() >= deadline):
+                say("Stopping with requests still running.")

@@ -8,7 +8,8 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from ..extras import require_extra
-from ..gpus import gpu_named, image_for, tensorrt_llm_version, visible_gpus
+from ..gpus import TARGETED_RELEASE, Gpu, gpu_named, has_llm_api, image_for, tensorrt_llm_version, visible_gpus
+from ..integrity import check_files
 from ..runtime.manifest import STAGING, Manifest, TensorRtEngine
 from .endpoints import LaunchError
 from .triton import system_binary
@@ -16,18 +17,17 @@ from .triton import system_binary
 LOGITS_TYPES = {"float32": model_config_pb2.TYPE_FP32, "float16": model_config_pb2.TYPE_FP16}
 
 
-def check_servable(root: Path, manifest: Manifest) -> None:
+def check_servable(root: Path, manifest: Manifest, checksums: bool = True) -> None:
     if (root / STAGING).exists():
         raise LaunchError(f"A build into {root} is running or was killed. Let it finish, or run it again.")
     for folder in root.iterdir():
         if folder.is_dir() and not (folder / "config.pbtxt").exists():
             raise LaunchError(f"Triton would take {folder} for a model and fail. Move it, or build into a new folder.")
-    for name, record in manifest.files.items():
-        # A config.pbtxt may be tuned by hand.
-        if not (root / name).is_file() or (record["size"] != (root / name).stat().st_size and ".pbtxt" not in name):
-            raise LaunchError(f"{root / name} is missing or not the size that was built. Copy or build it again.")
-    if manifest.backend == "cpu":
-        require_extra("cpu", "Serving a cpu repository")
+    check_files(root, manifest, checksums=False)
+    if manifest.backend in ("cpu", "torch"):
+        require_extra(manifest.backend, f"Serving a {manifest.backend} repository")
+    elif manifest.backend == "llmapi":
+        _check_llm_api(manifest)
     elif manifest.backend != "tensorrt":
         raise LaunchError(f"{root} is for the {manifest.backend} backend, which this release lacks. Upgrade specserve.")
     for entry in manifest.engines:
@@ -35,6 +35,19 @@ def check_servable(root: Path, manifest: Manifest) -> None:
             _check_logits_type(root, entry.path, entry.tensorrt)
             _check_software(entry.tensorrt)
             _check_gpus(entry.tensorrt)
+    if checksums:  # last, since it takes the longest
+        check_files(root, manifest, checksums=True)
+
+
+def _check_llm_api(manifest: Manifest) -> None:
+    installed = tensorrt_llm_version()
+    if not (installed and has_llm_api(installed)):
+        here = f"this machine has {installed}" if installed else "it is not installed here"
+        raise LaunchError(
+            f"The llmapi backend needs TensorRT-LLM {TARGETED_RELEASE} or later, and {here}. Serve it in {image_for()}."
+        )
+    _check_programs(f"Serve it in {image_for()}")
+    _visible_gpu(manifest.name, max(manifest.gpus), visible_gpus())
 
 
 def _check_logits_type(root: Path, path: str, engine: TensorRtEngine) -> None:
@@ -61,22 +74,30 @@ def _check_software(engine: TensorRtEngine) -> None:
             f"{engine.triton_model} was built with TensorRT-LLM {engine.version}, and {here}. "
             f"{way_out}, or build it again where it will run."
         )
+    _check_programs(way_out)
+
+
+def _check_programs(way_out: str) -> None:
     for program, found in (("tritonserver", system_binary()), ("mpirun", shutil.which("mpirun"))):
         if not found:
-            raise LaunchError(f"TensorRT-LLM engines need {program}, which is not on PATH. {way_out}.")
+            raise LaunchError(f"TensorRT-LLM needs {program}, which is not on PATH. {way_out}.")
 
 
 def _check_gpus(engine: TensorRtEngine) -> None:
     gpus = visible_gpus()
     for number in engine.gpus:
-        if number >= len(gpus):
-            raise LaunchError(
-                f"{engine.triton_model} runs on GPU {number}, but {len(gpus)} GPUs are visible. "
-                "Check `nvidia-smi`, CUDA_VISIBLE_DEVICES and Docker's --gpus."
-            )
-        known = gpu_named(gpus[number].name)
+        known = gpu_named(_visible_gpu(engine.triton_model, number, gpus).name)
         if engine.gpu_name not in (None, gpus[number].name, known and known.name):
             raise LaunchError(
                 f"{engine.triton_model} was built for {engine.gpu_name}, but GPU {number} is {gpus[number].name}. "
                 f"An engine runs only on the model of GPU that built it: build it here, in {image_for(engine.version)}."
             )
+
+
+def _visible_gpu(model: str, number: int, gpus: list[Gpu]) -> Gpu:
+    if number >= len(gpus):
+        raise LaunchError(
+            f"{model} runs on GPU {number}, but {len(gpus)} GPUs are visible. "
+            "Check `nvidia-smi`, CUDA_VISIBLE_DEVICES and Docker's --gpus."
+        )
+    return gpus[number]

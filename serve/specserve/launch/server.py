@@ -12,12 +12,15 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
+from ..runtime.admission import CONTROL_VARIABLE
 from ..runtime.manifest import Manifest
 from .command import launch_command
+from .drain import is_idle, refuse_new_requests
 from .endpoints import Endpoints, LaunchError
 from .log import ServerLog
 from .preflight import check_servable
 from .processes import ending_with_us, session_processes
+from .security import Security
 
 _POLL_SECONDS = 0.05
 _SCAN_SECONDS = 1.0
@@ -27,10 +30,19 @@ _EXIT_SECONDS = 10
 class Server:
     """Triton on a model repository, for the length of a `with` block."""
 
-    def __init__(self, root: Path, endpoints: Endpoints, verbose: bool = False) -> None:
+    def __init__(
+        self,
+        root: Path,
+        endpoints: Endpoints,
+        verbose: bool = False,
+        security: Security | None = None,
+        checksums: bool = True,
+    ) -> None:
         self.root = root.resolve()
         self.manifest = Manifest.read(self.root)
-        check_servable(root, self.manifest)
+        self.security = security or Security()
+        self.security.check()
+        check_servable(root, self.manifest, checksums)
         self.endpoints = endpoints.claimed()
         self._verbose = verbose
         self._dead_stubs: set[int] = set()
@@ -41,11 +53,12 @@ class Server:
         with ExitStack() as stack:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="specserve-", dir=_plain_temp())))
             triton = launch_command(
-                self.manifest.backend, self.manifest.gpus, self.endpoints, scratch, self._shm_prefix
+                self.manifest.backend, self.manifest.gpus, self.endpoints, scratch, self._shm_prefix, self.security
             )
+            self._control = scratch
             self.process = subprocess.Popen(
                 triton.command,
-                env={**os.environ, **triton.environment},
+                env={**os.environ, **triton.environment, CONTROL_VARIABLE: str(scratch)},
                 cwd=self.root,  # engine paths in the repository are relative to it
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -72,6 +85,19 @@ class Server:
                 return True
             time.sleep(_POLL_SECONDS)
         return False
+
+    def drain(self, give_up: Callable[[], bool]) -> bool:
+        """Refuse new requests, and return whether the running ones ended before `give_up` said so.
+
+        A signal would not do: Triton then refuses the engine calls of the requests that it is waiting for.
+        """
+        refuse_new_requests(self._control)
+        while not is_idle(self._control):
+            if give_up():
+                return False
+            self.check_alive()
+            time.sleep(_POLL_SECONDS)
+        return True
 
     def check_alive(self) -> None:
         if (status := self.process.poll()) is not None:

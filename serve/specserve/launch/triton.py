@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import site
 import sys
 import sysconfig
 from dataclasses import dataclass
@@ -32,6 +33,11 @@ def system_binary() -> str | None:
     return binary and os.path.abspath(binary)
 
 
+def system_backends(binary: str) -> list[str]:
+    homes = (Path(path).resolve().parents[1] / "backends" for path in (binary, _IMAGE_BINARY))
+    return sorted({folder.name for home in homes for folder in home.glob("*") if folder.is_dir()})
+
+
 def embedded_triton(scratch: Path) -> Triton:
     home = embedded_home()
     backend = scratch / "backends" / "python"
@@ -40,7 +46,7 @@ def embedded_triton(scratch: Path) -> Triton:
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
     shutil.copy(home / "python_backend_stubs" / python / "triton_python_backend_stub", backend)
     # Without our own libpython first, the stub silently takes the system's.
-    libraries = _prepended("LD_LIBRARY_PATH", _libpython_folder(), home.parents[1] / "nvidia_pytriton.libs")
+    libraries = _prepended("LD_LIBRARY_PATH", libpython_folder(), home.parents[1] / "nvidia_pytriton.libs")
     return Triton(
         [str(home / "bin" / "tritonserver"), f"--backend-directory={backend.parent}"],
         {**_python_environment(), "LD_LIBRARY_PATH": libraries},
@@ -62,7 +68,7 @@ def embedded_home() -> Path:
     return Path(spec.origin).parent / "tritonserver"
 
 
-def _libpython_folder() -> Path:
+def libpython_folder() -> Path:
     name = f"libpython{sys.version_info.major}.{sys.version_info.minor}.so.1.0"
     recorded = Path(sysconfig.get_config_var("LIBDIR") or "/usr/lib")
     multiarch = sysconfig.get_config_var("MULTIARCH") or ""
@@ -77,7 +83,10 @@ def _libpython_folder() -> Path:
 
 def _python_environment() -> dict[str, str]:
     # The stub embeds Python, which takes its packages from the first python3 on PATH.
-    return {"PATH": _prepended("PATH", Path(sys.executable).parent)}
+    environment = {"PATH": _prepended("PATH", Path(sys.executable).parent)}
+    if site.getusersitepackages() in sys.path:  # but not those of `pip install --user`
+        environment["PYTHONPATH"] = _prepended("PYTHONPATH", Path(site.getusersitepackages()))
+    return environment
 
 
 def _prepended(variable: str, *folders: Path) -> str:

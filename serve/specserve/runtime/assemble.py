@@ -1,42 +1,67 @@
 """Puts a repository's engines, loop and tokenizer together."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .interfaces import Engine
+from .interfaces import Engine, TokenSource
+from .local.model import Model
 from .loop import SpeculativeLoop
 from .manifest import EngineEntry, Manifest
 from .policy import Policy
 from .text.generator import TextGenerator
 from .text.tokenizer import Tokenizer
 
-
-def load_generator(root: Path, manifest: Manifest, triton: Any) -> TextGenerator:
-    """`triton` is the `triton_python_backend_utils` module."""
-    # Triton shares requests between instances only roughly, so each may take twice its share.
-    slots = min(manifest.max_batch_size, 2 * -(-manifest.max_batch_size // manifest.instances))
-    target, draft = _cpu_engines(root, manifest) if manifest.backend == "cpu" else _bls_engines(manifest, slots, triton)
-    policy = Policy(target, manifest.max_draft_tokens, manifest.prompt_lookup, manifest.instances)
-    loop = SpeculativeLoop(policy, draft, slots)
-    return TextGenerator(Tokenizer(root / manifest.tokenizer), loop, target.max_seq_len, manifest.end_ids)
+_GPU_CHUNK_SCALE = 8
 
 
-def _cpu_engines(root: Path, manifest: Manifest) -> tuple[Engine, Engine | None]:
-    from .local.engine import LocalEngine
+def load_generator(
+    root: Path, manifest: Manifest, triton: Any, on_fallback: Callable[[], None] = lambda: None
+) -> TextGenerator:
+    """`triton` is the `triton_python_backend_utils` module, which only the tensorrt backend needs."""
+    source: TokenSource
+    if manifest.backend == "llmapi":
+        from .llmapi.source import LlmApiSource
+
+        source = LlmApiSource(root, manifest)
+    else:
+        over_bls = manifest.backend == "tensorrt"
+        target, draft = _bls_engines(manifest, manifest.slots, triton) if over_bls else _local_engines(root, manifest)
+        policy = Policy(target, manifest.max_draft_tokens, manifest.prompt_lookup, manifest.instances)
+        source = SpeculativeLoop(policy, draft, manifest.slots, on_fallback)
+    return TextGenerator(Tokenizer(root / manifest.tokenizer), source, manifest.target.max_seq_len, manifest.end_ids)
+
+
+def load_model(backend: str, folder: Path, entry: EngineEntry, slots: int, exact: bool) -> Model:
+    """A model of the cpu or the torch backend."""
+    if backend == "torch":
+        from .torch.model import TorchModel
+
+        return TorchModel(folder, entry, slots)
     from .local.onnx_model import OnnxModel
+
+    return OnnxModel(folder, entry.max_seq_len, slots, exact)
+
+
+def _local_engines(root: Path, manifest: Manifest) -> tuple[Engine, Engine | None]:
+    from .local.engine import LocalEngine
     from .local.scheduler import Scheduler
 
     scheduler = Scheduler()
 
-    def load(entry: EngineEntry, exact: bool) -> Engine:
-        model = OnnxModel(root / entry.path, entry.max_seq_len, manifest.max_batch_size, exact)
-        engine = LocalEngine(model, scheduler)
-        engine.warm_up()
+    def load(entry: EngineEntry, exact: bool, timeout: float) -> Engine:
+        model = scheduler.call(
+            functools.partial(load_model, manifest.backend, root / entry.path, entry, manifest.slots, exact)
+        )
+        scheduler.chunk_scale = _GPU_CHUNK_SCALE if getattr(model, "on_gpu", False) else 1  # the target's stands
+        engine = LocalEngine(model, scheduler, timeout)
+        scheduler.call(engine.warm_up)
         return engine
 
     # A draft's last bits cannot change the output, so it may use the faster single-row attention.
-    draft = load(manifest.draft, exact=False) if manifest.draft else None
-    return load(manifest.target, exact=True), draft
+    draft = load(manifest.draft, exact=False, timeout=manifest.engine_timeout / 4) if manifest.draft else None
+    return load(manifest.target, exact=True, timeout=manifest.engine_timeout), draft
 
 
 def _bls_engines(manifest: Manifest, slots: int, triton: Any) -> tuple[Engine, Engine | None]:

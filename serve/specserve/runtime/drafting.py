@@ -1,7 +1,7 @@
 """The two places that a request's proposals come from, and a fixed-length way to use them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import Protocol
@@ -30,7 +30,15 @@ class Drafter(Protocol):
 class DraftModel:
     """A draft engine as one request uses it. Nothing that it does can fail the request."""
 
-    def __init__(self, engine: Engine, session: Session, request: TokenRequest, vocab_size: int) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        session: Session,
+        request: TokenRequest,
+        vocab_size: int,
+        on_failure: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._on_failure = on_failure
         self.engine = engine
         self._session = session
         self._end_ids = request.end_ids
@@ -57,6 +65,7 @@ class DraftModel:
         except Exception:
             log.exception("The draft model failed; this request goes on without it.")
             self._failed = True
+            self._on_failure()
             return Proposal()
         known = list(takewhile(lambda token: 0 <= token < self._vocab_size, proposal.tokens[:count]))
         return replace(proposal, tokens=known)

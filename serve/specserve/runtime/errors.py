@@ -21,6 +21,18 @@ class Unavailable(SpecserveError):
     code = "UNAVAILABLE"
 
 
+class Overloaded(Unavailable):
+    """The server's queue is full. It did no work on the request, which may be sent again."""
+
+    code = "OVERLOADED"
+
+
+class AccessDenied(SpecserveError):
+    """The server asks for a secret, and the request had none or another."""
+
+    code = "ACCESS_DENIED"
+
+
 class DeadlineExceeded(SpecserveError):
     """The request did not finish within its timeout."""
 

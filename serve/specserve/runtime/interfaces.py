@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from .cost import CostCurve
+from .errors import InvalidRequest
 from .options import Options
 from .results import DraftSource, FinishReason, Round
 
@@ -25,6 +26,10 @@ class TokenRequest:
     def min_length(self) -> int:
         """End tokens are banned while the sequence, prompt included, is shorter than this."""
         return len(self.prompt) + self.options.min_tokens
+
+    def check_vocabulary(self, size: int) -> None:
+        if (largest := max(self.prompt)) >= size:
+            raise InvalidRequest(f"The prompt holds token {largest}, which the model has no row for. Remove it.")
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ class TokenChunk:
 class TokenSource(Protocol):
     def generate(self, request: TokenRequest) -> AsyncGenerator[TokenChunk, None]:
         """Yield chunks up to one with a finish reason. Closing the generator stops the work."""
+
+    def close(self) -> None: ...
 
 
 class Session(Protocol):

@@ -1,7 +1,7 @@
 """The speculation loop: propose, verify, commit. It is the same for every engine."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing
 
 from .drafting import Drafter, DraftModel, FixedDrafter
@@ -16,15 +16,17 @@ _SEEDED_DRAFT_LENGTH = 4
 class SpeculativeLoop:
     """A token source over a target engine and, if there is one, a draft engine."""
 
-    def __init__(self, policy: Policy, draft: Engine | None, max_batch_size: int) -> None:
+    def __init__(
+        self, policy: Policy, draft: Engine | None, max_batch_size: int, on_fallback: Callable[[], None] = lambda: None
+    ) -> None:
+        self._on_fallback = on_fallback
         self._policy = policy
         self._target = policy.target
         self._draft = draft
         self._slots = asyncio.Semaphore(max_batch_size)
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenChunk, None]:
-        if (largest := max(request.prompt)) >= self._target.vocab_size:
-            raise InvalidRequest(f"The prompt holds token {largest}, which the model has no row for. Remove it.")
+        request.check_vocabulary(self._target.vocab_size)
         length = self._fixed_length(request)
         async with self._slots, AsyncExitStack() as stack:
             self._policy.running += 1
@@ -34,6 +36,9 @@ class SpeculativeLoop:
             stack.callback(drafter.close)
             async for chunk in await stack.enter_async_context(aclosing(_rounds(request, drafter, target))):
                 yield chunk
+
+    def close(self) -> None:
+        """Its engines hold nothing that outlives them."""
 
     def _leave(self) -> None:
         self._policy.running -= 1
@@ -60,7 +65,7 @@ class SpeculativeLoop:
         model = None
         if self._draft and length != 0:
             session = await stack.enter_async_context(self._draft.open(request))
-            model = DraftModel(self._draft, session, request, self._target.vocab_size)
+            model = DraftModel(self._draft, session, request, self._target.vocab_size, self._on_fallback)
         if length is None:
             return AdaptiveDrafter(self._policy, request, model)
         return FixedDrafter(length, model, self._policy.prompt_lookup, self._target.plain_run)

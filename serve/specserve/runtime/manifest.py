@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import SpecserveError
+from .results import ModelInfo
 
 FILE_NAME = "manifest.json"
 STAGING = ".specserve-staging"  # the folder in which a build prepares a repository's next contents
@@ -37,6 +38,7 @@ class EngineEntry:
     vocab_size: int
     max_seq_len: int
     tensorrt: TensorRtEngine | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # of the torch and llmapi backends
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Manifest:
     draft: EngineEntry | None
     instances: int = 1  # of the public model
     engine_timeout: float = 120.0
+    max_queue: int = 128
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # path -> size and sha256
 
     @property
@@ -61,7 +64,20 @@ class Manifest:
 
     @property
     def gpus(self) -> list[int]:
+        """Those that TensorRT-LLM runs on."""
+        if self.backend == "llmapi":
+            return list(self.target.settings["gpus"])
         return sorted({gpu for entry in self.engines if entry.tensorrt for gpu in entry.tensorrt.gpus})
+
+    @property
+    def slots(self) -> int:
+        """Requests that one instance runs at once. Triton shares them out only roughly, so it is twice its share."""
+        return min(self.max_batch_size, 2 * -(-self.max_batch_size // self.instances))
+
+    def info(self, chat: bool) -> ModelInfo:
+        most = self.max_draft_tokens if self.draft or self.prompt_lookup else 0
+        target = self.target
+        return ModelInfo(self.name, self.backend, target.model, chat, target.max_seq_len, most, self.max_batch_size)
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, "version": VERSION, **asdict(self)}

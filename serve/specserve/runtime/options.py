@@ -7,6 +7,7 @@ from .errors import InvalidRequest, brief
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_INPUT_IDS = 2**21
 
 _COLDEST = 1e-5  # dividing by less could overflow, and its limit is the argmax anyway
 _INT32_MAX = 2**31 - 1
@@ -42,6 +43,7 @@ class Options:
     draft_tokens: int | None = None
     end_id: int | None = None
     reuse_prefix: bool = True
+    input_ids: tuple[int, ...] = ()  # follow the prompt's own tokens
 
     def __post_init__(self) -> None:
         for name, whole_range in _WHOLE_RANGES.items():
@@ -56,6 +58,7 @@ class Options:
         if not isinstance(self.reuse_prefix, bool):
             raise InvalidRequest(f"reuse_prefix is {brief(self.reuse_prefix)}, but must be True or False.")
         self._check_stop()
+        self._check_input_ids()
 
     @property
     def greedy(self) -> bool:
@@ -92,3 +95,11 @@ class Options:
                 raise InvalidRequest(
                     f"stop holds {brief(text)}; each must be a string of 1 to {MAX_STOP_LENGTH} characters."
                 )
+
+    def _check_input_ids(self) -> None:
+        ids = self.input_ids
+        whole = all(issubclass(kind, Integral) and not issubclass(kind, bool) for kind in set(map(type, ids)))
+        if len(ids) > MAX_INPUT_IDS or not whole or (ids and not 0 <= min(ids) <= max(ids) <= _INT32_MAX):
+            raise InvalidRequest(
+                f"input_ids is {brief(ids)}, but must be at most {MAX_INPUT_IDS} token ids, each from 0."
+            )

@@ -1,11 +1,35 @@
-"""What a generation returns, on the server and in the client alike."""
+"""What calls return, on the server and in the client alike."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
 DraftSource = Literal["model", "lookup"]
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a server serves. A field is None if its repository does not say."""
+
+    name: str
+    backend: str | None = None
+    target: str | None = None
+    chat: bool | None = None  # whether it has a chat template
+    max_seq_len: int | None = None
+    max_draft_tokens: int | None = None  # 0 if it never speculates
+    max_batch_size: int | None = None
+
+    def to_parameters(self) -> dict[str, str]:
+        """As the parameters of a Triton model's configuration."""
+        return {key: json.dumps(value) for key, value in asdict(self).items() if key != "name"}
+
+    @classmethod
+    def from_parameters(cls, name: str, parameters: Mapping[str, str]) -> "ModelInfo":
+        return cls(
+            name, **{key.name: json.loads(parameters[key.name]) for key in fields(cls)[1:] if key.name in parameters}
+        )
 
 
 @dataclass(frozen=True)
@@ -41,6 +65,7 @@ class Round:
     source: DraftSource
     drafted: int
     accepted: int
+    accepted_characters: int = field(default=0, compare=False)  # of the chunk's text
 
 
 @dataclass(frozen=True)
@@ -54,6 +79,7 @@ class Chunk:
     speculation: Speculation | None = None
     seed: int | None = None
     round: Round | None = None  # None where the target decoded alone
+    prompt_tokens: int | None = None  # on the first and the last
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,13 @@ of a verification. So a seed gives the same text at every draft length, and a dr
 noise tends to make the target's own choice.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .errors import ServerError
 from .interfaces import TokenRequest
 
 Logits = NDArray[np.float32]
@@ -35,12 +37,12 @@ class Sampler:
 
     def choose(self, logits: Logits, pending: Sequence[int] = ()) -> int:
         """The token that follows the sequence and the `pending` tokens after it."""
-        return int(self._scores(logits, pending).argmax())
+        return _best(self._scores(logits, pending))
 
     def choose_with_confidence(self, logits: Logits, pending: Sequence[int] = ()) -> tuple[int, float]:
         """The same token, and by how much it won: its softmax share of the final scores."""
         scores = self._scores(logits, pending)
-        token = int(scores.argmax())
+        token = _best(scores)
         return token, float(1 / np.exp(scores - scores[token]).sum())
 
     def _scores(self, logits: Logits, pending: Sequence[int]) -> Logits:
@@ -89,6 +91,13 @@ def gumbel_noise(seed: int, position: int, size: int) -> Logits:
     exponential = generator.standard_exponential(size).astype(np.float32)
     noise: Logits = -np.log(np.maximum(exponential, np.float32(1e-30)))
     return noise
+
+
+def _best(scores: Logits) -> int:
+    token = int(scores.argmax())  # a NaN wins it
+    if not math.isfinite(scores[token]):
+        raise ServerError("The model's logits are not finite. Check its weights, or use bfloat16 or float32.")
+    return token
 
 
 def _largest(scores: Logits, count: int) -> Logits:

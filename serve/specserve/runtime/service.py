@@ -3,78 +3,121 @@
 import asyncio
 import json
 import logging
+import time
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
+from .admission import Gate
 from .assemble import load_generator
-from .errors import ServerError, SpecserveError
+from .errors import DeadlineExceeded, InvalidRequest, ServerError, SpecserveError
 from .manifest import Manifest
-from .results import Chunk, Reply
-from .wire import WireRequest, read_request, write_chunk
+from .metrics import Metrics, Tally
+from .responses import Responder
+from .results import Chunk, Speculation, Usage
+from .wire import HEALTH_CHECK_ID, WireRequest, read_request
 
 log = logging.getLogger(__name__)
 
-_CANCEL_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.2
+
+
+class _Cancelled(SpecserveError):
+    code = "CANCELLED"
 
 
 class PublicModel:
-    def __init__(self, triton: Any, root: Path) -> None:
+    def __init__(self, triton: Any, root: Path, instance: str = "0") -> None:
         """`triton` is the `triton_python_backend_utils` module, which exists only inside the server."""
         self._triton = triton
         logging.getLogger(__package__).addHandler(_TritonLog(triton.Logger))
-        self._generator = load_generator(root, Manifest.read(root), triton)
+        manifest = Manifest.read(root)
+        self._metrics = Metrics(triton, manifest.name, instance)
+        self._gate = Gate(manifest.slots, -(-manifest.max_queue // manifest.instances), self._metrics.set_load)
+        self._generator = load_generator(root, manifest, triton, self._metrics.count_fallback)
+        self._last_token = 0.0
 
     async def execute(self, requests: list[Any]) -> None:
         await asyncio.gather(*map(self._serve, requests))
 
-    async def _serve(self, request: Any) -> None:
-        sender = request.get_response_sender()
-        answer = asyncio.create_task(self._answer(request, sender))
-        # Cancellation is checked after every round. This covers the wait for a slot and a long prompt.
-        while not (await asyncio.wait([answer], timeout=_CANCEL_POLL_SECONDS))[0]:
-            if sender.is_cancelled():
-                answer.cancel()
-                break
-        try:
-            last = await answer
-        except asyncio.CancelledError:
-            last = self._error("CANCELLED", "The client cancelled the request.")
-        except SpecserveError as error:
-            last = self._error(error.code, str(error))
-        except Exception:  # Triton would only log it, and the client would wait for ever
-            log.exception("A request failed.")
-            last = self._error(ServerError.code, "The server failed on this request. See its log.")
-        # The flag rides on a response, since most gRPC clients never see one that comes alone.
-        sender.send(last, flags=self._triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+    def close(self) -> None:
+        self._generator.close()
 
-    async def _answer(self, triton_request: Any, sender: Any) -> Any:
+    async def _serve(self, request: Any) -> None:
+        sender, tally = request.get_response_sender(), Tally()
+        is_probe = False
+        try:
+            parameters = _parameters(request)
+            # Triton 2.51's /generate passes the id as a parameter.
+            is_probe = HEALTH_CHECK_ID in (request.request_id(), parameters.pop("id", None))
+            with self._gate.probe() if is_probe else self._gate.request():
+                last = await self._watch(request, parameters, sender, tally, is_probe)
+            outcome = tally.finish_reason
+        except Exception as caught:  # Triton would only log it, and the client would wait for ever
+            error = _told(caught)
+            # A gRPC stream carries only an error's text, so the code goes there.
+            last = self._triton.InferenceResponse(error=self._triton.TritonError(f"{error.code}: {error}"))
+            outcome = error.code.lower()
+        try:
+            if not is_probe:
+                self._metrics.record(tally, outcome)
+        finally:
+            # The flag rides on a response, since most gRPC clients never see one that comes alone.
+            sender.send(last, flags=self._triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+    async def _watch(
+        self, triton_request: Any, parameters: dict[str, object], sender: Any, tally: Tally, is_probe: bool
+    ) -> Any:
         """Send every response but the last, and return that one."""
-        tensors = {tensor.name(): tensor.as_numpy() for tensor in triton_request.inputs()}
-        request = read_request(tensors, json.loads(triton_request.parameters() or "{}"))
-        wanted = set(triton_request.requested_output_names())
-        unsent: list[Chunk] = []
+        request = read_request({tensor.name(): tensor.as_numpy() for tensor in triton_request.inputs()}, parameters)
+        if is_probe and request.options.max_tokens != 1:
+            raise InvalidRequest(
+                f"The id {HEALTH_CHECK_ID} is for health checks, which ask for one token. Use another."
+            )
+        responder = Responder(self._triton, sender, request, set(triton_request.requested_output_names()))
+        answer = asyncio.create_task(self._answer(request, sender, tally, responder))
+        try:
+            # `_answer` checks after every round. This covers the wait for a slot, and a long prompt.
+            while not (await asyncio.wait([answer], timeout=_POLL_SECONDS))[0]:
+                _check_wanted(request, sender, tally)
+                if is_probe and self._last_token > tally.arrived:  # a token of another request proves as much
+                    responder.add(Chunk("", [], "length", Usage(1, 0), Speculation(), 0, prompt_tokens=1))
+                    return responder.response()
+        finally:
+            if answer.cancel():
+                await asyncio.gather(answer, return_exceptions=True)
+        answer.result()
+        return responder.response()
+
+    async def _answer(self, request: WireRequest, sender: Any, tally: Tally, responder: Responder) -> None:
         async with aclosing(self._generator.generate(request.prompt, request.options, request.echo)) as chunks:
             async for chunk in chunks:
-                if sender.is_cancelled():
-                    raise asyncio.CancelledError
-                if request.stream and not chunk.finish_reason:
-                    sender.send(self._response(chunk, request, wanted))
-                else:
-                    unsent.append(chunk)
-        return self._response(
-            unsent[0] if request.stream else Chunk(**vars(Reply.from_chunks(unsent))), request, wanted
-        )
+                tally.add(chunk)
+                self._last_token = tally.last
+                _check_wanted(request, sender, tally)
+                responder.add(chunk)
 
-    def _response(self, chunk: Chunk, request: WireRequest, wanted: set[str]) -> Any:
-        # Triton would drop unwanted outputs itself, but without the GIL, which corrupts Python's heap.
-        outputs = write_chunk(chunk, request)
-        tensors = [self._triton.Tensor(name, value) for name, value in outputs.items() if name in wanted]
-        return self._triton.InferenceResponse(output_tensors=tensors)
 
-    def _error(self, code: str, message: str) -> Any:
-        # A gRPC stream carries only an error's text, so the code goes there.
-        return self._triton.InferenceResponse(error=self._triton.TritonError(f"{code}: {message}"))
+def _parameters(request: Any) -> dict[str, object]:
+    try:
+        return dict(json.loads(request.parameters() or "{}"))
+    except ValueError as error:
+        raise InvalidRequest("A parameter is not valid UTF-8. This model takes only its inputs.") from error
+
+
+def _check_wanted(request: WireRequest, sender: Any, tally: Tally) -> None:
+    if sender.is_cancelled():
+        raise _Cancelled("The request was cancelled.")
+    if request.timeout and time.monotonic() - tally.arrived > request.timeout:
+        raise DeadlineExceeded(f"The request did not finish within timeout_seconds ({request.timeout:g}).")
+
+
+def _told(error: Exception) -> SpecserveError:
+    """What the client may know of an error. Any but ours could hold a path or a traceback."""
+    if isinstance(error, SpecserveError):
+        return error
+    log.error("A request failed.", exc_info=error)
+    return ServerError("The server failed on this request. See its log.")
 
 
 class _TritonLog(logging.Handler):

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .errors import InvalidRequest, brief
-from .options import MAX_STOP_STRINGS, Options
+from .options import MAX_INPUT_IDS, MAX_STOP_STRINGS, Options
 from .results import Chunk
 
 Tensors = dict[str, NDArray[Any]]
 
 MAX_TEXT_BYTES = 16 * 2**20
+HEALTH_CHECK_ID = "specserve-health"  # a request with this id is a probe
 
 # Option -> its tensor and Triton data type. `stop` travels as `stop_words`.
 SCALAR_OPTIONS = {
@@ -56,6 +57,7 @@ class WireRequest:
     echo: bool
     count_input: bool
     count_output: bool
+    timeout: float | None = None
 
 
 def read_request(tensors: Tensors, parameters: Mapping[str, object]) -> WireRequest:
@@ -65,17 +67,25 @@ def read_request(tensors: Tensors, parameters: Mapping[str, object]) -> WireRequ
     words = tensors.get("stop_words", np.empty(0)).ravel()
     if len(words) > MAX_STOP_STRINGS:
         raise InvalidRequest(f"stop_words has {len(words)} strings; send at most {MAX_STOP_STRINGS}.")
+    ids = tensors.get("input_ids", np.empty(0)).ravel()
+    if len(ids) > MAX_INPUT_IDS:
+        raise InvalidRequest(f"input_ids has {len(ids)} tokens; send at most {MAX_INPUT_IDS}.")
+    timeout = tensors["timeout_seconds"].item() if "timeout_seconds" in tensors else None
+    if timeout is not None and not 0 < timeout < np.inf:
+        raise InvalidRequest(f"timeout_seconds is {timeout}, but must be a positive number.")
+    stop = tuple(_text(word, "stop_words") for word in words if word)
 
     def flag(name: str, default: bool = False) -> bool:
         return bool(tensors[name].item()) if name in tensors else default
 
     return WireRequest(
         prompt=_prompt(tensors),
-        options=Options(**values, stop=tuple(_text(word, "stop_words") for word in words if word)),
+        options=Options(**values, stop=stop, input_ids=tuple(ids.tolist())),
         stream=flag("stream"),
         echo=not flag("exclude_input_in_output", default=True),
         count_input=flag("return_num_input_tokens"),
         count_output=flag("return_num_output_tokens"),
+        timeout=timeout,
     )
 
 
@@ -85,9 +95,12 @@ def write_chunk(chunk: Chunk, request: WireRequest) -> Tensors:
         "text_output": np.array([chunk.text.encode()], dtype=object),
         "output_ids": np.array([chunk.token_ids], dtype=np.int32),
     }
+    if request.count_input and chunk.prompt_tokens:
+        tensors["num_input_tokens"] = np.array([[chunk.prompt_tokens]], dtype=np.int32)
     if chunk.round:
         tensors["round_draft_tokens"] = np.array([[chunk.round.drafted]], dtype=np.int32)
         tensors["round_accepted_draft_tokens"] = np.array([[chunk.round.accepted]], dtype=np.int32)
+        tensors["round_accepted_characters"] = np.array([[chunk.round.accepted_characters]], dtype=np.int32)
         tensors["round_draft_source"] = np.array([chunk.round.source.encode()], dtype=object)
     if chunk.finish_reason and chunk.usage and chunk.speculation:
         counts = {
@@ -95,8 +108,6 @@ def write_chunk(chunk: Chunk, request: WireRequest) -> Tensors:
             "total_draft_tokens": chunk.speculation.drafted,
             "total_accepted_draft_tokens": chunk.speculation.accepted,
         }
-        if request.count_input:
-            counts["num_input_tokens"] = chunk.usage.prompt_tokens
         if request.count_output:
             counts["num_output_tokens"] = chunk.usage.completion_tokens
         tensors |= {name: np.array([[count]], dtype=np.int32) for name, count in counts.items()}
@@ -118,6 +129,8 @@ def _refuse_unsupported(tensors: Tensors, parameters: Mapping[str, object]) -> N
 
 
 def _prompt(tensors: Tensors) -> Any:
+    if "input_ids" in tensors and not tensors.keys() & {"text_input", "messages"}:
+        return ""
     if ("text_input" in tensors) == ("messages" in tensors):
         raise InvalidRequest("Send exactly one of text_input (raw text) and messages (a JSON list).")
     if "text_input" in tensors:

@@ -17,14 +17,14 @@ class LocalEngine:
     gives_confidences = True
     seed_fixes_text = True
 
-    def __init__(self, model: Model, scheduler: Scheduler) -> None:
+    def __init__(self, model: Model, scheduler: Scheduler, timeout: float | None = None) -> None:
         self.vocab_size = model.vocab_size
         self.max_seq_len = model.max_seq_len
         self.cost = CostCurve(seconds=0.05, knee=16)
         self.pool = SlotPool(model)
         self._model = model
         self._scheduler = scheduler
-        self._lane = scheduler.add_lane(model, self.cost)
+        self._lane = scheduler.add_lane(model, self.cost, timeout)
 
     def warm_up(self) -> None:
         """Prove that the model runs, and give the draft policy its first measurements."""
@@ -43,6 +43,10 @@ class LocalEngine:
         finally:
             if session.slot:
                 self.pool.release(session.slot)
+
+    def acquire(self, tokens: Sequence[int]) -> Slot:
+        self._lane.check_answering()
+        return self.pool.acquire(tokens)
 
     async def forward(self, slot: Slot, tokens: list[int], logit_rows: int) -> Logits:
         return await self._scheduler.forward(self._lane, slot, tokens, logit_rows)
@@ -95,7 +99,7 @@ class LocalSession:
         """Logits for the last `rows` positions of the sequence with `pending` after it."""
         tokens = self._sampler.tokens
         if self.slot is None:
-            self.slot = self._engine.pool.acquire(tokens if self._reuse_prefix else ())
+            self.slot = self._engine.acquire(tokens if self._reuse_prefix else ())
         # Rejected drafts are rolled back by forgetting them; the next pass overwrites their KV.
         start = min(self._settled, len(tokens) - 1)
         tail = [*tokens[start:], *pending]

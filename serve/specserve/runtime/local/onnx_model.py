@@ -2,8 +2,6 @@
 
 import functools
 import json
-import math
-import mmap
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..sampling import Logits
+from .lazy_array import LazyArray
 from .model import Segment
+from .threads import thread_count
 
 _CACHED_BINDINGS = 64
 
@@ -32,7 +32,7 @@ class OnnxModel:
         capacity = max_seq_len + 1  # room for attention's padding row
         shape = (slots, spec["kv_heads"], capacity, spec["head_size"])
         names = [f"{kind}.{layer}" for layer in range(spec["layers"]) for kind in ("key", "value")]
-        self._kv = {name: _LazyArray(shape) for name in names}
+        self._kv = {name: LazyArray(shape) for name in names}
         angles = np.outer(np.arange(capacity, dtype=np.float32), np.array(spec["inv_freq"], np.float32))
         self._rotary = {"cos": np.cos(angles), "sin": np.sin(angles)}
         self._binding = functools.lru_cache(_CACHED_BINDINGS)(self._bind_slots)
@@ -97,23 +97,6 @@ class OnnxModel:
         return binding
 
 
-class _LazyArray:
-    """Zeros that take memory only where they are written, and can give a slot's share back."""
-
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        size = 4 * math.prod(shape)
-        self._map = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        if hasattr(mmap, "MADV_NOHUGEPAGE") and Path("/sys/kernel/mm/transparent_hugepage").exists():
-            self._map.madvise(mmap.MADV_NOHUGEPAGE)  # one huge page would span many heads' empty tails
-        self.array = np.frombuffer(self._map, np.float32).reshape(shape)
-
-    def release(self, slot: int) -> None:
-        size, page = self.array[0].nbytes, mmap.PAGESIZE
-        start, end = -(-slot * size // page) * page, (slot + 1) * size // page * page
-        if hasattr(mmap, "MADV_DONTNEED") and end > start:
-            self._map.madvise(mmap.MADV_DONTNEED, start, end - start)
-
-
 def _described(array: NDArray[np.float32]) -> tuple[Any, ...]:
     return "cpu", 0, np.float32, array.shape, array.ctypes.data
 
@@ -135,23 +118,3 @@ def _onnxruntime() -> Any:
     # One pool for all sessions: a pool spins for a while after its work, and would slow another's.
     onnxruntime.set_global_thread_pool_sizes(thread_count(), 1)
     return onnxruntime
-
-
-def thread_count() -> int:
-    """SPECSERVE_THREADS, or the physical cores that this process may use within its CPU quota."""
-    if asked := os.environ.get("SPECSERVE_THREADS", "").strip():
-        if not asked.isdecimal() or int(asked) < 1:
-            raise ValueError(f"SPECSERVE_THREADS is {asked!r}; set it to a whole number from 1, or unset it.")
-        return int(asked)
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    cores = {_read(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list") or n for n in cpus}
-    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
-    allowed = int(quota) // int(period) if quota.isdecimal() else len(cores)
-    return max(1, min(len(cores), allowed))
-
-
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text().strip()
-    except OSError:
-        return ""

@@ -2,17 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from ..cost import CostCurve
+from ..errors import ServerError
 from ..sampling import Logits
 from .model import Model, Segment
 from .slots import Slot
 
 # A longer job is a prompt. It is read in chunks: small ones while other requests wait their turn.
 _DECODE_ROWS, _SHARED_CHUNK, _SOLO_CHUNK = 16, 64, 256
+
+Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
@@ -21,7 +25,14 @@ class Lane:
 
     model: Model
     cost: CostCurve
+    timeout: float | None  # for one pass
     jobs: list["_Job"] = field(default_factory=list)
+    overdue: "Future[list[Logits]] | None" = None
+
+    def check_answering(self) -> None:
+        """A pass that was given up may yet write to its slots, so nothing else may until it ends."""
+        if self.overdue and not self.overdue.done():
+            raise ServerError(f"The model gave no answer in {self.timeout:g} s.")
 
 
 @dataclass(eq=False)
@@ -53,6 +64,7 @@ class Scheduler:
     """
 
     def __init__(self) -> None:
+        self.chunk_scale = 1  # a GPU is better used by larger chunks of prompts
         self._lanes: list[Lane] = []
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="forward")
         self._pump: asyncio.Task[None] | None = None
@@ -61,12 +73,17 @@ class Scheduler:
         self._prompts_turn = True
         self._prompt_tokens = 0
 
-    def add_lane(self, model: Model, cost: CostCurve) -> Lane:
-        self._lanes.append(Lane(model, cost))
+    def call(self, work: Callable[[], Result]) -> Result:
+        """Run something on the thread of the passes, and wait. A CUDA graph belongs to the thread that recorded it."""
+        return self._thread.submit(work).result()
+
+    def add_lane(self, model: Model, cost: CostCurve, timeout: float | None = None) -> Lane:
+        self._lanes.append(Lane(model, cost, timeout))
         return self._lanes[-1]
 
     async def forward(self, lane: Lane, slot: Slot, tokens: list[int], logit_rows: int) -> Logits:
         """Append `tokens` to the slot and return the logits of the last `logit_rows` of them."""
+        lane.check_answering()
         job = _Job(
             slot, tokens, logit_rows, asyncio.get_running_loop().create_future(), self._prompt_tokens + len(tokens)
         )
@@ -89,7 +106,7 @@ class Scheduler:
             started = time.perf_counter()
             self._pass_over.clear()
             try:
-                logits = await asyncio.get_running_loop().run_in_executor(self._thread, lane.model.forward, segments)
+                logits = await self._pass(lane, segments)
             except Exception as error:
                 self._fail(lane, error)
                 continue
@@ -102,13 +119,31 @@ class Scheduler:
             await asyncio.sleep(0)
             lane.cost.observe(sum(len(s.tokens) for s in segments), time.perf_counter() - started)
 
+    async def _pass(self, lane: Lane, segments: list[Segment]) -> list[Logits]:
+        work = self._thread.submit(lane.model.forward, segments)
+        result = asyncio.wrap_future(work)
+        timer = lane.timeout and asyncio.get_running_loop().call_later(lane.timeout, result.cancel)
+        try:
+            return await result
+        except asyncio.CancelledError:
+            if not timer or asyncio.get_running_loop().time() < timer.when() - 0.05:
+                raise
+        finally:
+            if timer:
+                timer.cancel()
+        # The thread cannot be stopped, so the other model gets a new one.
+        lane.overdue, self._thread = work, ThreadPoolExecutor(1, thread_name_prefix="forward")
+        self._running = list(lane.jobs)
+        lane.check_answering()
+        raise ServerError("The model answered too late.")
+
     def _next_pass(self) -> tuple[Lane, list[_Job], int]:
         prompts = [(lane, job) for lane in self._lanes for job in lane.jobs if job.is_prompt]
         decoding = [lane for lane in self._lanes if any(not job.is_prompt for job in lane.jobs)]
         if prompts and (self._prompts_turn or not decoding):
             self._prompts_turn = False
             lane, job = min(prompts, key=lambda waiting: waiting[1].due)
-            chunk = _SHARED_CHUNK if decoding else _SOLO_CHUNK
+            chunk = self.chunk_scale * (_SHARED_CHUNK if decoding else _SOLO_CHUNK)
             self._prompt_tokens += min(chunk, len(job.tokens))
             return lane, [job], chunk
         lane = decoding[0]

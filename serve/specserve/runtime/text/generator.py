@@ -2,8 +2,9 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 
 from ..errors import InvalidRequest, ServerError
 from ..interfaces import TokenChunk, TokenRequest, TokenSource
@@ -26,7 +27,7 @@ class TextGenerator:
         self, prompt: str | list[Message], options: Options, echo: bool = False
     ) -> AsyncGenerator[Chunk, None]:
         """Yield a chunk for each round. With `echo`, the text starts with the prompt."""
-        ids = await asyncio.to_thread(self._tokenizer.encode, prompt, self._max_seq_len - 1)
+        ids = await asyncio.to_thread(self._encode, prompt, options.input_ids)
         request = TokenRequest(
             prompt=ids,
             options=options,
@@ -37,7 +38,7 @@ class TextGenerator:
         )
         lead = ""
         if echo:
-            lead = prompt if isinstance(prompt, str) else self._tokenizer.backend.decode(ids)
+            lead = prompt if isinstance(prompt, str) and not options.input_ids else self._tokenizer.backend.decode(ids)
         answer = _Answer(request, Detokenizer(self._tokenizer.backend), lead)
         last = None
         async with aclosing(self._source.generate(request)) as rounds:
@@ -49,6 +50,20 @@ class TextGenerator:
         if last is None or not last.finish_reason:
             raise ServerError("The engine stopped before the answer was complete. See the server's log.")
         yield last  # only now, so that the slot is free by the time the caller knows it is over
+
+    def close(self) -> None:
+        self._source.close()
+
+    def _encode(self, prompt: str | list[Message], input_ids: Sequence[int]) -> list[int]:
+        limit = self._max_seq_len - 1
+        ids = [] if input_ids and prompt == "" else self._tokenizer.encode(prompt, limit)
+        if len(ids) + len(input_ids) > limit:
+            raise InvalidRequest(
+                f"With input_ids the prompt has {len(ids) + len(input_ids)} tokens, "
+                f"but this server takes 1 to {limit}. "
+                "Shorten it, or build with a larger limits.max_seq_len."
+            )
+        return [*ids, *map(int, input_ids)]
 
     def _end_ids_for(self, options: Options) -> frozenset[int]:
         if options.end_id is None:
@@ -77,11 +92,13 @@ class _Answer:
     def add(self, chunk: TokenChunk) -> Chunk:
         if chunk.round:
             self._speculation += Speculation(1, chunk.round.drafted, chunk.round.accepted)
-        text, self._lead = self._lead, ""
-        kept = []
+        first, text, self._lead = not self._length, self._lead, ""
+        kept, checked = [], chunk.round
         for token in chunk.tokens:
             kept.append(token)
             text += self._stops.add(self._detokenizer.add(token))
+            if checked and len(kept) <= checked.accepted:
+                checked = replace(checked, accepted_characters=len(text))
             if self._stops.stopped:
                 break
         self._length += len(kept)
@@ -89,6 +106,6 @@ class _Answer:
             text += self._stops.add(self._detokenizer.flush()) + self._stops.flush()
         reason = "stop" if self._stops.stopped else chunk.finish_reason
         if reason is None:
-            return Chunk(text, kept, round=chunk.round)
+            return Chunk(text, kept, round=checked, prompt_tokens=len(self._request.prompt) if first else None)
         usage = Usage(len(self._request.prompt), self._length)
-        return Chunk(text, kept, reason, usage, self._speculation, self._request.seed, chunk.round)
+        return Chunk(text, kept, reason, usage, self._speculation, self._request.seed, checked, usage.prompt_tokens)

@@ -1,9 +1,10 @@
-"""A stand-in for TensorRT-LLM's converter. It refuses whatever the contract does not list."""
+"""A stand-in for TensorRT-LLM's converter and LLM API. It refuses whatever the contract does not list."""
 
 import json
 from pathlib import Path
 
 from .contract import check_keywords
+from .llmapi import LLM, SamplingParams  # noqa: F401
 from .models.modeling_utils import PretrainedModel
 
 _ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")

@@ -4,16 +4,19 @@ TensorRT-LLM's default is a share of whatever is free as an engine loads, so the
 engines would starve the second. Absolute budgets make the order irrelevant.
 """
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..errors import Finding
-from ..plan import Role
-from .settings import TOKENS_PER_BLOCK, EngineSettings
+from specserve.gpus import Gpu, gpu_named
+
+from .errors import Finding
+from .plan import Role
+from .recipe import Recipe
 
 GIB = 2**30
-# For each rank: a CUDA context with its libraries (an estimate), and the backend's two transfer buffers.
-_RUNTIME_BYTES = 0.75 * GIB + GIB
+TOKENS_PER_BLOCK = 32
+CUDA_BYTES = 0.75 * GIB  # for each process: a context with its libraries, as an estimate
 _HEADROOM = 0.05  # what kv_cache_free_gpu_mem_fraction leaves
 
 
@@ -35,28 +38,7 @@ class MemoryPlan:
     findings: list[Finding]
 
 
-def footprint(engine: EngineSettings) -> Footprint:
-    shape, ranks = engine.model.architecture, engine.tensor_parallel
-    # The embeddings and the head stay in 16 bits, are stored apart even if tied, and only the head is split.
-    table = 2 * shape.vocab_size * shape.hidden_size
-    activations = 2 * engine.max_num_tokens * (6 * shape.hidden_size + 3 * shape.intermediate_size / ranks)
-    logits = engine.max_batch_size * shape.vocab_size * (3 * 4 * (engine.max_draft_len + 1) + 8)
-    blocks = -(-(engine.model.max_seq_len + engine.max_draft_len) // TOKENS_PER_BLOCK) + 1
-    return Footprint(
-        role=engine.model.role,
-        gpus=engine.gpus,
-        weights=(shape.layer_parameters * engine.scheme.bytes_per_weight + table) / ranks + table,
-        workspace=_RUNTIME_BYTES + activations + logits,
-        kv_per_token=2
-        * shape.layers
-        * -(-shape.kv_heads // ranks)
-        * shape.head_size
-        * (1 if engine.kv_algorithm else 2),
-        sequence_tokens=blocks * TOKENS_PER_BLOCK,
-    )
-
-
-def plan_memory(parts: Sequence[Footprint], sequences: int, memory_gib: float | None) -> MemoryPlan:
+def plan_memory(parts: Sequence[Footprint], sequences: int, memory_gib: float | None, paged: bool = True) -> MemoryPlan:
     """Give every engine room for the same number of full-length sequences: `sequences`, or as many as fit."""
     findings = []
     fitting = float(sequences)
@@ -76,7 +58,8 @@ def plan_memory(parts: Sequence[Footprint], sequences: int, memory_gib: float | 
         findings += [Finding("note", f"GPU {n}: {_sums(s, fitting, memory_gib)}.") for n, s in sorted(by_gpu.items())]
     if 1 <= fitting < sequences:
         message = f"The KV caches hold {fitting:.1f} full-length requests, not limits.max_batch_size ({sequences})."
-        findings.append(Finding("warning", message, "Shorter requests still run together; long ones will wait."))
+        waiting = Finding("warning", message, "Shorter requests still run together; long ones will wait.")
+        findings.append(waiting if paged else Finding("error", message, "Lower it, or limits.max_seq_len."))
     budgets = {part.role: int(fitting * part.sequence_tokens) // TOKENS_PER_BLOCK * TOKENS_PER_BLOCK for part in parts}
     return MemoryPlan(budgets, findings)
 
@@ -89,5 +72,28 @@ def _sums(parts: Sequence[Footprint], sequences: float, memory_gib: float | None
     terms["workspace"] = sum(part.workspace for part in parts)
     if memory_gib:
         terms["headroom"] = _HEADROOM * memory_gib * GIB
+    return _added(terms, memory_gib)
+
+
+def _added(terms: Mapping[str, float], memory_gib: float | None) -> str:
     added = " + ".join(f"{name} {size / GIB:.1f}" for name, size in terms.items())
     return f"{added} = {sum(terms.values()) / GIB:.1f} GiB" + (f" of {memory_gib:.1f}" if memory_gib else "")
+
+
+def planned_gpu(recipe: Recipe, visible: Sequence[Gpu], number: int) -> Gpu | None:
+    return gpu_named(recipe.gpu) if recipe.gpu else visible[number] if number < len(visible) else None
+
+
+def host_memory(models: Mapping[Role, tuple[float, float]], sequences: int) -> Finding:
+    """For models on the CPU, each as its weights and one full-length KV cache. The caches grow only as they fill."""
+    terms: dict[str, float] = {}
+    for role, (weights, sequence) in models.items():
+        terms |= {f"{role} weights": weights, f"{role} KV cache": sequences * sequence}
+    terms["headroom"] = GIB / 2
+    here = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / GIB if hasattr(os, "sysconf") else None
+    message = f"Memory with {sequences} full-length requests: {_added(terms, here)}."
+    if here and sum(terms.values()) > here * GIB:
+        return Finding(
+            "warning", message, "On this machine, lower limits.max_seq_len or max_batch_size, or choose smaller models."
+        )
+    return Finding("note", message)

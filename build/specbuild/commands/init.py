@@ -1,0 +1,52 @@
+"""`specserve init` and `specserve schema`."""
+
+import shlex
+from pathlib import Path
+
+import click
+
+from specserve.commands.options import print_json
+from specserve.progress import say
+
+
+@click.command()
+@click.option("--target", required=True, help="The model to serve: a hub id or a folder.")
+@click.option("--draft", help="A small model with the same tokenizer.")
+@click.option("--backend", help="By default tensorrt or llmapi where TensorRT-LLM is installed, else cpu.")
+@click.option("--gpu", help="The GPU to plan for, such as H100.")
+@click.option(
+    "--out",
+    default="recipe.yaml",
+    show_default=True,
+    type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
+    help="The file to write, or - to print it.",
+)
+@click.option("--force", is_flag=True, help="Replace the file if it exists.")
+def init(target: str, draft: str | None, backend: str | None, gpu: str | None, out: Path, force: bool) -> None:
+    """Write a short recipe, and its JSON Schema for editors.
+
+    \b
+      specserve init --target HuggingFaceTB/SmolLM2-1.7B-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct
+    """
+    from ..recipe.starter import SCHEMA_FILE, schema_text, starter_recipe
+
+    printing, out = str(out) == "-", out.expanduser()
+    text = starter_recipe(target, draft, backend, gpu, folder=out.absolute().parent, with_schema=not printing)
+    if printing:
+        click.echo(text, nl=False)
+        return
+    if out.exists() and not force:
+        raise click.UsageError(f"{out} exists, and was left alone. Name another --out, or pass --force.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    out.write_text(text, encoding="utf-8")
+    out.with_name(SCHEMA_FILE).write_text(schema_text(), encoding="utf-8")
+    click.echo(out)
+    say(f"Next: specserve check {shlex.quote(str(out))}")
+
+
+@click.command()
+def schema() -> None:
+    """Print the recipe's JSON Schema."""
+    from ..recipe.starter import recipe_schema
+
+    print_json(recipe_schema())

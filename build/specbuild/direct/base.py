@@ -1,0 +1,93 @@
+"""Puts a checkpoint's own files into the cache and into a repository."""
+
+import os
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from specserve.gpus import Gpu, visible_gpus
+from specserve.runtime.manifest import EngineEntry
+
+from ..cache import Cache, Entry, read_json
+from ..errors import RecipeError
+from ..memory import planned_gpu
+from ..output import Staging
+from ..plan import ModelPlan, Plan, Role
+
+_SETTINGS = ("config.json", "generation_config.json", "hf_quant_config.json", "quantize_config.json")
+
+
+class DirectBackend(ABC):
+    def __init__(self, plan: Plan, cache: Cache) -> None:
+        self._plan = plan
+        self._cache = cache
+        self.instances = 1  # it holds the weights
+        self.gpus: list[int] = []
+
+    @abstractmethod
+    def settings(self, model: ModelPlan) -> dict[str, Any]:
+        """What the runtime needs in order to load the model."""
+
+    def check_machine(self) -> None:  # noqa: B027
+        """Any machine can copy files."""
+
+    def describe(self, model: ModelPlan, convert_only: bool) -> list[str]:
+        return [f"# {model.label}: link or copy its config and weights"]
+
+    def convert(self, model: ModelPlan) -> Entry:
+        return self.engine(model)
+
+    def engine(self, model: ModelPlan) -> Entry:
+        checkpoint, source = model.checkpoint, model.checkpoint.source
+        small = [name for name in _SETTINGS if name in source.files] + [checkpoint.index_file] * bool(
+            checkpoint.weight_index
+        )
+        small += [name for name in sorted(source.files) if name.endswith(".py") and model.spec.trust_remote_code]
+
+        def build(folder: Path) -> None:
+            for name in (*small, *checkpoint.weight_files):
+                path, destination = source.fetch(name).resolve(), folder / name
+                if not destination.resolve().is_relative_to(folder.resolve()):
+                    raise RecipeError(f"The index of {checkpoint.name} names {name}, which is outside it.")
+                destination.parent.mkdir(parents=True, exist_ok=True)
+                if not model.spec.is_local:  # the hub's cache never rewrites a file, and a user may
+                    with suppress(OSError):
+                        os.link(path, destination)
+                if not destination.exists():
+                    shutil.copyfile(path, destination)
+
+        digests = {name: self._cache.digest(source.fetch(name)) for name in small}
+        inputs = {
+            "kind": "checkpoint",
+            "files": digests | dict(zip(checkpoint.weight_files, checkpoint.weight_digests(), strict=True)),
+        }
+        return self._cache.get_or_build(checkpoint.name, inputs, build)
+
+    def adopt(self, folders: Mapping[Role, Path]) -> Plan:
+        for model in self._plan.models:
+            folder, checkpoint = folders[model.role], model.checkpoint
+            if read_json(folder / "config.json") != checkpoint.config or not all(
+                (folder / name).is_file() for name in checkpoint.weight_files
+            ):
+                raise RecipeError(
+                    f"{folder} does not hold the config and weights of the {model.label}. "
+                    "Make it with `specserve engines`."
+                )
+        return self._plan
+
+    def install(self, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
+        installed = {}
+        for model in self._plan.models:
+            path = f"{self._plan.recipe.model_name}/1/{model.role}"
+            staging.add(engines[model.role], path)
+            installed[model.role] = replace(model.manifest_entry(path), settings=self.settings(model))
+        return installed
+
+    def _planned(self, number: int) -> tuple[Gpu | None, float | None]:
+        """The GPU that is planned for, and how many GiB of it may be used."""
+        gpu = planned_gpu(self._plan.recipe, visible_gpus(), number)
+        return gpu, self._plan.recipe.gpu_memory_gib or (gpu.memory_gib if gpu else None)

@@ -1,0 +1,70 @@
+"""The torch backend's checks and settings."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ..architecture import rope_parameters
+from ..errors import Finding
+from ..memory import CUDA_BYTES, Footprint, host_memory, plan_memory
+from ..plan import ModelPlan
+from ..sizes import gpu_bytes_per_weight, sizes_of
+from .base import DirectBackend
+from .support import check_causal_lm, has_untrusted_code
+
+
+class TorchBackend(DirectBackend):
+    def check(self, building: bool) -> Iterator[Finding]:
+        for model in self._plan.models:
+            yield from check_causal_lm(model)
+            yield from _check_settings(model)
+        yield from self._check_memory()
+
+    def settings(self, model: ModelPlan) -> dict[str, Any]:
+        return {key: getattr(model.spec, key) for key in ("dtype", "device", "gpus", "compile", "trust_remote_code")}
+
+    def _check_memory(self) -> Iterator[Finding]:
+        sequences, (_, memory_gib) = self._plan.recipe.limits.max_batch_size, self._planned(0)
+        on_gpus, on_cpu = [], {}
+        for model in self._plan.models:
+            spec, sizes = model.spec, sizes_of(model.checkpoint)
+            if spec.device == "cpu" or (spec.device == "auto" and not spec.gpus and memory_gib is None):
+                each = 4 if spec.dtype in ("auto", "float32") else 2
+                on_cpu[model.role] = sizes.weight_bytes(each, each), sizes.kv_bytes_per_token(each) * model.max_seq_len
+                continue
+            config = model.checkpoint.config
+            dtype = (config.get("dtype") or config.get("torch_dtype")) if spec.dtype == "auto" else spec.dtype
+            each = 2 if dtype in ("float16", "bfloat16") else 4
+            stored = gpu_bytes_per_weight(model)
+            weights = sizes.weight_bytes(stored if stored < 2 else each, each) / spec.ranks
+            kv = sizes.kv_bytes_per_token(each) // spec.ranks
+            on_gpus.append(
+                Footprint(model.role, spec.gpus or [0], weights, CUDA_BYTES, max(kv, 1), model.max_seq_len + 1)
+            )
+        if on_gpus:
+            yield from plan_memory(on_gpus, sequences, memory_gib, paged=False).findings
+        if on_cpu:
+            yield host_memory(on_cpu, sequences)
+
+
+def _check_settings(model: ModelPlan) -> Iterator[Finding]:
+    spec = model.spec
+    if spec.device == "cpu" and spec.gpus:
+        yield Finding("error", f"{model.role}.device is cpu, but {model.role}.gpus is {spec.gpus}.", "Keep one.")
+    if spec.compile and spec.ranks > 1:
+        yield Finding(
+            "error", f"{model.role}.compile is set for a model on {spec.ranks} GPUs.", "Compile only a model on one."
+        )
+    if has_untrusted_code(model):
+        fix = "If transformers lacks the model, read that code and set trust_remote_code: true."
+        yield Finding(
+            "warning", f"The {model.label} has Python code of its own (auto_map), which will not be run.", fix
+        )
+    rope, checkpoint = rope_parameters(model.checkpoint.text_config), model.checkpoint
+    switch = rope.get("original_max_position_embeddings") or checkpoint.setting("original_max_position_embeddings")
+    if model.role == "target" and rope["rope_type"] == "longrope" and switch and model.max_seq_len > switch:
+        yield Finding(
+            "error",
+            f"The {model.label} changes its rotary frequencies once a batch passes {switch} tokens, "
+            "so answers would depend on one another.",
+            f"Set limits.max_seq_len to {switch} or less; it is {model.max_seq_len}.",
+        )

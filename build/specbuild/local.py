@@ -1,0 +1,124 @@
+"""The client's methods without a server: the same loop, in this process."""
+
+import asyncio
+import concurrent.futures
+import os
+import queue
+import threading
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, aclosing
+from pathlib import Path
+from typing import Any
+
+from specserve import Chunk, DeadlineExceeded, ModelInfo, ServerError, SpecserveError
+from specserve.client import BlockingClient, Deadline, GenerateOptions, Prompt, check_request
+from specserve.extras import require_extra
+from specserve.integrity import check_files
+from specserve.runtime.manifest import Manifest
+from specserve.runtime.options import Options
+
+from .errors import RecipeError
+from .recipe import Recipe, load_recipe, parse_recipe
+
+
+class LocalClient(BlockingClient):
+    """Runs a `cpu` or `torch` recipe on any OS, and inside a notebook's event loop. Threads may share it."""
+
+    def __init__(self, source: str | os.PathLike[str] | Mapping[str, Any] | Recipe, *, timeout: float = 600.0) -> None:
+        """`source` is a recipe, as a file or as data, or a built repository."""
+        self.timeout = Deadline(timeout).seconds
+        with ExitStack() as stack:
+            self._load(_repository(source, stack))
+            self._loop = asyncio.new_event_loop()
+            self._thread = threading.Thread(target=self._loop.run_forever, name="specserve", daemon=True)
+            self._thread.start()
+            self._cleanup = stack.pop_all()
+        self.model = self._info.name
+
+    def describe(self) -> ModelInfo:
+        return self._info
+
+    def wait_until_ready(self, timeout: float = 60.0) -> None:
+        self._check_open()
+
+    def close(self) -> None:
+        async def cancel_all() -> None:
+            tasks = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+        if not self._loop.is_closed():
+            asyncio.run_coroutine_threadsafe(cancel_all(), self._loop).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+            del self._generator  # and with it the weights
+            self._cleanup.close()
+
+    def _load(self, root: Path) -> None:
+        manifest = Manifest.read(root)
+        _check_backend(manifest.backend)
+        check_files(root, manifest, checksums=False)
+        from specserve.runtime.assemble import load_generator
+        from specserve.runtime.text.tokenizer import read_chat_template
+
+        self._info = manifest.info(chat=bool(read_chat_template(root / manifest.tokenizer)))
+        self._generator = load_generator(root, manifest, triton=None)
+
+    def _check_open(self) -> None:
+        if self._loop.is_closed():
+            raise SpecserveError("This client is closed. Make a new one.")
+
+    def _start(self, prompt: Prompt, options: GenerateOptions, stream: bool) -> Generator[Chunk, None, None]:
+        self._check_open()
+        timeout = options.get("timeout")
+        return self._chunks(*check_request(prompt, options), Deadline(self.timeout if timeout is None else timeout))
+
+    def _chunks(self, prompt: Any, options: Options, deadline: Deadline) -> Generator[Chunk, None, None]:
+        made: queue.SimpleQueue[Chunk | None] = queue.SimpleQueue()
+
+        async def generate() -> None:
+            async with aclosing(self._generator.generate(prompt, options)) as chunks:
+                async for chunk in chunks:
+                    made.put(chunk)
+
+        self._check_open()
+        work = asyncio.run_coroutine_threadsafe(asyncio.wait_for(generate(), deadline.remaining), self._loop)
+        work.add_done_callback(lambda _: made.put(None))
+        try:
+            while (chunk := made.get()) is not None:
+                yield chunk
+            work.result()
+        except (asyncio.TimeoutError, concurrent.futures.TimeoutError):
+            raise DeadlineExceeded(
+                f"The answer did not finish within {deadline.seconds:g} s. Raise timeout, or ask for less."
+            ) from None
+        except concurrent.futures.CancelledError:
+            raise SpecserveError("The client was closed before the answer was complete.") from None
+        except SpecserveError:
+            raise
+        except Exception as error:
+            raise ServerError(f"The model failed: {error}") from error
+        finally:
+            work.cancel()
+
+
+def _repository(source: Any, stack: ExitStack) -> Path:
+    if not isinstance(source, (Recipe, Mapping)) and Path(source).expanduser().is_dir():
+        return Path(source).expanduser()
+    if not isinstance(source, Recipe):
+        source = parse_recipe(source) if isinstance(source, Mapping) else load_recipe(Path(source))
+    _check_backend(source.backend)
+    from .pipeline import Build
+
+    build = Build(source)
+    folder = stack.enter_context(build.cache.scratch())  # there, the engines are hard links and take no room
+    build.run(folder)
+    return folder
+
+
+def _check_backend(backend: str) -> None:
+    if backend not in ("cpu", "torch"):
+        raise RecipeError(f"The {backend} backend runs only in Triton. Use `specserve serve`, or set `backend: torch`.")
+    require_extra(backend, f"Running a {backend} recipe")

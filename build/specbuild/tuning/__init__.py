@@ -1,0 +1,1 @@
+"""`specserve tune`: what speculation will gain, found out before an engine is built."""

@@ -1,0 +1,85 @@
+"""What a round costs: as the user gives it, or estimated from a GPU's data sheet."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from specserve.gpus import Gpu
+
+from ..plan import ModelPlan
+from ..sizes import gpu_bytes_per_weight, sizes_of
+
+LOADS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """Seconds for one forward pass: a curve in its rows, and more for each further request's KV cache."""
+
+    rows: Sequence[int]
+    seconds: Sequence[float]
+    per_request: float = 0.0
+
+    def __call__(self, requests: int = 1, rows_each: int = 1) -> float:
+        rows = requests * rows_each
+        slope = max(0.0, (self.seconds[-1] - self.seconds[-2]) / (self.rows[-1] - self.rows[-2]))
+        curve = float(np.interp(rows, self.rows, self.seconds)) + slope * max(0, rows - self.rows[-1])
+        return curve + self.per_request * (requests - 1)
+
+
+@dataclass(frozen=True)
+class Costs:
+    target: StepCost
+    draft: StepCost | None  # None where proposals are free
+    overhead: float = 0.0  # of a round with a proposal, outside the engines
+
+    def round(self, drafted: int, requests: int = 1) -> float:
+        drafting = drafted * self.draft(requests) if self.draft else 0.0
+        return self.target(requests, drafted + 1) + drafting + (self.overhead if drafted else 0.0)
+
+
+def given_step(seconds: float, per_row: float = 0.0) -> StepCost:
+    return StepCost((1, 2), (seconds, seconds + per_row))
+
+
+@dataclass(frozen=True)
+class _Assumptions:
+    bandwidth: float  # the share of the data sheet's figure that kernels reach
+    arithmetic: float
+    layer_seconds: float  # launches and all-reduces, which matter most to a small draft
+    round_seconds: float  # two calls through Triton
+
+
+# The likeliest, then one that favours speculation and one that does not. They set the range.
+_OUTLOOKS = (
+    _Assumptions(0.75, 0.5, 40e-6, 3e-3),
+    _Assumptions(0.65, 0.65, 15e-6, 1e-3),
+    _Assumptions(0.85, 0.35, 100e-6, 6e-3),
+)
+
+
+def estimated_costs(target: ModelPlan, draft: ModelPlan | None, gpu: Gpu, context: float) -> list[Costs]:
+    return [
+        Costs(
+            _roofline(target, gpu, context, outlook),
+            _roofline(draft, gpu, context, outlook) if draft else None,
+            outlook.round_seconds,
+        )
+        for outlook in _OUTLOOKS
+    ]
+
+
+def _roofline(model: ModelPlan, gpu: Gpu, context: float, outlook: _Assumptions) -> StepCost:
+    """A pass reads every weight once, whatever its rows, until arithmetic takes longer than that."""
+    sizes = sizes_of(model.checkpoint)
+    bytes_per_second = model.spec.ranks * gpu.gb_per_second * 1e9 * outlook.bandwidth
+    reading = sizes.weight_bytes(gpu_bytes_per_weight(model)) / bytes_per_second
+    per_row = 2 * sizes.parameters / (model.spec.ranks * gpu.teraflops * 1e12 * outlook.arithmetic)
+    per_request = (
+        context * sizes.kv_bytes_per_token(1 if model.spec.kv_cache_quantization == "fp8" else 2) / bytes_per_second
+    )
+    fixed = per_request + sizes.layers * outlook.layer_seconds
+    rows = [2**doubling for doubling in range(14)]
+    return StepCost(rows, [fixed + math.hypot(reading, count * per_row) for count in rows], per_request)

@@ -1,0 +1,86 @@
+"""A tuning report as tables and words, and as a plot."""
+
+from pathlib import Path
+
+from specserve.figures import gain, literal, print_all, shown, table
+
+from .costs import LOADS
+from .prediction import WORTHWHILE, Figures
+
+_SOURCES = {
+    "measured": "Costs were measured on this machine, and extrapolated from 4 requests to higher loads.",
+    "given": "Costs are those given, which say nothing of the load.",
+    "estimated": "Costs are an ESTIMATE from the memory bandwidth and arithmetic of the {gpu}; nothing ran on one.",
+}
+
+
+def print_report(report: Figures) -> None:
+    candidates = _candidates(report)
+    summary = table(
+        "source of drafts", "acceptance", "ms a step\ndraft, target", "best\nlength", "speed-up (range)", "gain ends at"
+    )
+    for row in candidates:
+        steps = f"{row['draft_ms']:.1f}, {row['target_ms']:.1f}"
+        speedup = gain(row["speedup"], row["speedup_range"])
+        summary.add_row(
+            row["name"], shown(row["acceptance"], ".0%"), steps, str(row["best_length"]), speedup, _end(row)
+        )
+    lengths = table("draft length", *(row["name"] for row in candidates))
+    for rows in zip(*(row["lengths"] for row in candidates), strict=True):
+        lengths.add_row(str(rows[0]["length"]), *(gain(row["speedup"], row["speedup_range"]) for row in rows))
+    source = _SOURCES[report["costs"]["source"]].format(**report["costs"])
+    print_all(
+        summary, lengths, f"Speed-up is of decoding, for one request at a fixed length. {source}", "", _verdict(report)
+    )
+
+
+def plot_report(report: Figures, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    by_length, by_load = figure.subplots(1, 2, sharey=True)
+    for row in _candidates(report):
+        lengths, speedups, ranges = (
+            [at[key] for at in row["lengths"]] for key in ("length", "speedup", "speedup_range")
+        )
+        (line,) = by_length.plot(lengths, speedups, marker="o", label=literal(row["name"]))
+        by_length.fill_between(lengths, *zip(*ranges, strict=True), color=line.get_color(), alpha=0.15)
+        by_load.plot([at["requests"] for at in row["loads"]], [at["speedup"] for at in row["loads"]], marker="o")
+    by_length.set(title="One request", xlabel="draft length", ylabel="predicted speed-up")
+    by_length.legend(frameon=False)
+    by_load.set_xscale("log", base=2)
+    by_load.set_xticks(LOADS, [str(load) for load in LOADS])
+    by_load.set(title="Under load, at the best length", xlabel="requests at once")
+    for axes in (by_length, by_load):
+        axes.axhline(1, color="black", linewidth=0.8)
+    figure.suptitle(_SOURCES[report["costs"]["source"]].format(**report["costs"]), fontsize=9)
+    figure.savefig(path, dpi=110)
+
+
+def _candidates(report: Figures) -> list[Figures]:
+    return [*report["drafts"], *filter(None, [report["lookup"]])]
+
+
+def _end(row: Figures) -> str:
+    if not row["loads"]:
+        return "-"
+    return f"{row['gain_ends_at']} at once" if row["gain_ends_at"] else f"over {LOADS[-1]} at once"
+
+
+def _verdict(report: Figures) -> str:
+    verdict, lookup = report["verdict"], report["lookup"]
+    length = f"speculation.max_draft_tokens: {verdict['max_draft_tokens']}"
+    if verdict["best_draft"]:
+        return f"Yes: use {verdict['best_draft']} as the draft, with {length}."
+    words = []
+    if report["drafts"]:
+        best = max(row["speedup"] for row in report["drafts"])
+        words.append(
+            f"No: no draft model will pay. The best predicts {best:.2f}x, "
+            f"and it takes {WORTHWHILE}x with a range above 1."
+        )
+    if verdict["lookup_pays"]:
+        words.append(f"Prompt lookup alone would give {lookup['speedup']:.2f}x: leave `draft` out, with {length}.")
+    elif lookup:
+        words.append(f"Prompt lookup alone would not pay, at {lookup['speedup']:.2f}x.")
+    return " ".join(words)

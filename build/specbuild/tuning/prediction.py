@@ -1,0 +1,94 @@
+"""From traces and costs to predicted speed-ups, and a verdict. The result is plain data, as `--json` prints it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .costs import LOADS, Costs
+from .theory import expected_tokens
+from .traces import Trace
+
+Figures = dict[str, Any]
+
+WORTHWHILE = 1.1  # a smaller gain is not worth a second model
+_GAIN_ENDS = 1.02
+_NEARLY_BEST = 0.9
+
+
+class Workload:
+    """At one draft length, for each prompt: the tokens made, and the rounds by how many tokens they drafted."""
+
+    def __init__(self, tokens: Sequence[float], rounds: Sequence[Any]) -> None:
+        self.tokens, self.rounds = np.array(tokens), np.array(rounds)
+
+    @classmethod
+    def replayed(cls, traces: Sequence[Trace], length: int) -> "Workload":
+        drafted = [[count for count, _ in trace.rounds(length)] for trace in traces]
+        return cls([len(t.right) for t in traces], [np.bincount(counts, minlength=length + 1) for counts in drafted])
+
+    @classmethod
+    def assumed(cls, acceptance: float, length: int) -> "Workload":
+        return cls([expected_tokens(acceptance, length)], [np.eye(length + 1)[length]])
+
+    def speedup(self, costs: Costs, requests: int = 1, picks: Any = slice(None)) -> NDArray[np.float64]:
+        """`picks` chooses prompts, for a bootstrap."""
+        seconds = self.rounds @ [costs.round(drafted, requests) for drafted in range(self.rounds.shape[1])]
+        return np.asarray(self.tokens[picks].sum(-1) * costs.round(0, requests) / seconds[picks].sum(-1))
+
+
+def acceptance_of(traces: Sequence[Trace]) -> float | None:
+    """The share of positions with a proposal at which its first token is right."""
+    hits = [right > 0 for trace in traces for offered, right in zip(trace.offered, trace.right, strict=True) if offered]
+    return sum(hits) / len(hits) if hits else None
+
+
+def predict(workloads: dict[int, Workload], costs: Sequence[Costs], knows_load: bool) -> Figures:
+    """`costs` holds the likeliest first, and then others that are plausible."""
+    lengths = [_at_length(length, workload, costs) for length, workload in workloads.items()]
+    best = max(lengths, key=lambda row: row["speedup"])
+    by_load = {
+        load: max(float(workload.speedup(costs[0], load)) for workload in workloads.values())
+        for load in (LOADS if knows_load else ())
+    }
+    return {
+        "target_ms": 1000 * costs[0].target(),
+        "draft_ms": 1000 * costs[0].draft() if costs[0].draft else 0.0,
+        "lengths": lengths,
+        "best_length": best["length"],
+        "speedup": best["speedup"],
+        "speedup_range": best["speedup_range"],
+        "pays": best["speedup"] >= WORTHWHILE and best["speedup_range"][0] > 1,
+        "loads": [{"requests": load, "speedup": speedup} for load, speedup in by_load.items()],
+        "gain_ends_at": next((load for load, speedup in by_load.items() if speedup < _GAIN_ENDS), None),
+    }
+
+
+def _at_length(length: int, workload: Workload, costs: Sequence[Costs]) -> Figures:
+    prompts = len(workload.tokens)
+    picks = np.random.default_rng(0).integers(0, prompts, (1000, prompts))
+    resampled = np.concatenate([workload.speedup(variant, picks=picks) for variant in costs])
+    return {
+        "length": length,
+        "tokens_per_round": float(workload.tokens.sum() / workload.rounds.sum()),
+        "speedup": float(workload.speedup(costs[0])),
+        "speedup_range": np.percentile(resampled, [2.5, 97.5]).tolist(),
+    }
+
+
+def verdict(drafts: Sequence[Figures], lookup: Figures | None, adapts: bool) -> Figures:
+    """`adapts` is whether the backend chooses a length in each round, so that max_draft_tokens is only a cap."""
+    paying = [draft for draft in drafts if draft["pays"]]
+    lookup_pays = bool(lookup and lookup["pays"])
+    chosen = max(paying, key=lambda draft: draft["speedup"], default=lookup if lookup_pays else None)
+    most = None
+    if chosen:
+        floor = chosen["speedup"] * (_NEARLY_BEST if adapts else 1)
+        most = max(row["length"] for row in chosen["lengths"] if row["speedup"] >= floor)
+    return {
+        "pays": bool(paying) if drafts else lookup_pays,
+        "best_draft": chosen["name"] if chosen and paying else None,
+        "max_draft_tokens": most,
+        "lookup_pays": lookup_pays if lookup else None,
+    }

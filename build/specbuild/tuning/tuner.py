@@ -1,0 +1,191 @@
+"""A run of `tune`: answer the prompts once, replay every candidate, price the rounds, and judge."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+
+from specserve import InvalidRequest
+from specserve.bench.prompts import Prompt
+from specserve.gpus import Gpu, gpu_named, visible_gpus
+from specserve.progress import say, track
+from specserve.runtime.interfaces import TokenRequest
+from specserve.runtime.local.model import Model
+from specserve.runtime.options import Options
+from specserve.runtime.text.tokenizer import Tokenizer
+
+from ..cache import Cache
+from ..errors import RecipeError, refuse_errors
+from ..plan import Plan, check_plan, make_plan
+from ..recipe import Recipe, parse_recipe
+from . import models
+from .costs import Costs, estimated_costs, given_step
+from .prediction import Figures, Workload, acceptance_of, predict, verdict
+from .timing import measured_costs
+from .traces import Answer, Trace, answer, replay_lookup, replay_model
+
+FORMAT, VERSION = "specserve-tune", 1
+LOOKUP = "prompt lookup"
+
+_USUAL_CONTEXT = 500  # tokens, where there are no prompts to tell
+
+CostTable = dict[str | None, list[Costs]]  # by draft; None is prompt lookup
+
+
+@dataclass(frozen=True)
+class GivenCosts:
+    target_ms: float
+    draft_ms: Sequence[float]  # one for all candidates, or one for each
+    verify_ms: float = 0.0  # for each drafted token
+
+    def table(self, names: Sequence[str]) -> CostTable:
+        if names and len(self.draft_ms) not in (1, len(names)):
+            raise RecipeError(
+                f"There are {len(names)} drafts, so give one draft cost, or one for each: {', '.join(names)}."
+            )
+        target = given_step(self.target_ms / 1000, self.verify_ms / 1000)
+        drafts = {name: given_step(ms / 1000) for name, ms in zip(names, [*self.draft_ms] * len(names), strict=False)}
+        return {None: [Costs(target, None)], **{name: [Costs(target, step)] for name, step in drafts.items()}}
+
+
+@dataclass(frozen=True)
+class Settings:
+    lengths: Sequence[int]
+    options: Options = field(default_factory=Options)
+    raw: bool = False
+    engine: str | None = None
+    given: GivenCosts | None = None
+
+
+class Tuner:
+    def __init__(self, recipe: Recipe, drafts: Sequence[str], settings: Settings, cache: Cache | None = None) -> None:
+        """`drafts` are candidates beside the recipe's own."""
+        self._cache = cache or Cache()
+        self._settings = settings
+        self._plan = make_plan(recipe, self._cache)
+        specs = [parse_recipe({"backend": recipe.backend, "target": {"model": name}}).target for name in drafts]
+        if recipe.draft:  # a candidate is run as the recipe's own draft would be
+            specs = [
+                recipe.draft.model_copy(update={"model": spec.model, "revision": None, "trust_remote_code": False})
+                for spec in specs
+            ]
+        others = [make_plan(recipe.model_copy(update={"draft": spec}), self._cache) for spec in specs]
+        self._pairs: dict[str, Plan] = {}
+        for plan in (self._plan, *others):
+            refuse_errors(check_plan(plan))
+            if plan.draft:
+                self._pairs.setdefault(plan.draft.checkpoint.name, plan)
+
+    def from_acceptance(self, acceptance: float) -> Figures:
+        """Needs no weights and runs nothing."""
+        if not self._pairs:
+            raise RecipeError("--acceptance is a draft model's, and the recipe has none. Add one, or pass --draft.")
+        described, costs = self._costs_in_advance(engine=None, context=_USUAL_CONTEXT)
+        assert costs
+        return assumed_report(acceptance, self._settings.lengths, described, costs, self._adapts)
+
+    def from_prompts(self, prompts: Sequence[Prompt]) -> Figures:
+        engine = self._settings.engine or models.choose_engine([self._plan, *self._pairs.values()])
+        requests = self._requests(prompts)
+        context = fmean(len(request.prompt) + request.max_tokens / 2 for request in requests)
+        described, costs = self._costs_in_advance(engine, context)
+        with self._cache.leasing():
+            target = self._load(self._plan, engine, draft=False)
+            answers = [answer(target, request) for request in track(requests, f"Running the target on {engine}")]
+            drafts = {name: self._load(plan, engine, draft=True) for name, plan in self._pairs.items()}
+        traces = self._replay(drafts, answers)
+        costs = costs or measured_costs(target, drafts, answers, max(self._settings.lengths))
+        rows = [self._candidate(name, replayed, costs[name], described) for name, replayed in traces.items()]
+        options = self._settings.options
+        settings = {
+            "target": self._plan.target.checkpoint.name,
+            "backend": self._plan.recipe.backend,
+            "engine": engine,
+            "prompts": len(answers),
+            "tokens": sum(len(made.tokens) for made in answers),
+            **{name: getattr(options, name) for name in ("max_tokens", "temperature", "top_k", "top_p")},
+        }
+        return _report(settings, described, rows[:-1], rows[-1], self._adapts)
+
+    @property
+    def _adapts(self) -> bool:
+        return self._plan.recipe.backend != "llmapi"
+
+    def _requests(self, prompts: Sequence[Prompt]) -> list[TokenRequest]:
+        target, options = self._plan.target, self._settings.options
+        tokenizer = Tokenizer(Path(target.checkpoint.tokenizer.files["tokenizer.json"]).parent)
+        raw = self._settings.raw or target.checkpoint.tokenizer.chat_template is None
+        end_ids, requests, refusal = frozenset(target.checkpoint.end_ids), [], None
+        for seed, prompt in enumerate(prompts):
+            try:
+                ids = tokenizer.encode(prompt.text if raw else prompt.messages, target.max_seq_len - 1)
+            except InvalidRequest as error:
+                say(f"Skipping prompt {seed + 1}: {(refusal := error)}")
+                continue
+            requests.append(
+                TokenRequest(ids, options, min(options.max_tokens, target.max_seq_len - len(ids)), end_ids, seed)
+            )
+        if not requests:
+            raise RecipeError(f"The target can take none of the prompts: {refusal}")
+        return requests
+
+    def _load(self, plan: Plan, engine: str, draft: bool) -> Model:
+        plan = models.on_engine(plan, engine, self._cache)
+        return models.load(plan, plan.models[-1 if draft else 0], self._cache)
+
+    def _replay(self, drafts: dict[str, Model], answers: list[Answer]) -> dict[str | None, list[Trace]]:
+        shares_noise = self._plan.recipe.backend in ("cpu", "torch")
+        traces: dict[str | None, list[Trace]] = {
+            name: [replay_model(draft, made, shares_noise) for made in track(answers, f"Replaying {name}")]
+            for name, draft in drafts.items()
+        }
+        return traces | {None: [replay_lookup(made, max(self._settings.lengths)) for made in answers]}
+
+    def _costs_in_advance(self, engine: str | None, context: float) -> tuple[Figures, CostTable | None]:
+        """Where the costs come from, and the costs themselves unless they are to be measured."""
+        if given := self._settings.given:
+            return {"source": "given"}, given.table(list(self._pairs))
+        if not self._plan.recipe.gpu and engine == self._plan.recipe.backend:
+            return {"source": "measured"}, None
+        gpu = self._gpu()
+        pairs = [(None, None), *((name, plan.draft) for name, plan in self._pairs.items())]
+        costs = {name: estimated_costs(self._plan.target, draft, gpu, context) for name, draft in pairs}
+        return {"source": "estimated", "gpu": gpu.name}, costs
+
+    def _gpu(self) -> Gpu:
+        gpu = gpu_named(self._plan.recipe.gpu or next((gpu.name for gpu in visible_gpus()), ""))
+        if gpu is None:
+            raise RecipeError(
+                f"The costs of the {self._plan.recipe.backend} backend cannot be measured in this run. "
+                "Name a GPU to estimate them for, as in --gpu H100, or give --target-ms and --draft-ms."
+            )
+        return gpu
+
+    def _candidate(self, name: str | None, traces: list[Trace], costs: list[Costs], described: Figures) -> Figures:
+        workloads = {length: Workload.replayed(traces, length) for length in self._settings.lengths}
+        figures = predict(workloads, costs, knows_load=described["source"] != "given")
+        return {"name": name or LOOKUP, "acceptance": acceptance_of(traces), **figures}
+
+
+def assumed_report(
+    acceptance: float, lengths: Sequence[int], described: Figures, costs: CostTable, adapts: bool
+) -> Figures:
+    workloads = {length: Workload.assumed(acceptance, length) for length in lengths}
+    rows = [
+        {"name": name, "acceptance": acceptance, **predict(workloads, variants, described["source"] != "given")}
+        for name, variants in costs.items()
+        if name
+    ]
+    return _report({"acceptance": acceptance}, described, rows, None, adapts)
+
+
+def _report(settings: Figures, costs: Figures, drafts: list[Figures], lookup: Figures | None, adapts: bool) -> Figures:
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "settings": settings,
+        "costs": costs,
+        "drafts": drafts,
+        "lookup": lookup,
+        "verdict": verdict(drafts, lookup, adapts),
+    }

@@ -1,0 +1,28 @@
+"""The shared secret, as the server and its clients both take it."""
+
+import re
+from pathlib import Path
+
+from .runtime.errors import InvalidRequest
+from .textfile import read_text
+
+SECRET_VARIABLE = "SPECSERVE_SECRET"
+HTTP_HEADER = "specserve-secret"
+GRPC_HEADER = f"triton-grpc-protocol-{HTTP_HEADER}"
+
+
+def checked_secret(secret: str, source: str = "The secret") -> str:
+    """It travels in a header, and Triton takes it in a flag. The message never shows it."""
+    if not re.fullmatch(r"[!-~]{1,512}", secret.strip()):
+        raise InvalidRequest(
+            f"{source} must be 1 to 512 printable ASCII characters, without spaces. "
+            "Make one with `openssl rand -hex 32`."
+        )
+    return secret.strip()
+
+
+def read_secret(file: Path | None, variable: str | None) -> str | None:
+    """From the file if there is one, else from the variable's value. An empty one is an error, not an open door."""
+    if file:
+        return checked_secret(read_text(file.expanduser()), f"The secret in {file}")
+    return None if variable is None else checked_secret(variable, "The secret in the environment")

@@ -1,0 +1,141 @@
+"""`specserve chat`."""
+
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..progress import say
+from ..runtime.errors import InvalidRequest, SpecserveError
+from ..runtime.results import Chunk
+from .connection import with_client
+from .generate import sampling_options, summary
+
+if TYPE_CHECKING:
+    from ..client import BlockingClient
+
+_COLOURS = {"model": "green", "lookup": "cyan", "target": None}
+_HELP = (
+    "/clear forgets the conversation, /colour shows where tokens came from, /exit or Ctrl-D leaves. "
+    "Ctrl-C stops an answer."
+)
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not drive the terminal
+
+
+@click.command()
+@with_client
+@click.option("--system", help="A system message to begin with.")
+@click.option(
+    "--colour", "--color", is_flag=True, help="Colour text by its source: the draft model, lookup or the target."
+)
+@sampling_options
+def chat(client: "BlockingClient", system: str | None, colour: bool, **options: Any) -> None:
+    """Talk with a model in the terminal.
+
+    A line that ends in a backslash is continued on the next.
+    """
+    info = client.describe()
+    if info.chat is False:
+        raise InvalidRequest(f"{info.name} has no chat template. Use `specserve generate --raw`.")
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives input() editing and history)
+    say(f"{info.name}. {_HELP}")
+    conversation = Conversation(client, system, options)
+    conversation.set_colour(colour)
+    for text in _questions():
+        if text in ("/exit", "/quit"):
+            return
+        if text == "/clear":
+            conversation.turns.clear()
+        elif text in ("/colour", "/color"):
+            conversation.set_colour(not conversation.colour)
+        elif re.fullmatch(r"/\w+", text):
+            say(_HELP)
+        elif text:
+            conversation.ask(text)
+
+
+def _questions() -> Iterator[str]:
+    while True:
+        try:
+            lines = [input("> " * sys.stdin.isatty())]
+            while lines[-1].endswith("\\"):
+                lines[-1:] = [lines[-1][:-1], input(". " * sys.stdin.isatty())]
+        except KeyboardInterrupt:
+            say("")
+            continue
+        except EOFError:
+            return
+        yield "\n".join(lines).removeprefix("\ufeff").strip()
+
+
+class Conversation:
+    def __init__(self, client: "BlockingClient", system: str | None, options: dict[str, Any]) -> None:
+        self.turns: list[dict[str, str]] = []
+        self.colour = False
+        self._client = client
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self._options: dict[str, Any] = options | ({"max_tokens": 1024} if options["max_tokens"] is None else {})
+
+    def set_colour(self, colour: bool) -> None:
+        self.colour = colour
+        if colour:
+            names = {"model": "draft model", "lookup": "prompt lookup", "target": "target"}
+            click.echo(
+                ", ".join(click.style(names[source], fg=fg) for source, fg in _COLOURS.items()), err=True, color=True
+            )
+
+    def ask(self, text: str) -> None:
+        question, chunks = {"role": "user", "content": text}, list[Chunk]()
+        try:
+            note = self._answer(question, chunks)
+        except KeyboardInterrupt:
+            note = "Stopped."
+        except SpecserveError as error:
+            note = f"Error: {error}"
+        click.echo()
+        click.echo(click.style(note, dim=True), err=True)
+        if chunks:
+            self.turns += [question, {"role": "assistant", "content": "".join(chunk.text for chunk in chunks)}]
+
+    def _answer(self, question: dict[str, str], chunks: list[Chunk]) -> str:
+        times = [time.perf_counter()]
+        for chunk in self._stream(question):
+            chunks.append(chunk)
+            times.append(time.perf_counter())
+            for text, source in by_source(chunk):
+                shown = _CONTROLS.sub("", text)
+                click.echo(click.style(shown, fg=_COLOURS[source]) if self.colour else shown, nl=False, color=True)
+        return summary(chunks, times)
+
+    def _stream(self, question: dict[str, str]) -> Iterator[Chunk]:
+        """The oldest turns are left out while the conversation is too long. They go only if that helps."""
+        for skipped in range(0, len(self.turns) + 1, 2):
+            with closing(
+                self._client.stream([*self._opening, *self.turns[skipped:], question], **self._options)
+            ) as chunks:
+                try:
+                    first = next(chunks)
+                except InvalidRequest as error:
+                    if "limits.max_seq_len" in str(error) and skipped < len(self.turns):
+                        continue
+                    raise
+                if skipped:
+                    say(f"The context is full, so the oldest {skipped} messages are forgotten.")
+                    del self.turns[:skipped]
+                yield first
+                yield from chunks
+                return
+
+
+def by_source(chunk: Chunk) -> list[tuple[str, str]]:
+    """The chunk's text in parts, each with where its tokens came from."""
+    if not chunk.round:
+        return [(chunk.text, "target")]
+    split = chunk.round.accepted_characters
+    return [part for part in ((chunk.text[:split], chunk.round.source), (chunk.text[split:], "target")) if part[0]]

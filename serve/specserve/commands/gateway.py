@@ -1,0 +1,88 @@
+"""`specserve gateway`, and the options that it shares with `serve`."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ..access import read_secret
+from ..extras import require_extra
+from ..progress import say
+from .connection import client_arguments, connection_options
+from .options import FILE, PORT, Number, stacked
+
+_KEY_VARIABLE = "SPECSERVE_API_KEY"
+
+api_key_option = click.option(
+    "--api-key-file",
+    type=FILE,
+    help=f"A file with the OpenAI API's bearer key. By default {_KEY_VARIABLE}, or else the secret.",
+)
+drain_option = click.option(
+    "--drain-timeout",
+    default=30.0,
+    show_default=True,
+    type=Number(0),
+    help="Seconds that running requests get after SIGTERM.",
+)
+server_tls_options = stacked(
+    click.option("--tls-cert", type=FILE, help="Listen with TLS, with this PEM certificate."),
+    click.option("--tls-key", type=FILE, help="Its key."),
+    click.option("--tls-client-ca", type=FILE, help="Admit only clients with a certificate from this authority."),
+)
+
+
+def read_api_key(file: Path | None) -> str | None:
+    return read_secret(file, os.environ.get(_KEY_VARIABLE))
+
+
+@click.command()
+@connection_options()
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", default=8080, type=PORT, show_default=True, help="0 picks a free port.")
+@api_key_option
+@click.option(
+    "--max-body-mib", default=16.0, show_default=True, type=Number(0, min_open=True), help="The largest request."
+)
+@server_tls_options
+@drain_option
+def gateway(
+    host: str, port: int, api_key_file: Path | None, max_body_mib: float, drain_timeout: float, **arguments: Any
+) -> None:
+    """Serve the OpenAI API in front of one or more servers.
+
+    --tls-cert, --tls-key and --tls-client-ca are for its callers. The other TLS options are for the servers behind it.
+
+    \b
+      specserve gateway --url first:8001,second:8001
+    """
+    require_extra("openai", "The gateway")
+    from ..client import AsyncClient
+    from ..gateway.app import make_app
+    from ..gateway.server import GatewayServer
+    from ..launch.endpoints import is_loopback, listen, local_url
+    from ..launch.security import Security
+    from ..launch.signals import caught_signals, is_urgent
+
+    keywords = client_arguments(arguments)
+    security = Security(None, arguments["tls_cert"], arguments["tls_key"], arguments["tls_client_ca"])
+    security.check()
+    api_key = read_api_key(api_key_file) or keywords["secret"]
+    app = make_app(AsyncClient(**keywords, retries=1), api_key, int(max_body_mib * 2**20))
+    if not (is_loopback(host) or api_key or security.client_ca):
+        say(
+            "Warning: The gateway listens beyond loopback with no key, so anyone who can reach it can use it. "
+            f"Set {_KEY_VARIABLE}."
+        )
+    with caught_signals() as received, listen(host, port, "") as listener:
+        server = GatewayServer(app, listener, security)
+        address = local_url(*listener.getsockname()[:2])
+        server.start()
+        click.echo(f"Ready: OpenAI {address}, in front of {keywords['url']}")
+        while not received:
+            server.check_alive()
+            time.sleep(0.2)
+        deadline = time.monotonic() + drain_timeout
+        server.stop(give_up=lambda: is_urgent(received) or time.monotonic() >= deadline)

@@ -1,0 +1,69 @@
+"""`specserve verify`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from .connection import baseline_option, with_client
+from .options import json_option, print_json, prompt_options
+
+if TYPE_CHECKING:
+    from ..client import Client
+
+_SHOWN_DIFFERENCES = 5
+
+
+@click.command()
+@with_client
+@baseline_option
+@prompt_options(limit=8)
+@click.option("--max-tokens", default=48, show_default=True, type=click.IntRange(1), help="For each greedy answer.")
+@click.option("--concurrency", default=8, show_default=True, type=click.IntRange(2, 1024), help="Requests at once.")
+@click.option(
+    "--samples", default=400, show_default=True, type=click.IntRange(0), help="For the test of sampling; 0 skips it."
+)
+@json_option
+def verify(
+    client: "Client",
+    baseline: "Client | None",
+    prompts: Path | None,
+    limit: int,
+    raw: bool,
+    max_tokens: int,
+    concurrency: int,
+    samples: int,
+    as_json: bool,
+) -> None:
+    """Check that a running server answers as its target alone would.
+
+    Exits with status 1 on a bug. A near-tie that rounding flipped is shown, and is not one.
+
+    \b
+      specserve verify --url 127.0.0.1:8001 --prompts mine.jsonl
+    """
+    from ..bench.prompts import choose_prompts
+    from ..verify.greedy import GreedyChecks
+    from ..verify.sampled import sampling_checks
+    from ..verify.sides import Sides
+
+    if 0 < samples < 50:
+        raise click.UsageError(f"--samples {samples} is too few to show any bias. Ask for 50 or more, or 0 to skip.")
+    chosen = choose_prompts(prompts, limit)
+    sides = Sides(client, baseline, concurrency)
+    raw = raw or sides.info.chat is False
+    outcomes = list(GreedyChecks(sides, [p.text if raw else p.messages for p in chosen], max_tokens).run())
+    outcomes += sampling_checks(sides, samples) if samples else []
+    bugs = sum(outcome.status == "bug" for outcome in outcomes)
+    if as_json:
+        details = {"ok": not bugs, "server": asdict(sides.info), "checks": [asdict(outcome) for outcome in outcomes]}
+        print_json({"format": "specserve-verify", "version": 1, **details})
+    else:
+        for outcome in outcomes:
+            click.echo(f"{outcome.status.upper():9}{outcome.check}: {outcome.detail}")
+            for difference in sorted(outcome.differences, key=lambda d: not d.is_bug)[:_SHOWN_DIFFERENCES]:
+                click.echo(f"{'':9}{difference}")
+        click.echo(f"{bugs} of {len(outcomes)} checks found a bug." if bugs else "No bug was found.")
+    if bugs:
+        raise click.exceptions.Exit(1)

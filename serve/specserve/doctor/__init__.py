@@ -1,0 +1,1 @@
+"""`specserve doctor`: what this machine has, and which backends that allows."""

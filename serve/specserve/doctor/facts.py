@@ -1,0 +1,151 @@
+"""The things that a backend may need of a machine. Nothing heavy is imported into this process."""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from ..extras import install_command, missing_modules
+from ..gpus import TARGETED_RELEASE, has_engines, has_llm_api, image_for, tensorrt_llm_version, visible_gpus
+from ..launch.endpoints import LaunchError
+from ..launch.triton import embedded_home, libpython_folder, system_backends, system_binary
+
+_GIB = 2**30
+_SHM_GIB, _DISK_GIB = 1, 10
+_TORCH_PROBE = (
+    "import json, torch; "
+    "print(json.dumps([torch.__version__, torch.version.cuda, "
+    "torch.cuda.is_available() and torch.cuda.device_count()]))"
+)
+
+
+@dataclass(frozen=True)
+class Fact:
+    name: str
+    found: str
+    fix: str = ""  # empty where all is well
+
+    @property
+    def ok(self) -> bool:
+        return not self.fix
+
+
+def gather() -> dict[str, Fact]:
+    gpus = _gpus()
+    facts = [
+        Fact("Python", f"{platform.python_version()} on {sys.platform} {platform.machine()}, at {sys.executable}"),
+        *(_extra(name) for name in ("build", "cpu", "torch")),
+        *_torch(gpus.ok),
+        gpus,
+        *_tensorrt_llm(),
+        *_triton(),
+        _shared_memory(),
+        _disk(),
+    ]
+    return {fact.name: fact for fact in facts}
+
+
+def _extra(name: str) -> Fact:
+    if missing := missing_modules(name):
+        return Fact(f"[{name}]", f"lacks {', '.join(missing)}", install_command(name))
+    return Fact(f"[{name}]", "installed")
+
+
+def _torch(has_gpu: bool) -> list[Fact]:
+    no_cuda = Fact("CUDA", "needs torch", "Install torch first.")
+    try:
+        probe = subprocess.run([sys.executable, "-c", _TORCH_PROBE], capture_output=True, text=True, timeout=300)
+        version, cuda, devices = json.loads(probe.stdout.splitlines()[-1])
+    except subprocess.TimeoutExpired:
+        return [Fact("torch", "hangs as it loads", "Check the NVIDIA driver with nvidia-smi."), no_cuda]
+    except (ValueError, IndexError):
+        reason = (probe.stderr.strip().splitlines() or ["it crashed"])[-1]
+        found = "not installed" if "No module named 'torch'" in reason else f"does not load: {reason}"
+        return [Fact("torch", found, install_command("torch")), no_cuda]
+    too_old = tuple(int(part) for part in version.split(".")[:2]) < (2, 6)
+    torch = Fact("torch", version, "Upgrade it to 2.6 or later." if too_old else "")
+    if devices:
+        return [torch, Fact("CUDA", f"{cuda}, and torch sees {devices} of this machine's GPUs")]
+    if not cuda:
+        return [torch, Fact("CUDA", "this torch is built without it", "Install a CUDA build of torch.")]
+    fix = f"Upgrade the NVIDIA driver to one that supports CUDA {cuda}." if has_gpu else "Make a GPU visible."
+    return [torch, Fact("CUDA", f"torch is built for {cuda}, but can use no GPU", fix)]
+
+
+def _gpus() -> Fact:
+    gpus = visible_gpus()
+    if not gpus:
+        return Fact("GPUs", "none visible", "Check nvidia-smi and CUDA_VISIBLE_DEVICES; give Docker --gpus all.")
+    found = ", ".join(f"{gpu.name} ({gpu.memory_gib:.0f} GiB, SM {gpu.sm})" for gpu in gpus)
+    return Fact("GPUs", found, "" if any(gpu.sm >= 80 for gpu in gpus) else "TensorRT-LLM needs Ampere or newer.")
+
+
+def _tensorrt_llm() -> list[Fact]:
+    version, use_image = tensorrt_llm_version(), f"Use {image_for()}."
+    mpirun = shutil.which("mpirun")
+    builder = shutil.which("trtllm-build") or shutil.which("trtllm-build", path=Path(sys.executable).parent)
+    if version is None:
+        llm_api, engines = (
+            Fact("TensorRT-LLM", "not installed", use_image),
+            Fact("engines", "needs TensorRT-LLM", use_image),
+        )
+    else:
+        llm_api = Fact(
+            "TensorRT-LLM",
+            version,
+            "" if has_llm_api(version) else f"llmapi needs {TARGETED_RELEASE} or later. {use_image}",
+        )
+        if not has_engines(version):
+            way = "Set `backend: llmapi`, or use" if llm_api.ok else "Use"
+            engines = Fact(
+                "engines", f"TensorRT-LLM {version} builds none that specserve can run", f"{way} {image_for()}."
+            )
+        else:
+            engines = Fact("engines", builder or "no trtllm-build on PATH", "" if builder else use_image)
+    return [llm_api, engines, Fact("mpirun", mpirun or "not on PATH", "" if mpirun else "apt-get install openmpi-bin")]
+
+
+def _triton() -> list[Fact]:
+    numpy, use_image = metadata.version("numpy"), f"Use {image_for()}."
+    if binary := system_binary():
+        backends = system_backends(binary)
+        found = f"{binary}, with backends: {', '.join(backends) or 'none'}"
+        return [
+            Fact("Triton", found, "" if "python" in backends else "Use a Triton image that has the python backend."),
+            Fact("tensorrtllm backend", *(("present", "") if "tensorrtllm" in backends else ("absent", use_image))),
+            Fact("libpython", "comes with this Triton"),
+            Fact("numpy", numpy),
+        ]
+    try:
+        triton = Fact("Triton", f"embedded, at {embedded_home()}, with backends: python")
+    except LaunchError as error:
+        triton = Fact("Triton", "none", str(error))
+    try:
+        libpython = Fact("libpython", str(libpython_folder()))
+    except LaunchError as error:
+        libpython = Fact("libpython", "not found", str(error))
+    pin = "" if numpy.startswith("1.") else "The embedded Triton crashes with it. Run: pip install 'numpy<2'"
+    return [triton, Fact("tensorrtllm backend", "absent", use_image), libpython, Fact("numpy", numpy, pin)]
+
+
+def _shared_memory() -> Fact:
+    if not os.access("/dev/shm", os.W_OK):
+        return Fact("/dev/shm", "absent or read-only", "Mount a tmpfs there.")
+    free = shutil.disk_usage("/dev/shm").free / _GIB
+    fix = "Triton passes tensors through it, and fails under load. Give Docker --shm-size 2g."
+    return Fact("/dev/shm", f"{free:.2f} GiB free", fix if free < _SHM_GIB else "")
+
+
+def _disk() -> Fact:
+    cache = Path(os.environ.get("SPECSERVE_CACHE") or "~/.cache").expanduser().absolute()
+    existing = next(folder for folder in (cache, *cache.parents) if folder.exists())
+    if not os.access(existing, os.W_OK):
+        return Fact("disk", f"{existing} is read-only", "Set SPECSERVE_CACHE to a folder that you can write.")
+    free = shutil.disk_usage(existing).free / _GIB
+    fix = "Weights and engines need several times a model's size. Run `specserve cache prune`, or move SPECSERVE_CACHE."
+    return Fact("disk", f"{free:.0f} GiB free at {cache}", fix if free < _DISK_GIB else "")

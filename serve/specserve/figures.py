@@ -1,0 +1,33 @@
+"""How reports show their figures. Names in them are users' text, so none of it is read as markup."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+
+def table(*headers: str) -> Table:
+    return Table(*headers, box=box.SIMPLE_HEAD)
+
+
+def print_all(*parts: Table | str) -> None:
+    console = Console(highlight=False, markup=False, emoji=False)
+    console.width = console.width if console.is_terminal else 160
+    for part in parts:
+        console.print(part, soft_wrap=isinstance(part, str))
+
+
+def shown(value: float | None, spec: str = ".1f") -> str:
+    return "-" if value is None else format(value, spec)
+
+
+def gain(value: float | None, spread: Any) -> str:
+    if value is None:
+        return ""
+    low, high = (f"{end:.2f}" for end in spread or (value, value))
+    return f"{value:.2f}x" + (f" ({low} to {high})" if low != high else "")
+
+
+def literal(label: str) -> str:
+    return label.replace("$", r"\$")  # matplotlib would read it as mathematics

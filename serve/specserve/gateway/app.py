@@ -1,0 +1,116 @@
+"""The routes, and the checks that come before any of them."""
+
+import hmac
+import json
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from ..client import AsyncClient
+from ..runtime.errors import SpecserveError, brief
+from ..runtime.results import ModelInfo
+from .errors import ApiError
+from .exchange import Exchange, error_response, reported
+from .requests import read_completion
+
+MAX_BODY_BYTES = 16 * 2**20
+
+_INFO_SECONDS = 60  # the replicas may be replaced by others
+
+
+def make_app(client: AsyncClient, api_key: str | None = None, max_body_bytes: int = MAX_BODY_BYTES) -> Starlette:
+    """An ASGI app. It closes the client when it stops."""
+    api = _Api(client, api_key, max_body_bytes)
+
+    @asynccontextmanager
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+        async with client:
+            yield
+
+    routes = [
+        Route("/health", api.health),
+        Route("/v1/models", api.models),
+        Route("/v1/models/{name:path}", api.models),
+        Route("/v1/completions", api.complete, methods=["POST"]),
+        Route("/v1/chat/completions", api.complete, methods=["POST"]),
+    ]
+    handled = (ApiError, SpecserveError, HTTPException, ClientDisconnect, Exception)
+    return Starlette(routes=routes, lifespan=lifespan, exception_handlers=dict.fromkeys(handled, _on_error))
+
+
+class _Api:
+    def __init__(self, client: AsyncClient, api_key: str | None, max_body_bytes: int) -> None:
+        self._client, self._api_key, self._max_body_bytes = client, api_key, max_body_bytes
+        self._info: ModelInfo | None = None
+        self._asked_at = 0.0
+        self._created = int(time.time())
+
+    async def health(self, request: Request) -> Response:
+        """Open to all, so it generates nothing."""
+        try:
+            await self._client.wait_until_ready(2)
+        except SpecserveError as error:
+            raise ApiError(503, "No model server is ready.") from error
+        return JSONResponse({"status": "ok"})
+
+    async def models(self, request: Request) -> Response:
+        self._authorize(request)
+        info = await self._model(request.path_params.get("name"))
+        model = {"id": info.name, "object": "model", "created": self._created, "owned_by": "specserve"}
+        model |= {"root": info.target, "max_model_len": info.max_seq_len}  # as vLLM has them
+        return JSONResponse(model if request.path_params else {"object": "list", "data": [model]})
+
+    async def complete(self, request: Request) -> Response:
+        self._authorize(request)
+        completion = read_completion(await self._body(request), chat=request.url.path.endswith("/chat/completions"))
+        info = await self._model(completion.model)
+        return Exchange(self._client, completion, completion.model or info.name)
+
+    def _authorize(self, request: Request) -> None:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if self._api_key and not (
+            scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self._api_key.encode())
+        ):
+            raise ApiError(
+                401, "The API key is wrong or missing. Send it as `Authorization: Bearer KEY`.", code="invalid_api_key"
+            )
+
+    async def _body(self, request: Request) -> Any:
+        body = bytearray()
+        async for part in request.stream():
+            body += part
+            if max(len(body), int(request.headers.get("content-length", 0))) > self._max_body_bytes:
+                raise ApiError(
+                    413, f"The body is over {self._max_body_bytes} bytes. Send less.", code="request_too_large"
+                )
+        try:
+            return json.loads(body)
+        except (ValueError, RecursionError) as error:
+            raise ApiError(400, f"The body is not valid JSON: {error}.") from error
+
+    async def _model(self, name: str | None) -> ModelInfo:
+        if self._info is None or time.monotonic() - self._asked_at > _INFO_SECONDS:
+            self._info, self._asked_at = await self._client.describe(), time.monotonic()
+        # TGI's clients send "tgi" whatever is served.
+        if name and name not in (self._info.name, self._info.target, "tgi"):
+            raise ApiError(
+                404, f"There is no model {brief(name)}. This server has {self._info.name}.", "model", "model_not_found"
+            )
+        return self._info
+
+
+def _on_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, SpecserveError):
+        error = reported(error)
+    elif isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {brief(request.url.path)}.")
+    elif not isinstance(error, ApiError):
+        error = ApiError(500, "The gateway failed on this request. See its log.")
+    return error_response(error)

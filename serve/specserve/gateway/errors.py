@@ -1,0 +1,43 @@
+"""Errors as OpenAI's API words them."""
+
+from typing import Any
+
+from ..runtime.errors import DeadlineExceeded, InvalidRequest, Overloaded, SpecserveError, Unavailable
+
+# Our names for fields that the API calls something else.
+_RENAMED = {"text_input": "prompt", "input_ids": "prompt", "stop_words": "stop"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = (
+            "rate_limit_error"
+            if self.status == 429
+            else "server_error"
+            if self.status >= 500
+            else "invalid_request_error"
+        )
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def translated(error: SpecserveError) -> ApiError:
+    if isinstance(error, InvalidRequest):
+        first, _, rest = str(error).partition(" ")
+        name = _RENAMED.get(first, first)
+        param = name.rstrip(":") if name.islower() else None
+        return ApiError(
+            400, f"{name} {rest}", param, "context_length_exceeded" if "limits.max_seq_len" in rest else None
+        )
+    if isinstance(error, Overloaded):
+        return ApiError(429, str(error), code="rate_limit_exceeded")
+    # The rest may name the replicas, which are not the caller's business.
+    if isinstance(error, Unavailable):
+        return ApiError(503, "No model server is available. Try again.", code="service_unavailable")
+    if isinstance(error, DeadlineExceeded):
+        return ApiError(504, "The model server did not finish in time. Ask for less.", code="timeout")
+    return ApiError(500, "The model server failed on this request. See the gateway's log.")

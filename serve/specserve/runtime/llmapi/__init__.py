@@ -1,0 +1,1 @@
+"""The `llmapi` backend: TensorRT-LLM's own PyTorch runtime does the speculating."""

@@ -1,0 +1,87 @@
+"""What TensorRT-LLM's `LLM` is asked. Releases name their fields differently, so each class is asked for its own."""
+
+from pathlib import Path
+from typing import Any
+
+from tensorrt_llm import SamplingParams, llmapi
+
+from ..errors import InvalidRequest
+from ..interfaces import TokenRequest
+from ..manifest import Manifest
+from ..options import Options
+
+_NGRAM_SIZE = 4
+
+
+def llm_arguments(root: Path, manifest: Manifest) -> dict[str, Any]:
+    settings = manifest.target.settings
+    cache = {"max_tokens": settings["kv_cache_tokens"], "dtype": settings["kv_cache_dtype"]}
+    arguments = {
+        "model": str((root / manifest.target.path).absolute()),
+        "skip_tokenizer_init": True,
+        "trust_remote_code": settings["trust_remote_code"],
+        "tensor_parallel_size": len(settings["gpus"]),
+        "max_batch_size": manifest.max_batch_size,
+        "max_seq_len": manifest.target.max_seq_len,
+        "max_num_tokens": settings["max_num_tokens"],
+        # Upstream tests a draft model only without block reuse.
+        "kv_cache_config": llmapi.KvCacheConfig(**cache, enable_block_reuse=not manifest.draft),
+    }
+    if config := _speculative_config(root, manifest):
+        arguments |= {"speculative_config": config, "disable_overlap_scheduler": True}
+    return arguments
+
+
+def _speculative_config(root: Path, manifest: Manifest) -> Any:
+    fields: dict[str, Any]
+    if manifest.draft:
+        kind = llmapi.DraftTargetDecodingConfig
+        name = "speculative_model" if "speculative_model" in kind.model_fields else "speculative_model_dir"
+        fields = {name: str((root / manifest.draft.path).absolute())}
+    elif not manifest.prompt_lookup:
+        return None
+    elif hasattr(llmapi, "NGramDecodingConfig"):
+        # A public pool would draft one request's text for another.
+        kind, fields = llmapi.NGramDecodingConfig, {"max_matching_ngram_size": _NGRAM_SIZE, "is_public_pool": False}
+    else:
+        kind, fields = llmapi.SADecodingConfig, {}
+    # Where these exist, leaving them off makes a request greedy, or drops its penalties, without a word.
+    fields |= {name: True for name in ("allow_advanced_sampling", "enable_penalty") if name in kind.model_fields}
+    return kind(max_draft_len=manifest.max_draft_tokens, **fields)
+
+
+def check_options(options: Options, draft_length: int) -> None:
+    """Refuse what TensorRT-LLM would accept and then ignore."""
+    if options.draft_tokens not in (None, draft_length):
+        raise InvalidRequest(
+            f"draft_tokens is {options.draft_tokens}, "
+            f"but the llmapi backend drafts {draft_length} for every request. Leave it out."
+        )
+    lacking = {"min_tokens": options.min_tokens > 0, "seed": options.seed is not None and not options.greedy}
+    lacking["reuse_prefix"] = not options.reuse_prefix
+    if "enable_penalty" not in llmapi.DraftTargetDecodingConfig.model_fields:
+        lacking |= {name: value != getattr(Options, name) for name, value in _penalties(options).items()}
+    for name in (name for name, asked in lacking.items() if asked):
+        raise InvalidRequest(
+            f"{name} is {getattr(options, name)}, which the llmapi backend cannot honour on this TensorRT-LLM. "
+            "Leave it out, or use another backend."
+        )
+
+
+def sampling_params(request: TokenRequest) -> Any:
+    options, ends = request.options, sorted(request.end_ids)
+    sampling = {"temperature": options.temperature, "top_k": options.top_k, "top_p": options.nucleus}
+    return SamplingParams(
+        max_tokens=request.max_tokens,
+        end_id=ends[0] if ends else 0,  # without a tokenizer it insists on one
+        stop_token_ids=ends[1:] or None,
+        ignore_eos=not ends,
+        include_stop_str_in_output=True,  # or it would take back tokens that it has streamed
+        detokenize=False,
+        **({"temperature": 0.0, "top_k": 1} if options.greedy else sampling),
+        **(_penalties(options) if options.penalized else {}),
+    )
+
+
+def _penalties(options: Options) -> dict[str, float]:
+    return {name: getattr(options, name) for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")}

@@ -1,0 +1,1 @@
+"""The `torch` backend's forward pass: any causal LM of transformers, under the in-process engine."""

@@ -1,0 +1,53 @@
+"""Loads a checkpoint with transformers, onto the devices that its recipe names."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from ..errors import SpecserveError
+from ..local.threads import thread_count
+from ..manifest import EngineEntry
+
+
+class ModelError(SpecserveError):
+    """A model cannot run on the torch backend here."""
+
+
+def load_causal_lm(folder: Path, entry: EngineEntry) -> Any:
+    settings = entry.settings
+    if thread_count() < torch.get_num_threads() or os.environ.get("SPECSERVE_THREADS"):  # torch ignores a CPU quota
+        torch.set_num_threads(thread_count())
+    transformers.utils.logging.disable_progress_bar()
+    placing = _placing(entry)
+    dtype = "float32" if settings["dtype"] == "auto" and placing["device_map"] == "cpu" else settings["dtype"]
+    try:
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            str(folder),
+            dtype=dtype if dtype == "auto" else getattr(torch, dtype),
+            trust_remote_code=settings["trust_remote_code"],
+            output_loading_info=True,
+            **placing,
+        )
+    except Exception as error:
+        raise ModelError(f"transformers {transformers.__version__} cannot load {entry.model}: {error}") from error
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+        raise ModelError(f"{entry.model} lacks {len(missing)} weights, such as {missing[0]}. Name a whole causal LM.")
+    return model.eval().requires_grad_(False)
+
+
+def _placing(entry: EngineEntry) -> dict[str, Any]:
+    device, gpus = entry.settings["device"], entry.settings["gpus"]
+    if device == "cpu" or (device == "auto" and not gpus and not torch.cuda.is_available()):
+        return {"device_map": "cpu"}
+    gpus, visible = gpus or [0], torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if max(gpus) >= visible:
+        raise ModelError(
+            f"{entry.model} is to run on GPU {max(gpus)}, but torch {torch.__version__} sees {visible} GPUs. "
+            "Run `specserve doctor`, or set `device: cpu`."
+        )
+    if len(gpus) == 1:
+        return {"device_map": f"cuda:{gpus[0]}"}
+    return {"device_map": "balanced", "max_memory": {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in gpus}}

@@ -1,0 +1,1 @@
+"""`specserve verify`: whether a live server keeps the promise that speculation changes only the speed."""

@@ -1,0 +1,28 @@
+"""How far apart two tokens' logits are, found from outside the server.
+
+No backend has to return logits for this. At temperature T, two tokens are drawn in the ratio
+exp(gap / T), so counting draws measures the gap.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+# Reusing a KV cache alone is reported to move a logit by up to about 0.16, and a gap has two ends.
+NEAR_TIE = 0.5
+
+_DRAWS = 200
+_COLD, _HOT = 0.2, 2.5
+_TOP_K = 20
+
+Draw = Callable[[int, float, int], Sequence[int | None]]  # (draws, temperature, top-k) -> tokens
+
+
+def logit_gap(draw: Draw, first: int | None, second: int | None) -> tuple[float | None, bool]:
+    """The gap, or None if a token is never drawn, and whether the two are in a near-tie for first place."""
+    for temperature in (_COLD, _HOT):
+        tokens = draw(_DRAWS, temperature, _TOP_K)
+        rarer, commoner = sorted((tokens.count(first), tokens.count(second)))
+        if rarer >= 2:
+            gap = temperature * math.log(commoner / rarer)
+            return gap, temperature == _COLD and gap <= NEAR_TIE
+    return None, False

@@ -1,0 +1,97 @@
+"""Sampled answers, compared with ones put together a token at a time from separate requests.
+
+Those have a fresh seed and no speculation at every position, so they show what the target's own
+distribution is. There is no top-k or top-p: a cut would turn rounding into a large difference.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ..progress import say
+from .outcomes import Outcome
+from .sides import Sides
+
+FALSE_ALARM = 1e-4  # the chance that one comparison fails a sound server
+
+# Raw text whose continuation is open, and that repeats itself so that prompt lookup drafts too.
+_PROMPT = "Coin tosses: heads, tails, tails, heads, tails, heads, heads, tails,"
+_LENGTH = 4
+_TEMPERATURES = (2.0, 1.5, 1.0, 0.7, 0.5, 0.3, 0.15)
+_TRIAL, _COMMON_SHARE = 48, 0.4
+_FLAT = {"temperature": 100, "end_id": -1}
+
+Answers = Sequence[Sequence[int]]
+
+
+def sampling_checks(sides: Sides, samples: int) -> Iterator[Outcome]:
+    say("Sampling")
+    yield _fresh_randomness(sides)
+    temperature = _telling_temperature(sides)
+    options = {"temperature": temperature, "end_id": -1}
+    reference: list[list[int]] = [[] for _ in range(samples)]
+    for _ in range(_LENGTH):
+        for answer, token in zip(reference, sides.next_tokens(_PROMPT, reference, **options), strict=True):
+            answer.append(token or 0)
+    runs = {
+        "sampled, with speculation": (sides.client, 1 if sides.lengths else None),
+        "sampled, without": (sides.plain, 0),
+    }
+    for name, (client, length) in runs.items():
+        replies = sides.at_once(client, [_PROMPT] * samples, max_tokens=_LENGTH, draft_tokens=length, **options)
+        chance = p_value([reply.token_ids for reply in replies], reference)
+        detail = (
+            f"{samples} answers at temperature {temperature:g} fit the target's distribution with p = {chance:.2g}."
+        )
+        if chance < FALSE_ALARM:
+            yield Outcome(name, "bug", f"{detail} The sampler is biased, or reuses its random numbers.")
+        elif length == 1 and not any(reply.speculation.drafted for reply in replies):
+            yield Outcome(name, "skipped", "The server drafted nothing for the test's prompt.")
+        else:
+            yield Outcome(name, "pass", detail)
+
+
+def p_value(first: Answers, second: Answers) -> float:
+    """The chance that two samples of one distribution differ this much, at any length of prefix."""
+    chances = [
+        _permutation_test(*(Counter(tuple(answer[:length]) for answer in side) for side in (first, second)))
+        for length in range(1, _LENGTH + 1)
+    ]
+    return min(1.0, len(chances) * min(chances))
+
+
+def _permutation_test(first: Counter[tuple[int, ...]], second: Counter[tuple[int, ...]]) -> float:
+    """Chi-square, with rare outcomes pooled, against its values when the two samples are shuffled together."""
+    both = first + second
+    common = [outcome for outcome, count in both.items() if count >= max(8, both.total() / 50)]
+    ours, totals = (np.array([*(c[o] for o in common), c.total() - sum(c[o] for o in common)]) for c in (first, both))
+    expected = totals * first.total() / both.total()
+    shuffled = np.random.default_rng(0).multivariate_hypergeometric(totals, first.total(), size=100_000)
+    found, by_chance = (((counts - expected) ** 2 / np.maximum(expected, 1e-9)).sum(-1) for counts in (ours, shuffled))
+    return float((1 + (by_chance >= found - 1e-9).sum()) / (1 + len(shuffled)))
+
+
+def _fresh_randomness(sides: Sides) -> Outcome:
+    """At this temperature nearly every token is as likely as any other, so repeats are rare."""
+    name = "sampled, fresh seeds"
+    between = len(set(sides.next_tokens(_PROMPT, [()] * _TRIAL, **_FLAT)))
+    if between < _TRIAL / 4:
+        detail = f"{_TRIAL} requests without a seed drew only {between} different tokens at temperature 100."
+        return Outcome(name, "bug", f"{detail} They share a seed, or the temperature is ignored.")
+    tokens = sides.client.generate(_PROMPT, max_tokens=_TRIAL, **_FLAT).token_ids  # type: ignore[arg-type]
+    detail = (
+        f"One answer has {len(set(tokens))} different tokens in {len(tokens)}, and {_TRIAL} requests drew {between}."
+    )
+    if len(set(tokens)) / len(tokens) < between / _TRIAL / 2:
+        return Outcome(name, "bug", f"{detail} Its rounds share a seed.")
+    return Outcome(name, "pass", detail)
+
+
+def _telling_temperature(sides: Sides) -> float:
+    """The highest at which one first token is common. A bias shows best where there is a likely token, and a choice."""
+    for temperature in _TEMPERATURES:
+        drawn = Counter(sides.next_tokens(_PROMPT, [()] * _TRIAL, temperature=temperature, end_id=-1))
+        if max(drawn.values()) >= _COMMON_SHARE * _TRIAL:
+            break
+    return temperature

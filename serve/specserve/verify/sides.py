@@ -1,0 +1,42 @@
+"""The two sides of every comparison: the server as it speculates, and the target alone."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from ..client import Client, Prompt
+from ..runtime.errors import SpecserveError
+from ..runtime.results import Reply
+
+
+class Sides:
+    def __init__(self, client: Client, baseline: Client | None, concurrency: int) -> None:
+        """`baseline` is a server of the target alone, for a backend that cannot turn speculation off."""
+        self.client = client
+        self.plain = baseline or client
+        self.concurrency = concurrency
+        self.info = client.describe()
+        if self.info.backend is None:
+            raise SpecserveError(
+                f"{client.url} does not say what it serves. Build its repository again, with this release."
+            )
+        self.exact = self.info.backend == "cpu" and baseline is None
+
+    @property
+    def lengths(self) -> list[int]:
+        """Fixed draft lengths that the server takes: the shortest, one between, and the longest."""
+        most = 0 if self.info.backend == "llmapi" else self.info.max_draft_tokens or 0
+        return sorted({min(length, most) for length in (1, 3, most)} - {0})
+
+    def at_once(self, client: Client, prompts: Sequence[Prompt], **options: Any) -> list[Reply]:
+        return client.generate_many(prompts, concurrency=self.concurrency, **options)
+
+    def next_tokens(self, prompt: Prompt, answers: Sequence[Sequence[int]], **options: Any) -> list[int | None]:
+        """One more token of each answer, from a request of its own, which speculation cannot touch."""
+
+        def draw(so_far: Sequence[int]) -> int | None:
+            reply = self.plain.generate(prompt, input_ids=so_far, max_tokens=1, draft_tokens=0, **options)
+            return reply.token_ids[0] if reply.token_ids else None
+
+        with ThreadPoolExecutor(self.concurrency) as pool:
+            return list(pool.map(draw, answers))

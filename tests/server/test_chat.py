@@ -1,0 +1,81 @@
+"""`specserve chat`."""
+
+import signal
+import subprocess
+
+import click
+import pytest
+
+from specserve import Client
+from support.commands import SPECSERVE, cli, serving, write_recipe
+from support.metrics import eventually, metric
+
+
+@pytest.fixture(scope="module")
+def server(tiny_repository):
+    with serving(tiny_repository) as server:
+        yield server
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+def printable(text):
+    return "".join(c for c in text if c in "\t\n" or not (c < " " or "\x7f" <= c <= "\x9f"))
+
+
+def test_it_keeps_the_history_until_it_is_cleared(server):
+    result = cli(
+        "chat",
+        "--url",
+        server.url,
+        "--max-tokens",
+        12,
+        "--system",
+        "Be brief",
+        stdin="One\\\nmore\n\nTwo\n/clear\nTwo\n/exit\nUnread\n",
+    )
+    with Client(server.url) as client:
+        opening = [turn("system", "Be brief"), turn("user", "One\nmore")]
+        first = client.generate(opening, max_tokens=12).text
+        second = client.generate([*opening, turn("assistant", first), turn("user", "Two")], max_tokens=12).text
+        third = client.generate([opening[0], turn("user", "Two")], max_tokens=12).text
+    assert result.stdout == printable(f"{first}\n{second}\n{third}\n")
+    assert result.stderr.count("tokens/s") == 3
+
+
+def test_colours_mark_the_text_of_accepted_tokens(server):
+    shown = cli("chat", "--url", server.url, "--max-tokens", 30, "--draft-tokens", 3, "--colour", stdin="Hello\n")
+    with Client(server.url) as client:
+        chunks = list(client.stream([turn("user", "Hello")], max_tokens=30, draft_tokens=3))
+    assert click.unstyle(shown.stdout) == printable("".join(chunk.text for chunk in chunks)) + "\n"
+    rounds = [chunk for chunk in chunks if chunk.round]
+    assert all(chunk.round.accepted_characters == 0 for chunk in rounds if not chunk.round.accepted)
+    plain = [chunk for chunk in rounds if chunk.text.isascii() and len(chunk.text) == len(chunk.token_ids) > 1]
+    assert plain
+    for chunk in plain:
+        assert click.style(printable(chunk.text[: chunk.round.accepted]), fg="green") in shown.stdout
+    assert "drafted tokens accepted" in shown.stderr
+
+
+def test_ctrl_c_stops_the_answer_and_not_the_chat(server):
+    command = [*SPECSERVE, "chat", "--url", server.url, "--max-tokens", "30000", "--min-tokens", "30000"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, **pipes, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as chat:
+        chat.stdin.write(b"Hello\n")
+        chat.stdin.flush()
+        chat.stdout.read(1)
+        chat.send_signal(signal.SIGINT)
+        eventually(lambda: metric(server, "running_requests") == 0)
+        notes = chat.communicate(b"/help\n", timeout=60)[1].decode()
+    assert chat.returncode == 0
+    assert "/clear forgets" in notes.partition("Stopped.")[2]
+
+
+def test_a_full_context_forgets_the_oldest_turns_and_no_server_is_needed(tmp_path, tiny_target):
+    recipe = write_recipe(tmp_path, tiny_target, limits={"max_seq_len": 120})
+    notes = cli("chat", "--recipe", recipe, "--max-tokens", 8, stdin="Hello\n" * 4 + "x" * 200 + "\nHello\n").stderr
+    assert "oldest 2 messages are forgotten" in notes
+    assert notes.count("Error: messages has") == 1
+    assert notes.count(" tokens (") == 5

@@ -1,0 +1,220 @@
+"""The LLM API, with the fields of the release that the machine has. It computes on the CPU."""
+
+import asyncio
+import json
+import os
+import threading
+import time
+from importlib.metadata import version
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from .contract import CONTRACT, fault, record
+
+_RELEASE = version("tensorrt_llm")
+_NEWER = not _RELEASE.startswith("1.2")
+
+
+def _settings(name, renamed=None, more=()):
+    fields = [(renamed or {}).get(field, field) for field in CONTRACT["llm_api"][name]] + list(more)
+
+    def initialize(self, **keywords):
+        if unknown := set(keywords) - set(fields):
+            raise ValueError(f"{name}: extra inputs are not permitted: {sorted(unknown)}")
+        vars(self).update(dict.fromkeys(fields) | keywords, given=keywords)
+
+    return type(name, (), {"__init__": initialize, "model_fields": dict.fromkeys(fields)})
+
+
+_LATER = ["allow_advanced_sampling", "enable_penalty"] * _NEWER
+_OLDER_NAME = {"speculative_model": "speculative_model_dir"} if "+older-names" in _RELEASE else {}
+DraftTargetDecodingConfig = _settings("DraftTargetDecodingConfig", _OLDER_NAME, _LATER)
+KvCacheConfig, SamplingParams, _Arguments = map(_settings, ("KvCacheConfig", "SamplingParams", "LLM"))
+if _RELEASE.startswith("2."):
+    SADecodingConfig = _settings("DraftTargetDecodingConfig", more=_LATER)
+else:
+    NGramDecodingConfig = _settings("NGramDecodingConfig", more=_LATER)
+
+
+class RequestError(RuntimeError):
+    pass
+
+
+class LLM:
+    def __init__(self, **keywords):
+        self.args = args = _Arguments(**keywords)
+        config = args.speculative_config
+        visible = os.environ["CUDA_VISIBLE_DEVICES"]
+        assert args.tensor_parallel_size <= len(visible.split(","))
+        assert args.kv_cache_config.max_tokens >= args.max_seq_len
+        assert args.kv_cache_config.dtype in ("auto", "fp8")
+        assert not config or (config.max_draft_len > 0 and args.disable_overlap_scheduler)
+        assert getattr(config, "max_matching_ngram_size", 1), "the default of 0 never drafts"
+        assert getattr(config, "is_public_pool", False) is False, "the default shares text between requests"
+        self.target = _Model(args.model)
+        draft = config and (config.given.get("speculative_model") or config.given.get("speculative_model_dir"))
+        self.draft = _Model(draft) if draft else None
+        assert not draft or self.draft.width == self.target.width
+        record("llm", gpus=visible, speculation=config and config.given, kv=args.kv_cache_config.given)
+
+    def generate_async(self, inputs, sampling_params=None, lora_request=None, *, streaming=False):
+        params = sampling_params
+        assert lora_request is None
+        assert streaming
+        assert type(inputs) is list
+        assert {type(token) for token in inputs} == {int}
+        assert len(inputs) <= min(self.args.max_num_tokens, self.args.max_seq_len - 1)
+        if self.args.skip_tokenizer_init and (params.end_id is None or params.stop or params.detokenize is not False):
+            raise ValueError("tokenizer is required")
+        if not (params.top_p is None or 0 < params.top_p <= 1) or (params.top_k or 0) < 0:
+            raise ValueError("bad sampling option")
+        record("llm", request=params.given)
+        return _Result(self, inputs, params)
+
+    def shutdown(self):
+        record("llm", shutdown=True)
+
+    def steps(self, tokens, params):
+        """Like the real one, it ignores what it does not implement: a seed, min_tokens, and on 1.2 the penalties."""
+        config, random, start = self.args.speculative_config, np.random.default_rng(), len(tokens)
+        sampled = params.temperature and params.top_k != 1 and getattr(config, "allow_advanced_sampling", True)
+        penalized = _NEWER and getattr(config, "enable_penalty", True) and params.repetition_penalty
+        target, draft = self.target.session(), self.draft and self.draft.session()
+        while True:
+            drafts = []
+            while draft and start < len(tokens) and len(drafts) < config.max_draft_len:
+                drafts.append(int(draft(tokens + drafts, 1)[0].argmax()))
+            made = []
+            for scores, drafted in zip(target(tokens + drafts, len(drafts) + 1), [*drafts, None], strict=True):
+                scores = scores.astype(np.float64) / (params.temperature or 1)
+                if penalized:
+                    counts = np.bincount(tokens + made, minlength=len(scores))
+                    scaled = np.where(
+                        scores < 0, scores * params.repetition_penalty, scores / params.repetition_penalty
+                    )
+                    scores = np.where(
+                        counts, scaled - params.presence_penalty - params.frequency_penalty * counts, scores
+                    )
+                made.append(_draw(scores, params, random) if sampled else int(scores.argmax()))
+                if made[-1] != drafted:
+                    break
+            tokens = tokens + made
+            yield made
+
+
+def _draw(scores, params, random):
+    order = np.argsort(-scores)[: params.top_k or None]
+    chances = np.exp(scores[order] - scores.max())
+    chances /= chances.sum()
+    chances[np.cumsum(chances) - chances >= params.top_p] = 0
+    return int(random.choice(order, p=chances / chances.sum()))
+
+
+class _Result:
+    """Every item is this one object. Left unread or dropped, it runs on until it is aborted."""
+
+    def __init__(self, llm, tokens, params):
+        self.finished, self.outputs = False, [SimpleNamespace(token_ids=[], finish_reason=None)]
+        self._params, self._aborted = params, threading.Event()
+        self._loop, self._queue = asyncio.get_running_loop(), asyncio.Queue()
+        room = min(params.max_tokens or 32, llm.args.max_seq_len - len(tokens))
+        threading.Thread(target=self._work, args=(llm.steps(tokens, params), room), daemon=True).start()
+
+    def abort(self):
+        record("llm", abort=True)
+        self._aborted.set()
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        assert asyncio.get_running_loop() is self._loop
+        if self.finished:
+            raise StopAsyncIteration
+        made, reason = await self._queue.get()
+        self.finished = bool(reason)
+        if reason == "error":
+            raise RequestError("CUDA error: an illegal memory access (/opt/tensorrt_llm/py_executor.py:1)")
+        self.outputs[0].token_ids += made
+        self.outputs[0].finish_reason = reason
+        return self
+
+    def _work(self, steps, room):
+        params, reason = self._params, None
+        ends = [] if params.ignore_eos else [params.end_id, *(params.stop_token_ids or ())]
+        while not reason:
+            made = next(steps)[:room]
+            room -= len(made)
+            if fault("llm") == "hang":
+                self._aborted.wait(60)
+            if stops := [i for i, token in enumerate(made) if token in ends]:
+                made, reason = made[: stops[0] + 1], "stop"
+            elif self._aborted.is_set() or fault("llm") in ("error", "cancelled"):
+                made, reason = [], fault("llm") or "cancelled"
+            elif not room:
+                reason = "length"
+            self._loop.call_soon_threadsafe(self._queue.put_nowait, (made, reason))
+            time.sleep(0)  # the real one is another process, and holds no GIL of ours
+
+
+class _Model:
+    """A plain Llama in numpy, with a KV cache for each request."""
+
+    def __init__(self, folder):
+        from safetensors.numpy import load_file
+
+        assert type(folder) is str
+        assert Path(folder).is_absolute(), "a relative path would be taken for a hub id"
+        self.config = json.loads(Path(folder, "config.json").read_text())
+        self.weights = {
+            name.removeprefix("model.").removesuffix(".weight"): value
+            for file in Path(folder).glob("*.safetensors")
+            for name, value in load_file(file).items()
+        }
+        self.width = self.config["vocab_size"]
+
+    def session(self):
+        read, cache = [], {}
+
+        def logits(tokens, rows):
+            shared = next(
+                (i for i, pair in enumerate(zip(read, tokens, strict=False)) if pair[0] != pair[1]), len(read)
+            )
+            start = min(shared, len(tokens) - rows)
+            read[:] = tokens
+            return self._forward(tokens, start, cache)[-rows:] @ self.weights["lm_head"].T
+
+        return logits
+
+    def _forward(self, tokens, start, cache):
+        w, heads, positions = self.weights, self.config["num_attention_heads"], np.arange(start, len(tokens))
+        x = w["embed_tokens"][tokens[start:]]
+        size = x.shape[1] // heads
+        turn = np.exp(1j * positions[:, None] * 1e4 ** (-np.arange(0, size, 2) / size)).astype(np.complex64)
+
+        def norm(x, name):
+            return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w[name]
+
+        def rotated(x):
+            turned = (x[..., : size // 2] + 1j * x[..., size // 2 :]) * turn
+            return np.concatenate([turned.real, turned.imag], -1)
+
+        for at in (f"layers.{n}." for n in range(self.config["num_hidden_layers"])):
+            h = norm(x, f"{at}input_layernorm")
+            q, k, v = ((h @ w[f"{at}self_attn.{p}_proj"].T).reshape(len(h), -1, size).swapaxes(0, 1) for p in "qkv")
+            new = np.stack([rotated(k), v]).repeat(heads // len(k), 1)
+            k, v = cache[at] = np.concatenate([cache[at][:, :, :start], new], 2) if start else new
+            scores = np.where(
+                np.arange(len(tokens)) <= positions[:, None], rotated(q) @ k.swapaxes(1, 2) / size**0.5, -np.inf
+            )
+            shares = np.exp(scores - scores.max(-1, keepdims=True))
+            x = (
+                x
+                + (shares / shares.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(x.shape)
+                @ w[f"{at}self_attn.o_proj"].T
+            )
+            gate, up = (norm(x, f"{at}post_attention_layernorm") @ w[f"{at}mlp.{p}_proj"].T for p in ("gate", "up"))
+            x = x + (gate / (1 + np.exp(-gate)) * up) @ w[f"{at}mlp.down_proj"].T
+        return norm(x, "norm")
