@@ -59,6 +59,9 @@ def main(target: str, draft: str, max_tokens: int, concurrency: int, save: Path 
         }
         if given["transformers"]:
             contenders["quantization: none"] = specserve_contender(serve(stack, target, "none", draft)[1], **options)
+            contenders["backend: torch"] = specserve_contender(
+                serve(stack, target, "none", draft, "torch")[1], **options
+            )
             reference = Transformers(target, draft, max_tokens)
             contenders["transformers plain"] = reference.contender(assisted=False)
             contenders["transformers assisted"] = reference.contender(assisted=True)
@@ -79,10 +82,10 @@ def main(target: str, draft: str, max_tokens: int, concurrency: int, save: Path 
         save.write_text(json.dumps(report, indent=2))
 
 
-def serve(stack: ExitStack, target: str, quantization: str, draft: str) -> tuple[Server, Client]:
+def serve(stack: ExitStack, target: str, quantization: str, draft: str, backend: str = "cpu") -> tuple[Server, Client]:
     models = {"target": {"model": target, "quantization": quantization}, "draft": {"model": draft}}
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    Build(parse_recipe({"backend": "cpu", **models})).run(folder)
+    Build(parse_recipe({"backend": backend, **models})).run(folder)
     server = stack.enter_context(Server(folder, Endpoints(grpc_port=0, http_port=0, metrics_port=0)))
     server.wait_until_ready()
     return server, stack.enter_context(Client(server.endpoints.url("grpc")))

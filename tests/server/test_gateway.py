@@ -19,6 +19,8 @@ from support.metrics import eventually, metric
 CHAT = [{"role": "user", "content": "Hello"}]
 GREEDY = {"model": "tiny", "temperature": 0, "max_tokens": 20}
 ENDLESS = {"prompt": "Hi", "max_tokens": 30000, "ignore_eos": True, "draft_tokens": 0}
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the package says so of /v1/completions
+
 KEY = {"Authorization": "Bearer key"}
 
 
@@ -63,9 +65,9 @@ def post(server, body, route="v1/completions"):
 def test_models(api):
     assert [model.id for model in api.models.list()] == ["tiny"]
     assert api.models.retrieve("tiny-target").max_model_len == 32768
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="no model 'gpt-4'"):
         api.completions.create(model="gpt-4", prompt="Hi")
-    with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+    with pytest.raises(openai.AuthenticationError, match="API key"):
         api.with_options(api_key="other").models.list()
 
 
@@ -212,9 +214,8 @@ def test_a_full_server_is_a_429_and_hanging_up_cancels(server, api, stream):
     host, _, port = server.address("OpenAI").partition(":")
     body = json.dumps({**ENDLESS, "n": 8, "stream": stream})
     with socket.create_connection((host, int(port))) as caller:
-        caller.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer key\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
+        head = ["POST /v1/completions HTTP/1.1", "Host: a", "Authorization: Bearer key", f"Content-Length: {len(body)}"]
+        caller.sendall("\r\n".join([*head, "", body]).encode())
         eventually(lambda: metric(server, "running_requests") == 8)
         with pytest.raises(openai.RateLimitError) as caught:
             api.completions.create(prompt="Hi", stream=stream, **GREEDY)

@@ -8,8 +8,9 @@ import pytest
 
 from specserve import Client, InvalidRequest, ServerError
 from support.checkpoints import byte_tokenizer, write_checkpoint
-from support.commands import build_repository, serving
+from support.commands import build_repository, cli, serving
 from support.machines import GpuMachine
+from support.metrics import metric
 
 PROMPT = "Once upon a time"
 FIXED = {"max_tokens": 24, "end_id": -1}
@@ -80,10 +81,12 @@ def test_what_the_engine_would_ignore_is_refused(client, options, message):
 
 
 @pytest.mark.parametrize(("role", "fault"), [("target", "drop drafts"), ("draft", "error"), ("draft", "hang")])
-def test_dropped_drafts_and_a_broken_draft_do_not_change_the_answer(client, machine, role, fault):
+def test_dropped_drafts_and_a_broken_draft_do_not_change_the_answer(client, server, machine, role, fault):
+    fallbacks = metric(server, "draft_fallbacks_total")
     expected = client.generate(PROMPT, draft_tokens=0, **FIXED).token_ids
     with machine.fault(role, fault):
         assert client.generate(PROMPT, draft_tokens=3, **FIXED).token_ids == expected
+        assert metric(server, "draft_fallbacks_total") == fallbacks + (role == "draft")
         if fault == "hang":  # each of the two instances waits for it once
             for _ in range(3):
                 assert client.generate(PROMPT, draft_tokens=3, **FIXED).token_ids == expected
@@ -97,6 +100,13 @@ def test_a_broken_target_is_an_error_that_hides_the_servers_paths(client, server
     assert "/opt/" not in str(caught.value)
     assert fault == "hang" or "illegal memory access" in server.stderr
     assert len(client.generate(PROMPT, **FIXED).token_ids) == 24
+
+
+def test_a_hung_target_fails_the_health_check_while_triton_says_it_is_ready(client, server, machine):
+    with machine.fault("target", "hang"):
+        client.wait_until_ready()
+        assert "did not finish within 1 s" in cli("health", "--url", server.url, "--timeout", 1, status=1).stderr
+    cli("health", "--url", server.url)
 
 
 def test_eight_requests_are_in_the_engine_at_once(client, machine):

@@ -6,23 +6,25 @@ import pytest
 from scipy.stats import chi2_contingency
 
 from specserve import Client
-from specserve.gpus import tensorrt_llm_version, visible_gpus
+from specserve.gpus import has_engines, tensorrt_llm_version, visible_gpus
 from specserve.runtime.interfaces import matching_prefix
-from support.commands import build_repository, serving
+from support.commands import build_repository, cli, serving
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.timeout(3600),
     pytest.mark.skipif(not (tensorrt_llm_version() and visible_gpus()), reason="needs TensorRT-LLM and a GPU"),
 ]
+PAIR = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = [{"role": "user", "content": "What is the capital of France? Describe it briefly."}]
 
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
-    pair = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    if not has_engines(tensorrt_llm_version()):
+        pytest.skip("this TensorRT-LLM builds no engines")
     repository = build_repository(
-        tmp_path_factory.mktemp("gpu"), *pair, backend="tensorrt", limits={"max_seq_len": 1024}
+        tmp_path_factory.mktemp("gpu"), *PAIR, backend="tensorrt", limits={"max_seq_len": 1024}
     )
     with serving(repository) as server, Client(server.url) as client:
         yield client
@@ -50,3 +52,14 @@ def test_sampling_has_the_same_distribution_with_and_without_speculation(client)
         answers = list(pool.map(sample, range(2000)))
     common = [answer for answer in set(answers) if answers.count(answer) >= 20]
     assert chi2_contingency([[answers[side::2].count(answer) for answer in common] for side in (0, 1)]).pvalue > 1e-3
+
+
+def test_the_llmapi_backend_passes_verify_against_its_target_alone(tmp_path):
+    keys = {"backend": "llmapi", "limits": {"max_seq_len": 1024}}
+    speculative = build_repository(tmp_path / "speculative", *PAIR, **keys)
+    plain = build_repository(tmp_path / "plain", PAIR[0], speculation={"prompt_lookup": False}, **keys)
+    with serving(speculative) as server, serving(plain) as baseline, Client(server.url) as client:
+        reply = client.generate(CHAT, max_tokens=48)
+        assert "Paris" in reply.text
+        assert reply.speculation.accepted
+        cli("verify", "--url", server.url, "--baseline-url", baseline.url)

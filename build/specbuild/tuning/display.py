@@ -48,6 +48,7 @@ def plot_report(report: Figures, path: Path) -> None:
         by_load.plot([at["requests"] for at in row["loads"]], [at["speedup"] for at in row["loads"]], marker="o")
     by_length.set(title="One request", xlabel="draft length", ylabel="predicted speed-up")
     by_length.legend(frameon=False)
+    by_load.set_xlim(LOADS[0] / 1.3, LOADS[-1] * 1.3)  # given costs leave it empty
     by_load.set_xscale("log", base=2)
     by_load.set_xticks(LOADS, [str(load) for load in LOADS])
     by_load.set(title="Under load, at the best length", xlabel="requests at once")
@@ -77,7 +78,7 @@ def _verdict(report: Figures) -> str:
         best = max(row["speedup"] for row in report["drafts"])
         words.append(
             f"No: no draft model will pay. The best predicts {best:.2f}x, "
-            f"and it takes {WORTHWHILE}x with a range above 1."
+            f"and it takes {WORTHWHILE}x with no loss in its range."
         )
     if verdict["lookup_pays"]:
         words.append(f"Prompt lookup alone would give {lookup['speedup']:.2f}x: leave `draft` out, with {length}.")

@@ -59,7 +59,7 @@ def predict(workloads: dict[int, Workload], costs: Sequence[Costs], knows_load: 
         "best_length": best["length"],
         "speedup": best["speedup"],
         "speedup_range": best["speedup_range"],
-        "pays": best["speedup"] >= WORTHWHILE and best["speedup_range"][0] > 1,
+        "pays": best["speedup"] >= WORTHWHILE and round(best["speedup_range"][0], 6) >= 1,
         "loads": [{"requests": load, "speedup": speedup} for load, speedup in by_load.items()],
         "gain_ends_at": next((load for load, speedup in by_load.items() if speedup < _GAIN_ENDS), None),
     }

@@ -1,7 +1,9 @@
 """One Triton process: started, waited for, and stopped without leaving anything behind."""
 
+import functools
 import http.client
 import os
+import resource
 import secrets
 import shlex
 import signal
@@ -25,6 +27,7 @@ from .security import Security
 _POLL_SECONDS = 0.05
 _SCAN_SECONDS = 1.0
 _EXIT_SECONDS = 10
+_STACK_BYTES = 64 * 2**20
 
 
 class Server:
@@ -65,7 +68,7 @@ class Server:
                 stderr=subprocess.STDOUT,
                 # A terminal's Ctrl-C must reach only us, and Triton must not outlive us.
                 start_new_session=True,
-                preexec_fn=ending_with_us(signal.SIGTERM),
+                preexec_fn=functools.partial(_prepare_child, ending_with_us(signal.SIGTERM)),
             )
             stack.callback(self._stop)
             assert self.process.stdout
@@ -147,6 +150,15 @@ class Server:
         for process in session_processes(self.process.pid):
             with suppress(ProcessLookupError):
                 os.kill(process.pid, signal.SIGKILL)
+
+
+def _prepare_child(tie_to_us: Callable[[], None] | None) -> None:
+    if tie_to_us:
+        tie_to_us()
+    # Triton's HTTP server copies a form-encoded body, which is curl's default, onto its stack twice.
+    soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+    if soft < _STACK_BYTES:  # as is "unlimited", under which a thread gets only 2 MiB
+        resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES if hard < 0 else min(hard, _STACK_BYTES), hard))
 
 
 def _plain_temp() -> str:

@@ -4,6 +4,7 @@ Those have a fresh seed and no speculation at every position, so they show what 
 distribution is. There is no top-k or top-p: a cut would turn rounding into a large difference.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -13,7 +14,8 @@ from ..progress import say
 from .outcomes import Outcome
 from .sides import Sides
 
-FALSE_ALARM = 1e-4  # the chance that one comparison fails a sound server
+# A suspicious result is tried again on twice as many fresh answers. A sound server fails both once in 10,000 times.
+_SUSPICIOUS, _CONFIRMED = 0.05, 0.002
 
 # Raw text whose continuation is open, and that repeats itself so that prompt lookup drafts too.
 _PROMPT = "Coin tosses: heads, tails, tails, heads, tails, heads, heads, tails,"
@@ -30,26 +32,28 @@ def sampling_checks(sides: Sides, samples: int) -> Iterator[Outcome]:
     yield _fresh_randomness(sides)
     temperature = _telling_temperature(sides)
     options = {"temperature": temperature, "end_id": -1}
-    reference: list[list[int]] = [[] for _ in range(samples)]
-    for _ in range(_LENGTH):
-        for answer, token in zip(reference, sides.next_tokens(_PROMPT, reference, **options), strict=True):
-            answer.append(token or 0)
-    runs = {
-        "sampled, with speculation": (sides.client, 1 if sides.lengths else None),
-        "sampled, without": (sides.plain, 0),
-    }
+
+    @functools.cache
+    def reference(count: int) -> Answers:
+        answers: list[list[int]] = [[] for _ in range(count)]
+        for _ in range(_LENGTH):
+            for answer, token in zip(answers, sides.next_tokens(_PROMPT, answers, **options), strict=True):
+                answer.append(token or 0)
+        return answers
+
+    runs = {"with speculation": (sides.client, 1 if sides.lengths else None), "without": (sides.plain, 0)}
     for name, (client, length) in runs.items():
-        replies = sides.at_once(client, [_PROMPT] * samples, max_tokens=_LENGTH, draft_tokens=length, **options)
-        chance = p_value([reply.token_ids for reply in replies], reference)
-        detail = (
-            f"{samples} answers at temperature {temperature:g} fit the target's distribution with p = {chance:.2g}."
-        )
-        if chance < FALSE_ALARM:
-            yield Outcome(name, "bug", f"{detail} The sampler is biased, or reuses its random numbers.")
+        for count, threshold in ((samples, _SUSPICIOUS), (2 * samples, _CONFIRMED)):
+            replies = sides.at_once(client, [_PROMPT] * count, max_tokens=_LENGTH, draft_tokens=length, **options)
+            if (chance := p_value([reply.token_ids for reply in replies], reference(count))) >= threshold:
+                break
+        detail = f"{count} answers at temperature {temperature:g} fit the target's distribution with p = {chance:.2g}."
+        if chance < threshold:
+            yield Outcome(f"sampled, {name}", "bug", f"{detail} The sampler is biased, or reuses its random numbers.")
         elif length == 1 and not any(reply.speculation.drafted for reply in replies):
-            yield Outcome(name, "skipped", "The server drafted nothing for the test's prompt.")
+            yield Outcome(f"sampled, {name}", "skipped", "The server drafted nothing for the test's prompt.")
         else:
-            yield Outcome(name, "pass", detail)
+            yield Outcome(f"sampled, {name}", "pass", detail)
 
 
 def p_value(first: Answers, second: Answers) -> float:

@@ -81,9 +81,8 @@ class TorchModel:
         )
         tokens = np.array([[*s.tokens, *[0] * (width - len(s.tokens))] for s in padded])
         arrays = tokens, reads[:, past:], real, slots, writes, reads
-        tensors = [
-            torch.tensor(np.ascontiguousarray(array), dtype=torch.long, device=self._lm.device) for array in arrays
-        ]
+        # Copied, since a compiled graph is tied to its inputs' strides too.
+        tensors = [torch.from_numpy(np.array(array, np.int64, order="C")).to(self._lm.device) for array in arrays]
         logits = (self._compiled if compiled else self._step)(*tensors)
         wanted = [
             (row, column)

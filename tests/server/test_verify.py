@@ -1,0 +1,95 @@
+"""`specserve verify`, on a sound server and on ones whose copy of the runtime has been broken."""
+
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+
+from specserve.verify.gaps import logit_gap
+from specserve.verify.sampled import p_value
+from support.commands import cli, serving
+
+VERIFY = "local/engine.py", "            if produced[-1] != drafted:\n"
+BUGS = {
+    # The first wrong draft is kept.
+    "off by one": (
+        *VERIFY,
+        "            if drafted is not None and produced[-1] != drafted:\n                return "
+        "[*produced[:-1], drafted]\n" + VERIFY[1],
+    ),
+    # The likeliest token is proposed and kept if the target draws it, or else the target draws again: p becomes 2p - p².
+    "biased sampler": (
+        *VERIFY,
+        "            if drafted is not None and produced[-1] != logits.argmax():\n"
+        "                import dataclasses, secrets\n"
+        "                request = self._sampler._request\n"
+        "                self._sampler._request = dataclasses.replace(request, seed=secrets.randbits(32))\n"
+        "                produced[-1] = self._sampler.choose(logits, produced[:-1])\n" + VERIFY[1],
+    ),
+    "one seed for every round": ("sampling.py", "spawn_key=(position,)", "spawn_key=(0,)"),
+    "one seed for every request": ("text/generator.py", "secrets.randbits(53)", "0"),
+}
+
+
+def verify(repository, *options, status):
+    with serving(repository, "--no-checksums") as server:
+        arguments = ["verify", "--url", server.url, "--limit", 2, "--max-tokens", 16, "--concurrency", 4, *options]
+        return cli(*arguments, status=status).stdout
+
+
+def broken(repository, folder, bug):
+    file, old, new = BUGS[bug]
+    copy = shutil.copytree(repository, folder / "repo")
+    path = copy / "tiny/1/_specserve_runtime" / file
+    assert path.read_text().count(old) == 1
+    path.write_text(path.read_text().replace(old, new))
+    manifest = json.loads((copy / "manifest.json").read_text())
+    manifest["files"][path.relative_to(copy).as_posix()]["size"] = path.stat().st_size
+    (copy / "manifest.json").write_text(json.dumps(manifest))
+    return copy
+
+
+def test_a_sound_server_passes(tiny_repository):
+    report = json.loads(verify(tiny_repository, "--json", "--samples", 60, status=0))
+    assert [check["status"] for check in report["checks"]] == ["pass"] * 6
+
+
+def test_an_off_by_one_in_acceptance_is_a_bug_with_its_first_position(tiny_repository, tmp_path):
+    output = verify(broken(tiny_repository, tmp_path, "off by one"), "--samples", 0, status=1)
+    assert "BUG      greedy, alone" in output
+    assert ": position " in output
+
+
+@pytest.mark.parametrize(
+    ("bug", "samples", "check"),
+    [
+        ("biased sampler", 200, "sampled, with speculation"),
+        ("one seed for every round", 50, "sampled, fresh seeds"),
+        ("one seed for every request", 50, "sampled, fresh seeds"),
+    ],
+)
+def test_a_broken_sampler_is_a_bug_that_greedy_answers_do_not_show(tiny_repository, tmp_path, bug, samples, check):
+    report = json.loads(verify(broken(tiny_repository, tmp_path, bug), "--json", "--samples", samples, status=1))
+    statuses = {each["check"]: each["status"] for each in report["checks"]}
+    assert (statuses["greedy, alone"], statuses[check]) == ("pass", "bug")
+
+
+@pytest.mark.parametrize(("gap", "is_tie"), [(0.01, True), (0.16, True), (1.5, False), (5.0, False)])
+def test_the_gap_between_two_logits_tells_a_near_tie_from_a_bug(gap, is_tie):
+    random = np.random.default_rng(0)
+
+    def draw(count, temperature, _):
+        weights = np.exp(np.array([0, -gap, -6, -7]) / temperature)
+        return random.choice(4, count, p=weights / weights.sum()).tolist()
+
+    found, verdict = logit_gap(draw, 0, 1)
+    assert verdict == is_tie
+    assert math.isclose(found, gap, abs_tol=0.1 if is_tie else 1)
+
+
+def test_the_test_of_sampling_is_calibrated():
+    random = np.random.default_rng(0)
+    chances = [p_value(*random.choice(4, (2, 200, 4), p=[0.5, 0.3, 0.15, 0.05]).tolist()) for _ in range(10)]
+    assert min(chances) > 0.005

@@ -1,0 +1,63 @@
+"""The models in this process, with no server."""
+
+import asyncio
+import json
+
+import pytest
+
+from specbuild import LocalClient
+from specserve import Client, DeadlineExceeded, InvalidRequest, Reply, SpecserveError
+from support.commands import build_repository, cli, serving, write_recipe
+
+CHAT = [{"role": "user", "content": "Hello"}]
+ENDLESS = {"max_tokens": 30000, "end_id": -1}
+LIMITS = {"max_seq_len": 32768, "max_batch_size": 2}
+
+
+@pytest.fixture(scope="module")
+def local(tiny_target, tiny_draft):
+    models = {"target": {"model": str(tiny_target)}, "draft": {"model": str(tiny_draft)}}
+    with LocalClient({"name": "tiny", "backend": "cpu", "limits": LIMITS, **models}) as client:
+        yield client
+
+
+def test_it_gives_what_a_server_gives(local, tmp_path, tiny_target, tiny_draft):
+    repository = build_repository(tmp_path, tiny_target, tiny_draft, limits=LIMITS)
+    options = {"max_tokens": 30, "temperature": 0.8, "seed": 7, "draft_tokens": 3, "stop": "never"}
+    with serving(repository) as server, Client(server.url) as client, LocalClient(repository) as built:
+        assert local.generate(CHAT, **options) == built.generate(CHAT, **options) == client.generate(CHAT, **options)
+        assert list(local.stream(CHAT, **options)) == list(client.stream(CHAT, **options))
+        assert local.generate_many(["a", "b", "c"], **options) == client.generate_many(["a", "b", "c"], **options)
+        assert local.describe() == client.describe()
+    with pytest.raises(SpecserveError, match="closed"):
+        built.generate(CHAT)
+
+
+def test_it_works_inside_a_running_event_loop_as_in_a_notebook(local):
+    async def cell():
+        return Reply.from_chunks(list(local.stream(CHAT, max_tokens=5)))
+
+    assert len(asyncio.run(cell()).token_ids) == 5
+
+
+def test_errors_timeouts_and_abandoned_streams_free_their_slots(local):
+    with pytest.raises(InvalidRequest, match="Did you mean max_tokens"):
+        local.stream(CHAT, max_token=1)
+    with pytest.raises(InvalidRequest, match="empty"):
+        local.generate("")
+    for _ in range(2):
+        with pytest.raises(DeadlineExceeded):
+            local.generate(CHAT, timeout=0.1, **ENDLESS)
+        next(local.stream(CHAT, **ENDLESS))
+    assert local.generate(CHAT, max_tokens=2, timeout=5).token_ids
+
+
+def test_generate_takes_a_recipe(local, tmp_path, tiny_target):
+    recipe = write_recipe(tmp_path, tiny_target)
+    reply = json.loads(cli("generate", "Hello", "--recipe", recipe, "--max-tokens", 9, "--json").stdout)
+    assert reply["token_ids"] == local.generate(CHAT, max_tokens=9).token_ids
+    assert "Drop one" in cli("generate", "Hello", "--recipe", recipe, "--url", "127.0.0.1:1", status=2).stderr
+    assert (
+        "only in Triton"
+        in cli("generate", "Hi", "--recipe", write_recipe(tmp_path, tiny_target, backend="tensorrt"), status=2).stderr
+    )

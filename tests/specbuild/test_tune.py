@@ -1,0 +1,112 @@
+"""`specserve tune`."""
+
+import json
+
+import pytest
+
+from specbuild.tuning.theory import speedup
+from specserve import Client
+from specserve.bench.prompts import choose_prompts
+from support.checkpoints import byte_tokenizer, write_checkpoint
+from support.commands import build_repository, cli, serving, write_recipe
+
+SMALL = ["--limit", 3, "--max-tokens", 24]
+LLAMA_70B = {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
+LLAMA_1B = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+
+
+def tune(*arguments, status=0):
+    return json.loads(cli("tune", *arguments, "--json", status=status).stdout)
+
+
+@pytest.mark.parametrize(
+    ("acceptance", "length", "expected"),
+    [(0.6, 2, 1.96), (0.7, 3, 2.53), (0.8, 2, 2.44), (0.8, 5, 3.69), (0.9, 2, 2.71), (0.9, 10, 6.86)],
+)
+def test_table_1_of_leviathan_et_al(acceptance, length, expected):
+    assert round(speedup(acceptance, length), 2) == expected
+    report = tune("--acceptance", acceptance, "--cost-ratio", 0, "--draft-tokens", length)
+    assert round(report["drafts"][0]["speedup"], 2) == expected
+
+
+def test_a_dear_draft_that_is_right_half_the_time_is_a_loss():
+    output = cli("tune", "--acceptance", 0.5, "--cost-ratio", 0.4, "--draft-tokens", 5, status=1).stdout
+    assert "0.66x" in output
+    assert "no draft model will pay" in output
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_the_replay_predicts_the_very_rounds_that_a_server_takes(tmp_path, tiny_target, tiny_draft, temperature):
+    repository = build_repository(tmp_path, tiny_target, tiny_draft)
+    report = tune(tmp_path / "recipe.yaml", *SMALL, "--cost-ratio", 0.05, "--temperature", temperature)
+    with serving(repository) as server, Client(server.url) as client:
+        for row in report["drafts"][0]["lengths"][:4]:
+            options = {"max_tokens": 24, "temperature": temperature, "draft_tokens": row["length"]}
+            streams = [
+                list(client.stream(p.messages, seed=n, **options)) for n, p in enumerate(choose_prompts(None, 3))
+            ]
+            assert row["tokens_per_round"] == pytest.approx(report["settings"]["tokens"] / sum(map(len, streams)))
+
+
+def test_it_chooses_between_drafts_and_says_no_to_random_weights(tmp_path, tiny_target, tiny_draft):
+    useless = write_checkpoint(tmp_path / "random", seed=5)
+    recipe, costs = write_recipe(tmp_path, tiny_target, useless), ["--target-ms", 10, "--draft-ms", 1]
+    refused = cli("tune", recipe, *SMALL, *costs, status=1).stdout
+    assert "no draft model will pay" in refused
+    assert "Prompt lookup alone would" in refused
+    report = tune(recipe, *SMALL, *costs, "--draft", tiny_draft, "--plot", tmp_path / "plot.png")
+    assert report["verdict"]["best_draft"] == str(tiny_draft)
+    assert report["drafts"][0]["acceptance"] < 0.1 < 0.4 < report["drafts"][1]["acceptance"]
+    low, high = report["drafts"][1]["speedup_range"]
+    assert low <= report["drafts"][1]["speedup"] <= high
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_costs_are_measured_here_by_default(tmp_path, tiny_target):
+    """A draft as dear as its target, and never right, cannot pay on any machine."""
+    recipe = write_recipe(tmp_path, tiny_target, write_checkpoint(tmp_path / "random", seed=5))
+    report = tune(recipe, *SMALL, status=1)
+    assert (report["costs"]["source"], report["settings"]["engine"]) == ("measured", "cpu")
+    assert report["drafts"][0]["draft_ms"] > 0
+
+
+def test_a_gpus_costs_are_estimated_and_labelled(tmp_path):
+    target, draft = (
+        write_checkpoint(tmp_path / n, weights=False, **size) for n, size in (("t", LLAMA_70B), ("d", LLAMA_1B))
+    )
+    recipe = write_recipe(tmp_path, {"model": str(target), "tensor_parallel": 4}, draft, backend="tensorrt")
+    arguments = [recipe, "--acceptance", 0.75, "--gpu", "H100"]
+    (row,) = tune(*arguments)["drafts"]
+    assert row["target_ms"] > 1000 * 137e9 / (4 * 3350e9)  # no faster than its weights can be read
+    assert 1.3 < row["speedup"] < speedup(0.75, row["best_length"])
+    assert row["loads"][-1]["speedup"] < row["loads"][0]["speedup"]
+    assert "ESTIMATE" in cli("tune", *arguments).stdout
+
+
+def test_a_gpu_recipe_is_replayed_here_and_needs_a_gpu_to_price_it(tmp_path, tiny_target, tiny_draft):
+    recipe = write_recipe(tmp_path, {"model": str(tiny_target), "dtype": "bfloat16"}, tiny_draft, backend="tensorrt")
+    assert "--gpu H100" in cli("tune", recipe, *SMALL, status=2).stderr
+    assert tune(recipe, *SMALL, "--cost-ratio", 0.05)["settings"]["engine"] == "cpu"
+
+
+def test_bad_arguments_are_explained(tmp_path, tiny_target):
+    recipe, other = (
+        write_recipe(tmp_path, tiny_target),
+        write_checkpoint(tmp_path / "d", tokenizer=byte_tokenizer(swap="ab")),
+    )
+    assert "different token maps" in cli("tune", recipe, "--draft", other, status=2).stderr
+    assert "Cannot read the prompts" in cli("tune", recipe, "--prompts", tmp_path / "absent.txt", status=2).stderr
+    assert "need --target-ms" in cli("tune", recipe, "--draft-ms", 1, status=2).stderr
+    assert "not a finite number" in cli("tune", "--acceptance", "nan", "--cost-ratio", 0, status=2).stderr

@@ -1,0 +1,103 @@
+"""The llmapi backend on a real Triton server, over a stand-in for the package. tests/server has the client's view."""
+
+import json
+from contextlib import contextmanager
+
+import pytest
+
+from specserve import Client, ServerError
+from support.commands import FREE_PORTS, build_repository, cli, serving
+from support.machines import GpuMachine
+from support.metrics import eventually, metric
+
+PROMPT, FIXED = "Once upon a time", {"max_tokens": 24, "end_id": -1}
+
+
+@contextmanager
+def served(folder, version, *models, **keys):
+    with GpuMachine(folder / "machine", version).active() as machine:
+        with (
+            serving(build_repository(folder, *models, backend="llmapi", **keys)) as server,
+            Client(server.url) as client,
+        ):
+            yield machine, server, client
+        assert {"shutdown": True} in machine.calls("llm")
+
+
+@pytest.fixture(scope="module")
+def deployment(tmp_path_factory, tiny_target, tiny_draft):
+    target, limits = {"model": str(tiny_target), "gpus": [1]}, {"engine_timeout": 2, "max_seq_len": 8192}
+    with served(
+        tmp_path_factory.mktemp("llmapi"),
+        "1.2.1",
+        target,
+        tiny_draft,
+        limits=limits,
+        speculation={"max_draft_tokens": 3},
+    ) as all_three:
+        yield all_three
+
+
+def test_it_loads_on_the_recipes_gpus_and_counts_drafts(deployment):
+    machine, server, client = deployment
+    (loaded,) = (call for call in machine.calls("llm") if "gpus" in call)
+    assert (loaded["gpus"], set(loaded["speculation"])) == ("1", {"max_draft_len", "speculative_model"})
+    made = client.generate(PROMPT, **FIXED).speculation
+    assert made.accepted + made.rounds + 1 == 24
+    assert metric(server, "accepted_tokens_total", source="model") == made.accepted > 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("error", "TensorRT-LLM failed"), ("hang", "no answer in 2 s"), ("cancelled", "early")]
+)
+def test_a_fault_is_an_error_and_never_a_short_answer(deployment, fault, message):
+    machine, _, client = deployment
+    with machine.fault("llm", fault), pytest.raises(ServerError, match=message) as caught:
+        client.generate(PROMPT, **FIXED)
+    assert "/opt/" not in str(caught.value)
+    assert len(client.generate(PROMPT, **FIXED).token_ids) == 24
+
+
+def test_leaving_a_stream_aborts_it(deployment):
+    machine, _, client = deployment
+    machine.calls("llm")
+    next(client.stream(PROMPT, max_tokens=8000, end_id=-1))
+    eventually(lambda: {"abort": True} in machine.calls("llm"))
+
+
+def test_bench_and_verify_ask_for_a_server_of_the_target_alone(deployment, tmp_path, tiny_target):
+    url, small = deployment[1].url, ["--limit", 2, "--max-tokens", 8]
+    for command in ("bench", "verify"):
+        assert "pass that as --baseline-url" in cli(command, "--url", url, status=2).stderr
+    with served(tmp_path, "1.2.1", tiny_target, speculation={"prompt_lookup": False}) as (_, plain, _):
+        both = ["--url", url, "--baseline-url", plain.url, *small]
+        assert "No bug was found" in cli("verify", *both, "--samples", 50).stdout
+        runs = json.loads(cli("bench", *both, "--concurrency", 1, "--json").stdout)["levels"][0]["runs"]
+        assert runs["speculative"]["tokens"] == runs["plain"]["tokens"]
+        assert metric(plain, "draft_tokens_total") == 0
+
+
+@pytest.mark.parametrize(
+    ("version", "with_draft", "fields"),
+    [
+        ("1.2.1+older-names", True, {"speculative_model_dir"}),
+        ("1.2.1", False, {"max_matching_ngram_size", "is_public_pool"}),
+        ("1.3.0", True, {"speculative_model", "allow_advanced_sampling", "enable_penalty"}),
+        ("2.0.0", False, {"allow_advanced_sampling", "enable_penalty"}),
+    ],
+)
+def test_each_release_gets_its_own_field_names(tmp_path, tiny_target, tiny_draft, version, with_draft, fields):
+    with served(tmp_path, version, tiny_target, with_draft and tiny_draft) as (machine, _, client):
+        assert set(machine.calls("llm")[0]["speculation"]) == {"max_draft_len", *fields}
+        greedy = client.generate(PROMPT, **FIXED).token_ids
+        assert client.generate(PROMPT, temperature=5, **FIXED).token_ids != greedy
+        if "enable_penalty" in fields:
+            assert len(set(client.generate(PROMPT, presence_penalty=100, **FIXED).token_ids)) == 24
+
+
+def test_an_older_release_or_too_few_gpus_is_refused_before_loading(machine, tmp_path, tiny_target):
+    repository = build_repository(tmp_path, {"model": str(tiny_target), "tensor_parallel": 2}, backend="llmapi")
+    machine.fit("1.2.1", gpus=())
+    assert "runs on GPU 1, but 0 GPUs" in cli("serve", repository, *FREE_PORTS, status=1).stderr
+    machine.fit("1.1.0")
+    assert "1.2.1 or later, and this machine has 1.1.0" in cli("serve", repository, *FREE_PORTS, status=1).stderr
