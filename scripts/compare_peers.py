@@ -36,6 +36,7 @@ LLAMA_SETTINGS = {
 @click.command(context_settings={"show_default": True})
 @click.option("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
 @click.option("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+@click.option("--backend", default="cpu", type=click.Choice(["cpu", "torch"]), help="cpu is int8, and torch float32.")
 @click.option("--prompts", default=BUILT_IN, type=click.Path(exists=True, path_type=Path), show_default=False)
 @click.option("--limit", type=int, help="Use this many of the prompts, spread evenly.")
 @click.option("--max-tokens", default=64)
@@ -52,16 +53,15 @@ def main(target: str, draft: str, max_tokens: int, concurrency: int, save: Path 
     prompts = spread_evenly(read_prompts(given["prompts"]), given["limit"])
     options: dict[str, Any] = {"max_tokens": max_tokens, "reuse_prefix": False}
     with ExitStack() as stack:
-        server, client = serve(stack, target, "int8", draft)
+        int8 = given["backend"] == "cpu"
+        server, client = serve(stack, target, "int8" if int8 else "none", draft, given["backend"])
         contenders = {
             SPECULATIVE: specserve_contender(client, **options),
             PLAIN: specserve_contender(client, draft_tokens=0, **options),
         }
-        if given["transformers"]:
+        if given["transformers"] and int8:
             contenders["quantization: none"] = specserve_contender(serve(stack, target, "none", draft)[1], **options)
-            contenders["backend: torch"] = specserve_contender(
-                serve(stack, target, "none", draft, "torch")[1], **options
-            )
+        if given["transformers"]:
             reference = Transformers(target, draft, max_tokens)
             contenders["transformers plain"] = reference.contender(assisted=False)
             contenders["transformers assisted"] = reference.contender(assisted=True)
@@ -73,7 +73,7 @@ def main(target: str, draft: str, max_tokens: int, concurrency: int, save: Path 
             timed(contender, WARM_UP)
         level = summarize(concurrency, measure(contenders, prompts, concurrency))
         extra = {"server_peak_gib": peak_memory(server) / 2**30}
-        if given["transformers"]:
+        if given["transformers"] and int8:
             extra["int8_kl_divergence"] = divergence(server, client, reference, prompts, max_tokens)
     report = make_report({"target": target, "draft": draft, "prompts": len(prompts), **options, **extra}, [level])
     print_report(report)

@@ -19,7 +19,7 @@ BUGS = {
         "            if drafted is not None and produced[-1] != drafted:\n                return "
         "[*produced[:-1], drafted]\n" + VERIFY[1],
     ),
-    # The likeliest token is proposed and kept if the target draws it, or else the target draws again: p becomes 2p - p².
+    # The likeliest token is kept if the target draws it, or else the target draws again: p becomes 2p - p².
     "biased sampler": (
         *VERIFY,
         "            if drafted is not None and produced[-1] != logits.argmax():\n"

@@ -15,7 +15,7 @@ from ..runtime.results import Chunk, ModelInfo, Reply
 from ._attempts import Attempts, Deadline
 from ._base import READY_POLL_SECONDS, BaseClient, cut_short, model_info
 from ._many import in_tasks
-from ._protocol import GenerateOptions, Prompt, decode_response, encode_request, health_request
+from ._protocol import GenerateOptions, Prompt, decode_response, encode_request, health_request, is_last
 from ._replicas import Replica
 
 if TYPE_CHECKING:
@@ -101,13 +101,14 @@ class AsyncClient(BaseClient):
                 try:
                     responses = aiter(call)
                     async for response in responses:
+                        if is_last(response):
+                            with suppress(grpc.RpcError):
+                                await anext(responses, None)
+                            yield decode_response(response)
+                            return
                         chunk = decode_response(response)
                         attempts.started = True
                         yield chunk
-                        if chunk.finish_reason:
-                            with suppress(grpc.RpcError):  # let the stream end: Triton bears cancelling less well
-                                await anext(responses, None)
-                            return
                 finally:
                     call.cancel()
                 raise cut_short(replica)

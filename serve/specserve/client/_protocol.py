@@ -91,6 +91,13 @@ def denial(message: str) -> AccessDenied | None:
     return AccessDenied("The server refused the secret, or there was none. Pass secret=, or set SPECSERVE_SECRET.")
 
 
+def is_last(response: Any) -> bool:
+    """Such a stream is then read to its end. Cancelled just as it ends, it can leak a descriptor in Triton."""
+    if response.error_message:
+        return response.error_message.partition(": ")[0] in _ERRORS
+    return any(tensor.name == "finish_reason" for tensor in response.infer_response.outputs)
+
+
 def decode_response(response: Any) -> Chunk:
     if response.error_message:
         raise _error_from(response.error_message)

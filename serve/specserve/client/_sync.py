@@ -14,7 +14,7 @@ from ..runtime.results import Chunk, ModelInfo
 from ._attempts import Attempts, Deadline
 from ._base import READY_POLL_SECONDS, BaseClient, cut_short, model_info
 from ._blocking import BlockingClient
-from ._protocol import GenerateOptions, Prompt, decode_response, encode_request, health_request
+from ._protocol import GenerateOptions, Prompt, decode_response, encode_request, health_request, is_last
 from ._replicas import Replica
 
 _OPENING = threading.Lock()
@@ -72,13 +72,14 @@ class Client(BaseClient, BlockingClient):
                 call = replica.stub.ModelStreamInfer(iter([request]), **self._within(attempts))
                 try:
                     for response in call:
+                        if is_last(response):
+                            with suppress(grpc.RpcError):
+                                next(call, None)
+                            yield decode_response(response)
+                            return
                         chunk = decode_response(response)
                         attempts.started = True
                         yield chunk
-                        if chunk.finish_reason:
-                            with suppress(grpc.RpcError):  # let the stream end: Triton bears cancelling less well
-                                next(call, None)
-                            return
                 finally:
                     call.cancel()
                 raise cut_short(replica)

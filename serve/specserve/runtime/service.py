@@ -39,6 +39,7 @@ class PublicModel:
 
     async def execute(self, requests: list[Any]) -> None:
         await asyncio.gather(*map(self._serve, requests))
+        await asyncio.sleep(0.05)  # Triton never frees a call that ends before it has taken note of it
 
     def close(self) -> None:
         self._generator.close()
