@@ -1,5 +1,10 @@
-# docker build --target gpu -t specserve:gpu .    builds and serves TensorRT-LLM engines
-# docker build --target cpu -t specserve:cpu .    builds and serves on any CPU
+# docker build --target gpu -t specserve:gpu .          TensorRT-LLM engines
+# docker build --target llmapi -t specserve:llmapi .    TensorRT-LLM without engines
+# docker build --target torch -t specserve:torch .      PyTorch with CUDA
+# docker build --target cpu -t specserve:cpu .          any CPU
+
+# TensorRT-LLM 1.2.1, the last release with engines. For llmapi, a later image may be given.
+ARG TRITON_IMAGE=nvcr.io/nvidia/tritonserver:26.07-trtllm-python-py3
 
 FROM python:3.12-slim-bookworm AS wheel
 WORKDIR /source
@@ -14,34 +19,54 @@ FROM python:3.12-slim-bookworm AS cpu
 COPY scripts/constraints.txt /tmp/constraints.txt
 COPY --from=wheel /wheel /tmp/wheel
 RUN wheel=$(ls /tmp/wheel/*.whl) \
-    && pip install --no-cache-dir --constraint /tmp/constraints.txt "${wheel}[cpu]" \
+    && pip install --no-cache-dir --constraint /tmp/constraints.txt "${wheel}[cpu,openai]" \
     && useradd --uid 1000 --no-create-home specserve \
     && install -d -o 1000 -g 1000 /data
 ENV HOME=/data SPECSERVE_CACHE=/data/cache HF_HOME=/data/huggingface
 USER 1000:1000
 WORKDIR /data
 EXPOSE 8000 8001 8002
-HEALTHCHECK --start-period=15m \
-    CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/v2/health/ready', timeout=10)"]
+HEALTHCHECK --start-period=15m CMD ["specserve", "health", "--url", "http://127.0.0.1:8000", "--timeout", "25"]
 ENTRYPOINT ["specserve"]
 CMD ["serve", "/data/repo", "--host", "0.0.0.0"]
 
 
-# TensorRT-LLM 1.2.1, the last release with engines.
-FROM nvcr.io/nvidia/tritonserver:26.07-trtllm-python-py3 AS gpu
+FROM pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime AS torch
+COPY --from=wheel /wheel /tmp/wheel
+# g++ is for `compile`. The image keeps its torch; its numpy goes back to 1.x, which the embedded Triton needs.
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/* \
+    && wheel=$(ls /tmp/wheel/*.whl) \
+    && python -c "import torch; print('torch==' + torch.__version__)" > /tmp/constraints.txt \
+    && pip install --no-cache-dir --constraint /tmp/constraints.txt "${wheel}[torch,openai]" \
+    && useradd --uid 1000 --no-create-home specserve \
+    && install -d -o 1000 -g 1000 /data
+ENV HOME=/data SPECSERVE_CACHE=/data/cache HF_HOME=/data/huggingface TORCHINDUCTOR_CACHE_DIR=/data/inductor
+USER 1000:1000
+WORKDIR /data
+EXPOSE 8000 8001 8002
+HEALTHCHECK --start-period=30m CMD ["specserve", "health", "--url", "http://127.0.0.1:8000", "--timeout", "25"]
+ENTRYPOINT ["specserve"]
+CMD ["serve", "/data/repo", "--host", "0.0.0.0"]
+
+
+FROM ${TRITON_IMAGE} AS llmapi
 COPY --from=wheel /wheel /tmp/wheel
 # Every package in the image stays at its version, except gRPC: nothing there pins it, and each
 # tritonclient that accepts the image's protobuf has a floor of its own.
 RUN wheel=$(ls /tmp/wheel/*.whl) \
     && pip list --format=freeze --exclude grpcio > /tmp/constraints.txt \
-    && pip install --no-cache-dir --constraint /tmp/constraints.txt "${wheel}[build]" \
+    && pip install --no-cache-dir --constraint /tmp/constraints.txt "${wheel}[build,openai]" \
     && install -d -o 1000 -g 1000 /data
 # The image's own user, triton-server, has no home folder.
 ENV HOME=/data SPECSERVE_CACHE=/data/cache HF_HOME=/data/huggingface
 USER 1000:1000
 WORKDIR /data
 EXPOSE 8000 8001 8002
-HEALTHCHECK --start-period=30m \
-    CMD ["curl", "--fail", "--silent", "--max-time", "10", "http://127.0.0.1:8000/v2/health/ready"]
+HEALTHCHECK --start-period=30m CMD ["specserve", "health", "--url", "http://127.0.0.1:8000", "--timeout", "25"]
 ENTRYPOINT ["specserve"]
 CMD ["serve", "/data/repo", "--host", "0.0.0.0"]
+
+
+# The same image builds and serves engines, as long as its TensorRT-LLM has them.
+FROM llmapi AS gpu

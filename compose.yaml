@@ -5,14 +5,15 @@ x-server: &server
   # Triton passes tensors through /dev/shm, and Docker's 64 MB is too little.
   shm_size: 2gb
   init: true
-  stop_grace_period: 30s
-  # The server has no authentication, so it is published on loopback only.
+  stop_grace_period: 45s
+  # Set SPECSERVE_SECRET before publishing these beyond loopback.
   ports:
     - 127.0.0.1:8000:8000
     - 127.0.0.1:8001:8001
     - 127.0.0.1:8002:8002
   environment:
     - HF_TOKEN
+    - SPECSERVE_SECRET
   volumes:
     - data:/data
     - ./build/specbuild/recipes:/recipes:ro

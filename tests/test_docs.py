@@ -8,7 +8,9 @@ import pytest
 from specbuild.recipe.schema import Limits, ModelSpec, Recipe, Speculation
 from specbuild.templates import read_config
 from specbuild.tensorrt.quantization import SCHEMES
+from specserve.cli import main
 from specserve.client import GenerateOptions
+from support.cli_reference import PAGE, reference
 
 ROOT = Path(__file__).parents[1]
 SECTIONS = {"limits": Limits, "speculation": Speculation}
@@ -38,3 +40,18 @@ def test_links_lead_somewhere(page):
         target = page.parent / path
         assert target.exists()
         assert not heading or f"# {heading.replace('-', ' ')}\n" in target.read_text().lower()
+
+
+def test_the_command_reference_is_current():
+    assert PAGE.read_text() == reference()
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_commands_in_the_docs_have_the_flags_that_they_are_given(page):
+    for name, rest in re.findall(r"(?m)(?:^|`)specserve ([a-z]+)([^`#|\n]*)", page.read_text() * (page != PAGE)):
+        if command := main.get_command(None, name):
+            parts = [command, *getattr(command, "commands", {}).values()]
+            flags = {flag for part in parts for option in part.params for flag in option.opts + option.secondary_opts}
+            assert set(re.findall(r" (--[\w-]+)", rest)) <= flags
+        else:
+            assert not rest.strip().startswith("-")

@@ -1,4 +1,4 @@
-"""Clean environments outside the checkout: a wheel that follows the README, and the GPU image's pins."""
+"""Clean environments outside the checkout: a wheel that follows the README, a git URL, and the GPU image's pins."""
 
 import os
 import re
@@ -27,8 +27,8 @@ def run(*command, **options):
 
 
 def environment(folder, python, *requirements):
-    run(python, "-m", "venv", folder)
-    run(folder / "bin/python", "-m", "pip", "install", "--no-compile", *requirements)
+    run(python, "-m", "venv", "--without-pip", folder)
+    run(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-compile", *requirements)
     return folder / "bin/python"
 
 
@@ -42,7 +42,7 @@ def test_the_readme_works_as_written_from_a_wheel_without_torch(tmp_path):
     python = environment(tmp_path / "venv", sys.executable, "-c", ROOT / "scripts/constraints.txt", f"{wheel}[cpu]")
     assert not has(python, "torch")
 
-    readme = (ROOT / "README.md").read_text().replace("1.7B-Instruct", "360M-Instruct")
+    readme = (ROOT / "README.md").read_text().replace("1.7B-Instruct", "135M-Instruct")
     (tmp_path / "recipe.yaml").write_text(re.search(r"```yaml\n(.*?)```", readme, re.S)[1])
     lines = re.search(r"```sh\n(pip install .*?)```", readme, re.S)[1].splitlines()
     install, build, serve, generate = (shlex.split(line, comments=True) for line in lines)
@@ -54,6 +54,31 @@ def test_the_readme_works_as_written_from_a_wheel_without_torch(tmp_path):
         assert "Paris" in run(specserve, *generate[1:], "--url", server.url, cwd=tmp_path)
         example = re.search(r"```python\n(.*?)```", readme, re.S)[1].replace("127.0.0.1:8001", server.url)
         assert "Paris" in run(python, "-c", example, cwd=tmp_path)
+
+
+def test_a_git_url_gives_a_light_client_and_with_cpu_a_server(tmp_path, tiny_repository, tiny_target):
+    source = tmp_path / "source"
+    for name in ("build", "serve", "model_repo"):
+        shutil.copytree(ROOT / name, source / name)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, source)
+    for command in (
+        "init -q",
+        "add .",
+        "-c user.name=test -c user.email=test@example.com -c commit.gpgsign=false commit -qm test",
+    ):
+        run("git", *command.split(), cwd=source)
+    pins, specserve = ["-c", ROOT / "scripts/constraints.txt"], tmp_path / "venv/bin/specserve"
+    python = environment(tmp_path / "venv", sys.executable, *pins, f"git+{source.as_uri()}")
+    assert not any(has(python, module) for module in ("torch", "transformers", "onnxruntime"))
+    assert len(list(tmp_path.glob("venv/lib/*/site-packages/spec*/py.typed"))) == 2
+    assert "generate" in run(specserve, "--help", cwd=tmp_path)
+    with serving(tiny_repository) as server:
+        expected = run(specserve, "generate", "Hi", "--max-tokens", "9", "--url", server.url, cwd=tmp_path)
+
+    environment(tmp_path / "venv", sys.executable, *pins, f"specserve[cpu] @ git+{source.as_uri()}")
+    with serving("--target", tiny_target, command=[specserve], cwd=tmp_path) as server:
+        assert run(specserve, "generate", "Hi", "--max-tokens", "9", "--url", server.url, cwd=tmp_path) == expected
 
 
 def test_the_runtime_works_under_the_gpu_images_pins_without_our_package(tmp_path, tiny_target, tiny_draft):

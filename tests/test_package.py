@@ -1,6 +1,7 @@
 """The public names, and what importing them costs."""
 
 import ast
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -45,3 +46,14 @@ def test_a_missing_extra_says_what_to_install(tmp_path, tiny_target, monkeypatch
     monkeypatch.setitem(sys.modules, module, None)
     message = cli("build", write_recipe(tmp_path, tiny_target), "--out", tmp_path / "out", status=1).stderr
     assert 'pip install ".[cpu]"' in message
+
+
+def test_the_shell_completes_commands_and_options():
+    script = cli("completion", "bash").stdout + "COMP_WORDS=(specserve $1); COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); "
+    script += '_specserve_completion specserve; echo "${COMPREPLY[@]}"'
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    for typed, offered in (("ch", "check chat"), ("serve --open", "--openai-port")):
+        assert (
+            subprocess.check_output(["bash", "-c", script, "bash", typed], env=environment, text=True).strip()
+            == offered
+        )

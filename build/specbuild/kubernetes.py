@@ -80,7 +80,12 @@ class Manifests:
         job = {"backoffLimit": 1, "template": self._build_pod()}
         # A surge would wait for a spare GPU, and one replica has no other way to stay up.
         rolling = {"maxSurge": 0, "maxUnavailable": 1} if cluster.replicas > 1 else {"maxSurge": 1, "maxUnavailable": 0}
-        deployment = {"selector": selector, "strategy": {"rollingUpdate": rolling}, "template": self._server_pod()}
+        deployment: Object = {
+            "selector": selector,
+            "strategy": {"rollingUpdate": rolling},
+            "template": self._server_pod(),
+        }
+        deployment["progressDeadlineSeconds"] = 4 * 3600  # the first pod may have to wait for a build
         return [
             self._object("v1", "ConfigMap", f"-{self._version}", immutable=True, data=self._files),
             self._object("v1", "PersistentVolumeClaim", spec=claim),
@@ -147,7 +152,7 @@ class Manifests:
             {"name": "recipe", "configMap": {"name": f"{self._name}-{self._version}"}},
             {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": f"{shm}Mi"}},
             *(
-                {"name": f"models-{n}", "persistentVolumeClaim": {"claimName": claim}}
+                {"name": f"models-{n}", "persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
                 for n, claim in enumerate(cluster.mounts)
             ),
             *(

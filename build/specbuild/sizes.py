@@ -6,6 +6,8 @@ from .checkpoint import Checkpoint
 from .plan import ModelPlan
 from .tensorrt.quantization import SCHEMES
 
+_UNGATED = ("gpt_neox", "phi", "starcoder2", "persimmon", "nemotron")
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -32,13 +34,14 @@ def sizes_of(checkpoint: Checkpoint) -> Sizes:
     hidden, layers = get("hidden_size", "n_embd", "d_model") or 0, get("num_hidden_layers", "n_layer", "n_layers") or 0
     heads = get("num_attention_heads", "n_head", "n_heads") or 1
     kv_heads, head_size = get("num_key_value_heads", "num_kv_heads") or heads, get("head_dim") or hidden // heads
-    gated = get("moe_intermediate_size", "intermediate_size")
-    mlp = (
-        3 * gated * (get("num_local_experts", "num_experts", "n_routed_experts") or 1)
-        if gated
-        else 2 * (get("n_inner", "ffn_dim") or 4 * hidden)
-    )
-    tables = 1 if checkpoint.text_config.get("tie_word_embeddings", not gated) else 2
+    config = checkpoint.text_config
+    if config.get("multi_query") and not config.get("new_decoder_architecture"):
+        kv_heads = 1
+    inner = get("moe_intermediate_size", "intermediate_size")
+    gated = inner and config.get("model_type") not in _UNGATED
+    mlp = (3 if gated else 2) * (inner or get("n_inner", "ffn_dim") or 4 * hidden)
+    mlp *= get("num_local_experts", "num_experts", "n_routed_experts") or 1
+    tables = 1 if config.get("tie_word_embeddings", not inner) else 2
     per_layer = hidden * (2 * head_size * (heads + kv_heads) + mlp)
     return Sizes(layers, heads, kv_heads, head_size, layers * per_layer, tables * checkpoint.vocab_size * hidden)
 

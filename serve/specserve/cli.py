@@ -1,7 +1,9 @@
 """The root of the `specserve` command: finds subcommands by name, and turns errors into messages."""
 
 import importlib
+import io
 import os
+import sys
 from typing import Any
 
 import click
@@ -57,6 +59,9 @@ class _Root(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        for stream in (sys.stdin, sys.stdout):  # on Windows, pipes and files default to the ANSI code page
+            if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8" and not stream.isatty():
+                stream.reconfigure(encoding="utf-8")
         try:
             return super().invoke(ctx)
         except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):

@@ -166,3 +166,14 @@ def test_messages_need_a_template_and_training_settings_are_dropped(tmp_path):
 def test_malformed_messages_are_refused(byte_level, messages, message):
     with pytest.raises(InvalidRequest, match=message):
         byte_level.encode(messages, 99)
+
+
+@pytest.mark.parametrize("offset", range(2**14 - 8, 2**14 + 2))
+def test_a_control_token_stays_text_anywhere_in_a_long_message(tmp_path, offset):
+    tokenizer = Tokenizer(write_tokenizer(tmp_path))
+    assert tokenizer.encode([{"role": "user", "content": "x" * offset + "<|end|>"}], 2**15).count(257) == 1
+
+
+def test_a_huge_message_is_refused_by_its_length(tmp_path):
+    with pytest.raises(InvalidRequest, match="messages has 14000000 characters"):
+        Tokenizer(write_tokenizer(tmp_path)).encode([{"role": "user", "content": "<|end|>" * 2_000_000}], 4095)

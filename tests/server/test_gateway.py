@@ -266,3 +266,4 @@ def test_a_stream_that_breaks_ends_in_an_error_and_then_there_is_a_503(tiny_repo
         status, answer = post(front, {"prompt": "Hi"})
         assert status == 503
         assert doomed.url not in str(answer)
+        eventually(lambda: http(front.address("OpenAI"), "health")[0] == 503)

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2_grpc
 
-from specserve import Client, InvalidRequest, Overloaded, Reply, Unavailable
+from specserve import Client, InvalidRequest, Overloaded, Reply, SpecserveError, Unavailable
 from specserve.client._protocol import encode_request
 from specserve.runtime.metrics import FAMILIES
 from specserve.runtime.wire import SCALAR_OPTIONS
@@ -60,6 +60,16 @@ def test_a_full_queue_refuses_at_once_and_the_client_retries(server, client):
         eventually(lambda: metric(server, "requests_total", outcome="overloaded") >= before + 4)
         running.clear()
         assert retrying.result().token_ids == waiting.result().token_ids
+
+
+def test_closing_a_client_under_a_request_is_a_typed_error(server):
+    with ThreadPoolExecutor(1) as pool:
+        with Client(server.url) as client:
+            answer = pool.submit(client.generate, PROMPT, **ENDLESS)
+            eventually(lambda: metric(server, "running_requests") == 1)
+        with pytest.raises(SpecserveError, match="closed"):
+            answer.result()
+    eventually(lambda: metric(server, "running_requests") == 0)
 
 
 def test_an_http_request_can_have_a_deadline(server):

@@ -146,7 +146,9 @@ def test_listening_beyond_loopback_with_neither_is_warned_of(tmp_path):
     assert "neither TLS nor a secret" in Security().warnings(Endpoints("0.0.0.0").beyond_loopback())[0]
     assert not Security().warnings(Endpoints("localhost").beyond_loopback())
     assert not Security(SECRET).warnings(Endpoints("0.0.0.0").beyond_loopback())
-    assert "plain text and with no secret" in Security(cert=tmp_path).warnings(["grpc", "http"])[0]
+    anyone, plain = Security(cert=tmp_path).warnings(["grpc", "http"])
+    assert "admits every caller" in anyone
+    assert "plain text and with no secret" in plain
 
 
 def test_unusable_secrets_and_certificates_are_refused(tiny_repository, tmp_path):

@@ -103,6 +103,7 @@ def test_templates_and_end_tokens_are_compared(tmp_path):
         ("llmapi", {"spec": {"quantization": "fp8"}}, "does not quantize"),
         ("llmapi", {"spec": {"tensor_parallel": 3}}, "do not split its 4 heads"),
         ("llmapi", {"spec": {"dtype": "float16"}}, "checkpoint's own float32"),
+        ("llmapi", {"config": {"vision_config": {}}}, "is multimodal"),
         ("llmapi", {"draft": {"vocab_size": 272}}, "264 and 272"),
         ("llmapi", {"draft": {"max_position_embeddings": 64}}, "cannot go on without it"),
         ("llmapi", {"config": {"auto_map": {"AutoConfig": "a.B"}}}, "may run unasked"),

@@ -35,7 +35,14 @@ def pod_of(objects, kind="Deployment"):
 @pytest.mark.parametrize(("backend", "options"), [("tensorrt", EVERYTHING), ("cpu", "--replicas 1")])
 def test_the_manifests_are_valid_and_their_commands_are_ours(tmp_path, backend, options):
     objects = deploy(
-        write_recipe(tmp_path, "org/big", "org/small", backend=backend, name="1_My.Model"), *options.split()
+        write_recipe(
+            tmp_path,
+            "/models/big" if "--mount" in options else "org/big",
+            "org/small",
+            backend=backend,
+            name="1_My.Model",
+        ),
+        *options.split(),
     )
     kinds = "ConfigMap PersistentVolumeClaim Job Deployment Service PodDisruptionBudget HorizontalPodAutoscaler"
     assert {kind for kind, _ in objects} == set(kinds.split())

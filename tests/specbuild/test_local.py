@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import os
+import subprocess
 
 import pytest
 
 from specbuild import LocalClient
 from specserve import Client, DeadlineExceeded, InvalidRequest, Reply, SpecserveError
-from support.commands import build_repository, cli, serving, write_recipe
+from support.commands import SPECSERVE, build_repository, cli, serving, write_recipe
 
 CHAT = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"max_tokens": 30000, "end_id": -1}
@@ -61,3 +63,18 @@ def test_generate_takes_a_recipe(local, tmp_path, tiny_target):
         "only in Triton"
         in cli("generate", "Hi", "--recipe", write_recipe(tmp_path, tiny_target, backend="tensorrt"), status=2).stderr
     )
+
+
+def test_pipes_are_utf_8_whatever_the_code_page(local, tmp_path, tiny_target):
+    command = [
+        *SPECSERVE,
+        "generate",
+        "-",
+        "--raw",
+        "--max-tokens",
+        "30",
+        "--recipe",
+        write_recipe(tmp_path, tiny_target),
+    ]
+    output = subprocess.check_output(command, input="雨 🙂".encode(), env={**os.environ, "PYTHONIOENCODING": "cp1252"})
+    assert output.decode() == local.generate("雨 🙂", max_tokens=30).text + "\n"

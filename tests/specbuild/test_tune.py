@@ -92,6 +92,8 @@ def test_a_gpus_costs_are_estimated_and_labelled(tmp_path):
     assert row["target_ms"] > 1000 * 137e9 / (4 * 3350e9)  # no faster than its weights can be read
     assert 1.3 < row["speedup"] < speedup(0.75, row["best_length"])
     assert row["loads"][-1]["speedup"] < row["loads"][0]["speedup"]
+    eager = write_recipe(tmp_path / "eager", target, draft, backend="torch")
+    assert tune(eager, *arguments[1:])["drafts"][0]["draft_ms"] > 3 * row["draft_ms"]
     assert "ESTIMATE" in cli("tune", *arguments).stdout
 
 

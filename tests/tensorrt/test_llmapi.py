@@ -91,6 +91,8 @@ def test_each_release_gets_its_own_field_names(tmp_path, tiny_target, tiny_draft
         assert set(machine.calls("llm")[0]["speculation"]) == {"max_draft_len", *fields}
         greedy = client.generate(PROMPT, **FIXED).token_ids
         assert client.generate(PROMPT, temperature=5, **FIXED).token_ids != greedy
+        chunks = list(client.stream(PROMPT, max_tokens=200, end_id=-1))
+        assert {c.round.source for c in chunks if c.round and c.round.accepted} == {"model" if with_draft else "lookup"}
         if "enable_penalty" in fields:
             assert len(set(client.generate(PROMPT, presence_penalty=100, **FIXED).token_ids)) == 24
 

@@ -1,12 +1,16 @@
 """The torch backend against transformers' own `generate`, on tiny models of many kinds. On a GPU if there is one."""
 
 import json
+import re
 
 import pytest
 import torch
 import transformers
 
 from specbuild import LocalClient
+from specbuild.pipeline import Build
+from specbuild.recipe import parse_recipe
+from specbuild.sizes import sizes_of
 from specserve import SpecserveError
 from specserve.runtime.local.model import Segment
 from specserve.runtime.manifest import EngineEntry
@@ -142,3 +146,14 @@ def test_tune_uses_torch_for_an_architecture_that_cpu_lacks(tmp_path):
     file = write_recipe(tmp_path, tmp_path / "model", tmp_path / "model", backend="tensorrt")
     report = json.loads(cli("tune", file, "--limit", 2, "--max-tokens", 12, "--cost-ratio", 0.1, "--json").stdout)
     assert (report["settings"]["engine"], report["drafts"][0]["acceptance"]) == ("torch", 1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_sizes_from_a_config_are_close_to_the_real_ones(tmp_path, kind):
+    model = write_model(tmp_path, kind, **KINDS[kind])
+    sizes = sizes_of(Build(parse_recipe(recipe(tmp_path))).plan.target.checkpoint)
+    matrices = [
+        p.numel() for name, p in model.named_parameters() if p.ndim > 1 and not re.search("wpe|positions", name)
+    ]
+    assert sizes.parameters == pytest.approx(sum(matrices), rel=0.02)
+    assert sizes.kv_bytes_per_token(4) == load(tmp_path).kv_bytes_per_token

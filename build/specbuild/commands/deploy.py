@@ -73,13 +73,13 @@ def deploy(recipe: Path, backend: str | None, **settings: Any) -> None:
 
     settings["max_replicas"] = settings["max_replicas"] or 4 * settings["replicas"]
     settings |= {key: dict(pair.split("=", 1) for pair in settings[key]) for key in ("node_selector", "mounts")}
-    cluster, loaded = Cluster(**settings), load_recipe(recipe, backend)
+    cluster, loaded = Cluster(**settings), load_recipe(recipe, backend, elsewhere=[*settings["mounts"].values()])
     if cluster.max_replicas < cluster.replicas:
         raise click.UsageError(f"--max-replicas is {cluster.max_replicas}, below --replicas ({cluster.replicas}).")
     if cluster.mutual_tls and not cluster.tls_secret:
         raise click.UsageError("--mutual-tls needs --tls-secret.")
     click.echo(to_yaml(Manifests(loaded, cluster).objects()), nl=False)
-    if not (cluster.secret or cluster.tls_secret):
-        say("Warning: Without --secret or --tls-secret, anything in the cluster can use the model.")
+    if not (cluster.secret or cluster.mutual_tls):
+        say("Warning: Without --secret or --mutual-tls, anything in the cluster can use the model.")
     if loaded.backend == "tensorrt" and not cluster.node_selector:
         say("Warning: An engine runs only on the model of GPU that built it. If nodes differ, pass --node-selector.")

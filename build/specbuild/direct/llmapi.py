@@ -107,6 +107,9 @@ def _check_model(model: ModelPlan, ranks: int) -> Iterator[Finding]:
     checkpoint, spec, sizes = model.checkpoint, model.spec, sizes_of(model.checkpoint)
     if checkpoint.architecture in _ENGINE_ONLY:
         yield Finding("error", f"The {model.label} is a {checkpoint.architecture}, which the LLM API lacks.", _TORCH)
+    if "vision_config" in checkpoint.config or checkpoint.architecture.endswith("ForConditionalGeneration"):
+        message = f"The {model.label} is multimodal, and the LLM API would want its image processor too."
+        yield Finding("error", message, _TORCH)
     if has_untrusted_code(model):
         message = f"The {model.label} has Python code of its own (auto_map), which TensorRT-LLM may run unasked."
         yield Finding("error", message, "Read it, and set trust_remote_code: true.")

@@ -1,7 +1,7 @@
 """Validates a recipe, and reports everything that is wrong with it at once."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -14,14 +14,19 @@ from .document import Document, KeyPath, read_document
 from .schema import BackendName, Recipe
 
 
-def load_recipe(path: Path, backend: str | None = None, gpu: str | None = None) -> Recipe:
-    """Read a recipe file. `backend` and `gpu` take the place of the file's own."""
+def load_recipe(
+    path: Path, backend: str | None = None, gpu: str | None = None, elsewhere: Sequence[str] = ()
+) -> Recipe:
+    """Read a recipe file. `backend` and `gpu` take the place of the file's own.
+
+    Paths within the folders of `elsewhere` are another machine's, and need not exist.
+    """
     path = path.expanduser()
     document = read_document(path)
     if not isinstance(document.data, dict):
         raise RecipeError(f"{path}:1: a recipe is a set of keys, starting with `backend:` and `target:`.")
     document.data |= {key: value for key, value in (("backend", backend), ("gpu", gpu)) if value}
-    return _validated(document, path.absolute().parent, path)
+    return _validated(document, path.absolute().parent, path, elsewhere)
 
 
 def parse_recipe(data: Mapping[str, Any], folder: Path | None = None) -> Recipe:
@@ -29,11 +34,13 @@ def parse_recipe(data: Mapping[str, Any], folder: Path | None = None) -> Recipe:
     return _validated(Document(dict(data)), folder or Path.cwd(), None)
 
 
-def _validated(document: Document, folder: Path, file: Path | None) -> Recipe:
+def _validated(document: Document, folder: Path, file: Path | None, elsewhere: Sequence[str] = ()) -> Recipe:
     problems = list(document.problems)
     data = _without_blanks(document.data, Recipe)
     try:
-        recipe = Recipe.model_validate(data, context={"folder": folder, "backend": data.get("backend")})
+        recipe = Recipe.model_validate(
+            data, context={"folder": folder, "backend": data.get("backend"), "elsewhere": elsewhere}
+        )
         if not problems:
             return recipe
     except ValidationError as error:

@@ -79,7 +79,7 @@ class ModelSpec(_Section):
     @classmethod
     def _find_model(cls, value: str, info: ValidationInfo) -> str:
         path = _beside_recipe(value, info)
-        if value and path.is_dir():
+        if value and (_is_elsewhere(path, info) or path.is_dir()):
             return str(path.absolute())
         if value and path.exists():
             raise ValueError("is a file. Name the checkpoint's folder, which holds config.json")
@@ -131,9 +131,10 @@ class ModelSpec(_Section):
     @field_validator("calibration")
     @classmethod
     def _find_calibration(cls, value: str | None, info: ValidationInfo) -> str | None:
-        if value is not None and not _beside_recipe(value, info).is_file():
-            raise ValueError(f"is not a file (there is none at {_beside_recipe(value, info)})")
-        return value and str(_beside_recipe(value, info).absolute())
+        path = _beside_recipe(value or "", info)
+        if value is not None and not (_is_elsewhere(path, info) or path.is_file()):
+            raise ValueError(f"is not a file (there is none at {path})")
+        return value and str(path.absolute())
 
     @field_validator("build_flags")
     @classmethod
@@ -219,6 +220,10 @@ def _context(info: ValidationInfo) -> dict[str, Any]:
 
 def _beside_recipe(path: str, info: ValidationInfo) -> Path:
     return Path(_context(info).get("folder", Path.cwd())) / os.path.expanduser(path)
+
+
+def _is_elsewhere(path: Path, info: ValidationInfo) -> bool:
+    return any(path.is_relative_to(folder) for folder in _context(info).get("elsewhere", ()))
 
 
 def _backend(info: ValidationInfo) -> str:

@@ -50,36 +50,41 @@ class _Assumptions:
     arithmetic: float
     layer_seconds: float  # launches and all-reduces, which matter most to a small draft
     round_seconds: float  # two calls through Triton
+    eager_layer_seconds: float  # Python's time to launch a layer of an uncompiled transformers model
 
 
 # The likeliest, then one that favours speculation and one that does not. They set the range.
 _OUTLOOKS = (
-    _Assumptions(0.75, 0.5, 40e-6, 3e-3),
-    _Assumptions(0.65, 0.65, 15e-6, 1e-3),
-    _Assumptions(0.85, 0.35, 100e-6, 6e-3),
+    _Assumptions(0.75, 0.5, 40e-6, 3e-3, 400e-6),
+    _Assumptions(0.65, 0.65, 15e-6, 1e-3, 200e-6),
+    _Assumptions(0.85, 0.35, 100e-6, 6e-3, 700e-6),
 )
 
 
-def estimated_costs(target: ModelPlan, draft: ModelPlan | None, gpu: Gpu, context: float) -> list[Costs]:
+def estimated_costs(
+    target: ModelPlan, draft: ModelPlan | None, gpu: Gpu, context: float, on_torch: bool
+) -> list[Costs]:
     return [
         Costs(
-            _roofline(target, gpu, context, outlook),
-            _roofline(draft, gpu, context, outlook) if draft else None,
+            _roofline(target, gpu, context, outlook, on_torch),
+            _roofline(draft, gpu, context, outlook, on_torch) if draft else None,
             outlook.round_seconds,
         )
         for outlook in _OUTLOOKS
     ]
 
 
-def _roofline(model: ModelPlan, gpu: Gpu, context: float, outlook: _Assumptions) -> StepCost:
+def _roofline(model: ModelPlan, gpu: Gpu, context: float, outlook: _Assumptions, on_torch: bool) -> StepCost:
     """A pass reads every weight once, whatever its rows, until arithmetic takes longer than that."""
     sizes = sizes_of(model.checkpoint)
-    bytes_per_second = model.spec.ranks * gpu.gb_per_second * 1e9 * outlook.bandwidth
+    ranks = 1 if on_torch else model.spec.ranks  # split by layers, GPUs take turns
+    floor = sizes.layers * outlook.eager_layer_seconds * (on_torch and not model.spec.compile)
+    bytes_per_second = ranks * gpu.gb_per_second * 1e9 * outlook.bandwidth
     reading = sizes.weight_bytes(gpu_bytes_per_weight(model)) / bytes_per_second
-    per_row = 2 * sizes.parameters / (model.spec.ranks * gpu.teraflops * 1e12 * outlook.arithmetic)
+    per_row = 2 * sizes.parameters / (ranks * gpu.teraflops * 1e12 * outlook.arithmetic)
     per_request = (
         context * sizes.kv_bytes_per_token(1 if model.spec.kv_cache_quantization == "fp8" else 2) / bytes_per_second
     )
     fixed = per_request + sizes.layers * outlook.layer_seconds
     rows = [2**doubling for doubling in range(14)]
-    return StepCost(rows, [fixed + math.hypot(reading, count * per_row) for count in rows], per_request)
+    return StepCost(rows, [max(floor, fixed + math.hypot(reading, count * per_row)) for count in rows], per_request)

@@ -53,8 +53,11 @@ async def _time_all(
                 tokens = answer.sequence[: max(1, min(length, engine.max_seq_len - max(longest, _DRAFT_STEPS) - 1))]
                 probes[name] = _Probe([token % engine.vocab_size for token in tokens], timings[name])
                 await probes[name].open(engine, answer, stack)
-            for _ in range(_REPEATS):  # the models take turns, so that a drifting machine treats them alike
-                for name, probe in probes.items():
+            # A CUDA graph is recorded over the first two passes of each shape.
+            rehearsals = 2 * any(getattr(model, "on_gpu", False) for model in models.values())
+            for repeat in range(-rehearsals, _REPEATS):
+                for name, probe in probes.items():  # in turn, so that a drifting machine treats them alike
+                    probe.recording = repeat >= 0
                     await (probe.time_drafting() if name else probe.time_verifying(longest))
                     await probe.time_batches()
     return timings
@@ -64,6 +67,7 @@ class _Probe:
     """Several sessions of one engine, all at the same context."""
 
     def __init__(self, tokens: list[int], timings: Timings) -> None:
+        self.recording = True
         self._tokens = tokens
         self._timings = timings
         self._sessions: list[LocalSession] = []
@@ -90,7 +94,8 @@ class _Probe:
     async def _time(self, shape: tuple[int, int], work: Awaitable[object], steps: int = 1) -> None:
         started = time.perf_counter()
         await work
-        self._timings[shape].append((time.perf_counter() - started) / steps)
+        if self.recording:
+            self._timings[shape].append((time.perf_counter() - started) / steps)
 
 
 def _variants(timings: Timings) -> list[StepCost]:

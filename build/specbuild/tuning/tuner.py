@@ -145,11 +145,18 @@ class Tuner:
         """Where the costs come from, and the costs themselves unless they are to be measured."""
         if given := self._settings.given:
             return {"source": "given"}, given.table(list(self._pairs))
-        if not self._plan.recipe.gpu and engine == self._plan.recipe.backend:
+        recipe = self._plan.recipe
+        is_here = not recipe.gpu or (
+            engine == "torch" and gpu_named(recipe.gpu) in [gpu_named(g.name) for g in visible_gpus()]
+        )
+        if is_here and engine == recipe.backend:
             return {"source": "measured"}, None
         gpu = self._gpu()
         pairs = [(None, None), *((name, plan.draft) for name, plan in self._pairs.items())]
-        costs = {name: estimated_costs(self._plan.target, draft, gpu, context) for name, draft in pairs}
+        costs = {
+            name: estimated_costs(self._plan.target, draft, gpu, context, recipe.backend == "torch")
+            for name, draft in pairs
+        }
         return {"source": "estimated", "gpu": gpu.name}, costs
 
     def _gpu(self) -> Gpu:

@@ -80,7 +80,7 @@ class AsyncClient(BaseClient):
         raise self._never_ready(deadline, reason)
 
     async def close(self) -> None:
-        self._closed = True
+        self._replicas.closed = True
         for replica in self._replicas.all:
             if replica.channel:
                 await replica.channel.close()

@@ -44,6 +44,7 @@ class Attempts:
 
     @contextmanager
     def next_replica(self) -> Iterator[Replica]:
+        self.replicas.check_open()
         replica, failed = self.replicas.take(self._tried), False
         try:
             try:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..access import GRPC_HEADER, SECRET_VARIABLE, checked_secret
-from ..runtime.errors import DeadlineExceeded, InvalidRequest, SpecserveError, Unavailable, brief
+from ..runtime.errors import DeadlineExceeded, InvalidRequest, Unavailable, brief
 from ..runtime.results import ModelInfo
 from ._attempts import Attempts, Deadline
 from ._replicas import DEFAULT_URL, Replica, Replicas, Tls
@@ -36,7 +36,6 @@ class BaseClient:
         self.model = model
         self.timeout = Deadline(timeout).seconds
         self.retries = retries
-        self._closed = False
         self._tls = Tls() if tls is True else tls or None
         if self._tls:
             self._tls.credentials()  # a missing file is reported now
@@ -44,8 +43,7 @@ class BaseClient:
         self._metadata = ((GRPC_HEADER, checked_secret(secret)),) if secret else ()
 
     def _attempts(self, timeout: float | None, retries: int | None = None) -> Attempts:
-        if self._closed:
-            raise SpecserveError("This client is closed. Make a new one.")
+        self._replicas.check_open()
         deadline = Deadline(self.timeout if timeout is None else timeout)
         return Attempts(self._replicas, deadline, self.retries if retries is None else retries)
 

@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 from tritonclient.grpc import service_pb2_grpc
 
-from ..runtime.errors import InvalidRequest, brief
+from ..runtime.errors import InvalidRequest, SpecserveError, brief
 
 DEFAULT_URL = "127.0.0.1:8001"
 KEEPALIVE_SECONDS = 20  # the server allows pings twice as often
@@ -98,8 +98,13 @@ class Replicas:
     def __init__(self, urls: str | Sequence[str]) -> None:
         listed = urls.split(",") if isinstance(urls, str) else urls if isinstance(urls, Collection) and urls else [urls]
         self.all = [Replica(url) for url in listed]  # type: ignore[arg-type]
+        self.closed = False
         self._order = list(self.all)  # least recently taken first
         self._lock = threading.RLock()  # an abandoned stream may be collected while it is held
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise SpecserveError("This client is closed. Make a new one.")
 
     def take(self, tried: Collection[Replica]) -> Replica:
         with self._lock:

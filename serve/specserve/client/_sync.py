@@ -55,7 +55,7 @@ class Client(BaseClient, BlockingClient):
         raise self._never_ready(deadline, reason)
 
     def close(self) -> None:
-        self._closed = True
+        self._replicas.closed = True
         for replica in self._replicas.all:
             if replica.channel:
                 replica.channel.close()

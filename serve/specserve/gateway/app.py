@@ -1,5 +1,6 @@
 """The routes, and the checks that come before any of them."""
 
+import asyncio
 import hmac
 import json
 import time
@@ -49,16 +50,24 @@ class _Api:
     def __init__(self, client: AsyncClient, api_key: str | None, max_body_bytes: int) -> None:
         self._client, self._api_key, self._max_body_bytes = client, api_key, max_body_bytes
         self._info: ModelInfo | None = None
-        self._asked_at = 0.0
+        self._asked_at = self._checked_at = 0.0
+        self._check: asyncio.Task[bool] | None = None
         self._created = int(time.time())
 
     async def health(self, request: Request) -> Response:
-        """Open to all, so it generates nothing."""
-        try:
-            await self._client.wait_until_ready(2)
-        except SpecserveError as error:
-            raise ApiError(503, "No model server is ready.") from error
+        """Open to all, so callers share one check a second, and see none of its text."""
+        if self._check is None or (self._check.done() and time.monotonic() - self._checked_at > 1):
+            self._check, self._checked_at = asyncio.create_task(self._is_healthy()), time.monotonic()
+        if not await asyncio.shield(self._check):
+            raise ApiError(503, "No model server is making tokens.")
         return JSONResponse({"status": "ok"})
+
+    async def _is_healthy(self) -> bool:
+        try:
+            await self._client.check_health()
+        except SpecserveError:
+            return False
+        return True
 
     async def models(self, request: Request) -> Response:
         self._authorize(request)

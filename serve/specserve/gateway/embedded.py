@@ -17,6 +17,8 @@ from ..launch.server import Server
 from .app import make_app
 from .server import GatewayServer
 
+_A_DAY = 86400  # a caller that gives up hangs up, and the server times its own engines out
+
 
 def beside(server: Server, api_key: str | None) -> AbstractContextManager[Callable[[], None]]:
     """Call it before the server starts: under mutual TLS it has the server trust a key made for this run."""
@@ -32,7 +34,12 @@ def beside(server: Server, api_key: str | None) -> AbstractContextManager[Callab
     @contextmanager
     def running() -> Iterator[Callable[[], None]]:
         client = AsyncClient(
-            endpoints.url("grpc"), server.manifest.name, retries=0, secret=security.secret, tls=tls or False
+            endpoints.url("grpc"),
+            server.manifest.name,
+            timeout=_A_DAY,
+            retries=0,
+            secret=security.secret,
+            tls=tls or False,
         )
         with folder, listen(endpoints.host, endpoints.openai_port or 0, "openai") as listener:
             gateway = GatewayServer(make_app(client, api_key), listener, security)

@@ -58,7 +58,9 @@ class Security:
                 "so anyone who can reach it can use it. "
                 "Set SPECSERVE_SECRET, and pass --tls-cert and --tls-key."
             )
-        elif "http" in open_protocols and (self.cert or not self.secret):
+        elif "grpc" in open_protocols and not (self.secret or self.client_ca):
+            found.append("TLS alone admits every caller. Set SPECSERVE_SECRET, or pass --tls-client-ca.")
+        if "http" in open_protocols and (self.cert or not (self.secret or found)):
             found.append(
                 "HTTP listens beyond loopback, in plain text" + ("." if self.secret else " and with no secret.")
             )

@@ -1,6 +1,5 @@
 """Puts a repository's engines, loop and tokenizer together."""
 
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -51,12 +50,10 @@ def _local_engines(root: Path, manifest: Manifest) -> tuple[Engine, Engine | Non
     scheduler = Scheduler()
 
     def load(entry: EngineEntry, exact: bool, timeout: float) -> Engine:
-        model = scheduler.call(
-            functools.partial(load_model, manifest.backend, root / entry.path, entry, manifest.slots, exact)
-        )
+        model = load_model(manifest.backend, root / entry.path, entry, manifest.slots, exact)
         scheduler.chunk_scale = _GPU_CHUNK_SCALE if getattr(model, "on_gpu", False) else 1  # the target's stands
         engine = LocalEngine(model, scheduler, timeout)
-        scheduler.call(engine.warm_up)
+        engine.warm_up()
         return engine
 
     # A draft's last bits cannot change the output, so it may use the faster single-row attention.

@@ -87,6 +87,7 @@ class Reply:
     """A whole answer. Sending `seed` back with the same request repeats a sampled one.
 
     On the tensorrt backend that holds only if the first request also had a seed or a draft length.
+    On llmapi it does not hold, and the seed is refused.
     """
 
     text: str

@@ -45,7 +45,7 @@ def _speculative_config(root: Path, manifest: Manifest) -> Any:
         kind, fields = llmapi.NGramDecodingConfig, {"max_matching_ngram_size": _NGRAM_SIZE, "is_public_pool": False}
     else:
         kind, fields = llmapi.SADecodingConfig, {}
-    # Where these exist, leaving them off makes a request greedy, or drops its penalties, without a word.
+    # Where these exist, leaving them off can make a sampled request greedy, or rule out its penalties.
     fields |= {name: True for name in ("allow_advanced_sampling", "enable_penalty") if name in kind.model_fields}
     return kind(max_draft_len=manifest.max_draft_tokens, **fields)
 

@@ -82,7 +82,7 @@ class LlmApiSource:
             reason = "stop"
         elif their_reason:
             raise ServerError(f"TensorRT-LLM ended the request early, as {their_reason}.")
-        # Each response after the first is one step. 1.2 leaves its own counts of drafts at zero.
+        # Each response after the first is one step. 1.2 leaves its own counts at zero, so assume a full draft.
         checked = None
         if self._draft_length and seen and new:
             accepted = min(len(new) - 1, self._draft_length, len(new) if end is None else end + 1)

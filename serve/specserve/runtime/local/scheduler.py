@@ -2,10 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from ..cost import CostCurve
 from ..errors import ServerError
@@ -15,8 +14,6 @@ from .slots import Slot
 
 # A longer job is a prompt. It is read in chunks: small ones while other requests wait their turn.
 _DECODE_ROWS, _SHARED_CHUNK, _SOLO_CHUNK = 16, 64, 256
-
-Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
@@ -72,10 +69,6 @@ class Scheduler:
         self._pass_over = asyncio.Event()
         self._prompts_turn = True
         self._prompt_tokens = 0
-
-    def call(self, work: Callable[[], Result]) -> Result:
-        """Run something on the thread of the passes, and wait. A CUDA graph belongs to the thread that recorded it."""
-        return self._thread.submit(work).result()
 
     def add_lane(self, model: Model, cost: CostCurve, timeout: float | None = None) -> Lane:
         self._lanes.append(Lane(model, cost, timeout))

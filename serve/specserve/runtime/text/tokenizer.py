@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from .chat import ChatTemplate
 from .messages import Message, check_messages
 
 _CHARACTERS_PER_TOKEN = 8  # a first guess, generous for prose
+_SLICE = 2**14
 
 
 class Tokenizer:
@@ -25,12 +27,14 @@ class Tokenizer:
         added = self.backend.get_added_tokens_decoder().values()
         controls = sorted((token.content for token in added if token.special), key=len, reverse=True)
         self._control = "|".join(map(re.escape, controls)) or "(?!)"
+        self._starts = re.compile(f"(?={self._control})")
+        self._longest_token = max(map(len, self.backend.get_vocab()))
         self._mark = f"\ue000{secrets.token_hex(8)}\ue001"
 
     def encode(self, prompt: str | list[Message], limit: int) -> list[int]:
         """Tokenize raw text, or messages under the chat template, into at most `limit` tokens."""
         field = "text_input" if isinstance(prompt, str) else "messages"
-        text = prompt if isinstance(prompt, str) else self._render(prompt)
+        text = prompt if isinstance(prompt, str) else self._render(prompt, limit)
         if not text:
             raise InvalidRequest(f"{field} is empty. Send the text that the model should continue.")
         # Ever longer beginnings are tried, so that a huge prompt is refused for the price of a long one.
@@ -47,18 +51,31 @@ class Tokenizer:
             )
         return ids
 
-    def _render(self, messages: list[Message]) -> str:
+    def _render(self, messages: list[Message], limit: int) -> str:
         if self._template is None:
             raise InvalidRequest(
                 "messages needs a chat template, and this model has none. "
                 "Send raw text instead (a str to the client, or --raw)."
             )
-        return self._template.render(self._break_controls(check_messages(messages)))
+        messages = check_messages(messages)
+        if (size := sum(len(message["content"]) for message in messages)) > max(limit * self._longest_token, 2**20):
+            raise InvalidRequest(
+                f"messages has {size} characters, but this server takes 1 to {limit} tokens. "
+                "Shorten it, or build with a larger limits.max_seq_len."
+            )
+        return self._template.render(self._break_controls(messages))
 
     def _break_controls(self, value: Any) -> Any:
         """Put a mark inside each control token that a message spells out, so that it cannot forge a turn."""
         if isinstance(value, str):
-            return re.sub(f"(?={self._control}).", lambda match: match[0] + self._mark, value, flags=re.S)
+            # A slice at a time, since a search holds the GIL and every other request waits.
+            cuts = [
+                match.start() + 1
+                for start in range(0, len(value), _SLICE)
+                for match in self._starts.finditer(value, start, start + _SLICE + self._longest_token)
+                if match.start() < start + _SLICE
+            ]
+            return self._mark.join(value[a:b] for a, b in pairwise([0, *cuts, len(value)]))
         if isinstance(value, list):
             return [self._break_controls(item) for item in value]
         if isinstance(value, dict):

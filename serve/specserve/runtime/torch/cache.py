@@ -70,9 +70,10 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
         return self._length
 
     def update(self, key_states: Any, value_states: Any, *_: object, **__: object) -> tuple[Any, Any]:
-        self.keys, self.values = self._exchange(0, key_states), self._exchange(1, value_states)
-        self._length = self.keys.shape[2]
-        return self.keys, self.values
+        # Not kept: in a batch these are copies, and all layers' together would double the cache.
+        keys, values = self._exchange(0, key_states), self._exchange(1, value_states)
+        self._length = keys.shape[2]
+        return keys, values
 
     def _exchange(self, kind: int, new: Any) -> Any:
         buffer, at = self._store.buffer((self._index, kind), new), self._placement

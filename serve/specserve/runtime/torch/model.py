@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from .loading import ModelError, load_causal_lm
 _COMPILED_WIDTH = 64  # wider passes are prompts, whose launches are few beside their arithmetic
 _SHORTEST_SPAN = 256
 _TOLERANCE = 0.15  # of the logits' spread: well above 16-bit rounding, and well below a lost context
+# Older releases of torch record and replay CUDA graphs only on the first thread that uses them.
+_GRAPH_THREAD = ThreadPoolExecutor(1, thread_name_prefix="graphs")
 
 
 class TorchModel:
@@ -134,15 +137,18 @@ class TorchModel:
         for buffer in self._store.buffers.values():
             torch._dynamo.mark_static_address(buffer)  # or a CUDA graph may not write to it
         torch._dynamo.config.cache_size_limit = max(torch._dynamo.config.cache_size_limit, 64)  # all models share it
-        self._compiled = functools.partial(
-            _with_free_sizes, torch.compile(self._step, mode="reduce-overhead" if self.on_gpu else None)
-        )
+        mode = "reduce-overhead" if self.on_gpu else None
+        step = _GRAPH_THREAD.submit(torch.compile, self._step, mode=mode).result()
+        self._compiled = functools.partial(_run_compiled, step)
         try:
             # One row and one token are compiled apart from several. No request should wait for that.
             for rows, width in itertools.product({1, min(2, self.slots)}, {1, min(3, self.max_seq_len - 1)}):
                 self.forward(
                     [Segment(slot, min(5, self.max_seq_len - width), [0] * width, width) for slot in range(rows)]
                 )
+            # On a GPU a shape's first two passes record its graph, and must not be taken for its cost.
+            for width in 2 * [1, 2, 4, 8, 16] * self.on_gpu:
+                self.forward([Segment(0, 0, [0] * min(width, self.max_seq_len), 1)])
             sound = self._agrees(self.forward)
         except Exception as error:
             raise ModelError(
@@ -152,10 +158,14 @@ class TorchModel:
             raise ModelError(f"Compiled, {self._name} gives other logits. Remove `compile`.")
 
 
-def _with_free_sizes(step: Any, *tensors: Any) -> Any:
-    for tensor in tensors:
-        torch._dynamo.maybe_mark_dynamic(tensor, [axis for axis, size in enumerate(tensor.shape) if size > 1])
-    return step(*tensors)
+def _run_compiled(step: Any, *tensors: Any) -> Any:
+    def run() -> Any:
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, [axis for axis, size in enumerate(tensor.shape) if size > 1])
+        with torch.no_grad():
+            return step(*tensors).clone()  # the next replay of any graph may overwrite the original
+
+    return _GRAPH_THREAD.submit(run).result()
 
 
 def _bucketed(rows: int, past: int, width: int) -> tuple[int, int, int]:

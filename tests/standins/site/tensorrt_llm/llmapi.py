@@ -86,6 +86,8 @@ class LLM:
             drafts = []
             while draft and start < len(tokens) and len(drafts) < config.max_draft_len:
                 drafts.append(int(draft(tokens + drafts, 1)[0].argmax()))
+            if config and not draft and start < len(tokens) and tokens[-1] in tokens[:-1]:  # a lookup of one token
+                drafts = tokens[tokens.index(tokens[-1]) + 1 :][: config.max_draft_len]
             made = []
             for scores, drafted in zip(target(tokens + drafts, len(drafts) + 1), [*drafts, None], strict=True):
                 scores = scores.astype(np.float64) / (params.temperature or 1)
