@@ -14,6 +14,7 @@ from specbuild.sizes import sizes_of
 from specserve import SpecserveError
 from specserve.runtime.local.model import Segment
 from specserve.runtime.manifest import EngineEntry
+from specserve.runtime.torch.linear import WeightsFirstLinear
 from specserve.runtime.torch.model import TorchModel
 from support.checkpoints import byte_tokenizer, write_checkpoint, write_tokenizer
 from support.commands import cli, write_recipe
@@ -157,3 +158,10 @@ def test_sizes_from_a_config_are_close_to_the_real_ones(tmp_path, kind):
     ]
     assert sizes.parameters == pytest.approx(sum(matrices), rel=0.02)
     assert sizes.kv_bytes_per_token(4) == load(tmp_path).kv_bytes_per_token
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_either_order_of_a_linear_layer_gives_the_same_numbers(bias):
+    layer = torch.nn.Linear(8, 5, bias)
+    for x in (torch.randn(1, 1, 8), torch.randn(3, 4, 8), torch.randn(8, 2).T, torch.randn(0, 8)):
+        torch.testing.assert_close(WeightsFirstLinear.forward(layer, x), layer(x))

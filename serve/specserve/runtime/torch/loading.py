@@ -10,6 +10,7 @@ import transformers
 from ..errors import SpecserveError
 from ..local.threads import thread_count
 from ..manifest import EngineEntry
+from .linear import choose_linear_layers
 
 
 class ModelError(SpecserveError):
@@ -35,7 +36,10 @@ def load_causal_lm(folder: Path, entry: EngineEntry) -> Any:
         raise ModelError(f"transformers {transformers.__version__} cannot load {entry.model}: {error}") from error
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise ModelError(f"{entry.model} lacks {len(missing)} weights, such as {missing[0]}. Name a whole causal LM.")
-    return model.eval().requires_grad_(False)
+    model.eval().requires_grad_(False)
+    if placing["device_map"] == "cpu" and not settings["compile"]:
+        choose_linear_layers(model)
+    return model
 
 
 def _placing(entry: EngineEntry) -> dict[str, Any]:
