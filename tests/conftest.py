@@ -31,3 +31,11 @@ def tiny_target(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_draft(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("models") / "tiny-draft", noise=0.15)
+
+
+@pytest.fixture(scope="session")
+def tiny_repository(tmp_path_factory, tiny_target, tiny_draft):
+    from support.commands import build_repository  # tests/runtime also runs where the package is not installed
+
+    limits = {"max_seq_len": 32768, "max_batch_size": 4}
+    return build_repository(tmp_path_factory.mktemp("tiny"), tiny_target, tiny_draft, limits=limits)

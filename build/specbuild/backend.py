@@ -48,3 +48,13 @@ def backend_for(plan: Plan, cache: Cache) -> Backend:
     module, name = _BACKENDS[plan.recipe.backend]
     backend: Backend = getattr(importlib.import_module(module), name)(plan, cache)
     return backend
+
+
+def install_in_process(plan: Plan, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
+    """For models that the public model loads itself."""
+    installed = {}
+    for model in plan.models:
+        path = f"{plan.recipe.model_name}/1/{model.role}"
+        staging.add(engines[model.role], path)
+        installed[model.role] = model.manifest_entry(path)
+    return installed

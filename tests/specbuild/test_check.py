@@ -13,16 +13,8 @@ from hypothesis import strategies as st
 import specbuild
 from specbuild.errors import RecipeError
 from specbuild.recipe import ModelSpec, Recipe, load_recipe
-from support.checkpoints import END, TEMPLATE, write_checkpoint, write_tokenizer
+from support.checkpoints import END, LLAMA_70B, TEMPLATE, write_checkpoint, write_tokenizer
 from support.commands import cli, write_recipe
-
-LLAMA_70B = {
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-}
 
 
 def check(tmp_path, config=None, spec=None, draft=None, status=0, **keys):

@@ -7,17 +7,10 @@ import pytest
 from specbuild.tuning.theory import speedup
 from specserve import Client
 from specserve.bench.prompts import choose_prompts
-from support.checkpoints import byte_tokenizer, write_checkpoint
+from support.checkpoints import LLAMA_70B, byte_tokenizer, write_checkpoint
 from support.commands import build_repository, cli, serving, write_recipe
 
 SMALL = ["--limit", 3, "--max-tokens", 24]
-LLAMA_70B = {
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-}
 LLAMA_1B = {
     "hidden_size": 2048,
     "intermediate_size": 8192,

@@ -8,9 +8,10 @@ import yaml
 
 import specbuild
 from specbuild.cache import Cache
-from specbuild.memory import GIB, footprint, plan_memory
+from specbuild.memory import GIB, plan_memory
 from specbuild.plan import make_plan
 from specbuild.recipe import load_recipe
+from specbuild.tensorrt.footprint import footprint
 from specbuild.tensorrt.settings import EngineSettings
 from specserve.gpus import gpu_named
 from support.checkpoints import write_checkpoint

@@ -7,6 +7,7 @@ from pathlib import Path
 from specserve.extras import require_extra
 from specserve.runtime.manifest import EngineEntry
 
+from ..backend import install_in_process
 from ..cache import Cache, Entry, read_json
 from ..errors import Finding, RecipeError
 from ..memory import host_memory
@@ -75,9 +76,4 @@ class CpuBackend:
         return self._plan
 
     def install(self, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
-        installed = {}
-        for model in self._plan.models:
-            path = f"{self._plan.recipe.model_name}/1/{model.role}"
-            staging.add(engines[model.role], path)
-            installed[model.role] = model.manifest_entry(path)
-        return installed
+        return install_in_process(self._plan, engines, staging)

@@ -12,6 +12,7 @@ from typing import Any
 from specserve.gpus import Gpu, visible_gpus
 from specserve.runtime.manifest import EngineEntry
 
+from ..backend import install_in_process
 from ..cache import Cache, Entry, read_json
 from ..errors import RecipeError
 from ..memory import planned_gpu
@@ -80,12 +81,8 @@ class DirectBackend(ABC):
         return self._plan
 
     def install(self, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
-        installed = {}
-        for model in self._plan.models:
-            path = f"{self._plan.recipe.model_name}/1/{model.role}"
-            staging.add(engines[model.role], path)
-            installed[model.role] = replace(model.manifest_entry(path), settings=self.settings(model))
-        return installed
+        entries = install_in_process(self._plan, engines, staging)
+        return {m.role: replace(entries[m.role], settings=self.settings(m)) for m in self._plan.models}
 
     def _planned(self, number: int) -> tuple[Gpu | None, float | None]:
         """The GPU that is planned for, and how many GiB of it may be used."""
