@@ -7,6 +7,7 @@ from .plan import ModelPlan
 from .tensorrt.quantization import SCHEMES
 
 _UNGATED = ("gpt_neox", "phi", "starcoder2", "persimmon", "nemotron")
+_TIED = ("gemma", "cohere", "starcoder2")  # configs saved by transformers 4 leave that unsaid
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ def sizes_of(checkpoint: Checkpoint) -> Sizes:
     gated = inner and config.get("model_type") not in _UNGATED
     mlp = (3 if gated else 2) * (inner or get("n_inner", "ffn_dim") or 4 * hidden)
     mlp *= get("num_local_experts", "num_experts", "n_routed_experts") or 1
-    tables = 1 if config.get("tie_word_embeddings", not inner) else 2
+    tied_by_default = not inner or str(config.get("model_type")).startswith(_TIED)
+    tables = 1 if config.get("tie_word_embeddings", tied_by_default) else 2
     per_layer = hidden * (2 * head_size * (heads + kv_heads) + mlp)
     return Sizes(layers, heads, kv_heads, head_size, layers * per_layer, tables * checkpoint.vocab_size * hidden)
 

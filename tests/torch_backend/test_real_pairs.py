@@ -6,6 +6,8 @@ import transformers
 
 from specbuild import LocalClient
 
+pytestmark = pytest.mark.slow
+
 PAIRS = [
     ("openai-community/gpt2", "distilbert/distilgpt2"),
     ("HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"),

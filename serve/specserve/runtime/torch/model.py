@@ -30,6 +30,8 @@ class TorchModel:
         self._name = f"{entry.model} ({type(self._lm).__name__})"
         self._layers = self._lm.config.get_text_config(decoder=True).num_hidden_layers
         self._accepts = set(inspect.signature(self._lm.forward).parameters)
+        # Newer releases of transformers have renamed it.
+        self._cache_argument = "cache" if "cache" in self._accepts else "past_key_values"
         self._store = KvStore(slots, entry.max_seq_len + 1)  # padding is written to the last position
         self._compiled: Any = None
         self.vocab_size, self.max_seq_len, self.slots = entry.vocab_size, entry.max_seq_len, slots
@@ -61,8 +63,7 @@ class TorchModel:
             inputs = {"input_ids": torch.tensor([segment.tokens], device=self._lm.device)}
             inputs["attention_mask"] = inputs["input_ids"].new_ones(1, segment.start + len(segment.tokens))
             keep = {"logits_to_keep": segment.logit_rows} if "logits_to_keep" in self._accepts else {}
-            cache = self._store.as_cache(self._layers, Placement(segment.start, segment.slot))
-            logits = self._lm(**inputs, **keep, past_key_values=cache, use_cache=True).logits
+            logits = self._logits(Placement(segment.start, segment.slot), **inputs, **keep)
             results.append(self._to_numpy(logits[0, -segment.logit_rows :]))
         return results
 
@@ -97,10 +98,11 @@ class TorchModel:
 
     def _step(self, tokens: Any, positions: Any, mask: Any, slots: Any, writes: Any, reads: Any) -> Any:
         placement = Placement(reads.shape[1] - tokens.shape[1], slots=slots, writes=writes, reads=reads)
-        cache = self._store.as_cache(self._layers, placement)
-        return self._lm(
-            input_ids=tokens, position_ids=positions, attention_mask=mask, past_key_values=cache, use_cache=True
-        ).logits
+        return self._logits(placement, input_ids=tokens, position_ids=positions, attention_mask=mask)
+
+    def _logits(self, placement: Placement, **inputs: Any) -> Any:
+        inputs[self._cache_argument] = self._store.as_cache(self._layers, placement)
+        return self._lm(**inputs, use_cache=True).logits
 
     def _to_numpy(self, logits: Any) -> Logits:
         return np.asarray(logits[:, : self.vocab_size].float().cpu().numpy())
@@ -137,8 +139,12 @@ class TorchModel:
         for buffer in self._store.buffers.values():
             torch._dynamo.mark_static_address(buffer)  # or a CUDA graph may not write to it
         torch._dynamo.config.cache_size_limit = max(torch._dynamo.config.cache_size_limit, 64)  # all models share it
-        mode = "reduce-overhead" if self.on_gpu else None
-        step = _GRAPH_THREAD.submit(torch.compile, self._step, mode=mode).result()
+        if not hasattr(torch.compiler, "is_exporting"):  # transformers catches its absence, but 2.6 cannot trace that
+            torch.compiler.is_exporting = _never_exporting
+        options = {"triton.cudagraphs": self.on_gpu}  # all that mode="reduce-overhead" sets
+        if torch.__version__ < "2.13" and not self.on_gpu:  # 2.6 writes invalid C++ for the mask's bounds check
+            options["assert_indirect_indexing"] = False
+        step = _GRAPH_THREAD.submit(torch.compile, self._step, options=options).result()
         self._compiled = functools.partial(_run_compiled, step)
         try:
             # One row and one token are compiled apart from several. No request should wait for that.
@@ -166,6 +172,10 @@ def _run_compiled(step: Any, *tensors: Any) -> Any:
             return step(*tensors).clone()  # the next replay of any graph may overwrite the original
 
     return _GRAPH_THREAD.submit(run).result()
+
+
+def _never_exporting() -> bool:
+    return False
 
 
 def _bucketed(rows: int, past: int, width: int) -> tuple[int, int, int]:
