@@ -40,6 +40,8 @@ def test_only_the_backend_and_the_target_are_needed(tmp_path):
         CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n  ", "\n\t"),
+        CLEAN.replace("\n  ", "\n\t", 1),
+        CLEAN.replace("\n  ", "\n    ").replace("    revision", "\trevision"),
         CLEAN.replace("\n  ", "\n\xa0\xa0"),
         CLEAN.replace(": ", ":\t").replace("\n", "\t\n"),
         CLEAN.replace("2048", '"2048"'),

@@ -35,7 +35,8 @@ def read_document(path: Path) -> Document:
     except OSError as error:
         raise RecipeError(f"Cannot read the recipe {path}: {error.strerror}.") from error
     # YAML forbids tabs where editors put them, and web pages indent with no-break spaces.
-    text = re.sub(r"(?m)^[ \t\xa0]+", lambda indent: " " * len(indent[0].expandtabs(4)), text)
+    level = min(map(len, re.findall(r"(?m)^[ \xa0]+(?=\w)", text)), default=4)  # a tab is one level of this file's
+    text = re.sub(r"(?m)^[ \t\xa0]+", lambda indent: " " * len(indent[0].expandtabs(level)), text)
     text = re.sub(r"(?m)(?<=:)[\t\xa0]+|[ \t\xa0]*\t[ \t]*(?=#|$)|[ \xa0]+$", " ", text)
     document = Document()
     try:
