@@ -44,8 +44,10 @@ use_environment() {
       python=$(find_python)
       "$python" -m venv --clear "$folder"
     fi
-    "$folder/bin/python" -m pip install --quiet --quiet -c "$root/scripts/constraints.txt" -e "${root}[$extras]"
+    "$folder/bin/python" -m pip install --quiet --quiet --no-compile \
+      -c "$root/scripts/constraints.txt" -e "${root}[$extras]"
     echo "$stamp" >"$folder/stamp"
   fi
   export PATH="$folder/bin:$PATH"
+  unset PYTHONDONTWRITEBYTECODE  # only the modules in use get compiled, and each once
 }

@@ -17,7 +17,7 @@ from support.machines import GpuMachine
 ROOT = Path(__file__).parents[1]
 IMAGE_PINS = ["numpy<2", "transformers==4.57.3", "pydantic==2.10.6", "protobuf>=6.33.5,<7", "jinja2"]
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 def run(*command, **options):

@@ -32,6 +32,8 @@ from support.machines import machine_for
 from support.scripted import greedy_oracle
 from support.scripted import request as token_request
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "Once upon a time"
 PROMPT_IDS = byte_tokenizer().encode(PROMPT).ids
 CHAT = [{"role": "user", "content": "Hello"}]

@@ -10,6 +10,8 @@ from specserve.runtime.local.onnx_model import OnnxModel
 from support.commands import build_repository, serving
 from support.machines import GpuMachine
 
+pytestmark = pytest.mark.slow
+
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOG = " ".join(f"On day {day} the gauge read {day * 37 % 101} millimetres." for day in range(1, 46))
 QUESTIONS = ["What is the capital of France?", "Write a haiku about rain. 雨 🙂", f"{LOG}\nSummarize this log."]

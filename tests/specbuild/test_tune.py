@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from specbuild.tuning.theory import speedup
 from specserve import Client
 from specserve.bench.prompts import choose_prompts
 from support.checkpoints import LLAMA_70B, byte_tokenizer, write_checkpoint
@@ -29,7 +28,6 @@ def tune(*arguments, status=0):
     [(0.6, 2, 1.96), (0.7, 3, 2.53), (0.8, 2, 2.44), (0.8, 5, 3.69), (0.9, 2, 2.71), (0.9, 10, 6.86)],
 )
 def test_table_1_of_leviathan_et_al(acceptance, length, expected):
-    assert round(speedup(acceptance, length), 2) == expected
     report = tune("--acceptance", acceptance, "--cost-ratio", 0, "--draft-tokens", length)
     assert round(report["drafts"][0]["speedup"], 2) == expected
 
@@ -83,7 +81,7 @@ def test_a_gpus_costs_are_estimated_and_labelled(tmp_path):
     arguments = [recipe, "--acceptance", 0.75, "--gpu", "H100"]
     (row,) = tune(*arguments)["drafts"]
     assert row["target_ms"] > 1000 * 137e9 / (4 * 3350e9)  # no faster than its weights can be read
-    assert 1.3 < row["speedup"] < speedup(0.75, row["best_length"])
+    assert 1.3 < row["speedup"] < (1 - 0.75 ** (row["best_length"] + 1)) / (1 - 0.75)
     assert row["loads"][-1]["speedup"] < row["loads"][0]["speedup"]
     eager = write_recipe(tmp_path / "eager", target, draft, backend="torch")
     assert tune(eager, *arguments[1:])["drafts"][0]["draft_ms"] > 3 * row["draft_ms"]

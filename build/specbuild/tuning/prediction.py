@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .costs import LOADS, Costs
-from .theory import expected_tokens
 from .traces import Trace
 
 Figures = dict[str, Any]
@@ -30,7 +29,8 @@ class Workload:
 
     @classmethod
     def assumed(cls, acceptance: float, length: int) -> "Workload":
-        return cls([expected_tokens(acceptance, length)], [np.eye(length + 1)[length]])
+        """The closed form of Leviathan et al. 2023: every drafted token has the same chance."""
+        return cls([sum(acceptance**position for position in range(length + 1))], [np.eye(length + 1)[length]])
 
     def speedup(self, costs: Costs, requests: int = 1, picks: Any = slice(None)) -> NDArray[np.float64]:
         """`picks` chooses prompts, for a bootstrap."""
