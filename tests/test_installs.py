@@ -69,14 +69,15 @@ def test_a_git_url_gives_a_light_client_and_with_cpu_a_server(tmp_path, tiny_rep
     ):
         run("git", *command.split(), cwd=source)
     pins, specserve = ["-c", ROOT / "scripts/constraints.txt"], tmp_path / "venv/bin/specserve"
-    python = environment(tmp_path / "venv", sys.executable, *pins, f"git+{source.as_uri()}")
+    url = source.as_uri().replace("file://", "git+file://localhost")  # older pips want a host after `name @`
+    python = environment(tmp_path / "venv", sys.executable, *pins, url)
     assert not any(has(python, module) for module in ("torch", "transformers", "onnxruntime"))
     assert len(list(tmp_path.glob("venv/lib/*/site-packages/spec*/py.typed"))) == 2
     assert "generate" in run(specserve, "--help", cwd=tmp_path)
     with serving(tiny_repository) as server:
         expected = run(specserve, "generate", "Hi", "--max-tokens", "9", "--url", server.url, cwd=tmp_path)
 
-    environment(tmp_path / "venv", sys.executable, *pins, f"specserve[cpu] @ git+{source.as_uri()}")
+    environment(tmp_path / "venv", sys.executable, *pins, f"specserve[cpu] @ {url}")
     with serving("--target", tiny_target, command=[specserve], cwd=tmp_path) as server:
         assert run(specserve, "generate", "Hi", "--max-tokens", "9", "--url", server.url, cwd=tmp_path) == expected
 
