@@ -13,6 +13,7 @@ from specserve.client import GenerateOptions
 from support.cli_reference import PAGE, reference
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SECTIONS = {"limits": Limits, "speculation": Speculation}
 
 
@@ -34,7 +35,7 @@ def test_every_recipe_key_option_quantization_and_output_is_listed():
     assert {tensor.name for tensor in read_config("public").output} <= first_column("serving.md")
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, heading in re.findall(r"\]\((?!https:)([^)#]+)(?:#([^)]+))?\)", page.read_text()):
         target = page.parent / path
@@ -46,9 +47,9 @@ def test_the_command_reference_is_current():
     assert PAGE.read_text() == reference()
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_in_the_docs_have_the_flags_that_they_are_given(page):
-    for name, rest in re.findall(r"(?m)(?:^|`)specserve ([a-z]+)([^`#|\n]*)", page.read_text() * (page != PAGE)):
+    for name, rest in re.findall(r"(?m)(?:^|`)specserve ([a-z]+)([^`#|\n]*)", page.read_text()):
         if command := main.get_command(None, name):
             parts = [command, *getattr(command, "commands", {}).values()]
             flags = {flag for part in parts for option in part.params for flag in option.opts + option.secondary_opts}

@@ -19,11 +19,11 @@ negative verdict, and 2 for bad usage or a bad recipe. `--debug` shows traceback
 
 
 def table(context, options):
-    rows = [option.get_help_record(context) for option in options]
+    rows = [[cell.replace("|", "\\|") for cell in option.get_help_record(context)] for option in options]
     return [
         "| Option | |",
         "|---|---|",
-        *(f"| `{flag}` | {text} |".replace("cpu|torch", "cpu\\|torch") for flag, text in rows),
+        *(f"| `{flag}` | {text} |" for flag, text in rows),
         "",
     ]
 

@@ -78,7 +78,7 @@ def _roofline(model: ModelPlan, gpu: Gpu, context: float, outlook: _Assumptions,
     """A pass reads every weight once, whatever its rows, until arithmetic takes longer than that."""
     sizes = sizes_of(model.checkpoint)
     ranks = 1 if on_torch else model.spec.ranks  # split by layers, GPUs take turns
-    floor = sizes.layers * outlook.eager_layer_seconds * (on_torch and not model.spec.compile)
+    floor = sizes.layers * outlook.eager_layer_seconds if on_torch and not model.spec.compile else 0.0
     bytes_per_second = ranks * gpu.gb_per_second * 1e9 * outlook.bandwidth
     reading = sizes.weight_bytes(gpu_bytes_per_weight(model)) / bytes_per_second
     per_row = 2 * sizes.parameters / (ranks * gpu.teraflops * 1e12 * outlook.arithmetic)

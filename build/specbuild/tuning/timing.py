@@ -54,7 +54,7 @@ async def _time_all(
                 probes[name] = _Probe([token % engine.vocab_size for token in tokens], timings[name])
                 await probes[name].open(engine, answer, stack)
             # A CUDA graph is recorded over the first two passes of each shape.
-            rehearsals = 2 * any(getattr(model, "on_gpu", False) for model in models.values())
+            rehearsals = 2 if any(getattr(model, "on_gpu", False) for model in models.values()) else 0
             for repeat in range(-rehearsals, _REPEATS):
                 for name, probe in probes.items():  # in turn, so that a drifting machine treats them alike
                     probe.recording = repeat >= 0

@@ -16,6 +16,7 @@ from .messages import Message, check_messages
 
 _CHARACTERS_PER_TOKEN = 8  # a first guess, generous for prose
 _SLICE = 2**14
+_SHORTEN = "Shorten it, or build with a larger limits.max_seq_len."
 
 
 class Tokenizer:
@@ -47,7 +48,7 @@ class Tokenizer:
         if not 0 < len(ids) <= limit:
             raise InvalidRequest(
                 f"{field} has {'about ' * (size < len(text))}{len(ids) * max(len(text), size) // size} tokens, "
-                f"but this server takes 1 to {limit}. Shorten it, or build with a larger limits.max_seq_len."
+                f"but this server takes 1 to {limit}. {_SHORTEN}"
             )
         return ids
 
@@ -60,8 +61,7 @@ class Tokenizer:
         messages = check_messages(messages)
         if (size := sum(len(message["content"]) for message in messages)) > max(limit * self._longest_token, 2**20):
             raise InvalidRequest(
-                f"messages has {size} characters, but this server takes 1 to {limit} tokens. "
-                "Shorten it, or build with a larger limits.max_seq_len."
+                f"messages has {size} characters, but this server takes 1 to {limit} tokens. {_SHORTEN}"
             )
         return self._template.render(self._break_controls(messages))
 

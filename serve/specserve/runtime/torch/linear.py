@@ -27,8 +27,10 @@ def choose_linear_layers(model: Any) -> None:
             kind.forward(layer, layer.weight.new_ones(_TRIAL_ROWS, layer.in_features))
         return time.perf_counter() - started
 
-    usual, other = map(
-        min, zip(*((seconds(torch.nn.Linear), seconds(WeightsFirstLinear)) for _ in range(3)), strict=True)
-    )
-    for layer in layers if other < _WORTHWHILE * usual else ():
-        layer.__class__ = WeightsFirstLinear
+    usual, other = [], []
+    for _ in range(3):
+        usual.append(seconds(torch.nn.Linear))
+        other.append(seconds(WeightsFirstLinear))
+    if min(other) < _WORTHWHILE * min(usual):
+        for layer in layers:
+            layer.__class__ = WeightsFirstLinear

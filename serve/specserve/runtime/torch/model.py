@@ -152,9 +152,9 @@ class TorchModel:
                 self.forward(
                     [Segment(slot, min(5, self.max_seq_len - width), [0] * width, width) for slot in range(rows)]
                 )
-            # On a GPU a shape's first two passes record its graph, and must not be taken for its cost.
-            for width in 2 * [1, 2, 4, 8, 16] * self.on_gpu:
-                self.forward([Segment(0, 0, [0] * min(width, self.max_seq_len), 1)])
+            if self.on_gpu:  # a shape's first two passes record its graph, and must not be taken for its cost
+                for width in 2 * [1, 2, 4, 8, 16]:
+                    self.forward([Segment(0, 0, [0] * min(width, self.max_seq_len), 1)])
             sound = self._agrees(self.forward)
         except Exception as error:
             raise ModelError(
