@@ -3,6 +3,7 @@
 import asyncio
 
 import numpy as np
+import pytest
 
 from specserve.runtime.local.slots import SlotPool
 from specserve.runtime.lookup import SuffixLookup
@@ -93,3 +94,16 @@ def test_lookup_reads_only_the_new_tokens():
     tokens += SYSTEM[100:110]
     assert lookup.propose(tokens, 4)[0] == SYSTEM[110:114]
     assert reads[1:] == [SYSTEM[100:110]]
+
+
+@pytest.mark.parametrize("most", [2, 5, 12])
+def test_no_pass_exceeds_max_num_tokens_and_the_answers_are_the_same(most):
+    target, draft = (ScriptedModel(chaotic(0), slots=4, max_seq_len=999) for _ in "td")
+    loop = make_loop(target, draft, max_num_tokens=most)
+    asked = [request(prompt, max_tokens=12, draft_tokens=4) for prompt in ([1], [2, 3], SYSTEM[:30], SYSTEM[:99])]
+
+    async def together():
+        return await asyncio.gather(*(tokens_of(loop, one) for one in asked))
+
+    assert asyncio.run(together()) == [greedy_oracle(chaotic(0), one)[0] for one in asked]
+    assert max(sum(rows) for rows in target.passes + draft.passes) == most

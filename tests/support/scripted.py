@@ -62,8 +62,8 @@ def reciting(script, prompt_length, vocab_size):
     return lambda context: 50 * np.eye(1, vocab_size, script[min(len(context) - prompt_length, len(script) - 1)])[0]
 
 
-def make_loop(target, draft=None, *, max_draft_tokens=8, prompt_lookup=True, engine=LocalEngine):
-    scheduler = Scheduler()
+def make_loop(target, draft=None, *, max_draft_tokens=8, prompt_lookup=True, engine=LocalEngine, max_num_tokens=None):
+    scheduler = Scheduler(max_num_tokens)
     draft_engine = LocalEngine(draft, scheduler) if draft else None
     policy = Policy(engine(target, scheduler), max_draft_tokens, prompt_lookup)
     return SpeculativeLoop(policy, draft_engine, target.slots)

@@ -47,7 +47,7 @@ def _local_engines(root: Path, manifest: Manifest) -> tuple[Engine, Engine | Non
     from .local.engine import LocalEngine
     from .local.scheduler import Scheduler
 
-    scheduler = Scheduler()
+    scheduler = Scheduler(manifest.max_num_tokens)
 
     def load(entry: EngineEntry, exact: bool, timeout: float) -> Engine:
         model = load_model(manifest.backend, root / entry.path, entry, manifest.slots, exact)

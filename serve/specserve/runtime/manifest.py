@@ -57,6 +57,8 @@ class Manifest:
     engine_timeout: float = 120.0
     max_queue: int = 128
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # path -> size and sha256
+    max_num_tokens: int | None = None  # the recipe's, for the models that run in process
+    sampling_defaults: str = "specserve"
 
     @property
     def engines(self) -> list[EngineEntry]:

@@ -29,7 +29,7 @@ class LocalEngine:
     def warm_up(self) -> None:
         """Prove that the model runs, and give the draft policy its first measurements."""
         for attempt, rows in enumerate((1, 1, 16, 8, 4, 2, 1)):
-            rows = min(rows, self.max_seq_len)
+            rows = min(rows, self.max_seq_len, self._scheduler.max_num_tokens)
             started = time.perf_counter()
             self._model.forward([Segment(0, 0, [0] * rows, rows)])
             if attempt:  # the first pass also faults the weights in

@@ -1,10 +1,13 @@
 """Runs the forward passes of a target and its draft, one at a time, with requests batched."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from ..cost import CostCurve
 from ..errors import ServerError
@@ -41,16 +44,20 @@ class _Job:
     # When it would be read if it had the engine to itself, counted in prompt tokens. Serving the
     # earliest lets a short prompt pass a long one, and still cannot hold a long one back for ever.
     due: int
+    logits: list[Logits] = field(default_factory=list)  # from earlier passes, if its rows did not fit in one
 
     @property
     def is_prompt(self) -> bool:
         return len(self.tokens) > self.logit_rows + _DECODE_ROWS
 
-    def segment(self, chunk: int) -> Segment:
-        start = len(self.slot.tokens)
-        if len(self.tokens) <= chunk + self.logit_rows:
-            return Segment(self.slot.index, start, self.tokens, self.logit_rows)
-        return Segment(self.slot.index, start, self.tokens[:chunk], 1)
+    def segment(self, chunk: int, room: int) -> Segment:
+        whole = len(self.tokens) <= chunk + self.logit_rows
+        tokens = self.tokens[: min(len(self.tokens) if whole else chunk, room)]
+        return Segment(self.slot.index, len(self.slot.tokens), tokens, max(1, self.wanted_rows(len(tokens))))
+
+    def wanted_rows(self, count: int) -> int:
+        """For how many of the next `count` tokens the caller wants logits."""
+        return max(0, min(count, self.logit_rows - (len(self.tokens) - count)))
 
 
 class Scheduler:
@@ -60,7 +67,8 @@ class Scheduler:
     finish drafting before the target runs, so that one pass verifies them all.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, max_num_tokens: int | None = None) -> None:
+        self.max_num_tokens = max_num_tokens or sys.maxsize  # in one pass
         self.chunk_scale = 1  # a GPU is better used by larger chunks of prompts
         self._lanes: list[Lane] = []
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="forward")
@@ -94,8 +102,9 @@ class Scheduler:
 
     async def _run(self) -> None:
         while any(lane.jobs for lane in self._lanes):
-            lane, self._running, chunk = self._next_pass()
-            segments = [job.segment(chunk) for job in self._running]
+            lane, jobs, chunk = self._next_pass()
+            segments = self._fitting(jobs, chunk)
+            self._running = jobs[: len(segments)]
             started = time.perf_counter()
             self._pass_over.clear()
             try:
@@ -136,7 +145,7 @@ class Scheduler:
         if prompts and (self._prompts_turn or not decoding):
             self._prompts_turn = False
             lane, job = min(prompts, key=lambda waiting: waiting[1].due)
-            chunk = self.chunk_scale * (_SHARED_CHUNK if decoding else _SOLO_CHUNK)
+            chunk = min(self.chunk_scale * (_SHARED_CHUNK if decoding else _SOLO_CHUNK), self.max_num_tokens)
             self._prompt_tokens += min(chunk, len(job.tokens))
             return lane, [job], chunk
         lane = decoding[0]
@@ -144,14 +153,26 @@ class Scheduler:
             self._prompts_turn = True
         return lane, [job for job in lane.jobs if not job.is_prompt], _DECODE_ROWS
 
+    def _fitting(self, jobs: Sequence[_Job], chunk: int) -> list[Segment]:
+        """Segments of as many of the first jobs as one pass has room for. The rest go first in the next."""
+        segments, room = [], self.max_num_tokens
+        for job in jobs:
+            if not room:
+                break
+            segments.append(job.segment(chunk, room))
+            room -= len(segments[-1].tokens)
+        return segments
+
     def _advance(self, lane: Lane, segments: Sequence[Segment], logits: Sequence[Logits]) -> None:
         for job, segment, rows in zip(self._running, segments, logits, strict=True):
             job.slot.tokens.extend(segment.tokens)
             job.slot.touched = max(job.slot.touched, len(job.slot.tokens))
+            if job.wanted_rows(len(segment.tokens)):
+                job.logits.append(rows)
             job.tokens = job.tokens[len(segment.tokens) :]
             if not job.tokens and not job.result.done():
                 lane.jobs.remove(job)
-                job.result.set_result(rows)
+                job.result.set_result(np.concatenate(job.logits) if job.logits[1:] else rows)
 
     def _fail(self, lane: Lane, error: Exception) -> None:
         for job in self._running:
