@@ -39,6 +39,11 @@ class Staging:
                 shutil.copyfile(entry.path / name, path)
             self._known[f"{destination}/{name}"] = record
 
+    def replace(self, name: str, content: Mapping[str, Any]) -> None:
+        """Write a JSON file in place of any that was added under that name."""
+        write_json(self.root / name, content)
+        self._known.pop(name, None)
+
     def file_records(self) -> FileRecords:
         return record_files(self.root, self._known)
 

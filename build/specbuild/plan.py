@@ -37,6 +37,12 @@ class ModelPlan:
     def label(self) -> str:
         return f"{self.role} {self.checkpoint.name}"
 
+    @property
+    def fp8_kv_cache(self) -> bool:
+        """On TensorRT-LLM, a checkpoint that was calibrated for one keeps it."""
+        stored = self.checkpoint.quantization
+        return self.spec.kv_cache_quantization == "fp8" or bool(stored and stored.kv_cache == "FP8")
+
     @cached_property
     def architecture(self) -> Architecture:
         return read_architecture(self.checkpoint.config, self.checkpoint.name)
@@ -81,6 +87,8 @@ def make_plan(recipe: Recipe, cache: Cache) -> Plan:
         else:
             length = recipe.limits.max_seq_len or spec.max_seq_len or min(context, _DEFAULT_MAX_SEQ_LEN)
         quantization = spec.quantization or QUANTIZATIONS[recipe.backend][0]
+        if quantization == "none" and checkpoint.quantization:
+            quantization = checkpoint.quantization.name
         models[role] = ModelPlan(role, spec, checkpoint, quantization, length)
     if problems:
         raise RecipeError(listed(problems))
@@ -93,6 +101,13 @@ def check_plan(plan: Plan) -> Iterator[Finding]:
         yield from check_pair(plan.target.checkpoint, plan.draft.checkpoint)
     yield from _check_lengths(plan)
     yield from _check_text(plan.target.checkpoint)
+    if plan.recipe.model_name == "tensorrt_llm_bls" and "sampling_defaults" not in plan.recipe.model_fields_set:
+        yield Finding(
+            "note",
+            "TensorRT-LLM's clients expect a request with neither top_k nor top_p to be greedy, "
+            "and here it is sampled at its temperature.",
+            "For their rule, set `sampling_defaults: tensorrt_llm`.",
+        )
 
 
 def check_weight_files(model: ModelPlan) -> Iterator[Finding]:

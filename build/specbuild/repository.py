@@ -41,6 +41,8 @@ def _manifest(plan: Plan, engines: Mapping[Role, EngineEntry], instances: int) -
         instances=instances,
         engine_timeout=recipe.limits.engine_timeout,
         max_queue=recipe.limits.max_queue,
+        max_num_tokens=recipe.limits.max_num_tokens,
+        sampling_defaults=recipe.sampling_defaults,
     )
 
 

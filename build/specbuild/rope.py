@@ -1,25 +1,35 @@
 """The frequencies of rotary position embeddings."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
+# For each kind of scaling, the parameters that it needs.
 _PARAMETERS = {
     "default": set(),
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"},
+    "yarn": {"factor", "original_max_position_embeddings"},
+    "longrope": {"short_factor", "long_factor"},
 }
+_COMPUTED_HERE = ("default", "linear", "llama3")
 
 
-def unsupported_rope(rope: dict[str, Any]) -> Iterator[str]:
+def unsupported_rope(rope: dict[str, Any], kinds: Collection[str] = _COMPUTED_HERE) -> Iterator[str]:
     kind = rope["rope_type"]
-    if kind not in _PARAMETERS:
+    if kind not in kinds:
         yield f"rope_scaling of type {kind}"
         return
-    for key in sorted(_PARAMETERS[kind] - rope.keys()):
+    given = {key for key, value in rope.items() if value is not None}
+    for key in sorted(_PARAMETERS[kind] - given):
         yield f"rope_scaling of type {kind} without {key}"
-    for key in sorted(rope.keys() - _PARAMETERS[kind] - {"rope_type", "rope_theta"}):
-        if (key, rope[key]) != ("partial_rotary_factor", 1) and rope[key] is not None:
+    known = _PARAMETERS[kind] | {"rope_type", "rope_theta"}
+    if kind == "yarn":
+        # transformers reads the two scales only as a pair, and TensorRT-LLM reads each alone.
+        paired = rope.get("mscale") and rope.get("mscale_all_dim")
+        known |= {"beta_fast", "beta_slow", *(("mscale", "mscale_all_dim") if paired else ())}
+    for key in sorted(given - known):
+        if (key, rope[key]) not in (("partial_rotary_factor", 1), ("truncate", True)):
             yield f"the rope parameter {key} = {rope[key]}"
 
 

@@ -1,8 +1,12 @@
-"""How large a model is, from its config alone. Exact for the Llama family, and close for most other decoders."""
+"""How large a model is: from its config, and from the metadata of its weights where there is any.
 
-from dataclasses import dataclass
+The config's figures are exact for the families in `families.py`, and close for most other decoders.
+"""
+
+from dataclasses import dataclass, replace
 
 from .checkpoint import Checkpoint
+from .experts import Experts, experts_of
 from .plan import ModelPlan
 from .tensorrt.quantization import SCHEMES
 
@@ -18,13 +22,26 @@ class Sizes:
     head_size: int
     layer_parameters: int
     table_parameters: int  # the embeddings, and the head unless they are tied
+    experts: Experts | None = None
+    expert_parameters: int = 0  # the routed experts' part of layer_parameters
+    stored_layer_parameters: int | None = None  # all but the tables, in a checkpoint that is not quantized
+    stored_layer_bytes: int | None = None  # the same in one that is, scales included
 
     @property
     def parameters(self) -> int:
         return self.layer_parameters + self.table_parameters
 
+    def layer_bytes(self, each: float) -> float:
+        return self.stored_layer_bytes or (self.stored_layer_parameters or self.layer_parameters) * each
+
     def weight_bytes(self, each: float, each_in_tables: float = 2) -> float:
-        return self.layer_parameters * each + self.table_parameters * each_in_tables
+        return self.layer_bytes(each) + self.table_parameters * each_in_tables
+
+    def share_touched(self, rows: float) -> float:
+        """The share of the layers' weights that a pass of so many tokens reads."""
+        if not (self.experts and self.expert_parameters):
+            return 1.0
+        return 1 - (1 - self.experts.share_touched(rows)) * self.expert_parameters / self.layer_parameters
 
     def kv_bytes_per_token(self, each: int, ranks: int = 1) -> int:
         return 2 * self.layers * -(-self.kv_heads // ranks) * self.head_size * each
@@ -38,23 +55,33 @@ def sizes_of(checkpoint: Checkpoint) -> Sizes:
     config = checkpoint.text_config
     if config.get("multi_query") and not config.get("new_decoder_architecture"):
         kv_heads = 1
-    inner = get("moe_intermediate_size", "intermediate_size")
+    inner = get("intermediate_size_mlp", "intermediate_size", "moe_intermediate_size")
     gated = inner and config.get("model_type") not in _UNGATED
-    mlp = (3 if gated else 2) * (inner or get("n_inner", "ffn_dim") or 4 * hidden)
-    mlp *= get("num_local_experts", "num_experts", "n_routed_experts") or 1
+    for_each_width = (3 if gated else 2) * hidden
+    mlp = for_each_width * (inner or get("n_inner", "ffn_dim") or 4 * hidden)
+    in_layers, routed = layers * (2 * hidden * head_size * (heads + kv_heads) + mlp), 0
+    if experts := experts_of(checkpoint):
+        routed = experts.layers * experts.count * for_each_width * experts.width
+        in_layers += routed + experts.layers * (for_each_width * experts.shared_width + hidden * experts.count - mlp)
     tied_by_default = not inner or str(config.get("model_type")).startswith(_TIED)
-    tables = 1 if config.get("tie_word_embeddings", tied_by_default) else 2
-    per_layer = hidden * (2 * head_size * (heads + kv_heads) + mlp)
-    return Sizes(layers, heads, kv_heads, head_size, layers * per_layer, tables * checkpoint.vocab_size * hidden)
+    tied, table = config.get("tie_word_embeddings", tied_by_default), checkpoint.vocab_size * hidden
+    tables, stored = table if tied else 2 * table, checkpoint.stored_size
+
+    def beside_tables(total: int | None, each_in_tables: int, expected: float) -> int | None:
+        rest = (total or 0) - tables * each_in_tables
+        if tied and rest - table * each_in_tables >= expected:  # a tied head may be stored too, and is loaded once
+            rest -= table * each_in_tables
+        return rest if rest > 0 else None
+
+    sizes = Sizes(layers, heads, kv_heads, head_size, in_layers, tables, experts, routed)
+    if quantization := checkpoint.quantization:
+        return replace(sizes, stored_layer_bytes=beside_tables(stored.bytes, 2, in_layers * quantization.bits / 8))
+    return replace(sizes, stored_layer_parameters=beside_tables(stored.elements, 1, in_layers))
 
 
-def stored_bits(checkpoint: Checkpoint) -> int | None:
+def stored_bits(checkpoint: Checkpoint) -> float | None:
     """Bits for each weight of a checkpoint that is already quantized."""
-    config = checkpoint.read_json("hf_quant_config.json") or checkpoint.config.get("quantization_config")
-    if not config:
-        return None
-    words = str(config).lower()
-    return 4 if any(mark in words for mark in ("fp4", "w4a", "bits': 4", "4bit': true")) else 8
+    return checkpoint.quantization.bits if checkpoint.quantization else None
 
 
 def gpu_bytes_per_weight(model: ModelPlan) -> float:

@@ -9,6 +9,8 @@ import pytest
 
 from specbuild import LocalClient
 from specserve import Client, DeadlineExceeded, InvalidRequest, Reply, SpecserveError
+from specserve.runtime.local.onnx_model import OnnxModel
+from specserve.runtime.torch.model import TorchModel
 from support.commands import SPECSERVE, build_repository, cli, serving, write_recipe
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -78,3 +80,18 @@ def test_pipes_are_utf_8_whatever_the_code_page(local, tmp_path, tiny_target):
     ]
     output = subprocess.check_output(command, input="雨 🙂".encode(), env={**os.environ, "PYTHONIOENCODING": "cp1252"})
     assert output.decode() == local.generate("雨 🙂", max_tokens=30).text + "\n"
+
+
+@pytest.mark.parametrize(("backend", "kind"), [("cpu", OnnxModel), ("torch", TorchModel)])
+def test_the_recipes_max_num_tokens_bounds_every_pass(tmp_path, tiny_target, monkeypatch, backend, kind):
+    passes, forward = [], kind.forward
+
+    def counted(model, segments):
+        passes.append(sum(len(segment.tokens) for segment in segments))
+        return forward(model, segments)
+
+    monkeypatch.setattr(kind, "forward", counted)
+    limits = {"max_seq_len": 256, "max_num_tokens": 10}
+    with LocalClient(write_recipe(tmp_path, tiny_target, backend=backend, limits=limits)) as client:
+        assert client.generate("word " * 20, max_tokens=4, end_id=-1).usage.total_tokens == 104
+    assert max(passes) == 10

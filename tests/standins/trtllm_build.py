@@ -1,4 +1,4 @@
-"""A stand-in for `trtllm-build`, silent changes and all. Its "engine" is a zipped cpu engine."""
+"""A stand-in for `trtllm-build`, silent changes and all. engines.py opens its "engines"."""
 
 import argparse
 import json
@@ -70,6 +70,9 @@ def main():
         weights = Weights([source / f"rank{rank}.safetensors"], "checkpoint")
         with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(out / f"rank{rank}.engine", "w") as engine:
             shape = read_architecture(model["standin_source"], "checkpoint")
+            if shape.family not in ("llama", "mistral", "qwen2", "qwen3") or shape.rope["rope_type"] == "yarn":
+                engine.write(source / f"rank{rank}.safetensors", "model.safetensors")
+                continue
             write_engine(shape, weights, bool(model["quantization"]["quant_algo"]), Path(folder), "Building")
             for file in Path(folder).iterdir():
                 engine.write(file, file.name)

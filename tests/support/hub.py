@@ -15,6 +15,9 @@ class Hub(ThreadingHTTPServer):
         self.folders = {}  # (repo, revision) -> folder
         self.tokens = {}  # gated repo -> the token that opens it
         self.downloads = []
+        self.accounts = None  # the tokens that it knows, if it is particular
+        self.refusals = []  # (part of a path, status, headers), each for the next request that fits
+        self.parameters = {}  # repo -> what it has counted in the safetensors files
 
     def publish(self, repo, folder, revision="main"):
         self.folders[repo, revision] = self.folders[repo, _commit(folder)] = folder
@@ -31,22 +34,37 @@ class _Handler(BaseHTTPRequestHandler):
         file = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         if not (info or file):
             return self._send(404)
+        for refusal in self.server.refusals:
+            if refusal[0] in f"{self.command} {path}":
+                self.server.refusals.remove(refusal)
+                return self._send(refusal[1], **refusal[2])
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ")
+        if token and self.server.accounts is not None and token not in self.server.accounts:
+            return self._send(401, **{"X-Error-Message": "Invalid credentials in Authorization header"})
         repo, revision = (info or file)[1], (info or file)[2] or "main"
         if (repo, "main") not in self.server.folders:
-            return self._send(401, **{"X-Error-Code": "RepoNotFound"})
+            return self._send(404 if token else 401, **{"X-Error-Code": "RepoNotFound"})
         if not (folder := self.server.folders.get((repo, revision))):
             return self._send(404, **{"X-Error-Code": "RevisionNotFound"})
         if info:
-            siblings = [{"rfilename": path.name} for path in folder.iterdir()]
-            return self._send(200, json.dumps({"id": repo, "sha": _commit(folder), "siblings": siblings}).encode())
-        if repo in self.server.tokens and self.headers["Authorization"] != f"Bearer {self.server.tokens[repo]}":
-            return self._send(401, **{"X-Error-Code": "GatedRepo"})
+            return self._send(200, json.dumps(self._info(repo, folder)).encode())
+        if repo in self.server.tokens and token != self.server.tokens[repo]:
+            return self._send(403 if token else 401, **{"X-Error-Code": "GatedRepo"})
         data = (folder / file[3]).read_bytes()
         if self.command == "GET":
             self.server.downloads.append(f"{repo}/{file[3]}")
         return self._send(200, data, ETag=f'"{hashlib.sha256(data).hexdigest()}"', **{"X-Repo-Commit": _commit(folder)})
 
     do_HEAD = do_GET
+
+    def _info(self, repo, folder):
+        sized = "blobs=true" in self.path.lower()
+        siblings = [
+            {"rfilename": path.name, "size": path.stat().st_size if sized else None} for path in folder.iterdir()
+        ]
+        count = self.server.parameters.get(repo)
+        counted = {"safetensors": {"parameters": {"BF16": count}, "total": count}} if count else {}
+        return {"id": repo, "sha": _commit(folder), "siblings": siblings, **counted}
 
     def _send(self, status, body=b"", **headers):
         self.send_response(status)

@@ -5,8 +5,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from specserve import Client, ServerError
-from support.commands import FREE_PORTS, build_repository, cli, serving
+from specbuild import LocalClient
+from specserve import Client, InvalidRequest, ServerError
+from support.checkpoints import write_checkpoint
+from support.commands import FREE_PORTS, build_repository, cli, serving, write_recipe
 from support.machines import GpuMachine
 from support.metrics import eventually, metric
 
@@ -103,3 +105,17 @@ def test_an_older_release_or_too_few_gpus_is_refused_before_loading(machine, tmp
     assert "runs on GPU 1, but 0 GPUs" in cli("serve", repository, *FREE_PORTS, status=1).stderr
     machine.fit("1.1.0")
     assert "1.2.1 or later, and this machine has 1.1.0" in cli("serve", repository, *FREE_PORTS, status=1).stderr
+
+
+def test_a_checkpoint_of_transformers_5_keeps_its_rope_and_a_bias_that_cannot_be_avoided_is_refused(
+    tmp_path, tiny_draft
+):
+    model = write_checkpoint(
+        tmp_path / "model", rope_parameters={"rope_type": "linear", "factor": 8.0, "rope_theta": 500}
+    )
+    with LocalClient(write_recipe(tmp_path, {"model": str(model), "quantization": "none"})) as reference:
+        expected = reference.generate(PROMPT, **FIXED).token_ids
+    with served(tmp_path, "1.2.1+no-switch", model, tiny_draft) as (_, _, client):
+        assert client.generate(PROMPT, **FIXED).token_ids == expected
+        with pytest.raises(InvalidRequest, match=r"temperature is 0.7, but TensorRT-LLM 1.2 samples with a bias"):
+            client.generate(PROMPT, temperature=0.7)

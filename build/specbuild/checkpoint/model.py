@@ -1,14 +1,19 @@
 """One checkpoint: its configuration, its weight files and its end tokens."""
 
 import json
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..cache import Cache
 from ..errors import RecipeError
+from ..families import with_defaults
 from ..recipe import ModelSpec
+from ..spellings import settle_config
+from .quantization import MODELOPT_FILE, stored_quantization
 from .sources import FolderSource, HubSource, Source
+from .tensors import StoredSize
 from .tokenizer import TokenizerFiles, fetch_tokenizer
 
 _SAFETENSORS, _PICKLES = "model.safetensors", "pytorch_model.bin"
@@ -21,11 +26,11 @@ class Checkpoint:
         self.name = source.name
         if "config.json" not in source.files:
             kind = "It is a LoRA adapter; merge it first" if "adapter_config.json" in source.files else ""
-            raise RecipeError(
-                f"{self.name} has no config.json. {kind or 'Name a checkpoint in the Hugging Face layout'}."
-            )
-        self.config = self.read_json("config.json")
-        self.text_config: dict[str, Any] = {**self.config, **(self.config.get("text_config") or {})}
+            raise source.lacks("config.json", f"{kind or 'Name a checkpoint in the Hugging Face layout'}.")
+        self.config = settle_config(self.read_json("config.json"), self.name)
+        # A nested config holds only what differs from its defaults.
+        self.text_config: dict[str, Any] = self.config | with_defaults(self.config.get("text_config") or {})
+        self.quantization = stored_quantization(self.text_config, self.read_json(MODELOPT_FILE))
         only_pickles = not source.files & {_SAFETENSORS, f"{_SAFETENSORS}.index.json"} and source.files & {
             _PICKLES,
             f"{_PICKLES}.index.json",
@@ -37,6 +42,12 @@ class Checkpoint:
     @property
     def architecture(self) -> str:
         return str((self.config.get("architectures") or [self.config.get("model_type")])[0])
+
+    @property
+    def dtype(self) -> str | None:
+        """Of the weights that are not quantized, if the config says."""
+        sections = (self.config, self.text_config)
+        return next((part[key] for part in sections for key in ("dtype", "torch_dtype") if part.get(key)), None)
 
     @property
     def vocab_size(self) -> int:
@@ -73,15 +84,25 @@ class Checkpoint:
             return [self._weights]
         shards = sorted(set(self.weight_index.get("weight_map", {}).values()))
         if not shards:
-            raise RecipeError(
-                f"{self.name} has no {self._weights} or {self.index_file}. Only the torch backend reads {_PICKLES}. "
-                "Load the model with transformers, and save_pretrained it to a folder."
+            raise self.source.lacks(
+                f"{self._weights} or {self.index_file}",
+                f"Only the torch backend reads {_PICKLES}. "
+                "Load the model with transformers, and save_pretrained it to a folder.",
             )
         if missing := [shard for shard in shards if shard not in self.source.files]:
-            raise RecipeError(
-                f"{self.name} lacks {', '.join(missing)}, listed in {self.index_file}. Download it again."
-            )
+            more = f", with {len(missing) - 1} more shards" if missing[1:] else ""
+            raise self.source.lacks(missing[0], f"It is listed in {self.index_file}{more}. Download it again.")
         return shards
+
+    @cached_property
+    def stored_size(self) -> StoredSize:
+        """From the metadata of the weights, as far as there is any."""
+        found = StoredSize()
+        if self._weights == _SAFETENSORS:
+            with suppress(RecipeError):  # missing weights are reported where they are needed
+                found = self.source.size(self.weight_files)
+        listed = self.weight_index.get("metadata") or {}
+        return StoredSize(found.elements or listed.get("total_parameters"), found.bytes or listed.get("total_size"))
 
     def weight_digests(self) -> list[str]:
         return [self.source.digest(file) for file in self.weight_files]

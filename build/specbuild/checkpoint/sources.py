@@ -1,17 +1,17 @@
 """Where a checkpoint's files come from."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
 import huggingface_hub as hub
-from huggingface_hub import errors as hub_errors
 
 from specserve.progress import say
 
 from ..cache import Cache
-from ..errors import BuildError, RecipeError
+from ..errors import RecipeError
+from .hub import HubUnreachable, Result, ask_hub
+from .tensors import StoredSize, size_of_files
 
 
 class Source(Protocol):
@@ -23,6 +23,12 @@ class Source(Protocol):
 
     def digest(self, file: str) -> str:
         """Something that changes when the file's content does, found without downloading it."""
+
+    def size(self, files: Sequence[str]) -> StoredSize:
+        """Of the checkpoint's safetensors files, found without downloading them."""
+
+    def lacks(self, what: str, advice: str) -> RecipeError:
+        """The error for something that is not among `files`."""
 
 
 class FolderSource:
@@ -40,6 +46,12 @@ class FolderSource:
     def digest(self, file: str) -> str:
         return self._cache.digest(self._folder / file)
 
+    def size(self, files: Sequence[str]) -> StoredSize:
+        return size_of_files(map(self.fetch, files))
+
+    def lacks(self, what: str, advice: str) -> RecipeError:
+        return RecipeError(f"{self.name} has no {what}. {advice}")
+
 
 class HubSource:
     """Every file comes from one commit. huggingface_hub finds the token, in HF_TOKEN or a saved login."""
@@ -49,55 +61,50 @@ class HubSource:
         self.commit: str | None = None
         self._revision = revision
         self._cache = cache
+        self._unreachable: HubUnreachable | None = None
         try:
-            with self._explained():
-                info = hub.model_info(repo_id, revision=revision, timeout=30)
-                self.commit, self.files = info.sha, {file.rfilename for file in info.siblings or ()}
-                if "config.json" in self.files:  # asked for by name, so that the name resolves offline
-                    hub.hf_hub_download(repo_id, "config.json", revision=revision)
-        except BuildError:
+            self._info = self._ask(lambda: hub.model_info(repo_id, revision=revision, timeout=30, files_metadata=True))
+            self.commit, self.files = self._info.sha, {file.rfilename for file in self._info.siblings or ()}
+            if "config.json" in self.files:  # asked for by name, so that the name resolves offline
+                self._ask(lambda: hub.hf_hub_download(repo_id, "config.json", revision=revision))
+        except HubUnreachable as error:
             config = self._downloaded("config.json")
             if config is None:
                 raise
+            self._unreachable = error
             self.commit, self.files = config.parent.name, {path.name for path in config.parent.iterdir()}
-            say(f"The hub cannot be reached; using the files of {repo_id} that were downloaded before.")
+            say(f"The hub cannot be reached ({error.cause}); using the files of {repo_id} that were downloaded before.")
 
     def fetch(self, file: str) -> Path:
-        with self._explained():
-            return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
+        return self._downloaded(file) or Path(
+            self._ask(lambda: hub.hf_hub_download(self.name, file, revision=self.commit))
+        )
 
     def digest(self, file: str) -> str:
         # A large file's ETag is its SHA-256, and names its blob in the hub's cache.
         if path := self._downloaded(file):
             return path.readlink().name if path.is_symlink() else self._cache.digest(path)
-        with self._explained():
-            etag = hub.get_hf_file_metadata(hub.hf_hub_url(self.name, file, revision=self.commit)).etag
-        return etag or f"{self.commit}/{file}"
+        url = hub.hf_hub_url(self.name, file, revision=self.commit)
+        return self._ask(lambda: hub.get_hf_file_metadata(url)).etag or f"{self.commit}/{file}"
+
+    def size(self, files: Sequence[str]) -> StoredSize:
+        if self._unreachable:
+            return size_of_files(map(self.fetch, files))
+        sizes = [file.size or 0 for file in self._info.siblings or () if file.rfilename in files]
+        counted = self._info.safetensors  # by the hub, from the files' headers
+        return StoredSize(counted.total if counted else None, sum(sizes) if all(sizes) else None)
+
+    def lacks(self, what: str, advice: str) -> RecipeError:
+        if error := self._unreachable:
+            return RecipeError(
+                f"The hub cannot be reached ({error.cause}), and {what} of {self.name} was not downloaded before. "
+                f"{error.fix}, or run `hf download {self.name}` while online; `specserve check` fetches no weights."
+            )
+        return RecipeError(f"{self.name} has no {what}. {advice}")
 
     def _downloaded(self, file: str) -> Path | None:
         found = hub.try_to_load_from_cache(self.name, file, revision=self.commit or self._revision)
         return Path(found) if isinstance(found, str) else None
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        token = "set HF_TOKEN to a token that may read it"
-        try:
-            yield
-        except hub_errors.GatedRepoError as error:
-            raise RecipeError(f"{self.name} is gated. Accept its licence on the hub, and {token}.") from error
-        except hub_errors.RevisionNotFoundError as error:
-            raise RecipeError(
-                f"{self.name} has no revision {self._revision!r}. Name one of its branches, tags or commits."
-            ) from error
-        except hub_errors.HFValidationError as error:
-            raise RecipeError(f"{self.name!r} is neither a folder nor a hub id: {error}") from error
-        except Exception as error:  # connection errors differ with the hub client's HTTP library
-            if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
-                at = f" at revision {self._revision!r}" if self._revision else ""
-                raise RecipeError(
-                    f"{self.name}{at} is not on the hub, and is not a folder beside the recipe. "
-                    f"Check the spelling; if the model is private, {token}."
-                ) from error
-            raise BuildError(
-                f"Cannot download {self.name}: {error}\nCheck the connection, or name a local folder."
-            ) from error
+    def _ask(self, call: Callable[[], Result]) -> Result:
+        return ask_hub(self.name, self._revision, call)

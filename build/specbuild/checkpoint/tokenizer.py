@@ -1,10 +1,12 @@
 """A checkpoint's tokenizer files, and the token map that they hold."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import tokenizers
 
+from specserve.extras import install_command
 from specserve.runtime.text.tokenizer import read_chat_template, read_special_tokens
 
 from ..cache import Cache
@@ -50,10 +52,12 @@ def _converted(source: Source, cache: Cache, trust_remote_code: bool) -> Path:
     code = [name for name in sorted(source.files) if name.endswith(".py")] if trust_remote_code else []
     names = [name for name in ("config.json", *_OLDER_FORMATS, *_SETTINGS, *code) if name in source.files]
     if not code and not source.files & set(_OLDER_FORMATS):
-        raise RecipeError(f"{source.name} has no tokenizer.json. Copy its tokenizer's files into a folder with it.")
+        raise source.lacks("tokenizer.json", "Copy its tokenizer's files into a folder with it.")
     paths = [source.fetch(name) for name in names]
 
     def convert(out: Path) -> None:
+        if "tokenizer.model" in names and not code and not find_spec("sentencepiece"):  # transformers blames tiktoken
+            raise RecipeError(f"The tokenizer.model of {source.name} needs sentencepiece. {install_command('build')}")
         from transformers import AutoTokenizer
 
         try:

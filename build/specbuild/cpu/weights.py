@@ -1,4 +1,4 @@
-"""Reads a checkpoint's tensors one at a time, and notices any that were never asked for."""
+"""Reads a checkpoint's tensors one at a time, and notices any weights that were never asked for."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,11 +7,9 @@ from typing import Any
 import ml_dtypes  # noqa: F401  Teaches numpy, and so safetensors, the bfloat16 type.
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
+from ..checkpoint.tensors import FLOATS, is_weight, open_safetensors
 from ..errors import RecipeError
-
-_FLOATS = ("F32", "F16", "BF16", "F64")
 
 
 class Weights:
@@ -19,9 +17,9 @@ class Weights:
         self._name = name
         self._files: dict[str, Path] = {}
         for path in files:
-            with self._open(path) as file:
+            with open_safetensors(path) as file:
                 self._files.update(dict.fromkeys(file.keys(), path))
-        self._unread = {key for key in self._files if not key.endswith("rotary_emb.inv_freq")}
+        self._unread = set(filter(is_weight, self._files))
 
     def __contains__(self, key: str) -> bool:
         return key in self._files
@@ -31,9 +29,9 @@ class Weights:
         if key not in self._files:
             raise RecipeError(f"{self._name} has no tensor {key}. Check that its config.json is its own.")
         # Opened afresh each time, so that the pages already read do not stay mapped.
-        with self._open(self._files[key]) as file:
+        with open_safetensors(self._files[key]) as file:
             part = file.get_slice(key)
-            if part.get_dtype() not in _FLOATS or tuple(part.get_shape()) != shape:
+            if part.get_dtype() not in FLOATS or tuple(part.get_shape()) != shape:
                 raise RecipeError(
                     f"{key} of {self._name} is {part.get_dtype()} {part.get_shape()}, but its config.json "
                     f"implies floats of shape {list(shape)}. Use the original, unquantized checkpoint."
@@ -54,12 +52,3 @@ class Weights:
                 f"{self._name} has {len(self._unread)} tensors that its architecture does not use, such as "
                 f"{min(self._unread)}. Leaving them out would change its answers; check its config.json."
             )
-
-    def _open(self, path: Path) -> Any:
-        try:
-            return safe_open(path, framework="numpy")
-        except SafetensorError as error:
-            raise RecipeError(
-                f"{path} is not a whole safetensors file ({error}). Download it again; "
-                "in a git clone, run `git lfs pull`."
-            ) from error

@@ -13,13 +13,16 @@ from specserve.gpus import Gpu, visible_gpus
 from specserve.runtime.manifest import EngineEntry
 
 from ..backend import install_in_process
-from ..cache import Cache, Entry, read_json
+from ..cache import Cache, Entry, read_json, write_json
+from ..checkpoint import Checkpoint
+from ..checkpoint.quantization import MODELOPT_FILE
 from ..errors import RecipeError
 from ..memory import planned_gpu
 from ..output import Staging
 from ..plan import ModelPlan, Plan, Role
+from ..spellings import settle_config
 
-_SETTINGS = ("config.json", "generation_config.json", "hf_quant_config.json", "quantize_config.json")
+_SETTINGS = ("config.json", "generation_config.json", MODELOPT_FILE, "quant_cfg.json", "quantize_config.json")
 
 
 class DirectBackend(ABC):
@@ -49,6 +52,8 @@ class DirectBackend(ABC):
         )
         small += [name for name in sorted(source.files) if name.endswith(".py") and model.spec.trust_remote_code]
 
+        settled = _settled_files(checkpoint)
+
         def build(folder: Path) -> None:
             for name in (*small, *checkpoint.weight_files):
                 path, destination = source.fetch(name).resolve(), folder / name
@@ -60,20 +65,22 @@ class DirectBackend(ABC):
                         os.link(path, destination)
                 if not destination.exists():
                     shutil.copyfile(path, destination)
+            for name, content in settled.items():
+                write_json(folder / name, content)  # this replaces a link, and leaves the hub's file alone
 
         digests = {name: self._cache.digest(source.fetch(name)) for name in small}
         inputs = {
             "kind": "checkpoint",
             "files": digests | dict(zip(checkpoint.weight_files, checkpoint.weight_digests(), strict=True)),
+            **({"settled": settled} if settled else {}),
         }
         return self._cache.get_or_build(checkpoint.name, inputs, build)
 
     def adopt(self, folders: Mapping[Role, Path]) -> Plan:
         for model in self._plan.models:
             folder, checkpoint = folders[model.role], model.checkpoint
-            if read_json(folder / "config.json") != checkpoint.config or not all(
-                (folder / name).is_file() for name in checkpoint.weight_files
-            ):
+            config = settle_config(read_json(folder / "config.json"), str(folder))
+            if config != checkpoint.config or not all((folder / name).is_file() for name in checkpoint.weight_files):
                 raise RecipeError(
                     f"{folder} does not hold the config and weights of the {model.label}. "
                     "Make it with `specserve engines`."
@@ -82,9 +89,20 @@ class DirectBackend(ABC):
 
     def install(self, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
         entries = install_in_process(self._plan, engines, staging)
+        for model in self._plan.models:  # a folder from elsewhere may hold the checkpoint's own spellings
+            for name, content in _settled_files(model.checkpoint).items():
+                staging.replace(f"{entries[model.role].path}/{name}", content)
         return {m.role: replace(entries[m.role], settings=self.settings(m)) for m in self._plan.models}
 
     def _planned(self, number: int) -> tuple[Gpu | None, float | None]:
         """The GPU that is planned for, and how many GiB of it may be used."""
         gpu = planned_gpu(self._plan.recipe, visible_gpus(), number)
         return gpu, self._plan.recipe.gpu_memory_gib or (gpu.memory_gib if gpu else None)
+
+
+def _settled_files(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
+    """The files that some release of a loader would misread or miss, as they should be."""
+    files = {} if checkpoint.config == checkpoint.read_json("config.json") else {"config.json": checkpoint.config}
+    if (stored := checkpoint.quantization) and stored.algorithm and MODELOPT_FILE not in checkpoint.source.files:
+        files[MODELOPT_FILE] = stored.modelopt_file()
+    return files

@@ -8,18 +8,20 @@ from specserve.gpus import Gpu
 
 from ..cache import Cache
 from ..errors import Finding
+from ..experts import check_expert_parallel
+from ..lengths import check_window
 from ..memory import CUDA_BYTES, GIB, TOKENS_PER_BLOCK, Footprint, MemoryPlan, plan_memory
 from ..plan import ModelPlan, Plan
 from ..sizes import gpu_bytes_per_weight, sizes_of
-from ..tensorrt.quantization import SCHEMES
+from ..support import check_support
+from ..tensorrt.quantization import SCHEMES, Scheme
 from .base import DirectBackend
-from .support import check_causal_lm, has_untrusted_code
+from .support import has_untrusted_code
 
 _STEP_TOKENS = 8192  # upstream's default
 _WORKSPACE_BYTES = CUDA_BYTES + GIB  # activations and CUDA graphs, as an estimate
-_ENGINE_ONLY = ("GPT2LMHeadModel", "OPTForCausalLM", "GPTJForCausalLM", "GPTNeoXForCausalLM", "BloomForCausalLM")
 _TESTED_TARGETS = ("LlamaForCausalLM", "Qwen3ForCausalLM")
-_TORCH = "Use `backend: torch` for it."
+_MXFP4 = Scheme("MXFP4", 0.53, "Hopper or Blackwell", (range(90, 1000),))
 
 
 class LlmApiBackend(DirectBackend):
@@ -30,9 +32,12 @@ class LlmApiBackend(DirectBackend):
     def check(self, building: bool) -> Iterator[Finding]:
         gpu, _ = self._planned(self.gpus[0])
         for model in self._plan.models:
-            yield from check_causal_lm(model)
+            yield from (refused := list(check_support(model, "llmapi")))
+            if not refused:
+                yield from check_window(model, "the LLM API")
             yield from _check_model(model, len(self.gpus))
             yield from _check_quantization(model, gpu)
+        yield from check_expert_parallel(self._plan.target, len(self.gpus))
         yield from self._check_pair()
         if (asked := self._plan.recipe.limits.max_num_tokens) and asked < self._least_step_tokens:
             message = (
@@ -47,6 +52,7 @@ class LlmApiBackend(DirectBackend):
             return {}
         return {
             "gpus": self.gpus,
+            "expert_parallel": model.spec.expert_parallel,
             "trust_remote_code": model.spec.trust_remote_code,
             "max_num_tokens": self._plan.recipe.limits.max_num_tokens or max(_STEP_TOKENS, self._least_step_tokens),
             "kv_cache_tokens": self._memory.kv_tokens["target"],
@@ -68,12 +74,14 @@ class LlmApiBackend(DirectBackend):
         ) * TOKENS_PER_BLOCK
         for model in self._plan.models:
             sizes = sizes_of(model.checkpoint)
-            kv = sizes.kv_bytes_per_token(1 if target.spec.kv_cache_quantization == "fp8" else 2, ranks)
+            kv = sizes.kv_bytes_per_token(
+                1 if model.fp8_kv_cache or target.spec.kv_cache_quantization == "fp8" else 2, ranks
+            )
             weights = sizes.weight_bytes(gpu_bytes_per_weight(model)) / ranks
             parts.append(
                 Footprint(model.role, self.gpus, weights, _WORKSPACE_BYTES * (model is target), max(kv, 1), tokens)
             )
-        return plan_memory(parts, recipe.limits.max_batch_size, self._planned(self.gpus[0])[1])
+        return plan_memory(parts, recipe.limits.max_batch_size, self._planned(self.gpus[0])[1], server_gpu=self.gpus[0])
 
     def _check_pair(self) -> Iterator[Finding]:
         target, draft = self._plan.target, self._plan.draft
@@ -82,7 +90,9 @@ class LlmApiBackend(DirectBackend):
         if target.checkpoint.vocab_size != draft.checkpoint.vocab_size:
             sizes = f"{target.checkpoint.vocab_size} and {draft.checkpoint.vocab_size}"
             yield Finding(
-                "error", f"TensorRT-LLM does not bridge vocabularies of different widths, here {sizes}.", _TORCH
+                "error",
+                f"The LLM API does not bridge vocabularies of different widths, here {sizes}.",
+                "`backend: tensorrt` and `backend: torch` do.",
             )
         if draft.max_seq_len < target.max_seq_len:
             message = f"The draft stops at {draft.max_seq_len} tokens, and the llmapi backend cannot go on without it."
@@ -91,6 +101,8 @@ class LlmApiBackend(DirectBackend):
             yield Finding(
                 "warning", f"The draft's own GPUs are not used: TensorRT-LLM runs it on the target's, {self.gpus}."
             )
+        if draft.spec.expert_parallel not in (1, target.spec.expert_parallel):
+            yield Finding("warning", "draft.expert_parallel is not used: the two models take the target's.")
         if draft.spec.kv_cache_quantization not in ("none", target.spec.kv_cache_quantization):
             yield Finding(
                 "warning", "draft.kv_cache_quantization is not used: the two models' caches take the target's."
@@ -105,11 +117,6 @@ class LlmApiBackend(DirectBackend):
 
 def _check_model(model: ModelPlan, ranks: int) -> Iterator[Finding]:
     checkpoint, spec, sizes = model.checkpoint, model.spec, sizes_of(model.checkpoint)
-    if checkpoint.architecture in _ENGINE_ONLY:
-        yield Finding("error", f"The {model.label} is a {checkpoint.architecture}, which the LLM API lacks.", _TORCH)
-    if "vision_config" in checkpoint.config or checkpoint.architecture.endswith("ForConditionalGeneration"):
-        message = f"The {model.label} is multimodal, and the LLM API would want its image processor too."
-        yield Finding("error", message, _TORCH)
     if has_untrusted_code(model):
         message = f"The {model.label} has Python code of its own (auto_map), which TensorRT-LLM may run unasked."
         yield Finding("error", message, "Read it, and set trust_remote_code: true.")
@@ -119,11 +126,10 @@ def _check_model(model: ModelPlan, ranks: int) -> Iterator[Finding]:
             f"which do not split its {sizes.heads} heads and {sizes.kv_heads} KV heads evenly."
         )
         yield Finding("error", message, "Choose another target.tensor_parallel.")
-    stored = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-    if spec.dtype not in ("auto", stored):
+    if spec.dtype not in ("auto", checkpoint.dtype):
         yield Finding(
             "error",
-            f"{model.role}.dtype is {spec.dtype}, but the LLM API computes in the checkpoint's own {stored}.",
+            f"{model.role}.dtype is {spec.dtype}, but the LLM API computes in the checkpoint's own {checkpoint.dtype}.",
             "Remove it.",
         )
     for key in (key for key in ("build_flags", "calibration") if getattr(spec, key)):
@@ -131,27 +137,16 @@ def _check_model(model: ModelPlan, ranks: int) -> Iterator[Finding]:
 
 
 def _check_quantization(model: ModelPlan, gpu: Gpu | None) -> Iterator[Finding]:
-    """The LLM API quantizes nothing itself. It loads what Model Optimizer has exported, and block-scaled FP8."""
     checkpoint = model.checkpoint
-    embedded = checkpoint.config.get("quantization_config") or {}
-    algorithm = (checkpoint.read_json("hf_quant_config.json").get("quantization") or embedded).get("quant_algo")
-    stored = next((name for name, scheme in SCHEMES.items() if scheme.algorithm == algorithm), None)
-    if embedded and not algorithm:
-        stored = "fp8"
-        if embedded.get("quant_method") != "fp8" or not embedded.get("weight_block_size"):
-            yield Finding(
-                "error",
-                f"The {model.label} is quantized by {embedded.get('quant_method')}, which the LLM API does not load.",
-                _TORCH,
-            )
-    if model.quantization not in ("none", stored):
+    stored = checkpoint.quantization.name if checkpoint.quantization else "none"
+    if model.quantization != stored:
         yield Finding(
             "error",
             f"{model.role}.quantization is {model.quantization}, but the LLM API does not quantize, "
             f"and {checkpoint.name} is not stored that way.",
             "Name a checkpoint that NVIDIA's Model Optimizer has exported, or remove the key.",
         )
-    if gpu and not (scheme := SCHEMES[stored or "none"]).runs_on(gpu.sm):
+    if gpu and not (scheme := _MXFP4 if stored == "mxfp4" else SCHEMES.get(stored, SCHEMES["none"])).runs_on(gpu.sm):
         yield Finding(
             "error",
             f"The {model.label} needs {scheme.gpus}, and {gpu.name} is SM {gpu.sm}.",

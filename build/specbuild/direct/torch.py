@@ -3,20 +3,25 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ..architecture import rope_parameters
 from ..errors import Finding
+from ..lengths import check_longrope
 from ..memory import CUDA_BYTES, Footprint, host_memory, plan_memory
 from ..plan import ModelPlan
 from ..sizes import gpu_bytes_per_weight, sizes_of
+from ..support import check_support
 from .base import DirectBackend
-from .support import check_causal_lm, has_untrusted_code
+from .support import has_untrusted_code
+from .torch_support import check_quantizer
 
 
 class TorchBackend(DirectBackend):
     def check(self, building: bool) -> Iterator[Finding]:
         for model in self._plan.models:
-            yield from check_causal_lm(model)
+            yield from (refused := list(check_support(model, "torch")))
+            if model.checkpoint.quantization and not refused:
+                yield from check_quantizer(model, model.checkpoint.quantization)
             yield from _check_settings(model)
+            yield from check_longrope(model)
         yield from self._check_memory()
 
     def settings(self, model: ModelPlan) -> dict[str, Any]:
@@ -31,8 +36,7 @@ class TorchBackend(DirectBackend):
                 each = 4 if spec.dtype in ("auto", "float32") else 2
                 on_cpu[model.role] = sizes.weight_bytes(each, each), sizes.kv_bytes_per_token(each) * model.max_seq_len
                 continue
-            config = model.checkpoint.config
-            dtype = (config.get("dtype") or config.get("torch_dtype")) if spec.dtype == "auto" else spec.dtype
+            dtype = model.checkpoint.dtype if spec.dtype == "auto" else spec.dtype
             each = 2 if dtype in ("float16", "bfloat16") else 4
             stored = gpu_bytes_per_weight(model)
             weights = sizes.weight_bytes(stored if stored < 2 else each, each) / spec.ranks
@@ -58,13 +62,4 @@ def _check_settings(model: ModelPlan) -> Iterator[Finding]:
         fix = "If transformers lacks the model, read that code and set trust_remote_code: true."
         yield Finding(
             "warning", f"The {model.label} has Python code of its own (auto_map), which will not be run.", fix
-        )
-    rope, checkpoint = rope_parameters(model.checkpoint.text_config), model.checkpoint
-    switch = rope.get("original_max_position_embeddings") or checkpoint.setting("original_max_position_embeddings")
-    if model.role == "target" and rope["rope_type"] == "longrope" and switch and model.max_seq_len > switch:
-        yield Finding(
-            "error",
-            f"The {model.label} changes its rotary frequencies once a batch passes {switch} tokens, "
-            "so answers would depend on one another.",
-            f"Set limits.max_seq_len to {switch} or less; it is {model.max_seq_len}.",
         )

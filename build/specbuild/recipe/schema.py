@@ -28,6 +28,7 @@ _BACKEND_KEYS: dict[str, tuple[tuple[str, ...], tuple[object, ...]]] = {
     "dtype": ((*_TENSORRT_LLM, "torch"), ("auto", "float32")),
     "gpus": ((*_TENSORRT_LLM, "torch"), (None,)),
     "tensor_parallel": (_TENSORRT_LLM, (1,)),
+    "expert_parallel": (_TENSORRT_LLM, (1,)),
     "kv_cache_quantization": (_TENSORRT_LLM, ("none",)),
     "calibration": (_TENSORRT_LLM, (None,)),
     "build_flags": (_TENSORRT_LLM, ([],)),
@@ -54,6 +55,9 @@ class ModelSpec(_Section):
         default="auto", description="The type that unquantized numbers are computed in."
     )
     tensor_parallel: int = Field(default=1, ge=1, le=8, description="How many GPUs share the model.")
+    expert_parallel: int = Field(
+        default=1, ge=1, le=8, description="Into how many groups those GPUs divide the experts of a mixture."
+    )
     gpus: list[int] | None = Field(default=None, description="Which GPUs, one for each tensor-parallel rank.")
     max_seq_len: int | None = Field(
         default=None, ge=2, description="For a draft: past this length a request goes on without it."
@@ -154,7 +158,7 @@ class Limits(_Section):
     )
     max_batch_size: int = Field(default=8, ge=1, le=1024, description="Requests that run at once; the rest wait.")
     max_queue: int = Field(default=128, ge=0, le=100_000, description="Requests that may wait; more are refused.")
-    max_num_tokens: int | None = Field(default=None, ge=2, description="TensorRT-LLM: tokens in one step.")
+    max_num_tokens: int | None = Field(default=None, ge=2, description="The most tokens in one step of a model.")
     engine_timeout: float = Field(
         default=120, gt=0, le=86400, description="Seconds to wait for an engine's next response."
     )
@@ -168,6 +172,9 @@ class Recipe(_Section):
     draft: ModelSpec | None = Field(default=None, description="A small model with the same tokenizer.")
     speculation: Speculation = Speculation()
     limits: Limits = Limits()
+    sampling_defaults: Literal["specserve", "tensorrt_llm"] = Field(
+        default="specserve", description="With tensorrt_llm, a request with neither top_k nor top_p is greedy."
+    )
     gpu: str | None = Field(default=None, description="The GPU to plan for. By default this machine's.")
     gpu_memory_gib: float | None = Field(
         default=None, gt=0, le=4096, description="The memory that the models may use on each GPU."

@@ -9,4 +9,4 @@ speculation:
   max_draft_tokens: 6
 limits:
   max_seq_len: 4096
-  max_batch_size: 8
+  max_batch_size: 6

@@ -10,6 +10,7 @@ from ..errors import RecipeError, listed
 from ..plan import ModelPlan, Plan, Role
 from .built import BuiltEngine
 from .quantization import SCHEMES
+from .settings import EngineSettings
 
 _NAMES = {scheme.algorithm: name for name, scheme in SCHEMES.items()}
 
@@ -43,16 +44,22 @@ def fit_plan(plan: Plan, engines: Mapping[Role, BuiltEngine]) -> Plan:
 def _problems(plan: Plan, model: ModelPlan, engine: BuiltEngine) -> Iterator[str]:
     yield from engine.unfit_for(model)
     spec, facts = model.spec, engine.facts
-    if facts.get("quant_algo") not in _NAMES:
+    algorithm = EngineSettings(plan, model).scheme.algorithm
+    if model.checkpoint.quantization:
+        yield from engine.differences({"quant_algo": algorithm})
+    elif facts.get("quant_algo") not in _NAMES:
         yield f"quant_algo is {facts['quant_algo']}, which specserve cannot plan memory for"
     said: dict[str, tuple[str, Any]] = {
-        "quantization": ("quant_algo", SCHEMES[model.quantization].algorithm),
-        "kv_cache_quantization": ("kv_cache_quant_algo", "FP8" if spec.kv_cache_quantization == "fp8" else None),
+        "quantization": ("quant_algo", algorithm),
+        "kv_cache_quantization": ("kv_cache_quant_algo", "FP8" if model.fp8_kv_cache else None),
         "dtype": ("dtype", facts.get("dtype") if spec.dtype == "auto" else spec.dtype),
         "tensor_parallel": ("world_size", spec.ranks),
+        "expert_parallel": ("moe_ep_size", spec.expert_parallel),
         "gpus": ("world_size", spec.ranks),
     }
     yield from engine.differences(dict(fact for key, fact in said.items() if key in spec.model_fields_set))
+    longest = min(model.max_seq_len, engine.usable_length)
+    yield from EngineSettings(plan, replace(model, max_seq_len=longest)).unfit_release(engine.version)
     if model.role == "draft":
         return
     limits, speculation = plan.recipe.limits, plan.recipe.speculation
@@ -74,7 +81,7 @@ def _fitted(model: ModelPlan, engine: BuiltEngine, longest: int) -> ModelPlan:
     return replace(
         model,
         spec=model.spec.model_copy(update=actual),
-        quantization=_NAMES[facts.get("quant_algo")],
+        quantization=model.quantization if model.checkpoint.quantization else _NAMES[facts.get("quant_algo")],
         built_limits={key: facts[key] for key in ("max_batch_size", "max_draft_len", "max_num_tokens")},
         max_seq_len=min(model.max_seq_len, longest, engine.usable_length),
     )

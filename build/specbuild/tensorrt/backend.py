@@ -1,5 +1,6 @@
 """Builds and installs the tensorrt backend's engines."""
 
+import json
 import os
 import shlex
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,7 @@ from typing import Any
 from specserve.gpus import Gpu, gpu_named, visible_gpus
 from specserve.runtime.manifest import EngineEntry
 
-from ..cache import Cache, Entry, write_json
+from ..cache import Cache, Entry, read_json, write_json
 from ..errors import BuildError, Finding, listed
 from ..memory import MemoryPlan, plan_memory, planned_gpu
 from ..output import Staging
@@ -21,6 +22,7 @@ from .built import GPU_FILE, BuiltEngine
 from .checks import check_engine
 from .child import run_child
 from .conversion import calibration_samples, convert_command, converter_config, stage
+from .corrections import corrected, corrections
 from .footprint import footprint
 from .models import install_engine
 from .settings import EngineSettings
@@ -56,12 +58,18 @@ class TensorRtBackend:
                     f"The recipe's gpu is {named}, but this machine has {gpu.name}, and an engine runs only on "
                     "the model of GPU that built it. Build on that GPU, or change the recipe."
                 )
+        for engine in self._engines.values():
+            for problem in engine.unfit_release(self._toolchain.version):
+                raise BuildError(f"Cannot build the {engine.model.label}: {problem}.")
 
     def describe(self, model: ModelPlan, convert_only: bool) -> list[str]:
         engine, checkpoint = self._engines[model.role], f"{model.role}-checkpoint"
         build = _build_command("trtllm-build", engine, checkpoint, f"{model.role}-engine", "earlier-timing.cache")
         commands = [convert_command(engine, checkpoint), *([] if convert_only else [build])]
-        return [f"# {model.label}, with its files linked into ./model", *map(shlex.join, commands)]
+        steps = [f"# {model.label}, with its files linked into ./model", *map(shlex.join, commands)]
+        if values := corrections(model):
+            steps.insert(2, f"# then, in {checkpoint}/config.json: {json.dumps(values)}")
+        return steps
 
     def convert(self, model: ModelPlan) -> Entry:
         engine, inputs = self._engines[model.role], self._conversion_inputs(model)
@@ -73,6 +81,8 @@ class TensorRtBackend:
             for name in ("config.json", *(f"rank{n}.safetensors" for n in range(engine.tensor_parallel))):
                 if not (out / name).is_file():
                     raise BuildError(f"The converter wrote no {name}. Its log is {self._cache.log_path(inputs)}")
+            if corrections(model):
+                write_json(out / "config.json", corrected(read_json(out / "config.json"), model))
 
         return self._cache.get_or_build(model.checkpoint.name, inputs, build)
 
@@ -104,9 +114,8 @@ class TensorRtBackend:
         return fit_plan(self._plan, {role: BuiltEngine.read(folder) for role, folder in folders.items()})
 
     def install(self, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
-        budgets = self._memory.kv_tokens
         return {
-            role: install_engine(self._engines[role], files, budgets[role], staging) for role, files in engines.items()
+            role: install_engine(self._engines[role], files, self._memory, staging) for role, files in engines.items()
         }
 
     @cached_property
@@ -118,7 +127,10 @@ class TensorRtBackend:
         recipe, engines = self._plan.recipe, self._engines.values()
         sizes = [gpu.memory_gib for engine in engines if (gpu := self._planned_gpu(engine))]
         memory = recipe.gpu_memory_gib or min(sizes, default=None)
-        return plan_memory([footprint(engine) for engine in engines], recipe.limits.max_batch_size, memory)
+        # The backend gives Triton's own process a CUDA context on GPU 0, wherever the engines are.
+        return plan_memory(
+            [footprint(engine) for engine in engines], recipe.limits.max_batch_size, memory, server_gpu=0
+        )
 
     def _planned_gpu(self, engine: EngineSettings) -> Gpu | None:
         return planned_gpu(self._plan.recipe, self._gpus, engine.gpus[0])
@@ -136,6 +148,7 @@ class TensorRtBackend:
             "config": converter_config(model),
             "options": convert_command(self._engines[model.role], "out")[3:],
             "calibration": self._cache.key({"texts": texts, "by": self._cache.digest(tokenizer)}) if texts else None,
+            **({"corrections": values} if (values := corrections(model)) else {}),
             "tensorrt_llm": self._toolchain.version,
             "gpu": self._build_gpu(model),  # even a checkpoint's weights are laid out for one
         }

@@ -1,6 +1,7 @@
 """An engine that exists: what its config.json says, and whether that is what was wanted."""
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from specserve.gpus import release_of
 
 from ..errors import BuildError
 from ..plan import ModelPlan
+from .corrections import corrections
 from .settings import EngineSettings
 
 GPU_FILE = "specserve.json"  # config.json does not record the GPU
@@ -29,6 +31,7 @@ class BuiltEngine:
             config = json.loads((folder / "config.json").read_bytes())
             model, build = config["pretrained_config"], config["build_config"]
             facts = {**model, **model["mapping"], **model["quantization"], **build["plugin_config"], **build}
+            facts |= {f"moe.{key}": value for key, value in (model.get("moe") or {}).items()}
             facts["kv_cache_type"] = str(build["kv_cache_type"]).lower()
             for key in ("vocab_size", "world_size", "max_seq_len", "max_num_tokens", "max_batch_size", "max_draft_len"):
                 facts[key] = int(facts[key])
@@ -68,6 +71,7 @@ class BuiltEngine:
                 "speculative_decoding_mode": _EXTERNAL_DRAFTS if model.role == "target" else _NO_DRAFTS,
             }
         )
+        yield from self.differences(corrections(model))
         if not 0 <= facts["vocab_size"] - shape.vocab_size < 64:  # AWQ pads it
             yield f"vocab_size is {facts['vocab_size']}, but must be {shape.vocab_size}"
         if model.role == "target" and facts["max_draft_len"] < 1:
@@ -100,5 +104,11 @@ class BuiltEngine:
 
     def differences(self, wanted: dict[str, Any]) -> Iterator[str]:
         for key, value in wanted.items():
-            if self.facts.get(key) != value:
+            if not _same(self.facts.get(key), value):
                 yield f"{key} is {json.dumps(self.facts.get(key))}, but must be {json.dumps(value)}"
+
+
+def _same(found: Any, wanted: Any) -> bool:
+    if isinstance(found, float) and isinstance(wanted, float):
+        return math.isclose(found, wanted, rel_tol=1e-6)
+    return bool(found == wanted)

@@ -6,28 +6,57 @@ from specserve.bench.prompts import PromptFileError
 from specserve.gpus import Gpu
 
 from ..errors import Finding
+from ..experts import check_expert_parallel, experts_of
+from ..families import GEMMAS
+from ..lengths import check_longrope, check_window
+from ..support import elsewhere
 from .conversion import calibration_samples
+from .converters import CONVERTERS
 from .quantization import AWQ_GROUP_SIZE, SCHEMES
 from .settings import EngineSettings
 
 
 def check_engine(engine: EngineSettings, gpu: Gpu | None, building: bool) -> Iterator[Finding]:
-    problems = list(_ignored_features(engine))
-    if building:
-        problems += [*_numbers(engine, gpu), *_calibration(engine), *_shapes(engine), *_flags(engine)]
-    for message, fix in problems:
+    model = engine.model
+    yield from check_window(model, "its engine")
+    yield from check_longrope(model)
+    if model.role == "target" and (windows := engine.attention_windows):
+        yield Finding(
+            "note",
+            f"Past {min(windows)} tokens the {model.label} needs TensorRT-LLM's sliding windows, "
+            "which are unconfirmed together with drafts.",
+            "Run `specserve verify` with prompts longer than that.",
+        )
+    if not building:
+        return
+    yield from check_expert_parallel(model, engine.tensor_parallel)
+    problems = list(_converter_limits(engine))
+    problems = problems or [*_numbers(engine, gpu), *_calibration(engine), *_shapes(engine)]
+    for message, fix in (*problems, *_flags(engine)):
         yield Finding("error", message, fix)
 
 
-def _ignored_features(engine: EngineSettings) -> Iterator[tuple[str, str]]:
-    model, shape = engine.model, engine.model.architecture
-    for key, dropped in (("mlp_bias", shape.mlp_bias), ("attention_bias", shape.qkv_bias and shape.family == "qwen3")):
-        if dropped:
-            yield f"The {model.label} has {key}, which TensorRT-LLM's converter drops.", "Use `backend: torch` for it."
-    if windows := [window for window in shape.windows if window and window < model.max_seq_len]:
+def _converter_limits(engine: EngineSettings) -> Iterator[tuple[str, str]]:
+    model, stored = engine.model, engine.model.checkpoint.quantization
+    converter, kind = CONVERTERS[model.architecture.family], model.architecture.class_name
+    asked = f"{model.role}.quantization is {model.quantization}"
+    if stored and model.quantization != stored.name:
+        yield f"{asked}, but {model.checkpoint.name} is already quantized by {stored.label}.", "Remove the key."
+    elif not stored and model.quantization not in ("none", *converter.quantizations):
         yield (
-            f"The {model.label} has sliding_window = {windows[0]}, which its engine would not apply.",
-            f"Set max_seq_len to {windows[0]} or less; it is {model.max_seq_len}.",
+            f"{asked}, which TensorRT-LLM's converter does not apply correctly to a {kind}.",
+            f"Use one of {', '.join(('none', *converter.quantizations))}.",
+        )
+    if engine.tensor_parallel > 1 and not converter.tensor_parallel:
+        yield (
+            f"The {model.label} is to run on {engine.tensor_parallel} GPUs, "
+            f"but TensorRT-LLM's converter splits the MLP of a {kind} wrongly.",
+            f"Use one GPU. On several, {elsewhere(model, 'tensorrt')}",
+        )
+    if engine.expert_parallel > 1 and engine.calibrates:
+        yield (
+            f"{asked}, and TensorRT-LLM does not calibrate with expert_parallel.",
+            "Remove one of them, or name a checkpoint that is already quantized.",
         )
 
 
@@ -52,13 +81,14 @@ def _numbers(engine: EngineSettings, gpu: Gpu | None) -> Iterator[tuple[str, str
 
 def _calibration(engine: EngineSettings) -> Iterator[tuple[str, str]]:
     role, quantization, file = engine.model.role, engine.model.quantization, engine.model.spec.calibration
-    if engine.scheme.calibrated and not file:
+    if engine.calibrates and not file:
         yield (
             f"{role}.quantization is {quantization}, which is calibrated on sample text.",
             f"Set {role}.calibration to a file of a few hundred texts like your traffic (text, CSV or JSON Lines).",
         )
-    elif file and not engine.scheme.calibrated:
-        yield f"{role}.calibration is set, but quantization {quantization} uses none.", "Remove it."
+    elif file and not engine.calibrates:
+        user = "a checkpoint that is already quantized" if engine.scheme.calibrated else f"quantization {quantization}"
+        yield f"{role}.calibration is set, but {user} uses none.", "Remove it."
     elif file:
         try:
             calibration_samples(engine.model)
@@ -69,19 +99,28 @@ def _calibration(engine: EngineSettings) -> Iterator[tuple[str, str]]:
 def _shapes(engine: EngineSettings) -> Iterator[tuple[str, str]]:
     model, shape, ranks = engine.model, engine.model.architecture, engine.tensor_parallel
 
+    experts, stored = experts_of(model.checkpoint), model.checkpoint.quantization
+    # Experts are dealt out whole between the groups of expert_parallel, and split only within a group.
+    mlps = [(shape.intermediate_size, 1)]
+    if experts:
+        mlps = [(experts.width, engine.expert_parallel), (experts.shared_width, 1)]
+
     def splits(count: int) -> bool:
-        sizes = (shape.heads, shape.hidden_size, shape.intermediate_size)
+        sizes = [shape.heads, shape.hidden_size, *(width * groups for width, groups in mlps)]
+        if shape.family in GEMMAS:  # its converter splits the embeddings too, and copies a KV head only if it is alone
+            sizes += [shape.vocab_size, *([shape.kv_heads] if shape.kv_heads > 1 else [])]
         return not any(size % count for size in sizes) and not (shape.kv_heads % count and count % shape.kv_heads)
 
-    widths = (shape.hidden_size, shape.intermediate_size, shape.heads * shape.head_size)
+    widths = [(shape.hidden_size, 1), *mlps, (shape.heads * shape.head_size, 1)]
     tile = AWQ_GROUP_SIZE if "awq" in model.quantization else 64 if model.quantization in ("int8", "int4") else 1
+    tile = (stored and stored.group_size) or tile
     if not splits(ranks):
         yield (
             f"{model.role}.tensor_parallel is {ranks}, which does not split its {shape.heads} heads, "
-            f"{shape.kv_heads} KV heads and widths of {shape.hidden_size} and {shape.intermediate_size} evenly.",
+            f"{shape.kv_heads} KV heads and widths of {shape.hidden_size} and {mlps[0][0]} evenly.",
             f"Use one of {', '.join(str(count) for count in range(1, 9) if splits(count))}.",
         )
-    elif uneven := [width for width in widths if width // ranks % tile]:
+    elif uneven := [width for width, groups in widths if width * groups // ranks % tile]:
         yield (
             f"Quantization {model.quantization} needs each rank's widths in multiples of {tile}, and the "
             f"{model.label} has {uneven[0]} over {ranks} ranks.",

@@ -12,6 +12,10 @@ from typing import Any
 
 from specserve.bench.prompts import read_prompts, spread_evenly
 
+from ..checkpoint.quantization import MODELOPT_FILE
+from ..checkpoint.tensors import FLOATS, TensorInfo, is_weight, read_tensors
+from ..errors import RecipeError
+from ..families import GEMMAS, decoder_config
 from ..plan import ModelPlan
 from .settings import EngineSettings
 
@@ -21,12 +25,16 @@ _SAMPLE_CHARACTERS = 2560  # a little over the 512 tokens at which samples are c
 
 def convert_command(engine: EngineSettings, out: Path | str) -> list[str]:
     command = [sys.executable, "-m", "specbuild.tensorrt.converter", _MODEL, str(out), f"--dtype={engine.dtype}"]
+    stored = engine.model.checkpoint.quantization
     options = {
         "tensor-parallel": engine.tensor_parallel,
+        "expert-parallel": engine.expert_parallel > 1 and engine.expert_parallel,
         "quantization": engine.scheme.algorithm,
         "kv-cache": engine.kv_algorithm,
-        "calibration": engine.scheme.calibrated and _CALIBRATION,
-        "samples": engine.scheme.calibrated and len(calibration_samples(engine.model)),
+        "packing": stored and not stored.algorithm and stored.method,
+        "group-size": stored and stored.group_size,
+        "calibration": engine.calibrates and _CALIBRATION,
+        "samples": engine.calibrates and len(calibration_samples(engine.model)),
     }
     return command + [f"--{name}={value}" for name, value in options.items() if value]
 
@@ -45,23 +53,30 @@ def calibration_samples(model: ModelPlan) -> list[str]:
 
 def converter_config(model: ModelPlan) -> dict[str, Any]:
     """The checkpoint's config.json, as the transformers 4 beside TensorRT-LLM needs to find it."""
-    config = {key: value for key, value in model.checkpoint.config.items() if key not in _DROPPED_KEYS}
-    # It does not know rope_parameters, and would silently take a base of 10,000 with no scaling.
-    scaling = dict(model.architecture.rope)
-    config["rope_theta"] = scaling.pop("rope_theta")
-    config["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
-    config["architectures"] = [model.architecture.class_name]
+    shape, decoder = model.architecture, decoder_config(model.checkpoint.config)
+    config = {key: value for key, value in decoder.items() if key not in _DROPPED_KEYS}
+    config |= {"architectures": [shape.class_name], "rope_theta": shape.rope["rope_theta"]}
+    if shape.family != "phi3":  # which allows only the spelling that it has
+        config["rope_scaling"] = shape.rope_scaling
+    if shape.family in GEMMAS:  # the converter reads this key, and transformers another
+        config["hidden_act"] = "gelu_pytorch_tanh"
+    if shape.family == "gemma3_text":  # it looks for the scaling under a name that no checkpoint uses
+        config["rotary_scaling"] = shape.rope_scaling
+    if shape.family == "granite":  # the converter takes its square root, even of null
+        config["head_dim"] = shape.head_size
     return config
 
 
 # Calibration loads everything with remote code trusted, so it is not shown any.
-_DROPPED_KEYS = ("auto_map", "rope_parameters", "_name_or_path", "transformers_version")
+_DROPPED_KEYS = ("auto_map", "rope_parameters", "_name_or_path", "transformers_version", "quantization_config")
 
 
 def stage(model: ModelPlan, folder: Path) -> None:
     checkpoint, staged = model.checkpoint, folder / _MODEL
     staged.mkdir()
-    for path in checkpoint.fetch_weights():
+    weights = checkpoint.fetch_weights()
+    _check_tensors(model, read_tensors(weights))
+    for path in weights:
         (staged / path.name).symlink_to(path.resolve())
     files: dict[str, Any] = {"config.json": converter_config(model)}
     if index := checkpoint.weight_index:
@@ -81,3 +96,18 @@ def stage(model: ModelPlan, folder: Path) -> None:
         (folder / _CALIBRATION / "train.jsonl").write_text(lines, encoding="utf-8")
     for name, content in files.items():
         (staged / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
+
+
+def _check_tensors(model: ModelPlan, tensors: dict[str, TensorInfo]) -> None:
+    """The converter would read quantized numbers as plain ones, and make up weights that it does not find."""
+    checkpoint = model.checkpoint
+    for name, info in tensors.items():
+        if is_weight(name) and info.dtype not in FLOATS and (not checkpoint.quantization or "lm_head" in name):
+            raise RecipeError(
+                f"{name} of {checkpoint.name} is {info.dtype}, but the converter would read it as 16-bit floats. "
+                f"Name the original checkpoint, or one with its {MODELOPT_FILE} and a head that is not quantized."
+            )
+    prefix = "language_model." if "text_config" in checkpoint.config else ""
+    for layer in range(model.architecture.layers):
+        if (name := f"model.layers.{layer}.input_layernorm.weight") not in tensors and prefix + name not in tensors:
+            raise RecipeError(f"{checkpoint.name} has no tensor {prefix}{name}. Check that its config.json is its own.")

@@ -7,6 +7,7 @@ from specserve.launch.preflight import LOGITS_TYPES
 from specserve.runtime.manifest import EngineEntry, TensorRtEngine
 
 from ..cache import Entry
+from ..memory import MemoryPlan
 from ..output import Staging
 from ..templates import read_config, write_config
 from .built import BuiltEngine
@@ -14,10 +15,10 @@ from .footprint import footprint
 from .settings import EngineSettings
 
 
-def install_engine(engine: EngineSettings, files: Entry, kv_tokens: int, staging: Staging) -> EngineEntry:
-    built = BuiltEngine.read(files.path)
+def install_engine(engine: EngineSettings, files: Entry, memory: MemoryPlan, staging: Staging) -> EngineEntry:
+    built, role = BuiltEngine.read(files.path), engine.model.role
     config = read_config("engine")
-    config.name = f"{engine.plan.recipe.model_name}_{engine.model.role}"
+    config.name = f"{engine.plan.recipe.model_name}_{role}"
     config.max_batch_size = engine.max_batch_size
     for tensor in config.input:
         if tensor.name == "draft_logits":
@@ -26,8 +27,12 @@ def install_engine(engine: EngineSettings, files: Entry, kv_tokens: int, staging
     parameters = {
         "gpt_model_path": path,
         "gpu_device_ids": ",".join(map(str, engine.gpus)),
-        "max_tokens_in_paged_kv_cache": min(kv_tokens, 2**31 - 1),
+        "max_tokens_in_paged_kv_cache": min(memory.kv_tokens[role], 2**31 - 1),
     }
+    if windows := engine.attention_windows:
+        parameters["max_attention_window_size"] = ",".join(map(str, windows))
+    if role in memory.kv_shares:
+        parameters["kv_cache_free_gpu_mem_fraction"] = f"{memory.kv_shares[role]:.6g}"
     for key, value in parameters.items():
         config.parameters[key].string_value = str(value)
     write_config(config, staging.root)

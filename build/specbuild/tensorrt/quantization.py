@@ -31,3 +31,5 @@ SCHEMES = {
     "w4a8_awq": Scheme("W4A8_AWQ", 0.53, "Ada or Hopper", (range(89, 100),), True, True),
     "nvfp4": Scheme("NVFP4", 0.57, "Blackwell", (range(100, 1000),), True, True, "nvfp4"),
 }
+# AutoAWQ's and GPTQ's checkpoints differ only in their packing, and make the same kind of engine.
+GROUPWISE = Scheme("W4A16_GPTQ", 0.54, *_WEIGHT_ONLY)

@@ -1,12 +1,16 @@
 """Everything about one engine that follows from the recipe."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from specserve.gpus import TARGETED_RELEASE, release_of
+
+from ..families import GEMMAS
 from ..memory import TOKENS_PER_BLOCK
 from ..plan import ModelPlan, Plan
 from .flags import parse_flags
-from .quantization import SCHEMES, Scheme
+from .quantization import GROUPWISE, SCHEMES, Scheme
 
 # The scheduler charges a request's whole length to each step, cached or not, so more tokens mean
 # more requests verified together. They also cost activation memory.
@@ -20,22 +24,40 @@ class EngineSettings:
 
     @property
     def scheme(self) -> Scheme:
-        return SCHEMES[self.model.quantization]
+        stored = self.model.checkpoint.quantization
+        return GROUPWISE if stored and not stored.algorithm else SCHEMES[self.model.quantization]
+
+    @property
+    def calibrates(self) -> bool:
+        return self.scheme.calibrated and not self.model.checkpoint.quantization
 
     @property
     def kv_algorithm(self) -> str | None:
-        return "FP8" if self.model.spec.kv_cache_quantization == "fp8" else None
+        return "FP8" if self.model.fp8_kv_cache else None
 
     @property
     def dtype(self) -> str:
         if self.model.spec.dtype != "auto":
             return self.model.spec.dtype
-        config = self.model.checkpoint.config
-        return "bfloat16" if (config.get("dtype") or config.get("torch_dtype")) == "bfloat16" else "float16"
+        # Gemma's activations overflow float16.
+        needs_range = self.model.checkpoint.dtype == "bfloat16" or self.model.architecture.family in GEMMAS
+        return "bfloat16" if needs_range else "float16"
 
     @property
     def tensor_parallel(self) -> int:
         return self.model.spec.ranks
+
+    @property
+    def expert_parallel(self) -> int:
+        return self.model.spec.expert_parallel
+
+    @property
+    def attention_windows(self) -> list[int] | None:
+        """Each layer's window, if a sequence can outgrow one. An engine does not record them; its server is told."""
+        windows, longest = self.model.architecture.windows, self.model.max_seq_len
+        if not any(window and window < longest for window in windows):
+            return None
+        return [window or longest + self.max_draft_len for window in windows]
 
     @property
     def gpus(self) -> list[int]:
@@ -62,6 +84,13 @@ class EngineSettings:
     @cached_property
     def extra_flags(self) -> dict[str, str | None]:
         return parse_flags(self.model.spec.build_flags)
+
+    def unfit_release(self, version: str) -> Iterator[str]:
+        if (windows := self.attention_windows) and release_of(version) < (1, 2):
+            yield (
+                f"TensorRT-LLM {version} is not known to reuse the KV cache of sliding windows, as speculation needs; "
+                f"use {TARGETED_RELEASE}, or a max_seq_len of {min(windows)} or less"
+            )
 
     def build_flags(self) -> list[str]:
         """All but the paths."""

@@ -75,16 +75,23 @@ def estimated_costs(
 
 
 def _roofline(model: ModelPlan, gpu: Gpu, context: float, outlook: _Assumptions, on_torch: bool) -> StepCost:
-    """A pass reads every weight once, whatever its rows, until arithmetic takes longer than that."""
+    """A pass reads every weight that it uses once, until arithmetic takes longer than that.
+
+    In a mixture of experts each further row wakes more experts, so verifying a draft is not nearly free.
+    """
     sizes = sizes_of(model.checkpoint)
     ranks = 1 if on_torch else model.spec.ranks  # split by layers, GPUs take turns
     floor = sizes.layers * outlook.eager_layer_seconds if on_torch and not model.spec.compile else 0.0
     bytes_per_second = ranks * gpu.gb_per_second * 1e9 * outlook.bandwidth
-    reading = sizes.weight_bytes(gpu_bytes_per_weight(model)) / bytes_per_second
-    per_row = 2 * sizes.parameters / (ranks * gpu.teraflops * 1e12 * outlook.arithmetic)
-    per_request = (
-        context * sizes.kv_bytes_per_token(1 if model.spec.kv_cache_quantization == "fp8" else 2) / bytes_per_second
-    )
+    layer_bytes, table_bytes = sizes.layer_bytes(gpu_bytes_per_weight(model)), 2 * sizes.table_parameters
+    active = sizes.layer_parameters * sizes.share_touched(1) + sizes.table_parameters
+    per_row = 2 * active / (ranks * gpu.teraflops * 1e12 * outlook.arithmetic)
+    per_request = context * sizes.kv_bytes_per_token(1 if model.fp8_kv_cache else 2) / bytes_per_second
     fixed = per_request + sizes.layers * outlook.layer_seconds
-    rows = [2**doubling for doubling in range(14)]
-    return StepCost(rows, [max(floor, fixed + math.hypot(reading, count * per_row)) for count in rows], per_request)
+
+    def seconds(count: int) -> float:
+        reading = (layer_bytes * sizes.share_touched(count) + table_bytes) / bytes_per_second
+        return max(floor, fixed + math.hypot(reading, count * per_row))
+
+    rows = [*range(1, 16), *(2**doubling for doubling in range(4, 14))]
+    return StepCost(rows, [seconds(count) for count in rows], per_request)

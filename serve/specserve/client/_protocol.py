@@ -55,6 +55,9 @@ def encode_request(prompt: Prompt, options: GenerateOptions, stream: bool) -> An
     """Check a request and build its message, all but the model's name."""
     given = _given(options)
     checked = Options(**given)
+    # Said outright, these mean the same on a server with TensorRT-LLM's sampling defaults.
+    if given.keys() & {"temperature", "top_k", "top_p"}:
+        given |= {"temperature": checked.temperature, "top_p": checked.nucleus}
     request = service_pb2.ModelInferRequest()
     if isinstance(prompt, str):
         _add(request, "text_input", "BYTES", [prompt])

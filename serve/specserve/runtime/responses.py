@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from .results import Chunk
-from .wire import WireRequest, write_chunk
+from .wire import INDEX_OUTPUTS, WireRequest, write_chunk
 
 # Triton buffers whatever a client does not read, and a response costs far more than its text. So
 # past this many, rounds share a response.
@@ -15,6 +15,9 @@ _FREE_RESPONSES, _LATER_INTERVAL = 2048, 0.1
 class Responder:
     def __init__(self, triton: Any, sender: Any, request: WireRequest, wanted: set[str]) -> None:
         self._triton, self._sender, self._request, self._wanted = triton, sender, request, wanted
+        # As upstream does, these are spared a caller that names no outputs. Triton says that it wants them all,
+        # even logits, which nobody else names without the flag for which the request is refused.
+        self._indexes = {} if "context_logits" in wanted else INDEX_OUTPUTS
         self._held: list[Chunk] = []
         self._sent = 0
         self._sent_at = 0.0
@@ -34,6 +37,6 @@ class Responder:
             tokens = [token for part in held for token in part.token_ids]
             chunk = replace(chunk, text="".join(part.text for part in held), token_ids=tokens, round=None)
         # Triton would drop unwanted outputs itself, but without the GIL, which corrupts Python's heap.
-        outputs = write_chunk(chunk, self._request)
+        outputs = write_chunk(chunk, self._request) | self._indexes
         tensors = [self._triton.Tensor(name, value) for name, value in outputs.items() if name in self._wanted]
         return self._triton.InferenceResponse(output_tensors=tensors)

@@ -35,6 +35,7 @@ class PublicModel:
         self._metrics = Metrics(triton, manifest.name, instance)
         self._gate = Gate(manifest.slots, -(-manifest.max_queue // manifest.instances), self._metrics.set_load)
         self._generator = load_generator(root, manifest, triton, self._metrics.count_fallback)
+        self._sampling_defaults = manifest.sampling_defaults
         self._last_token = 0.0
 
     async def execute(self, requests: list[Any]) -> None:
@@ -70,7 +71,8 @@ class PublicModel:
         self, triton_request: Any, parameters: dict[str, object], sender: Any, tally: Tally, is_probe: bool
     ) -> Any:
         """Send every response but the last, and return that one."""
-        request = read_request({tensor.name(): tensor.as_numpy() for tensor in triton_request.inputs()}, parameters)
+        tensors = {tensor.name(): tensor.as_numpy() for tensor in triton_request.inputs()}
+        request = read_request(tensors, parameters, self._sampling_defaults)
         if is_probe and request.options.max_tokens != 1:
             raise InvalidRequest(
                 f"The id {HEALTH_CHECK_ID} is for health checks, which ask for one token. Use another."

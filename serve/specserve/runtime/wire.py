@@ -46,7 +46,19 @@ _NEUTRAL: dict[str, object] = {
     "return_perf_metrics": False,
     "guided_decoding_guide_type": b"",
     "guided_decoding_guide": b"",
+    "decoder_text_input": b"",
+    "embedding_bias_words": b"",
+    "image_url_input": b"",
+    # Any value of these asks for something.
+    **dict.fromkeys(("embedding_bias_weights", "lora_task_id", "lora_weights", "lora_config")),
+    **dict.fromkeys(("image_input", "image_bytes_input", "image_sizes_input", "video_bytes_input")),
+    **dict.fromkeys(("prompt_embedding_table", "prompt_vocab_size", "prompt_table_extra_id")),
 }
+_INSTEAD = {
+    "return_perf_metrics": " The last response has total_draft_tokens and total_accepted_draft_tokens without it.",
+}
+# A request has one prompt and one answer, so upstream's outputs that tell them apart are always 0.
+INDEX_OUTPUTS = {name: np.zeros((1, 1), np.int32) for name in ("batch_index", "sequence_index")}
 
 
 @dataclass(frozen=True)
@@ -60,9 +72,13 @@ class WireRequest:
     timeout: float | None = None
 
 
-def read_request(tensors: Tensors, parameters: Mapping[str, object]) -> WireRequest:
+def read_request(
+    tensors: Tensors, parameters: Mapping[str, object], sampling_defaults: str = "specserve"
+) -> WireRequest:
     _refuse_unsupported(tensors, parameters)
     values = {option: tensors[name].item() for option, (name, _) in SCALAR_OPTIONS.items() if name in tensors}
+    if sampling_defaults == "tensorrt_llm":  # there, 0 is the same as leaving top_k or top_p out
+        values = {"temperature": 1.0} | values | ({} if values.get("top_k") or values.get("top_p") else {"top_k": 1})
     # More than the limit is an error whatever they are, so a huge list is never decoded in full.
     words = tensors.get("stop_words", np.empty(0)).ravel()
     if len(words) > MAX_STOP_STRINGS:
@@ -121,11 +137,13 @@ def _refuse_unsupported(tensors: Tensors, parameters: Mapping[str, object]) -> N
     for name in parameters:
         if not name.startswith("triton_"):
             raise InvalidRequest(f"{brief(name)} is not an input of this model. Check its spelling.")
+    if batched := [name for name, tensor in tensors.items() if len(tensor) != 1]:
+        name = "text_input" if "text_input" in batched else batched[0]
+        raise InvalidRequest(f"{name} is a batch of {len(tensors[name])}. Send one prompt in each request.")
     for name, tensor in tensors.items():
-        if len(tensor) != 1:
-            raise InvalidRequest(f"{name} is a batch of {len(tensor)}. Send one prompt in each request.")
-        if name in _NEUTRAL and any(value != _NEUTRAL[name] for value in tensor.ravel()):
-            raise InvalidRequest(f"{name} is {brief(tensor[0].tolist())}, which is not supported. Leave it out.")
+        if name in _NEUTRAL and any(value != _NEUTRAL[name] for value in tensor.flat):
+            shown = brief(tensor.item() if tensor.size == 1 else tensor.flat[:8].tolist())
+            raise InvalidRequest(f"{name} is {shown}, which is not supported. Leave it out.{_INSTEAD.get(name, '')}")
 
 
 def _prompt(tensors: Tensors) -> Any:

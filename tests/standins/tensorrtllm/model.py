@@ -6,7 +6,6 @@ import sys
 import tempfile
 import threading
 import time
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,7 @@ CONTRACT = json.loads((STANDINS / "contract.json").read_text())
 SLOTS = 16
 
 # Only this process sees the checkout. The public model has another, and must manage without.
-sys.path.append(str(STANDINS.parents[1] / "serve"))
+sys.path += [str(STANDINS.parents[1] / "serve"), str(STANDINS)]
 os.environ["SPECSERVE_THREADS"] = "1"
 
 
@@ -51,7 +50,8 @@ def check_config(config):
 
 class TritonPythonModel:
     def initialize(self, args):
-        from specserve.runtime.local.onnx_model import OnnxModel
+        from engines import open_engine
+
         from specserve.runtime.local.slots import SlotPool
 
         config = json.loads(args["model_config"])
@@ -73,9 +73,8 @@ class TritonPythonModel:
         self.exclude_input = parameters.get("exclude_input_in_output") == "true"
         self.width, self.logits_dtype = -(-model["vocab_size"] // ranks) * ranks, model["logits_dtype"]
         self.sleep = json.loads(os.environ.get("STANDIN_SLEEP", "{}")).get(self.role)
-        unpacked = Path(tempfile.mkdtemp(dir=CONTROL))
-        zipfile.ZipFile(folder / "rank0.engine").extractall(unpacked)
-        self.model = OnnxModel(unpacked, self.build["max_seq_len"], SLOTS, exact=True)
+        windows = [int(size) for size in parameters.get("max_attention_window_size", "").split(",") if size]
+        self.model = open_engine(folder, Path(tempfile.mkdtemp(dir=CONTROL)), SLOTS, windows)
         self.pool, self.lock, self.free = SlotPool(self.model), threading.Lock(), threading.Semaphore(SLOTS)
         self.running, self.barrier = {}, threading.Barrier(8)
 

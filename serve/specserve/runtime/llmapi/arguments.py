@@ -1,5 +1,6 @@
 """What TensorRT-LLM's `LLM` is asked. Releases name their fields differently, so each class is asked for its own."""
 
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..manifest import Manifest
 from ..options import Options
 
 _NGRAM_SIZE = 4
+_GREEDY_DRAFTS = "_allow_greedy_draft_tokens"
 
 
 def llm_arguments(root: Path, manifest: Manifest) -> dict[str, Any]:
@@ -27,6 +29,8 @@ def llm_arguments(root: Path, manifest: Manifest) -> dict[str, Any]:
         # Upstream tests a draft model only without block reuse.
         "kv_cache_config": llmapi.KvCacheConfig(**cache, enable_block_reuse=not manifest.draft),
     }
+    if settings.get("expert_parallel", 1) > 1:
+        arguments["moe_expert_parallel_size"] = settings["expert_parallel"]
     if config := _speculative_config(root, manifest):
         arguments |= {"speculative_config": config, "disable_overlap_scheduler": True}
     return arguments
@@ -47,11 +51,28 @@ def _speculative_config(root: Path, manifest: Manifest) -> Any:
         kind, fields = llmapi.SADecodingConfig, {}
     # Where these exist, leaving them off can make a sampled request greedy, or rule out its penalties.
     fields |= {name: True for name in ("allow_advanced_sampling", "enable_penalty") if name in kind.model_fields}
-    return kind(max_draft_len=manifest.max_draft_tokens, **fields)
+    config = kind(max_draft_len=manifest.max_draft_tokens, **fields)
+    if manifest.draft and hasattr(config, _GREEDY_DRAFTS):
+        # 1.2 drafts greedily and then accepts as if it had sampled, which favours the draft's tokens heavily.
+        # With this off the draft does sample, at the cost of a launch for each of its tokens.
+        setattr(config, _GREEDY_DRAFTS, False)
+    return config
 
 
-def check_options(options: Options, draft_length: int) -> None:
-    """Refuse what TensorRT-LLM would accept and then ignore."""
+def samples_with_bias(arguments: dict[str, Any]) -> bool:
+    """Whether this is a 1.2 with a draft model, on which the private switch against its bias was not found."""
+    config = arguments.get("speculative_config")
+    with_draft = isinstance(config, llmapi.DraftTargetDecodingConfig)
+    return with_draft and version("tensorrt_llm").startswith("1.2.") and not hasattr(config, _GREEDY_DRAFTS)
+
+
+def check_options(options: Options, draft_length: int, biased: bool = False) -> None:
+    """Refuse what TensorRT-LLM would accept and then ignore, or get wrong."""
+    if biased and not options.greedy:
+        raise InvalidRequest(
+            f"temperature is {options.temperature:g}, but TensorRT-LLM 1.2 samples with a bias when it has "
+            "a draft model. Use temperature 0, a later release, or `backend: tensorrt`."
+        )
     if options.draft_tokens not in (None, draft_length):
         raise InvalidRequest(
             f"draft_tokens is {options.draft_tokens}, "

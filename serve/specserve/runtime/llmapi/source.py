@@ -14,7 +14,7 @@ from ..errors import ServerError
 from ..interfaces import TokenChunk, TokenRequest
 from ..manifest import Manifest
 from ..results import DraftSource, FinishReason, Round
-from .arguments import check_options, llm_arguments, sampling_params
+from .arguments import check_options, llm_arguments, samples_with_bias, sampling_params
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,9 @@ _SHUTDOWN_SECONDS = 4
 
 class LlmApiSource:
     def __init__(self, root: Path, manifest: Manifest) -> None:
-        self._llm = LLM(**llm_arguments(root, manifest))
+        arguments = llm_arguments(root, manifest)
+        self._biased = samples_with_bias(arguments)
+        self._llm = LLM(**arguments)
         self._manifest = manifest
         self._draft_length = manifest.info(chat=False).max_draft_tokens or 0
         self._draft_source: DraftSource = "model" if manifest.draft else "lookup"
@@ -32,7 +34,7 @@ class LlmApiSource:
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenChunk, None]:
         request.check_vocabulary(self._manifest.target.vocab_size)
-        check_options(request.options, self._draft_length)
+        check_options(request.options, self._draft_length, self._biased)
         async with self._slots:
             # `streaming` must go by keyword: the third position is another argument's.
             result = self._llm.generate_async(

@@ -1,5 +1,6 @@
 """Loads a checkpoint with transformers, onto the devices that its recipe names."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ def load_causal_lm(folder: Path, entry: EngineEntry) -> Any:
     placing = _placing(entry)
     dtype = "float32" if settings["dtype"] == "auto" and placing["device_map"] == "cpu" else settings["dtype"]
     try:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = _auto_class(folder).from_pretrained(
             str(folder),
             dtype=dtype if dtype == "auto" else getattr(torch, dtype),
             trust_remote_code=settings["trust_remote_code"],
@@ -40,6 +41,16 @@ def load_causal_lm(folder: Path, entry: EngineEntry) -> Any:
     if placing["device_map"] == "cpu" and not settings["compile"]:
         choose_linear_layers(model)
     return model
+
+
+def _auto_class(folder: Path) -> Any:
+    """Some language models with a vision tower, such as Mistral 3, are registered only under the second class."""
+    from transformers.models.auto import modeling_auto as auto
+
+    kind = json.loads((folder / "config.json").read_bytes()).get("model_type")
+    if kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or kind not in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
 
 
 def _placing(entry: EngineEntry) -> dict[str, Any]:

@@ -31,6 +31,8 @@ def _settings(name, renamed=None, more=()):
 _LATER = ["allow_advanced_sampling", "enable_penalty"] * _NEWER
 _OLDER_NAME = {"speculative_model": "speculative_model_dir"} if "+older-names" in _RELEASE else {}
 DraftTargetDecodingConfig = _settings("DraftTargetDecodingConfig", _OLDER_NAME, _LATER)
+if not _NEWER and "+no-switch" not in _RELEASE:
+    DraftTargetDecodingConfig._allow_greedy_draft_tokens = True  # private, so the constructor does not take it
 KvCacheConfig, SamplingParams, _Arguments = map(_settings, ("KvCacheConfig", "SamplingParams", "LLM"))
 if _RELEASE.startswith("2."):
     SADecodingConfig = _settings("DraftTargetDecodingConfig", more=_LATER)
@@ -44,6 +46,9 @@ class RequestError(RuntimeError):
 
 class LLM:
     def __init__(self, **keywords):
+        # The executor imports the OpenAI server's code, which needs openai 1.108.1.
+        from openai.types.responses.response_content_part_added_event import PartReasoningText  # noqa: F401
+
         self.args = args = _Arguments(**keywords)
         config = args.speculative_config
         visible = os.environ["CUDA_VISIBLE_DEVICES"]
@@ -82,10 +87,17 @@ class LLM:
         sampled = params.temperature and params.top_k != 1 and getattr(config, "allow_advanced_sampling", True)
         penalized = _NEWER and getattr(config, "enable_penalty", True) and params.repetition_penalty
         target, draft = self.target.session(), self.draft and self.draft.session()
+        rejecting = draft and sampled and not _NEWER
         while True:
-            drafts = []
+            drafts, proposed = [], []
             while draft and start < len(tokens) and len(drafts) < config.max_draft_len:
-                drafts.append(int(draft(tokens + drafts, 1)[0].argmax()))
+                scores = draft(tokens + drafts, 1)[0].astype(np.float64)
+                if rejecting and not getattr(config, "_allow_greedy_draft_tokens", True):
+                    proposed.append(_chances(scores / params.temperature, params.top_k, params.top_p))
+                    drafts.append(int(random.choice(len(scores), p=proposed[-1])))
+                else:  # 1.2 takes the softmax for the distribution of a draft that was greedy, which is its bias
+                    proposed.append(_chances(scores, 0, 1) if rejecting else None)
+                    drafts.append(int(scores.argmax()))
             if config and not draft and start < len(tokens) and tokens[-1] in tokens[:-1]:  # a lookup of one token
                 drafts = tokens[tokens.index(tokens[-1]) + 1 :][: config.max_draft_len]
             made = []
@@ -99,19 +111,26 @@ class LLM:
                     scores = np.where(
                         counts, scaled - params.presence_penalty - params.frequency_penalty * counts, scores
                     )
-                made.append(_draw(scores, params, random) if sampled else int(scores.argmax()))
+                chances = _chances(scores, params.top_k, params.top_p) if sampled else None
+                if rejecting and drafted is not None:
+                    theirs = proposed[len(made)]
+                    if random.random() * theirs[drafted] < chances[drafted]:
+                        made.append(drafted)
+                        continue
+                    chances, drafted = np.maximum(chances - theirs, 0), None
+                made.append(int(random.choice(len(scores), p=chances / chances.sum()) if sampled else scores.argmax()))
                 if made[-1] != drafted:
                     break
             tokens = tokens + made
             yield made
 
 
-def _draw(scores, params, random):
-    order = np.argsort(-scores)[: params.top_k or None]
-    chances = np.exp(scores[order] - scores.max())
-    chances /= chances.sum()
-    chances[np.cumsum(chances) - chances >= params.top_p] = 0
-    return int(random.choice(order, p=chances / chances.sum()))
+def _chances(scores, top_k, top_p):
+    order, chances = np.argsort(-scores)[: top_k or None], np.zeros(len(scores))
+    kept = np.exp(scores[order] - scores.max())
+    kept /= kept.sum()
+    chances[order] = np.where(np.cumsum(kept) - kept < top_p, kept, 0)
+    return chances / chances.sum()
 
 
 class _Result:
@@ -177,6 +196,13 @@ class _Model:
         }
         self.width = self.config["vocab_size"]
 
+    def frequencies(self, exponents):
+        """It finds the base in either spelling, but the scaling only in rope_scaling."""
+        base = (self.config.get("rope_parameters") or self.config).get("rope_theta", 1e4)
+        scaling = self.config.get("rope_scaling") or {"type": "linear", "factor": 1}
+        assert (scaling.get("type") or scaling["rope_type"]) == "linear", "the stand-in has no other kind"
+        return base**-exponents / scaling["factor"]
+
     def session(self):
         read, cache = [], {}
 
@@ -194,7 +220,7 @@ class _Model:
         w, heads, positions = self.weights, self.config["num_attention_heads"], np.arange(start, len(tokens))
         x = w["embed_tokens"][tokens[start:]]
         size = x.shape[1] // heads
-        turn = np.exp(1j * positions[:, None] * 1e4 ** (-np.arange(0, size, 2) / size)).astype(np.complex64)
+        turn = np.exp(1j * positions[:, None] * self.frequencies(np.arange(0, size, 2) / size)).astype(np.complex64)
 
         def norm(x, name):
             return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * w[name]

@@ -1,0 +1,65 @@
+"""Which checkpoints transformers loads as they are meant. It is asked itself, wherever it can be."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from ..checkpoint.quantization import StoredQuantization
+from ..errors import Finding
+from ..families import FAMILIES
+from ..features import Refusal
+from ..plan import ModelPlan
+from .support import unfit_for_speculation
+
+
+def refusals(model: ModelPlan) -> Iterator[Refusal]:
+    checkpoint = model.checkpoint
+    if unfit := list(unfit_for_speculation(model)):
+        yield from unfit
+    elif "AutoModelForCausalLM" not in (checkpoint.config.get("auto_map") or {}) and not _is_known(model):
+        from transformers import __version__
+
+        yield Refusal(
+            f"is a {checkpoint.architecture} (model_type {checkpoint.config.get('model_type')!r}), "
+            f"which transformers {__version__} does not load as a language model",
+            "If a later release does, upgrade it.",
+        )
+    # transformers would load these numbers without their scales, with a warning at most.
+    if (stored := checkpoint.quantization) and (
+        stored.algorithm or "quantization_config" not in checkpoint.text_config
+    ):
+        yield Refusal(f"is quantized by {stored.label}, which transformers does not read")
+
+
+def _is_known(model: ModelPlan) -> bool:
+    kind = model.checkpoint.config.get("model_type")
+    if str(kind) in FAMILIES:  # this spares most recipes a slow import
+        return True
+    from transformers.models.auto import modeling_auto as auto
+
+    return str(kind) in {*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
+
+
+def check_quantizer(model: ModelPlan, stored: StoredQuantization) -> Iterator[Finding]:
+    """Most quantized formats need a further package, and some a GPU."""
+    what = f"The {model.label} is quantized by {stored.label}"
+    if not find_spec("torch"):
+        fix = "Run `specserve check` where it will be served."
+        yield Finding("warning", f"{what}, and without torch it is unchecked whether transformers can load that.", fix)
+        return
+    from transformers.quantizers import AutoHfQuantizer
+
+    try:
+        quantizer = AutoHfQuantizer.from_config(dict(stored.settings), pre_quantized=True)
+    except Exception as error:
+        yield Finding(
+            "error", f"{what}, which transformers cannot load here: {error}", "Or name the original checkpoint."
+        )
+        return
+    try:
+        quantizer.validate_environment(device_map={"": "cpu" if model.spec.device == "cpu" else 0})
+    except ImportError as error:
+        yield Finding(
+            "error", f"{what}, which transformers cannot load here: {error}", "Or name the original checkpoint."
+        )
+    except Exception as error:  # the machine that serves may have the GPU that this one lacks
+        yield Finding("warning", f"{what}, which would not load on this machine: {error}")
