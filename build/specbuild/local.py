@@ -14,10 +14,12 @@ from specserve import Chunk, DeadlineExceeded, ModelInfo, ServerError, Specserve
 from specserve.client import BlockingClient, Deadline, GenerateOptions, Prompt, check_request
 from specserve.extras import require_extra
 from specserve.integrity import check_files
+from specserve.progress import say
 from specserve.runtime.manifest import Manifest
 from specserve.runtime.options import Options
 
 from .errors import RecipeError
+from .outdated import outdated_warnings
 from .recipe import Recipe, load_recipe, parse_recipe
 
 
@@ -60,6 +62,8 @@ class LocalClient(BlockingClient):
         manifest = Manifest.read(root)
         _check_backend(manifest.backend)
         check_files(root, manifest, checksums=False)
+        for warning in outdated_warnings(root, manifest):
+            say(warning)
         from specserve.runtime.assemble import load_generator
         from specserve.runtime.text.tokenizer import read_chat_template
 

@@ -16,7 +16,7 @@ from .runtime.results import Chunk, ModelInfo, Reply, Round, Speculation, Usage
 if TYPE_CHECKING:
     from .client import AsyncClient, Client, Tls
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AccessDenied",

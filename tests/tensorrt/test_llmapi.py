@@ -2,11 +2,14 @@
 
 import json
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 
 from specbuild import LocalClient
+from specbuild.outdated import outdated_warnings
 from specserve import Client, InvalidRequest, ServerError
+from specserve.runtime.manifest import Manifest
 from support.checkpoints import write_checkpoint
 from support.commands import FREE_PORTS, build_repository, cli, serving, write_recipe
 from support.machines import GpuMachine
@@ -119,3 +122,14 @@ def test_a_checkpoint_of_transformers_5_keeps_its_rope_and_a_bias_that_cannot_be
         assert client.generate(PROMPT, **FIXED).token_ids == expected
         with pytest.raises(InvalidRequest, match=r"temperature is 0.7, but TensorRT-LLM 1.2 samples with a bias"):
             client.generate(PROMPT, temperature=0.7)
+
+
+def test_a_repository_of_the_first_release_gets_a_warning_for_each_fault_that_it_keeps(machine, tmp_path, tiny_draft):
+    model = write_checkpoint(tmp_path / "model", rope_parameters={"rope_theta": 500})
+    repository = build_repository(tmp_path, model, tiny_draft, backend="llmapi")
+    manifest = Manifest.read(repository)
+    assert not list(outdated_warnings(repository, manifest))
+    (repository / manifest.target.path / "config.json").write_text((model / "config.json").read_text())
+    sampling, rope = outdated_warnings(repository, replace(manifest, built_by="specserve 0.1.0"))
+    assert "favour the draft's tokens" in sampling
+    assert "rope settings of model" in rope

@@ -69,6 +69,8 @@ def serve(
     """
     from specserve.launch.server import Server
 
+    from ..outdated import outdated_warnings
+
     if (source is None) == (target is None) or (draft and not target):
         raise click.UsageError("Give either a repository or recipe, or --target with an optional --draft.")
     endpoints, security = _network(secret_file, **network)
@@ -84,7 +86,10 @@ def serve(
     for warning in security.warnings(endpoints.beyond_loopback()):
         say(f"Warning: {warning}")
     with _repository(source, target, draft) as root:
-        _run(Server(root, endpoints, verbose, security, checksums and root == source), api_key, drain_timeout)
+        server = Server(root, endpoints, verbose, security, checksums and root == source)
+        for warning in outdated_warnings(root, server.manifest):
+            say(warning)
+        _run(server, api_key, drain_timeout)
 
 
 def _network(

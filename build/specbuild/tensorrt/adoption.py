@@ -46,7 +46,9 @@ def _problems(plan: Plan, model: ModelPlan, engine: BuiltEngine) -> Iterator[str
     spec, facts = model.spec, engine.facts
     algorithm = EngineSettings(plan, model).scheme.algorithm
     if model.checkpoint.quantization:
-        yield from engine.differences({"quant_algo": algorithm})
+        yield from engine.differences(
+            {"quant_algo": algorithm} | ({"kv_cache_quant_algo": "FP8"} if model.fp8_kv_cache else {})
+        )
     elif facts.get("quant_algo") not in _NAMES:
         yield f"quant_algo is {facts['quant_algo']}, which specserve cannot plan memory for"
     said: dict[str, tuple[str, Any]] = {
