@@ -4,6 +4,7 @@ import importlib
 import io
 import os
 import sys
+import traceback
 from typing import Any
 
 import click
@@ -79,7 +80,19 @@ def _message(error: Exception) -> str:
         return str(error)
     if isinstance(error, OSError) and error.errno and error.filename:
         return f"{os.fsdecode(error.filename)}: {error.strerror}."
+    if _came_from_importing("tritonclient", error):
+        from .launch.conditions import protobuf_fault
+
+        if (fault := protobuf_fault()) and fault.fatal:
+            return str(fault)
     return f"{type(error).__name__}: {error}\nRun again with --debug to see where this came from."
+
+
+def _came_from_importing(package: str, error: Exception) -> bool:
+    return any(
+        frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__", "").partition(".")[0] == package
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
 
 
 @click.group(cls=_Root, params=[_debug_option()], context_settings={"help_option_names": ["-h", "--help"]})

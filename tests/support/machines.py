@@ -1,9 +1,11 @@
 """A machine with GPUs and TensorRT-LLM, made of the stand-ins. Triton is real."""
 
+import importlib.util
 import json
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -14,12 +16,28 @@ from specserve.launch.triton import embedded_triton
 
 STANDINS = Path(__file__).parents[1] / "standins"
 H100, A10 = "NVIDIA H100 80GB HBM3, 81559, 9.0", "NVIDIA A10, 23028, 8.6"
+GB10 = "NVIDIA GB10, [N/A], 12.1"
+
+
+def sliced(card, *profiles):
+    """A card in MIG mode. A profile is like "3g.40gb"; None is a place that holds no slice of ours."""
+    return {"card": card, "profiles": profiles}
 
 
 def write_script(path, body):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(f"#!/bin/sh\n{body}\n")
     path.chmod(0o755)
+
+
+def write_libcuda(folder, version):
+    """A driver's CUDA library, which can say only its version: 12080 is 12.8."""
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    folder.mkdir(parents=True)
+    source = f"int cuDriverGetVersion(int *version) {{ *version = {version}; return 0; }}"
+    command = ["cc", "-shared", "-fPIC", "-x", "c", "-o", folder / "libcuda.so.1", "-"]
+    subprocess.run(command, input=source, text=True, check=True)
 
 
 def install_triton(folder, *flags):
@@ -34,30 +52,34 @@ def machine_for(backend, folder):
 
 
 class GpuMachine:
-    def __init__(self, folder, version="1.2.1", gpus=(H100, H100)):
+    def __init__(self, folder, version="1.2.1", gpus=(H100, H100), driver="590.44.01"):
         self.folder, self.control = folder, folder / "control"
         self.control.mkdir(parents=True)
-        self.fit(version, gpus)
+        self.fit(version, gpus, driver)
         write_script(folder / "bin/trtllm-build", f'exec {sys.executable} {STANDINS / "trtllm_build.py"} "$@"')
         write_script(folder / "bin/mpirun", f'exec {sys.executable} {STANDINS / "mpirun.py"} "$@"')
         install_triton(folder)
         shutil.copytree(STANDINS / "tensorrtllm", folder / "backends/tensorrtllm")
         self.variables = {
             "PATH": f"{folder / 'bin'}:{os.environ['PATH']}",
-            "PYTHONPATH": f"{folder / 'site'}:{STANDINS / 'site'}",
+            "PYTHONPATH": f"{folder / 'site'}:{STANDINS / 'site'}:{STANDINS / 'nvml'}",
             "STANDIN_SOURCE": str(STANDINS),
             "STANDIN_CONTROL": str(self.control),
         }
 
-    def fit(self, version="1.2.1", gpus=(H100, H100)):
-        """Change the release of TensorRT-LLM, or the GPUs."""
-        rows = "".join(f"{index}, GPU-{index}abc, {gpu}\\n" for index, gpu in enumerate(gpus))
-        write_script(self.folder / "bin/nvidia-smi", f"printf '{rows}'" if gpus else "exit 9")
-        record = self.folder / "site/tensorrt_llm.dist-info"
+    def fit(self, version="1.2.1", gpus=(H100, H100), driver="590.44.01"):
+        """Change the release of TensorRT-LLM, the GPUs, or the driver."""
+        (self.control / "nvml.json").write_text(json.dumps({"driver": driver, "gpus": gpus}))
+        self.declare("tensorrt_llm", version)
+
+    def declare(self, package, version):
+        """Say that this version of a package is installed, in front of any that really is."""
+        record = self.folder / f"site/{package}.dist-info"
         shutil.rmtree(record, ignore_errors=True)
         if version:
             record.mkdir(parents=True)
-            (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: tensorrt_llm\nVersion: {version}\n")
+            (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n")
+        importlib.invalidate_caches()
 
     @contextmanager
     def active(self):
@@ -67,6 +89,9 @@ class GpuMachine:
                 patch.setenv(name, value)
             patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
             patch.syspath_prepend(self.folder / "site")
+            spec = importlib.util.spec_from_file_location("pynvml", STANDINS / "nvml/pynvml.py")
+            patch.setitem(sys.modules, "pynvml", importlib.util.module_from_spec(spec))
+            spec.loader.exec_module(sys.modules["pynvml"])
             yield self
 
     @contextmanager

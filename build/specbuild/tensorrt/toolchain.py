@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from specserve.gpus import TARGETED_RELEASE, Gpu, device_names, image_for, release_of, tensorrt_llm_version
+from specserve.launch.conditions import driver_fault, pyarrow_fault
 from specserve.progress import say
 
 from ..errors import BuildError, listed
@@ -21,9 +22,9 @@ class Toolchain:
 
     def environment(self, numbers: Sequence[int]) -> dict[str, str]:
         """For a child that must build on the model of GPU that `numbers` are."""
-        # Calibration spreads the whole unquantized model over all that it can see.
+        # Calibration spreads the whole unquantized model over all that it can see. MIG slices cannot share one.
         alike = [n for n, gpu in enumerate(self.gpus) if n not in numbers and gpu == self.gpus[numbers[0]]]
-        visible = device_names([*numbers, *alike])
+        visible = device_names(numbers if self.gpus[numbers[0]].is_slice else [*numbers, *alike])
         environment = {**os.environ, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": visible}
         environment.pop("TRTLLM_DISABLE_UNIFIED_CONVERTER", None)  # any value selects an older loader
         return environment
@@ -39,6 +40,8 @@ def find_toolchain(gpus: Sequence[Gpu], placements: Sequence[Sequence[int]]) -> 
             f"{listed(problems)}\nBuild in {image_for()} on the GPU that will serve. "
             "Without one, --dry-run prints the commands, and --backend cpu builds for the CPU."
         )
+    if faults := [str(fault) for fault in (driver_fault(), pyarrow_fault()) if fault]:
+        raise BuildError(listed(faults))
     if version != TARGETED_RELEASE:
         say(f"Warning: this is TensorRT-LLM {version}; specserve is written for {TARGETED_RELEASE}.")
     return Toolchain(version, os.path.abspath(program), gpus)
@@ -58,8 +61,10 @@ def _software_problems(version: str | None, program: str | None) -> list[str]:
 def _gpu_problems(gpus: Sequence[Gpu], placements: Sequence[Sequence[int]]) -> list[str]:
     highest = max(max(numbers) for numbers in placements)
     if not gpus:
-        return ["No NVIDIA GPU is visible to nvidia-smi."]
+        return ["No NVIDIA GPU is visible. Check nvidia-smi, CUDA_VISIBLE_DEVICES and Docker's --gpus."]
     if highest >= len(gpus):
         return [f"The recipe uses GPU {highest}, but only {len(gpus)} are visible, numbered from 0."]
+    if any(len(numbers) > 1 and gpus[number].is_slice for numbers in placements for number in numbers):
+        return ["One engine cannot span MIG slices, which NCCL does not connect. Give it one slice, or whole GPUs."]
     mixed = [{gpus[number].name for number in numbers} for numbers in placements]
     return [f"One engine cannot span {' and '.join(sorted(names))}." for names in mixed if len(names) > 1]

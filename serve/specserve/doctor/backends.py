@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from .facts import Fact
 
 _TRITON = ("Triton", "libpython", "numpy")
-_MPI = ("[build]", "GPUs", "mpirun")
+_MPI = ("[build]", "protobuf", "GPUs", "driver", "mpirun", "pyarrow")
 # What a backend needs in any case, and what it also needs to be served. None where it only runs served.
 _NEEDS = {
     "tensorrt": ((*_MPI, "engines", "tensorrtllm backend", *_TRITON), None),
-    "llmapi": ((*_MPI, "TensorRT-LLM", *_TRITON), None),
-    "torch": (("torch", "[torch]"), _TRITON),
-    "cpu": (("[cpu]",), _TRITON),
+    "llmapi": ((*_MPI, "TensorRT-LLM", "openai", *_TRITON), None),
+    "torch": (("torch", "[torch]", "protobuf"), _TRITON),
+    "cpu": (("[cpu]", "protobuf"), _TRITON),
 }
 BACKENDS = tuple(_NEEDS)
 
@@ -33,9 +33,9 @@ class Readiness:
 
 
 def readiness(facts: Mapping[str, Fact]) -> list[Readiness]:
-    found = []
+    found, stopping = [], {name for name, fact in facts.items() if fact.fatal and not fact.ok}
     for backend, (always, serving) in _NEEDS.items():
-        lacking, unserved = ([name for name in names if not facts[name].ok] for names in (always, serving or ()))
+        lacking, unserved = ([name for name in names if name in stopping] for names in (always, serving or ()))
         on_gpu = serving is None or (backend == "torch" and facts["CUDA"].ok)
         found.append(
             Readiness(
@@ -57,6 +57,8 @@ def advice(facts: Mapping[str, Fact], backends: list[Readiness]) -> str:
     if best:
         how = "" if best.serves else ", without a server (`specserve generate --recipe`)"
         words = f"This machine can do speculative decoding with `backend: {best.backend}`, on the {best.device}{how}."
+    if facts["protobuf"].fatal and not facts["protobuf"].ok:  # no extra would help
+        return f"{words} {facts['protobuf'].found} {facts['protobuf'].fix}"
     if facts["CUDA"].ok and not (best and best.device == "GPU"):
         nearest = facts["[torch]"] if facts["torch"].ok else facts["torch"]
         return f"{words} The shortest way to use its GPU is `backend: torch`. {nearest.fix}"

@@ -1,4 +1,4 @@
-"""The things that a backend may need of a machine. Nothing heavy is imported into this process."""
+"""The things that a backend may need of a machine. Neither torch nor CUDA is loaded into this process."""
 
 import json
 import os
@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from ..devices import driver_version, nvml_failure
 from ..extras import install_command, missing_modules
 from ..gpus import TARGETED_RELEASE, has_engines, has_llm_api, image_for, tensorrt_llm_version, visible_gpus
+from ..launch.conditions import Fault, driver_fault, installed, openai_fault, protobuf_fault, pyarrow_fault
 from ..launch.endpoints import LaunchError
 from ..launch.triton import embedded_home, libpython_folder, system_backends, system_binary
 
@@ -29,6 +31,7 @@ class Fact:
     name: str
     found: str
     fix: str = ""  # empty where all is well
+    fatal: bool = True  # whether a backend that needs it is stopped until the fix is made
 
     @property
     def ok(self) -> bool:
@@ -42,12 +45,25 @@ def gather() -> dict[str, Fact]:
         *(_extra(name) for name in ("build", "cpu", "torch")),
         *_torch(gpus.ok),
         gpus,
+        _condition("driver", driver_version() or "not found", driver_fault()),
         *_tensorrt_llm(),
+        *_packages(),
         *_triton(),
         _shared_memory(),
         _disk(),
     ]
     return {fact.name: fact for fact in facts}
+
+
+def _condition(name: str, found: str, fault: Fault | None) -> Fact:
+    return Fact(name, fault.found, fault.fix, fault.fatal) if fault else Fact(name, found)
+
+
+def _packages() -> list[Fact]:
+    faults = {"protobuf": protobuf_fault(), "openai": None, "pyarrow": None}
+    if tensorrt_llm_version():  # nothing else of ours needs these two
+        faults |= {"openai": openai_fault(), "pyarrow": pyarrow_fault()}
+    return [_condition(name, installed(name) or "not installed", fault) for name, fault in faults.items()]
 
 
 def _extra(name: str) -> Fact:
@@ -80,7 +96,8 @@ def _torch(has_gpu: bool) -> list[Fact]:
 def _gpus() -> Fact:
     gpus = visible_gpus()
     if not gpus:
-        return Fact("GPUs", "none visible", "Check nvidia-smi and CUDA_VISIBLE_DEVICES; give Docker --gpus all.")
+        found = f"none visible (NVML: {failure})" if (failure := nvml_failure()) else "none visible"
+        return Fact("GPUs", found, "Check nvidia-smi and CUDA_VISIBLE_DEVICES; give Docker --gpus all.")
     found = ", ".join(f"{gpu.name} ({gpu.memory_gib:.0f} GiB, SM {gpu.sm})" for gpu in gpus)
     return Fact("GPUs", found, "" if any(gpu.sm >= 80 for gpu in gpus) else "TensorRT-LLM needs Ampere or newer.")
 

@@ -66,7 +66,8 @@ def _under_mpi(gpus: Sequence[int], orchestrator: bool) -> Triton:
     """One Triton under MPI, from which TensorRT-LLM spawns a worker for each rank."""
     # Left alone, mpirun binds Triton and its Python to one core, and counts cores before it lets workers spawn.
     mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "1"]
-    count = max(len(visible_gpus()), max(gpus) + 1)
+    visible = visible_gpus()
+    count = max(len(visible), max(gpus) + 1)
     flags = [
         "--model-load-thread-count=1",  # an engine sizes its cache by the memory that is free as it loads
         "--enable-peer-access=false",
@@ -75,6 +76,8 @@ def _under_mpi(gpus: Sequence[int], orchestrator: bool) -> Triton:
     environment = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     if orchestrator:
         environment |= {"TRTLLM_ORCHESTRATOR": "1", "TRTLLM_ORCHESTRATOR_SPAWN_PROCESSES": "1"}
+        if any(gpu.is_slice for gpu in visible):  # named outright, slices have the numbers that we gave them
+            environment["CUDA_VISIBLE_DEVICES"] = device_names(range(len(visible)))
     else:  # the LLM API takes the first GPUs that it sees
         environment["CUDA_VISIBLE_DEVICES"] = device_names(gpus)
         count = len(gpus)

@@ -2,15 +2,18 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from ..extras import require_extra
-from ..gpus import TARGETED_RELEASE, Gpu, gpu_named, has_llm_api, image_for, tensorrt_llm_version, visible_gpus
+from ..gpus import TARGETED_RELEASE, Gpu, has_llm_api, image_for, is_called, tensorrt_llm_version, visible_gpus
 from ..integrity import check_files
+from ..progress import say
 from ..runtime.manifest import STAGING, Manifest, TensorRtEngine
+from .conditions import Fault, driver_fault, openai_fault, pyarrow_fault
 from .endpoints import LaunchError
 from .triton import system_binary
 
@@ -35,6 +38,8 @@ def check_servable(root: Path, manifest: Manifest, checksums: bool = True) -> No
             _check_logits_type(root, entry.path, entry.tensorrt)
             _check_software(entry.tensorrt)
             _check_gpus(entry.tensorrt)
+    if any(entry.tensorrt for entry in manifest.engines):
+        _refuse(driver_fault())
     if checksums:  # last, since it takes the longest
         check_files(root, manifest, checksums=True)
 
@@ -48,6 +53,12 @@ def _check_llm_api(manifest: Manifest) -> None:
         )
     _check_programs(f"Serve it in {image_for()}")
     _visible_gpu(manifest.name, max(manifest.gpus), visible_gpus())
+    _refuse(driver_fault(), pyarrow_fault(), openai_fault())
+
+
+def _refuse(*faults: Fault | None) -> None:
+    if found := [str(fault) for fault in faults if fault]:
+        raise LaunchError("\n".join(found))
 
 
 def _check_logits_type(root: Path, path: str, engine: TensorRtEngine) -> None:
@@ -86,12 +97,17 @@ def _check_programs(way_out: str) -> None:
 def _check_gpus(engine: TensorRtEngine) -> None:
     gpus = visible_gpus()
     for number in engine.gpus:
-        known = gpu_named(_visible_gpu(engine.triton_model, number, gpus).name)
-        if engine.gpu_name not in (None, gpus[number].name, known and known.name):
+        gpu = _visible_gpu(engine.triton_model, number, gpus)
+        if engine.gpu_name is None or is_called(gpu, engine.gpu_name):
+            continue
+        mismatch = f"{engine.triton_model} was built for {engine.gpu_name}, but GPU {number} is {gpu.name}."
+        # Release 0.1 recorded the card's name for an engine built on a slice, so this one may be in its place.
+        if not is_called(replace(gpu, name=gpu.card_name), engine.gpu_name):
             raise LaunchError(
-                f"{engine.triton_model} was built for {engine.gpu_name}, but GPU {number} is {gpus[number].name}. "
-                f"An engine runs only on the model of GPU that built it: build it here, in {image_for(engine.version)}."
+                f"{mismatch} An engine runs only on the model of GPU that built it: "
+                f"build it here, in {image_for(engine.version)}."
             )
+        say(f"Warning: {mismatch} Unless it was built on such a slice, it may not fit or run. Build it here.")
 
 
 def _visible_gpu(model: str, number: int, gpus: list[Gpu]) -> Gpu:
