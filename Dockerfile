@@ -52,19 +52,28 @@ CMD ["serve", "/data/repo", "--host", "0.0.0.0"]
 
 FROM ${TRITON_IMAGE} AS llmapi
 COPY --from=wheel /wheel /tmp/wheel
-# Every package in the image stays at its version, except gRPC: nothing there pins it, and each
-# tritonclient that accepts the image's protobuf has a floor of its own.
+COPY scripts/with-cuda /usr/local/bin/with-cuda
+# Every package in the image stays at its version, except those that are excluded here:
+#   protobuf                         the image has 7, but tritonclient needs less; TensorRT-LLM needs 6.33.5
+#   openai                           the image has 1.107.3, with which the LLM API loads no model
+#   tritonclient, grpcio, ml_dtypes  each tritonclient has bounds of its own for the other two
+#   sentencepiece                    from 0.2.3 on, it needs protobuf 7
 RUN wheel=$(ls /tmp/wheel/*.whl) \
-    && pip list --format=freeze --exclude grpcio > /tmp/constraints.txt \
-    && pip install --no-cache-dir --constraint /tmp/constraints.txt "${wheel}[build,openai]" \
-    && install -d -o 1000 -g 1000 /data
+    && pip list --format=freeze --exclude protobuf --exclude openai --exclude tritonclient --exclude grpcio \
+        --exclude ml_dtypes --exclude sentencepiece > /tmp/constraints.txt \
+    && pip install --no-cache-dir --constraint /tmp/constraints.txt \
+        "${wheel}[build,openai]" "protobuf>=6.33.5" "openai>=1.108.1,<3"
+# On an older driver, NVIDIA's entrypoint makes a link in the compat folder. Here it runs as user 1000.
+RUN install -d -o 1000 -g 1000 /data \
+    && install -d -m 1777 /usr/local/cuda/compat \
+    && chmod 755 /usr/local/bin/with-cuda
 # The image's own user, triton-server, has no home folder.
 ENV HOME=/data SPECSERVE_CACHE=/data/cache HF_HOME=/data/huggingface
 USER 1000:1000
 WORKDIR /data
 EXPOSE 8000 8001 8002
 HEALTHCHECK --start-period=30m CMD ["specserve", "health", "--url", "http://127.0.0.1:8000", "--timeout", "25"]
-ENTRYPOINT ["specserve"]
+ENTRYPOINT ["with-cuda", "specserve"]
 CMD ["serve", "/data/repo", "--host", "0.0.0.0"]
 
 

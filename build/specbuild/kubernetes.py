@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from specserve.access import SECRET_VARIABLE
+from specserve.launch.conditions import NVIDIA_ENTRYPOINT
 from specserve.textfile import read_text
 
 from .errors import RecipeError
@@ -26,6 +27,13 @@ _SHM_MIB_EACH, _SHM_MIB_NCCL = 256, 1024
 _CONFIG_MAP_BYTES = 900_000
 # Pods hold their GPUs while they wait, and could keep the Job from getting any. So whoever is first builds.
 _BUILD_ONCE = 'test -f "$0/manifest.json" || exec specserve build /recipe/recipe.yaml --out "$0"'
+# A pod's command replaces the image's entrypoint, so NVIDIA's is run here. This does what scripts/with-cuda does,
+# but is spelled out because the image may not have that script.
+_WITH_CUDA = f"""\
+test -x {NVIDIA_ENTRYPOINT} || exec "$@"
+unset AIP_MODE
+exec {NVIDIA_ENTRYPOINT} sh -c 'exec "$@" >&9 9>&-' sh "$@" 9>&1 >&2
+"""
 
 
 @dataclass(frozen=True)
@@ -181,7 +189,7 @@ class Manifests:
 
     def _builder(self) -> Object:
         builder = self._container("build", gpus=self._gpus if self._recipe.backend == "tensorrt" else 0)
-        builder["command"] = ["flock", f"{self._repository}.lock", "sh", "-c", _BUILD_ONCE, self._repository]
+        builder |= self._running(["flock", f"{self._repository}.lock", "sh", "-c", _BUILD_ONCE, self._repository])
         builder["env"] = [_from_secret("HF_TOKEN", self._cluster.hub_secret, "token", optional=True)]
         builder["volumeMounts"] += [
             {"name": "recipe", "mountPath": "/recipe"},
@@ -221,7 +229,7 @@ class Manifests:
         ]
         probe = {"exec": {"command": health}, "timeoutSeconds": 30}
         return server | {
-            "command": command,
+            **self._running(command),
             "env": [_from_secret(SECRET_VARIABLE, cluster.secret, "secret")] if cluster.secret else [],
             "ports": [
                 {"name": name, "containerPort": _PORTS[name]}
@@ -232,6 +240,11 @@ class Manifests:
             "livenessProbe": probe | {"periodSeconds": 30, "failureThreshold": 4},
             "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_UNLISTING_SECONDS)]}}},
         }
+
+    def _running(self, command: list[str]) -> Object:
+        if self._recipe.backend in ("tensorrt", "llmapi"):
+            return {"command": ["sh", "-c", _WITH_CUDA, "with-cuda"], "args": command}
+        return {"command": command}
 
     def _container(self, name: str, gpus: int) -> Object:
         cluster = self._cluster

@@ -57,7 +57,7 @@ def test_the_manifests_are_valid_and_their_commands_are_ours(tmp_path, backend, 
         assert mounted == {volume["name"] for volume in pod["volumes"]}
     (server,) = pod_of(objects)["containers"]
     for _, name, *arguments in (
-        server["command"],
+        server.get("args", server["command"]),
         *(server[f"{kind}Probe"]["exec"]["command"] for kind in ("startup", "readiness", "liveness")),
     ):
         known = {flag for option in main.get_command(None, name).params for flag in option.opts}
@@ -99,7 +99,7 @@ def test_the_pods_read_the_same_recipe_and_another_recipe_gets_another_repositor
     assert read.model_dump(exclude={"calibration"}) == original.target.model_dump(exclude={"calibration"})
     assert deploy(recipe) == objects
     other = deploy(write_recipe(tmp_path, target | {"revision": "main"}, backend="tensorrt"))
-    assert pod_of(other)["containers"][0]["command"] != pod_of(objects)["containers"][0]["command"]
+    assert pod_of(other)["containers"][0]["args"] != pod_of(objects)["containers"][0]["args"]
 
 
 def test_a_job_and_a_pod_that_race_build_once(tmp_path, tiny_target):
