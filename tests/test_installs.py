@@ -1,5 +1,6 @@
-"""Clean environments outside the checkout: a wheel that follows the README, a git URL, and the GPU image's pins."""
+"""Clean environments outside the checkout: a wheel that follows the README, a git URL, and NVIDIA's image."""
 
+import json
 import os
 import re
 import shlex
@@ -11,11 +12,26 @@ from pathlib import Path
 import pytest
 
 from specserve import Client
-from support.commands import build_repository, serving
+from support.commands import FREE_PORTS, build_repository, serving
+from support.images import python_commands
 from support.machines import GpuMachine
 
 ROOT = Path(__file__).parents[1]
-IMAGE_PINS = ["numpy<2", "transformers==4.57.3", "pydantic==2.10.6", "protobuf>=6.33.5,<7", "jinja2"]
+# What tritonserver:26.07-trtllm-python-py3 most likely holds: the pins of Triton's OpenAI frontend and of
+# TensorRT-LLM 1.2.1, and the protobuf that their requirements resolved to at the time.
+IMAGE_PINS = [
+    "numpy<2",
+    "transformers==4.57.3",
+    "protobuf==7.35.0",
+    "openai==1.107.3",
+    "httpx==0.27.2",
+    "fastapi==0.121.2",
+    "scipy==1.16.3",
+    "jinja2",
+    "ml_dtypes",
+    "sentencepiece",
+    "nvidia-ml-py>=13",
+]
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -36,9 +52,14 @@ def has(python, module):
     return "True" in run(python, "-I", "-c", f"import importlib.util as u; print(bool(u.find_spec({module!r})))")
 
 
-def test_the_readme_works_as_written_from_a_wheel_without_torch(tmp_path):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)  # the wheel is built from the sdist
-    (wheel,) = tmp_path.glob("*.whl")
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "build", "--outdir", folder, ROOT)  # the wheel is built from the sdist
+    return next(folder.glob("*.whl"))
+
+
+def test_the_readme_works_as_written_from_a_wheel_without_torch(tmp_path, wheel):
     python = environment(tmp_path / "venv", sys.executable, "-c", ROOT / "scripts/constraints.txt", f"{wheel}[cpu]")
     assert not has(python, "torch")
 
@@ -74,6 +95,8 @@ def test_a_git_url_gives_a_light_client_and_with_cpu_a_server(tmp_path, tiny_rep
     assert not any(has(python, module) for module in ("torch", "transformers", "onnxruntime"))
     assert len(list(tmp_path.glob("venv/lib/*/site-packages/spec*/py.typed"))) == 2
     assert "generate" in run(specserve, "--help", cwd=tmp_path)
+    report = subprocess.run([specserve, "doctor", "--json"], capture_output=True, text=True, cwd=tmp_path).stdout
+    assert json.loads(report)["advice"].endswith('pip install ".[cpu]"')
     with serving(tiny_repository) as server:
         expected = run(specserve, "generate", "Hi", "--max-tokens", "9", "--url", server.url, cwd=tmp_path)
 
@@ -82,7 +105,9 @@ def test_a_git_url_gives_a_light_client_and_with_cpu_a_server(tmp_path, tiny_rep
         assert run(specserve, "generate", "Hi", "--max-tokens", "9", "--url", server.url, cwd=tmp_path) == expected
 
 
-def test_the_runtime_works_under_the_gpu_images_pins_without_our_package(tmp_path, tiny_target, tiny_draft):
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    """The Python of an environment like NVIDIA's stock image. Only the last test here installs into it."""
     found = subprocess.run(
         ["bash", "-c", f"source {shlex.quote(str(ROOT))}/scripts/setup.sh; find_python 3.12"],
         capture_output=True,
@@ -90,24 +115,76 @@ def test_the_runtime_works_under_the_gpu_images_pins_without_our_package(tmp_pat
     )
     if found.returncode:
         pytest.skip("needs Python 3.12 with a shared libpython")
-    tools = ["nvidia-pytriton==0.7.0", "onnxruntime", "pytest", "pytest-timeout", "hypothesis", "scipy"]
-    python = environment(tmp_path / "image", found.stdout.strip(), *IMAGE_PINS, *tools)
-    assert not has(python, "specserve")
-    assert not has(python, "torch")
-    source = {**os.environ, "PYTHONPATH": str(ROOT / "serve")}
-    run(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/runtime", cwd=ROOT, env=source)
+    folder, tools = tmp_path_factory.mktemp("image"), ["pip", "onnxruntime", "pytest", "pytest-timeout", "hypothesis"]
+    python = environment(folder / "venv", found.stdout.strip(), *IMAGE_PINS, *tools)
+    # Only its tritonserver is wanted. The real image has neither this package nor the tritonclient that it needs.
+    run(python, "-m", "pip", "install", "--no-compile", "--no-deps", "-t", folder / "triton", "nvidia-pytriton==0.7.0")
+    return python
 
+
+@pytest.fixture
+def machine(tmp_path, image):
+    """A machine whose tritonserver runs on the image's Python."""
     with GpuMachine(tmp_path / "machine").active() as machine:
-        repository = build_repository(tmp_path, tiny_target, tiny_draft, backend="tensorrt")
-        # Make the machine's tritonserver the one in that environment, on its Python.
         shutil.rmtree(machine.folder / "backends/python")
         script = (
             f"from pathlib import Path; import support.machines as m; m.install_triton(Path({str(machine.folder)!r}))"
         )
-        run(python, "-c", script, env={**source, "PYTHONPATH": f"{ROOT / 'serve'}:{ROOT / 'tests'}"})
-        with serving(repository) as server, Client(server.url) as client:
-            assert all("libpython3.12" in str(stub.memory_maps()) for stub in server.descendants()[2:])
-            chat = [{"role": "user", "content": "Hello"}]
-            plain, speculative = (client.generate(chat, max_tokens=20, draft_tokens=length) for length in (0, 3))
+        path = f"{ROOT / 'serve'}:{ROOT / 'tests'}:{image.parents[2] / 'triton'}"
+        run(image, "-c", script, env={**os.environ, "PYTHONPATH": path})
+        yield machine
+
+
+def test_the_runtimes_own_tests_pass_under_the_gpu_images_pins(image):
+    source = {**os.environ, "PYTHONPATH": str(ROOT / "serve")}
+    assert " passed" in run(
+        image, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/runtime", cwd=ROOT, env=source
+    )
+
+
+def test_engines_are_served_in_the_stock_image_without_our_package(image, machine, tmp_path, tiny_target, tiny_draft):
+    assert not any(has(image, module) for module in ("specserve", "tritonclient", "torch"))
+    repository = build_repository(tmp_path, tiny_target, tiny_draft, backend="tensorrt")
+    with serving(repository) as server, Client(server.url) as client:
+        assert all("libpython3.12" in str(stub.memory_maps()) for stub in server.descendants()[2:])
+        chat = [{"role": "user", "content": "Hello"}]
+        plain, speculative = (client.generate(chat, max_tokens=20, draft_tokens=length) for length in (0, 3))
     assert speculative.text == plain.text
     assert speculative.speculation.accepted
+
+
+def test_the_dockerfiles_commands_make_the_stock_image_serve_llmapi(image, machine, wheel, tmp_path, tiny_target):
+    repository = build_repository(tmp_path, tiny_target, backend="llmapi")
+    # Started from outside, our checks see another environment, and the model itself fails as it would by hand.
+    with serving(repository, wait=False) as server:
+        assert server.process.wait(120) == 1
+        assert "cannot import name 'PartReasoningText'" in server.stderr
+
+    def versions():
+        return dict(
+            line.lower().split("==") for line in run(image, "-I", "-m", "pip", "list", "--format=freeze").split()
+        )
+
+    before = versions()
+    inside = {**os.environ, "PATH": f"{image.parent}:{os.environ['PATH']}", "PIP_COMPILE": "0"}
+    commands = python_commands("llmapi").replace("/tmp/wheel", "$WHEELS").replace("/tmp/constraints", "constraints")
+    run("sh", "-c", commands, cwd=tmp_path, env=inside | {"WHEELS": str(wheel.parent), "PYTHONPATH": ""})
+    after = versions()
+    assert {name for name in before if after[name] != before[name]} <= {
+        "protobuf",
+        "openai",
+        "sentencepiece",
+        "ml_dtypes",
+    }
+    assert after["protobuf"].startswith("6.33.")
+
+    specserve = image.parent / "specserve"
+    report = json.loads(run(specserve, "doctor", "--json", "--backend", "llmapi"))
+    assert report["facts"]["protobuf"]["ok"]
+    with serving(repository, command=[specserve]) as server, Client(server.url) as client:
+        assert all("libpython3.12" in str(stub.memory_maps()) for stub in server.descendants()[2:3])
+        assert client.generate("Hello", max_tokens=5, end_id=-1).usage.completion_tokens == 5
+
+    machine.declare("openai", before["openai"])
+    refused = subprocess.run([specserve, "serve", repository, *FREE_PORTS], capture_output=True, text=True, timeout=120)
+    assert "without openai 1.108.1 or later, and this environment has 1.107.3" in refused.stderr
