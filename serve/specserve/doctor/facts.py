@@ -45,7 +45,7 @@ def gather() -> dict[str, Fact]:
         *(_extra(name) for name in ("build", "cpu", "torch")),
         *_torch(gpus.ok),
         gpus,
-        _condition("driver", driver_version() or "not found", driver_fault()),
+        _driver(),
         *_tensorrt_llm(),
         *_packages(),
         *_triton(),
@@ -59,11 +59,20 @@ def _condition(name: str, found: str, fault: Fault | None) -> Fact:
     return Fact(name, fault.found, fault.fix, fault.fatal) if fault else Fact(name, found)
 
 
+def _driver() -> Fact:
+    if version := driver_version():
+        return _condition("driver", version, driver_fault())
+    # The backends already list the GPUs as missing.
+    return Fact("driver", "not found", "To use a GPU, install NVIDIA's driver; give Docker --gpus all.", fatal=False)
+
+
 def _packages() -> list[Fact]:
     faults = {"protobuf": protobuf_fault(), "openai": None, "pyarrow": None}
     if tensorrt_llm_version():  # nothing else of ours needs these two
         faults |= {"openai": openai_fault(), "pyarrow": pyarrow_fault()}
-    return [_condition(name, installed(name) or "not installed", fault) for name, fault in faults.items()]
+    return [
+        _condition(name, installed(name) or "not installed, and not needed", fault) for name, fault in faults.items()
+    ]
 
 
 def _extra(name: str) -> Fact:
