@@ -64,12 +64,16 @@ def unreadable(model: ModelPlan, backend: str, families: Collection[str]) -> Ref
     return None
 
 
+def unusual_keys(config: dict[str, Any], keys: Collection[str]) -> Iterator[str]:
+    for key in keys:
+        if config.get(key) is not None and config[key] not in _NEUTRAL[key]:
+            yield f"{key} = {str(config[key])[:80]}"
+
+
 def unusual_features(model: ModelPlan, implemented: Collection[str] = ()) -> Iterator[str]:
     """All that the model has beyond a plain Llama, apart from its rope and the `implemented` keys."""
     config, shape = decoder_config(model.checkpoint.config), model.architecture
-    for key, neutral in _NEUTRAL.items():
-        if key not in implemented and config.get(key) is not None and config[key] not in neutral:
-            yield f"{key} = {str(config[key])[:80]}"
+    yield from unusual_keys(config, [key for key in _NEUTRAL if key not in implemented])
     if "auto_map" not in implemented and "AutoModelForCausalLM" in (config.get("auto_map") or {}):
         yield "model code of its own (auto_map)"
     for kind in sorted(set(config.get("layer_types") or ()) - {"full_attention"}):

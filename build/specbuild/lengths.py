@@ -7,16 +7,17 @@ from .errors import Finding
 from .families import GEMMAS, with_defaults
 from .plan import ModelPlan
 
+_BY_BATCH = "once a batch passes {} tokens, so answers would depend on one another"
 
-def check_longrope(model: ModelPlan) -> Iterator[Finding]:
+
+def check_longrope(model: ModelPlan, when: str = _BY_BATCH) -> Iterator[Finding]:
     config = with_defaults(model.checkpoint.text_config)
     rope = rope_parameters(config)
     switch = rope.get("original_max_position_embeddings") or config.get("original_max_position_embeddings")
     if model.role == "target" and rope["rope_type"] == "longrope" and switch and model.max_seq_len > switch:
         yield Finding(
             "error",
-            f"The {model.label} changes its rotary frequencies once a batch passes {switch} tokens, "
-            "so answers would depend on one another.",
+            f"The {model.label} changes its rotary frequencies {when.format(switch)}.",
             f"Set limits.max_seq_len to {switch} or less; it is {model.max_seq_len}.",
         )
 

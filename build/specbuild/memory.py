@@ -75,13 +75,7 @@ def plan_memory(
         while fitting >= 1 and (shares := _shares(gpus, fitting)) is None:
             fitting = max(1.0, 0.97 * fitting) if fitting > 1 else 0.0
         if fitting < 1:
-            fix = "Quantize, use more GPUs (tensor_parallel, or gpus for the draft), or lower limits.max_seq_len."
-            full = [gpu for gpu in gpus if gpu.room < 1]
-            when = "" if full else " in every order in which the engines may load"
-            findings += [
-                Finding("error", f"Not even one request fits on GPU {gpu.number}{when}: {gpu.sums(1)}.", fix)
-                for gpu in full or [min(gpus, key=lambda gpu: gpu.room)]
-            ]
+            findings += _too_small(gpus)
     if fitting >= 1:
         findings += [Finding("note", f"GPU {gpu.number}: {gpu.sums(fitting)}.") for gpu in gpus]
     if server_gpu is not None and server_gpu not in [gpu.number for gpu in gpus]:
@@ -125,6 +119,20 @@ class _Gpu:
         terms["workspace"] = sum(part.workspace for part in self.parts)
         terms |= {name: size for name, size in (("Triton", self.server), ("headroom", self.headroom)) if size}
         return _added(terms, self.memory_gib)
+
+
+def _too_small(gpus: Sequence[_Gpu]) -> list[Finding]:
+    if full := [gpu for gpu in gpus if gpu.room < 1]:
+        fix = "Quantize, use more GPUs (tensor_parallel, or gpus for the draft), or lower limits.max_seq_len."
+        return [Finding("error", f"Not even one request fits on GPU {gpu.number}: {gpu.sums(1)}.", fix) for gpu in full]
+    gpu = min(gpus, key=lambda gpu: gpu.room)
+    message = (
+        "An engine with sliding windows takes a share of whatever is free as it loads, so the first to load could "
+        f"leave the other too little of GPU {gpu.number}, on which one request takes {gpu.sums(1)}."
+    )
+    return [
+        Finding("error", message, "Give the draft its own GPU (draft.gpus), quantize, or lower limits.max_seq_len.")
+    ]
 
 
 def _shares(gpus: Sequence[_Gpu], sequences: float) -> dict[Role, float] | None:

@@ -26,6 +26,7 @@ class Sizes:
     expert_parameters: int = 0  # the routed experts' part of layer_parameters
     stored_layer_parameters: int | None = None  # all but the tables, in a checkpoint that is not quantized
     stored_layer_bytes: int | None = None  # the same in one that is, scales included
+    latent_size: int | None = None  # what DeepSeek's attention caches for a token in place of keys and values
 
     @property
     def parameters(self) -> int:
@@ -43,7 +44,10 @@ class Sizes:
             return 1.0
         return 1 - (1 - self.experts.share_touched(rows)) * self.expert_parameters / self.layer_parameters
 
-    def kv_bytes_per_token(self, each: int, ranks: int = 1) -> int:
+    def kv_bytes_per_token(self, each: int, ranks: int = 1, latent: bool = False) -> int:
+        """TensorRT-LLM caches the `latent` where there is one, whole on every rank. transformers expands it."""
+        if latent and self.latent_size:
+            return self.layers * self.latent_size * each
         return 2 * self.layers * -(-self.kv_heads // ranks) * self.head_size * each
 
 
@@ -74,6 +78,8 @@ def sizes_of(checkpoint: Checkpoint) -> Sizes:
         return rest if rest > 0 else None
 
     sizes = Sizes(layers, heads, kv_heads, head_size, in_layers, tables, experts, routed)
+    if rank := get("kv_lora_rank"):
+        sizes = replace(sizes, latent_size=rank + (get("qk_rope_head_dim") or 0))
     if quantization := checkpoint.quantization:
         return replace(sizes, stored_layer_bytes=beside_tables(stored.bytes, 2, in_layers * quantization.bits / 8))
     return replace(sizes, stored_layer_parameters=beside_tables(stored.elements, 1, in_layers))

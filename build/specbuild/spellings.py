@@ -7,7 +7,7 @@ older spelling is the one that is filled in.
 
 from typing import Any
 
-from .errors import RecipeError
+from .config_types import check_types
 
 Config = dict[str, Any]
 
@@ -26,9 +26,7 @@ _LAYER_BASES = {
 def settle_config(stored: Config, name: str) -> Config:
     """A config that is settled already comes back equal."""
     config = dict(stored)
-    for key in ("text_config", "rope_parameters", "rope_scaling"):
-        if not isinstance(config.get(key) or {}, dict):
-            raise RecipeError(f"{key} is {config[key]!r} in the config.json of {name}; it must be an object.")
+    check_types(config, name)
     if config.get("text_config"):
         config["text_config"] = settle_config(config["text_config"], name)
     if rope := config.get("rope_parameters"):

@@ -30,4 +30,9 @@ def elsewhere(model: ModelPlan, backend: str) -> str:
     others = [name for name, refusals in _REFUSALS.items() if name != backend and not any(refusals(model))]
     if not others:
         return "No other backend runs it as it is."
-    return " or ".join(f"`backend: {name}`" for name in others) + " runs it."
+    package = (
+        " On torch, that format may need a further package."
+        if "torch" in others and model.checkpoint.quantization
+        else ""
+    )
+    return " or ".join(f"`backend: {name}`" for name in others) + f" runs it.{package}"

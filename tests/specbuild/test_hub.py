@@ -132,3 +132,10 @@ def test_a_hub_model_is_sized_by_the_hubs_count_of_its_tensors(hub, build, tiny_
     hub.parameters["org/model"] = 3 * 2**30
     assert "target weights 3.0 " in build("org/model", verb="check")
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+
+
+def test_a_model_that_is_downloaded_whole_does_not_wait_for_the_hub(hub, build, tmp_path):
+    hub.publish("org/model", write_checkpoint(tmp_path / "model", shards=2))
+    build("org/model")
+    hub.refusals = [("/api/models", 429, {"Retry-After": 320})]  # longer than a test may take
+    assert build("org/model")["cache_hit"]

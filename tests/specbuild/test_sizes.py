@@ -133,3 +133,19 @@ def test_tune_costs_a_mixture_by_the_experts_that_a_pass_touches(tmp_path):
     assert dense["target_ms"] > 7 * mixture["target_ms"]
     # Five rows wake 28% of the experts where one wakes 6%, so verifying is far from free.
     assert mixture["speedup"] < 0.5 * dense["speedup"]
+
+
+@pytest.mark.parametrize(("gpu", "gib"), [("H100", 29.0), ("A100-80GB", 56.9)])
+def test_fp8_on_torch_is_sized_in_16_bits_on_a_gpu_that_lacks_it(tmp_path, gpu, gib):
+    stored = {
+        "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        "torch_dtype": "bfloat16",
+    }
+    assert f"target weights {gib} " in check(tmp_path, QWEN3_30B_A3B | stored, backend="torch", gpu=gpu)
+
+
+def test_a_latent_kv_cache_is_sized_as_such(tmp_path):
+    found = sizes(
+        write_checkpoint(tmp_path, weights=False, num_hidden_layers=61, kv_lora_rank=512, qk_rope_head_dim=64)
+    )
+    assert found.kv_bytes_per_token(2, ranks=8, latent=True) == 61 * 576 * 2

@@ -33,14 +33,14 @@ def check(tmp_path, backend, family, config=None, spec=None, status=0, **keys):
     ("backend", "family", "config", "cause", "takers"),
     [
         ("cpu", "mixtral", {}, "is a MixtralForCausalLM", "tensorrt llmapi torch"),
-        ("cpu", "qwen2", {"rope_scaling": YARN}, "rope_scaling of type yarn", "tensorrt llmapi torch"),
+        ("cpu", "llama", {"rope_scaling": YARN}, "rope_scaling of type yarn", "tensorrt llmapi torch"),
         ("tensorrt", "gpt_oss", {}, "is a GptOssForCausalLM", "llmapi torch"),
         ("tensorrt", "llama", {"rope_scaling": YARN | {"attention_factor": 1.0}}, "attention_factor = 1.0", "torch"),
         ("tensorrt", "llama", {"rope_scaling": YARN | {"truncate": False}}, "truncate = False", "torch"),
         ("tensorrt", "llama", {"rope_scaling": YARN | {"mscale": 0.7}}, "mscale = 0.7", "torch"),
         ("tensorrt", "granite", {"mlp_bias": True}, "mlp_bias", "torch"),
-        ("tensorrt", "qwen2_moe", {**EXPERTS, "mlp_only_layers": [0]}, "mlp_only_layers = [0]", "llmapi torch"),
-        ("tensorrt", "qwen2_moe", {**EXPERTS, "decoder_sparse_step": 2}, "decoder_sparse_step = 2", "llmapi torch"),
+        ("tensorrt", "qwen2_moe", {**EXPERTS, "mlp_only_layers": [0]}, "mlp_only_layers = [0]", "torch"),
+        ("tensorrt", "qwen2_moe", {**EXPERTS, "decoder_sparse_step": 2}, "decoder_sparse_step = 2", "torch"),
         ("tensorrt", "qwen2_moe", {**EXPERTS, "qkv_bias": False}, "qkv_bias = false", "llmapi torch"),
         ("tensorrt", "gemma2", {"tie_word_embeddings": False}, "a head of its own", "torch"),
         ("tensorrt", "gemma2", {"rope_scaling": {"type": "linear", "factor": 2}}, "of type linear", "torch"),
@@ -69,6 +69,9 @@ def check(tmp_path, backend, family, config=None, spec=None, status=0, **keys):
         ("llmapi", "gemma2", {}, "is a Gemma2ForCausalLM, which the LLM API lacks", "tensorrt torch"),
         ("llmapi", "granite", {}, "is a GraniteForCausalLM, which the LLM API lacks", "tensorrt torch"),
         ("llmapi", "cohere", {}, "is a CohereForCausalLM, which the LLM API lacks", "torch"),
+        ("llmapi", "qwen3", {"rope_scaling": YARN}, "rope_scaling of type yarn", "tensorrt torch"),
+        ("llmapi", "llama", {"hidden_act": "gelu"}, "hidden_act = gelu", "torch"),
+        ("llmapi", "gemma3_text", {"final_logit_softcapping": 30}, "final_logit_softcapping", "tensorrt torch"),
         ("llmapi", "qwen3_moe", EXPERTS, "norm_topk_prob = False", "tensorrt torch"),
         ("llmapi", "qwen2", {"rope_scaling": {"type": "linear", "factor": 2}}, "linear", "tensorrt torch cpu"),
         ("llmapi", "llama", {"quantization_config": GPTQ}, "quantized by gptq", "tensorrt torch"),
@@ -104,6 +107,9 @@ def test_a_refusal_names_the_backends_that_take_the_model(tmp_path, backend, fam
             "does not calibrate with expert_parallel",
         ),
         ("tensorrt", "phi3", {"sliding_window": 2047}, {}, "Set max_seq_len to 2047 or less"),
+        ("llmapi", "phi3", {"rope_scaling": LONGROPE}, {"max_seq_len": 8192}, "would change them for every request"),
+        ("llmapi", "llama", {"quantization_config": {"quant_algo": "W4A8_NVFP4_FP8"}}, {}, "needs Blackwell"),
+        ("tensorrt", "llama", {"quantization_config": {"quant_algo": "NVFP4"}}, {}, "Name the original checkpoint"),
         ("llmapi", "mistral", {"sliding_window": 1024}, {}, "which the LLM API would not apply"),
         (
             "tensorrt",
@@ -152,8 +158,8 @@ def test_an_installed_release_is_asked_for_its_own_registry(tmp_path):
 @pytest.mark.parametrize("backend", ["torch", "tensorrt", "llmapi"])
 def test_yarn_gives_the_scaled_context(tmp_path, backend):
     config = {"rope_scaling": YARN, "max_position_embeddings": 32768}
-    assert "up to 131072 of context" in check(tmp_path, backend, "qwen2", config, {"max_seq_len": 131072})
-    assert "is 131072 tokens" in check(tmp_path, backend, "qwen2", config, {"max_seq_len": 131073}, status=1)
+    assert "up to 131072 of context" in check(tmp_path, backend, "llama", config, {"max_seq_len": 131072})
+    assert "is 131072 tokens" in check(tmp_path, backend, "llama", config, {"max_seq_len": 131073}, status=1)
 
 
 @pytest.mark.parametrize(
@@ -166,3 +172,22 @@ def test_yarn_gives_the_scaled_context(tmp_path, backend):
 def test_a_quantized_checkpoint_that_would_not_load_on_torch_fails_its_check(tmp_path, stored, words):
     said = check(tmp_path, "torch", "llama", {"quantization_config": stored}, status=1)
     assert re.search(f"Error: .*which transformers cannot load here: .*{words}", said)
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("llama", "rms_norm_eps", None),
+        ("llama", "rope_theta", "5e5"),
+        ("llama", "rope_scaling", "linear"),
+        ("granite", "attention_multiplier", None),
+        ("mistral", "sliding_window", "4096"),
+        ("gemma3_text", "sliding_window_pattern", "LLLG"),
+        ("phi3", "original_max_position_embeddings", "4096"),
+        ("gpt_oss", "layer_types", 2),
+    ],
+)
+def test_a_config_value_of_the_wrong_type_is_named(tmp_path, family, key, value):
+    model = write_checkpoint(tmp_path / "model", weights=False, model_type=family, **{key: value})
+    said = cli("check", write_recipe(tmp_path, model, backend="tensorrt"), status=2).stderr
+    assert f"{key} is {value!r} in the config.json of {model}; it must be" in said

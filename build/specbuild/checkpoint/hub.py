@@ -1,5 +1,6 @@
 """Calls to the Hugging Face hub: trying again where that may help, and naming the true cause where it does not."""
 
+import errno
 import re
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ Result = TypeVar("Result")
 
 _WAITS = (1, 2, 4, 8, 16)  # in seconds, unless the hub says how long
 _PATIENCE = 330  # seconds for one call; the hub's rate limits start afresh every five minutes
+_BRIEFLY = 5
 _SET_TOKEN = "set HF_TOKEN to a token that may read it"
 
 
@@ -27,8 +29,8 @@ class HubUnreachable(BuildError):
         self.cause, self.fix = cause, fix
 
 
-def ask_hub(model: str, revision: str | None, call: Callable[[], Result]) -> Result:
-    deadline, waits = time.monotonic() + _PATIENCE, iter(_WAITS)
+def ask_hub(model: str, revision: str | None, call: Callable[[], Result], patient: bool = True) -> Result:
+    deadline, waits = time.monotonic() + (_PATIENCE if patient else _BRIEFLY), iter(_WAITS)
     while True:
         try:
             return call()
@@ -66,6 +68,10 @@ def _explained(error: Exception, response: Any, model: str, revision: str | None
         return RecipeError(f"{model!r} is neither a folder nor a hub id: {error}")
     if isinstance(error, hub_errors.RevisionNotFoundError):
         return RecipeError(f"{model} has no revision {revision!r}. Name one of its branches, tags or commits.")
+    if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):
+        return BuildError(
+            f"Cannot save {model} in the hub's cache: {error}. Make room, or set HF_HOME to another folder."
+        )
     if response is None:
         if hub.constants.HF_HUB_OFFLINE:
             return HubUnreachable(model, "HF_HUB_OFFLINE is set", "Unset it")
@@ -74,7 +80,7 @@ def _explained(error: Exception, response: Any, model: str, revision: str | None
     if status == 429:
         fix = "Try again in a few minutes" + ("" if hub.get_token() else " or set HF_TOKEN, which raises the limit")
         return HubUnreachable(model, "the hub limits the rate of requests (429)", fix)
-    if status not in (401, 403, 404):
+    if _is_passing(response):
         return HubUnreachable(model, f"the hub fails with status {status}", "Try again later")
     return RecipeError(_refusal(response, model, revision))
 
@@ -99,6 +105,8 @@ def _refusal(response: Any, model: str, revision: str | None) -> str:
             f"The hub forbids reading {model} ({said}). If the model is gated or private, {_SET_TOKEN}; "
             "a fine-grained token needs permission to read gated repositories."
         )
+    if status not in (401, 404) or response.headers.get("X-Error-Code") == "EntryNotFound":
+        return f"The hub refuses {response.url} ({said}). See the model's page, or name a local folder."
     at = f" at revision {revision!r}" if revision else ""
     return (
         f"{model}{at} is not on the hub, and is not a folder beside the recipe. "

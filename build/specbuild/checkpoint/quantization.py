@@ -28,7 +28,7 @@ class StoredQuantization:
     @property
     def algorithm(self) -> str | None:
         """Model Optimizer's name for it, if that is the tool."""
-        return str(self.settings.get("quant_algo")) if self.method == "modelopt" else None
+        return str(self.settings.get("quant_algo") or "its KV cache alone") if self.method == "modelopt" else None
 
     @property
     def name(self) -> str:
@@ -70,12 +70,14 @@ class StoredQuantization:
     def skipped(self) -> list[str]:
         """Patterns of the modules that were left in 16 bits."""
         keys = ("exclude_modules", "modules_to_not_convert", "ignore")
-        return [str(pattern) for key in keys for pattern in self.settings.get(key) or ()]
+        values = [self.settings[key] for key in keys if self.settings.get(key)]
+        return [str(pattern) for value in values for pattern in (value if isinstance(value, list) else [value])]
 
     @property
     def groups(self) -> dict[str, Any]:
         """The schemes of compressed-tensors, each for some of the modules."""
-        return dict(self.settings.get("config_groups") or {})
+        groups = self.settings.get("config_groups")
+        return groups if isinstance(groups, dict) else {}
 
     @property
     def weights(self) -> Mapping[str, Any]:

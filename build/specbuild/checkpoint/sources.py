@@ -1,6 +1,7 @@
 """Where a checkpoint's files come from."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -8,7 +9,7 @@ import huggingface_hub as hub
 
 from specserve.progress import say
 
-from ..cache import Cache
+from ..cache import Cache, read_json
 from ..errors import RecipeError
 from .hub import HubUnreachable, Result, ask_hub
 from .tensors import StoredSize, size_of_files
@@ -63,7 +64,8 @@ class HubSource:
         self._cache = cache
         self._unreachable: HubUnreachable | None = None
         try:
-            self._info = self._ask(lambda: hub.model_info(repo_id, revision=revision, timeout=30, files_metadata=True))
+            info = partial(hub.model_info, repo_id, revision=revision, timeout=30, files_metadata=True)
+            self._info = ask_hub(repo_id, revision, info, patient=not self._has_weights())
             self.commit, self.files = self._info.sha, {file.rfilename for file in self._info.siblings or ()}
             if "config.json" in self.files:  # asked for by name, so that the name resolves offline
                 self._ask(lambda: hub.hf_hub_download(repo_id, "config.json", revision=revision))
@@ -101,6 +103,12 @@ class HubSource:
                 f"{error.fix}, or run `hf download {self.name}` while online; `specserve check` fetches no weights."
             )
         return RecipeError(f"{self.name} has no {what}. {advice}")
+
+    def _has_weights(self) -> bool:
+        """Whether a build could do without the hub, and so should not wait long for it."""
+        index = self._downloaded("model.safetensors.index.json")
+        shards = set(read_json(index).get("weight_map", {}).values()) if index else {"model.safetensors"}
+        return all(map(self._downloaded, shards))
 
     def _downloaded(self, file: str) -> Path | None:
         found = hub.try_to_load_from_cache(self.name, file, revision=self.commit or self._revision)

@@ -9,7 +9,7 @@ from specserve.gpus import Gpu
 from ..cache import Cache
 from ..errors import Finding
 from ..experts import check_expert_parallel
-from ..lengths import check_window
+from ..lengths import check_longrope, check_window
 from ..memory import CUDA_BYTES, GIB, TOKENS_PER_BLOCK, Footprint, MemoryPlan, plan_memory
 from ..plan import ModelPlan, Plan
 from ..sizes import gpu_bytes_per_weight, sizes_of
@@ -35,6 +35,7 @@ class LlmApiBackend(DirectBackend):
             yield from (refused := list(check_support(model, "llmapi")))
             if not refused:
                 yield from check_window(model, "the LLM API")
+                yield from check_longrope(model, "past {} tokens, and the LLM API would change them for every request")
             yield from _check_model(model, len(self.gpus))
             yield from _check_quantization(model, gpu)
         yield from check_expert_parallel(self._plan.target, len(self.gpus))
@@ -74,9 +75,8 @@ class LlmApiBackend(DirectBackend):
         ) * TOKENS_PER_BLOCK
         for model in self._plan.models:
             sizes = sizes_of(model.checkpoint)
-            kv = sizes.kv_bytes_per_token(
-                1 if model.fp8_kv_cache or target.spec.kv_cache_quantization == "fp8" else 2, ranks
-            )
+            in_fp8 = model.fp8_kv_cache or target.spec.kv_cache_quantization == "fp8"
+            kv = sizes.kv_bytes_per_token(1 if in_fp8 else 2, ranks, latent=True)
             weights = sizes.weight_bytes(gpu_bytes_per_weight(model)) / ranks
             parts.append(
                 Footprint(model.role, self.gpus, weights, _WORKSPACE_BYTES * (model is target), max(kv, 1), tokens)
@@ -146,9 +146,15 @@ def _check_quantization(model: ModelPlan, gpu: Gpu | None) -> Iterator[Finding]:
             f"and {checkpoint.name} is not stored that way.",
             "Name a checkpoint that NVIDIA's Model Optimizer has exported, or remove the key.",
         )
-    if gpu and not (scheme := _MXFP4 if stored == "mxfp4" else SCHEMES.get(stored, SCHEMES["none"])).runs_on(gpu.sm):
+    if gpu and not (scheme := _scheme_named(stored)).runs_on(gpu.sm):
         yield Finding(
             "error",
             f"The {model.label} needs {scheme.gpus}, and {gpu.name} is SM {gpu.sm}.",
             "Choose another checkpoint or GPU.",
         )
+
+
+def _scheme_named(stored: str) -> Scheme:
+    """Model Optimizer's rarer algorithms mix types, and need the GPU of the newest one in their name."""
+    by_type = {"nvfp4": SCHEMES["nvfp4"], "mxfp4": _MXFP4, "fp8": SCHEMES["fp8"]}
+    return SCHEMES.get(stored) or next((scheme for kind, scheme in by_type.items() if kind in stored), SCHEMES["none"])

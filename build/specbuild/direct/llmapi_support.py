@@ -9,7 +9,8 @@ from specserve.gpus import TARGETED_RELEASE, has_llm_api, tensorrt_llm_version
 
 from ..architecture import family_of, rope_parameters
 from ..checkpoint.quantization import StoredQuantization
-from ..features import Refusal
+from ..families import GEMMAS
+from ..features import Refusal, unusual_keys
 from ..plan import ModelPlan
 from ..rope import unsupported_rope
 from .support import unfit_for_speculation
@@ -29,6 +30,11 @@ _MODELOPT_ALGORITHMS = (
     *("W8A16", "W4A16", "W4A8_NVFP4_FP8", "W4A8_MXFP4_FP8", "W4A8_MXFP4_MXFP8", "W4A16_MXFP4", "MIXED_PRECISION"),
 )
 _BLOCK = [128, 128]
+_ROPE_SCALINGS = ("linear", "llama3", "yarn")
+# Their attention looks for YaRN as an attribute of a dict, never finds it, and runs unscaled.
+_NO_ROPE_SCALING = ("qwen", "glm4_moe")
+_IGNORED_KEYS = ("mlp_only_layers", "decoder_sparse_step")
+_IGNORED_GEMMA_KEYS = ("hidden_activation", "final_logit_softcapping", "use_bidirectional_attention")
 _NORMALIZES_EXPERTS = {"qwen2_moe": False, "qwen3_moe": True}  # whatever norm_topk_prob says
 
 
@@ -67,14 +73,19 @@ def _registry() -> tuple[str, frozenset[str]]:
 
 def _ignored_features(model: ModelPlan) -> Iterator[str]:
     config = model.checkpoint.config
-    if (family := family_of(config)) is None:
+    rope, family = rope_parameters(config), family_of(config)
+    if str(config.get("model_type")).startswith(_NO_ROPE_SCALING):
+        yield from unsupported_rope(rope, ("default",))
+    elif family:
+        yield from unsupported_rope(rope, ("default", *(("longrope",) if family == "phi3" else _ROPE_SCALINGS)))
+    if family is None:
         return  # its class was written for its own checkpoints, and we do not know its keys
-    own = (
-        ("yarn",) if family.startswith("qwen") else ("longrope",) if family == "phi3" else ("linear", "llama3", "yarn")
-    )
-    yield from unsupported_rope(rope_parameters(config), ("default", *own))
-    if bool(config.get("norm_topk_prob")) != _NORMALIZES_EXPERTS.get(family, bool(config.get("norm_topk_prob"))):
-        yield f"norm_topk_prob = {bool(config.get('norm_topk_prob'))}"
+    yield from unusual_keys(config, (*_IGNORED_KEYS, *(_IGNORED_GEMMA_KEYS if family in GEMMAS else ("hidden_act",))))
+    if family in GEMMAS and config.get("attention_bias"):
+        yield "attention_bias"
+    normalized = bool(config.get("norm_topk_prob"))
+    if family in _NORMALIZES_EXPERTS and normalized != _NORMALIZES_EXPERTS[family]:
+        yield f"norm_topk_prob = {normalized}"
 
 
 def _loads(stored: StoredQuantization) -> bool:

@@ -1,17 +1,18 @@
 """The torch backend's checks and settings."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from ..errors import Finding
 from ..lengths import check_longrope
 from ..memory import CUDA_BYTES, Footprint, host_memory, plan_memory
 from ..plan import ModelPlan
-from ..sizes import gpu_bytes_per_weight, sizes_of
+from ..sizes import sizes_of
 from ..support import check_support
 from .base import DirectBackend
 from .support import has_untrusted_code
-from .torch_support import check_quantizer
+from .torch_support import check_quantizer, stays_quantized
 
 
 class TorchBackend(DirectBackend):
@@ -28,21 +29,30 @@ class TorchBackend(DirectBackend):
         return {key: getattr(model.spec, key) for key in ("dtype", "device", "gpus", "compile", "trust_remote_code")}
 
     def _check_memory(self) -> Iterator[Finding]:
-        sequences, (_, memory_gib) = self._plan.recipe.limits.max_batch_size, self._planned(0)
+        sequences, (gpu, memory_gib) = self._plan.recipe.limits.max_batch_size, self._planned(0)
         on_gpus, on_cpu = [], {}
         for model in self._plan.models:
             spec, sizes = model.spec, sizes_of(model.checkpoint)
+            expanded = replace(sizes, stored_layer_bytes=None)
             if spec.device == "cpu" or (spec.device == "auto" and not spec.gpus and memory_gib is None):
                 each = 4 if spec.dtype in ("auto", "float32") else 2
-                on_cpu[model.role] = sizes.weight_bytes(each, each), sizes.kv_bytes_per_token(each) * model.max_seq_len
+                on_cpu[model.role] = (
+                    expanded.weight_bytes(each, each),
+                    sizes.kv_bytes_per_token(each) * model.max_seq_len,
+                )
                 continue
             dtype = model.checkpoint.dtype if spec.dtype == "auto" else spec.dtype
             each = 2 if dtype in ("float16", "bfloat16") else 4
-            stored = gpu_bytes_per_weight(model)
-            weights = sizes.weight_bytes(stored if stored < 2 else each, each) / spec.ranks
+            stored, weights = model.checkpoint.quantization, expanded.weight_bytes(each, each)
+            if stored and stays_quantized(stored, gpu):
+                weights = sizes.weight_bytes(stored.bits / 8, each)
+            elif stored:
+                yield Finding("note", f"transformers would expand the {stored.name} weights of the {model.label} here.")
             kv = sizes.kv_bytes_per_token(each) // spec.ranks
             on_gpus.append(
-                Footprint(model.role, spec.gpus or [0], weights, CUDA_BYTES, max(kv, 1), model.max_seq_len + 1)
+                Footprint(
+                    model.role, spec.gpus or [0], weights / spec.ranks, CUDA_BYTES, max(kv, 1), model.max_seq_len + 1
+                )
             )
         if on_gpus:
             yield from plan_memory(on_gpus, sequences, memory_gib, paged=False).findings

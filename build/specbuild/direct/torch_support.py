@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
+from specserve.gpus import Gpu
+
 from ..checkpoint.quantization import StoredQuantization
 from ..errors import Finding
 from ..families import FAMILIES
@@ -48,18 +50,23 @@ def check_quantizer(model: ModelPlan, stored: StoredQuantization) -> Iterator[Fi
         return
     from transformers.quantizers import AutoHfQuantizer
 
+    quantizer = None
     try:
         quantizer = AutoHfQuantizer.from_config(dict(stored.settings), pre_quantized=True)
-    except Exception as error:
-        yield Finding(
-            "error", f"{what}, which transformers cannot load here: {error}", "Or name the original checkpoint."
-        )
-        return
-    try:
         quantizer.validate_environment(device_map={"": "cpu" if model.spec.device == "cpu" else 0})
-    except ImportError as error:
-        yield Finding(
-            "error", f"{what}, which transformers cannot load here: {error}", "Or name the original checkpoint."
-        )
-    except Exception as error:  # the machine that serves may have the GPU that this one lacks
-        yield Finding("warning", f"{what}, which would not load on this machine: {error}")
+    except Exception as error:
+        reason = str(error).strip().rstrip(".")
+        if quantizer is None or isinstance(error, ImportError):
+            fix = "Otherwise name the original checkpoint."
+            yield Finding("error", f"{what}, which transformers cannot load here: {reason}.", fix)
+        else:  # the machine that serves may have the GPU that this one lacks
+            yield Finding("warning", f"{what}, which would not load on this machine: {reason}.")
+
+
+def stays_quantized(stored: StoredQuantization, gpu: Gpu | None) -> bool:
+    """Where it has no kernel for a format, transformers expands the weights to 16 bits."""
+    if stored.method == "fp8":
+        return gpu is None or gpu.sm >= 89
+    if stored.method == "mxfp4":
+        return bool(find_spec("triton") and find_spec("kernels"))
+    return stored.method != "compressed-tensors"

@@ -20,7 +20,7 @@ def check_engine(engine: EngineSettings, gpu: Gpu | None, building: bool) -> Ite
     model = engine.model
     yield from check_window(model, "its engine")
     yield from check_longrope(model)
-    if model.role == "target" and (windows := engine.attention_windows):
+    if model.role == "target" and model.architecture.family in GEMMAS and (windows := engine.attention_windows):
         yield Finding(
             "note",
             f"Past {min(windows)} tokens the {model.label} needs TensorRT-LLM's sliding windows, "
@@ -62,6 +62,7 @@ def _converter_limits(engine: EngineSettings) -> Iterator[tuple[str, str]]:
 
 def _numbers(engine: EngineSettings, gpu: Gpu | None) -> Iterator[tuple[str, str]]:
     role, quantization = engine.model.role, engine.model.quantization
+    stored = engine.model.checkpoint.quantization
     if engine.dtype == "float32":
         yield f"{role}.dtype is float32, which paged context attention lacks.", "Use float16 or bfloat16."
     if engine.kv_algorithm and not engine.scheme.allows_fp8_kv_cache:
@@ -69,13 +70,16 @@ def _numbers(engine: EngineSettings, gpu: Gpu | None) -> Iterator[tuple[str, str
         yield (
             f"{role}.kv_cache_quantization is fp8 with quantization {quantization}. TensorRT-LLM would turn "
             "paged context attention off, and speculation needs it.",
-            f"Set quantization to one of {allowed}, or leave the cache unquantized.",
+            "Leave the cache unquantized."
+            if stored
+            else f"Set quantization to one of {allowed}, or leave the cache unquantized.",
         )
     if gpu and not engine.scheme.runs_on(gpu.sm):
         others = ", ".join(name for name, scheme in SCHEMES.items() if scheme.runs_on(gpu.sm))
+        fix = f"Name the original checkpoint, with one of {others}." if stored else f"Use one of {others}."
         yield (
             f"A {role} with quantization {quantization} needs {engine.scheme.gpus}, and {gpu.name} is SM {gpu.sm}.",
-            f"Use one of {others}." if others else "Draft-target decoding does not run on this GPU.",
+            fix if others else "Draft-target decoding does not run on this GPU.",
         )
 
 
@@ -124,7 +128,8 @@ def _shapes(engine: EngineSettings) -> Iterator[tuple[str, str]]:
         yield (
             f"Quantization {model.quantization} needs each rank's widths in multiples of {tile}, and the "
             f"{model.label} has {uneven[0]} over {ranks} ranks.",
-            "Use another quantization, or fewer ranks.",
+            f"Use another {'checkpoint' if stored else 'quantization'}, or fewer ranks"
+            + (", or raise expert_parallel, which keeps experts whole." if experts else "."),
         )
     if (asked := engine.plan.recipe.limits.max_num_tokens) and asked < model.max_seq_len:
         yield (

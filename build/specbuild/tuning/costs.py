@@ -86,7 +86,9 @@ def _roofline(model: ModelPlan, gpu: Gpu, context: float, outlook: _Assumptions,
     layer_bytes, table_bytes = sizes.layer_bytes(gpu_bytes_per_weight(model)), 2 * sizes.table_parameters
     active = sizes.layer_parameters * sizes.share_touched(1) + sizes.table_parameters
     per_row = 2 * active / (ranks * gpu.teraflops * 1e12 * outlook.arithmetic)
-    per_request = context * sizes.kv_bytes_per_token(1 if model.fp8_kv_cache else 2) / bytes_per_second
+    per_request = (
+        context * sizes.kv_bytes_per_token(1 if model.fp8_kv_cache else 2, latent=not on_torch) / bytes_per_second
+    )
     fixed = per_request + sizes.layers * outlook.layer_seconds
 
     def seconds(count: int) -> float:

@@ -15,8 +15,8 @@ _FREE_RESPONSES, _LATER_INTERVAL = 2048, 0.1
 class Responder:
     def __init__(self, triton: Any, sender: Any, request: WireRequest, wanted: set[str]) -> None:
         self._triton, self._sender, self._request, self._wanted = triton, sender, request, wanted
-        # As upstream does, these are spared a caller that names no outputs. Triton says that it wants them all,
-        # even logits, which nobody else names without the flag for which the request is refused.
+        # The indexes go only to a caller that names them. When a caller names no outputs, Triton lists
+        # them all, and context_logits among them is the sign of that.
         self._indexes = {} if "context_logits" in wanted else INDEX_OUTPUTS
         self._held: list[Chunk] = []
         self._sent = 0
