@@ -84,6 +84,12 @@ def gpu_named(name: str) -> Gpu | None:
     return None
 
 
+def nearest_gpu(name: str) -> Gpu | None:
+    """For a recipe, which may have words of the user's own, as in "H100 DGX". A laptop's GPU is never guessed at."""
+    guessable = not (_words(name) & {"laptop", "mobile", "mig"})
+    return gpu_named(name) or (_closest(name, KNOWN_GPUS) if guessable else None)
+
+
 def is_called(gpu: Gpu, name: str) -> bool:
     """Whether a manifest's `name` is this GPU's: the driver's name for it, ours, or that of its base model."""
     models = [gpu, gpu_named(gpu.name), None if gpu.is_slice else _closest(gpu.name, _BASE_MODELS)]

@@ -4,7 +4,7 @@ import re
 from importlib import metadata
 
 from .devices import device_names, visible_gpus
-from .gpu_models import KNOWN_GPUS, Gpu, gpu_named, is_called
+from .gpu_models import KNOWN_GPUS, Gpu, gpu_named, is_called, nearest_gpu
 
 __all__ = [
     "KNOWN_GPUS",
@@ -16,6 +16,7 @@ __all__ = [
     "has_llm_api",
     "image_for",
     "is_called",
+    "nearest_gpu",
     "release_of",
     "tensorrt_llm_version",
     "visible_gpus",

@@ -186,6 +186,10 @@ def test_a_machine_that_cannot_build_is_told_the_way_forward(machine, tmp_path, 
 def test_the_gpus_must_be_those_of_the_recipe(machine, tmp_path, tiny_target, monkeypatch):
     two = {"model": str(tiny_target), "tensor_parallel": 2}
     assert "gpu is L4, but this machine has NVIDIA H100" in build(tmp_path, tiny_target, gpu="L4", status=1)
+    machine.fit(gpus=["NVIDIA GeForce RTX 4090 Laptop GPU, 16376, 8.9"])
+    assert "gpu is RTX-4090, but this machine has" in build(tmp_path, tiny_target, gpu="RTX-4090", status=1)
+    machine.fit(gpus=["NVIDIA H100 PCIe, 81559, 9.0"])
+    assert build(tmp_path, tiny_target, gpu="H100 in our rack")["engines"]
     machine.fit(gpus=[H100, A10])
     assert "cannot span NVIDIA A10 and NVIDIA H100" in build(tmp_path, two, status=1)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-1")

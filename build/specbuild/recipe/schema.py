@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
-from specserve.gpus import KNOWN_GPUS, gpu_named
+from specserve.gpus import KNOWN_GPUS, gpu_named, nearest_gpu
 
 from ..tensorrt.flags import parse_flags
 from ..tensorrt.quantization import SCHEMES
@@ -201,10 +201,12 @@ class Recipe(_Section):
     @field_validator("gpu")
     @classmethod
     def _known_gpu(cls, value: str | None) -> str | None:
-        if value is not None and gpu_named(value) is None:
+        if value is None or gpu_named(value):
+            return value
+        if (nearest := nearest_gpu(value)) is None:
             known = ", ".join(gpu.name for gpu in KNOWN_GPUS)
             raise ValueError(f"is not one of {known}. For another, leave it out and set gpu_memory_gib")
-        return value
+        return nearest.name
 
     @field_validator("name")
     @classmethod

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from specserve.gpus import Gpu, gpu_named, visible_gpus
+from specserve.gpus import Gpu, gpu_named, is_called, visible_gpus
 from specserve.runtime.manifest import EngineEntry
 
 from ..cache import Cache, Entry, read_json, write_json
@@ -52,8 +52,11 @@ class TensorRtBackend:
 
     def check_machine(self) -> None:
         named = self._plan.recipe.gpu
+        planned = gpu_named(named or "")
         for gpu in (self._toolchain.gpus[number] for number in self.gpus):
-            if named and gpu_named(gpu.name) != gpu_named(named):
+            # A base model's name, such as H100, also stands for those of its variants that have as much memory.
+            stands_for = planned and is_called(gpu, planned.name) and gpu.memory_gib >= 0.99 * planned.memory_gib
+            if planned and gpu_named(gpu.name) != planned and not stands_for:
                 raise BuildError(
                     f"The recipe's gpu is {named}, but this machine has {gpu.name}, and an engine runs only on "
                     "the model of GPU that built it. Build on that GPU, or change the recipe."

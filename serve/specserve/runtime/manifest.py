@@ -22,7 +22,7 @@ class RepositoryError(SpecserveError):
 class TensorRtEngine:
     triton_model: str
     version: str  # of TensorRT-LLM
-    gpu_name: str | None  # nvidia-smi's, or the recipe's for an engine built elsewhere
+    gpu_name: str | None  # the driver's, or the recipe's for an engine built elsewhere
     gpus: list[int]
     padded_vocab_size: int
     logits_dtype: str
