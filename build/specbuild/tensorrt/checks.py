@@ -102,7 +102,6 @@ def _calibration(engine: EngineSettings) -> Iterator[tuple[str, str]]:
 
 def _shapes(engine: EngineSettings) -> Iterator[tuple[str, str]]:
     model, shape, ranks = engine.model, engine.model.architecture, engine.tensor_parallel
-
     experts, stored = experts_of(model.checkpoint), model.checkpoint.quantization
     # Experts are dealt out whole between the groups of expert_parallel, and split only within a group.
     mlps = [(shape.intermediate_size, 1)]

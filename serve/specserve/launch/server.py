@@ -106,7 +106,7 @@ class Server:
         if (status := self.process.poll()) is not None:
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         elif self._lost_a_stub():
-            how = "lost the model's Python process (out of memory?)"
+            how = "lost the model's Python process (out of memory, or deadlocked?)"
         else:
             return
         self._kill_all()

@@ -15,6 +15,7 @@ from .manifest import Manifest
 from .metrics import Metrics, Tally
 from .responses import Responder
 from .results import Chunk, Speculation, Usage
+from .tensorrt.watchdog import Watchdog
 from .wire import HEALTH_CHECK_ID, WireRequest, read_request
 
 log = logging.getLogger(__name__)
@@ -37,12 +38,15 @@ class PublicModel:
         self._generator = load_generator(root, manifest, triton, self._metrics.count_fallback)
         self._sampling_defaults = manifest.sampling_defaults
         self._last_token = 0.0
+        self._watchdog = Watchdog() if manifest.backend == "tensorrt" else None
 
     async def execute(self, requests: list[Any]) -> None:
         await asyncio.gather(*map(self._serve, requests))
         await asyncio.sleep(0.05)  # Triton never frees a call that ends before it has taken note of it
 
     def close(self) -> None:
+        if self._watchdog:
+            self._watchdog.close()
         self._generator.close()
 
     async def _serve(self, request: Any) -> None:

@@ -1,8 +1,9 @@
 """A TensorRT-LLM engine under the speculation loop. Every round is a request of its own."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, nullcontext
 
 import numpy as np
 
@@ -31,11 +32,19 @@ class BlsEngine:
         self._model = model
         self._replicas = replicas
         self._rows_in_flight = 0
+        self.sessions = 0
+        self.lone_run = asyncio.Lock()  # held while the only request streams a short run
 
     @asynccontextmanager
     async def open(self, request: TokenRequest) -> AsyncIterator["BlsSession"]:
         requests.check_options(request.options, self.vocab_size)
-        yield BlsSession(self, request)
+        self.sessions += 1
+        try:
+            async with self.lone_run:
+                pass
+            yield BlsSession(self, request)
+        finally:
+            self.sessions -= 1
 
     async def call(self, tensors: requests.Tensors, rows: int, reads_much: bool) -> AsyncGenerator[list[int], None]:
         """Run a call that computes `rows` positions in each step, and learn what a step costs."""
@@ -68,10 +77,23 @@ class BlsSession:
         tensors = requests.verification(self._request, self._engine.details, tokens, proposal)
         return [token async for part in self._call(tensors, tokens, rows=len(proposal) + 1) for token in part]
 
-    def stream(self, tokens: Sequence[int], count: int) -> AsyncGenerator[list[int], None]:
-        request = self._request
-        tensors = requests.generation(request, self._engine.details, tokens, count, request.options.greedy)
-        return self._call({**tensors, "streaming": requests.scalar(True, np.bool_)}, tokens, rows=1)
+    async def stream(self, tokens: Sequence[int], count: int) -> AsyncGenerator[list[int], None]:
+        request, options = self._request, self._request.options
+        # A streaming call beside other calls can deadlock Triton (see watchdog.py). So a short run streams only
+        # for a lone request, and a newcomer waits for it to end. Otherwise it is fetched whole.
+        short = count <= self._engine.plain_run
+        lone = short and self._engine.sessions == 1
+        streaming = lone or not short
+        # The first token is then fetched by itself, unless the answer must repeat: each call has its own seed.
+        may_vary = options.greedy or (options.seed is None and options.draft_tokens is None)
+        if not streaming and not self._seen and may_vary:
+            count = 1
+        tensors = requests.generation(request, self._engine.details, tokens, count, options.greedy)
+        tensors["streaming"] = requests.scalar(streaming, np.bool_)
+        exclusive = self._engine.lone_run if lone else nullcontext()
+        async with exclusive, aclosing(self._call(tensors, tokens, rows=1)) as parts:
+            async for part in parts:
+                yield part
 
     def _call(self, tensors: requests.Tensors, tokens: Sequence[int], rows: int) -> AsyncGenerator[list[int], None]:
         unread, self._seen = len(tokens) - self._seen, len(tokens)
