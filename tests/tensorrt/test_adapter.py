@@ -1,22 +1,16 @@
 """What the loop sends to the engines, and how it copes with them, on a real Triton server."""
 
-import asyncio
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from types import SimpleNamespace
 
 import pytest
 
 from specserve import Client, InvalidRequest, ServerError
-from specserve.runtime.manifest import Manifest
-from specserve.runtime.tensorrt.engine import BlsEngine
 from support.checkpoints import byte_tokenizer, write_checkpoint
 from support.commands import build_repository, cli, serving
 from support.machines import GpuMachine
 from support.metrics import metric
-from support.scripted import request as token_request
 
 PROMPT = "Once upon a time"
 FIXED = {"max_tokens": 24, "end_id": -1}
@@ -59,46 +53,17 @@ def test_without_speculation_there_is_one_streaming_call_and_no_draft(client, ma
     assert machine.calls("draft") == []
 
 
-def test_beside_another_request_a_short_run_does_not_stream_and_has_the_same_tokens(tmp_path, tiny_target, tiny_draft):
-    def ask(**options):
-        machine.calls("target")
-        tokens = client.generate(PROMPT, draft_tokens=0, max_tokens=12, end_id=-1, **options).token_ids
-        calls = [call for call in machine.calls("target") if "streaming" in call]
-        return tokens, [(call["streaming"], call["request_output_len"]) for call in calls]
-
+def test_the_plain_runs_of_a_request_that_may_speculate_do_not_stream(tmp_path, tiny_target):
     with GpuMachine(tmp_path / "machine").active() as machine:
-        limits = {"max_seq_len": 32768, "max_batch_size": 4}
-        repository = build_repository(tmp_path, tiny_target, tiny_draft, backend="tensorrt", limits=limits)
+        repository = build_repository(tmp_path, tiny_target, backend="tensorrt")
         with serving(repository) as server, Client(server.url, timeout=60) as client:
-            (greedy, calls), (sampled, _) = ask(), ask(temperature=1, seed=3)
-            assert calls == [(True, 12)]
-            with closing(client.stream(PROMPT, draft_tokens=2, max_tokens=30000, end_id=-1)) as other:
-                next(other)
-                assert ask() == (greedy, [(False, 1), (False, 11)])
-                assert ask(temperature=1, seed=3) == (sampled, [(False, 12)])
-
-
-def test_a_newcomer_waits_for_a_lone_requests_short_stream_to_end(repository):
-    events = []
-
-    async def call(tensors):
-        for token in range(3):
-            await asyncio.sleep(0.01)
-            events.append(token)
-            yield [token]
-
-    async def arrive(engine):
-        async with engine.open(token_request([1])):
-            events.append("arrived")
-
-    async def run():
-        engine = BlsEngine(Manifest.read(repository).target, SimpleNamespace(call=call), 1)
-        async with engine.open(token_request([1])) as session:
-            newcomers = [asyncio.create_task(arrive(engine)) async for _ in session.stream([1], 3)]
-            await asyncio.gather(*newcomers)
-
-    asyncio.run(run())
-    assert events == [0, 1, 2, "arrived", "arrived", "arrived"]
+            plain = client.generate("Why?", draft_tokens=0, **FIXED)
+            machine.calls("target")
+            assert client.generate("Why?", **FIXED).token_ids == plain.token_ids
+        calls = [call for call in machine.calls("target") if "id" in call]
+    assert not any(call.get("streaming") for call in calls)
+    assert calls[0]["request_output_len"] == 1
+    assert max(call["request_output_len"] for call in calls if not call["drafts"]) > 1
 
 
 def test_every_option_reaches_the_engine_with_a_fresh_seed_for_each_round_and_model(client, machine):

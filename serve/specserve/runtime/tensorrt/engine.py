@@ -1,9 +1,8 @@
 """A TensorRT-LLM engine under the speculation loop. Every round is a request of its own."""
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager, nullcontext
+from contextlib import aclosing, asynccontextmanager
 
 import numpy as np
 
@@ -32,19 +31,11 @@ class BlsEngine:
         self._model = model
         self._replicas = replicas
         self._rows_in_flight = 0
-        self.sessions = 0
-        self.lone_run = asyncio.Lock()  # held while the only request streams a short run
 
     @asynccontextmanager
     async def open(self, request: TokenRequest) -> AsyncIterator["BlsSession"]:
         requests.check_options(request.options, self.vocab_size)
-        self.sessions += 1
-        try:
-            async with self.lone_run:
-                pass
-            yield BlsSession(self, request)
-        finally:
-            self.sessions -= 1
+        yield BlsSession(self, request)
 
     async def call(self, tensors: requests.Tensors, rows: int, reads_much: bool) -> AsyncGenerator[list[int], None]:
         """Run a call that computes `rows` positions in each step, and learn what a step costs."""
@@ -77,23 +68,14 @@ class BlsSession:
         tensors = requests.verification(self._request, self._engine.details, tokens, proposal)
         return [token async for part in self._call(tensors, tokens, rows=len(proposal) + 1) for token in part]
 
-    async def stream(self, tokens: Sequence[int], count: int) -> AsyncGenerator[list[int], None]:
+    def stream(self, tokens: Sequence[int], count: int) -> AsyncGenerator[list[int], None]:
         request, options = self._request, self._request.options
-        # A streaming call beside other calls can deadlock Triton (see watchdog.py). So a short run streams only
-        # for a lone request, and a newcomer waits for it to end. Otherwise it is fetched whole.
-        short = count <= self._engine.plain_run
-        lone = short and self._engine.sessions == 1
-        streaming = lone or not short
-        # The first token is then fetched by itself, unless the answer must repeat: each call has its own seed.
-        may_vary = options.greedy or (options.seed is None and options.draft_tokens is None)
-        if not streaming and not self._seen and may_vary:
-            count = 1
+        # A streaming call beside another call can deadlock Triton (see watchdog.py), so a short run is fetched whole.
+        streaming = count > self._engine.plain_run
+        if not streaming and not self._seen and options.draft_tokens != 0:
+            count = 1  # the answer's first token does not wait for the rest of its run
         tensors = requests.generation(request, self._engine.details, tokens, count, options.greedy)
-        tensors["streaming"] = requests.scalar(streaming, np.bool_)
-        exclusive = self._engine.lone_run if lone else nullcontext()
-        async with exclusive, aclosing(self._call(tensors, tokens, rows=1)) as parts:
-            async for part in parts:
-                yield part
+        return self._call({**tensors, "streaming": requests.scalar(streaming, np.bool_)}, tokens, rows=1)
 
     def _call(self, tensors: requests.Tensors, tokens: Sequence[int], rows: int) -> AsyncGenerator[list[int], None]:
         unread, self._seen = len(tokens) - self._seen, len(tokens)
