@@ -16,6 +16,8 @@ def outdated_warnings(root: Path, manifest: Manifest) -> Iterator[str]:
     if manifest.built_by != "specserve 0.1.0":
         return
     lead, fix = f"Warning: {root} was built by {manifest.built_by}", "Build it again."
+    if manifest.backend == "tensorrt":
+        yield f"{lead}, whose calls to the engines can deadlock Triton under load. {fix}"
     if manifest.backend == "llmapi" and manifest.draft and release_of(tensorrt_llm_version() or "") == (1, 2):
         yield f"{lead}, whose sampled answers favour the draft's tokens on this TensorRT-LLM. {fix}"
     if manifest.backend == "llmapi" or (manifest.backend == "torch" and release_of(version("transformers")) < (5,)):

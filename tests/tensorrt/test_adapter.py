@@ -3,10 +3,13 @@
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
+from specbuild.outdated import outdated_warnings
 from specserve import Client, InvalidRequest, ServerError
+from specserve.runtime.manifest import Manifest
 from support.checkpoints import byte_tokenizer, write_checkpoint
 from support.commands import build_repository, cli, serving
 from support.machines import GpuMachine
@@ -64,6 +67,13 @@ def test_the_plain_runs_of_a_request_that_may_speculate_do_not_stream(tmp_path, 
     assert not any(call.get("streaming") for call in calls)
     assert calls[0]["request_output_len"] == 1
     assert max(call["request_output_len"] for call in calls if not call["drafts"]) > 1
+
+
+def test_a_repository_whose_runtime_streams_every_plain_run_gets_a_warning(repository):
+    manifest = Manifest.read(repository)
+    assert not list(outdated_warnings(repository, manifest))
+    (warning,) = outdated_warnings(repository, replace(manifest, built_by="specserve 0.1.0"))
+    assert "can deadlock Triton under load. Build it again." in warning
 
 
 def test_every_option_reaches_the_engine_with_a_fresh_seed_for_each_round_and_model(client, machine):
