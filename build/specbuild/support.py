@@ -19,10 +19,10 @@ _REFUSALS: dict[str, Callable[[ModelPlan], Iterator[Refusal]]] = {
 
 
 def check_support(model: ModelPlan, backend: str) -> Iterator[Finding]:
-    for refusal in _REFUSALS[backend](model):
-        yield Finding(
-            "error", f"The {model.label} {refusal.reason}.", f"{refusal.fix} {elsewhere(model, backend)}".strip()
-        )
+    if refusals := list(_REFUSALS[backend](model)):
+        others = elsewhere(model, backend)
+        for refusal in refusals:
+            yield Finding("error", f"The {model.label} {refusal.reason}.", f"{refusal.fix} {others}".strip())
 
 
 def elsewhere(model: ModelPlan, backend: str) -> str:
