@@ -28,6 +28,15 @@ def cache_folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture
+def machine(tmp_path, cache_folder):
+    """Stand-ins for GPUs and TensorRT-LLM."""
+    from support.machines import GpuMachine
+
+    with GpuMachine(tmp_path / "machine").active() as machine:
+        yield machine
+
+
 @pytest.fixture(scope="session")
 def tiny_target(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("models") / "tiny-target")

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from specbuild.recipe.quantization import SCHEMES
 from specbuild.recipe.schema import Limits, ModelSpec, Recipe, Speculation
-from specbuild.templates import read_config
-from specbuild.tensorrt.quantization import SCHEMES
+from specbuild.store.templates import read_config
 from specserve.cli import main
 from specserve.client import GenerateOptions
 from support.cli_reference import PAGE, reference

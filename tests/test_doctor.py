@@ -9,7 +9,7 @@ import pytest
 from specserve.launch.endpoints import Endpoints, LaunchError
 from specserve.launch.server import Server
 from support.commands import FREE_PORTS, SPECSERVE, build_repository, cli, write_recipe
-from support.machines import GpuMachine, write_libcuda
+from support.machines import write_libcuda
 
 
 def doctor(*options, status=0):
@@ -34,12 +34,6 @@ def cuda_torch(folder):
         "version, cuda = N(cuda='12.4'), N(is_available=lambda: True, device_count=lambda: 1)"
     )
     return folder
-
-
-@pytest.fixture
-def machine(tmp_path, cache_folder):
-    with GpuMachine(tmp_path / "machine").active() as machine:
-        yield machine
 
 
 def test_this_machine():

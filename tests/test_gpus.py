@@ -13,16 +13,10 @@ from specserve.gpus import KNOWN_GPUS, device_names, gpu_named, visible_gpus
 from specserve.launch.endpoints import Endpoints, LaunchError
 from specserve.launch.server import Server
 from support.commands import build_repository, cli, write_recipe
-from support.machines import A10, GB10, H100, STANDINS, GpuMachine, sliced
+from support.machines import A10, GB10, H100, STANDINS, sliced
 
 CARD, PCIE = "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe, 81559, 9.0"
 MIXED = [sliced(H100, "1c.3g.40gb", "1c.3g.40gb", None, "1g.10gb"), A10]
-
-
-@pytest.fixture
-def machine(tmp_path, cache_folder):
-    with GpuMachine(tmp_path / "machine").active() as machine:
-        yield machine
 
 
 def admit(repository):

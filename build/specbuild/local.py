@@ -15,8 +15,9 @@ from specserve.client import BlockingClient, Deadline, GenerateOptions, Prompt, 
 from specserve.extras import require_extra
 from specserve.integrity import check_files
 from specserve.progress import say
-from specserve.runtime.manifest import Manifest
-from specserve.runtime.options import Options
+from specserve.runtime.api.manifest import Manifest
+from specserve.runtime.api.options import Options
+from specserve.runtime.backends import backend_named
 
 from .errors import RecipeError
 from .outdated import outdated_warnings
@@ -55,6 +56,7 @@ class LocalClient(BlockingClient):
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
+            self._generator.close()
             del self._generator  # and with it the weights
             self._cleanup.close()
 
@@ -64,10 +66,11 @@ class LocalClient(BlockingClient):
         check_files(root, manifest, checksums=False)
         for warning in outdated_warnings(root, manifest):
             say(warning)
-        from specserve.runtime.assemble import load_generator
+        from specserve.runtime.backends.loading import load_generator
         from specserve.runtime.text.tokenizer import read_chat_template
 
-        self._info = manifest.info(chat=bool(read_chat_template(root / manifest.tokenizer)))
+        chat = bool(read_chat_template(root / manifest.tokenizer))
+        self._info = backend_named(manifest.backend).describe(manifest.info(chat))
         self._generator = load_generator(root, manifest, triton=None)
 
     def _check_open(self) -> None:
@@ -117,12 +120,12 @@ def _repository(source: Any, stack: ExitStack) -> Path:
     from .pipeline import Build
 
     build = Build(source)
-    folder = stack.enter_context(build.cache.scratch())  # there, the engines are hard links and take no room
+    folder = stack.enter_context(build.cache.scratch())  # In the cache, the engines can be hard links.
     build.run(folder)
     return folder
 
 
 def _check_backend(backend: str) -> None:
-    if backend not in ("cpu", "torch"):
+    if not backend_named(backend).in_process:
         raise RecipeError(f"The {backend} backend runs only in Triton. Use `specserve serve`, or set `backend: torch`.")
     require_extra(backend, f"Running a {backend} recipe")

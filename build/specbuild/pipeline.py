@@ -6,15 +6,16 @@ from typing import Any, Literal
 
 from specserve.integrity import record_files
 from specserve.progress import say
+from specserve.runtime.backends import BACKENDS
 
-from .backend import backend_for
-from .cache import Cache, Entry
+from .backends.builder import Builder, builder_for
+from .backends.support import check_support
 from .errors import Finding, RecipeError, refuse_errors
-from .output import check_output, replacing
-from .plan import Role, check_plan, check_weight_files, make_plan
+from .models.plan import Role, check_plan, check_weight_files, make_plan
 from .recipe import Recipe
 from .repository import write_repository
-from .support import check_support
+from .store.cache import Cache, Entry
+from .store.output import check_output, replacing
 
 Stage = Literal["checkpoints", "engines", "repository"]
 Report = dict[str, Any]
@@ -23,38 +24,38 @@ FORMAT_VERSION = 1  # of reports, and of the manifests of the first two stages
 
 
 class Build:
-    """Making one opens the recipe's checkpoints. Each method checks them before it fetches any weights."""
+    """The constructor opens the recipe's checkpoints. Each method checks them before it fetches any weights."""
 
     def __init__(self, recipe: Recipe, cache: Cache | None = None) -> None:
         self.cache = cache or Cache()
         self.plan = make_plan(recipe, self.cache)
-        self.backend = backend_for(self.plan, self.cache)
+        self.builder = builder_for(self.plan, self.cache)
 
     def findings(self) -> list[Finding]:
         """All that can be learned of the recipe without weights or a GPU."""
         weights = [finding for model in self.plan.models for finding in check_weight_files(model)]
-        return list(dict.fromkeys([*check_plan(self.plan), *self.backend.check(building=True), *weights]))
+        return list(dict.fromkeys([*check_plan(self.plan), *self.builder.check(building=True), *weights]))
 
     def dry_run(self, out: Path, stage: Stage = "repository") -> Report:
-        self._check(out, self.backend.check(building=True))
-        steps = [step for model in self.plan.models for step in self.backend.describe(model, stage == "checkpoints")]
+        self._check(out, self.builder.check(building=True))
+        steps = [step for model in self.plan.models for step in self.builder.describe(model, stage == "checkpoints")]
         return self._report(out, steps=steps)
 
     def run(self, out: Path, stage: Stage = "repository") -> Report:
         """Build as far as `stage`, and write what it makes to `out`."""
         self._check(out, self.findings())
-        self.backend.check_machine()
+        self.builder.check_machine()
         with self.cache.leasing():
             return self._make(out, stage)
 
     def _make(self, out: Path, stage: Stage) -> Report:
-        make = self.backend.convert if stage == "checkpoints" else self.backend.engine
+        make = self.builder.convert if stage == "checkpoints" else self.builder.engine
         made: dict[Role, Entry] = {}
         for model in self.plan.models:
             entry = made[model.role] = make(model)
             say(f"{'Reused' if entry.hit else 'Built'} the {model.label} ({entry.key})")
         if stage == "repository":
-            write_repository(self.plan, self.backend, made, out)
+            write_repository(self.plan, self.builder, made, out)
         else:
             with replacing(out) as staging:
                 for role, entry in made.items():
@@ -63,18 +64,25 @@ class Build:
         described = {role: {"key": e.key, "cache_hit": e.hit, "path": str(e.path)} for role, e in made.items()}
         return self._report(out, **{"checkpoints" if stage == "checkpoints" else "engines": described})
 
-    def around(self, folders: Mapping[Role, Path], out: Path) -> Report:
-        """Write a repository around engines that exist."""
+    def adopt_engines(self, folders: Mapping[Role, Path], out: Path) -> Report:
+        """Write a repository for engines that were built earlier or elsewhere."""
         if ("draft" in folders) != bool(self.plan.draft):
             raise RecipeError("Give --draft-engine if the recipe has a draft, and only then.")
-        if (backend := self.plan.recipe.backend) in ("cpu", "tensorrt"):
+        if BACKENDS[backend := self.plan.recipe.backend].builds_engines:
             refuse_errors(finding for model in self.plan.models for finding in check_support(model, backend))
-        self.plan = self.backend.adopt(folders)
-        self.backend = backend_for(self.plan, self.cache)
-        self._check(out, self.backend.check(building=False))
+        self.plan = self.builder.adopt(folders)
+        self.builder = builder_for(self.plan, self.cache)
+        self._check(out, self.builder.check(building=False))
         engines = {role: Entry("", folder, record_files(folder), hit=False) for role, folder in folders.items()}
-        write_repository(self.plan, self.backend, engines, out)
+        write_repository(self.plan, self.builder, engines, out)
         return self._report(out, engines={role: {"path": str(folder.absolute())} for role, folder in folders.items()})
+
+    around = adopt_engines  # its name in release 0.1
+
+    @property
+    def backend(self) -> Builder:
+        """The builder's name in release 0.1."""
+        return self.builder
 
     def _check(self, out: Path, more: Iterable[Finding]) -> None:
         findings = list(dict.fromkeys([*check_plan(self.plan), *more]))

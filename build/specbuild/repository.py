@@ -6,19 +6,20 @@ from pathlib import Path
 
 import specserve
 from specserve import runtime
-from specserve.runtime.manifest import EngineEntry, Manifest
+from specserve.runtime.api.manifest import EngineEntry, Manifest
+from specserve.runtime.backends import BACKENDS
 
-from .backend import Backend
-from .cache import Entry
-from .output import replacing
-from .plan import Plan, Role
-from .templates import read_config, template_folder, write_config
+from .backends.builder import Builder
+from .models.plan import Plan, Role
+from .store.cache import Entry
+from .store.output import replacing
+from .store.templates import read_config, template_folder, write_config
 
 # An installed specserve of another release must not shadow the repository's own copy.
 RUNTIME_NAME = "_specserve_runtime"
 
 
-def write_repository(plan: Plan, backend: Backend, engines: Mapping[Role, Entry], out: Path) -> None:
+def write_repository(plan: Plan, backend: Builder, engines: Mapping[Role, Entry], out: Path) -> None:
     with replacing(out) as staging:
         manifest = _manifest(plan, backend.install(engines, staging), backend.instances)
         _write_public_model(plan, manifest, staging.root)
@@ -50,7 +51,8 @@ def _write_public_model(plan: Plan, manifest: Manifest, root: Path) -> None:
     config = read_config("public")
     config.name = manifest.name
     config.instance_group[0].count = manifest.instances
-    for key, value in manifest.info(chat=bool(plan.target.checkpoint.tokenizer.chat_template)).to_parameters().items():
+    info = manifest.info(chat=bool(plan.target.checkpoint.tokenizer.chat_template))
+    for key, value in BACKENDS[manifest.backend].describe(info).to_parameters().items():
         config.parameters[key].string_value = value
     write_config(config, root)
     version = root / manifest.name / "1"

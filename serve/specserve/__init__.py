@@ -2,16 +2,19 @@
 
 from typing import TYPE_CHECKING
 
-from .runtime.errors import (
+from . import _moved  # noqa: F401
+from .runtime.api.errors import (
     AccessDenied,
+    ContextLengthExceeded,
     DeadlineExceeded,
     InvalidRequest,
     Overloaded,
     ServerError,
     SpecserveError,
     Unavailable,
+    UnsupportedOption,
 )
-from .runtime.results import Chunk, ModelInfo, Reply, Round, Speculation, Usage
+from .runtime.api.results import Chunk, ModelInfo, Reply, Round, Speculation, Usage
 
 if TYPE_CHECKING:
     from .client import AsyncClient, Client, Tls
@@ -23,6 +26,7 @@ __all__ = [
     "AsyncClient",
     "Chunk",
     "Client",
+    "ContextLengthExceeded",
     "DeadlineExceeded",
     "InvalidRequest",
     "ModelInfo",
@@ -34,6 +38,7 @@ __all__ = [
     "Speculation",
     "Tls",
     "Unavailable",
+    "UnsupportedOption",
     "Usage",
 ]
 

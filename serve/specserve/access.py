@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from .runtime.errors import InvalidRequest
+from .runtime.api.errors import InvalidRequest
 from .textfile import read_text
 
 SECRET_VARIABLE = "SPECSERVE_SECRET"

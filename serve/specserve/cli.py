@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from . import __version__
-from .runtime.errors import SpecserveError
+from .runtime.api.errors import SpecserveError
 
 # Each module imports its heavy dependencies inside the command, so that --help stays quick.
 _COMMANDS = {

@@ -150,5 +150,7 @@ def _gpu(nvml: Any, handle: Any, sm: int) -> Gpu:
     try:
         memory = nvml.nvmlDeviceGetMemoryInfo(handle).total
     except nvml.NVMLError_NotSupported:  # unified memory, as on a GB10
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        import psutil
+
+        memory = psutil.virtual_memory().total
     return Gpu(nvml.nvmlDeviceGetName(handle), memory / _GIB, sm)

@@ -2,13 +2,13 @@
 
 from importlib.util import find_spec
 
-from .runtime.errors import SpecserveError
+from .runtime.api.errors import SpecserveError
+from .runtime.backends import BACKENDS
 
 _BUILD = ("tokenizers", "jinja2", "huggingface_hub", "safetensors", "filelock", "platformdirs")
 _MODULES = {
     "build": _BUILD,
-    "cpu": (*_BUILD, "onnxruntime", "onnx", "ml_dtypes"),
-    "torch": (*_BUILD, "torch", "transformers", "accelerate"),
+    **{name: (*_BUILD, *backend.modules) for name, backend in BACKENDS.items() if backend.modules},
     "openai": ("starlette", "uvicorn", "cryptography"),
     "plot": ("matplotlib",),
 }

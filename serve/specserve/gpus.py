@@ -1,7 +1,8 @@
 """The GPUs and the TensorRT-LLM release of this machine, found without loading CUDA or TensorRT-LLM."""
 
-import re
 from importlib import metadata
+
+from packaging.version import InvalidVersion, Version
 
 from .devices import device_names, visible_gpus
 from .gpu_models import KNOWN_GPUS, Gpu, gpu_named, is_called, nearest_gpu
@@ -15,6 +16,7 @@ __all__ = [
     "has_engines",
     "has_llm_api",
     "image_for",
+    "installed",
     "is_called",
     "nearest_gpu",
     "release_of",
@@ -28,16 +30,23 @@ TARGETED_RELEASE = "1.2.1"
 _IMAGE_TAGS = {"1.2.1": "26.07", "1.2.0": "26.03", "1.1.0": "26.02", "1.0.0": "25.10", "0.21.0": "25.08"}
 
 
-def tensorrt_llm_version() -> str | None:
+def installed(package: str) -> str | None:
     try:
-        return metadata.version("tensorrt_llm")
+        return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
 
 
-def release_of(version: str) -> tuple[int, ...]:
-    """1.3.0rc2 is (1, 3)."""
-    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
+def tensorrt_llm_version() -> str | None:
+    return installed("tensorrt_llm")
+
+
+def release_of(version: str, parts: int = 2) -> tuple[int, ...]:
+    """1.3.0rc2 is (1, 3). Text that is no version comes before every release."""
+    try:
+        return Version(version).release[:parts]
+    except InvalidVersion:
+        return ()
 
 
 def has_engines(version: str) -> bool:
@@ -46,7 +55,7 @@ def has_engines(version: str) -> bool:
 
 def has_llm_api(version: str) -> bool:
     """Whether the release is one that the llmapi backend is written for."""
-    return tuple(int(part) for part in re.findall(r"\d+", version)[:3]) >= (1, 2, 1)
+    return release_of(version, parts=3) >= (1, 2, 1)
 
 
 def image_for(version: str = TARGETED_RELEASE) -> str:

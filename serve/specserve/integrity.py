@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .progress import waiting
-from .runtime.manifest import Manifest, RepositoryError
+from .runtime.api.manifest import Manifest, RepositoryError
 
 _WORTH_A_WORD = 4 * 2**30
 

@@ -8,14 +8,14 @@ import sys
 import time
 from pathlib import Path
 
-from specserve.runtime.local.model import Segment
-from specserve.runtime.local.onnx_model import OnnxModel
-from specserve.runtime.manifest import Manifest
+from specserve.runtime.api.manifest import Manifest
+from specserve.runtime.backends.cpu.runner import OnnxRunner
+from specserve.runtime.engine.runner import Segment
 
 root = Path(sys.argv[1])
 manifest = Manifest.read(root)
-target, unpadded = (OnnxModel(root / manifest.target.path, 1024, 1, exact) for exact in (True, False))
-draft = OnnxModel(root / manifest.draft.path, 1024, 1, exact=False)
+target, unpadded = (OnnxRunner(root / manifest.target.path, 1024, 1, exact) for exact in (True, False))
+draft = OnnxRunner(root / manifest.draft.path, 1024, 1, exact=False)
 passes = {
     "target, 1 row": (target, 1),
     "the same without exact attention": (unpadded, 1),

@@ -9,20 +9,22 @@ import os
 import statistics
 import tempfile
 import time
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from specserve import AsyncClient
-from specserve.runtime.cost import CostCurve
-from specserve.runtime.interfaces import Proposal
-from specserve.runtime.loop import SpeculativeLoop
-from specserve.runtime.policy import Policy
+from specserve.runtime.speculation.cost import CostCurve
+from specserve.runtime.speculation.draft_model import DraftModel
+from specserve.runtime.speculation.interfaces import Draft, Verdict
+from specserve.runtime.speculation.lookup import PromptLookup
+from specserve.runtime.speculation.loop import SpeculativeLoop
+from specserve.runtime.speculation.tree import Tree
 from support.checkpoints import write_checkpoint
 from support.commands import build_repository, serving
 from support.machines import GpuMachine
-from support.scripted import chunks_of, request
+from support.scripted import request
 
 
 @contextmanager
@@ -47,29 +49,33 @@ async def wave(url, requests, rounds, **options):
 
 class InstantEngine:
     vocab_size, max_seq_len, plain_run, gives_confidences, seed_fixes_text = 1000, 10**6, 1, False, True
+    max_branches = 1
 
     def __init__(self, seconds):
         self.cost, self.random = CostCurve(seconds, knee=16), np.random.default_rng(0)
 
-    @asynccontextmanager
-    async def open(self, request):
-        yield self
+    def open(self, request, hidden_layers=()):
+        return self
 
-    async def propose(self, tokens, count, keep_drafting):
-        return Proposal(self.random.integers(0, 1000, count).tolist())
+    async def draft(self, tokens, plan):
+        return Draft(self.random.integers(0, 1000, plan.max_tokens).tolist())
 
     async def verify(self, tokens, proposal):
-        return [*proposal[: int(self.random.geometric(0.3)) - 1], int(self.random.integers(1000))]
+        return Verdict([*proposal.tokens[: int(self.random.geometric(0.3)) - 1], int(self.random.integers(1000))])
 
-    async def stream(self, tokens, count):
-        yield await self.verify(tokens, [])
+    async def decode(self, tokens, count):
+        yield await self.verify(tokens, Tree())
+
+    def close(self):
+        pass
 
 
 async def loop_microseconds(context):
     """The loop's and the policy's time for a round, after the first has indexed the prompt."""
-    loop = SpeculativeLoop(Policy(InstantEngine(0.08), 8, True), InstantEngine(0.008), 1)
+    loop = SpeculativeLoop(InstantEngine(0.08), [DraftModel(InstantEngine(0.008), 1000), PromptLookup()], 8)
     prompt = np.random.default_rng(1).integers(0, 1000, context).tolist()
-    await chunks_of(loop, request(prompt, max_tokens=20))
+    async for _ in loop.generate(request(prompt, max_tokens=20)):
+        pass
     times = [time.perf_counter() async for _ in loop.generate(request(prompt, max_tokens=200))]
     return 1e6 * (times[-1] - times[0]) / (len(times) - 1)
 

@@ -22,9 +22,9 @@ from specserve import (
     SpecserveError,
     Unavailable,
 )
-from specserve.runtime.local.model import Segment
-from specserve.runtime.local.onnx_model import OnnxModel
-from specserve.runtime.options import Options
+from specserve.runtime.api.options import Options
+from specserve.runtime.backends.cpu.runner import OnnxRunner
+from specserve.runtime.engine.runner import Segment
 from support.checkpoints import byte_tokenizer
 from support.commands import build_repository, cli, http, serving
 from support.distribution import answer_probabilities, p_value
@@ -69,7 +69,7 @@ def target_logits(server, tiny_repository, tiny_target, tmp_path_factory):
         tiny_repository = build_repository(
             tmp_path_factory.mktemp("float"), {"model": str(tiny_target), "quantization": "none"}
         )
-    model = OnnxModel(tiny_repository / "tiny/1/target", 256, 1, exact=True)
+    model = OnnxRunner(tiny_repository / "tiny/1/target", 256, 1, exact=True)
     return lambda context: model.forward([Segment(0, 0, context, 1)])[0][0]
 
 

@@ -16,8 +16,8 @@ from tritonclient.grpc import service_pb2_grpc
 
 from specserve import Client, InvalidRequest, Overloaded, Reply, SpecserveError, Unavailable
 from specserve.client._protocol import encode_request
-from specserve.runtime.metrics import FAMILIES
-from specserve.runtime.wire import SCALAR_OPTIONS
+from specserve.runtime.api.wire import SCALAR_OPTIONS
+from specserve.runtime.triton.metrics import FAMILIES
 from support.commands import FREE_PORTS, build_repository, cli, http, serving
 from support.metrics import eventually, metric, scrape
 

@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from specserve import Client
-from specserve.runtime.local.model import Segment
-from specserve.runtime.local.onnx_model import OnnxModel
+from specserve.runtime.backends.cpu.runner import OnnxRunner
+from specserve.runtime.engine.runner import Segment
 from support.commands import build_repository, serving
 from support.machines import GpuMachine
 
@@ -77,7 +77,7 @@ def test_the_gpu_repository_serves_the_same_text_over_stand_in_engines(tmp_path,
 
 def test_int8_stays_close_to_float32(int8_repository, reference):
     model, _, answers = reference
-    engine = OnnxModel(int8_repository / "tiny/1/target", 2048, 1, exact=True)
+    engine = OnnxRunner(int8_repository / "tiny/1/target", 2048, 1, exact=True)
     divergences = []
     for prompt, answer in answers:
         with torch.no_grad():

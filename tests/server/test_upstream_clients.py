@@ -10,7 +10,7 @@ import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
 from specbuild import LocalClient
-from specbuild.templates import read_config
+from specbuild.store.templates import read_config
 from specserve import Client
 from support.commands import build_repository, cli, http, serving, write_recipe
 

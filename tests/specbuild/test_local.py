@@ -9,8 +9,8 @@ import pytest
 
 from specbuild import LocalClient
 from specserve import Client, DeadlineExceeded, InvalidRequest, Reply, SpecserveError
-from specserve.runtime.local.onnx_model import OnnxModel
-from specserve.runtime.torch.model import TorchModel
+from specserve.runtime.backends.cpu.runner import OnnxRunner
+from specserve.runtime.backends.torch.runner import TorchRunner
 from support.commands import SPECSERVE, build_repository, cli, serving, write_recipe
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -82,7 +82,7 @@ def test_pipes_are_utf_8_whatever_the_code_page(local, tmp_path, tiny_target):
     assert output.decode() == local.generate("雨 🙂", max_tokens=30).text + "\n"
 
 
-@pytest.mark.parametrize(("backend", "kind"), [("cpu", OnnxModel), ("torch", TorchModel)])
+@pytest.mark.parametrize(("backend", "kind"), [("cpu", OnnxRunner), ("torch", TorchRunner)])
 def test_the_recipes_max_num_tokens_bounds_every_pass(tmp_path, tiny_target, monkeypatch, backend, kind):
     passes, forward = [], kind.forward
 

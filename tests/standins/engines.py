@@ -9,8 +9,8 @@ _FAMILIES = runpy.run_path(str(Path(__file__).parent / "site/tensorrt_llm/models
 
 
 def open_engine(folder, unpacked, slots, windows=None):
-    from specserve.runtime.assemble import load_model
-    from specserve.runtime.manifest import EngineEntry
+    from specserve.runtime.api.manifest import EngineEntry
+    from specserve.runtime.backends.loading import load_runner
 
     engine = json.loads((folder / "config.json").read_text())
     model, longest = engine["pretrained_config"], engine["build_config"]["max_seq_len"]
@@ -19,6 +19,6 @@ def open_engine(folder, unpacked, slots, windows=None):
     settings = {"dtype": "float32", "device": "cpu", "gpus": None, "compile": False, "trust_remote_code": False}
     entry = EngineEntry("engine", None, ".", "none", model["vocab_size"], longest, settings=settings)
     if (unpacked / "model.onnx").exists():
-        return load_model("cpu", unpacked, entry, slots, exact=True)
+        return load_runner("cpu", unpacked, entry, slots, exact=True)
     (unpacked / "config.json").write_text(json.dumps(_FAMILIES["as_transformers_config"](model, windows)))
-    return load_model("torch", unpacked, entry, slots, exact=True)
+    return load_runner("torch", unpacked, entry, slots, exact=True)

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from tensorrt_llm.contract import CONTRACT, crash_if_asked, fault, record
 
-from specbuild.architecture import read_architecture
-from specbuild.cpu.graph import write_engine
-from specbuild.cpu.weights import Weights
+from specbuild.backends.cpu.graph import write_engine
+from specbuild.backends.cpu.weights import Weights
+from specbuild.models.architecture import read_architecture
 
 
 def parse():

@@ -1,41 +1,65 @@
-"""Models whose logits a test chooses, under the real engine, loop and policy."""
+"""Runners whose logits a test chooses, under the real scheduler, engine, loop and policy."""
 
-import asyncio
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
-from specserve.runtime.interfaces import TokenRequest
-from specserve.runtime.local.engine import LocalEngine
-from specserve.runtime.local.scheduler import Scheduler
-from specserve.runtime.loop import SpeculativeLoop
-from specserve.runtime.options import Options
-from specserve.runtime.policy import Policy
+from specserve.runtime.api.options import Options
+from specserve.runtime.api.tokens import TokenRequest
+from specserve.runtime.engine.engine import LocalEngine
+from specserve.runtime.engine.host_runner import HostRunner
+from specserve.runtime.engine.scheduler import Scheduler
+from specserve.runtime.engine.source import LocalSource
+from specserve.runtime.speculation.draft_model import DraftModel
+from specserve.runtime.speculation.lookup import PromptLookup
+from specserve.runtime.speculation.loop import SpeculativeLoop
 
 
-class ScriptedModel:
-    """Its "KV cache" is the tokens themselves, so a wrong rollback or reuse changes its logits."""
+class ScriptedRunner(HostRunner):
+    """Each entry of its "KV cache" is the whole context in which that token was computed.
+
+    A pass checks that the entries that it attends to belong together, so a wrong rollback, a wrong
+    reuse or a wrong accepted path fails at once. An entry is also its token's "hidden state".
+    """
 
     kv_bytes_per_token = 1
 
-    def __init__(self, rule, vocab_size=12, max_seq_len=256, slots=4):
+    def __init__(self, rule, vocab_size=12, max_seq_len=256, slots=4, max_branches=1):
         self.rule, self.vocab_size, self.max_seq_len, self.slots = rule, vocab_size, max_seq_len, slots
+        self.max_branches = max_branches
         self.cache = [[] for _ in range(slots)]
-        self.passes = []  # for each, how many tokens of each sequence it read
+        self.passes = []  # for each, how many tokens of each sequence it computed
+
+    def run(self, segments):
+        outputs = super().run([replace(segment, hidden_layers=()) for segment in segments])
+        for segment, output in zip(segments, outputs, strict=True):
+            output.hidden_states.extend(self.cache[segment.slot][segment.start :] if segment.hidden_layers else ())
+        return outputs
 
     def forward(self, segments):
         assert len({segment.slot for segment in segments}) == len(segments)
         self.passes.append([len(segment.tokens) for segment in segments])
-        results = []
-        for segment in segments:
-            assert segment.start <= len(self.cache[segment.slot])
-            assert 1 <= segment.logit_rows <= len(segment.tokens)
-            assert all(0 <= token < self.vocab_size for token in segment.tokens)
-            context = self.cache[segment.slot] = [*self.cache[segment.slot][: segment.start], *segment.tokens]
-            assert len(context) <= self.max_seq_len
-            ends = range(len(context) - segment.logit_rows + 1, len(context) + 1)
-            results.append(np.array([self.rule(context[:end]) for end in ends], np.float32))
-        return results
+        return [self._logits(segment) for segment in segments]
+
+    def _logits(self, segment):
+        entries, parents = self.cache[segment.slot], list(segment.parents)
+        assert segment.start <= len(entries)
+        assert 1 <= segment.logit_rows <= len(segment.tokens)
+        assert all(0 <= token < self.vocab_size for token in segment.tokens)
+        assert len(parents) - len(set(parents)) < self.max_branches
+        del entries[segment.start :]
+        tree_start = segment.start + len(segment.tokens) - len(parents)
+        for entry, token in enumerate(segment.tokens, segment.start):
+            parent = entry - 1 if entry < tree_start else tree_start + parents[entry - tree_start]
+            entries.append((*(entries[parent] if parent >= 0 else ()), token))
+            assert len(entries[-1]) <= self.max_seq_len
+        assert [entry[-1] for entry in entries[:tree_start]] == list(entries[tree_start - 1])
+        return np.array([self.rule(list(context)) for context in entries[-segment.logit_rows :]], np.float32)
+
+    def keep(self, slot, start, entries):
+        assert self.max_branches > 1
+        self.cache[slot][start:] = [self.cache[slot][entry] for entry in entries]
 
     def copy_prefix(self, source, destination, length):
         self.cache[destination] = self.cache[source][:length]
@@ -44,7 +68,7 @@ class ScriptedModel:
         self.cache[slot] = []
 
     @property
-    def tokens_read(self):
+    def tokens_computed(self):
         return sum(map(sum, self.passes))
 
 
@@ -62,30 +86,42 @@ def reciting(script, prompt_length, vocab_size):
     return lambda context: 50 * np.eye(1, vocab_size, script[min(len(context) - prompt_length, len(script) - 1)])[0]
 
 
-def make_loop(target, draft=None, *, max_draft_tokens=8, prompt_lookup=True, engine=LocalEngine, max_num_tokens=None):
-    scheduler = Scheduler(max_num_tokens)
-    draft_engine = LocalEngine(draft, scheduler) if draft else None
-    policy = Policy(engine(target, scheduler), max_draft_tokens, prompt_lookup)
-    return SpeculativeLoop(policy, draft_engine, target.slots)
+class Stack:
+    """The speculation loop over scripted runners. Only `source` needs an event loop."""
+
+    def __init__(self, target, draft=None, *, prompt_lookup=True, methods=(), engine=LocalEngine, **settings):
+        self.scheduler, self.fallbacks = Scheduler(target.slots, settings.pop("max_num_tokens", None)), []
+        methods = list(methods)
+        if draft:
+            drafting = LocalEngine(draft, self.scheduler, getattr(draft, "timeout", None))
+            methods.append(DraftModel(drafting, target.vocab_size, lambda: self.fallbacks.append(1)))
+        self.target = engine(target, self.scheduler, getattr(target, "timeout", None))
+        methods += [PromptLookup()] * prompt_lookup
+        self.loop = SpeculativeLoop(self.target, methods, **{"max_draft_tokens": 8, **settings})
+        self.source = LocalSource(self.loop, self.scheduler)
+
+    async def chunks(self, token_request):
+        return [chunk async for chunk in self.loop.generate(token_request)]
+
+    def run(self, token_request):
+        """The tokens, the finish reason and the chunks of one request."""
+        (chunks,) = self.scheduler.complete(self.chunks(token_request))
+        return joined(chunks), chunks[-1].finish_reason, chunks
+
+    def run_together(self, token_requests):
+        return [joined(chunks) for chunks in self.scheduler.complete(*map(self.chunks, token_requests))]
+
+    async def served(self, token_request):
+        return joined([chunk async for chunk in self.source.generate(token_request)])
+
+
+def joined(chunks):
+    return [token for chunk in chunks for token in chunk.tokens]
 
 
 def request(prompt, end_ids=(), **options):
     options = Options(**options)
     return TokenRequest(list(prompt), options, options.max_tokens, frozenset(end_ids), options.seed or 0)
-
-
-async def chunks_of(loop, token_request):
-    return [chunk async for chunk in loop.generate(token_request)]
-
-
-async def tokens_of(loop, token_request):
-    return [token for chunk in await chunks_of(loop, token_request) for token in chunk.tokens]
-
-
-def run(loop, token_request):
-    """The tokens, the finish reason and the chunks of one request."""
-    chunks = asyncio.run(chunks_of(loop, token_request))
-    return [token for chunk in chunks for token in chunk.tokens], chunks[-1].finish_reason, chunks
 
 
 def penalized(logits, context, options):

@@ -3,19 +3,22 @@
 Run it to print the table in docs/performance.md: PYTHONPATH=tests python -m support.simulation
 """
 
-import asyncio
 import json
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 
-from specserve.runtime.cost import CostCurve
-from specserve.runtime.drafting import DraftModel, FixedDrafter
-from specserve.runtime.interfaces import Proposal, matching_prefix
-from specserve.runtime.policy import AdaptiveDrafter, Policy
+from specserve.runtime.api.tokens import matching_prefix
+from specserve.runtime.speculation.cost import CostCurve
+from specserve.runtime.speculation.draft_model import DraftModel
+from specserve.runtime.speculation.interfaces import Draft, Verdict
+from specserve.runtime.speculation.planner import Planner
+from specserve.runtime.speculation.policy import worth_verifying
+from specserve.runtime.speculation.tree import Tree
 
 from .scripted import request
 
@@ -38,11 +41,15 @@ class SimulatedEngine:
     row_ms: float
     plain_run: int = 16
     gives_confidences: bool = False
+    max_branches: int = 1
     vocab_size: int = 3
     max_seq_len: int = 10**6
 
     def __post_init__(self):
         self.cost = CostCurve(0.001 + self.weights_ms / 1000, knee=200)
+
+    def open(self, request):
+        return self.opening
 
     def step(self, rows):
         return math.hypot(self.weights_ms, self.row_ms * rows) / 1000
@@ -54,32 +61,46 @@ def gpu_pair():
 
 
 class Running:
-    def __init__(self, trace, policy, draft, length):
-        self.trace, self.tokens, self.plain, self.drafted = trace, list(PROMPT), 0, 0
-        asked = request(PROMPT, max_tokens=len(trace))
-        model = DraftModel(draft, self, asked, 3)
-        adaptive = length is None
-        self.drafter = AdaptiveDrafter(policy, asked, model) if adaptive else FixedDrafter(length, model, False, 16)
+    """One request, which is also the draft model's session: it drafts what its trace says."""
+
+    def __init__(self, trace, planner, model, length):
+        self.trace, self.planner, self.length = trace, planner, length
+        self.tokens, self.plain, self.drafted, self.plan = list(PROMPT), 0, 0, None
+        model.engine.opening = self
+        self.drafter = model.open(request(PROMPT, max_tokens=len(trace)))
 
     @property
     def room(self):
         return len(PROMPT) + len(self.trace) - len(self.tokens)
 
-    async def propose(self, tokens, count, keep_drafting):
-        self.drafted = count
-        return Proposal([RIGHT if hit else WRONG for hit in self.trace[len(tokens) - len(PROMPT) :][:count]])
+    async def draft(self, tokens, plan):
+        self.drafted = plan.max_tokens
+        return Draft(self.guesses())
 
-    async def next_proposal(self):
-        self.drafted, proposal = 0, []
+    def guesses(self):
+        return [RIGHT if hit else WRONG for hit in self.trace[len(self.tokens) - len(PROMPT) :][: self.drafted]]
+
+    def close(self):
+        pass
+
+    def next_proposal(self):
+        self.drafted, tree = 0, Tree()
+        if self.length is not None:
+            self.drafted = min(self.length, self.room - 1)
+            return self.guesses()
         if not self.plain:
-            proposal = (await self.drafter.propose(self.tokens, self.room - 1)).tokens
-            self.plain = 0 if proposal else self.drafter.plain_run(self.room)
+            self.plan = self.planner.adaptive([self.drafter], self.tokens, self.room, self.room, self.plan)
+            if self.plan.drafts:
+                with suppress(StopIteration):
+                    self.drafter.propose(tree, self.tokens, self.plan.drafts["model"]).send(None)
+                tree = worth_verifying(tree, self.plan)
+            self.plain = 0 if tree else self.plan.plain_run
         self.plain = max(0, self.plain - 1)
-        return proposal
+        return tree.tokens
 
     def commit(self, proposal):
         produced = [RIGHT] * (1 + matching_prefix(proposal, [RIGHT] * len(proposal)))
-        self.drafter.observe(produced)
+        self.drafter.observe(Verdict(produced))
         self.tokens += produced
         return len(produced)
 
@@ -87,7 +108,7 @@ class Running:
 def simulate(traces, load, length, steps, engines=None, call_ms=2.0):
     """Keep `load(step)` requests running. Return tokens a second, and each step's proposal lengths."""
     target, draft = engines or gpu_pair()
-    policy, random = Policy(target, MAX_DRAFT, prompt_lookup=False), np.random.default_rng(0)
+    planner, model, random = Planner(target, MAX_DRAFT), DraftModel(draft, 3), np.random.default_rng(0)
     waiting, running, lengths = cycle(traces), [], []
 
     def spend(engine, rows, steps_in_call, extra_ms):
@@ -95,26 +116,24 @@ def simulate(traces, load, length, steps, engines=None, call_ms=2.0):
         engine.cost.observe(rows, seconds)
         return seconds
 
-    async def run():
-        tokens = seconds = 0
-        for step in range(steps):
-            del running[load(step) :]
-            running.extend(Running(next(waiting), policy, draft, length) for _ in range(load(step) - len(running)))
-            policy.running = len(running)
-            proposals = [await one.next_proposal() for one in running]
-            longest = max(one.drafted for one in running)
-            for depth in range(longest):  # one request's long draft holds up the whole batch
-                seconds += spend(draft, sum(one.drafted > depth for one in running), longest, call_ms)
-            rows = sum(len(proposal) + 1 for proposal in proposals)
-            seconds += spend(target, rows, 1, call_ms * sum(map(bool, proposals)) / len(running))
-            tokens += sum(one.commit(proposal) for one, proposal in zip(running, proposals, strict=True))
-            lengths.append([len(proposal) for proposal in proposals])
-            for one in [one for one in running if not one.room]:
-                one.drafter.close()
-                running.remove(one)
-        return tokens / seconds
-
-    return asyncio.run(run()), lengths
+    tokens = seconds = 0
+    for step in range(steps):
+        while len(running) > load(step):
+            running.pop().drafter.close()
+        running.extend(Running(next(waiting), planner, model, length) for _ in range(load(step) - len(running)))
+        planner.running = len(running)
+        proposals = [one.next_proposal() for one in running]
+        longest = max(one.drafted for one in running)
+        for depth in range(longest):  # one request's long draft holds up the whole batch
+            seconds += spend(draft, sum(one.drafted > depth for one in running), longest, call_ms)
+        rows = sum(len(proposal) + 1 for proposal in proposals)
+        seconds += spend(target, rows, 1, call_ms * sum(map(bool, proposals)) / len(running))
+        tokens += sum(one.commit(proposal) for one, proposal in zip(running, proposals, strict=True))
+        lengths.append([len(proposal) for proposal in proposals])
+        for one in [one for one in running if not one.room]:
+            one.drafter.close()
+            running.remove(one)
+    return tokens / seconds, lengths
 
 
 def against_hindsight(load):

@@ -11,12 +11,13 @@ import click
 from specserve.commands.options import json_option
 from specserve.extras import require_extra
 from specserve.progress import say
+from specserve.runtime.backends import BACKENDS
 
 from .options import RECIPE, backend_option, gpu_option
 
 if TYPE_CHECKING:
+    from ..models.plan import Role
     from ..pipeline import Build, Report, Stage
-    from ..plan import Role
     from ..recipe import Recipe
 
 _ENGINE = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -24,7 +25,7 @@ _dry_run_option = click.option("--dry-run", is_flag=True, help="Print the steps.
 
 
 def start_build(recipe: "Recipe") -> "Build":
-    require_extra("build", "Reading checkpoints", suggest=recipe.backend if recipe.backend in ("cpu", "torch") else "")
+    require_extra("build", "Reading checkpoints", suggest=recipe.backend if BACKENDS[recipe.backend].modules else "")
     from ..pipeline import Build
 
     return Build(recipe)
@@ -80,7 +81,7 @@ def repo(out: Path, target_engine: Path, draft_engine: Path | None, as_json: boo
       specserve repo recipe.yaml --target-engine e/target --draft-engine e/draft --out repo
     """
     folders: dict[Role, Path] = {"target": target_engine, **({"draft": draft_engine} if draft_engine else {})}
-    _print(open_build(**recipe).around(folders, out.expanduser()), as_json, servable=True)
+    _print(open_build(**recipe).adopt_engines(folders, out.expanduser()), as_json, servable=True)
 
 
 def open_build(recipe: Path, backend: str | None, gpu: str | None) -> "Build":

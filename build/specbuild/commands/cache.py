@@ -11,8 +11,8 @@ from specserve.commands.options import json_option
 from specserve.extras import require_extra
 
 if TYPE_CHECKING:
-    from ..cache import Cache
-    from ..inventory import Stored
+    from ..store.cache import Cache
+    from ..store.inventory import Stored
 
 _GIB, _DAY = 2**30, 86400
 
@@ -31,7 +31,7 @@ def cache(context: click.Context, as_json: bool) -> None:
 def list_entries(as_json: bool) -> None:
     """List what is cached, least recently used first."""
     opened = _open()
-    from ..inventory import stored_entries
+    from ..store.inventory import stored_entries
 
     _print(opened, "entries", stored_entries(opened), as_json)
 
@@ -47,7 +47,7 @@ def prune(older_than: float | None, max_size: float | None, everything: bool, as
     Repositories stay whole, and so does anything that is being built.
     """
     opened = _open()
-    from ..inventory import prune_entries
+    from ..store.inventory import prune_entries
 
     used_before = None if older_than is None else time.time() - older_than * _DAY
     max_bytes = -1 if everything else None if max_size is None else max_size * _GIB
@@ -56,7 +56,7 @@ def prune(older_than: float | None, max_size: float | None, everything: bool, as
 
 def _open() -> "Cache":
     require_extra("build", "Reading the cache")
-    from ..cache import Cache
+    from ..store.cache import Cache
 
     return Cache()
 

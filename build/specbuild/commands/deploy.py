@@ -8,6 +8,7 @@ import click
 
 from specserve.commands.gateway import drain_option
 from specserve.progress import say
+from specserve.runtime.backends import BACKENDS
 
 from .options import RECIPE, backend_option
 
@@ -68,7 +69,7 @@ def deploy(recipe: Path, backend: str | None, **settings: Any) -> None:
     \b
       specserve deploy recipe.yaml --image registry.example.com/specserve:gpu | kubectl apply -f -
     """
-    from ..kubernetes import Cluster, Manifests, to_yaml
+    from ..deploy.kubernetes import Cluster, Manifests, to_yaml
     from ..recipe import load_recipe
 
     settings["max_replicas"] = settings["max_replicas"] or 4 * settings["replicas"]
@@ -81,5 +82,5 @@ def deploy(recipe: Path, backend: str | None, **settings: Any) -> None:
     click.echo(to_yaml(Manifests(loaded, cluster).objects()), nl=False)
     if not (cluster.secret or cluster.mutual_tls):
         say("Warning: Without --secret or --mutual-tls, anything in the cluster can use the model.")
-    if loaded.backend == "tensorrt" and not cluster.node_selector:
+    if BACKENDS[loaded.backend].builds_on_gpu and not cluster.node_selector:
         say("Warning: An engine runs only on the model of GPU that built it. If nodes differ, pass --node-selector.")

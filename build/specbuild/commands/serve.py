@@ -16,6 +16,7 @@ from specserve.commands.gateway import api_key_option, drain_option, read_api_ke
 from specserve.commands.options import PORT
 from specserve.extras import require_extra
 from specserve.progress import say
+from specserve.runtime.backends import default_backend
 
 from .build import start_build
 
@@ -123,7 +124,7 @@ def _repository(source: Path | None, target: str | None, draft: str | None) -> I
         yield source
         return
     build = _build_for(source, target, draft)
-    with build.cache.scratch() as folder:  # there, the engines are hard links and take no room
+    with build.cache.scratch() as folder:  # In the cache, the engines can be hard links, which take no room.
         build.run(folder)
         yield folder
 
@@ -132,14 +133,14 @@ def _build_for(recipe: Path | None, target: str | None, draft: str | None) -> "B
     from ..recipe import load_recipe, parse_recipe
 
     models = {role: {"model": model} for role, model in (("target", target), ("draft", draft)) if model}
-    return start_build(load_recipe(recipe) if recipe else parse_recipe({"backend": "cpu", **models}))
+    return start_build(load_recipe(recipe) if recipe else parse_recipe({"backend": default_backend(), **models}))
 
 
 def _described(
     source: Path | None, target: str | None, draft: str | None, endpoints: "Endpoints", security: "Security"
 ) -> str:
     from specserve.launch.command import as_shell, launch_command
-    from specserve.runtime.manifest import Manifest
+    from specserve.runtime.api.manifest import Manifest
 
     with tempfile.TemporaryDirectory(prefix="specserve-") as scratch:
         if source and source.is_dir():
@@ -148,7 +149,7 @@ def _described(
         else:
             build = _build_for(source, target, draft)
             steps, root = build.dry_run(Path(scratch))["steps"], Path("repository")
-            backend, gpus = build.plan.recipe.backend, build.backend.gpus
+            backend, gpus = build.plan.recipe.backend, build.builder.gpus
         hidden = replace(security, secret=security.secret and "THE_SECRET")
         triton = launch_command(backend, gpus, endpoints, Path(scratch), "specserve_", hidden)
     return "\n".join([*steps, as_shell(triton, root)])

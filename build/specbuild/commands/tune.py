@@ -7,6 +7,7 @@ import click
 
 from specserve.commands.options import Number, json_option, plot_option, print_json, prompt_options
 from specserve.extras import require_extra
+from specserve.runtime.backends import BACKENDS
 
 from .options import RECIPE, backend_option, gpu_option
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from ..tuning.tuner import GivenCosts
 
 _LONGEST = 10
+_ENGINES = sorted(name for name, backend in BACKENDS.items() if backend.in_process)
 
 
 @click.command()
@@ -28,7 +30,7 @@ _LONGEST = 10
 @gpu_option
 @backend_option
 @click.option(
-    "--engine", type=click.Choice(["cpu", "torch"]), help="What runs the models here. By default whichever suits them."
+    "--engine", type=click.Choice(_ENGINES), help="What runs the models here. By default whichever suits them."
 )
 @click.option("--target-ms", type=Number(0, min_open=True), help="Your own figure for a step of the target.")
 @click.option("--draft-ms", type=Number(0), multiple=True, help="And of the draft: once, or once for each.")
@@ -88,7 +90,7 @@ def _run(
     **sampling: Any,
 ) -> dict[str, Any]:
     from specserve.bench.prompts import choose_prompts
-    from specserve.runtime.options import Options
+    from specserve.runtime.api.options import Options
 
     from ..recipe import load_recipe
     from ..tuning.tuner import Settings, Tuner, assumed_report

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from specserve.runtime.errors import brief
+from specserve.runtime.api.errors import brief
 
 from ..errors import RecipeError, listed
 from .document import Document, KeyPath, read_document

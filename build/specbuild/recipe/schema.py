@@ -1,43 +1,26 @@
-"""The keys of a recipe. Rules that need only the recipe live here; `specbuild.plan` has the rest."""
+"""The keys of a recipe. Rules that need only the recipe live here; `specbuild.models.plan` has the rest."""
 
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 from specserve.gpus import KNOWN_GPUS, gpu_named, nearest_gpu
+from specserve.runtime.backends import BACKENDS
 
-from ..tensorrt.flags import parse_flags
-from ..tensorrt.quantization import SCHEMES
+from .build_flags import parse_flags
 
-BackendName = Literal["cpu", "tensorrt", "llmapi", "torch"]
+if TYPE_CHECKING:
+    BackendName = str
+else:
+    BackendName = Literal[tuple(BACKENDS)]
 
-# The first is the backend's default.
-QUANTIZATIONS: dict[str, tuple[str, ...]] = {
-    "cpu": ("int8", "none"),
-    "tensorrt": tuple(SCHEMES),
-    "llmapi": tuple(SCHEMES),
-    "torch": ("none",),
-}
-
-_TENSORRT_LLM = ("tensorrt", "llmapi")
-# Keys that only some backends have, and the values with which the others take them too.
-_BACKEND_KEYS: dict[str, tuple[tuple[str, ...], tuple[object, ...]]] = {
-    "dtype": ((*_TENSORRT_LLM, "torch"), ("auto", "float32")),
-    "gpus": ((*_TENSORRT_LLM, "torch"), (None,)),
-    "tensor_parallel": (_TENSORRT_LLM, (1,)),
-    "expert_parallel": (_TENSORRT_LLM, (1,)),
-    "kv_cache_quantization": (_TENSORRT_LLM, ("none",)),
-    "calibration": (_TENSORRT_LLM, (None,)),
-    "build_flags": (_TENSORRT_LLM, ([],)),
-    "device": (("torch",), ("auto",)),
-    "compile": (("torch",), (False,)),
-}
-
+QUANTIZATIONS = {name: backend.quantizations for name, backend in BACKENDS.items()}
+_BACKEND_KEYS = {key for backend in BACKENDS.values() for key in backend.model_keys}
 # On tensorrt, one Python process keeps up with about this many requests, at two engine calls a round.
-_REQUESTS_PER_INSTANCE, _MOST_INSTANCES = 8, 16
+_REQUESTS_PER_INSTANCE = 8
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -109,8 +92,11 @@ class ModelSpec(_Section):
     @field_validator(*_BACKEND_KEYS)
     @classmethod
     def _backend_has_key(cls, value: Any, info: ValidationInfo) -> Any:
-        backends, neutral = _BACKEND_KEYS[str(info.field_name)]
-        if _backend(info) in QUANTIZATIONS and _backend(info) not in backends and value not in neutral:
+        key = str(info.field_name)
+        backends = [name for name, backend in BACKENDS.items() if key in backend.model_keys]
+        # Any backend takes a key's default. One without a dtype computes in float32.
+        neutral = value == cls.model_fields[key].default or (key, value) == ("dtype", "float32")
+        if _backend(info) in BACKENDS and _backend(info) not in backends and not neutral:
             raise ValueError(
                 f"does not apply to the {_backend(info)} backend, only to {' and '.join(backends)}. Remove it"
             )
@@ -187,9 +173,8 @@ class Recipe(_Section):
 
     @property
     def instances(self) -> int:
-        """Of the public model. On the other backends it holds the weights, so there is one."""
-        wanted = min(-(-self.limits.max_batch_size // _REQUESTS_PER_INSTANCE), _MOST_INSTANCES)
-        return wanted if self.backend == "tensorrt" else 1
+        """How many instances of the public model Triton runs."""
+        return min(-(-self.limits.max_batch_size // _REQUESTS_PER_INSTANCE), BACKENDS[self.backend].max_instances)
 
     @field_validator("version")
     @classmethod

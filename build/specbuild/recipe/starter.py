@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from specserve.gpus import has_engines, tensorrt_llm_version
+from specserve.runtime.backends import default_backend
 
 from .loading import parse_recipe
 from .schema import QUANTIZATIONS, ModelSpec, Recipe
@@ -61,9 +62,8 @@ def starter_recipe(
 
 
 def _likely_backend(gpu: str | None) -> str:
-    if version := tensorrt_llm_version():
-        return "tensorrt" if has_engines(version) else "llmapi"
-    return "tensorrt" if gpu else "cpu"
+    version = tensorrt_llm_version()
+    return default_backend(gpu=bool(version or gpu), engines=not version or has_engines(version))
 
 
 def _located(spec: ModelSpec, typed: str, folder: Path) -> str:

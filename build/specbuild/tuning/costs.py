@@ -8,8 +8,8 @@ import numpy as np
 
 from specserve.gpus import Gpu
 
-from ..plan import ModelPlan
-from ..sizes import gpu_bytes_per_weight, sizes_of
+from ..models.plan import ModelPlan
+from ..models.sizes import gpu_bytes_per_weight, sizes_of
 
 LOADS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
@@ -53,7 +53,7 @@ class _Assumptions:
     eager_layer_seconds: float  # Python's time to launch a layer of an uncompiled transformers model
 
 
-# The likeliest, then one that favours speculation and one that does not. They set the range.
+# The first is the likeliest. The second favours speculation and the third does not, and they set the range.
 _OUTLOOKS = (
     _Assumptions(0.75, 0.5, 40e-6, 3e-3, 400e-6),
     _Assumptions(0.65, 0.65, 15e-6, 1e-3, 200e-6),

@@ -1,35 +1,41 @@
 """Loads a recipe's models into this process, on whichever engine can run them here."""
 
 from dataclasses import replace
-from importlib.util import find_spec
 
-from specserve.extras import require_extra
+from specserve.extras import missing_modules, require_extra
 from specserve.gpus import visible_gpus
-from specserve.runtime.assemble import load_model
-from specserve.runtime.local.model import Model
+from specserve.runtime.backends import BACKENDS
+from specserve.runtime.backends.loading import load_runner
+from specserve.runtime.engine.runner import Runner
 
-from ..backend import backend_for
-from ..cache import Cache
-from ..direct.base import DirectBackend
+from ..backends.builder import builder_for
+from ..backends.support import check_support
+from ..backends.unconverted import UnconvertedBuilder
 from ..errors import refuse_errors
-from ..plan import ModelPlan, Plan, check_weight_files, make_plan
+from ..models.plan import ModelPlan, Plan, check_weight_files, make_plan
+from ..models.sizes import sizes_of
 from ..recipe import ModelSpec, Recipe
-from ..sizes import sizes_of
-from ..support import check_support
+from ..store.cache import Cache
 from .timing import BATCH
 
-_LARGE = 4e9  # parameters; above this, torch can use a GPU and needs no conversion first
+_LARGE = 4e9  # parameters; a larger model is better loaded as it is, perhaps onto a GPU, than converted first
 _KEPT_KEYS = {"model", "revision", "max_seq_len", "trust_remote_code"}
 
 
 def choose_engine(plans: list[Plan]) -> str:
-    backend = plans[0].recipe.backend
-    if backend in ("cpu", "torch"):
-        return backend
-    if any(True for plan in plans for model in plan.models for _ in check_support(model, "cpu")):
-        return "torch"
-    prefer_torch = sizes_of(plans[0].target.checkpoint).parameters > _LARGE or not find_spec("onnxruntime")
-    return "torch" if prefer_torch and find_spec("torch") else "cpu"
+    """The recipe's own backend if it runs in process, and otherwise the in-process one that suits the models."""
+    if BACKENDS[own := plans[0].recipe.backend].in_process:
+        return own
+    engines = [name for name, backend in BACKENDS.items() if backend.in_process]
+    models = [model for plan in plans for model in plan.models]
+    large = sizes_of(plans[0].target.checkpoint).parameters > _LARGE
+
+    def drawbacks(name: str) -> tuple[bool, ...]:
+        converts, missing = BACKENDS[name].builds_engines, bool(missing_modules(name))
+        refuses = converts and any(True for model in models for _ in check_support(model, name))
+        return refuses, missing, converts == (large and not missing)
+
+    return min(engines, key=drawbacks)
 
 
 def on_engine(plan: Plan, engine: str, cache: Cache) -> Plan:
@@ -41,7 +47,7 @@ def on_engine(plan: Plan, engine: str, cache: Cache) -> Plan:
     def section(spec: ModelSpec | None) -> ModelSpec | None:
         if spec is None:
             return None
-        here = len(visible_gpus()) if engine == "torch" and spec is recipe.target else 0
+        here = len(visible_gpus()) if BACKENDS[engine].device != "cpu" and spec is recipe.target else 0
         kept = {key: getattr(spec, key) for key in _KEPT_KEYS}
         return ModelSpec.model_construct(**kept, gpus=list(range(here)) if here > 1 else None)
 
@@ -55,11 +61,10 @@ def on_engine(plan: Plan, engine: str, cache: Cache) -> Plan:
     return make_plan(Recipe.model_copy(recipe, update=changes), cache)
 
 
-def load(plan: Plan, model: ModelPlan, cache: Cache) -> Model:
-    backend = backend_for(plan, cache)
+def load(plan: Plan, model: ModelPlan, cache: Cache) -> Runner:
+    builder = builder_for(plan, cache)
     require_extra(plan.recipe.backend, f"Running the {model.label} here")
-    refuse_errors([*backend.check(building=True), *check_weight_files(model)])
-    entry = replace(
-        model.manifest_entry("."), settings=backend.settings(model) if isinstance(backend, DirectBackend) else {}
-    )
-    return load_model(plan.recipe.backend, backend.engine(model).path, entry, BATCH, model.role == "target")
+    refuse_errors([*builder.check(building=True), *check_weight_files(model)])
+    settings = builder.settings(model) if isinstance(builder, UnconvertedBuilder) else {}
+    entry = replace(model.manifest_entry("."), settings=settings)
+    return load_runner(plan.recipe.backend, builder.engine(model).path, entry, BATCH, model.role == "target")

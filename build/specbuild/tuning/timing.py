@@ -1,18 +1,20 @@
 """Measures what rounds cost on this machine, through the engine that would serve them."""
 
-import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Coroutine, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from specserve.progress import track
-from specserve.runtime.local.engine import LocalEngine, LocalSession
-from specserve.runtime.local.model import Model
-from specserve.runtime.local.scheduler import Scheduler
+from specserve.runtime.engine.engine import LocalEngine, LocalSession
+from specserve.runtime.engine.runner import Runner
+from specserve.runtime.engine.scheduler import Scheduler
+from specserve.runtime.speculation.plan import DraftPlan
+from specserve.runtime.speculation.tree import Tree
 
 from .costs import Costs, StepCost
 from .traces import Answer
@@ -24,15 +26,15 @@ Timings = dict[tuple[int, int], list[float]]  # (requests, rows for each) -> sec
 
 
 def measured_costs(
-    target: Model, drafts: Mapping[str, Model], answers: Sequence[Answer], longest: int
+    target: Runner, drafts: Mapping[str, Runner], answers: Sequence[Answer], longest: int
 ) -> dict[str | None, list[Costs]]:
     """For each draft, and None for prompt lookup: the costs over all timings, then those of each repeat."""
     # Attention's cost follows the context, so take contexts at even quantiles of the generated tokens.
     places = [(answer, len(answer.request.prompt) + i) for answer in answers for i in range(len(answer.tokens))]
     places.sort(key=lambda place: place[1])
     chosen = [places[(2 * n + 1) * len(places) // (2 * _SAMPLES)] for n in range(_SAMPLES)]
-    models: list[tuple[str | None, Model]] = [(None, target), *drafts.items()]
-    timings = asyncio.run(_time_all(dict(models), chosen, longest))
+    models: list[tuple[str | None, Runner]] = [(None, target), *drafts.items()]
+    timings = _time_all(dict(models), chosen, longest)
     steps = {name: _variants(measured) for name, measured in timings.items()}
     return {
         name: [Costs(ours, theirs if name else None) for ours, theirs in zip(steps[None], steps[name], strict=True)]
@@ -40,62 +42,60 @@ def measured_costs(
     }
 
 
-async def _time_all(
-    models: Mapping[str | None, Model], places: Sequence[tuple[Answer, int]], longest: int
+def _time_all(
+    runners: Mapping[str | None, Runner], places: Sequence[tuple[Answer, int]], longest: int
 ) -> dict[str | None, Timings]:
-    scheduler = Scheduler()
-    engines = {name: LocalEngine(model, scheduler) for name, model in models.items()}
-    timings: dict[str | None, Timings] = {name: defaultdict(list) for name in models}
+    scheduler = Scheduler(max_running=BATCH)
+    engines = {name: LocalEngine(runner, scheduler) for name, runner in runners.items()}
+    timings: dict[str | None, Timings] = {name: defaultdict(list) for name in runners}
+    # A CUDA graph is recorded over the first two passes of each shape.
+    rehearsals = 2 if any(runner.on_gpu for runner in runners.values()) else 0
     for answer, length in track(places, "Timing this machine"):
-        async with AsyncExitStack() as stack:
+        with ExitStack() as stack:
             probes = {}
             for name, engine in engines.items():
                 tokens = answer.sequence[: max(1, min(length, engine.max_seq_len - max(longest, _DRAFT_STEPS) - 1))]
-                probes[name] = _Probe([token % engine.vocab_size for token in tokens], timings[name])
-                await probes[name].open(engine, answer, stack)
-            # A CUDA graph is recorded over the first two passes of each shape.
-            rehearsals = 2 if any(getattr(model, "on_gpu", False) for model in models.values()) else 0
+                request = replace(answer.request, end_ids=frozenset())  # An end token would cut a draft short.
+                sessions = [stack.enter_context(closing(engine.open(request))) for _ in range(BATCH)]
+                probes[name] = _Probe(scheduler, sessions, [t % engine.vocab_size for t in tokens], timings[name])
             for repeat in range(-rehearsals, _REPEATS):
-                for name, probe in probes.items():  # in turn, so that a drifting machine treats them alike
+                for name, probe in probes.items():  # They take turns, so that a drifting machine treats them alike.
                     probe.recording = repeat >= 0
-                    await (probe.time_drafting() if name else probe.time_verifying(longest))
-                    await probe.time_batches()
+                    probe.time_drafting() if name else probe.time_verifying(longest)
+                    probe.time_batches()
     return timings
 
 
 class _Probe:
     """Several sessions of one engine, all at the same context."""
 
-    def __init__(self, tokens: list[int], timings: Timings) -> None:
+    def __init__(self, scheduler: Scheduler, sessions: list[LocalSession], tokens: list[int], timings: Timings) -> None:
         self.recording = True
-        self._tokens = tokens
-        self._timings = timings
-        self._sessions: list[LocalSession] = []
+        self._scheduler, self._sessions, self._tokens, self._timings = scheduler, sessions, tokens, timings
+        for session in sessions:  # The first prefills, and the others copy its KV.
+            scheduler.complete(self._verify(session, rows=1))
 
-    async def open(self, engine: LocalEngine, answer: Answer, stack: AsyncExitStack) -> None:
-        for _ in range(BATCH):
-            self._sessions.append(await stack.enter_async_context(engine.open(answer.request)))
-            await self._verify(self._sessions[-1], rows=1)
-
-    async def time_verifying(self, longest: int) -> None:
+    def time_verifying(self, longest: int) -> None:
         for rows in range(1, longest + 2):
-            await self._time((1, rows), self._verify(self._sessions[0], rows))
+            self._time(rows, [self._verify(self._sessions[0], rows)])
 
-    async def time_drafting(self) -> None:
-        await self._time((1, 1), self._sessions[0].propose(self._tokens, _DRAFT_STEPS, lambda *_: True), _DRAFT_STEPS)
+    def time_drafting(self) -> None:
+        self._time(1, [self._sessions[0].draft(self._tokens, DraftPlan(_DRAFT_STEPS))], steps=_DRAFT_STEPS)
 
-    async def time_batches(self) -> None:
+    def time_batches(self) -> None:
         for rows in (1, _DRAFT_STEPS):
-            await self._time((BATCH, rows), asyncio.gather(*(self._verify(s, rows) for s in self._sessions)))
+            self._time(rows, [self._verify(session, rows) for session in self._sessions])
 
-    def _verify(self, session: LocalSession, rows: int) -> Awaitable[object]:
-        return session.verify(self._tokens, self._tokens[-1:] * (rows - 1))
+    def _verify(self, session: LocalSession, rows: int) -> Coroutine[Any, Any, object]:
+        chain = Tree()
+        chain.add_chain(self._tokens[-1:] * (rows - 1), "model", [1.0] * rows)
+        return session.verify(self._tokens, chain)
 
-    async def _time(self, shape: tuple[int, int], work: Awaitable[object], steps: int = 1) -> None:
+    def _time(self, rows: int, requests: Sequence[Coroutine[Any, Any, object]], steps: int = 1) -> None:
         started = time.perf_counter()
-        await work
+        self._scheduler.complete(*requests)
         if self.recording:
-            self._timings[shape].append((time.perf_counter() - started) / steps)
+            self._timings[len(requests), rows].append((time.perf_counter() - started) / steps)
 
 
 def _variants(timings: Timings) -> list[StepCost]:

@@ -1,16 +1,17 @@
 """The target's answers, and how each source of drafts would have fared at every position of them.
 
-Up to its first wrong token, a draft reads just what the target wrote. So one pass of the draft over
-the target's answer tells what it would achieve from any position, at any length.
+Up to its first wrong token, a draft model's context is exactly the target's answer. So one pass of the draft
+over that answer shows how many of its tokens would be accepted from any position, at any draft length.
 """
 
-from collections.abc import Sequence
+from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
 
-from specserve.runtime.interfaces import TokenRequest, matching_prefix
-from specserve.runtime.local.model import Model, Segment
-from specserve.runtime.lookup import SuffixLookup
-from specserve.runtime.sampling import Logits, Sampler
+from specserve.runtime.api.tokens import TokenRequest, matching_prefix
+from specserve.runtime.engine.engine import LocalEngine
+from specserve.runtime.engine.runner import Runner, Segment
+from specserve.runtime.engine.scheduler import Scheduler
+from specserve.runtime.speculation.lookup import SuffixLookup
 
 _CHUNK = 256  # tokens in a pass, which bounds its memory
 
@@ -42,30 +43,32 @@ class Trace:
         return rounds
 
 
-def answer(target: Model, request: TokenRequest) -> Answer:
-    sampler = Sampler(request, target.vocab_size)
-    sampler.extend(request.prompt)
-    tokens = [sampler.choose(read(target, request.prompt, len(request.prompt) - 1)[0])]
-    while len(tokens) < request.max_tokens and tokens[-1] not in request.end_ids:
-        step = Segment(0, len(sampler.tokens), tokens[-1:], 1)
-        sampler.extend(tokens[-1:])
-        tokens.append(sampler.choose(target.forward([step])[0][0]))
+def answer(target: Runner, request: TokenRequest) -> Answer:
+    engine, tokens = LocalEngine(target, Scheduler(max_running=1)), list[int]()
+
+    async def decode() -> None:
+        with closing(engine.open(request)) as session:
+            async with aclosing(session.decode(request.prompt, request.max_tokens)) as verdicts:
+                async for verdict in verdicts:
+                    tokens.extend(verdict.tokens)
+                    if tokens[-1] in request.end_ids:
+                        break
+
+    engine.scheduler.complete(decode())
     return Answer(request, tokens)
 
 
-def replay_model(draft: Model, answer: Answer, shares_noise: bool) -> Trace:
-    """In process a draft samples with the target's own noise. Under TensorRT-LLM it is greedy."""
+def replay_model(draft: Runner, answer: Answer, shares_noise: bool) -> Trace:
+    """In process, a draft samples with the target's own noise. Under TensorRT-LLM it is greedy."""
     request = answer.request
-    if not shares_noise:
-        request = replace(request, options=replace(request.options, temperature=0))
-    start = len(request.prompt)
-    readable = [token if token < draft.vocab_size else 0 for token in answer.sequence[:-1]][: draft.max_seq_len - 1]
-    sampler = Sampler(request, draft.vocab_size)
-    sampler.extend(readable[:start])
-    hits = []
-    for position, logits in enumerate(read(draft, readable, start - 1) if len(readable) >= start else ()):
-        hits.append(sampler.choose(logits) == answer.tokens[position])
-        sampler.extend(readable[start + position : start + position + 1])
+    options = request.options if shares_noise else replace(request.options, temperature=0)
+    tokens = [token if token < draft.vocab_size else 0 for token in answer.sequence[:-1]][: draft.max_seq_len - 1]
+    rows = len(tokens) - len(request.prompt) + 1
+    rest, hits = Segment(0, 0, tokens, rows, cached=tokens, options=options, seed=request.seed), list[bool]()
+    while rest.logit_rows > 0:
+        chunk, rest = rest.split(min(_CHUNK, len(rest.tokens)))
+        for row in draft.run([chunk])[0].rows:
+            hits.append(row is not None and row.token == answer.tokens[len(hits)])
     right = [0] * (len(answer.tokens) + 1)
     for position in reversed(range(len(hits))):
         right[position] = hits[position] * (right[position + 1] + 1)
@@ -81,14 +84,3 @@ def replay_lookup(answer: Answer, longest: int) -> Trace:
         right.append(matching_prefix(found, answer.tokens[position : position + longest]))
         sequence.append(token)
     return Trace(offered, right)
-
-
-def read(model: Model, tokens: Sequence[int], first_row: int, slot: int = 0) -> list[Logits]:
-    """Fill a slot with `tokens`, and return the logits after each of them from `first_row` on."""
-    rows: list[Logits] = []
-    for start in range(0, len(tokens), _CHUNK):
-        chunk = tokens[start : start + _CHUNK]
-        wanted = min(len(chunk), start + len(chunk) - first_row)
-        logits = model.forward([Segment(slot, start, chunk, max(wanted, 1))])[0]
-        rows.extend(logits if wanted > 0 else ())
-    return rows

@@ -9,15 +9,16 @@ from specserve import InvalidRequest
 from specserve.bench.prompts import Prompt
 from specserve.gpus import Gpu, gpu_named, visible_gpus
 from specserve.progress import say, track
-from specserve.runtime.interfaces import TokenRequest
-from specserve.runtime.local.model import Model
-from specserve.runtime.options import Options
+from specserve.runtime.api.options import Options
+from specserve.runtime.api.tokens import TokenRequest
+from specserve.runtime.backends import BACKENDS
+from specserve.runtime.engine.runner import Runner
 from specserve.runtime.text.tokenizer import Tokenizer
 
-from ..cache import Cache
 from ..errors import RecipeError, refuse_errors
-from ..plan import Plan, check_plan, make_plan
+from ..models.plan import Plan, check_plan, make_plan
 from ..recipe import Recipe, parse_recipe
+from ..store.cache import Cache
 from . import models
 from .costs import Costs, estimated_costs, given_step
 from .prediction import Figures, Workload, acceptance_of, predict, verdict
@@ -62,6 +63,7 @@ class Tuner:
         """`drafts` are candidates beside the recipe's own."""
         self._cache = cache or Cache()
         self._settings = settings
+        self._backend = BACKENDS[recipe.backend]
         self._plan = make_plan(recipe, self._cache)
         specs = [parse_recipe({"backend": recipe.backend, "target": {"model": name}}).target for name in drafts]
         if recipe.draft:  # a candidate is run as the recipe's own draft would be
@@ -109,7 +111,7 @@ class Tuner:
 
     @property
     def _adapts(self) -> bool:
-        return self._plan.recipe.backend != "llmapi"
+        return self._backend.plans_rounds
 
     def _requests(self, prompts: Sequence[Prompt]) -> list[TokenRequest]:
         target, options = self._plan.target, self._settings.options
@@ -129,14 +131,13 @@ class Tuner:
             raise RecipeError(f"The target can take none of the prompts: {refusal}")
         return requests
 
-    def _load(self, plan: Plan, engine: str, draft: bool) -> Model:
+    def _load(self, plan: Plan, engine: str, draft: bool) -> Runner:
         plan = models.on_engine(plan, engine, self._cache)
         return models.load(plan, plan.models[-1 if draft else 0], self._cache)
 
-    def _replay(self, drafts: dict[str, Model], answers: list[Answer]) -> dict[str | None, list[Trace]]:
-        shares_noise = self._plan.recipe.backend in ("cpu", "torch")
+    def _replay(self, drafts: dict[str, Runner], answers: list[Answer]) -> dict[str | None, list[Trace]]:
         traces: dict[str | None, list[Trace]] = {
-            name: [replay_model(draft, made, shares_noise) for made in track(answers, f"Replaying {name}")]
+            name: [replay_model(draft, made, self._backend.in_process) for made in track(answers, f"Replaying {name}")]
             for name, draft in drafts.items()
         }
         return traces | {None: [replay_lookup(made, max(self._settings.lengths)) for made in answers]}
@@ -147,14 +148,14 @@ class Tuner:
             return {"source": "given"}, given.table(list(self._pairs))
         recipe = self._plan.recipe
         is_here = not recipe.gpu or (
-            engine == "torch" and gpu_named(recipe.gpu) in [gpu_named(g.name) for g in visible_gpus()]
+            self._backend.device != "cpu" and gpu_named(recipe.gpu) in [gpu_named(g.name) for g in visible_gpus()]
         )
         if is_here and engine == recipe.backend:
             return {"source": "measured"}, None
         gpu = self._gpu()
         pairs = [(None, None), *((name, plan.draft) for name, plan in self._pairs.items())]
         costs = {
-            name: estimated_costs(self._plan.target, draft, gpu, context, recipe.backend == "torch")
+            name: estimated_costs(self._plan.target, draft, gpu, context, self._backend.loads_with_transformers)
             for name, draft in pairs
         }
         return {"source": "estimated", "gpu": gpu.name}, costs

@@ -13,7 +13,7 @@ if sys.flags.isolated:  # Triton 2.51's Python ignores its environment
     sys.dont_write_bytecode = True
 faulthandler.enable()  # otherwise a crash leaves no trace
 
-from _specserve_runtime.service import PublicModel  # noqa: E402
+from _specserve_runtime.triton.service import PublicModel  # noqa: E402
 
 
 class TritonPythonModel:

@@ -8,8 +8,7 @@ from typing import Any
 
 from ..client import Client
 from ..progress import track
-from ..runtime.errors import InvalidRequest
-from ..runtime.results import Round
+from ..runtime.api.results import Round
 from .prompts import Prompt
 
 # Streams one answer: for each piece, how many tokens it holds and the round that made it, if known.
@@ -71,11 +70,5 @@ def specserve_contender(client: Client, raw: bool = False, **options: Any) -> Co
 
 
 def can_read_prompts_cold(client: Client) -> bool:
-    """Whether the server can be told not to reuse what the previous contender made it compute."""
-    try:
-        client.generate("Hello", max_tokens=1, reuse_prefix=False)
-    except InvalidRequest as error:
-        if "reuse_prefix" in str(error):
-            return False
-        raise
-    return True
+    """Whether the server can be told to prefill a prompt again, although the previous contender has just sent it."""
+    return "reuse_prefix" in (client.describe().options or ())

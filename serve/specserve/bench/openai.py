@@ -9,7 +9,7 @@ from http.client import HTTPException
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..runtime.errors import SpecserveError
+from ..runtime.api.errors import SpecserveError
 from .prompts import Prompt
 
 

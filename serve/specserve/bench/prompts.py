@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..runtime.errors import InvalidRequest, SpecserveError, brief
+from ..runtime.api.errors import InvalidRequest, SpecserveError, brief
 from ..runtime.text.messages import check_messages
 from ..textfile import read_text
 

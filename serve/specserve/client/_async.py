@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import grpc
 from tritonclient.grpc import service_pb2
 
-from ..runtime.errors import DeadlineExceeded, Unavailable
-from ..runtime.results import Chunk, ModelInfo, Reply
+from ..runtime.api.errors import DeadlineExceeded, Unavailable
+from ..runtime.api.results import Chunk, ModelInfo, Reply
 from ._attempts import Attempts, Deadline
 from ._base import READY_POLL_SECONDS, BaseClient, cut_short, model_info
 from ._many import in_tasks
@@ -55,7 +55,7 @@ class AsyncClient(BaseClient):
                 return model_info((await replica.stub.ModelConfig(request, **self._within(attempts))).config)
 
     async def check_health(self, timeout: float = 30.0) -> None:
-        """Raise unless the server is making tokens. It passes a full queue, and is not tried again."""
+        """Raise unless the server is making tokens. The check skips a full queue, and is not retried."""
         async for _ in self._call(health_request(), self._attempts(timeout, retries=0)):
             pass
 

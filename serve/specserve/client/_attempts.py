@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import grpc
 
-from ..runtime.errors import DeadlineExceeded, InvalidRequest, ServerError, SpecserveError, Unavailable, brief
+from ..runtime.api.errors import DeadlineExceeded, InvalidRequest, ServerError, SpecserveError, Unavailable, brief
 from ._protocol import denial
 from ._replicas import Replica, Replicas
 
@@ -18,7 +18,9 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 class Deadline:
     def __init__(self, seconds: float) -> None:
         if isinstance(seconds, bool) or not isinstance(seconds, (int, float)) or not 0 < seconds < math.inf:
-            raise InvalidRequest(f"timeout is {brief(seconds)}, but must be a positive number of seconds.")
+            raise InvalidRequest(
+                f"timeout is {brief(seconds)}, but must be a positive number of seconds.", param="timeout"
+            )
         self.seconds = seconds
         self._end = time.monotonic() + min(seconds, 1e8)  # gRPC overflows on much more
 
@@ -28,9 +30,9 @@ class Deadline:
 
 
 class Attempts:
-    """In a loop, wait for `pause` and make a try inside `with next_replica()`, which swallows what may be retried.
+    """Use it in a loop: wait for `pause`, then try inside `with next_replica()`, which swallows retryable errors.
 
-    Every replica is tried before any pause. `retries` counts the rounds of them after the first.
+    Every replica is tried once before a pause. `retries` is how many more times the whole list is tried.
     """
 
     def __init__(self, replicas: Replicas, deadline: Deadline, retries: int) -> None:
@@ -81,5 +83,7 @@ class Attempts:
                 "and that the two agree on TLS."
             )
         if code == grpc.StatusCode.NOT_FOUND:
-            return InvalidRequest(f"{details}. Check model=, or leave it out if the server holds only one.")
+            return InvalidRequest(
+                f"{details}. Check model=, or leave it out if the server holds only one.", param="model"
+            )
         return ServerError(f"{url} answered {code.name}: {details}")

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..access import GRPC_HEADER, SECRET_VARIABLE, checked_secret
-from ..runtime.errors import DeadlineExceeded, InvalidRequest, Unavailable, brief
-from ..runtime.results import ModelInfo
+from ..runtime.api.errors import DeadlineExceeded, InvalidRequest, Unavailable, brief
+from ..runtime.api.results import ModelInfo
+from ..runtime.backends import BACKENDS
 from ._attempts import Attempts, Deadline
 from ._replicas import DEFAULT_URL, Replica, Replicas, Tls
 
@@ -30,7 +31,7 @@ class BaseClient:
         `timeout` is seconds for a whole request, retries included. `secret` is SPECSERVE_SECRET by default.
         """
         if isinstance(retries, bool) or not isinstance(retries, int) or retries < 0:
-            raise InvalidRequest(f"retries is {brief(retries)}, but must be a whole number from 0.")
+            raise InvalidRequest(f"retries is {brief(retries)}, but must be a whole number from 0.", param="retries")
         self._replicas = Replicas(url)
         self.url = ",".join(replica.url for replica in self._replicas.all)
         self.model = model
@@ -54,7 +55,9 @@ class BaseClient:
     def _choose_model(self, replica: Replica, metadata: Mapping[str, Any]) -> str:
         public = [name for name, model in metadata.items() if "messages" in (i.name for i in model.inputs)]
         if len(public) > 1:
-            raise InvalidRequest(f"{replica.url} serves {', '.join(sorted(public))}. Choose one with model=.")
+            raise InvalidRequest(
+                f"{replica.url} serves {', '.join(sorted(public))}. Choose one with model=.", param="model"
+            )
         if not public:
             raise Unavailable(f"{replica.url} has no specserve model ready. Wait for it, or check the address.")
         return public[0]
@@ -68,4 +71,7 @@ def cut_short(replica: Replica) -> Unavailable:
 
 
 def model_info(config: Any) -> ModelInfo:
-    return ModelInfo.from_parameters(config.name, {key: value.string_value for key, value in config.parameters.items()})
+    info = ModelInfo.from_parameters(config.name, {key: value.string_value for key, value in config.parameters.items()})
+    if info.options is None and info.backend in BACKENDS:  # A repository of release 0.1 gives only its backend's name.
+        return BACKENDS[info.backend].describe(info)
+    return info

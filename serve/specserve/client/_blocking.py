@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
-from ..runtime.results import Chunk, ModelInfo, Reply
+from ..runtime.api.results import Chunk, ModelInfo, Reply
 from ._many import in_threads
 from ._protocol import GenerateOptions, Prompt
 

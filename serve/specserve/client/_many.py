@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
-from ..runtime.errors import InvalidRequest, SpecserveError, brief
-from ..runtime.results import Reply
+from ..runtime.api.errors import InvalidRequest, SpecserveError, brief
+from ..runtime.api.results import Reply
 from ._protocol import Prompt
 
 
@@ -58,7 +58,11 @@ async def in_tasks(
 
 def _checked(prompts: Iterable[Prompt], concurrency: int) -> list[Prompt]:
     if isinstance(concurrency, bool) or not isinstance(concurrency, int) or concurrency < 1:
-        raise InvalidRequest(f"concurrency is {brief(concurrency)}, but must be a whole number from 1.")
+        raise InvalidRequest(
+            f"concurrency is {brief(concurrency)}, but must be a whole number from 1.", param="concurrency"
+        )
     if isinstance(prompts, (str, Mapping)) or not isinstance(prompts, Iterable):
-        raise InvalidRequest(f"prompts is {brief(prompts)}, but must be a list of prompts. For one, call generate.")
+        raise InvalidRequest(
+            f"prompts is {brief(prompts)}, but must be a list of prompts. For one, call generate.", param="prompts"
+        )
     return list(prompts)

@@ -2,37 +2,37 @@
 
 import difflib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict
 
 import numpy as np
 from tritonclient.grpc import service_pb2
-from tritonclient.utils import deserialize_bytes_tensor, triton_to_np_dtype
+from tritonclient.utils import deserialize_bytes_tensor, serialize_byte_tensor, triton_to_np_dtype
 
-from ..runtime.errors import (
+from ..runtime.api.errors import (
     AccessDenied,
-    DeadlineExceeded,
     InvalidRequest,
-    Overloaded,
     ServerError,
     SpecserveError,
     Unavailable,
+    UnsupportedOption,
     brief,
 )
-from ..runtime.options import Options
-from ..runtime.results import Chunk, Round, Speculation, Usage
-from ..runtime.wire import HEALTH_CHECK_ID, SCALAR_OPTIONS
+from ..runtime.api.options import OPTIONS, Options
+from ..runtime.api.results import Chunk, Round, Speculation, Usage
+from ..runtime.api.wire import HEALTH_CHECK_ID
+from ..runtime.api.wire_errors import read_error
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
-_ERRORS = {kind.code: kind for kind in (InvalidRequest, Unavailable, Overloaded, DeadlineExceeded, ServerError)}
-# Triton's own words for a server that is starting, stopping or dying.
+# On a gRPC stream, Triton's own errors have no code, so only their words tell them apart. These mean that
+# the server is starting, stopping or dying.
 _NOT_SERVING = ("Server not ready", "no available versions", "not at ready state", "Stub process", "CANCELLED")
 
 
 class GenerateOptions(TypedDict, total=False):
-    """Keywords of `generate` and `stream`. None is the same as leaving one out."""
+    """The keywords of `generate` and `stream`, for type checkers. None is the same as leaving one out."""
 
     max_tokens: int | None
     min_tokens: int | None
@@ -55,7 +55,7 @@ def encode_request(prompt: Prompt, options: GenerateOptions, stream: bool) -> An
     """Check a request and build its message, all but the model's name."""
     given = _given(options)
     checked = Options(**given)
-    # Said outright, these mean the same on a server with TensorRT-LLM's sampling defaults.
+    # These are sent explicitly, so that a server with TensorRT-LLM's sampling defaults reads them the same way.
     if given.keys() & {"temperature", "top_k", "top_p"}:
         given |= {"temperature": checked.temperature, "top_p": checked.nucleus}
     request = service_pb2.ModelInferRequest()
@@ -63,13 +63,10 @@ def encode_request(prompt: Prompt, options: GenerateOptions, stream: bool) -> An
         _add(request, "text_input", "BYTES", [prompt])
     else:
         _add(request, "messages", "BYTES", [_messages_json(prompt)])
-    if checked.stop:
-        _add(request, "stop_words", "BYTES", checked.stop)
-    if checked.input_ids:
-        _add(request, "input_ids", "INT32", checked.input_ids)
-    for option, (name, datatype) in SCALAR_OPTIONS.items():
-        if option in given:
-            _add(request, name, datatype, [given[option]])
+    for name, value in given.items():
+        option = OPTIONS[name]
+        if values := value if option.type.max_items else [value]:
+            _add(request, option.tensor, option.type.datatype, values)
     _add(request, "stream", "BOOL", [stream])
     _add(request, "return_num_input_tokens", "BOOL", [True])
     _add(request, "return_num_output_tokens", "BOOL", [True])
@@ -83,7 +80,7 @@ def health_request() -> Any:
 
 
 def check_request(prompt: Prompt, options: GenerateOptions) -> tuple[Any, Options]:
-    """A request as a server would read it, for a client that has none."""
+    """Check and convert a request as a server would, for a client that runs the models itself."""
     encode_request(prompt, options, stream=False)
     return prompt if isinstance(prompt, str) else json.loads(_messages_json(prompt)), Options(**_given(options))
 
@@ -95,9 +92,9 @@ def denial(message: str) -> AccessDenied | None:
 
 
 def is_last(response: Any) -> bool:
-    """Such a stream is then read to its end. Cancelled just as it ends, it can leak a descriptor in Triton."""
+    """After the last response, the stream must be read to its end. Cancelling it can leak a descriptor in Triton."""
     if response.error_message:
-        return response.error_message.partition(": ")[0] in _ERRORS
+        return read_error(response.error_message) is not None
     return any(tensor.name == "finish_reason" for tensor in response.infer_response.outputs)
 
 
@@ -126,27 +123,28 @@ def decode_response(response: Any) -> Chunk:
 
 
 def _given(options: GenerateOptions) -> dict[str, Any]:
-    known = list(GenerateOptions.__annotations__)
+    known = [*OPTIONS, "timeout"]
     for name in options:
         if name not in known:
             near = difflib.get_close_matches(name, known, n=1)
             hint = f"Did you mean {near[0]}?" if near else f"The options are {', '.join(known)}."
-            raise InvalidRequest(f"{name} is not a supported option. {hint}")
-    given: dict[str, Any] = {k: value for k, value in options.items() if value is not None and k != "timeout"}
-    stop = given.get("stop", ())
-    given["stop"] = tuple(stop) if isinstance(stop, (list, tuple, set, frozenset)) else (stop,)
-    ids = given.get("input_ids", ())
-    given["input_ids"] = tuple(ids) if isinstance(ids, Iterable) and not isinstance(ids, (str, bytes)) else (repr(ids),)
-    return given
+            raise UnsupportedOption(f"{name} is not a supported option. {hint}", param=name)
+    return {
+        name: OPTIONS[name].type.from_caller(value)
+        for name, value in options.items()
+        if value is not None and name != "timeout"
+    }
 
 
 def _messages_json(messages: object) -> str:
     if not isinstance(messages, (list, tuple)):
-        raise InvalidRequest(f"The prompt is {brief(messages)}, but must be a str or a list of messages.")
+        raise InvalidRequest(
+            f"The prompt is {brief(messages)}, but must be a str or a list of messages.", param="messages"
+        )
     try:
         return json.dumps([dict(m) if isinstance(m, Mapping) else m for m in messages], ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequest(f"messages must hold only plain JSON data: {error}.") from error
+        raise InvalidRequest(f"messages must hold only plain JSON data: {error}.", param="messages") from error
 
 
 def _add(request: Any, name: str, datatype: str, values: Sequence[Any]) -> None:
@@ -157,8 +155,8 @@ def _add(request: Any, name: str, datatype: str, values: Sequence[Any]) -> None:
     try:
         encoded = [value.encode() for value in values]
     except UnicodeEncodeError as error:
-        raise InvalidRequest(f"{name} holds a lone surrogate, which is not valid Unicode.") from error
-    request.raw_input_contents.append(b"".join(len(item).to_bytes(4, "little") + item for item in encoded))
+        raise InvalidRequest(f"{name} holds a lone surrogate, which is not valid Unicode.", param=name) from error
+    request.raw_input_contents.append(serialize_byte_tensor(np.array(encoded, object)).item())
 
 
 def _values(datatype: str, raw: bytes) -> list[Any]:
@@ -168,13 +166,10 @@ def _values(datatype: str, raw: bytes) -> list[Any]:
 
 
 def _error_from(message: str) -> SpecserveError:
-    code, _, text = message.partition(": ")
-    if code in _ERRORS:
-        return _ERRORS[code](text)
-    if denied := denial(message):
-        return denied
+    if error := read_error(message) or denial(message):
+        return error
     if "unknown model" in message and "not found" in message:
-        return InvalidRequest(f"{message}. Check model=, or leave it out if the server holds only one.")
+        return InvalidRequest(f"{message}. Check model=, or leave it out if the server holds only one.", param="model")
     if any(words in message for words in _NOT_SERVING):
         return Unavailable(f"The server is starting or stopping ({message}). Try again.")
     return ServerError(message)

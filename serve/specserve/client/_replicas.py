@@ -12,13 +12,13 @@ from typing import Any
 import grpc
 from tritonclient.grpc import service_pb2_grpc
 
-from ..runtime.errors import InvalidRequest, SpecserveError, brief
+from ..runtime.api.errors import InvalidRequest, SpecserveError, brief
 
 DEFAULT_URL = "127.0.0.1:8001"
 KEEPALIVE_SECONDS = 20  # the server allows pings twice as often
 
 _URL = re.compile(r"(?:grpc://)?(\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::(\d{1,5}))?/?")
-_REST_SECONDS = 1.0
+_AVOID_SECONDS = 1.0
 
 Pem = str | os.PathLike[str] | bytes  # a file, or its contents
 
@@ -63,7 +63,7 @@ class Replica:
         self.channel: Any = None
         self.stub: Any = None
         self.in_flight = 0
-        self.resting_until = 0.0
+        self.avoided_until = 0.0
 
     def open(self, api: Any, tls: Tls | None) -> None:
         """`api` is `grpc` or `grpc.aio`."""
@@ -93,7 +93,7 @@ class Replica:
 
 
 class Replicas:
-    """Hands out the replica with the fewest of this client's requests, and rests one that has just failed."""
+    """Hands out the replica with the fewest of this client's requests, and avoids one that has just failed."""
 
     def __init__(self, urls: str | Sequence[str]) -> None:
         listed = urls.split(",") if isinstance(urls, str) else urls if isinstance(urls, Collection) and urls else [urls]
@@ -109,7 +109,7 @@ class Replicas:
     def take(self, tried: Collection[Replica]) -> Replica:
         with self._lock:
             now = time.monotonic()
-            replica = min(self._order, key=lambda r: (r in tried, r.resting_until > now, r.in_flight))
+            replica = min(self._order, key=lambda r: (r in tried, r.avoided_until > now, r.in_flight))
             self._order.remove(replica)
             self._order.append(replica)
             replica.in_flight += 1
@@ -118,4 +118,4 @@ class Replicas:
     def give_back(self, replica: Replica, failed: bool) -> None:
         with self._lock:
             replica.in_flight -= 1
-            replica.resting_until = time.monotonic() + _REST_SECONDS if failed else 0.0
+            replica.avoided_until = time.monotonic() + _AVOID_SECONDS if failed else 0.0

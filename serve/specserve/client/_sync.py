@@ -9,8 +9,8 @@ from typing import Any
 import grpc
 from tritonclient.grpc import service_pb2
 
-from ..runtime.errors import DeadlineExceeded, Unavailable
-from ..runtime.results import Chunk, ModelInfo
+from ..runtime.api.errors import DeadlineExceeded, Unavailable
+from ..runtime.api.results import Chunk, ModelInfo
 from ._attempts import Attempts, Deadline
 from ._base import READY_POLL_SECONDS, BaseClient, cut_short, model_info
 from ._blocking import BlockingClient
@@ -32,7 +32,7 @@ class Client(BaseClient, BlockingClient):
                 return model_info(replica.stub.ModelConfig(request, **self._within(attempts)).config)
 
     def check_health(self, timeout: float = 30.0) -> None:
-        """Raise unless the server is making tokens. It passes a full queue, and is not tried again."""
+        """Raise unless the server is making tokens. The check skips a full queue, and is not retried."""
         list(self._call(health_request(), self._attempts(timeout, retries=0)))
 
     def wait_until_ready(self, timeout: float = 60.0) -> None:

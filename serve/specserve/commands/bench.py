@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..progress import say
-from ..runtime.errors import SpecserveError
+from ..runtime.api.errors import SpecserveError
 from .connection import baseline_option, with_client
 from .options import Number, json_option, plot_option, print_json, prompt_options
 

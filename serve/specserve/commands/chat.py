@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..progress import say
-from ..runtime.errors import InvalidRequest, SpecserveError
-from ..runtime.results import Chunk
+from ..runtime.api.errors import ContextLengthExceeded, InvalidRequest, SpecserveError
+from ..runtime.api.results import Chunk
 from .connection import with_client
 from .generate import sampling_options, summary
 
@@ -114,15 +114,15 @@ class Conversation:
         return summary(chunks, times)
 
     def _stream(self, question: dict[str, str]) -> Iterator[Chunk]:
-        """The oldest turns are left out while the conversation is too long. They go only if that helps."""
+        """Leave out the oldest turns until the conversation fits. If it never does, they are all kept."""
         for skipped in range(0, len(self.turns) + 1, 2):
             with closing(
                 self._client.stream([*self._opening, *self.turns[skipped:], question], **self._options)
             ) as chunks:
                 try:
                     first = next(chunks)
-                except InvalidRequest as error:
-                    if "limits.max_seq_len" in str(error) and skipped < len(self.turns):
+                except ContextLengthExceeded:
+                    if skipped < len(self.turns):
                         continue
                     raise
                 if skipped:

@@ -14,7 +14,7 @@ from .options import FILE, Decorator, Number, stacked
 if TYPE_CHECKING:
     from ..client import Client
 
-OPEN_CLIENT = "specserve.client"  # a context's meta holds one under this key if no server is to be used
+OPEN_CLIENT = "specserve.client"  # With --recipe, the context's meta holds an in-process client under this key.
 
 secret_option = click.option(
     "--secret-file", type=FILE, help=f"A file with the shared secret. By default {SECRET_VARIABLE} holds it."
@@ -88,8 +88,9 @@ baseline_option = click.option(
 
 def _require_plain_side(client: "Client", baseline: "Client | None") -> None:
     info = (baseline or client).describe()
-    if info.backend == "llmapi" and info.max_draft_tokens:
+    if info.plans_rounds is False and info.max_draft_tokens:
         raise click.UsageError(
-            f"{(baseline or client).url} runs the llmapi backend, which cannot turn speculation off for one request. "
+            f"{(baseline or client).url} runs the {info.backend} backend, "
+            "which cannot turn speculation off for one request. "
             "Serve the same recipe without `draft` and with `prompt_lookup: false`, and pass that as --baseline-url."
         )

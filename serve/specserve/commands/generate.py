@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..runtime.results import Chunk, Reply
+from ..runtime.api.options import OPTIONS
+from ..runtime.api.results import Chunk, Reply
 from .connection import with_client
 from .options import json_option, stacked
 
@@ -16,17 +17,16 @@ if TYPE_CHECKING:
     from ..client import BlockingClient, Prompt
 
 sampling_options = stacked(
-    click.option("--max-tokens", type=int, help="The most tokens to generate.  [default: 256]"),
-    click.option("--min-tokens", type=int, help="Ban end tokens until this many are generated."),
-    click.option("--temperature", type=float, help="0 is greedy.  [default: 0]"),
-    click.option("--top-k", type=int, help="Sample from this many of the likeliest tokens."),
-    click.option("--top-p", type=float, help="Sample from the likeliest tokens with this much probability."),
-    click.option("--seed", type=int, help="Makes a sampled answer repeatable."),
-    click.option("--stop", multiple=True, help="End before this text. May be repeated."),
-    click.option("--repetition-penalty", type=float, help="Above 1 discourages tokens seen before."),
-    click.option("--presence-penalty", type=float, help="Subtracted from the score of each token seen before."),
-    click.option("--frequency-penalty", type=float, help="The same, once for each time that it was seen."),
-    click.option("--draft-tokens", type=int, help="A fixed draft length; 0 turns speculation off."),
+    *(
+        click.option(
+            f"--{name.replace('_', '-')}",
+            type=each.type.python_type,
+            multiple=bool(each.type.max_items),
+            help=each.help,
+        )
+        for name, each in OPTIONS.items()
+        if not each.advanced
+    )
 )
 
 

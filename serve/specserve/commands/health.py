@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..access import HTTP_HEADER
-from ..runtime.errors import SpecserveError, Unavailable
+from ..runtime.api.errors import SpecserveError, Unavailable
 from .connection import client_arguments, connection_options
 from .options import json_option, print_json
 
@@ -47,7 +47,7 @@ def _over_http(url: str, model: str | None, timeout: float, secret: str | None, 
     import http.client
     from urllib.parse import quote, urlsplit
 
-    from ..runtime.wire import HEALTH_CHECK_ID
+    from ..runtime.api.wire import HEALTH_CHECK_ID
 
     def call(method: str, route: str, body: object = None) -> Any:
         connection.request(method, f"/v2/{route}", body and json.dumps(body), {HTTP_HEADER: secret} if secret else {})  # type: ignore[arg-type]

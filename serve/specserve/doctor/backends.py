@@ -3,18 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ..runtime import backends as registry
 from .facts import Fact
 
 _TRITON = ("Triton", "libpython", "numpy")
-_MPI = ("[build]", "protobuf", "GPUs", "driver", "mpirun", "pyarrow")
-# What a backend needs in any case, and what it also needs to be served. None where it only runs served.
-_NEEDS = {
-    "tensorrt": ((*_MPI, "engines", "tensorrtllm backend", *_TRITON), None),
-    "llmapi": ((*_MPI, "TensorRT-LLM", "openai", *_TRITON), None),
-    "torch": (("torch", "[torch]", "protobuf"), _TRITON),
-    "cpu": (("[cpu]", "protobuf"), _TRITON),
-}
-BACKENDS = tuple(_NEEDS)
+BACKENDS = tuple(registry.BACKENDS)
 
 
 @dataclass(frozen=True)
@@ -34,25 +27,22 @@ class Readiness:
 
 def readiness(facts: Mapping[str, Fact]) -> list[Readiness]:
     found, stopping = [], {name for name, fact in facts.items() if fact.fatal and not fact.ok}
-    for backend, (always, serving) in _NEEDS.items():
-        lacking, unserved = ([name for name in names if name in stopping] for names in (always, serving or ()))
-        on_gpu = serving is None or (backend == "torch" and facts["CUDA"].ok)
-        found.append(
-            Readiness(
-                backend,
-                "GPU" if on_gpu else "CPU",
-                not (lacking or unserved),
-                bool(serving) and not lacking,
-                lacking + unserved,
-            )
-        )
+    for name, backend in registry.BACKENDS.items():
+        lacking, unserved = ([need for need in needs if need in stopping] for needs in (backend.needs, _TRITON))
+        on_gpu = backend.device == "gpu" or (backend.device == "any" and facts["CUDA"].ok)
+        serves, in_process = not (lacking or unserved), backend.in_process and not lacking
+        found.append(Readiness(name, "GPU" if on_gpu else "CPU", serves, in_process, lacking + unserved))
     return found
 
 
 def advice(facts: Mapping[str, Fact], backends: list[Readiness]) -> str:
     """The best backend here, in a sentence."""
-    ranked = sorted(backends, key=lambda b: (b.device == "CPU", not b.serves, b.backend != "cpu" and b.device == "CPU"))
-    best = next((b for b in ranked if b.serves or b.in_process), None)
+
+    def rank(each: Readiness) -> tuple[bool, ...]:
+        """A GPU comes first. On a CPU, a backend that was made for one does."""
+        return each.device == "CPU", not each.serves, registry.BACKENDS[each.backend].device != each.device.lower()
+
+    best = min((each for each in backends if each.serves or each.in_process), key=rank, default=None)
     words = "Nothing here can do speculative decoding yet."
     if best:
         how = "" if best.serves else ", without a server (`specserve generate --recipe`)"

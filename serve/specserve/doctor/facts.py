@@ -10,20 +10,26 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+from packaging.version import Version
+
 from ..devices import driver_version, nvml_failure
 from ..extras import install_command, missing_modules
-from ..gpus import TARGETED_RELEASE, has_engines, has_llm_api, image_for, tensorrt_llm_version, visible_gpus
-from ..launch.conditions import Fault, driver_fault, installed, openai_fault, protobuf_fault, pyarrow_fault
+from ..gpus import TARGETED_RELEASE, has_engines, has_llm_api, image_for, installed, tensorrt_llm_version, visible_gpus
+from ..launch.conditions import Fault, driver_fault, openai_fault, protobuf_fault, pyarrow_fault
 from ..launch.endpoints import LaunchError
 from ..launch.triton import embedded_home, libpython_folder, system_backends, system_binary
+from ..runtime.backends import BACKENDS
 
 _GIB = 2**30
 _SHM_GIB, _DISK_GIB = 1, 10
-_TORCH_PROBE = (
-    "import json, torch; "
-    "print(json.dumps([torch.__version__, torch.version.cuda, "
-    "torch.cuda.is_available() and torch.cuda.device_count()]))"
-)
+_TORCH_PROBE = """
+import importlib.util, json
+answer = None
+if importlib.util.find_spec("torch"):
+    import torch
+    answer = [torch.__version__, torch.version.cuda, torch.cuda.is_available() and torch.cuda.device_count()]
+print(json.dumps(answer))
+"""
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,8 @@ def gather() -> dict[str, Fact]:
     gpus = _gpus()
     facts = [
         Fact("Python", f"{platform.python_version()} on {sys.platform} {platform.machine()}, at {sys.executable}"),
-        *(_extra(name) for name in ("build", "cpu", "torch")),
+        _extra("build"),
+        *(_extra(name) for name in sorted(BACKENDS) if BACKENDS[name].modules),
         *_torch(gpus.ok),
         gpus,
         _driver(),
@@ -85,14 +92,16 @@ def _torch(has_gpu: bool) -> list[Fact]:
     no_cuda = Fact("CUDA", "needs torch", "Install torch first.")
     try:
         probe = subprocess.run([sys.executable, "-c", _TORCH_PROBE], capture_output=True, text=True, timeout=300)
-        version, cuda, devices = json.loads(probe.stdout.splitlines()[-1])
+        answer = json.loads(probe.stdout.splitlines()[-1])
     except subprocess.TimeoutExpired:
         return [Fact("torch", "hangs as it loads", "Check the NVIDIA driver with nvidia-smi."), no_cuda]
     except (ValueError, IndexError):
         reason = (probe.stderr.strip().splitlines() or ["it crashed"])[-1]
-        found = "not installed" if "No module named 'torch'" in reason else f"does not load: {reason}"
-        return [Fact("torch", found, install_command("torch")), no_cuda]
-    too_old = tuple(int(part) for part in version.split(".")[:2]) < (2, 6)
+        return [Fact("torch", f"does not load: {reason}", install_command("torch")), no_cuda]
+    if answer is None:
+        return [Fact("torch", "not installed", install_command("torch")), no_cuda]
+    version, cuda, devices = answer
+    too_old = Version(version).release < (2, 6)
     torch = Fact("torch", version, "Upgrade it to 2.6 or later." if too_old else "")
     if devices:
         return [torch, Fact("CUDA", f"{cuda}, and torch sees {devices} of this machine's GPUs")]

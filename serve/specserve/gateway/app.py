@@ -15,8 +15,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from ..client import AsyncClient
-from ..runtime.errors import SpecserveError, brief
-from ..runtime.results import ModelInfo
+from ..runtime.api.errors import SpecserveError, brief
+from ..runtime.api.results import ModelInfo
 from .errors import ApiError
 from .exchange import Exchange, error_response, reported
 from .requests import read_completion

@@ -2,10 +2,19 @@
 
 from typing import Any
 
-from ..runtime.errors import DeadlineExceeded, InvalidRequest, Overloaded, SpecserveError, Unavailable
+from ..runtime.api.errors import (
+    ContextLengthExceeded,
+    DeadlineExceeded,
+    InvalidRequest,
+    Overloaded,
+    SpecserveError,
+    Unavailable,
+    UnsupportedOption,
+)
 
 # Our names for fields that the API calls something else.
 _RENAMED = {"text_input": "prompt", "input_ids": "prompt", "stop_words": "stop"}
+_CODES = {ContextLengthExceeded.reason: "context_length_exceeded", UnsupportedOption.reason: "unsupported_value"}
 
 
 class ApiError(Exception):
@@ -27,12 +36,10 @@ class ApiError(Exception):
 
 def translated(error: SpecserveError) -> ApiError:
     if isinstance(error, InvalidRequest):
-        first, _, rest = str(error).partition(" ")
-        name = _RENAMED.get(first, first)
-        param = name.rstrip(":") if name.islower() else None
-        return ApiError(
-            400, f"{name} {rest}", param, "context_length_exceeded" if "limits.max_seq_len" in rest else None
-        )
+        message, param = str(error), _RENAMED.get(error.param or "", error.param)
+        if error.param in _RENAMED:
+            message = message.replace(error.param, _RENAMED[error.param], 1)
+        return ApiError(400, message, param, _CODES.get(error.reason))
     if isinstance(error, Overloaded):
         return ApiError(429, str(error), code="rate_limit_exceeded")
     # The rest may name the replicas, which are not the caller's business.

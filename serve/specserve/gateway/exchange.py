@@ -10,11 +10,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from ..client import AsyncClient
-from ..runtime.errors import SpecserveError
-from ..runtime.results import Chunk
+from ..runtime.api.errors import SpecserveError
+from ..runtime.api.results import Chunk
 from .errors import ApiError, translated
 from .requests import Completion
-from .responses import Answer, event
+from .responses import ApiResponse, event
 
 log = logging.getLogger("specserve.gateway")
 
@@ -44,7 +44,7 @@ class Exchange(Response):
 
     def __init__(self, client: AsyncClient, request: Completion, model: str) -> None:
         super().__init__()
-        self._client, self._request, self._answer = client, request, Answer(request, model)
+        self._client, self._request, self._response = client, request, ApiResponse(request, model)
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -70,9 +70,9 @@ class Exchange(Response):
                 await error_response(reported(error))(scope, receive, send)
             return
         if self._request.stream:
-            await write(b"".join(self._answer.last_events()), more=False)
+            await write(b"".join(self._response.last_events()), more=False)
         else:
-            await JSONResponse(self._answer.whole())(scope, receive, send)
+            await JSONResponse(self._response.whole())(scope, receive, send)
 
     async def _generate(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         waiting = enumerate(self._request.choices)
@@ -80,13 +80,15 @@ class Exchange(Response):
         async def work() -> None:
             for index, choice in waiting:
                 if not self._request.stream:
-                    self._answer.add(index, Chunk(**vars(await self._client.generate(choice.prompt, **choice.options))))
+                    self._response.add(
+                        index, Chunk(**vars(await self._client.generate(choice.prompt, **choice.options)))
+                    )
                     continue
                 chunks: AsyncGenerator[Chunk, None] = self._client.stream(choice.prompt, **choice.options)
                 async with aclosing(chunks):
                     async for chunk in chunks:
-                        self._answer.add(index, chunk)
-                        await write(b"".join(self._answer.events(index)))
+                        self._response.add(index, chunk)
+                        await write(b"".join(self._response.events(index)))
 
         await _until_one(asyncio.FIRST_EXCEPTION, *(work() for _ in self._request.choices[:_CHOICES_AT_ONCE]))
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ..runtime.results import Chunk, Speculation
+from ..runtime.api.results import Chunk, Speculation
 from .requests import Completion
 
 Json = dict[str, Any]
@@ -17,7 +17,7 @@ def event(data: Json) -> bytes:
     return f"data: {json.dumps(data, separators=(',', ':'))}\n\n".encode()
 
 
-class Answer:
+class ApiResponse:
     """All the choices of one request, as they grow."""
 
     def __init__(self, request: Completion, model: str) -> None:
@@ -96,3 +96,6 @@ class Answer:
                 "rejected_prediction_tokens": self._speculation.drafted - accepted,
             },
         }
+
+
+Answer = ApiResponse  # its name in release 0.1

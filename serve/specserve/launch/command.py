@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..gpus import device_names, visible_gpus
+from ..runtime.backends import backend_named
 from .endpoints import Endpoints
 from .security import Security
 from .triton import Triton, find_triton, system_binary
@@ -34,7 +35,9 @@ def launch_command(
     security: Security | None = None,
 ) -> Triton:
     """`gpus` are those that the engines run on. The command must be run in the repository's root."""
-    triton = _under_mpi(gpus, orchestrator=backend == "tensorrt") if gpus else _with_huge_pages(find_triton(scratch))
+    record = backend_named(backend)
+    orchestrator = "tensorrtllm backend" in record.needs
+    triton = _under_mpi(gpus, orchestrator) if record.in_nvidia_image else _with_huge_pages(find_triton(scratch))
     flags = [
         # Triton passes this path to a shell unquoted, so it must not hold the folder's real name.
         "--model-repository=.",
@@ -46,7 +49,7 @@ def launch_command(
         # A name of our own lets us remove what a crashed server leaves in /dev/shm.
         f"--backend-config=python,shm-region-prefix-name={shm_prefix}",
         "--pinned-memory-pool-byte-size=0",
-        *([] if gpus else ["--allow-gpu-metrics=false"]),
+        *([] if record.in_nvidia_image else ["--allow-gpu-metrics=false"]),
     ]
     return Triton([*triton.command, *flags], {**triton.environment, **_ENVIRONMENT})
 
@@ -76,7 +79,7 @@ def _under_mpi(gpus: Sequence[int], orchestrator: bool) -> Triton:
     environment = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     if orchestrator:
         environment |= {"TRTLLM_ORCHESTRATOR": "1", "TRTLLM_ORCHESTRATOR_SPAWN_PROCESSES": "1"}
-        if any(gpu.is_slice for gpu in visible):  # named outright, slices have the numbers that we gave them
+        if any(gpu.is_slice for gpu in visible):  # Listing the slices makes CUDA number them as we do.
             environment["CUDA_VISIBLE_DEVICES"] = device_names(range(len(visible)))
     else:  # the LLM API takes the first GPUs that it sees
         environment["CUDA_VISIBLE_DEVICES"] = device_names(gpus)

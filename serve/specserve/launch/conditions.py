@@ -13,6 +13,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from ..devices import driver_version
+from ..gpus import installed
 
 NVIDIA_ENTRYPOINT = "/opt/nvidia/nvidia_entrypoint.sh"
 
@@ -31,13 +32,6 @@ class Fault:
 
     def __str__(self) -> str:
         return f"{self.found} {self.fix}"
-
-
-def installed(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def protobuf_fault() -> Fault | None:

@@ -3,7 +3,7 @@
 import fcntl
 from pathlib import Path
 
-from ..runtime.admission import BUSY_FILE, DRAIN_FILE
+from ..runtime.triton.admission import BUSY_FILE, DRAIN_FILE
 
 
 def refuse_new_requests(control: Path) -> None:

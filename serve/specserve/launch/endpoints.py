@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..runtime.errors import SpecserveError
+from ..runtime.api.errors import SpecserveError
 
 PROTOCOLS = ("grpc", "http", "metrics")
 

@@ -12,7 +12,8 @@ from ..extras import require_extra
 from ..gpus import TARGETED_RELEASE, Gpu, has_llm_api, image_for, is_called, tensorrt_llm_version, visible_gpus
 from ..integrity import check_files
 from ..progress import say
-from ..runtime.manifest import STAGING, Manifest, TensorRtEngine
+from ..runtime.api.manifest import STAGING, Manifest, TensorRtEngine
+from ..runtime.backends import BACKENDS
 from .conditions import Fault, driver_fault, openai_fault, pyarrow_fault
 from .endpoints import LaunchError
 from .triton import system_binary
@@ -27,12 +28,12 @@ def check_servable(root: Path, manifest: Manifest, checksums: bool = True) -> No
         if folder.is_dir() and not (folder / "config.pbtxt").exists():
             raise LaunchError(f"Triton would take {folder} for a model and fail. Move it, or build into a new folder.")
     check_files(root, manifest, checksums=False)
-    if manifest.backend in ("cpu", "torch"):
-        require_extra(manifest.backend, f"Serving a {manifest.backend} repository")
-    elif manifest.backend == "llmapi":
-        _check_llm_api(manifest)
-    elif manifest.backend != "tensorrt":
+    if (backend := BACKENDS.get(manifest.backend)) is None:
         raise LaunchError(f"{root} is for the {manifest.backend} backend, which this release lacks. Upgrade specserve.")
+    if backend.modules:
+        require_extra(backend.name, f"Serving a {backend.name} repository")
+    if "TensorRT-LLM" in backend.needs:  # Engines need only Triton's backend, and not the Python package's LLM API.
+        _check_llm_api(manifest)
     for entry in manifest.engines:
         if entry.tensorrt:
             _check_logits_type(root, entry.path, entry.tensorrt)

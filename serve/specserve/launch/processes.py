@@ -1,10 +1,13 @@
-"""Finding a server's processes in /proc, and tying a child's life to ours."""
+"""Finding a server's processes, and tying a child's life to ours."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+
+import psutil
 
 _PR_SET_PDEATHSIG = 1
 
@@ -12,20 +15,17 @@ _PR_SET_PDEATHSIG = 1
 @dataclass(frozen=True)
 class Process:
     pid: int
-    name: str  # cut to 15 characters by the kernel
+    name: str  # It may be cut to 15 characters.
     dead: bool  # ended, and not yet reaped by its parent
 
 
 def session_processes(session: int) -> list[Process]:
     found = []
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        try:
-            head, _, tail = path.read_text(errors="replace").rpartition(") ")
-        except OSError:  # it has just gone
-            continue
-        fields = tail.split()
-        if len(fields) > 3 and int(fields[3]) == session:
-            found.append(Process(int(path.parent.name), head.partition("(")[2], fields[0] == "Z"))
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.Error):  # It has just ended, or is another user's.
+            if os.getsid(pid) == session:
+                process = psutil.Process(pid)
+                found.append(Process(pid, process.name(), process.status() == psutil.STATUS_ZOMBIE))
     return found
 
 

@@ -14,8 +14,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from ..runtime.admission import CONTROL_VARIABLE
-from ..runtime.manifest import Manifest
+from ..runtime.api.manifest import Manifest
+from ..runtime.triton.admission import CONTROL_VARIABLE
 from .command import launch_command
 from .drain import is_idle, refuse_new_requests
 from .endpoints import Endpoints, LaunchError

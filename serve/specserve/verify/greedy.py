@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ..client import Prompt
 from ..progress import track
-from ..runtime.interfaces import matching_prefix
-from ..runtime.results import Reply
+from ..runtime.api.results import Reply
+from ..runtime.api.tokens import matching_prefix
 from .gaps import NEAR_TIE, logit_gap
 from .outcomes import Difference, Outcome, Status
 from .sides import Sides

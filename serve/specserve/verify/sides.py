@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..client import Client, Prompt
-from ..runtime.errors import SpecserveError
-from ..runtime.results import Reply
+from ..runtime.api.errors import SpecserveError
+from ..runtime.api.results import Reply
 
 
 class Sides:
@@ -20,12 +20,12 @@ class Sides:
             raise SpecserveError(
                 f"{client.url} does not say what it serves. Build its repository again, with this release."
             )
-        self.exact = self.info.backend == "cpu" and baseline is None
+        self.exact = bool(self.info.exact) and baseline is None
 
     @property
     def lengths(self) -> list[int]:
         """Fixed draft lengths that the server takes: the shortest, one between, and the longest."""
-        most = 0 if self.info.backend == "llmapi" else self.info.max_draft_tokens or 0
+        most = (self.info.max_draft_tokens or 0) if self.info.plans_rounds else 0
         return sorted({min(length, most) for length in (1, 3, most)} - {0})
 
     def at_once(self, client: Client, prompts: Sequence[Prompt], **options: Any) -> list[Reply]:

@@ -52,7 +52,7 @@ class TritonPythonModel:
     def initialize(self, args):
         from engines import open_engine
 
-        from specserve.runtime.local.slots import SlotPool
+        from specserve.runtime.engine.kv_cache import SlotPool
 
         config = json.loads(args["model_config"])
         parameters = check_config(config)
@@ -176,8 +176,8 @@ class TritonPythonModel:
         return words
 
     def forward(self, slot, tokens, rows):
-        from specserve.runtime.interfaces import matching_prefix
-        from specserve.runtime.local.model import Segment
+        from specserve.runtime.api.tokens import matching_prefix
+        from specserve.runtime.engine.runner import Segment
 
         with self.lock:
             start = min(matching_prefix(slot.tokens, tokens), len(tokens) - rows)

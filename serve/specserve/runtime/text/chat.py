@@ -9,7 +9,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..errors import InvalidRequest
+from ..api.errors import InvalidRequest
 from .messages import Message
 
 
@@ -32,7 +32,9 @@ class ChatTemplate:
         try:
             return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
         except (TemplateError, TypeError, ValueError, LookupError) as error:
-            raise InvalidRequest(f"messages: the model's chat template refused them: {error}") from error
+            raise InvalidRequest(
+                f"messages: the model's chat template refused them: {error}", param="messages"
+            ) from error
 
 
 class _GenerationTag(Extension):

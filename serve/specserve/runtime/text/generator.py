@@ -2,14 +2,14 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
-from ..errors import InvalidRequest, ServerError
-from ..interfaces import TokenChunk, TokenRequest, TokenSource
-from ..options import Options
-from ..results import Chunk, Speculation, Usage
+from ..api.errors import ContextLengthExceeded, InvalidRequest, ServerError
+from ..api.options import Options
+from ..api.results import Chunk, Speculation, Usage
+from ..api.tokens import TokenChunk, TokenRequest, TokenSource
 from .detokenizer import Detokenizer
 from .messages import Message
 from .stop import StopScanner
@@ -17,7 +17,15 @@ from .tokenizer import Tokenizer
 
 
 class TextGenerator:
-    def __init__(self, tokenizer: Tokenizer, source: TokenSource, max_seq_len: int, end_ids: Iterable[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        source: TokenSource,
+        max_seq_len: int,
+        end_ids: Iterable[int],
+        check_options: Callable[[Options], None] = lambda _: None,
+    ) -> None:
+        self._check_options = check_options
         self._tokenizer = tokenizer
         self._source = source
         self._max_seq_len = max_seq_len
@@ -27,6 +35,7 @@ class TextGenerator:
         self, prompt: str | list[Message], options: Options, echo: bool = False
     ) -> AsyncGenerator[Chunk, None]:
         """Yield a chunk for each round. With `echo`, the text starts with the prompt."""
+        self._check_options(options)
         ids = await asyncio.to_thread(self._encode, prompt, options.input_ids)
         request = TokenRequest(
             prompt=ids,
@@ -39,17 +48,17 @@ class TextGenerator:
         lead = ""
         if echo:
             lead = prompt if isinstance(prompt, str) and not options.input_ids else self._tokenizer.backend.decode(ids)
-        answer = _Answer(request, Detokenizer(self._tokenizer.backend), lead)
+        writer = _ChunkWriter(request, Detokenizer(self._tokenizer.backend), lead)
         last = None
         async with aclosing(self._source.generate(request)) as rounds:
             async for tokens in rounds:
-                last = answer.add(tokens)
+                last = writer.add(tokens)
                 if last.finish_reason:
                     break
                 yield last
         if last is None or not last.finish_reason:
             raise ServerError("The engine stopped before the answer was complete. See the server's log.")
-        yield last  # only now, so that the slot is free by the time the caller knows it is over
+        yield last  # The source is closed first, so the request has given up its slot when the caller sees this.
 
     def close(self) -> None:
         self._source.close()
@@ -58,10 +67,11 @@ class TextGenerator:
         limit = self._max_seq_len - 1
         ids = [] if input_ids and prompt == "" else self._tokenizer.encode(prompt, limit)
         if len(ids) + len(input_ids) > limit:
-            raise InvalidRequest(
+            raise ContextLengthExceeded(
                 f"With input_ids the prompt has {len(ids) + len(input_ids)} tokens, "
                 f"but this server takes 1 to {limit}. "
-                "Shorten it, or build with a larger limits.max_seq_len."
+                "Shorten it, or build with a larger limits.max_seq_len.",
+                param="input_ids",
             )
         return [*ids, *map(int, input_ids)]
 
@@ -73,12 +83,13 @@ class TextGenerator:
         if self._tokenizer.backend.id_to_token(options.end_id) is None:
             raise InvalidRequest(
                 f"end_id is {options.end_id}, which is not a token of this model. "
-                f"Leave it out to stop at the model's own end tokens, {sorted(self._end_ids)}."
+                f"Leave it out to stop at the model's own end tokens, {sorted(self._end_ids)}.",
+                param="end_id",
             )
         return frozenset([options.end_id])
 
 
-class _Answer:
+class _ChunkWriter:
     """Turns rounds into chunks, as if their tokens had come one at a time."""
 
     def __init__(self, request: TokenRequest, detokenizer: Detokenizer, lead: str) -> None:

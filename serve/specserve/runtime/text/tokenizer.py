@@ -10,7 +10,7 @@ from typing import Any
 
 import tokenizers
 
-from ..errors import InvalidRequest
+from ..api.errors import ContextLengthExceeded, InvalidRequest
 from .chat import ChatTemplate
 from .messages import Message, check_messages
 
@@ -37,8 +37,8 @@ class Tokenizer:
         field = "text_input" if isinstance(prompt, str) else "messages"
         text = prompt if isinstance(prompt, str) else self._render(prompt, limit)
         if not text:
-            raise InvalidRequest(f"{field} is empty. Send the text that the model should continue.")
-        # Ever longer beginnings are tried, so that a huge prompt is refused for the price of a long one.
+            raise InvalidRequest(f"{field} is empty. Send the text that the model should continue.", param=field)
+        # Tokenize a prefix and keep doubling it, so that a huge prompt is refused without tokenizing all of it.
         size = _CHARACTERS_PER_TOKEN * (limit + 64)
         while True:
             ids = self._encode_raw(text[:size]) if isinstance(prompt, str) else self._encode_chat(text[:size])
@@ -46,9 +46,10 @@ class Tokenizer:
                 break
             size *= 2
         if not 0 < len(ids) <= limit:
-            raise InvalidRequest(
+            raise (ContextLengthExceeded if ids else InvalidRequest)(
                 f"{field} has {'about ' * (size < len(text))}{len(ids) * max(len(text), size) // size} tokens, "
-                f"but this server takes 1 to {limit}. {_SHORTEN}"
+                f"but this server takes 1 to {limit}. {_SHORTEN}",
+                param=field,
             )
         return ids
 
@@ -56,12 +57,14 @@ class Tokenizer:
         if self._template is None:
             raise InvalidRequest(
                 "messages needs a chat template, and this model has none. "
-                "Send raw text instead (a str to the client, or --raw)."
+                "Send raw text instead (a str to the client, or --raw).",
+                param="messages",
             )
         messages = check_messages(messages)
         if (size := sum(len(message["content"]) for message in messages)) > max(limit * self._longest_token, 2**20):
-            raise InvalidRequest(
-                f"messages has {size} characters, but this server takes 1 to {limit} tokens. {_SHORTEN}"
+            raise ContextLengthExceeded(
+                f"messages has {size} characters, but this server takes 1 to {limit} tokens. {_SHORTEN}",
+                param="messages",
             )
         return self._template.render(self._break_controls(messages))
 

@@ -1,0 +1,1 @@
+"""The build side of each backend. Each has a folder of its own name, with a `builder` and a `support` module."""

@@ -1,0 +1,166 @@
+"""The llmapi backend's checks and settings."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+from specserve.gpus import Gpu
+from specserve.runtime.backends.llmapi import LlmApiSettings
+
+from ...errors import Finding
+from ...models.experts import check_expert_parallel
+from ...models.fitness import has_untrusted_code
+from ...models.lengths import check_longrope, check_window
+from ...models.memory import CUDA_BYTES, GIB, TOKENS_PER_BLOCK, Footprint, MemoryPlan, plan_memory
+from ...models.plan import ModelPlan, Plan
+from ...models.sizes import gpu_bytes_per_weight, sizes_of
+from ...recipe.quantization import SCHEMES, Scheme
+from ...store.cache import Cache
+from ..support import check_support
+from ..unconverted import UnconvertedBuilder
+
+_STEP_TOKENS = 8192  # upstream's default
+_WORKSPACE_BYTES = CUDA_BYTES + GIB  # activations and CUDA graphs, as an estimate
+_TESTED_TARGETS = ("LlamaForCausalLM", "Qwen3ForCausalLM")
+_MXFP4 = Scheme("MXFP4", 0.53, "Hopper or Blackwell", (range(90, 1000),))
+
+
+class LlmApiBuilder(UnconvertedBuilder):
+    def __init__(self, plan: Plan, cache: Cache) -> None:
+        super().__init__(plan, cache)
+        self.gpus = plan.target.spec.gpus or list(range(plan.target.spec.ranks))
+
+    def check(self, building: bool) -> Iterator[Finding]:
+        gpu, _ = self._planned(self.gpus[0])
+        for model in self._plan.models:
+            yield from (refused := list(check_support(model, "llmapi")))
+            if not refused:
+                yield from check_window(model, "the LLM API")
+                yield from check_longrope(model, "past {} tokens, and the LLM API would change them for every request")
+            yield from _check_model(model, len(self.gpus))
+            yield from _check_quantization(model, gpu)
+        yield from check_expert_parallel(self._plan.target, len(self.gpus))
+        yield from self._check_pair()
+        if (asked := self._plan.recipe.limits.max_num_tokens) and asked < self._least_step_tokens:
+            message = (
+                f"limits.max_num_tokens is {asked}, "
+                f"but a step must hold a whole prompt and every request's draft: {self._least_step_tokens}."
+            )
+            yield Finding("error", message, "Raise it, or leave it out.")
+        yield from self._memory.findings
+
+    def settings(self, model: ModelPlan) -> dict[str, Any]:
+        if model.role == "draft":
+            return {}
+        settings = LlmApiSettings(
+            gpus=self.gpus,
+            expert_parallel=model.spec.expert_parallel,
+            trust_remote_code=model.spec.trust_remote_code,
+            max_num_tokens=self._plan.recipe.limits.max_num_tokens or max(_STEP_TOKENS, self._least_step_tokens),
+            kv_cache_tokens=self._memory.kv_tokens["target"],
+            kv_cache_dtype="fp8" if model.spec.kv_cache_quantization == "fp8" else "auto",
+        )
+        return asdict(settings)
+
+    @property
+    def _least_step_tokens(self) -> int:
+        recipe = self._plan.recipe
+        return max(
+            self._plan.target.max_seq_len, recipe.limits.max_batch_size * (recipe.speculation.max_draft_tokens + 1)
+        )
+
+    @cached_property
+    def _memory(self) -> MemoryPlan:
+        recipe, target, ranks, parts = self._plan.recipe, self._plan.target, len(self.gpus), []
+        tokens = (
+            -(-(target.max_seq_len + recipe.speculation.max_draft_tokens) // TOKENS_PER_BLOCK) + 1
+        ) * TOKENS_PER_BLOCK
+        for model in self._plan.models:
+            sizes = sizes_of(model.checkpoint)
+            in_fp8 = model.fp8_kv_cache or target.spec.kv_cache_quantization == "fp8"
+            kv = sizes.kv_bytes_per_token(1 if in_fp8 else 2, ranks, latent=True)
+            weights = sizes.weight_bytes(gpu_bytes_per_weight(model)) / ranks
+            parts.append(
+                Footprint(model.role, self.gpus, weights, _WORKSPACE_BYTES * (model is target), max(kv, 1), tokens)
+            )
+        return plan_memory(parts, recipe.limits.max_batch_size, self._planned(self.gpus[0])[1], server_gpu=self.gpus[0])
+
+    def _check_pair(self) -> Iterator[Finding]:
+        target, draft = self._plan.target, self._plan.draft
+        if draft is None:
+            return
+        if target.checkpoint.vocab_size != draft.checkpoint.vocab_size:
+            sizes = f"{target.checkpoint.vocab_size} and {draft.checkpoint.vocab_size}"
+            yield Finding(
+                "error",
+                f"The LLM API does not bridge vocabularies of different widths, here {sizes}.",
+                "`backend: tensorrt` and `backend: torch` do.",
+            )
+        if draft.max_seq_len < target.max_seq_len:
+            message = f"The draft stops at {draft.max_seq_len} tokens, and the llmapi backend cannot go on without it."
+            yield Finding("error", message, f"Set limits.max_seq_len to {draft.max_seq_len} or less.")
+        if (draft.spec.gpus or list(range(draft.spec.ranks))) not in ([0], self.gpus):
+            yield Finding(
+                "warning", f"The draft's own GPUs are not used: TensorRT-LLM runs it on the target's, {self.gpus}."
+            )
+        if draft.spec.expert_parallel not in (1, target.spec.expert_parallel):
+            yield Finding("warning", "draft.expert_parallel is not used: the two models take the target's.")
+        if draft.spec.kv_cache_quantization not in ("none", target.spec.kv_cache_quantization):
+            yield Finding(
+                "warning", "draft.kv_cache_quantization is not used: the two models' caches take the target's."
+            )
+        if target.checkpoint.architecture not in _TESTED_TARGETS:
+            message = (
+                "From 1.3 on, TensorRT-LLM runs a draft inside the target's own class, "
+                f"and {target.checkpoint.architecture} may not allow that."
+            )
+            yield Finding("warning", message, "If it fails to load, use 1.2.1, or `backend: torch`.")
+
+
+def _check_model(model: ModelPlan, ranks: int) -> Iterator[Finding]:
+    checkpoint, spec, sizes = model.checkpoint, model.spec, sizes_of(model.checkpoint)
+    if has_untrusted_code(model):
+        message = f"The {model.label} has Python code of its own (auto_map), which TensorRT-LLM may run unasked."
+        yield Finding("error", message, "Read it, and set trust_remote_code: true.")
+    if sizes.heads % ranks or (sizes.kv_heads % ranks and ranks % sizes.kv_heads):
+        message = (
+            f"The {model.label} runs on {ranks} ranks, "
+            f"which do not split its {sizes.heads} heads and {sizes.kv_heads} KV heads evenly."
+        )
+        yield Finding("error", message, "Choose another target.tensor_parallel.")
+    if spec.dtype not in ("auto", checkpoint.dtype):
+        yield Finding(
+            "error",
+            f"{model.role}.dtype is {spec.dtype}, but the LLM API computes in the checkpoint's own {checkpoint.dtype}.",
+            "Remove it.",
+        )
+    for key in (key for key in ("build_flags", "calibration") if getattr(spec, key)):
+        yield Finding("warning", f"{model.role}.{key} is not used, since the llmapi backend builds nothing.")
+
+
+def _check_quantization(model: ModelPlan, gpu: Gpu | None) -> Iterator[Finding]:
+    checkpoint = model.checkpoint
+    stored = checkpoint.quantization.name if checkpoint.quantization else "none"
+    if model.quantization != stored:
+        yield Finding(
+            "error",
+            f"{model.role}.quantization is {model.quantization}, but the LLM API does not quantize, "
+            f"and {checkpoint.name} is not stored that way.",
+            "Name a checkpoint that NVIDIA's Model Optimizer has exported, or remove the key.",
+        )
+    if gpu and not (scheme := _scheme_named(stored)).runs_on(gpu.sm):
+        yield Finding(
+            "error",
+            f"The {model.label} needs {scheme.gpus}, and {gpu.name} is SM {gpu.sm}.",
+            "Choose another checkpoint or GPU.",
+        )
+
+
+def _scheme_named(stored: str) -> Scheme:
+    """Model Optimizer's rarer algorithms mix types, and need the GPU of the newest one in their name."""
+    by_type = {"nvfp4": SCHEMES["nvfp4"], "mxfp4": _MXFP4, "fp8": SCHEMES["fp8"]}
+    return SCHEMES.get(stored) or next((scheme for kind, scheme in by_type.items() if kind in stored), SCHEMES["none"])
+
+
+BUILDER = LlmApiBuilder

@@ -1,0 +1,175 @@
+"""Builds and installs the tensorrt backend's engines."""
+
+import json
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from specserve.gpus import Gpu, gpu_named, is_called, visible_gpus
+from specserve.runtime.api.manifest import EngineEntry
+
+from ...errors import BuildError, Finding, listed
+from ...models.memory import MemoryPlan, plan_memory, planned_gpu
+from ...models.plan import ModelPlan, Plan, Role
+from ...store.cache import Cache, Entry, read_json, write_json
+from ...store.output import Staging
+from ..support import check_support
+from .adoption import fit_plan
+from .built import GPU_FILE, BuiltEngine
+from .checks import check_engine
+from .child import run_child
+from .conversion import calibration_samples, convert_command, converter_config, stage
+from .corrections import corrected, corrections
+from .footprint import footprint
+from .models import install_engine
+from .settings import EngineSettings
+from .toolchain import Toolchain, find_toolchain
+
+# Part of every cache key. Raise it with any change to what the converter is asked to do.
+CONVERSION_FORMAT = 1
+_NEW_TIMINGS = "timing.cache"
+
+
+class TensorRtBuilder:
+    def __init__(self, plan: Plan, cache: Cache) -> None:
+        self._plan = plan
+        self._cache = cache
+        self._engines = {model.role: EngineSettings(plan, model) for model in plan.models}
+        self._gpus = visible_gpus()
+        self.instances = plan.recipe.instances
+        self.gpus = sorted({gpu for engine in self._engines.values() for gpu in engine.gpus})
+
+    def check(self, building: bool) -> Iterator[Finding]:
+        unsupported = [finding for model in self._plan.models for finding in check_support(model, "tensorrt")]
+        yield from unsupported
+        if not unsupported:
+            for engine in self._engines.values():
+                yield from check_engine(engine, self._planned_gpu(engine), building)
+            yield from self._memory.findings
+
+    def check_machine(self) -> None:
+        named = self._plan.recipe.gpu
+        planned = gpu_named(named or "")
+        for gpu in (self._toolchain.gpus[number] for number in self.gpus):
+            # A base model's name, such as H100, also stands for those of its variants that have as much memory.
+            stands_for = planned and is_called(gpu, planned.name) and gpu.memory_gib >= 0.99 * planned.memory_gib
+            if planned and gpu_named(gpu.name) != planned and not stands_for:
+                raise BuildError(
+                    f"The recipe's gpu is {named}, but this machine has {gpu.name}, and an engine runs only on "
+                    "the model of GPU that built it. Build on that GPU, or change the recipe."
+                )
+        for engine in self._engines.values():
+            for problem in engine.unfit_release(self._toolchain.version):
+                raise BuildError(f"Cannot build the {engine.model.label}: {problem}.")
+
+    def describe(self, model: ModelPlan, convert_only: bool) -> list[str]:
+        engine, checkpoint = self._engines[model.role], f"{model.role}-checkpoint"
+        build = _build_command("trtllm-build", engine, checkpoint, f"{model.role}-engine", "earlier-timing.cache")
+        commands = [convert_command(engine, checkpoint), *([] if convert_only else [build])]
+        steps = [f"# {model.label}, with its files linked into ./model", *map(shlex.join, commands)]
+        if values := corrections(model):
+            steps.insert(2, f"# then, in {checkpoint}/config.json: {json.dumps(values)}")
+        return steps
+
+    def convert(self, model: ModelPlan) -> Entry:
+        engine, inputs = self._engines[model.role], self._conversion_inputs(model)
+
+        def build(out: Path) -> None:
+            with self._cache.scratch() as folder:
+                stage(model, folder)
+                self._run(f"Converting the {model.label}", convert_command(engine, out), engine, folder, inputs)
+            for name in ("config.json", *(f"rank{n}.safetensors" for n in range(engine.tensor_parallel))):
+                if not (out / name).is_file():
+                    raise BuildError(f"The converter wrote no {name}. Its log is {self._cache.log_path(inputs)}")
+            if corrections(model):
+                write_json(out / "config.json", corrected(read_json(out / "config.json"), model))
+
+        return self._cache.get_or_build(model.checkpoint.name, inputs, build)
+
+    def engine(self, model: ModelPlan) -> Entry:
+        engine, gpu = self._engines[model.role], self._build_gpu(model)
+        inputs = {**self._conversion_inputs(model), "kind": "tensorrt engine", "flags": engine.build_flags()}
+        timings = (
+            self._cache.root / "timing" / f"{self._cache.key({'gpu': gpu, 'version': self._toolchain.version})}.cache"
+        )
+
+        def build(out: Path) -> None:
+            checkpoint = self.convert(model).path
+            command = _build_command(self._toolchain.trtllm_build, engine, checkpoint, out, timings)
+            with self._cache.scratch() as folder:
+                self._run(f"Building the {model.label}", command, engine, folder, inputs)
+                if (folder / _NEW_TIMINGS).exists():  # moved in whole, since another build may be reading
+                    timings.parent.mkdir(exist_ok=True)
+                    os.replace(folder / _NEW_TIMINGS, timings)
+            if problems := list(BuiltEngine.read(out).unlike(engine)):
+                raise BuildError(
+                    f"trtllm-build did not make the {model.role} engine that was asked for: {listed(problems)}\n"
+                    f"Look for warnings in {self._cache.log_path(inputs)}"
+                )
+            write_json(out / GPU_FILE, {"version": 1, "gpu": gpu})
+
+        return self._cache.get_or_build(model.checkpoint.name, inputs, build)
+
+    def adopt(self, folders: Mapping[Role, Path]) -> Plan:
+        return fit_plan(self._plan, {role: BuiltEngine.read(folder) for role, folder in folders.items()})
+
+    def install(self, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
+        return {
+            role: install_engine(self._engines[role], files, self._memory, staging) for role, files in engines.items()
+        }
+
+    @cached_property
+    def _toolchain(self) -> Toolchain:
+        return find_toolchain(self._gpus, [engine.gpus for engine in self._engines.values()])
+
+    @cached_property
+    def _memory(self) -> MemoryPlan:
+        recipe, engines = self._plan.recipe, self._engines.values()
+        sizes = [gpu.memory_gib for engine in engines if (gpu := self._planned_gpu(engine))]
+        memory = recipe.gpu_memory_gib or min(sizes, default=None)
+        # The backend gives Triton's own process a CUDA context on GPU 0, wherever the engines are.
+        return plan_memory(
+            [footprint(engine) for engine in engines], recipe.limits.max_batch_size, memory, server_gpu=0
+        )
+
+    def _planned_gpu(self, engine: EngineSettings) -> Gpu | None:
+        return planned_gpu(self._plan.recipe, self._gpus, engine.gpus[0])
+
+    def _build_gpu(self, model: ModelPlan) -> str:
+        return self._toolchain.gpus[self._engines[model.role].gpus[0]].name
+
+    def _conversion_inputs(self, model: ModelPlan) -> dict[str, Any]:
+        texts = calibration_samples(model)
+        tokenizer = model.checkpoint.tokenizer.files["tokenizer.json"]
+        return {
+            "kind": "tensorrt checkpoint",
+            "format": CONVERSION_FORMAT,
+            "weights": model.checkpoint.weight_digests(),
+            "config": converter_config(model),
+            "options": convert_command(self._engines[model.role], "out")[3:],
+            "calibration": self._cache.key({"texts": texts, "by": self._cache.digest(tokenizer)}) if texts else None,
+            **({"corrections": values} if (values := corrections(model)) else {}),
+            "tensorrt_llm": self._toolchain.version,
+            "gpu": self._build_gpu(model),  # even a checkpoint's weights are laid out for one
+        }
+
+    def _run(self, job: str, command: list[str], engine: EngineSettings, folder: Path, inputs: dict[str, Any]) -> None:
+        run_child(job, command, folder, self._cache.log_path(inputs), self._toolchain.environment(engine.gpus))
+
+
+def _build_command(
+    program: str, engine: EngineSettings, source: Path | str, out: Path | str, timings: Path | str
+) -> list[str]:
+    paths = {
+        "--checkpoint_dir": source,
+        "--output_dir": out,
+        "--input_timing_cache": timings,
+        "--output_timing_cache": _NEW_TIMINGS,
+    }
+    return [program, *(str(part) for pair in paths.items() for part in pair), *engine.build_flags()]
+
+
+BUILDER = TensorRtBuilder

@@ -1,0 +1,10 @@
+"""What is wrong with a tensorrt repository that release 0.1.0 built."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from specserve.runtime.api.manifest import Manifest
+
+
+def faults(root: Path, manifest: Manifest) -> Iterator[str]:
+    yield "whose calls to the engines can deadlock Triton under load"

@@ -1,0 +1,84 @@
+"""Which checkpoints TensorRT-LLM's engines compute faithfully. Its converter would accept many others."""
+
+import re
+from collections.abc import Iterator
+
+from ...models.architecture import window_period
+from ...models.checkpoint.quantization import StoredQuantization
+from ...models.families import GEMMAS
+from ...models.features import Refusal, unimplemented, unreadable, unusual_features
+from ...models.plan import ModelPlan
+from ...models.rope import unsupported_rope
+from .converters import CONVERTERS, Converter
+
+# The converter reads these in 16 bits, and every other linear layer as quantized.
+_UNQUANTIZED = re.compile(r"(lm_head|embed_tokens|(^|[.*])gate|shared_expert_gate|router|norm)[.*]*$")
+_LONGROPE_POSITIONS = 128000  # it decides on LongRoPE by the length of the context alone
+# What it takes for granted in a checkpoint of AutoAWQ or GPTQ.
+_GROUPWISE_SETTINGS: dict[str, tuple[object, ...]] = {
+    "bits": (4,),
+    "group_size": (64, 128),
+    "version": (None, "gemm", "GEMM"),  # AWQ's packing
+    "zero_point": (None, True),
+    "desc_act": (None, False),  # GPTQ's reordering of rows
+    "checkpoint_format": (None, "gptq"),
+    "lm_head": (None, False),
+    "dynamic": (None, {}),
+    "modules_in_block_to_quantize": (None,),
+}
+
+
+def refusals(model: ModelPlan) -> Iterator[Refusal]:
+    if refusal := unreadable(model, "tensorrt", CONVERTERS):
+        yield refusal
+        return
+    converter = CONVERTERS[model.architecture.family]
+    for feature in (
+        *unusual_features(model, converter.keys),
+        *unsupported_rope(model.architecture.rope, converter.ropes),
+    ):
+        yield unimplemented(feature, "tensorrt")
+    for feature in _dropped_features(model, converter):
+        yield Refusal(f"has {feature}, which TensorRT-LLM's converter drops")
+    if stored := model.checkpoint.quantization:
+        for how in _unread_quantization(stored, converter):
+            yield Refusal(
+                f"is quantized by {stored.label}{how}, which TensorRT-LLM's converter does not read "
+                f"for a {model.architecture.class_name}",
+                "Name the original checkpoint, and set `quantization`.",
+            )
+
+
+def _dropped_features(model: ModelPlan, converter: Converter) -> Iterator[str]:
+    shape, config = model.architecture, model.checkpoint.text_config
+    if shape.mlp_bias:
+        yield "mlp_bias"
+    if shape.output_bias and not converter.attention_bias:
+        yield "attention_bias"
+    if shape.family == "qwen2_moe" and not shape.qkv_bias:
+        yield "qkv_bias = false"
+    if shape.family == "phi3" and shape.head_size * shape.heads != shape.hidden_size:
+        yield f"head_dim = {shape.head_size}"
+    positions = config.get("max_position_embeddings") or 0
+    if shape.family == "phi3" and (shape.rope["rope_type"] == "longrope") != (positions >= _LONGROPE_POSITIONS):
+        yield f"rope of type {shape.rope['rope_type']} with max_position_embeddings = {positions}"
+    if shape.family in GEMMAS and not shape.tied_embeddings:
+        yield "a head of its own (tie_word_embeddings = false)"
+    if shape.family == "gemma3_text" and not window_period(shape.windows):
+        yield "layer_types that follow no regular pattern"
+    if shape.family == "gemma3_text" and "sliding_attention" in (config.get("rope_parameters") or {}):
+        yield "rope scaling on its sliding layers"  # a form that the older keys cannot say, so it was left as it was
+
+
+def _unread_quantization(stored: StoredQuantization, converter: Converter) -> Iterator[str]:
+    """Each is a phrase that follows the method's name."""
+    if (stored.algorithm or stored.method) not in converter.stored:
+        yield ""
+        return
+    if stored.kv_cache not in (None, "FP8"):
+        yield f" with a KV cache in {stored.kv_cache}"
+    for key, values in () if stored.algorithm else _GROUPWISE_SETTINGS.items():
+        if stored.settings.get(key) not in values:
+            yield f" with {key} = {str(stored.settings.get(key))[:80]}"
+    if unusual := [pattern for pattern in stored.skipped if not _UNQUANTIZED.search(pattern)]:
+        yield f" with {unusual[0]} left out"

@@ -1,0 +1,1 @@
+"""The `torch` backend, which loads a checkpoint as it is with transformers."""

@@ -1,0 +1,108 @@
+"""The builder for backends that need no conversion. It puts a checkpoint's own files into the repository."""
+
+import os
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from specserve.gpus import Gpu, visible_gpus
+from specserve.runtime.api.manifest import EngineEntry
+
+from ..errors import RecipeError
+from ..models.checkpoint import Checkpoint
+from ..models.checkpoint.quantization import MODELOPT_FILE
+from ..models.memory import planned_gpu
+from ..models.plan import ModelPlan, Plan, Role
+from ..models.spellings import settle_config
+from ..store.cache import Cache, Entry, read_json, write_json
+from ..store.output import Staging
+from .builder import install_in_process
+
+_SETTINGS = ("config.json", "generation_config.json", MODELOPT_FILE, "quant_cfg.json", "quantize_config.json")
+
+
+class UnconvertedBuilder(ABC):
+    def __init__(self, plan: Plan, cache: Cache) -> None:
+        self._plan = plan
+        self._cache = cache
+        self.instances = 1  # it holds the weights
+        self.gpus: list[int] = []
+
+    @abstractmethod
+    def settings(self, model: ModelPlan) -> dict[str, Any]:
+        """The backend's class of settings for the model, as the manifest stores it."""
+
+    def check_machine(self) -> None:  # noqa: B027
+        """Any machine can copy files."""
+
+    def describe(self, model: ModelPlan, convert_only: bool) -> list[str]:
+        return [f"# {model.label}: link or copy its config and weights"]
+
+    def convert(self, model: ModelPlan) -> Entry:
+        return self.engine(model)
+
+    def engine(self, model: ModelPlan) -> Entry:
+        checkpoint, source = model.checkpoint, model.checkpoint.source
+        small = [name for name in _SETTINGS if name in source.files] + [checkpoint.index_file] * bool(
+            checkpoint.weight_index
+        )
+        small += [name for name in sorted(source.files) if name.endswith(".py") and model.spec.trust_remote_code]
+
+        settled = _settled_files(checkpoint)
+
+        def build(folder: Path) -> None:
+            for name in (*small, *checkpoint.weight_files):
+                path, destination = source.fetch(name).resolve(), folder / name
+                if not destination.resolve().is_relative_to(folder.resolve()):
+                    raise RecipeError(f"The index of {checkpoint.name} names {name}, which is outside it.")
+                destination.parent.mkdir(parents=True, exist_ok=True)
+                if not model.spec.is_local:  # the hub's cache never rewrites a file, and a user may
+                    with suppress(OSError):
+                        os.link(path, destination)
+                if not destination.exists():
+                    shutil.copyfile(path, destination)
+            for name, content in settled.items():
+                write_json(folder / name, content)  # this replaces a link, and leaves the hub's file alone
+
+        digests = {name: self._cache.digest(source.fetch(name)) for name in small}
+        inputs = {
+            "kind": "checkpoint",
+            "files": digests | dict(zip(checkpoint.weight_files, checkpoint.weight_digests(), strict=True)),
+            **({"settled": settled} if settled else {}),
+        }
+        return self._cache.get_or_build(checkpoint.name, inputs, build)
+
+    def adopt(self, folders: Mapping[Role, Path]) -> Plan:
+        for model in self._plan.models:
+            folder, checkpoint = folders[model.role], model.checkpoint
+            config = settle_config(read_json(folder / "config.json"), str(folder))
+            if config != checkpoint.config or not all((folder / name).is_file() for name in checkpoint.weight_files):
+                raise RecipeError(
+                    f"{folder} does not hold the config and weights of the {model.label}. "
+                    "Make it with `specserve engines`."
+                )
+        return self._plan
+
+    def install(self, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
+        entries = install_in_process(self._plan, engines, staging)
+        for model in self._plan.models:  # a folder from elsewhere may hold the checkpoint's own spellings
+            for name, content in _settled_files(model.checkpoint).items():
+                staging.replace(f"{entries[model.role].path}/{name}", content)
+        return {m.role: replace(entries[m.role], settings=self.settings(m)) for m in self._plan.models}
+
+    def _planned(self, number: int) -> tuple[Gpu | None, float | None]:
+        """The GPU that is planned for, and how many GiB of it may be used."""
+        gpu = planned_gpu(self._plan.recipe, visible_gpus(), number)
+        return gpu, self._plan.recipe.gpu_memory_gib or (gpu.memory_gib if gpu else None)
+
+
+def _settled_files(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
+    """The files that some release of a loader would misread or miss, as they should be."""
+    files = {} if checkpoint.config == checkpoint.read_json("config.json") else {"config.json": checkpoint.config}
+    if (stored := checkpoint.quantization) and stored.algorithm and MODELOPT_FILE not in checkpoint.source.files:
+        files[MODELOPT_FILE] = stored.modelopt_file()
+    return files

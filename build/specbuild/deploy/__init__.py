@@ -1,0 +1,1 @@
+"""Running a repository on a cluster."""

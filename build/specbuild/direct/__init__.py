@@ -1,1 +1,0 @@
-"""The backends that load Hugging Face checkpoints as they are, and build no engines."""

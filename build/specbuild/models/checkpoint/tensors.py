@@ -1,0 +1,65 @@
+"""What safetensors files hold, read from their headers alone."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from ...errors import RecipeError
+
+FLOATS = ("F32", "F16", "BF16", "F64")
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    dtype: str  # as safetensors names it, such as BF16 or F8_E4M3
+    elements: int
+
+    @property
+    def bytes(self) -> int:
+        bits = re.search(r"\d+", self.dtype)
+        return self.elements * (int(bits[0]) if bits else 8) // 8
+
+
+@dataclass(frozen=True)
+class StoredSize:
+    """Either is None where it cannot be learned without downloading the weights."""
+
+    elements: int | None = None  # these are the parameters, unless several are packed into one
+    bytes: int | None = None
+
+
+def open_safetensors(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="numpy")
+    except SafetensorError as error:
+        raise RecipeError(
+            f"{path} is not a whole safetensors file ({error}). Download it again; in a git clone, run `git lfs pull`."
+        ) from error
+
+
+def read_tensors(paths: Iterable[Path]) -> dict[str, TensorInfo]:
+    tensors = {}
+    for path in paths:
+        with open_safetensors(path) as file:
+            for name in file.keys():  # noqa: SIM118  It is no dict.
+                part = file.get_slice(name)
+                tensors[name] = TensorInfo(part.get_dtype(), math.prod(part.get_shape()))
+    return tensors
+
+
+def is_weight(name: str) -> bool:
+    """Older checkpoints also hold buffers, such as rope tables and the causal mask, which loaders make afresh."""
+    return name.endswith((".weight", ".bias")) and not name.endswith(("attn.bias", "attention.bias"))
+
+
+def size_of_files(paths: Iterable[Path]) -> StoredSize:
+    try:
+        tensors = read_tensors(paths)
+    except RecipeError:  # a check needs no weights, and a build reports damaged ones as it reads them
+        return StoredSize()
+    return StoredSize(sum(info.elements for info in tensors.values()), sum(info.bytes for info in tensors.values()))

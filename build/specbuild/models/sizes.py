@@ -1,0 +1,96 @@
+"""How large a model is: from its config, and from the metadata of its weights where there is any.
+
+The config's figures are exact for the families in `families.py`, and close for most other decoders.
+"""
+
+from dataclasses import dataclass, replace
+
+from ..recipe.quantization import SCHEMES
+from .checkpoint import Checkpoint
+from .experts import Experts, experts_of
+from .plan import ModelPlan
+
+_UNGATED = ("gpt_neox", "phi", "starcoder2", "persimmon", "nemotron")
+_TIED = ("gemma", "cohere", "starcoder2")  # configs saved by transformers 4 leave that unsaid
+
+
+@dataclass(frozen=True)
+class Sizes:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    layer_parameters: int
+    table_parameters: int  # the embeddings, and the head unless they are tied
+    experts: Experts | None = None
+    expert_parameters: int = 0  # the routed experts' part of layer_parameters
+    stored_layer_parameters: int | None = None  # all but the tables, in a checkpoint that is not quantized
+    stored_layer_bytes: int | None = None  # the same in one that is, scales included
+    latent_size: int | None = None  # what DeepSeek's attention caches for a token in place of keys and values
+
+    @property
+    def parameters(self) -> int:
+        return self.layer_parameters + self.table_parameters
+
+    def layer_bytes(self, each: float) -> float:
+        return self.stored_layer_bytes or (self.stored_layer_parameters or self.layer_parameters) * each
+
+    def weight_bytes(self, each: float, each_in_tables: float = 2) -> float:
+        return self.layer_bytes(each) + self.table_parameters * each_in_tables
+
+    def share_touched(self, rows: float) -> float:
+        """The share of the layers' weights that a pass of so many tokens reads."""
+        if not (self.experts and self.expert_parameters):
+            return 1.0
+        return 1 - (1 - self.experts.share_touched(rows)) * self.expert_parameters / self.layer_parameters
+
+    def kv_bytes_per_token(self, each: int, ranks: int = 1, latent: bool = False) -> int:
+        """TensorRT-LLM caches the `latent` where there is one, whole on every rank. transformers expands it."""
+        if latent and self.latent_size:
+            return self.layers * self.latent_size * each
+        return 2 * self.layers * -(-self.kv_heads // ranks) * self.head_size * each
+
+
+def sizes_of(checkpoint: Checkpoint) -> Sizes:
+    get = checkpoint.setting
+    hidden, layers = get("hidden_size", "n_embd", "d_model") or 0, get("num_hidden_layers", "n_layer", "n_layers") or 0
+    heads = get("num_attention_heads", "n_head", "n_heads") or 1
+    kv_heads, head_size = get("num_key_value_heads", "num_kv_heads") or heads, get("head_dim") or hidden // heads
+    config = checkpoint.text_config
+    if config.get("multi_query") and not config.get("new_decoder_architecture"):
+        kv_heads = 1
+    inner = get("intermediate_size_mlp", "intermediate_size", "moe_intermediate_size")
+    gated = inner and config.get("model_type") not in _UNGATED
+    for_each_width = (3 if gated else 2) * hidden
+    mlp = for_each_width * (inner or get("n_inner", "ffn_dim") or 4 * hidden)
+    in_layers, routed = layers * (2 * hidden * head_size * (heads + kv_heads) + mlp), 0
+    if experts := experts_of(checkpoint):
+        routed = experts.layers * experts.count * for_each_width * experts.width
+        in_layers += routed + experts.layers * (for_each_width * experts.shared_width + hidden * experts.count - mlp)
+    tied_by_default = not inner or str(config.get("model_type")).startswith(_TIED)
+    tied, table = config.get("tie_word_embeddings", tied_by_default), checkpoint.vocab_size * hidden
+    tables, stored = table if tied else 2 * table, checkpoint.stored_size
+
+    def beside_tables(total: int | None, each_in_tables: int, expected: float) -> int | None:
+        rest = (total or 0) - tables * each_in_tables
+        if tied and rest - table * each_in_tables >= expected:  # a tied head may be stored too, and is loaded once
+            rest -= table * each_in_tables
+        return rest if rest > 0 else None
+
+    sizes = Sizes(layers, heads, kv_heads, head_size, in_layers, tables, experts, routed)
+    if rank := get("kv_lora_rank"):
+        sizes = replace(sizes, latent_size=rank + (get("qk_rope_head_dim") or 0))
+    if quantization := checkpoint.quantization:
+        return replace(sizes, stored_layer_bytes=beside_tables(stored.bytes, 2, in_layers * quantization.bits / 8))
+    return replace(sizes, stored_layer_parameters=beside_tables(stored.elements, 1, in_layers))
+
+
+def stored_bits(checkpoint: Checkpoint) -> float | None:
+    """Bits for each weight of a checkpoint that is already quantized."""
+    return checkpoint.quantization.bits if checkpoint.quantization else None
+
+
+def gpu_bytes_per_weight(model: ModelPlan) -> float:
+    if bits := stored_bits(model.checkpoint):
+        return bits / 8
+    return 4 if model.spec.dtype == "float32" else SCHEMES[model.quantization].bytes_per_weight

@@ -1,0 +1,57 @@
+"""The bodies of completion requests, as far as the gateway reads them itself. The client checks the options."""
+
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ..runtime.api.errors import brief
+from .errors import ApiError
+
+AnyBody = TypeVar("AnyBody", bound=BaseModel)
+
+
+def _switch() -> Any:
+    return Field(default=False, description="true or false")
+
+
+class StreamOptions(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    include_usage: bool | None = _switch()
+    continuous_usage_stats: bool | None = _switch()
+    include_obfuscation: Any = None  # It only pads the events, so it is accepted and has no effect.
+
+
+class Body(BaseModel):
+    """Each field's description finishes the sentence "It must be ...", for error messages."""
+
+    model_config = ConfigDict(strict=True)
+
+    model: str | None = Field(default=None, description="a string")
+    n: int = Field(default=1, description="a whole number")
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64, description="a whole number that fits in 64 bits")
+    max_completion_tokens: Any = None
+    ignore_eos: bool = _switch()
+    stream: bool = _switch()
+    stream_options: StreamOptions = Field(
+        default=StreamOptions(),
+        description="an object with only include_usage and continuous_usage_stats, each true or false",
+    )
+    echo: bool = _switch()
+
+
+class ChatBody(Body):
+    messages: list[dict[Any, Any]] = Field(description="a list of objects")
+
+
+class TextBody(Body):
+    prompt: str | list[int] | list[str | list[Any]] = Field(description="a text, token ids, or a list of either")
+
+
+def validated(kind: type[AnyBody], given: dict[str, Any]) -> AnyBody:
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        meaning = kind.model_fields[name].description
+        raise ApiError(400, f"{name} is {brief(given.get(name))}, but must be {meaning}.", name) from error

@@ -1,0 +1,1 @@
+"""What the client and the server share: errors, options, results, the wire format and the manifest."""

@@ -1,0 +1,68 @@
+"""The exception tree."""
+
+
+class SpecserveError(Exception):
+    """The root of every error that specserve raises on purpose."""
+
+    code = "INTERNAL"
+    exit_status = 1  # of a command that ends with it
+
+
+class InvalidRequest(SpecserveError):
+    """The request cannot be served as it stands. Sending it again will not help."""
+
+    code = "INVALID_REQUEST"
+    reason = "invalid_value"  # Subclasses keep the code, and are told apart by this.
+    exit_status = 2
+
+    def __init__(self, *args: object, param: str | None = None) -> None:
+        super().__init__(*args)
+        self.param = param  # the option or input at fault, if there is one
+
+
+class ContextLengthExceeded(InvalidRequest):
+    """The prompt leaves no room for an answer within the server's `limits.max_seq_len`."""
+
+    reason = "context_length_exceeded"
+
+
+class UnsupportedOption(InvalidRequest):
+    """The request asks for something that this server cannot do."""
+
+    reason = "unsupported_option"
+
+
+class Unavailable(SpecserveError):
+    """No server took the request, or the connection to it broke."""
+
+    code = "UNAVAILABLE"
+
+
+class Overloaded(Unavailable):
+    """The server's queue is full. It did no work on the request, which may be sent again."""
+
+    code = "OVERLOADED"
+
+
+class AccessDenied(SpecserveError):
+    """The server asks for a secret, and the request had none or another."""
+
+    code = "ACCESS_DENIED"
+
+
+class DeadlineExceeded(SpecserveError):
+    """The request did not finish within its timeout."""
+
+    code = "DEADLINE_EXCEEDED"
+
+
+class ServerError(SpecserveError):
+    """The server failed while it was working on a valid request."""
+
+    code = "SERVER_ERROR"
+
+
+def brief(value: object, limit: int = 60) -> str:
+    """Quote a user's value in a message without echoing all of a huge one."""
+    text = repr(value[:limit] if isinstance(value, (str, bytes, list, tuple)) else value)
+    return text if len(text) <= limit else text[:limit] + "..."

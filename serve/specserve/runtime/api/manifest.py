@@ -1,0 +1,126 @@
+"""`manifest.json`: all that a server or a launcher needs to know about a model repository."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from .errors import SpecserveError
+from .results import ModelInfo
+
+FILE_NAME = "manifest.json"
+STAGING = ".specserve-staging"  # the folder in which a build prepares a repository's next contents
+FORMAT = "specserve-repository"
+VERSION = 1
+_REBUILD = "Write it with `specserve build RECIPE --out DIR`."
+
+T = TypeVar("T")
+
+
+class RepositoryError(SpecserveError):
+    """A folder is not a model repository that can be served."""
+
+
+@dataclass(frozen=True)
+class TensorRtEngine:
+    triton_model: str
+    version: str  # of TensorRT-LLM
+    gpu_name: str | None  # the driver's, or the recipe's for an engine built elsewhere
+    gpus: list[int]
+    padded_vocab_size: int
+    logits_dtype: str
+    bytes_per_gpu: int  # of weights
+
+
+@dataclass(frozen=True)
+class EngineEntry:
+    model: str  # the hub id or the folder's name, for people
+    revision: str | None
+    path: str  # from the repository's root
+    quantization: str
+    vocab_size: int
+    max_seq_len: int
+    tensorrt: TensorRtEngine | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # as stored; each backend has its own class for them
+
+    def settings_as(self, kind: type[T]) -> T:
+        return _validated(kind, self.settings, f"The settings of {self.model} in {FILE_NAME} are damaged")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    backend: str
+    built_by: str
+    tokenizer: str  # from the repository's root
+    end_ids: list[int]
+    max_batch_size: int
+    max_draft_tokens: int
+    prompt_lookup: bool
+    target: EngineEntry
+    draft: EngineEntry | None
+    instances: int = 1  # of the public model
+    engine_timeout: float = 120.0
+    max_queue: int = 128
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)  # path -> size and sha256
+    max_num_tokens: int | None = None  # the recipe's, for the models that run in process
+    sampling_defaults: str = "specserve"
+
+    @property
+    def engines(self) -> list[EngineEntry]:
+        return [self.target, self.draft] if self.draft else [self.target]
+
+    @property
+    def gpus(self) -> list[int]:
+        """The GPUs that the engines are placed on, or else those that the target's settings name."""
+        placed = {gpu for entry in self.engines if entry.tensorrt for gpu in entry.tensorrt.gpus}
+        return sorted(placed) or list(self.target.settings.get("gpus") or ())
+
+    @property
+    def draft_timeout(self) -> float:
+        """A request can go on without the draft model, so it waits less for it than for the target."""
+        return self.engine_timeout / 4
+
+    @property
+    def slots(self) -> int:
+        """How many requests one instance runs at once. Triton spreads them unevenly, so this is twice a fair share."""
+        return min(self.max_batch_size, 2 * -(-self.max_batch_size // self.instances))
+
+    def info(self, chat: bool) -> ModelInfo:
+        most = self.max_draft_tokens if self.draft or self.prompt_lookup else 0
+        target = self.target
+        return ModelInfo(self.name, self.backend, target.model, chat, target.max_seq_len, most, self.max_batch_size)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, "version": VERSION, **asdict(self)}
+
+    @classmethod
+    def read(cls, root: Path) -> "Manifest":
+        path = root / FILE_NAME
+        if not path.is_file():
+            raise RepositoryError(f"{root} is not a finished model repository: it has no {FILE_NAME}. {_REBUILD}")
+        try:
+            data = json.loads(path.read_bytes())
+            if data["format"] != FORMAT:
+                raise RepositoryError(f"{root} holds {data['format']}, not a model repository. {_REBUILD}")
+            if data["version"] > VERSION:
+                raise RepositoryError(
+                    f"{path} has format version {data['version']}, and this release reads up to {VERSION}. "
+                    "Upgrade specserve."
+                )
+        except (ValueError, KeyError, TypeError) as error:
+            raise RepositoryError(f"{path} is damaged ({error!r}). {_REBUILD}") from error
+        return _validated(cls, data, f"{path} is damaged")
+
+
+def _validated(kind: type[T], data: object, complaint: str) -> T:
+    """Keys may be added within a version, so those that this release does not know are skipped."""
+    from pydantic import TypeAdapter, ValidationError
+
+    try:
+        return TypeAdapter(kind).validate_python(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise RepositoryError(
+            f"{complaint} ({'.'.join(map(str, first['loc']))}: {first['msg']}). {_REBUILD}"
+        ) from error

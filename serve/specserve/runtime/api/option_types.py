@@ -1,0 +1,94 @@
+"""The types that a request option can have. Each checks a value, and names the Triton data type that carries it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from .errors import brief
+
+INT32_MAX = 2**31 - 1
+
+
+class OptionType:
+    datatype: str
+    python_type: type
+    max_items: int | None = None  # None for a single value
+    items = "values"  # what a message calls them
+
+    def fault(self, value: Any) -> str | None:
+        """What is wrong with a value, as the rest of a sentence that starts with the option's name."""
+        raise NotImplementedError
+
+    def from_caller(self, value: Any) -> Any:
+        """A client's keyword argument, in the form that `Options` holds."""
+        return value
+
+
+@dataclass
+class Whole(OptionType):
+    low: int
+    high: int = INT32_MAX
+    datatype: str = "INT32"
+    python_type = int
+
+    def fault(self, value: Any) -> str | None:
+        if _is_a(Integral, type(value)) and self.low <= value <= self.high:
+            return None
+        return f"is {brief(value)}, but must be a whole number from {self.low} to {self.high}."
+
+
+@dataclass
+class Number(OptionType):
+    low: float
+    high: float
+    datatype, python_type = "FP32", float
+
+    def fault(self, value: Any) -> str | None:
+        if _is_a(Real, type(value)) and self.low <= value <= self.high:  # NaN fails the comparison
+            return None
+        return f"is {brief(value)}, but must be a number from {self.low:.3g} to {self.high}."
+
+
+class Switch(OptionType):
+    datatype, python_type = "BOOL", bool
+
+    def fault(self, value: Any) -> str | None:
+        return None if isinstance(value, bool) else f"is {brief(value)}, but must be True or False."
+
+
+@dataclass
+class Strings(OptionType):
+    max_items: int
+    max_length: int = INT32_MAX
+    datatype, python_type, items = "BYTES", str, "strings"
+
+    def fault(self, value: Any) -> str | None:
+        if len(value) > self.max_items:
+            return f"has {len(value)} strings; send at most {self.max_items}."
+        for text in value:
+            if not isinstance(text, str) or not 0 < len(text) <= self.max_length:
+                return f"holds {brief(text)}; each must be a string of 1 to {self.max_length} characters."
+        return None
+
+    def from_caller(self, value: Any) -> Any:
+        return tuple(value) if isinstance(value, (list, tuple, set, frozenset)) else (value,)
+
+
+@dataclass
+class TokenIds(OptionType):
+    max_items: int
+    datatype, python_type, items = "INT32", int, "tokens"
+
+    def fault(self, value: Any) -> str | None:
+        whole = all(_is_a(Integral, kind) for kind in set(map(type, value)))
+        if len(value) <= self.max_items and whole and (not value or 0 <= min(value) <= max(value) <= INT32_MAX):
+            return None
+        return f"is {brief(value)}, but must be at most {self.max_items} token ids, each from 0."
+
+    def from_caller(self, value: Any) -> Any:
+        return tuple(value) if isinstance(value, Iterable) and not isinstance(value, (str, bytes)) else (repr(value),)
+
+
+def _is_a(expected: type, kind: type) -> bool:
+    return issubclass(kind, expected) and not issubclass(kind, bool)

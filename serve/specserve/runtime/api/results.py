@@ -1,0 +1,117 @@
+"""What calls return, on the server and in the client alike."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+DraftSource = Literal["model", "lookup"]
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a server serves. A field is None if its repository does not say."""
+
+    name: str
+    backend: str | None = None
+    target: str | None = None
+    chat: bool | None = None  # whether it has a chat template
+    max_seq_len: int | None = None
+    max_draft_tokens: int | None = None  # 0 if it never speculates
+    max_batch_size: int | None = None
+    options: tuple[str, ...] | None = None  # the request options that it honours
+    exact: bool | None = None  # whether rounding can never change a greedy answer
+    plans_rounds: bool | None = None  # If false, speculation cannot be changed or turned off for one request.
+
+    def to_parameters(self) -> dict[str, str]:
+        """As the parameters of a Triton model's configuration."""
+        return {key: json.dumps(value) for key, value in asdict(self).items() if key != "name"}
+
+    @classmethod
+    def from_parameters(cls, name: str, parameters: Mapping[str, str]) -> "ModelInfo":
+        values = {key.name: json.loads(parameters[key.name]) for key in fields(cls)[1:] if key.name in parameters}
+        if values.get("options"):
+            values["options"] = tuple(values["options"])
+        return cls(name, **values)
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """How many proposals the target checked, how many tokens they held, and how many it kept."""
+
+    rounds: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def acceptance_rate(self) -> float:
+        return self.accepted / self.drafted if self.drafted else 0.0
+
+    def __add__(self, other: "Speculation") -> "Speculation":
+        return Speculation(self.rounds + other.rounds, self.drafted + other.drafted, self.accepted + other.accepted)
+
+
+@dataclass(frozen=True)
+class Round:
+    """One verified proposal. The first `accepted` tokens of its chunk came from `source`, and then the bonus token."""
+
+    source: DraftSource
+    drafted: int
+    accepted: int
+    accepted_characters: int = field(default=0, compare=False)  # of the chunk's text
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A piece of a streamed answer. Only the last has a finish reason, usage, speculation and seed."""
+
+    text: str
+    token_ids: list[int] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    usage: Usage | None = None
+    speculation: Speculation | None = None
+    seed: int | None = None
+    round: Round | None = None  # None where the target decoded alone
+    prompt_tokens: int | None = None  # on the first and the last
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A whole answer. To repeat a sampled answer, send the same request with its `seed`.
+
+    On the tensorrt backend, that works only if the first request had a seed or a draft length too.
+    The llmapi backend refuses a seed.
+    """
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    usage: Usage
+    speculation: Speculation
+    seed: int
+
+    @classmethod
+    def from_chunks(cls, chunks: Sequence[Chunk]) -> "Reply":
+        """Join all the chunks of a finished stream."""
+        last = chunks[-1] if chunks else Chunk("")
+        if not (last.finish_reason and last.usage and last.speculation) or last.seed is None:
+            raise ValueError("The stream has not finished: its last chunk has no finish reason.")
+        return cls(
+            text="".join(chunk.text for chunk in chunks),
+            token_ids=[token for chunk in chunks for token in chunk.token_ids],
+            finish_reason=last.finish_reason,
+            usage=last.usage,
+            speculation=last.speculation,
+            seed=last.seed,
+        )

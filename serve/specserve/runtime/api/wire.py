@@ -1,0 +1,169 @@
+"""The public model's tensors, as plain arrays: reading a request, and writing a response."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import InvalidRequest, UnsupportedOption, brief
+from .options import OPTIONS, Option, Options
+from .results import Chunk
+
+Tensors = dict[str, NDArray[Any]]
+
+MAX_TEXT_BYTES = 16 * 2**20
+HEALTH_CHECK_ID = "specserve-health"  # a request with this id is a probe
+
+# The options that have a single value, each with its tensor and Triton data type.
+SCALAR_OPTIONS = {name: (each.tensor, each.type.datatype) for name, each in OPTIONS.items() if not each.type.max_items}
+
+# Inputs of upstream's tensorrt_llm_bls for features that we lack, each with the value that turns the feature off.
+_NEUTRAL: dict[str, object] = {
+    "bad_words": b"",
+    "beam_width": 1,
+    "num_return_sequences": 1,
+    "length_penalty": 1.0,
+    "use_draft_logits": False,
+    "return_log_probs": False,
+    "return_context_logits": False,
+    "return_generation_logits": False,
+    "return_perf_metrics": False,
+    "guided_decoding_guide_type": b"",
+    "guided_decoding_guide": b"",
+    "decoder_text_input": b"",
+    "embedding_bias_words": b"",
+    "image_url_input": b"",
+    # These have no such value, so they are always refused.
+    **dict.fromkeys(("embedding_bias_weights", "lora_task_id", "lora_weights", "lora_config")),
+    **dict.fromkeys(("image_input", "image_bytes_input", "image_sizes_input", "video_bytes_input")),
+    **dict.fromkeys(("prompt_embedding_table", "prompt_vocab_size", "prompt_table_extra_id")),
+}
+_INSTEAD = {
+    "return_perf_metrics": " The last response has total_draft_tokens and total_accepted_draft_tokens without it.",
+}
+# A request has one prompt and one answer, so upstream's outputs that tell them apart are always 0.
+INDEX_OUTPUTS = {name: np.zeros((1, 1), np.int32) for name in ("batch_index", "sequence_index")}
+
+
+@dataclass(frozen=True)
+class WireRequest:
+    prompt: Any  # raw text, or messages that are not yet checked
+    options: Options
+    stream: bool
+    echo: bool
+    count_input: bool
+    count_output: bool
+    timeout: float | None = None
+
+
+def read_request(
+    tensors: Tensors, parameters: Mapping[str, object], sampling_defaults: str = "specserve"
+) -> WireRequest:
+    _refuse_unsupported(tensors, parameters)
+    values = {name: _value(each, tensors[each.tensor]) for name, each in OPTIONS.items() if each.tensor in tensors}
+    if sampling_defaults == "tensorrt_llm":  # For TensorRT-LLM, a top_k or top_p of 0 is the same as none.
+        values = {"temperature": 1.0} | values | ({} if values.get("top_k") or values.get("top_p") else {"top_k": 1})
+    timeout = tensors["timeout_seconds"].item() if "timeout_seconds" in tensors else None
+    if timeout is not None and not 0 < timeout < np.inf:
+        raise InvalidRequest(f"timeout_seconds is {timeout}, but must be a positive number.", param="timeout_seconds")
+
+    def flag(name: str, default: bool = False) -> bool:
+        return bool(tensors[name].item()) if name in tensors else default
+
+    return WireRequest(
+        prompt=_prompt(tensors),
+        options=Options(**values),
+        stream=flag("stream"),
+        echo=not flag("exclude_input_in_output", default=True),
+        count_input=flag("return_num_input_tokens"),
+        count_output=flag("return_num_output_tokens"),
+        timeout=timeout,
+    )
+
+
+def write_chunk(chunk: Chunk, request: WireRequest) -> Tensors:
+    # Like upstream's, the strings have no batch dimension; Triton's OpenAI frontend relies on that.
+    tensors: Tensors = {
+        "text_output": np.array([chunk.text.encode()], dtype=object),
+        "output_ids": np.array([chunk.token_ids], dtype=np.int32),
+    }
+    if request.count_input and chunk.prompt_tokens:
+        tensors["num_input_tokens"] = np.array([[chunk.prompt_tokens]], dtype=np.int32)
+    if chunk.round:
+        tensors["round_draft_tokens"] = np.array([[chunk.round.drafted]], dtype=np.int32)
+        tensors["round_accepted_draft_tokens"] = np.array([[chunk.round.accepted]], dtype=np.int32)
+        tensors["round_accepted_characters"] = np.array([[chunk.round.accepted_characters]], dtype=np.int32)
+        tensors["round_draft_source"] = np.array([chunk.round.source.encode()], dtype=object)
+    if chunk.finish_reason and chunk.usage and chunk.speculation:
+        counts = {
+            "num_rounds": chunk.speculation.rounds,
+            "total_draft_tokens": chunk.speculation.drafted,
+            "total_accepted_draft_tokens": chunk.speculation.accepted,
+        }
+        if request.count_output:
+            counts["num_output_tokens"] = chunk.usage.completion_tokens
+        tensors |= {name: np.array([[count]], dtype=np.int32) for name, count in counts.items()}
+        tensors["finish_reason"] = np.array([chunk.finish_reason.encode()], dtype=object)
+        tensors["seed_used"] = np.array([[chunk.seed]], dtype=np.uint64)
+    return tensors
+
+
+def _value(option: Option, tensor: NDArray[Any]) -> Any:
+    name, most = option.tensor, option.type.max_items
+    if most is None:
+        return _text(tensor.item(), name) if option.type.datatype == "BYTES" else tensor.item()
+    if tensor.size > most:  # This comes first, so that a huge list is never decoded.
+        raise InvalidRequest(f"{name} has {tensor.size} {option.type.items}; send at most {most}.", param=name)
+    if option.type.datatype == "BYTES":  # TensorRT-LLM's clients send an empty string to mean none.
+        return tuple(_text(item, name) for item in tensor.flat if item)
+    return tuple(tensor.ravel().tolist())
+
+
+def _refuse_unsupported(tensors: Tensors, parameters: Mapping[str, object]) -> None:
+    # Triton's /generate routes turn every key that is not a tensor into a parameter.
+    for name in parameters:
+        if not name.startswith("triton_"):
+            raise UnsupportedOption(
+                f"{brief(name)} is not an input of this model. Check its spelling.", param=name[:60]
+            )
+    if batched := [name for name, tensor in tensors.items() if len(tensor) != 1]:
+        name = "text_input" if "text_input" in batched else batched[0]
+        raise InvalidRequest(f"{name} is a batch of {len(tensors[name])}. Send one prompt in each request.", param=name)
+    for name, tensor in tensors.items():
+        if name in _NEUTRAL and any(value != _NEUTRAL[name] for value in tensor.flat):
+            shown = brief(tensor.item() if tensor.size == 1 else tensor.flat[:8].tolist())
+            raise UnsupportedOption(
+                f"{name} is {shown}, which is not supported. Leave it out.{_INSTEAD.get(name, '')}", param=name
+            )
+
+
+def _prompt(tensors: Tensors) -> Any:
+    if "input_ids" in tensors and not tensors.keys() & {"text_input", "messages"}:
+        return ""
+    if ("text_input" in tensors) == ("messages" in tensors):
+        raise InvalidRequest("Send exactly one of text_input (raw text) and messages (a JSON list).")
+    if "text_input" in tensors:
+        return _text(tensors["text_input"].item(), "text_input")
+    try:
+        messages = json.loads(_text(tensors["messages"].item(), "messages"))
+    except RecursionError:
+        raise InvalidRequest("messages is nested too deeply. Flatten it.", param="messages") from None
+    except ValueError as error:
+        raise InvalidRequest(f"messages is not valid JSON: {error}.", param="messages") from error
+    if not isinstance(messages, list):
+        raise InvalidRequest(f"messages is {brief(messages)}, but must be a JSON list of messages.", param="messages")
+    return messages
+
+
+def _text(data: bytes, name: str) -> str:
+    if len(data) > MAX_TEXT_BYTES:
+        raise InvalidRequest(f"{name} has {len(data)} bytes; send at most {MAX_TEXT_BYTES}.", param=name)
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(
+            f"{name} is not valid UTF-8 at byte {error.start}. Encode it as UTF-8.", param=name
+        ) from error

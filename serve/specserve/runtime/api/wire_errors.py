@@ -1,0 +1,53 @@
+"""Errors as text, which is all that a gRPC stream can carry of them.
+
+The form is `CODE: message`. A refused request adds its reason and its parameter as JSON at the end, where a
+client of release 0.1 takes them for part of the message:
+
+    INVALID_REQUEST: messages has 9000 tokens, ... {"reason": "context_length_exceeded", "param": "messages"}
+"""
+
+import json
+import re
+
+from .errors import (
+    ContextLengthExceeded,
+    DeadlineExceeded,
+    InvalidRequest,
+    Overloaded,
+    ServerError,
+    SpecserveError,
+    Unavailable,
+    UnsupportedOption,
+)
+
+_BY_CODE = {kind.code: kind for kind in (InvalidRequest, Unavailable, Overloaded, DeadlineExceeded, ServerError)}
+_BY_REASON = {kind.reason: kind for kind in (ContextLengthExceeded, UnsupportedOption)}
+_FIELDS = re.compile(r' (\{"reason": "\w+", "param": (?:null|"(?:[^"\\]|\\.)*")\})\Z')
+
+
+def write_error(error: SpecserveError) -> str:
+    if not isinstance(error, InvalidRequest):
+        return f"{error.code}: {error}"
+    return f"{error.code}: {error} {json.dumps({'reason': error.reason, 'param': error.param})}"
+
+
+def read_error(text: str) -> SpecserveError | None:
+    """Return None if the text is not one of our errors, and so comes from Triton itself."""
+    code, _, message = text.partition(": ")
+    if code != InvalidRequest.code:
+        return _BY_CODE[code](message) if code in _BY_CODE else None
+    if not (found := _FIELDS.search(message)):
+        return _from_first_release(message)
+    fields = json.loads(found[1])
+    return _BY_REASON.get(fields["reason"], InvalidRequest)(message[: found.start()], param=fields["param"])
+
+
+def _from_first_release(message: str) -> InvalidRequest:
+    """A repository of release 0.1 sends no fields. Its messages can no longer change, so they are read instead."""
+    first_word = message.partition(" ")[0].rstrip(":")
+    param = first_word if first_word.islower() else None
+    if message.endswith("build with a larger limits.max_seq_len."):
+        return ContextLengthExceeded(message, param=param or "input_ids")
+    if re.search("which is not supported|cannot honour|cannot turn reuse off|for every request", message):
+        return UnsupportedOption(message, param=param)
+    return InvalidRequest(message, param=param)

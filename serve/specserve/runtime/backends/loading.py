@@ -1,0 +1,49 @@
+"""Loads a repository: its backend's models, the speculation loop over them, and its tokenizer."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..api.manifest import EngineEntry, Manifest
+from ..api.tokens import TokenSource
+from ..engine.engine import LocalEngine
+from ..engine.runner import Runner
+from ..engine.scheduler import Scheduler
+from ..engine.source import LocalSource
+from ..speculation.loop import SpeculativeLoop
+from ..text.generator import TextGenerator
+from ..text.tokenizer import Tokenizer
+from . import backend_named
+from .record import Serving
+
+
+def load_generator(
+    root: Path, manifest: Manifest, triton: Any, on_fallback: Callable[[], None] = lambda: None
+) -> TextGenerator:
+    """`triton` is the `triton_python_backend_utils` module. An in-process backend does not need it."""
+    backend, serving = backend_named(manifest.backend), Serving(root, manifest, triton, on_fallback)
+    source: TokenSource = _local_source(serving) if backend.in_process else backend.loader().load_source(serving)
+    tokenizer = Tokenizer(root / manifest.tokenizer)
+    return TextGenerator(tokenizer, source, manifest.target.max_seq_len, manifest.end_ids, backend.check_options)
+
+
+def load_runner(backend: str, folder: Path, entry: EngineEntry, slots: int, exact: bool) -> Runner:
+    """Load one model of an in-process backend."""
+    runner: Runner = backend_named(backend).loader().load_runner(folder, entry, slots, exact)
+    return runner
+
+
+def _local_source(serving: Serving) -> LocalSource:
+    manifest = serving.manifest
+    scheduler = Scheduler(manifest.slots, manifest.max_num_tokens)
+
+    def load(entry: EngineEntry, exact: bool, timeout: float) -> LocalEngine:
+        runner = load_runner(manifest.backend, serving.root / entry.path, entry, manifest.slots, exact)
+        engine = LocalEngine(runner, scheduler, timeout)
+        engine.warm_up()
+        return engine
+
+    # The draft is added first, so that the scheduler serves it first. Its rounding cannot change the output.
+    draft = load(manifest.draft, exact=False, timeout=manifest.draft_timeout) if manifest.draft else None
+    target = load(manifest.target, exact=True, timeout=manifest.engine_timeout)
+    return LocalSource(SpeculativeLoop.for_repository(manifest, target, draft, serving.on_fallback), scheduler)

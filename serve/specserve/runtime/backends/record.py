@@ -1,0 +1,81 @@
+"""The record that describes a backend. Code outside a backend's folders asks the record, and never the name."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal
+
+from ..api.errors import UnsupportedOption, brief
+from ..api.manifest import Manifest
+from ..api.options import OPTIONS, Options
+from ..api.results import DraftSource, ModelInfo
+
+# The text layer honours the first four for any backend. Every backend so far honours the rest too.
+USUAL_OPTIONS = (
+    *("max_tokens", "stop", "end_id", "input_ids"),
+    *("temperature", "top_k", "top_p", "seed", "draft_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str  # It also names the backend's folders and its extra.
+    image: str  # the default image for `specserve deploy`
+    quantizations: tuple[str, ...]  # The first is the default.
+    options: tuple[str, ...]  # The request options that it honours. Any other is refused by name.
+    device: Literal["cpu", "gpu", "any"]
+    needs: tuple[str, ...]  # what `specserve doctor` must find, apart from Triton
+    draft_methods: tuple[DraftSource, ...] = ("model", "lookup")
+    model_keys: tuple[str, ...] = ()  # the keys of `target` and `draft` that not every backend has
+    modules: tuple[str, ...] = ()  # what its extra must provide, unless NVIDIA's image does
+
+    in_process: bool = False  # It runs without Triton too, under our own scheduler.
+    exact: bool = False  # A token's logits are the same bits whatever shares its pass.
+    plans_rounds: bool = True  # If false, every request gets the recipe's draft length.
+    builds_engines: bool = False  # If false, it loads the checkpoint's own files.
+    loads_with_transformers: bool = False
+    draft_has_own_gpus: bool = True
+    max_instances: int = 1  # of the public model, which on most backends holds the weights
+
+    @property
+    def in_nvidia_image(self) -> bool:
+        """Whether it runs in NVIDIA's TensorRT-LLM image, under mpirun."""
+        return "mpirun" in self.needs
+
+    @property
+    def builds_on_gpu(self) -> bool:
+        return self.builds_engines and self.device == "gpu"
+
+    def check_options(self, options: Options) -> None:
+        for name, option in OPTIONS.items():
+            if name not in self.options and (value := getattr(options, name)) != option.default:
+                raise UnsupportedOption(
+                    f"{name} is {brief(value)}, which the {self.name} backend cannot honour. "
+                    "Leave it out, or use another backend.",
+                    param=name,
+                )
+
+    def describe(self, info: ModelInfo) -> ModelInfo:
+        """Add what a client needs to know about this backend."""
+        return replace(info, options=self.options, exact=self.exact, plans_rounds=self.plans_rounds)
+
+    def loader(self) -> ModuleType:
+        """Its `loading` module, which imports its libraries.
+
+        An in-process backend has `load_runner(folder, entry, slots, exact)` there. Any other has
+        `load_source(serving)`.
+        """
+        return importlib.import_module(f"..{self.name}.loading", __name__)
+
+
+@dataclass(frozen=True)
+class Serving:
+    """What a backend is given to load a repository."""
+
+    root: Path
+    manifest: Manifest
+    triton: Any  # the `triton_python_backend_utils` module, or None outside a server
+    on_fallback: Callable[[], None]  # called when a request goes on without its draft model

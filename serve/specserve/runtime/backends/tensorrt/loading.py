@@ -1,0 +1,45 @@
+"""Connects the speculation loop to a repository's TensorRT-LLM engines."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from ...api.manifest import EngineEntry
+from ...api.tokens import TokenChunk, TokenRequest
+from ...speculation.loop import SpeculativeLoop
+from ..record import Serving
+from .bls import EngineModel
+from .engine import BlsEngine
+from .watchdog import Watchdog
+
+
+class BlsSource:
+    """Runs each request's loop on the event loop. The engines do their own batching."""
+
+    def __init__(self, loop: SpeculativeLoop, slots: int) -> None:
+        self._loop = loop
+        self._slots = asyncio.Semaphore(slots)
+        self._watchdog = Watchdog()
+
+    async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenChunk, None]:
+        chunks = self._loop.generate(request)  # A bad request is refused here, before it waits for a slot.
+        async with self._slots, aclosing(chunks):
+            async for chunk in chunks:
+                yield chunk
+
+    def close(self) -> None:
+        self._watchdog.close()
+
+
+def load_source(serving: Serving) -> BlsSource:
+    manifest = serving.manifest
+
+    def connect(entry: EngineEntry, timeout: float, cooldown: float) -> BlsEngine:
+        assert entry.tensorrt
+        model = EngineModel(serving.triton, entry.tensorrt.triton_model, manifest.slots, timeout, cooldown)
+        return BlsEngine(entry, model, manifest.instances)
+
+    # After the draft has timed out once, other requests skip it for a while instead of each waiting for it.
+    draft = connect(manifest.draft, manifest.draft_timeout, manifest.engine_timeout) if manifest.draft else None
+    target = connect(manifest.target, manifest.engine_timeout, cooldown=0)
+    return BlsSource(SpeculativeLoop.for_repository(manifest, target, draft, serving.on_fallback), manifest.slots)

@@ -1,0 +1,93 @@
+"""The tensors of one call to a `tensorrtllm` model.
+
+No end id and no stop words are sent. The backend takes one end id, leaves it out of its answer and
+gives no finish reason, so the loop looks for them instead.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...api.errors import UnsupportedOption
+from ...api.manifest import TensorRtEngine
+from ...api.options import Options
+from ...api.tokens import TokenRequest
+
+Tensors = dict[str, NDArray[Any]]
+
+_MAX_TOP_K = 1024  # the engine clips a larger one, with only a line in its log
+_IMPOSSIBLE = -1e4  # a logit whose probability is exactly 0, and which fits in float16
+
+
+def check_options(options: Options, vocab_size: int) -> None:
+    if not options.greedy and _MAX_TOP_K < options.top_k < vocab_size:
+        raise UnsupportedOption(
+            f"top_k is {options.top_k}, but this server takes at most {_MAX_TOP_K}, or 0 for all.", param="top_k"
+        )
+
+
+def generation(
+    request: TokenRequest, engine: TensorRtEngine, tokens: Sequence[int], count: int, greedy: bool
+) -> Tensors:
+    """Ask for `count` tokens after `tokens`."""
+    options = request.options
+    tensors: Tensors = {
+        "input_ids": np.array([tokens], np.int32),
+        "input_lengths": scalar(len(tokens), np.int32),
+        "request_output_len": scalar(count, np.int32),
+        "seed": scalar(_round_seed(request.seed, engine.triton_model, len(tokens)), np.uint64),
+        **({"runtime_top_k": scalar(1, np.int32)} if greedy else _truncation(options, engine.padded_vocab_size)),
+    }
+    if options.effective_temperature != 1:
+        tensors["temperature"] = scalar(options.effective_temperature, np.float32)
+    if options.penalized:
+        for name in ("repetition_penalty", "presence_penalty", "frequency_penalty"):
+            tensors[name] = scalar(getattr(options, name), np.float32)
+    # The engine's own min_tokens would restart in each round, and knows only one end token.
+    banned = sorted(token for token in request.end_ids if token < engine.padded_vocab_size)
+    if banned and len(tokens) < request.min_length:
+        tensors["bad_words_list"] = np.array([[banned, range(1, len(banned) + 1)]], np.int32)
+    return tensors
+
+
+def verification(
+    request: TokenRequest, engine: TensorRtEngine, tokens: Sequence[int], proposal: Sequence[int]
+) -> Tensors:
+    greedy = request.options.greedy
+    tensors = generation(request, engine, tokens, len(proposal) + 1, greedy)
+    tensors["draft_input_ids"] = np.array([proposal], np.int32)
+    if not greedy:
+        # Given ids alone, the engine redraws from its whole distribution after a rejection, which
+        # favours the draft. Our drafts are deterministic, so their distribution is one-hot.
+        logits = np.full((1, len(proposal), engine.padded_vocab_size), _IMPOSSIBLE, engine.logits_dtype)
+        logits[0, range(len(proposal)), proposal] = 0
+        tensors["draft_logits"] = logits
+    return tensors
+
+
+def stop() -> Tensors:
+    """Ends the request that has the same id. Triton insists on the other two, which are not read."""
+    zero = scalar(0, np.int32)
+    return {"stop": scalar(True, np.bool_), "input_lengths": zero, "request_output_len": zero}
+
+
+def scalar(value: float, dtype: type) -> NDArray[Any]:
+    return np.array([[value]], dtype)
+
+
+def _truncation(options: Options, width: int) -> Tensors:
+    # With neither of these, the engine is greedy whatever the temperature.
+    if 0 < options.top_k <= _MAX_TOP_K:
+        top_k = scalar(options.top_k, np.int32)
+        return {"runtime_top_k": top_k, "runtime_top_p": scalar(options.nucleus, np.float32)}
+    # If its running sum never reaches top_p, the kernel writes one entry past a row whose width is
+    # not a multiple of its block size, and that entry is another request's.
+    return {"runtime_top_p": scalar(min(options.nucleus, 0.9999 if width % 256 else 1.0), np.float32)}
+
+
+def _round_seed(seed: int, model: str, position: int) -> int:
+    """The engine resets its generator for every call, so one seed would repeat the same draws."""
+    return int.from_bytes(hashlib.blake2b(f"{seed} {model} {position}".encode(), digest_size=8).digest(), "little")

@@ -1,0 +1,30 @@
+"""The `torch` backend: any causal language model of transformers, run in this process."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..record import USUAL_OPTIONS, Backend
+
+BACKEND = Backend(
+    name="torch",
+    image="specserve:torch",
+    quantizations=("none",),
+    options=(*USUAL_OPTIONS, "min_tokens", "reuse_prefix"),
+    device="any",
+    needs=("torch", "[torch]", "protobuf"),
+    model_keys=("dtype", "gpus", "device", "compile"),
+    modules=("torch", "transformers", "accelerate"),
+    in_process=True,
+    loads_with_transformers=True,
+)
+
+
+@dataclass(frozen=True)
+class TorchSettings:
+    """The manifest's settings for each model."""
+
+    dtype: Literal["auto", "float16", "bfloat16", "float32"]
+    device: Literal["auto", "cpu", "cuda"]
+    gpus: list[int] | None
+    compile: bool
+    trust_remote_code: bool

@@ -1,0 +1,86 @@
+"""A static KV cache with a slot for each sequence, which a transformers model sees as one left-padded batch.
+
+Nothing in it counts tokens. Each pass says where to read and write, so rolling back costs nothing,
+and sliding-window layers keep all their positions for the model's own mask to cut.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.cache_utils import Cache, DynamicLayer
+
+from ...engine.lazy_array import LazyArray
+
+
+@dataclass
+class Placement:
+    """Where the rows of a pass live. For one sequence, `slot` stands in for the tensors and nothing is copied."""
+
+    past: int  # columns before the new ones
+    slot: int = 0
+    slots: Any = None  # [batch, 1]
+    writes: Any = None  # [batch, new]
+    reads: Any = None  # [batch, past + new]
+
+
+class KvStore:
+    """Buffers of [slots, heads, capacity, head size], each made when its layer first writes."""
+
+    def __init__(self, slots: int, capacity: int) -> None:
+        self.buffers: dict[tuple[int, int], Any] = {}  # by layer, and 0 for keys or 1 for values
+        self._slots, self._capacity = slots, capacity
+        self._lazy: list[LazyArray] = []
+
+    @property
+    def bytes_per_token(self) -> int:
+        return int(sum(buffer[0, :, 0].nbytes for buffer in self.buffers.values()))
+
+    def buffer(self, key: tuple[int, int], like: Any) -> Any:
+        if key not in self.buffers:
+            shape = (self._slots, like.shape[1], self._capacity, like.shape[3])
+            if like.device.type == "cpu":
+                self._lazy.append(LazyArray(shape, np.dtype(f"i{like.element_size()}")))
+                self.buffers[key] = torch.from_numpy(self._lazy[-1].array).view(like.dtype)
+            else:  # all at once, so that too little memory shows at the start and not under load
+                self.buffers[key] = torch.zeros(shape, dtype=like.dtype, device=like.device)
+        return self.buffers[key]
+
+    def copy_prefix(self, source: int, destination: int, length: int) -> None:
+        for buffer in self.buffers.values() if length else ():
+            buffer[destination, :, :length] = buffer[source, :, :length]
+
+    def release(self, slot: int) -> None:
+        for array in self._lazy:
+            array.release(slot)
+
+    def as_cache(self, layers: int, placement: Placement) -> Any:
+        return Cache(layers=[_Layer(self, index, placement) for index in range(layers)])
+
+
+class _Layer(DynamicLayer):  # type: ignore[misc]
+    def __init__(self, store: KvStore, index: int, placement: Placement) -> None:
+        super().__init__()
+        self._store, self._index, self._placement = store, index, placement
+        self._length = placement.past
+        self.is_initialized = True
+
+    def get_seq_length(self, *_: object) -> int:
+        return self._length
+
+    def update(self, key_states: Any, value_states: Any, *_: object, **__: object) -> tuple[Any, Any]:
+        # Not kept: in a batch these are copies, and all layers' together would double the cache.
+        keys, values = self._exchange(0, key_states), self._exchange(1, value_states)
+        self._length = keys.shape[2]
+        return keys, values
+
+    def _exchange(self, kind: int, new: Any) -> Any:
+        buffer, at = self._store.buffer((self._index, kind), new), self._placement
+        if at.slots is None:
+            whole = buffer[at.slot : at.slot + 1, :, : at.past + new.shape[2]]
+            whole[:, :, at.past :] = new
+            return whole
+        slots, writes, reads = (index.to(buffer.device) for index in (at.slots, at.writes, at.reads))
+        buffer[slots, :, writes] = new.transpose(1, 2)
+        return buffer[slots, :, reads].transpose(1, 2)

@@ -1,0 +1,69 @@
+"""Loads a checkpoint with transformers, onto the devices that its recipe names."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from ...api.errors import SpecserveError
+from ...api.manifest import EngineEntry
+from ...engine.threads import thread_count
+from . import TorchSettings
+from .linear import choose_linear_layers
+
+
+class ModelError(SpecserveError):
+    """A model cannot run on the torch backend here."""
+
+
+def load_causal_lm(folder: Path, entry: EngineEntry) -> Any:
+    settings = entry.settings_as(TorchSettings)
+    if thread_count() < torch.get_num_threads() or os.environ.get("SPECSERVE_THREADS"):  # torch ignores a CPU quota
+        torch.set_num_threads(thread_count())
+    transformers.utils.logging.disable_progress_bar()
+    placing = _placing(entry, settings)
+    dtype = "float32" if settings.dtype == "auto" and placing["device_map"] == "cpu" else settings.dtype
+    try:
+        model, report = _auto_class(folder).from_pretrained(
+            str(folder),
+            dtype=dtype if dtype == "auto" else getattr(torch, dtype),
+            trust_remote_code=settings.trust_remote_code,
+            output_loading_info=True,
+            **placing,
+        )
+    except Exception as error:
+        raise ModelError(f"transformers {transformers.__version__} cannot load {entry.model}: {error}") from error
+    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
+        raise ModelError(f"{entry.model} lacks {len(missing)} weights, such as {missing[0]}. Name a whole causal LM.")
+    model.eval().requires_grad_(False)
+    if placing["device_map"] == "cpu" and not settings.compile:
+        choose_linear_layers(model)
+    return model
+
+
+def _auto_class(folder: Path) -> Any:
+    """Some language models with a vision tower, such as Mistral 3, are registered only under the second class."""
+    from transformers.models.auto import modeling_auto as auto
+
+    kind = json.loads((folder / "config.json").read_bytes()).get("model_type")
+    if kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or kind not in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
+
+
+def _placing(entry: EngineEntry, settings: TorchSettings) -> dict[str, Any]:
+    device, gpus = settings.device, settings.gpus
+    if device == "cpu" or (device == "auto" and not gpus and not torch.cuda.is_available()):
+        return {"device_map": "cpu"}
+    gpus, visible = gpus or [0], torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if max(gpus) >= visible:
+        raise ModelError(
+            f"{entry.model} is to run on GPU {max(gpus)}, but torch {torch.__version__} sees {visible} GPUs. "
+            "Run `specserve doctor`, or set `device: cpu`."
+        )
+    if len(gpus) == 1:
+        return {"device_map": f"cuda:{gpus[0]}"}
+    return {"device_map": "balanced", "max_memory": {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in gpus}}

@@ -1,0 +1,134 @@
+"""Drafting, verifying and plain decoding, as segments for a runner."""
+
+import time
+from collections.abc import AsyncGenerator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from ..api.errors import ServerError
+from ..api.tokens import TokenRequest, matching_prefix
+from ..speculation.cost import CostCurve
+from ..speculation.interfaces import Draft, Verdict
+from ..speculation.plan import DraftPlan
+from ..speculation.tree import ROOT, Tree
+from .kv_cache import Slot, SlotPool
+from .runner import NOT_FINITE, Mask, Output, Row, Runner, Segment
+from .scheduler import Scheduler
+
+
+class LocalEngine:
+    plain_run = 1
+    gives_confidences = True
+    seed_fixes_text = True
+
+    def __init__(self, runner: Runner, scheduler: Scheduler, timeout: float | None = None) -> None:
+        self.vocab_size, self.max_seq_len, self.max_branches = (
+            runner.vocab_size,
+            runner.max_seq_len,
+            runner.max_branches,
+        )
+        self.cost = CostCurve(seconds=0.05, knee=16)
+        self.runner, self.scheduler, self.slots = runner, scheduler, SlotPool(runner)
+        self.queue = scheduler.add_runner(runner, self.cost, timeout)
+
+    def warm_up(self) -> None:
+        """Prove that the model runs, and give the policy its first measurements."""
+        for attempt, rows in enumerate((1, 1, 16, 8, 4, 2, 1)):
+            rows = min(rows, self.max_seq_len, self.scheduler.max_num_tokens)
+            started = time.perf_counter()
+            self.runner.run([Segment(0, 0, [0] * rows, rows)])
+            if attempt:  # The first pass also pages the weights in.
+                self.cost.observe(rows, time.perf_counter() - started)
+
+    def open(self, request: TokenRequest, hidden_layers: Sequence[int] = ()) -> "LocalSession":
+        return LocalSession(self, request, hidden_layers)
+
+
+class LocalSession:
+    def __init__(self, engine: LocalEngine, request: TokenRequest, hidden_layers: Sequence[int]) -> None:
+        self._engine, self._request, self._hidden_layers = engine, request, hidden_layers
+        self._slot: Slot | None = None  # It is taken at first use, because a draft model may never be called.
+        self._agreed = 0  # The slot is known to match the sequence up to here.
+
+    async def draft(self, tokens: Sequence[int], plan: DraftPlan) -> Draft:
+        slot, new = self._roll_back(tokens)
+        drafted: list[int] = []
+        confidences: list[float] = []
+        while plan.goes_on(confidences) and not self._request.end_ids.intersection(drafted[-1:]):
+            row = _finite((await self._run(slot, drafted[-1:] or new, Tree(), candidates=1)).rows[0])
+            drafted.append(row.token)
+            confidences.append(row.candidates[0][1])
+        return Draft(drafted, confidences)
+
+    async def verify(self, tokens: Sequence[int], proposal: Tree) -> Verdict:
+        return await self._verify(*self._roll_back(tokens), proposal)
+
+    async def decode(self, tokens: Sequence[int], count: int) -> AsyncGenerator[Verdict, None]:
+        slot, new = self._roll_back(tokens)
+        for _ in range(count):
+            verdict = await self._verify(slot, new, Tree())
+            new = verdict.tokens
+            yield verdict
+
+    def close(self) -> None:
+        if self._slot:
+            self._engine.slots.release(self._slot)
+
+    def _roll_back(self, tokens: Sequence[int]) -> tuple[Slot, Sequence[int]]:
+        """Cut the slot back to what it shares with `tokens`. Return it, and the tokens that it lacks.
+
+        The last token is always among them, because its row gives the next one.
+        """
+        if self._slot is None:
+            self._engine.queue.check_answering()
+            self._slot = self._engine.slots.acquire(tokens if self._request.options.reuse_prefix else ())
+        self._agreed += matching_prefix(self._slot.tokens[self._agreed :], tokens[self._agreed : -1])
+        del self._slot.tokens[self._agreed :]  # The next pass overwrites their KV.
+        return self._slot, tokens[self._agreed :]
+
+    async def _verify(self, slot: Slot, new: Sequence[int], proposal: Tree) -> Verdict:
+        """Follow the target's own choices down the tree. The first that the tree lacks is the bonus token."""
+        tree_start = len(slot.tokens) + len(new)
+        try:
+            output = await self._run(slot, new, proposal)
+        finally:  # A tree's nodes are not a sequence, so a later request must never reuse them as a prefix.
+            del slot.tokens[tree_start:]
+        path, tokens = [ROOT], [_finite(output.rows[0]).token]
+        while (node := proposal.child(path[-1], tokens[-1])) is not None:
+            path.append(node)
+            tokens.append(_finite(output.rows[1 + node]).token)
+        if path[-1] != len(path) - 2:  # Otherwise the path is the tree's first nodes, which are already in place.
+            self._engine.runner.keep(slot.index, tree_start, [tree_start + node for node in path[1:]])
+        slot.extend(tokens[:-1])
+        states = output.hidden_states
+        return Verdict(tokens, states and states[: len(new)] + [states[len(new) + node] for node in path[1:]])
+
+    async def _run(self, slot: Slot, new: Sequence[int], proposal: Tree, candidates: int = 0) -> Output:
+        """Add `new` and then the proposal to the slot. Return a row for the last new token and for each node."""
+        request, rows = self._request, 1 + len(proposal)
+        banned = request.end_ids and len(slot.tokens) + len(new) < request.min_length
+        segment = Segment(
+            slot.index,
+            start=len(slot.tokens),
+            tokens=[*new, *proposal.tokens],
+            logit_rows=rows,
+            parents=proposal.parents,
+            cached=slot.tokens,
+            options=request.options,
+            seed=request.seed,
+            masks=[self._without_end_tokens] * rows if banned else (),
+            candidates=candidates,
+            hidden_layers=self._hidden_layers,
+        )
+        return await self._engine.scheduler.run(self._engine.queue, slot, segment)
+
+    @cached_property
+    def _without_end_tokens(self) -> Mask:
+        return np.isin(np.arange(self._engine.vocab_size), list(self._request.end_ids), invert=True)
+
+
+def _finite(row: Row | None) -> Row:
+    if row is None or row.token == NOT_FINITE:
+        raise ServerError("The model's logits are not finite. Check its weights, or use bfloat16 or float32.")
+    return row

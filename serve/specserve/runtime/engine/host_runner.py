@@ -1,0 +1,31 @@
+"""The base of runners whose logits end up in host memory. They share one sampler."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .runner import Output, Segment
+from .sampling import Logits, sample_rows
+
+
+class HostRunner(ABC):
+    max_branches = 1
+    on_gpu = False
+
+    @abstractmethod
+    def forward(self, segments: Sequence[Segment]) -> list[Logits]:
+        """Return a [logit_rows, vocab_size] array for each segment. Every segment wants at least one row."""
+
+    def run(self, segments: Sequence[Segment]) -> list[Output]:
+        if any(segment.hidden_layers for segment in segments):
+            raise NotImplementedError(f"{type(self).__name__} returns no hidden states.")
+        logits = self.forward([with_a_row(segment) for segment in segments])
+        return [Output(sample_rows(segment, rows)) for segment, rows in zip(segments, logits, strict=True)]
+
+    def keep(self, slot: int, start: int, entries: Sequence[int]) -> None:
+        raise NotImplementedError("The accepted part of a chain is already in place, so this is only for trees.")
+
+
+def with_a_row(segment: Segment) -> Segment:
+    """A prefill chunk before the last wants no rows, but a model cannot compute none."""
+    return segment if segment.logit_rows else replace(segment, logit_rows=1)

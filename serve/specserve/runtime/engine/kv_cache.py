@@ -1,0 +1,59 @@
+"""The slots of a KV cache. A new request gets the longest prefix that any slot holds, and so skips its prefill."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..api.tokens import matching_prefix
+from .runner import Runner
+
+# Finished requests keep their KV up to this much in all. The latest keeps it whatever its size.
+IDLE_BYTES = 512 * 2**20
+
+
+@dataclass(eq=False)
+class Slot:
+    index: int
+    tokens: list[int] = field(default_factory=list)  # those whose keys and values it holds
+    touched: int = 0  # positions that have memory behind them
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        self.tokens.extend(tokens)
+        self.touched = max(self.touched, len(self.tokens))
+
+
+class SlotPool:
+    def __init__(self, model: Runner, idle_bytes: int = IDLE_BYTES) -> None:
+        self._model = model
+        self._idle_tokens = idle_bytes // model.kv_bytes_per_token
+        self._slots = [Slot(index) for index in range(model.slots)]
+        self._idle = list(self._slots)  # least recently used first
+
+    def acquire(self, tokens: Sequence[int]) -> Slot:
+        """Take an idle slot that holds the longest prefix of `tokens` that any slot has."""
+        shared = {slot: matching_prefix(slot.tokens, tokens) for slot in self._slots}
+        donor = max(self._slots, key=lambda slot: (shared[slot], slot in self._idle))
+        length = shared[donor]
+        if donor in self._idle and 2 * length >= len(donor.tokens):
+            slot = donor
+        else:  # The donor is in use, or most of it may serve another conversation, so its prefix is copied.
+            empty = [slot for slot in self._idle if not slot.tokens]
+            slot = min(empty, key=lambda slot: slot.index) if empty else self._idle[0]
+        self._idle.remove(slot)
+        if slot is not donor:
+            self._clear(slot)
+            self._model.copy_prefix(donor.index, slot.index, length)
+        slot.tokens = donor.tokens[:length]
+        slot.touched = max(slot.touched, length)
+        return slot
+
+    def release(self, slot: Slot) -> None:
+        self._idle.append(slot)
+        for oldest in self._idle[:-1]:
+            if sum(idle.touched for idle in self._idle) <= self._idle_tokens:
+                break
+            self._clear(oldest)
+
+    def _clear(self, slot: Slot) -> None:
+        if slot.touched:
+            self._model.release(slot.index)
+        slot.tokens, slot.touched = [], 0

@@ -1,0 +1,116 @@
+"""The seam between the in-process engine and a runner, which does one model's batched passes and returns tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..api.options import Options
+from ..speculation.tree import ROOT
+
+Mask = NDArray[np.bool_]  # for each token of the vocabulary, whether it may be chosen
+NOT_FINITE = -1  # the token of a row whose logits hold a NaN or allow nothing; it fails only that row's request
+_DECODE_TOKENS = 16  # A segment with up to this many tokens beyond its rows is still scheduled as decoding.
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One sequence's share of a pass. Its tokens go into the slot's KV cache as the entries from `start` on."""
+
+    slot: int
+    start: int
+    tokens: Sequence[int]
+    logit_rows: int  # A row is wanted after each of this many of the last tokens.
+    # The slot's last entries, up to the end of this segment, may be the nodes of a tree. These are their parents,
+    # as in `Tree.parents`. A node attends to the entries before the tree and to its own ancestors.
+    parents: Sequence[int] = ()
+    cached: Sequence[int] = ()  # the tokens of the entries before `start`, which the penalties count
+
+    options: Options = field(default_factory=Options)
+    seed: int = 0
+    masks: Sequence[Mask | None] = ()  # one for each row, or none at all
+
+    # A runner returns these only if they are asked for.
+    candidates: int = 0
+    logprobs: int | None = None  # how many alternatives to give beside the chosen token
+    hidden_layers: Sequence[int] = ()
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def is_prefill(self) -> bool:
+        return len(self.tokens) > self.logit_rows + _DECODE_TOKENS
+
+    @property
+    def tree_start(self) -> int:
+        return self.end - len(self.parents)
+
+    def lineage(self, entry: int) -> list[int]:
+        """The entries of a node's ancestors and of the node, in order. It is empty for an entry before the tree."""
+        first, entries = self.tree_start, []
+        node = max(entry - first, ROOT)
+        while node != ROOT:
+            entries.append(first + node)
+            node = self.parents[node]
+        return entries[::-1]
+
+    def split(self, count: int) -> "tuple[Segment, Segment]":
+        """The first `count` tokens, and the rest, which go in a later pass."""
+        later = len(self.tokens) - count
+        rows, nodes = max(0, self.logit_rows - later), max(0, len(self.parents) - later)
+        first = replace(
+            self, tokens=self.tokens[:count], logit_rows=rows, parents=self.parents[:nodes], masks=self.masks[:rows]
+        )
+        rest = {"tokens": self.tokens[count:], "logit_rows": self.logit_rows - rows, "masks": self.masks[rows:]}
+        return first, replace(self, start=first.end, **rest)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Row:
+    """The model's choice of the token that follows one entry."""
+
+    token: int
+    # The best tokens, each with its softmax share of the scores that chose `token`. The first is `token` itself.
+    candidates: Sequence[tuple[int, float]] = ()
+    # From the model's own logits, before any sampling option: first for `token`, and then for the likeliest tokens.
+    logprobs: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a pass made of one segment."""
+
+    # A runner may give None for a node that cannot be accepted, because the row of its parent chose another token.
+    rows: list[Row | None]
+    hidden_states: list[Any] = field(default_factory=list)  # a handle for each of the segment's tokens
+
+
+class Runner(Protocol):
+    """A model with a KV cache of `slots` sequences, each up to `max_seq_len` long.
+
+    Its methods are called one at a time, though not always from the same thread. The exception is `release`,
+    which may be called beside a pass that has timed out.
+    """
+
+    vocab_size: int
+    max_seq_len: int
+    slots: int
+    kv_bytes_per_token: int
+    # A runner that takes more than one branch needs room in each slot for a whole tree beyond `max_seq_len`.
+    max_branches: int
+    on_gpu: bool
+
+    def run(self, segments: Sequence[Segment]) -> list[Output]:
+        """One pass. No two segments have the same slot."""
+
+    def keep(self, slot: int, start: int, entries: Sequence[int]) -> None:
+        """Move the KV of an accepted path's entries down, so that they are the entries from `start` on."""
+
+    def copy_prefix(self, source: int, destination: int, length: int) -> None: ...
+
+    def release(self, slot: int) -> None:
+        """Give the memory of a slot back."""

@@ -1,0 +1,99 @@
+"""The host's sampler: from a segment's logits to its rows.
+
+A draw is Gumbel-max, with noise that depends only on the seed, the position and the token id. So the token at
+a position is a function of the tokens before it, whether it is decoded alone or verified as a node of a tree.
+A seed therefore gives the same text with any proposal. A draft model that uses the same noise also tends to
+draw the same token as the target.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..api.options import Options
+from .noise import gumbel_noise
+from .runner import NOT_FINITE, Mask, Row, Segment
+
+Logits = NDArray[np.float32]
+
+_NUCLEUS_GUESS = 256  # The search for the top-p mass sorts this many tokens first, and all only if it must.
+
+
+def sample_rows(segment: Segment, logits: Logits) -> list[Row | None]:
+    """Sampling a row can take milliseconds, so nodes off the accepted path are skipped."""
+    rows: dict[int, Row | None] = {}  # by entry
+    for index, entry in enumerate(range(segment.end - segment.logit_rows, segment.end)):
+        lineage = segment.lineage(entry)
+        if lineage and (parent := [segment.tree_start - 1, *lineage][-2]) in rows:
+            before = rows[parent]
+            if before is None or before.token != segment.tokens[entry - segment.start]:
+                rows[entry] = None
+                continue
+        trunk = min(entry + 1, segment.tree_start)
+        context: list[int] = []
+        if segment.options.penalized:
+            tokens = [*segment.cached[: segment.start], *segment.tokens]
+            context = tokens[:trunk] + [tokens[node] for node in lineage]
+        scores = shaped_scores(logits[index], segment.options, context, segment.masks[index] if segment.masks else None)
+        if not segment.options.greedy:
+            scores += gumbel_noise(segment.seed, trunk + len(lineage), len(scores))
+        rows[entry] = _row(segment, logits[index], scores)
+    return list(rows.values())
+
+
+def shaped_scores(logits: Logits, options: Options, context: Sequence[int], mask: Mask | None) -> Logits:
+    """Apply the options in TensorRT-LLM's order: temperature, then the penalties, then top-k and top-p."""
+    scores = logits / np.float32(options.effective_temperature)
+    if options.penalized:
+        seen, counts = np.unique(context, return_counts=True)
+        values = scores[seen]
+        values = np.where(values < 0, values * options.repetition_penalty, values / options.repetition_penalty)
+        scores[seen] = values - options.presence_penalty - options.frequency_penalty * counts.astype(np.float32)
+    if mask is not None:
+        scores[~mask] = -np.inf
+    if not options.greedy and (options.top_k or options.nucleus < 1):
+        scores[scores < _cutoff(scores, options.top_k, options.nucleus)] = -np.inf
+    return scores
+
+
+def _cutoff(scores: Logits, top_k: int, nucleus: float) -> float:
+    """The lowest score that top-k and then top-p keep."""
+    candidates = _largest(scores, top_k) if top_k else scores
+    if nucleus >= 1:
+        return float(candidates.min())
+    peak = candidates.max()
+    wanted = nucleus * np.exp(candidates - peak).sum(dtype=np.float64)
+    for size in (_NUCLEUS_GUESS, len(candidates)):
+        ranked = np.sort(_largest(candidates, size))[::-1]
+        last = int(np.searchsorted(np.exp(ranked - peak).cumsum(dtype=np.float64), wanted))
+        if last < len(ranked):
+            return float(ranked[last])
+    return float(ranked[-1])
+
+
+def _row(segment: Segment, logits: Logits, scores: Logits) -> Row:
+    token = int(scores.argmax())  # A NaN wins this.
+    if not math.isfinite(scores[token]):
+        return Row(NOT_FINITE)
+    candidates, logprobs = [], []
+    if segment.candidates:
+        weights = np.exp(scores - scores[token])
+        best = [token] if segment.candidates == 1 else _top(scores, segment.candidates)
+        candidates = [(each, float(weights[each] / weights.sum())) for each in best if weights[each]]
+    if segment.logprobs is not None:
+        shifted = logits - logits.max()
+        total = math.log(np.exp(shifted).sum(dtype=np.float64))
+        logprobs = [(each, float(shifted[each]) - total) for each in (token, *_top(logits, segment.logprobs))]
+    return Row(token, candidates, logprobs)
+
+
+def _top(scores: Logits, count: int) -> list[int]:
+    """The ids of the highest scores, from the highest down. Of equal scores, the lowest id comes first."""
+    ids = np.flatnonzero(scores >= _largest(scores, max(count, 1)).min())
+    return list(ids[np.argsort(-scores[ids], kind="stable")][:count].tolist())
+
+
+def _largest(scores: Logits, count: int) -> Logits:
+    return np.partition(scores, -count)[-count:] if count < len(scores) else scores

@@ -1,0 +1,200 @@
+"""The scheduler: each step makes one batch of decode rows and a prefill chunk, runs it, and hands the results back.
+
+A request is a coroutine that awaits only `Scheduler.run`. The scheduler resumes it, as an event loop would, until
+it asks for its next pass. So every running request has a job waiting when a batch is made, and no event loop is
+needed. `source.py` does the same steps for a server, with the pass on a thread.
+"""
+
+import sys
+import time
+from asyncio import CancelledError
+from collections import deque
+from collections.abc import Coroutine, Generator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from ..api.errors import ServerError
+from ..speculation.cost import CostCurve
+from .kv_cache import Slot
+from .runner import Output, Runner, Segment
+
+T = TypeVar("T")
+
+_SHARED_CHUNK, _SOLO_CHUNK = 64, 256  # A prefill chunk is smaller while other requests are decoding.
+_GPU_CHUNK_SCALE = 8
+
+
+@dataclass(eq=False)
+class RunnerQueue:
+    runner: Runner
+    cost: CostCurve
+    timeout: float | None  # for one pass
+    jobs: list["Job"] = field(default_factory=list)  # from the one that has waited longest
+    overdue: "Future[list[Output]] | None" = None  # a pass that timed out
+
+    def check_answering(self) -> None:
+        """A pass that timed out may still write to its slots, so the runner gets no work until it returns."""
+        if self.overdue and not self.overdue.done():
+            raise self.timed_out()
+
+    def timed_out(self) -> ServerError:
+        return ServerError(f"The model gave no answer in {self.timeout:g} s.")
+
+
+@dataclass(eq=False)
+class Job:
+    """What one request is waiting for. It may take several passes."""
+
+    queue: RunnerQueue
+    slot: Slot
+    segment: Segment  # the part that is still to be run
+    # When its prefill would end if it had the engine to itself, counted in prefilled tokens. The earliest goes
+    # first, so a short prompt overtakes a long one, but cannot hold it back for ever.
+    due: int
+    output: Output = field(default_factory=lambda: Output([]))
+
+    def __await__(self) -> Generator["Job", None, Output]:
+        yield self
+        return self.output
+
+
+@dataclass(eq=False)
+class _Request:
+    coroutine: Coroutine[Job, None, Any]
+    result: "Future[Any]"
+
+
+@dataclass(frozen=True)
+class Batch:
+    queue: RunnerQueue
+    jobs: list[Job]
+    segments: list[Segment]
+    started: float = field(default_factory=time.perf_counter)
+
+    def run(self) -> list[Output]:
+        """This touches none of the scheduler's state, so it may run on another thread."""
+        return self.queue.runner.run(self.segments)
+
+
+class Scheduler:
+    def __init__(self, max_running: int, max_num_tokens: int | None = None) -> None:
+        self.max_num_tokens = max_num_tokens or sys.maxsize  # in one pass
+        self._max_running = max_running
+        self._queues: list[RunnerQueue] = []
+        self._waiting: deque[_Request] = deque()
+        self._running: dict[Job, _Request] = {}
+        self._may_prefill = True
+        self._prefilled = 0
+
+    def add_runner(self, runner: Runner, cost: CostCurve, timeout: float | None = None) -> RunnerQueue:
+        """Runners are served in the order added. Add the target last, so that one pass verifies every draft."""
+        self._queues.append(RunnerQueue(runner, cost, timeout))
+        return self._queues[-1]
+
+    def add(self, request: Coroutine[Any, Any, T]) -> "Future[T]":
+        """Queue a request. Cancelling the future ends it before the next pass."""
+        self._waiting.append(_Request(request, Future()))
+        return self._waiting[-1].result
+
+    def run(self, queue: RunnerQueue, slot: Slot, segment: Segment) -> Job:
+        """For a request to await. The segment's tokens are added to `slot.tokens` as they are computed."""
+        queue.check_answering()
+        return Job(queue, slot, segment, self._prefilled + len(segment.tokens))
+
+    def step(self) -> bool:
+        """Run one pass on this thread. Return False if there was no work."""
+        if (batch := self.schedule()) is None:
+            return False
+        try:
+            outputs = batch.run()
+        except Exception as error:
+            self.fail(batch.jobs, error)
+        else:
+            self.finish(batch, outputs)
+        return True
+
+    def complete(self, *requests: Coroutine[Any, Any, T]) -> list[T]:
+        """Step until these requests have ended, and return their results."""
+        results = [self.add(request) for request in requests]
+        while self.step():
+            pass
+        return [result.result() for result in results]
+
+    def schedule(self) -> Batch | None:
+        """Choose the next pass. It must be finished or failed before another is chosen."""
+        self._admit()
+        jobs = self._running.keys()
+        decoding = any(not job.segment.is_prefill for job in jobs)
+        # While requests are decoding, each round carries one prefill chunk, for the draft or for the target.
+        prefills = [job for job in jobs if job.segment.is_prefill] if self._may_prefill or not decoding else []
+        prefill = min(prefills, key=lambda job: job.due, default=None)
+        for queue in self._queues:
+            if ready := [job for job in queue.jobs if job is prefill or not job.segment.is_prefill]:
+                self._may_prefill = queue is self._queues[-1] or (self._may_prefill and prefill not in ready)
+                chunk = (_SHARED_CHUNK if decoding else _SOLO_CHUNK) * (_GPU_CHUNK_SCALE if queue.runner.on_gpu else 1)
+                return self._batch(queue, ready, chunk)
+        return None
+
+    def finish(self, batch: Batch, outputs: list[Output]) -> None:
+        for job, segment, output in zip(batch.jobs, batch.segments, outputs, strict=True):
+            self._prefilled += len(segment.tokens) if job.segment.is_prefill else 0
+            job.slot.extend(segment.tokens)
+            job.output.rows.extend(output.rows)
+            job.output.hidden_states.extend(output.hidden_states)
+            if segment is job.segment:
+                self._resume(self._take(job))
+            else:
+                job.segment = job.segment.split(len(segment.tokens))[1]
+                job.queue.jobs.append(job.queue.jobs.pop(job.queue.jobs.index(job)))
+        rows = sum(len(segment.tokens) for segment in batch.segments)
+        batch.queue.cost.observe(rows, time.perf_counter() - batch.started)
+
+    def fail(self, jobs: list[Job], error: BaseException) -> None:
+        """Raise the error in each job's request, which may catch it and go on."""
+        for job in list(jobs):
+            self._resume(self._take(job), error)
+
+    def cancel_all(self) -> None:
+        for request in (*self._waiting, *self._running.values()):
+            request.result.cancel()
+        self._admit()
+
+    def _admit(self) -> None:
+        """End the requests that were cancelled, and start waiting ones while there is room."""
+        for job in [job for job, request in self._running.items() if request.result.cancelled()]:
+            self._resume(self._take(job))
+        while self._waiting and len(self._running) < self._max_running:
+            self._resume(self._waiting.popleft())
+
+    def _batch(self, queue: RunnerQueue, jobs: list[Job], chunk: int) -> Batch:
+        """Jobs that `max_num_tokens` has no room for stay at the front of the queue."""
+        segments, room = [], self.max_num_tokens
+        for job in jobs:
+            size = len(job.segment.tokens)
+            count = min(room, chunk if size > chunk + job.segment.logit_rows else size)
+            segments.append(job.segment if count == size else job.segment.split(count)[0])
+            if not (room := room - count):
+                break
+        return Batch(queue, jobs[: len(segments)], segments)
+
+    def _take(self, job: Job) -> _Request:
+        job.queue.jobs.remove(job)
+        return self._running.pop(job)
+
+    def _resume(self, request: _Request, error: BaseException | None = None) -> None:
+        """Run a request until it asks for another pass, or ends."""
+        if request.result.cancelled():
+            error = CancelledError()
+        try:
+            job = request.coroutine.throw(error) if error else request.coroutine.send(None)
+        except CancelledError:
+            request.result.cancel()
+        except StopIteration as stop:
+            request.result.set_result(stop.value)
+        except Exception as failure:
+            if not request.result.cancelled():
+                request.result.set_exception(failure)
+        else:
+            job.queue.jobs.append(job)
+            self._running[job] = request

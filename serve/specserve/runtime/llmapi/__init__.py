@@ -1,1 +1,0 @@
-"""The `llmapi` backend: TensorRT-LLM's own PyTorch runtime does the speculating."""

@@ -1,0 +1,47 @@
+"""What one step of an engine costs, learned while serving."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+_OCTAVES = np.arange(12)  # 1 to 4,096 rows
+_LEVEL_DRIFT, _SLOPE_DRIFT, _NOISE = 0.05, 0.004, 0.08  # standard deviations, in log seconds
+_LARGEST_SURPRISE = 0.4
+
+
+class CostCurve:
+    """Seconds for a step, against the rows (token positions, over all requests) that it computes.
+
+    Log time is a level plus a slope for each doubling of the rows, tracked by a Kalman filter. The
+    level moves fast, as context lengths and the machine's state do. The slopes belong to the
+    hardware and move slowly, so a measurement at one size corrects the estimates at all others.
+    """
+
+    def __init__(self, seconds: float, knee: float) -> None:
+        """Start from a guess: `seconds` for one row, and twice that for `knee` rows."""
+        rows = 2.0 ** (_OCTAVES + 0.5)
+        self._state = np.concatenate([[np.log(seconds)], rows / (rows + knee)])
+        self._covariance = np.diag([25.0] + [0.15**2] * len(_OCTAVES))
+        self._drift = np.diag([_LEVEL_DRIFT**2] + [_SLOPE_DRIFT**2] * len(_OCTAVES))
+        self.measured = False
+
+    def seconds(self, rows: ArrayLike) -> NDArray[np.float64]:
+        return np.asarray(np.exp(_features(rows) @ self._state))
+
+    def observe(self, rows: int, seconds: float) -> None:
+        features = _features(rows)
+        surprise = np.log(max(seconds, 1e-7)) - features @ self._state
+        if self.measured:  # One stall must not move the estimate far.
+            surprise = np.clip(surprise, -_LARGEST_SURPRISE, _LARGEST_SURPRISE)
+        self.measured = True
+        self._covariance += self._drift
+        spread = self._covariance @ features
+        gain = spread / (features @ spread + _NOISE**2)
+        self._state += gain * surprise
+        self._covariance -= np.outer(gain, spread)
+        self._state[1:] = np.clip(self._state[1:], 0.0, 1.1)
+
+
+def _features(rows: ArrayLike) -> NDArray[np.float64]:
+    doublings = np.log2(np.maximum(np.asarray(rows, dtype=np.float64), 1.0))[..., None]
+    spans = np.clip(doublings - _OCTAVES, 0.0, 1.0) * np.log(2.0)
+    return np.concatenate([np.ones_like(doublings), spans], axis=-1)

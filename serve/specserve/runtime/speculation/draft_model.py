@@ -1,0 +1,107 @@
+"""Drafting with a small model that shares the target's tokenizer."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import repeat, takewhile
+
+from ..api.results import DraftSource
+from ..api.tokens import TokenRequest
+from .acceptance import Acceptance, Predictor
+from .drafters import outcomes
+from .interfaces import Draft, Engine, Verdict
+from .plan import CONFIDENCE_BANDS, DraftPlan, PaidOffer, band_of
+from .tree import Tree
+
+log = logging.getLogger(__name__)
+
+_POOLED_TRIALS = 30  # The pooled acceptance rate remembers about this many tokens for each running request.
+_BAND_PRIORS = [(band + 1) / (CONFIDENCE_BANDS + 1) for band in range(CONFIDENCE_BANDS)]
+
+
+@dataclass
+class _History:
+    """How the model's drafts have fared, over all greedy requests or over all sampled ones."""
+
+    overall: Predictor = field(default_factory=lambda: Predictor([0.65]))
+    by_confidence: Predictor = field(default_factory=lambda: Predictor(_BAND_PRIORS))
+    hits: float = 6.5  # These two counts decay.
+    trials: float = 10.0
+
+
+class DraftModel:
+    def __init__(self, engine: Engine, target_vocab_size: int, on_failure: Callable[[], None] = lambda: None) -> None:
+        self.engine = engine
+        self.vocab_size = min(target_vocab_size, engine.vocab_size)  # the ids that both models have
+        self.on_failure = on_failure
+        self.running = 0
+        self._histories = {greedy: _History() for greedy in (True, False)}
+
+    def open(self, request: TokenRequest) -> "ModelDrafter":
+        return ModelDrafter(self, request, self._histories[request.options.greedy])
+
+
+class ModelDrafter:
+    """If the draft model fails, the request goes on without it."""
+
+    source: DraftSource = "model"
+    hidden_layers: Sequence[int] = ()
+
+    def __init__(self, model: DraftModel, request: TokenRequest, history: _History) -> None:
+        self._model, self._history = model, history
+        self._session = model.engine.open(request)
+        self._overall, self._by_confidence = Acceptance(history.overall), Acceptance(history.by_confidence)
+        self._context: list[int] = []  # the sequence, as far as the draft model has been given it
+        self._draft = Draft([])
+        self._failed = False
+        model.running += 1
+
+    def offer(self, tokens: Sequence[int], max_tokens: int, load: float) -> PaidOffer | None:
+        engine, unseen = self._model.engine, len(tokens) - len(self._context)
+        if self._failed or len(tokens) >= engine.max_seq_len:
+            return None
+        step, prefill, probe = engine.cost.seconds([load, load * unseen, unseen]).tolist()
+        return PaidOffer(
+            self.source,
+            acceptance_rate=self._overall.chance(),
+            pooled_acceptance_rate=self._history.hits / self._history.trials,
+            step_seconds=step,
+            catch_up_seconds=prefill - step if unseen > max_tokens + 1 else 0.0,  # One round's tokens are no backlog.
+            probe_seconds=probe,
+            calibration=[
+                self._by_confidence.chance(band) for band in range(CONFIDENCE_BANDS * engine.gives_confidences)
+            ],
+        )
+
+    async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> None:
+        # The target may have ids that the draft lacks. Giving the draft a wrong token only lowers its acceptance rate.
+        shared = self._model.vocab_size
+        self._context.extend(token if token < shared else 0 for token in tokens[len(self._context) :])
+        if (room := self._model.engine.max_seq_len - len(tokens)) < plan.max_tokens:
+            plan = replace(plan, max_tokens=room)
+        try:
+            draft = await self._session.draft(self._context, plan)
+        except Exception:
+            log.exception("The draft model failed; this request goes on without it.")
+            self._failed = True
+            self._model.on_failure()
+            return
+        known = list(takewhile(lambda token: 0 <= token < shared, draft.tokens[: plan.max_tokens]))
+        self._draft = Draft(known, draft.confidences)
+        rates = [self._by_confidence.chance(band_of(confidence)) for confidence in draft.confidences]
+        tree.add_chain(known, self.source, rates or repeat(self._overall.chance()))
+
+    def observe(self, verdict: Verdict) -> None:
+        history, decay = self._history, 1 - 1 / (_POOLED_TRIALS * self._model.running)
+        for index, hit in enumerate(outcomes(self._draft.tokens, verdict.tokens)):
+            self._overall.observe(hit)
+            history.hits, history.trials = history.hits * decay + hit, history.trials * decay + 1
+            if self._draft.confidences:
+                self._by_confidence.observe(hit, band_of(self._draft.confidences[index]))
+        self._draft = Draft([])
+
+    def close(self) -> None:
+        self._model.running -= 1
+        self._overall.close()
+        self._by_confidence.close()
+        self._session.close()

@@ -1,0 +1,40 @@
+"""What the loop needs of a drafter, and how a drafter scores its guesses."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from ..api.results import DraftSource
+from ..api.tokens import TokenRequest, matching_prefix
+from .interfaces import Verdict
+from .plan import DraftPlan, Offer
+from .tree import Tree
+
+
+class Drafter(Protocol):
+    """One request's source of draft tokens. What it proposes can change the speed, but never the output."""
+
+    source: DraftSource
+    hidden_layers: Sequence[int]  # the layers of the target whose hidden states it observes
+
+    def offer(self, tokens: Sequence[int], max_tokens: int, load: float) -> Offer | None:
+        """Tell the policy what it can draft in this round, and at what cost. None means nothing."""
+
+    async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> None:
+        """Add its tokens to the round's tree. This is called only after an offer, and only if the plan uses it."""
+
+    def observe(self, verdict: Verdict) -> None:
+        """Learn from what the target produced. This is called for every verdict, whoever proposed."""
+
+    def close(self) -> None: ...
+
+
+class DraftMethod(Protocol):
+    """A server's way of drafting. It holds what its requests learn together."""
+
+    def open(self, request: TokenRequest) -> Drafter: ...
+
+
+def outcomes(guessed: Sequence[int], produced: Sequence[int]) -> list[bool]:
+    """Whether each guess was right, up to the first wrong one. Those after it were never tested."""
+    right = matching_prefix(guessed, produced)
+    return [True] * right + [False] * (right < min(len(guessed), len(produced)))

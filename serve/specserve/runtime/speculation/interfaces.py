@@ -1,0 +1,58 @@
+"""The seam between the speculation loop and an engine, which runs one model for many requests."""
+
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ..api.tokens import TokenRequest
+from .cost import CostCurve
+from .plan import DraftPlan
+from .tree import Tree
+
+
+@dataclass(frozen=True)
+class Draft:
+    tokens: list[int]
+    confidences: Sequence[float] = ()  # for each token, if the engine gives them
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the target made of a proposal, or of none."""
+
+    tokens: list[int]  # the accepted path, and then the bonus token
+    # If they were asked for, the hidden states of each position that this call added to the KV cache. The last
+    # belongs to the token before the bonus token. Each is a handle of the runner's, and may be on its device.
+    hidden_states: Sequence[Any] = ()
+
+
+class Session(Protocol):
+    """One request's use of one engine.
+
+    `tokens` is the prompt and the output so far, so it only grows from call to call. No call crosses the
+    request's `min_length`: end tokens are banned at all of its positions, or at none.
+    """
+
+    async def draft(self, tokens: Sequence[int], plan: DraftPlan) -> Draft:
+        """Draft a chain, as far as the plan allows."""
+
+    async def verify(self, tokens: Sequence[int], proposal: Tree) -> Verdict:
+        """Choose the next tokens, and keep the KV of the accepted path. An engine may ignore the proposal."""
+
+    def decode(self, tokens: Sequence[int], count: int) -> AsyncGenerator[Verdict, None]:
+        """Decode up to `count` tokens without speculation. It does not stop at an end token."""
+
+    def close(self) -> None: ...
+
+
+class Engine(Protocol):
+    vocab_size: int
+    max_seq_len: int
+    max_branches: int  # in a proposal; 1 if it verifies only chains
+    cost: CostCurve  # The engine measures it, because only the engine knows how many rows shared a step.
+    plain_run: int  # tokens to decode between two plans; it is larger where each call has a high overhead
+    gives_confidences: bool
+    seed_fixes_text: bool  # whether a seed gives the same text at every draft length
+
+    def open(self, request: TokenRequest, hidden_layers: Sequence[int] = ()) -> Session:
+        """Verdicts will carry the states that enter `hidden_layers`, where layer 0 takes the embeddings."""

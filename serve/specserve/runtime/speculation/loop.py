@@ -1,0 +1,146 @@
+"""The speculation loop: plan, propose, verify, commit. It is the same for every engine."""
+
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import ExitStack, aclosing, closing
+
+from ..api.errors import InvalidRequest, ServerError
+from ..api.manifest import Manifest
+from ..api.results import FinishReason, Round
+from ..api.tokens import TokenChunk, TokenRequest
+from .draft_model import DraftModel
+from .drafters import Drafter, DraftMethod
+from .interfaces import Engine, Session, Verdict
+from .lookup import PromptLookup
+from .plan import Plan
+from .planner import Planner
+from .policy import worth_verifying
+from .tree import Tree
+
+_SEEDED_DRAFT_LENGTH = 4
+
+
+class SpeculativeLoop:
+    """It awaits nothing but its engines, so the in-process scheduler can run it without an event loop."""
+
+    def __init__(
+        self, target: Engine, methods: Sequence[DraftMethod], max_draft_tokens: int, replicas: int = 1
+    ) -> None:
+        """A request with a fixed draft length uses the first of `methods` that has something to propose."""
+        self._target = target
+        self._methods = methods
+        self._planner = Planner(target, max_draft_tokens, replicas)
+
+    @classmethod
+    def for_repository(
+        cls, manifest: Manifest, target: Engine, draft: Engine | None, on_fallback: Callable[[], None]
+    ) -> "SpeculativeLoop":
+        methods: list[DraftMethod] = [DraftModel(draft, target.vocab_size, on_fallback)] if draft else []
+        methods += [PromptLookup()] if manifest.prompt_lookup else []
+        return cls(target, methods, manifest.max_draft_tokens, manifest.instances)
+
+    def generate(self, request: TokenRequest) -> AsyncGenerator[TokenChunk, None]:
+        """Check the request at once. Its rounds begin when the first chunk is asked for."""
+        request.check_vocabulary(self._target.vocab_size)
+        return self._rounds(request, self._fixed_length(request))
+
+    async def _rounds(self, request: TokenRequest, length: int | None) -> AsyncGenerator[TokenChunk, None]:
+        sequence, plan = _Sequence(request), None
+        with ExitStack() as stack:
+            drafters, target = self._open(request, self._methods if length != 0 else (), stack)
+            while not sequence.finish_reason:
+                plan = self._plan(drafters, sequence, length, plan)
+                proposal = await _propose(drafters, sequence.tokens, plan)
+                async with aclosing(_verify(target, sequence, proposal, plan)) as verdicts:
+                    async for verdict in verdicts:
+                        for drafter in drafters:
+                            drafter.observe(verdict)
+                        yield sequence.commit(verdict, proposal)
+                        if sequence.finish_reason:
+                            break
+
+    def _open(
+        self, request: TokenRequest, methods: Sequence[DraftMethod], stack: ExitStack
+    ) -> tuple[list[Drafter], Session]:
+        def leave() -> None:
+            self._planner.running -= 1
+
+        self._planner.running += 1
+        stack.callback(leave)
+        drafters = [stack.enter_context(closing(method.open(request))) for method in methods]
+        hidden_layers = sorted({layer for drafter in drafters for layer in drafter.hidden_layers})
+        return drafters, stack.enter_context(closing(self._target.open(request, hidden_layers)))
+
+    def _plan(self, drafters: list[Drafter], sequence: "_Sequence", length: int | None, previous: Plan | None) -> Plan:
+        if length is None:
+            return self._planner.adaptive(drafters, sequence.tokens, sequence.room, sequence.remaining, previous)
+        return self._planner.fixed(drafters, sequence.tokens, sequence.room, length)
+
+    def _fixed_length(self, request: TokenRequest) -> int | None:
+        options, most = request.options, self._planner.max_draft_tokens
+        if options.draft_tokens is None:
+            # Where the draft length changes a seed's text, a seeded request must not depend on the load.
+            must_repeat = options.seed is not None and not options.greedy and not self._target.seed_fixes_text
+            return min(_SEEDED_DRAFT_LENGTH, most) if must_repeat else None
+        if options.draft_tokens > most:
+            raise InvalidRequest(
+                f"draft_tokens is {options.draft_tokens}, but this server drafts at most {most}. "
+                "Ask for fewer, or build with a larger speculation.max_draft_tokens.",
+                param="draft_tokens",
+            )
+        if options.draft_tokens and not self._methods:
+            raise InvalidRequest(
+                "draft_tokens is set, but this server has no draft model or prompt lookup. Leave it out.",
+                param="draft_tokens",
+            )
+        return options.draft_tokens
+
+
+async def _propose(drafters: Sequence[Drafter], tokens: Sequence[int], plan: Plan) -> Tree:
+    tree = Tree()
+    for drafter in drafters:
+        if drafter.source in plan.drafts:
+            await drafter.propose(tree, tokens, plan.drafts[drafter.source])
+    return worth_verifying(tree, plan) if tree else tree
+
+
+async def _verify(target: Session, sequence: "_Sequence", proposal: Tree, plan: Plan) -> AsyncGenerator[Verdict, None]:
+    """Yield the verdict on a proposal, or with no proposal, those of a run of plain decoding."""
+    length = len(sequence.tokens)
+    if proposal:
+        yield await target.verify(sequence.tokens, proposal)
+    else:
+        async with aclosing(target.decode(sequence.tokens, min(plan.plain_run, sequence.room))) as verdicts:
+            async for verdict in verdicts:
+                yield verdict
+    if len(sequence.tokens) == length:
+        raise ServerError("The target engine returned no token. See the server's log.")
+
+
+class _Sequence:
+    """The prompt and the output so far, and the rules that end it."""
+
+    def __init__(self, request: TokenRequest) -> None:
+        self.tokens = list(request.prompt)
+        self.finish_reason: FinishReason | None = None
+        self._request = request
+
+    @property
+    def remaining(self) -> int:
+        return len(self._request.prompt) + self._request.max_tokens - len(self.tokens)
+
+    @property
+    def room(self) -> int:
+        """How many tokens the next round may produce. A round stops where the ban on end tokens does."""
+        banned = self._request.min_length - len(self.tokens)
+        return min(banned, self.remaining) if banned > 0 else self.remaining
+
+    def commit(self, verdict: Verdict, proposal: Tree) -> TokenChunk:
+        produced = verdict.tokens[: self.room]
+        end = next((i for i, token in enumerate(produced) if token in self._request.end_ids), None)
+        self.tokens.extend(produced[:end])
+        self.finish_reason = "stop" if end is not None else None if self.remaining else "length"
+        verified = None
+        if proposal:
+            path = proposal.path(produced if end is None else produced[: end + 1])
+            verified = Round(proposal.nodes[path[-1] if path else 0].source, len(proposal), len(path))
+        return TokenChunk(produced[:end], self.finish_reason, verified)

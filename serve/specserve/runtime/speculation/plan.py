@@ -1,0 +1,68 @@
+"""What goes into the policy and what comes out of it. All of it is plain data."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..api.results import DraftSource
+
+CONFIDENCE_BANDS = 10
+
+
+@dataclass(frozen=True)
+class FreeOffer:
+    """From a drafter that has its tokens already, such as prompt lookup."""
+
+    source: DraftSource
+    acceptance_rates: Sequence[float]  # for each token, given that those before it are accepted
+
+
+@dataclass(frozen=True)
+class PaidOffer:
+    """From a drafter that must run a model for each token."""
+
+    source: DraftSource
+    acceptance_rate: float  # for this request
+    pooled_acceptance_rate: float  # for all recent requests
+    step_seconds: float  # to draft one token, at the current load
+    catch_up_seconds: float = 0.0  # to prefill the tokens that it has not seen, at the current load
+    probe_seconds: float = 0.0  # the same and one token, with no other request running
+    calibration: Sequence[float] = ()  # the acceptance rate for each band of confidence, if it gives confidences
+
+
+Offer = FreeOffer | PaidOffer
+
+
+@dataclass(frozen=True)
+class DraftPlan:
+    """How far one drafter goes. An engine can follow it without calling back."""
+
+    max_tokens: int
+    # After n tokens, drafting goes on only if the chance that all n are accepted exceeds thresholds[n - 1].
+    thresholds: Sequence[float] = ()
+    calibration: Sequence[float] = ()
+
+    def goes_on(self, confidences: Sequence[float]) -> bool:
+        """Whether to draft another token after those with these confidences."""
+        if len(confidences) >= self.max_tokens:
+            return False
+        chance = math.prod(self.calibration[band_of(each)] for each in confidences) if self.thresholds else 1
+        return not (self.thresholds and confidences) or chance > self.thresholds[len(confidences) - 1]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One round."""
+
+    drafts: Mapping[DraftSource, DraftPlan] = field(default_factory=dict)
+    max_nodes: int = 0  # that the target verifies
+    max_branches: int = 1
+    # Verifying n nodes takes the time of prices[n] tokens. Without prices, every node is verified.
+    prices: Sequence[float] = ()
+    plain_run: int = 1  # tokens to decode before the next plan, if there is nothing to verify
+    model_pays: bool = True  # whether running a draft model is faster than plain decoding
+    speedup: float = 1.0  # that is expected of it, if it does
+
+
+def band_of(confidence: float) -> int:
+    return int(confidence * CONFIDENCE_BANDS) if 0 <= confidence < 1 else CONFIDENCE_BANDS - 1

@@ -1,0 +1,76 @@
+"""Feeds the policy with a server's measurements, and keeps those measurements fresh."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from .drafters import Drafter
+from .interfaces import Engine
+from .plan import DraftPlan, PaidOffer, Plan
+from .policy import plan_round
+
+_LOAD_SMOOTHING = 0.25
+_PROBE_SHARE = 0.015  # While the draft model is off, this share of the time goes on checking whether it pays again.
+_CONTROL_PERIOD, _EARLY_CONTROLS = 48, (2, 5, 8)  # in rounds
+_DOUBTFUL_SPEEDUP = 1.5  # A larger estimated speed-up needs no control rounds.
+
+
+class Planner:
+    def __init__(self, target: Engine, max_draft_tokens: int, replicas: int = 1) -> None:
+        """`replicas` is the number of processes like this one that share the engines."""
+        self.max_draft_tokens = max_draft_tokens
+        self.running = 0  # requests in this process
+        self._target = target
+        self._replicas = replicas
+        self._load = 1.0
+        self._rounds = self._probe_budget = 0.0
+        self._model_pays = True  # the latest verdict, from which a new request starts
+
+    def adaptive(
+        self, drafters: Sequence[Drafter], tokens: Sequence[int], room: int, remaining: int, previous: Plan | None
+    ) -> Plan:
+        """Plan a round that may produce `room` tokens, for a request that has `remaining` still to generate."""
+        if not drafters:
+            return Plan(plain_run=room)
+        longest, load = min(room - 1, self.max_draft_tokens), self._smoothed_load()  # The bonus token takes one.
+        offers = [offer for drafter in drafters if longest and (offer := drafter.offer(tokens, longest, load))]
+        verify_seconds = self._target.cost.seconds(load * np.arange(1, longest + 2))
+        model_paid = previous.model_pays if previous else self._model_pays
+        plan = plan_round(verify_seconds, offers, load, remaining, self._target.max_branches, model_paid)
+        plan = replace(plan, plain_run=self._target.plain_run)
+        if not (paid := next((offer for offer in offers if isinstance(offer, PaidOffer)), None)):
+            return plan
+        self._model_pays = plan.model_pays
+        if paid.source in plan.drafts and plan.speedup < _DOUBTFUL_SPEEDUP and self._is_control_round():
+            return Plan()
+        if not plan.drafts and self._can_afford_probe(paid, verify_seconds[0] * plan.plain_run / load):
+            # The probe's token is scored against the target's next one, whether or not it is verified.
+            return replace(plan, drafts={paid.source: DraftPlan(1)}, max_nodes=1 if paid.calibration else 0)
+        return plan
+
+    def fixed(self, drafters: Sequence[Drafter], tokens: Sequence[int], room: int, length: int) -> Plan:
+        """Plan a chain of `length` tokens, from the first drafter that can propose any."""
+        count = min(length, room - 1)
+        source = next((drafter.source for drafter in drafters if count and drafter.offer(tokens, count, 1)), None)
+        plain_run = self._target.plain_run if drafters else room
+        return Plan({source: DraftPlan(count)} if source else {}, max_nodes=count, plain_run=plain_run)
+
+    def _smoothed_load(self) -> float:
+        """How many requests share a step of the engines. It rises at once, but ignores a small, brief dip."""
+        now = 1 + (max(self.running, 1) - 1) * self._replicas
+        eased = self._load + (now - self._load) * _LOAD_SMOOTHING / max(self.running, 1)
+        self._load = min(max(now, eased), now * (1 + _LOAD_SMOOTHING))
+        return self._load
+
+    def _is_control_round(self) -> bool:
+        """Now and then every request takes one plain step, so that the cost of plain decoding stays measured."""
+        self._rounds += 1 / max(self.running, 1)
+        return int(self._rounds) in _EARLY_CONTROLS or int(self._rounds) % _CONTROL_PERIOD == _CONTROL_PERIOD - 1
+
+    def _can_afford_probe(self, offer: PaidOffer, plain_seconds: float) -> bool:
+        self._probe_budget += _PROBE_SHARE * plain_seconds
+        if self._probe_budget < offer.probe_seconds:
+            return False
+        self._probe_budget = 0.0
+        return True

@@ -1,0 +1,100 @@
+"""The policy: a pure function from costs, acceptance rates and load to the plan for a round.
+
+Let V(n) be the seconds in which the target verifies n nodes, and D those of one draft step. With acceptance
+rates a1, a2, ... a chain of n tokens yields, counting the bonus token,
+
+    G(n) = 1 + a1 + a1 a2 + ... + a1 a2 ... an    tokens.
+
+1. A draft model's best length n minimizes the seconds per token, (V(n) + n D) / G(n) + C. Here C is its
+   catch-up prefill, spread over the tokens that the request still has to generate. The model pays if that beats
+   V(0). The request can then sustain R = G(n) / (V(n) + n D) tokens a second, and otherwise R = 1 / V(0).
+2. R turns time into tokens, so verifying n nodes has the price R V(n). Tokens that cost nothing to draft take
+   the round if G(n) - R V(n) > 0 for some n.
+3. A draft model that gives confidences drafts token n + 1 only if the chance that all n + 1 are accepted
+   exceeds that token's price, R (D + V(n + 1) - V(n)).
+4. The target verifies the n likeliest nodes, for the n that maximizes the sum of their chances minus R V(n).
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .plan import DraftPlan, FreeOffer, Offer, PaidOffer, Plan
+from .tree import Tree
+
+Vector = NDArray[np.float64]
+
+# Drafting stops below the first speed-up and resumes above the second. The gap keeps it from flapping.
+_STOP_SPEEDUP, _RESUME_SPEEDUP = 0.98, 1.04
+
+
+def plan_round(
+    verify_seconds: Vector,
+    offers: Sequence[Offer],
+    load: float,
+    remaining: int,
+    max_branches: int = 1,
+    model_paid: bool = True,
+) -> Plan:
+    """`verify_seconds` is V, up to the most nodes allowed. `model_paid` is the previous plan's `model_pays`.
+
+    `load` requests share each step, and all are assumed to decide as this one does. At most one offer is paid.
+    """
+    paid = next((offer for offer in offers if isinstance(offer, PaidOffer)), None)
+    length, rate, pays = 0, 1 / verify_seconds[0], model_paid
+    if paid:
+        best_length, best_rate, speedup = _best_chain(paid, verify_seconds, load, remaining)
+        if pays := speedup > (_STOP_SPEEDUP if model_paid else _RESUME_SPEEDUP):
+            length, rate = best_length, best_rate
+    prices = (rate * verify_seconds).tolist()
+    plan = Plan({}, len(prices) - 1, max_branches, prices, model_pays=pays, speedup=prices[0])
+
+    free, best_surplus = {}, 0.0
+    for offer in offers:
+        if isinstance(offer, FreeOffer):
+            count, surplus = _best_count(np.cumprod(offer.acceptance_rates).tolist(), prices)
+            if count:
+                free[offer.source], best_surplus = DraftPlan(count), max(best_surplus, surplus)
+    if best_surplus > 0:
+        return replace(plan, drafts=free)
+    if not (paid and length):
+        return plan
+    # Free tokens that cannot pay for a round on their own may still be worth a branch beside the model's.
+    drafts = free if max_branches > 1 else {}
+    if not paid.calibration:
+        return replace(plan, drafts={paid.source: DraftPlan(length), **drafts}, prices=())
+    # A confident draft may run past the best length, but less so under load, where it holds up other requests.
+    longest = min(plan.max_nodes, length + round(plan.max_nodes / load))
+    thresholds = rate * (paid.step_seconds + np.diff(verify_seconds)[1:]) / paid.acceptance_rate
+    return replace(plan, drafts={paid.source: DraftPlan(longest, thresholds.tolist(), paid.calibration), **drafts})
+
+
+def worth_verifying(tree: Tree, plan: Plan) -> Tree:
+    """The part of a drafted tree that the target is given."""
+    nodes = tree.likeliest(plan.max_branches)[: plan.max_nodes]
+    if plan.prices:
+        nodes = nodes[: _best_count([tree.nodes[node].chance for node in nodes], plan.prices)[0]]
+    return tree if len(nodes) == len(tree) else tree.subtree(nodes)
+
+
+def _best_chain(offer: PaidOffer, verify_seconds: Vector, load: float, remaining: int) -> tuple[int, float, float]:
+    """A draft model's best length, its tokens a second, and its speed-up over plain decoding."""
+    lengths = np.arange(len(verify_seconds))
+    # Requests draft in the same steps, so the longest draft sets the cost for all of them. The higher the
+    # load, the more the pooled acceptance rate counts, and the less this request's own.
+    pooled = offer.pooled_acceptance_rate
+    gains = np.cumsum((pooled + (offer.acceptance_rate - pooled) / load) ** lengths)
+    seconds = verify_seconds + lengths * offer.step_seconds
+    per_token = seconds / gains + offer.catch_up_seconds / remaining
+    best = 1 + int(per_token[1:].argmin())
+    return best, float(gains[best] / seconds[best]), float(verify_seconds[0] / per_token[best])
+
+
+def _best_count(chances: Sequence[float], prices: Sequence[float]) -> tuple[int, float]:
+    """How many of these nodes to verify, and the tokens that the round then yields above its price."""
+    gains = np.cumsum([1.0, *chances[: len(prices) - 1]])
+    surplus = gains - prices[: len(gains)]
+    best = int(surplus.argmax())
+    return best, float(surplus[best])

@@ -1,0 +1,83 @@
+"""A proposal: a tree of draft tokens that continue a sequence. A chain is the tree with one branch."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ..api.results import DraftSource
+
+ROOT = -1  # the parent of a node that follows the sequence's last token
+
+
+@dataclass
+class Node:
+    token: int
+    parent: int  # an index into the tree's nodes, or ROOT
+    source: DraftSource
+    chance: float  # that the target accepts this node, and so all of its ancestors
+
+
+class Tree:
+    """A parent always comes before its children, and siblings have different tokens."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self._children: dict[tuple[int, int], int] = {}  # (parent, token) -> node
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    @property
+    def tokens(self) -> list[int]:
+        return [node.token for node in self.nodes]
+
+    @property
+    def parents(self) -> list[int]:
+        return [node.parent for node in self.nodes]
+
+    def add(self, token: int, parent: int, source: DraftSource, chance: float) -> int:
+        """Return the node's index. A node that two drafters propose is shared, and keeps the higher chance."""
+        index = self._children.setdefault((parent, token), len(self.nodes))
+        if index == len(self.nodes):
+            self.nodes.append(Node(token, parent, source, chance))
+        self.nodes[index].chance = max(self.nodes[index].chance, chance)
+        return index
+
+    def add_chain(self, tokens: Iterable[int], source: DraftSource, acceptance_rates: Iterable[float]) -> None:
+        """Each rate is the chance that its token is accepted, given that those before it are."""
+        parent, chance = ROOT, 1.0
+        for token, rate in zip(tokens, acceptance_rates, strict=False):
+            chance *= rate
+            parent = self.add(token, parent, source, chance)
+
+    def child(self, parent: int, token: int) -> int | None:
+        return self._children.get((parent, token))
+
+    def path(self, tokens: Sequence[int]) -> list[int]:
+        """The nodes that spell the longest prefix of `tokens`."""
+        path = [ROOT]
+        for token in tokens:
+            if (node := self.child(path[-1], token)) is None:
+                break
+            path.append(node)
+        return path[1:]
+
+    def likeliest(self, max_branches: int) -> list[int]:
+        """The nodes from the likeliest down, without those that would make too many branches.
+
+        A child is never likelier than its parent, so every prefix of the list is itself a tree.
+        """
+        has_child, branches = {ROOT: False}, 1
+        for index in sorted(range(len(self.nodes)), key=lambda index: -self.nodes[index].chance):
+            parent = self.nodes[index].parent
+            if parent in has_child and branches + has_child[parent] <= max_branches:
+                branches += has_child[parent]
+                has_child[parent], has_child[index] = True, False
+        return list(has_child)[1:]
+
+    def subtree(self, indexes: Iterable[int]) -> "Tree":
+        """A tree of these nodes, which must include their ancestors."""
+        tree, renumbered = Tree(), {ROOT: ROOT}
+        for index in sorted(indexes):
+            node = self.nodes[index]
+            renumbered[index] = tree.add(node.token, renumbered[node.parent], node.source, node.chance)
+        return tree

@@ -1,1 +1,0 @@
-"""TensorRT-LLM engines, called through Triton's `tensorrtllm` backend."""

@@ -1,1 +1,0 @@
-"""The `torch` backend's forward pass: any causal LM of transformers, under the in-process engine."""

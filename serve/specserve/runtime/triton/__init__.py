@@ -1,0 +1,1 @@
+"""The public Triton model: admission, responses and metrics."""

@@ -1,0 +1,63 @@
+"""Which requests an instance takes on: a bounded number, and none once the server is draining.
+
+`specserve serve` and the instances share a folder. Each instance holds a shared lock there while it
+has requests, so the launcher can create the drain file and then wait for that lock.
+"""
+
+import fcntl
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..api.errors import Overloaded, Unavailable
+
+CONTROL_VARIABLE = "SPECSERVE_CONTROL"
+DRAIN_FILE, BUSY_FILE = "drain", "busy"
+
+_PROBES = 4  # health checks that may run at once, apart from the queue
+
+
+class Gate:
+    def __init__(self, slots: int, queue: int, report: Callable[[int, int], None]) -> None:
+        """`report` is told how many requests are running and how many are waiting."""
+        self._slots, self._queue, self._report = slots, queue, report
+        self._requests = self._probes = 0
+        control = os.environ.get(CONTROL_VARIABLE)
+        self._drain_file = Path(control, DRAIN_FILE) if control else None
+        self._busy = os.open(Path(control, BUSY_FILE), os.O_RDONLY | os.O_CREAT) if control else None
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        if self._requests >= self._slots + self._queue:
+            raise Overloaded(
+                "The server's queue is full. Try again shortly, or add replicas, or raise limits.max_queue."
+            )
+        self._count(+1)
+        try:
+            self._refuse_if_draining()  # after taking the lock, so that the launcher cannot miss a request
+            yield
+        finally:
+            self._count(-1)
+
+    @contextmanager
+    def probe(self) -> Iterator[None]:
+        """A health check skips the queue, because a busy server should not be restarted."""
+        self._refuse_if_draining()
+        if self._probes >= _PROBES:
+            raise Overloaded(f"{_PROBES} health checks are already waiting.")
+        self._probes += 1
+        try:
+            yield
+        finally:
+            self._probes -= 1
+
+    def _refuse_if_draining(self) -> None:
+        if self._drain_file and self._drain_file.exists():
+            raise Unavailable("The server is shutting down. Send the request to another.")
+
+    def _count(self, change: int) -> None:
+        before, self._requests = self._requests, self._requests + change
+        if self._busy is not None and not (before and self._requests):
+            fcntl.flock(self._busy, fcntl.LOCK_SH if self._requests else fcntl.LOCK_UN)
+        self._report(min(self._requests, self._slots), max(0, self._requests - self._slots))

@@ -1,0 +1,111 @@
+"""Prometheus metrics, on Triton's own endpoint.
+
+Each update is a call into Triton, so a request keeps a tally and reports it once, when it ends.
+"""
+
+import time
+from collections import Counter
+from typing import Any
+
+from ..api.results import Chunk
+
+OUTCOMES = (
+    "stop",
+    "length",
+    "invalid_request",
+    "overloaded",
+    "unavailable",
+    "deadline_exceeded",
+    "cancelled",
+    "server_error",
+)
+FAMILIES = {
+    "requests_total": ("COUNTER", "Requests that have ended, by outcome."),
+    "prompt_tokens_total": ("COUNTER", "Tokens in the prompts of requests that began to answer."),
+    "completion_tokens_total": ("COUNTER", "Tokens generated."),
+    "time_to_first_token_seconds": ("HISTOGRAM", "From a request's arrival to its first token."),
+    "time_per_token_seconds": ("HISTOGRAM", "A request's mean time for a token after its first chunk."),
+    "draft_tokens_total": ("COUNTER", "Tokens proposed, by source and position in the proposal."),
+    "accepted_tokens_total": ("COUNTER", "Proposed tokens that the target kept, by source and position."),
+    "rounds_total": ("COUNTER", "Steps of the target, by source and length of the draft."),
+    "draft_fallbacks_total": ("COUNTER", "Requests that went on without the draft model because it failed."),
+    "running_requests": ("GAUGE", "Requests that are being answered."),
+    "queue_depth": ("GAUGE", "Requests that wait for their turn."),
+}
+_BUCKETS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0]
+
+
+class Tally:
+    """What one request has done so far."""
+
+    def __init__(self) -> None:
+        self.arrived = time.monotonic()
+        self.first = self.last = 0.0
+        self.prompt_tokens = self.first_tokens = self.tokens = 0
+        self.rounds: Counter[tuple[str, int, int]] = Counter()  # by source, drafted and accepted
+        self.finish_reason = ""
+
+    def add(self, chunk: Chunk) -> None:
+        self.last = time.monotonic()
+        if not self.first:
+            self.first, self.first_tokens, self.prompt_tokens = (
+                self.last,
+                len(chunk.token_ids),
+                chunk.prompt_tokens or 0,
+            )
+        self.tokens += len(chunk.token_ids)
+        checked = chunk.round
+        self.rounds[(checked.source, checked.drafted, checked.accepted) if checked else ("none", 0, 0)] += 1
+        self.finish_reason = chunk.finish_reason or ""
+
+
+class Metrics:
+    def __init__(self, triton: Any, model: str, worker: str) -> None:
+        """`worker` names this instance: Triton adds up instances' counters, but not their gauges."""
+        self._model, self._worker = model, worker
+        self._families = {
+            name: triton.MetricFamily(
+                name=f"specserve_{name}", description=text, kind=getattr(triton.MetricFamily, kind)
+            )
+            for name, (kind, text) in FAMILIES.items()
+        }
+        self._series: dict[tuple[object, ...], Any] = {}
+        self._load: dict[str, int] = {}
+        # A series that starts at 0 lets an alert see its first increase.
+        for outcome in OUTCOMES:
+            self._metric("requests_total", outcome=outcome)
+        self._metric("draft_fallbacks_total")
+        self.set_load(0, 0)
+
+    def set_load(self, running: int, waiting: int) -> None:
+        for name, value in (("running_requests", running), ("queue_depth", waiting)):
+            if self._load.get(name) != value:
+                self._load[name] = value
+                self._metric(name, worker=self._worker).set(value)
+
+    def count_fallback(self) -> None:
+        self._metric("draft_fallbacks_total").increment(1)
+
+    def record(self, tally: Tally, outcome: str) -> None:
+        self._metric("requests_total", outcome=outcome).increment(1)
+        if not tally.first:
+            return
+        self._metric("prompt_tokens_total").increment(tally.prompt_tokens)
+        self._metric("completion_tokens_total").increment(tally.tokens)
+        self._metric("time_to_first_token_seconds").observe(tally.first - tally.arrived)
+        if later := tally.tokens - tally.first_tokens:
+            self._metric("time_per_token_seconds").observe((tally.last - tally.first) / later)
+        sums: Counter[tuple[str, str, str, int]] = Counter()
+        for (source, drafted, accepted), count in tally.rounds.items():
+            sums["rounds_total", source, "length", drafted] += count
+            for name, length in (("draft_tokens_total", drafted), ("accepted_tokens_total", accepted)):
+                sums.update({(name, source, "position", position): count for position in range(1, length + 1)})
+        for (name, source, label, value), count in sums.items():
+            self._metric(name, source=source, **{label: str(value)}).increment(count)
+
+    def _metric(self, name: str, **labels: str) -> Any:
+        key = (name, *labels.values())
+        if key not in self._series:
+            buckets = {"buckets": _BUCKETS} if FAMILIES[name][0] == "HISTOGRAM" else {}
+            self._series[key] = self._families[name].Metric(labels={"model": self._model, **labels}, **buckets)
+        return self._series[key]

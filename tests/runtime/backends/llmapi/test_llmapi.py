@@ -1,0 +1,135 @@
+"""The llmapi backend on a real Triton server, over a stand-in for the package. tests/server has the client's view."""
+
+import json
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+
+from specbuild import LocalClient
+from specbuild.outdated import outdated_warnings
+from specserve import Client, InvalidRequest, ServerError
+from specserve.runtime.api.manifest import Manifest
+from support.checkpoints import write_checkpoint
+from support.commands import FREE_PORTS, build_repository, cli, serving, write_recipe
+from support.machines import GpuMachine
+from support.metrics import eventually, metric
+
+PROMPT, FIXED = "Once upon a time", {"max_tokens": 24, "end_id": -1}
+
+
+@contextmanager
+def served(folder, version, *models, **keys):
+    with GpuMachine(folder / "machine", version).active() as machine:
+        with (
+            serving(build_repository(folder, *models, backend="llmapi", **keys)) as server,
+            Client(server.url) as client,
+        ):
+            yield machine, server, client
+        assert {"shutdown": True} in machine.calls("llm")
+
+
+@pytest.fixture(scope="module")
+def deployment(tmp_path_factory, tiny_target, tiny_draft):
+    target, limits = {"model": str(tiny_target), "gpus": [1]}, {"engine_timeout": 2, "max_seq_len": 8192}
+    with served(
+        tmp_path_factory.mktemp("llmapi"),
+        "1.2.1",
+        target,
+        tiny_draft,
+        limits=limits,
+        speculation={"max_draft_tokens": 3},
+    ) as all_three:
+        yield all_three
+
+
+def test_it_loads_on_the_recipes_gpus_and_counts_drafts(deployment):
+    machine, server, client = deployment
+    (loaded,) = (call for call in machine.calls("llm") if "gpus" in call)
+    assert (loaded["gpus"], set(loaded["speculation"])) == ("1", {"max_draft_len", "speculative_model"})
+    made = client.generate(PROMPT, **FIXED).speculation
+    assert made.accepted + made.rounds + 1 == 24
+    assert metric(server, "accepted_tokens_total", source="model") == made.accepted > 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("error", "TensorRT-LLM failed"), ("hang", "no answer in 2 s"), ("cancelled", "early")]
+)
+def test_a_fault_is_an_error_and_never_a_short_answer(deployment, fault, message):
+    machine, _, client = deployment
+    with machine.fault("llm", fault), pytest.raises(ServerError, match=message) as caught:
+        client.generate(PROMPT, **FIXED)
+    assert "/opt/" not in str(caught.value)
+    assert len(client.generate(PROMPT, **FIXED).token_ids) == 24
+
+
+def test_leaving_a_stream_aborts_it(deployment):
+    machine, _, client = deployment
+    machine.calls("llm")
+    next(client.stream(PROMPT, max_tokens=8000, end_id=-1))
+    eventually(lambda: {"abort": True} in machine.calls("llm"))
+
+
+def test_bench_and_verify_ask_for_a_server_of_the_target_alone(deployment, tmp_path, tiny_target):
+    url, small = deployment[1].url, ["--limit", 2, "--max-tokens", 8]
+    for command in ("bench", "verify"):
+        assert "pass that as --baseline-url" in cli(command, "--url", url, status=2).stderr
+    with served(tmp_path, "1.2.1", tiny_target, speculation={"prompt_lookup": False}) as (_, plain, _):
+        both = ["--url", url, "--baseline-url", plain.url, *small]
+        assert "No bug was found" in cli("verify", *both, "--samples", 50).stdout
+        runs = json.loads(cli("bench", *both, "--concurrency", 1, "--json").stdout)["levels"][0]["runs"]
+        assert runs["speculative"]["tokens"] == runs["plain"]["tokens"]
+        assert metric(plain, "draft_tokens_total") == 0
+
+
+@pytest.mark.parametrize(
+    ("version", "with_draft", "fields"),
+    [
+        ("1.2.1+older-names", True, {"speculative_model_dir"}),
+        ("1.2.1", False, {"max_matching_ngram_size", "is_public_pool"}),
+        ("1.3.0", True, {"speculative_model", "allow_advanced_sampling", "enable_penalty"}),
+        ("2.0.0", False, {"allow_advanced_sampling", "enable_penalty"}),
+    ],
+)
+def test_each_release_gets_its_own_field_names(tmp_path, tiny_target, tiny_draft, version, with_draft, fields):
+    with served(tmp_path, version, tiny_target, with_draft and tiny_draft) as (machine, _, client):
+        assert set(machine.calls("llm")[0]["speculation"]) == {"max_draft_len", *fields}
+        greedy = client.generate(PROMPT, **FIXED).token_ids
+        assert client.generate(PROMPT, temperature=5, **FIXED).token_ids != greedy
+        chunks = list(client.stream(PROMPT, max_tokens=200, end_id=-1))
+        assert {c.round.source for c in chunks if c.round and c.round.accepted} == {"model" if with_draft else "lookup"}
+        if "enable_penalty" in fields:
+            assert len(set(client.generate(PROMPT, presence_penalty=100, **FIXED).token_ids)) == 24
+
+
+def test_an_older_release_or_too_few_gpus_is_refused_before_loading(machine, tmp_path, tiny_target):
+    repository = build_repository(tmp_path, {"model": str(tiny_target), "tensor_parallel": 2}, backend="llmapi")
+    machine.fit("1.2.1", gpus=())
+    assert "runs on GPU 1, but 0 GPUs" in cli("serve", repository, *FREE_PORTS, status=1).stderr
+    machine.fit("1.1.0")
+    assert "1.2.1 or later, and this machine has 1.1.0" in cli("serve", repository, *FREE_PORTS, status=1).stderr
+
+
+def test_a_checkpoint_of_transformers_5_keeps_its_rope_and_a_bias_that_cannot_be_avoided_is_refused(
+    tmp_path, tiny_draft
+):
+    model = write_checkpoint(
+        tmp_path / "model", rope_parameters={"rope_type": "linear", "factor": 8.0, "rope_theta": 500}
+    )
+    with LocalClient(write_recipe(tmp_path, {"model": str(model), "quantization": "none"})) as reference:
+        expected = reference.generate(PROMPT, **FIXED).token_ids
+    with served(tmp_path, "1.2.1+no-switch", model, tiny_draft) as (_, _, client):
+        assert client.generate(PROMPT, **FIXED).token_ids == expected
+        with pytest.raises(InvalidRequest, match=r"temperature is 0.7, but TensorRT-LLM 1.2 samples with a bias"):
+            client.generate(PROMPT, temperature=0.7)
+
+
+def test_a_repository_of_the_first_release_gets_a_warning_for_each_fault_that_it_keeps(machine, tmp_path, tiny_draft):
+    model = write_checkpoint(tmp_path / "model", rope_parameters={"rope_theta": 500})
+    repository = build_repository(tmp_path, model, tiny_draft, backend="llmapi")
+    manifest = Manifest.read(repository)
+    assert not list(outdated_warnings(repository, manifest))
+    (repository / manifest.target.path / "config.json").write_text((model / "config.json").read_text())
+    sampling, rope = outdated_warnings(repository, replace(manifest, built_by="specserve 0.1.0"))
+    assert "favour the draft's tokens" in sampling
+    assert "rope settings of model" in rope

@@ -1,0 +1,154 @@
+"""What the loop sends to the engines, and how it copes with them, on a real Triton server."""
+
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from specbuild.outdated import outdated_warnings
+from specserve import Client, InvalidRequest, ServerError
+from specserve.runtime.api.manifest import Manifest
+from support.checkpoints import byte_tokenizer, write_checkpoint
+from support.commands import build_repository, cli, serving
+from support.machines import GpuMachine
+from support.metrics import metric
+
+PROMPT = "Once upon a time"
+FIXED = {"max_tokens": 24, "end_id": -1}
+
+
+@pytest.fixture(scope="module")
+def machine(tmp_path_factory):
+    with GpuMachine(tmp_path_factory.mktemp("machine")).active() as machine:
+        yield machine
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory, machine):
+    """The target has a token that the draft lacks, and a vocabulary that two ranks pad from 1,301 to 1,302."""
+    folder = tmp_path_factory.mktemp("padded")
+    target = write_checkpoint(folder / "target", vocab_size=1301, tokenizer=byte_tokenizer(["<tool>"]))
+    draft = write_checkpoint(folder / "draft", vocab_size=259)
+    limits = {"max_seq_len": 8192, "max_batch_size": 16, "engine_timeout": 4}
+    built = build_repository(folder, {"model": str(target), "gpus": [0, 1]}, draft, backend="tensorrt", limits=limits)
+    return shutil.move(built, folder / "mounted elsewhere")
+
+
+@pytest.fixture(scope="module")
+def server(repository):
+    with serving(repository) as server:
+        yield server
+
+
+@pytest.fixture
+def client(server, machine):
+    with Client(server.url, timeout=60) as client:
+        machine.calls("target"), machine.calls("draft")
+        yield client
+
+
+def test_without_speculation_there_is_one_streaming_call_and_no_draft(client, machine):
+    assert len(list(client.stream(PROMPT, draft_tokens=0, **FIXED))) == 24
+    (call,) = (call for call in machine.calls("target") if "id" in call)
+    assert (call["streaming"], call["request_output_len"], call["runtime_top_k"]) == (True, 24, 1)
+    assert machine.calls("draft") == []
+
+
+def test_the_plain_runs_of_a_request_that_may_speculate_do_not_stream(tmp_path, tiny_target):
+    with GpuMachine(tmp_path / "machine").active() as machine:
+        repository = build_repository(tmp_path, tiny_target, backend="tensorrt")
+        with serving(repository) as server, Client(server.url, timeout=60) as client:
+            plain = client.generate("Why?", draft_tokens=0, **FIXED)
+            machine.calls("target")
+            assert client.generate("Why?", **FIXED).token_ids == plain.token_ids
+        calls = [call for call in machine.calls("target") if "id" in call]
+    assert not any(call.get("streaming") for call in calls)
+    assert calls[0]["request_output_len"] == 1
+    assert max(call["request_output_len"] for call in calls if not call["drafts"]) > 1
+
+
+def test_a_repository_whose_runtime_streams_every_plain_run_gets_a_warning(repository):
+    manifest = Manifest.read(repository)
+    assert not list(outdated_warnings(repository, manifest))
+    (warning,) = outdated_warnings(repository, replace(manifest, built_by="specserve 0.1.0"))
+    assert "can deadlock Triton under load. Build it again." in warning
+
+
+def test_every_option_reaches_the_engine_with_a_fresh_seed_for_each_round_and_model(client, machine):
+    penalties = {"repetition_penalty": 1.25, "presence_penalty": 0.5, "frequency_penalty": 0.25}
+    client.generate(f"{PROMPT}<tool>", temperature=0.75, top_k=40, top_p=0.5, seed=7, **penalties, **FIXED)
+    verified, drafted = ([call for call in machine.calls(role) if "id" in call] for role in ("target", "draft"))
+    expected = {"temperature": 0.75, "runtime_top_k": 40, "runtime_top_p": 0.5, **penalties}
+    assert all(call.items() >= expected.items() and "end_id" not in call for call in verified)
+    assert all(call.items() >= {"runtime_top_k": 1, **penalties}.items() for call in drafted)
+    assert len({call["seed"] for call in verified + drafted}) == len(verified + drafted) > 4
+    assert verified[0]["draft_logits"] == [1, 4, 1302]
+    assert min(call["largest_id"] for call in verified) >= 259 > max(call["largest_id"] for call in drafted)
+
+
+def test_a_temperature_alone_is_sent_with_a_top_p_and_greedy_needs_no_logits(client, machine):
+    client.generate(PROMPT, temperature=0.8, draft_tokens=2, max_tokens=3)
+    assert machine.calls("target")[0]["runtime_top_p"] == pytest.approx(0.9999, abs=1e-6)
+    client.generate(PROMPT, top_p=0.5, draft_tokens=2, max_tokens=3)
+    assert machine.calls("target")[0].items() >= {"runtime_top_k": 1, "draft_logits": False}.items()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"top_k": 1100}, "at most 1024"), ({"reuse_prefix": False}, "reuse")]
+)
+def test_what_the_engine_would_ignore_is_refused(client, options, message):
+    with pytest.raises(InvalidRequest, match=message):
+        client.generate(PROMPT, temperature=1, **options)
+
+
+@pytest.mark.parametrize(("role", "fault"), [("target", "drop drafts"), ("draft", "error"), ("draft", "hang")])
+def test_dropped_drafts_and_a_broken_draft_do_not_change_the_answer(client, server, machine, role, fault):
+    fallbacks = metric(server, "draft_fallbacks_total")
+    expected = client.generate(PROMPT, draft_tokens=0, **FIXED).token_ids
+    with machine.fault(role, fault):
+        assert client.generate(PROMPT, draft_tokens=3, **FIXED).token_ids == expected
+        assert metric(server, "draft_fallbacks_total") == fallbacks + (role == "draft")
+        if fault == "hang":  # each of the two instances waits for it once
+            for _ in range(3):
+                assert client.generate(PROMPT, draft_tokens=3, **FIXED).token_ids == expected
+            assert len([call for call in machine.calls("draft") if "id" in call]) <= 2
+
+
+@pytest.mark.parametrize(("fault", "message"), [("error", "tiny_target failed"), ("hang", "no answer in 4 s")])
+def test_a_broken_target_is_an_error_that_hides_the_servers_paths(client, server, machine, fault, message):
+    with machine.fault("target", fault), pytest.raises(ServerError, match=message) as caught:
+        client.generate(PROMPT, **FIXED)
+    assert "/opt/" not in str(caught.value)
+    assert fault == "hang" or "illegal memory access" in server.stderr
+    assert len(client.generate(PROMPT, **FIXED).token_ids) == 24
+
+
+def test_a_hung_target_fails_the_health_check_while_triton_says_it_is_ready(client, server, machine):
+    with machine.fault("target", "hang"):
+        client.wait_until_ready()
+        assert "did not finish within 1 s" in cli("health", "--url", server.url, "--timeout", 1, status=1).stderr
+    cli("health", "--url", server.url)
+
+
+def test_eight_requests_are_in_the_engine_at_once(client, machine):
+    with machine.fault("target", "wait for eight"), ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(lambda n: client.generate(f"Prompt {n}", max_tokens=1, end_id=-1), range(8)))
+    assert [len(reply.token_ids) for reply in replies] == [1] * 8
+
+
+def test_leaving_a_plain_stream_stops_the_request_in_the_engine(client, machine):
+    for _ in client.stream(PROMPT, draft_tokens=0, max_tokens=8000, end_id=-1):
+        break
+    calls, deadline = [], time.monotonic() + 20
+    while not any(call.get("stop") == first["id"] for first in calls if "id" in first for call in calls):
+        assert time.monotonic() < deadline
+        calls += machine.calls("target")
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("draft_tokens", [0, 8, None])
+def test_a_request_runs_to_the_very_end_of_the_context(client, draft_tokens):
+    reply = client.generate("x" * 8180, max_tokens=100, end_id=-1, temperature=1, draft_tokens=draft_tokens)
+    assert (len(reply.token_ids), reply.finish_reason) == (12, "length")

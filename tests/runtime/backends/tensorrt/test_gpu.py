@@ -1,0 +1,65 @@
+"""The real thing, wherever TensorRT-LLM and a GPU exist: `pytest -m gpu`."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from scipy.stats import chi2_contingency
+
+from specserve import Client
+from specserve.gpus import has_engines, tensorrt_llm_version, visible_gpus
+from specserve.runtime.api.tokens import matching_prefix
+from support.commands import build_repository, cli, serving
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.timeout(3600),
+    pytest.mark.skipif(not (tensorrt_llm_version() and visible_gpus()), reason="needs TensorRT-LLM and a GPU"),
+]
+PAIR = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT = [{"role": "user", "content": "What is the capital of France? Describe it briefly."}]
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    if not has_engines(tensorrt_llm_version()):
+        pytest.skip("this TensorRT-LLM builds no engines")
+    repository = build_repository(
+        tmp_path_factory.mktemp("gpu"), *PAIR, backend="tensorrt", limits={"max_seq_len": 1024}
+    )
+    with serving(repository) as server, Client(server.url) as client:
+        yield client
+
+
+@pytest.mark.parametrize("options", [{}, {"frequency_penalty": 1.0}])
+def test_greedy_speculation_agrees_with_the_target_alone(client, options):
+    plain = client.generate(CHAT, max_tokens=48, draft_tokens=0, **options)
+    assert "Paris" in plain.text
+    with ThreadPoolExecutor(4) as pool:
+        replies = list(
+            pool.map(lambda k: client.generate(CHAT, max_tokens=48, draft_tokens=k, **options), (1, 3, 8, None))
+        )
+    for reply in replies:
+        assert reply.speculation.accepted
+        assert matching_prefix(reply.token_ids, plain.token_ids) >= 8  # rounding may flip a later near-tie
+
+
+def test_sampling_has_the_same_distribution_with_and_without_speculation(client):
+    def sample(seed):
+        options = {"max_tokens": 3, "end_id": -1, "temperature": 1, "top_k": 3, "draft_tokens": 2 * (seed % 2)}
+        return tuple(client.generate("My favourite animal is", seed=seed, **options).token_ids)
+
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(sample, range(2000)))
+    common = [answer for answer in set(answers) if answers.count(answer) >= 20]
+    assert chi2_contingency([[answers[side::2].count(answer) for answer in common] for side in (0, 1)]).pvalue > 1e-3
+
+
+def test_the_llmapi_backend_passes_verify_against_its_target_alone(tmp_path):
+    keys = {"backend": "llmapi", "limits": {"max_seq_len": 1024}}
+    speculative = build_repository(tmp_path / "speculative", *PAIR, **keys)
+    plain = build_repository(tmp_path / "plain", PAIR[0], speculation={"prompt_lookup": False}, **keys)
+    with serving(speculative) as server, serving(plain) as baseline, Client(server.url) as client:
+        reply = client.generate(CHAT, max_tokens=48)
+        assert "Paris" in reply.text
+        assert reply.speculation.accepted
+        cli("verify", "--url", server.url, "--baseline-url", baseline.url)

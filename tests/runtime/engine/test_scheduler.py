@@ -1,0 +1,100 @@
+"""The scheduler, with no event loop: shared passes, prefill chunks, cancelling and cached prefixes."""
+
+import numpy as np
+import pytest
+
+from specserve.runtime.engine.kv_cache import SlotPool
+from support.scripted import ScriptedRunner, Stack, chaotic, greedy_oracle, request
+
+SYSTEM = np.random.default_rng(0).integers(0, 12, 500).tolist()
+
+
+def test_running_requests_share_each_pass_of_both_models():
+    target, draft = (ScriptedRunner(chaotic(0), slots=8) for _ in "td")
+    loop = Stack(target, draft)
+
+    loop.run_together(request([n], max_tokens=12, draft_tokens=3) for n in range(8))
+    assert target.passes == [[4] * 8] * 3
+    assert [len(rows) for rows in draft.passes] == [8] * 9
+
+
+def test_a_step_mixes_decode_rows_with_a_prefill_chunk():
+    target = ScriptedRunner(chaotic(0), max_seq_len=999)
+    asked = [request(prompt, max_tokens=12, draft_tokens=0) for prompt in ([1], [2], SYSTEM)]
+    assert Stack(target).run_together(asked) == [greedy_oracle(chaotic(0), one)[0] for one in asked]
+    assert target.passes[:9] == [[1, 1, 64]] * 7 + [[1, 1, 52], [1, 1, 1]]
+
+
+def test_a_round_carries_one_prefill_chunk_whether_it_is_the_drafts_or_the_targets():
+    target, draft = (ScriptedRunner(chaotic(0), max_seq_len=999) for _ in "td")
+    Stack(target, draft).run_together(request(prompt, max_tokens=30, draft_tokens=2) for prompt in ([1], SYSTEM[:150]))
+    assert [sorted(rows) for rows in draft.passes[:6]] == [[1, 64], [1], [2, 64], [1], [2, 22], [1, 1]]
+    assert [sorted(rows) for rows in target.passes[:6]] == [[3], [3], [3], [3, 64], [3, 64], [3, 24]]
+
+
+def test_requests_beyond_the_slots_wait_their_turn_and_a_step_says_when_there_is_no_work():
+    stack = Stack(target := ScriptedRunner(chaotic(0), slots=2))
+    results = [stack.scheduler.add(stack.chunks(request([n], max_tokens=2, draft_tokens=0))) for n in range(3)]
+    done = [[result.done() for result in results] for _ in iter(stack.scheduler.step, False)]
+    assert done == [[False] * 3, [True, True, False], [True, True, False], [True] * 3]
+    assert target.passes == [[1, 1], [1, 1], [1], [1]]
+
+
+@pytest.mark.parametrize("steps", range(14))
+def test_cancelling_after_any_step_leaves_the_kv_cache_sound(steps):
+    rule, prompt = chaotic(0), list(range(12)) * 30
+    stack = Stack(*(ScriptedRunner(rule, max_seq_len=999, slots=1) for _ in "td"))
+    doomed = stack.scheduler.add(stack.chunks(request(prompt, max_tokens=500, draft_tokens=3)))
+    for _ in range(steps):
+        assert stack.scheduler.step()
+    assert doomed.cancel()
+    asked = request(prompt, max_tokens=12, draft_tokens=3)
+    assert stack.run(asked)[:2] == greedy_oracle(rule, asked)
+
+
+def test_a_short_prompt_does_not_wait_behind_a_long_one():
+    target = ScriptedRunner(chaotic(0), max_seq_len=999)
+    loop = Stack(target)
+
+    loop.run_together(request(prompt, max_tokens=1) for prompt in (SYSTEM, [1] * 40))
+    assert target.passes == [[40], [256], [244]]
+
+
+def test_a_system_prompt_and_earlier_turns_are_not_computed_again():
+    target = ScriptedRunner(chaotic(0), max_seq_len=999)
+    loop = Stack(target)
+
+    def read_for(prompt, **options):
+        asked, before = request(prompt, max_tokens=5, draft_tokens=0, **options), target.tokens_computed
+        answer = loop.run(asked)[0]
+        assert answer == greedy_oracle(chaotic(0), asked)[0]
+        return answer, target.tokens_computed - before - 4
+
+    first, cold = read_for([*SYSTEM, 1, 1])
+    assert read_for([3, 3, 3])[1] == 3  # another conversation in between
+    assert (cold, read_for([*SYSTEM, 1, 1, *first, 7])[1]) == (502, 2)
+    assert read_for([*SYSTEM, 2, 2])[1] == 2
+    assert read_for([*SYSTEM, 2, 2], reuse_prefix=False)[1] == 502
+
+
+def test_a_prefix_is_copied_from_a_running_request_and_idle_memory_is_bounded():
+    model = ScriptedRunner(chaotic(0))
+    pool = SlotPool(model, idle_bytes=700)
+    first = pool.acquire(SYSTEM)
+    first.tokens, first.touched, model.cache[first.index] = list(SYSTEM), 500, list(SYSTEM)
+    second = pool.acquire([*SYSTEM[:300], 12])
+    assert second is not first
+    assert second.tokens == model.cache[second.index] == SYSTEM[:300]
+    pool.release(first)
+    pool.release(second)
+    assert (first.touched, model.cache[first.index], second.touched) == (0, [], 300)
+
+
+@pytest.mark.parametrize("most", [2, 5, 12])
+def test_no_pass_exceeds_max_num_tokens_and_the_answers_are_the_same(most):
+    target, draft = (ScriptedRunner(chaotic(0), slots=4, max_seq_len=999) for _ in "td")
+    loop = Stack(target, draft, max_num_tokens=most)
+    asked = [request(prompt, max_tokens=12, draft_tokens=4) for prompt in ([1], [2, 3], SYSTEM[:30], SYSTEM[:99])]
+
+    assert loop.run_together(asked) == [greedy_oracle(chaotic(0), one)[0] for one in asked]
+    assert max(sum(rows) for rows in target.passes + draft.passes) == most
