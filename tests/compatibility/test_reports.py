@@ -1,0 +1,15 @@
+"""The reports that need no server keep their keys, types, format and version."""
+
+import shutil
+
+import pytest
+
+from compatibility.checks import assert_same_form
+from compatibility.pins.reports import WITHOUT_SERVER, report
+
+
+@pytest.mark.parametrize("name", WITHOUT_SERVER)
+def test_a_report_keeps_its_form(stored, cache_folder, tmp_path, name):
+    shutil.copytree(stored / "cache", cache_folder)
+    places = {"RECIPE": stored / "recipes/cpu.yaml", "ENGINES": stored / "engines/cpu", "OUT": tmp_path / "out"}
+    assert_same_form(name, report(WITHOUT_SERVER[name], **places))
