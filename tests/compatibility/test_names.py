@@ -8,7 +8,10 @@ from compatibility.pins.names import differences
 from compatibility.release import recorded
 
 # Released modules or dotted names that are exempt, with all that is below them, and why each could not be kept.
-RETIRED = {}
+RETIRED = {
+    "specbuild.direct.support.check_causal_lm": "unfit_for_speculation gives refusals in place of its findings.",
+    "specbuild.tensorrt.models.install_engine": "It takes the whole memory plan in place of kv_tokens.",
+}
 
 PINS = recorded("names")
 FRONT_DOORS = ("specserve", "specbuild", "specserve.client")
