@@ -47,12 +47,35 @@ def test_the_command_reference_is_current():
     assert PAGE.read_text() == reference()
 
 
+def unknown_usage(text):
+    """The commands, subcommands and flags in a page's code that do not exist."""
+    blocks = re.findall(r"(?ms)^```(?:sh|yaml)\n(.*?)^```", text)
+    spans = re.findall(r"`([^`]+)`", re.sub(r"(?ms)^```.*?^```", "", text))
+    code = "\n".join([*(block.replace("\\\n", " ") for block in blocks), *(" ".join(span.split()) for span in spans)])
+    for name, rest in re.findall(r"(?:^|[\s(])specserve +([a-z][\w-]*)([^#|&;\n]*)", code):
+        if not (command := main.get_command(None, name)):
+            yield name
+            continue
+        if hasattr(command, "commands") and (word := re.match(r" +([a-z][\w-]*)", rest)):
+            if word[1] not in command.commands:
+                yield word[1]
+            command = command.commands.get(word[1], command)
+        flags = {flag for option in command.params for flag in option.opts + option.secondary_opts}
+        yield from (flag for flag in re.findall(r" (--[\w-]+)", rest) if flag not in {*flags, "--help"})
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_in_the_docs_have_the_flags_that_they_are_given(page):
-    for name, rest in re.findall(r"(?m)(?:^|`)specserve ([a-z]+)([^`#|\n]*)", page.read_text()):
-        if command := main.get_command(None, name):
-            parts = [command, *getattr(command, "commands", {}).values()]
-            flags = {flag for part in parts for option in part.params for flag in option.opts + option.secondary_opts}
-            assert set(re.findall(r" (--[\w-]+)", rest)) <= flags
-        else:
-            assert not rest.strip().startswith("-")
+def test_commands_in_the_docs_exist_and_have_the_flags_that_they_are_given(page):
+    assert list(unknown_usage(page.read_text())) == []
+
+
+def test_an_unknown_command_subcommand_or_flag_is_found():
+    page = "specserve builds. Run `specserve biuld r` or `specserve cache\nclean`.\n```sh\nspecserve serve r \\\n  --prot 1\n```\n"
+    assert sorted(unknown_usage(page)) == ["--prot", "biuld", "clean"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_source_files_that_the_docs_name_exist(page):
+    files = [f"/{path.relative_to(ROOT)}" for top in ("build", "serve", "tests") for path in (ROOT / top).rglob("*.py")]
+    named = re.findall(r"[` ]([\w/]+/\w+\.py)\b", page.read_text())
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []

@@ -1,10 +1,15 @@
 """`specserve doctor`, on this machine and on ones made of stand-ins."""
 
 import json
+import shutil
 import subprocess
 import sys
+from importlib.metadata import version
+from importlib.util import find_spec
 
 import pytest
+import torch
+from packaging.version import Version
 
 from specserve.launch.endpoints import Endpoints, LaunchError
 from specserve.launch.server import Server
@@ -39,7 +44,16 @@ def cuda_torch(folder):
 def test_this_machine():
     report = doctor("--backend", "cpu")
     assert {"cpu", "torch"} <= serving_backends(report)
-    assert all(fact["ok"] or fact["fix"] for fact in report["facts"].values())
+    facts = report["facts"]
+    needed = ("[build]", "[cpu]", "[torch]", "torch", "protobuf", "Triton", "libpython", "numpy")
+    assert [name for name in needed if not facts[name]["ok"]] == []
+    for package in ("torch", "protobuf", "numpy"):
+        assert Version(facts[package]["found"]).release == Version(version(package)).release
+    assert facts["CUDA"]["ok"] == torch.cuda.is_available()
+    assert facts["mpirun"]["ok"] == bool(shutil.which("mpirun"))
+    if not find_spec("tensorrt_llm"):
+        assert (facts["engines"]["ok"], serving_backends(report)) == (False, {"cpu", "torch"})
+        assert "nvcr.io/nvidia/tritonserver:" in facts["engines"]["fix"]
 
 
 @pytest.mark.parametrize(

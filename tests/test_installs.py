@@ -138,7 +138,8 @@ def machine(tmp_path, image):
 def test_the_runtimes_own_tests_pass_under_the_gpu_images_pins(image):
     source = {**os.environ, "PYTHONPATH": str(ROOT / "serve")}
     # The policy's long simulations are left out; the loop's tests run the same code.
-    chosen = ["tests/runtime", "--ignore", "tests/runtime/test_policy.py"]
+    chosen = ["tests/runtime", "--ignore", "tests/runtime/speculation/test_planner.py"]
+    chosen += ["--ignore", "tests/runtime/backends"]  # These need the build.
     assert " passed" in run(image, "-m", "pytest", "-q", "-p", "no:cacheprovider", *chosen, cwd=ROOT, env=source)
 
 

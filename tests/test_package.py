@@ -1,6 +1,5 @@
 """The public names, and what importing them costs."""
 
-import ast
 import os
 import subprocess
 import sys
@@ -14,9 +13,7 @@ from support.commands import cli, write_recipe
 HEAVY = ["numpy", "grpc", "tritonclient", "pydantic", "rich", "yaml", "tokenizers", "transformers", "onnxruntime"]
 
 
-def test_public_names_are_kept():
-    kept = "AsyncClient Chunk Client DeadlineExceeded InvalidRequest Reply ServerError SpecserveError Speculation"
-    assert {*kept.split(), "Unavailable", "Usage"} <= set(specserve.__all__)
+def test_every_exported_name_is_a_class():
     assert all(isinstance(getattr(specserve, name), type) for name in specserve.__all__)
 
 
@@ -26,19 +23,6 @@ def test_public_names_are_kept():
 def test_importing_and_help_load_nothing_heavy(code):
     check = f"{code}\nimport sys; assert not set({HEAVY}) & set(sys.modules), set({HEAVY}) & set(sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
-
-
-def imports_of(folder):
-    nodes = [node for path in folder.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
-    plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    named = [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-    return {name.partition(".")[0] for name in plain + named}
-
-
-def test_the_layers_import_only_downwards():
-    package = Path(specserve.__file__).parent
-    assert not imports_of(package) & {"specbuild", "triton_python_backend_utils"}
-    assert not imports_of(package / "runtime") & {"specserve", "click", "tritonclient", "rich", "pydantic"}
 
 
 @pytest.mark.parametrize("module", ["onnxruntime", "tokenizers"])

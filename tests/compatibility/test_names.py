@@ -7,11 +7,16 @@ import pytest
 from compatibility.pins.names import differences
 from compatibility.release import recorded
 
-# Released modules or dotted names that are exempt, with all that is below them, and why each could not be kept.
-RETIRED = {
-    "specbuild.direct.support.check_causal_lm": "unfit_for_speculation gives refusals in place of its findings.",
-    "specbuild.tensorrt.models.install_engine": "It takes the whole memory plan in place of kv_tokens.",
-}
+# The inside of the speculation loop, which was replaced. It passed lists of tokens and rows of logits, and
+# today's passes trees and tokens. These are exempt, with all that is below them. docs/extending.md lists them too.
+RETIRED = [
+    *(f"specserve.runtime.{name}" for name in ("drafting", "loop", "policy", "local.engine", "local.scheduler")),
+    *(f"specserve.runtime.interfaces.{name}" for name in ("Engine", "KeepDrafting", "Proposal", "Session")),
+    "specserve.runtime.sampling.Sampler",
+    "specserve.runtime.tensorrt.bls.EngineModel",
+    "specserve.runtime.tensorrt.engine",
+    "specbuild.tuning.traces.read",
+]
 
 PINS = recorded("names")
 FRONT_DOORS = ("specserve", "specbuild", "specserve.client")

@@ -15,12 +15,14 @@ from tritonclient.utils import np_to_triton_dtype
 from specserve import (
     AsyncClient,
     Client,
+    ContextLengthExceeded,
     DeadlineExceeded,
     InvalidRequest,
     ModelInfo,
     Reply,
     SpecserveError,
     Unavailable,
+    UnsupportedOption,
 )
 from specserve.runtime.api.options import Options
 from specserve.runtime.backends.cpu.runner import OnnxRunner
@@ -78,8 +80,9 @@ def refused_on_llmapi(server, client, **options):
     lacking = [name for name, value in options.items() if name != "draft_tokens" or value not in (None, 3)]
     if server.ours or not lacking:
         return False
-    with pytest.raises(InvalidRequest, match=f"^({'|'.join(lacking)}) is .*llmapi"):
+    with pytest.raises(UnsupportedOption, match=f"^({'|'.join(lacking)}) is .*llmapi") as caught:
         client.generate(PROMPT, temperature=1, **options)
+    assert caught.value.param in lacking
     return True
 
 
@@ -250,6 +253,25 @@ def test_requests_beyond_the_batch_size_wait_their_turn(client):
 def test_bad_requests_are_refused_by_name(client, prompt, options, message):
     with pytest.raises(InvalidRequest, match=message):
         client.generate(prompt, **options)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "kind", "param"),
+    [
+        pytest.param("x" * 32768, {}, ContextLengthExceeded, "text_input", id="long text"),
+        pytest.param([{"role": "user", "content": "x" * 32768}], {}, ContextLengthExceeded, "messages", id="long chat"),
+        pytest.param(PROMPT, {"input_ids": [1] * 32760}, ContextLengthExceeded, "input_ids", id="long ids"),
+        ("", {}, InvalidRequest, "text_input"),
+        (PROMPT, {"end_id": 999}, InvalidRequest, "end_id"),
+        (PROMPT, {"top_p": 2}, InvalidRequest, "top_p"),
+        (PROMPT, {"beam_width": 2}, UnsupportedOption, "beam_width"),
+    ],
+)
+def test_a_refusal_has_a_type_and_names_its_parameter(client, prompt, options, kind, param):
+    with pytest.raises(InvalidRequest) as caught:
+        client.generate(prompt, **options)
+    assert (type(caught.value), caught.value.param) == (kind, param)
+    assert str(caught.value).endswith(".")
 
 
 def test_token_ids_continue_a_prompt_or_are_one(client):

@@ -11,6 +11,7 @@ from specbuild import LocalClient
 from specserve import Client, DeadlineExceeded, InvalidRequest, Reply, SpecserveError
 from specserve.runtime.backends.cpu.runner import OnnxRunner
 from specserve.runtime.backends.torch.runner import TorchRunner
+from support.agreement import assert_is_the_targets_answer
 from support.commands import SPECSERVE, build_repository, cli, serving, write_recipe
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -35,6 +36,15 @@ def test_it_gives_what_a_server_gives(local, tmp_path, tiny_target, tiny_draft):
         assert local.describe() == client.describe()
     with pytest.raises(SpecserveError, match="closed"):
         built.generate(CHAT)
+
+
+@pytest.mark.parametrize("penalty", [0, 1])
+def test_the_gpu_tests_comparison_finds_a_wrong_token_at_the_very_end(local, penalty):
+    tokens = local.generate(CHAT, max_tokens=48, frequency_penalty=penalty, draft_tokens=3).token_ids
+    assert len(tokens) == 48
+    assert_is_the_targets_answer(local, CHAT, tokens, 48, penalty)
+    with pytest.raises(AssertionError, match="Token 47 is"):
+        assert_is_the_targets_answer(local, CHAT, [*tokens[:47], tokens[47] ^ 1], 48, penalty)
 
 
 def test_it_works_inside_a_running_event_loop_as_in_a_notebook(local):

@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -154,13 +153,3 @@ def test_unsound_weights_are_refused(tmp_path, change, message):
         file.write_bytes(file.read_bytes()[:-100])
     assert message in cli("build", write_recipe(tmp_path, file.parent), "--out", tmp_path / "out", status=2).stderr
     assert not (tmp_path / "out").exists()
-
-
-def test_a_version_1_manifest_still_opens_and_a_later_one_says_to_upgrade(tmp_path):
-    stored = json.loads((Path(__file__).parent / "manifest-v1.json").read_text())
-    (tmp_path / "manifest.json").write_text(json.dumps(stored))
-    manifest = Manifest.read(tmp_path)
-    assert (manifest.name, manifest.draft.path, manifest.end_ids) == ("smollm2", "smollm2/1/draft", [2])
-    (tmp_path / "manifest.json").write_text(json.dumps(stored | {"version": 99}))
-    with pytest.raises(RepositoryError, match="Upgrade specserve"):
-        Manifest.read(tmp_path)

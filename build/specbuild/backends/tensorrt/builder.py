@@ -117,8 +117,10 @@ class TensorRtBuilder:
         return fit_plan(self._plan, {role: BuiltEngine.read(folder) for role, folder in folders.items()})
 
     def install(self, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
+        tokens, shares = self._memory.kv_tokens, self._memory.kv_shares
         return {
-            role: install_engine(self._engines[role], files, self._memory, staging) for role, files in engines.items()
+            role: install_engine(self._engines[role], files, tokens[role], staging, shares.get(role))
+            for role, files in engines.items()
         }
 
     @cached_property

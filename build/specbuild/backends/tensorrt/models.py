@@ -6,7 +6,6 @@ from specserve.gpus import gpu_named
 from specserve.launch.preflight import LOGITS_TYPES
 from specserve.runtime.api.manifest import EngineEntry, TensorRtEngine
 
-from ...models.memory import MemoryPlan
 from ...store.cache import Entry
 from ...store.output import Staging
 from ...store.templates import read_config, write_config
@@ -15,7 +14,9 @@ from .footprint import footprint
 from .settings import EngineSettings
 
 
-def install_engine(engine: EngineSettings, files: Entry, memory: MemoryPlan, staging: Staging) -> EngineEntry:
+def install_engine(
+    engine: EngineSettings, files: Entry, kv_tokens: int, staging: Staging, kv_share: float | None = None
+) -> EngineEntry:
     built, role = BuiltEngine.read(files.path), engine.model.role
     config = read_config("engine")
     config.name = f"{engine.plan.recipe.model_name}_{role}"
@@ -27,12 +28,12 @@ def install_engine(engine: EngineSettings, files: Entry, memory: MemoryPlan, sta
     parameters = {
         "gpt_model_path": path,
         "gpu_device_ids": ",".join(map(str, engine.gpus)),
-        "max_tokens_in_paged_kv_cache": min(memory.kv_tokens[role], 2**31 - 1),
+        "max_tokens_in_paged_kv_cache": min(kv_tokens, 2**31 - 1),
     }
     if windows := engine.attention_windows:
         parameters["max_attention_window_size"] = ",".join(map(str, windows))
-    if role in memory.kv_shares:
-        parameters["kv_cache_free_gpu_mem_fraction"] = f"{memory.kv_shares[role]:.6g}"
+    if kv_share is not None:
+        parameters["kv_cache_free_gpu_mem_fraction"] = f"{kv_share:.6g}"
     for key, value in parameters.items():
         config.parameters[key].string_value = str(value)
     write_config(config, staging.root)

@@ -16,6 +16,12 @@ class HostRunner(ABC):
     def forward(self, segments: Sequence[Segment]) -> list[Logits]:
         """Return a [logit_rows, vocab_size] array for each segment. Every segment wants at least one row."""
 
+    @abstractmethod
+    def copy_prefix(self, source: int, destination: int, length: int) -> None: ...
+
+    @abstractmethod
+    def release(self, slot: int) -> None: ...
+
     def run(self, segments: Sequence[Segment]) -> list[Output]:
         if any(segment.hidden_layers for segment in segments):
             raise NotImplementedError(f"{type(self).__name__} returns no hidden states.")

@@ -7,7 +7,7 @@ from scipy.stats import chi2_contingency
 
 from specserve import Client
 from specserve.gpus import has_engines, tensorrt_llm_version, visible_gpus
-from specserve.runtime.api.tokens import matching_prefix
+from support.agreement import assert_is_the_targets_answer
 from support.commands import build_repository, cli, serving
 
 pytestmark = [
@@ -40,7 +40,7 @@ def test_greedy_speculation_agrees_with_the_target_alone(client, options):
         )
     for reply in replies:
         assert reply.speculation.accepted
-        assert matching_prefix(reply.token_ids, plain.token_ids) >= 8  # rounding may flip a later near-tie
+        assert_is_the_targets_answer(client, CHAT, reply.token_ids, 48, **options)
 
 
 def test_sampling_has_the_same_distribution_with_and_without_speculation(client):

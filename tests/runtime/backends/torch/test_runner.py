@@ -92,6 +92,24 @@ def test_greedy_output_is_transformers_alone_and_batched(tmp_path, kind):
     assert load(tmp_path / "target").batches == (kind != "bloom")
 
 
+def test_a_mixed_pass_returns_transformers_tokens_and_the_hidden_states_that_are_asked_for(tmp_path):
+    model, tokens = write_model(tmp_path, "mistral", **KINDS["mistral"]), list(range(40))
+    expected, runner = model(torch.tensor([tokens]), output_hidden_states=True), load(tmp_path)
+    runner.run([Segment(0, 0, tokens[:30], 0), Segment(2, 0, tokens[:5], 0)])
+    decode, prefill, tapped = runner.run(
+        [
+            Segment(0, 30, tokens[30:31], 1),
+            Segment(1, 0, tokens, 1),
+            Segment(2, 5, tokens[5:9], 2, hidden_layers=[0, 1]),
+        ]
+    )
+    chosen = [row.token for output in (decode, prefill, tapped) for row in output.rows]
+    assert chosen == expected.logits[0, [30, 39, 7, 8]].argmax(-1).tolist()
+    assert decode.hidden_states == prefill.hidden_states == []
+    states = torch.stack(expected.hidden_states[:2], dim=2)[0, 5:9]
+    torch.testing.assert_close(torch.stack(tapped.hidden_states).cpu(), states, atol=1e-4, rtol=0)
+
+
 def test_compiled_passes_give_the_same_logits_and_no_request_compiles_again(tmp_path):
     folder = write_checkpoint(tmp_path, num_hidden_layers=1)
     eager, compiled = load(folder), load(folder, compile=True)

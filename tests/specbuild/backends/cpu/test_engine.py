@@ -99,6 +99,17 @@ def test_a_tokens_logits_are_the_same_bits_however_it_is_reached(tmp_path, case,
     assert np.array_equal(wide, alone[:10])
     assert np.array_equal(narrow, alone[4:5])
 
+    # A prefill chunk in the same pass as a decode row and a verification.
+    for slot, place in ((1, 128), (2, 700), (4, 31)):
+        engine.copy_prefix(0, slot, place)
+    mixed = [
+        Segment(2, 700, TOKENS[700:701], 1),
+        Segment(4, 31, TOKENS[31:36], 5),
+        Segment(1, 128, TOKENS[128:192], 64),
+    ]
+    for segment, logits in zip(mixed, engine.forward(mixed), strict=True):
+        assert np.array_equal(logits, alone[segment.start : segment.end])
+
     # Three sequences at different places in one pass, with idle slots between them.
     random, places = np.random.default_rng(1), {1: 0, 3: 500, 4: 1000}
     for slot, place in places.items():
