@@ -70,7 +70,8 @@ def test_commands_in_the_docs_exist_and_have_the_flags_that_they_are_given(page)
 
 
 def test_an_unknown_command_subcommand_or_flag_is_found():
-    page = "specserve builds. Run `specserve biuld r` or `specserve cache\nclean`.\n```sh\nspecserve serve r \\\n  --prot 1\n```\n"
+    page = "specserve builds. Run `specserve biuld r` or `specserve cache\nclean`.\n"
+    page += "```sh\nspecserve serve r \\\n  --prot 1\n```\n"
     assert sorted(unknown_usage(page)) == ["--prot", "biuld", "clean"]
 
 

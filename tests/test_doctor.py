@@ -4,7 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
-from importlib.metadata import version
+from importlib import metadata
 from importlib.util import find_spec
 
 import pytest
@@ -48,7 +48,7 @@ def test_this_machine():
     needed = ("[build]", "[cpu]", "[torch]", "torch", "protobuf", "Triton", "libpython", "numpy")
     assert [name for name in needed if not facts[name]["ok"]] == []
     for package in ("torch", "protobuf", "numpy"):
-        assert Version(facts[package]["found"]).release == Version(version(package)).release
+        assert Version(facts[package]["found"]).release == Version(metadata.version(package)).release
     assert facts["CUDA"]["ok"] == torch.cuda.is_available()
     assert facts["mpirun"]["ok"] == bool(shutil.which("mpirun"))
     if not find_spec("tensorrt_llm"):

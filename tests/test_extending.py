@@ -29,7 +29,8 @@ class Counter(HostRunner):
     kv_bytes_per_token = 1
 
     def forward(self, segments):
-        return [np.eye(self.vocab_size, dtype="f")[np.add(s.tokens[-s.logit_rows:], s.options.stride)] for s in segments]
+        one_hot = np.eye(self.vocab_size, dtype="f")
+        return [one_hot[np.add(s.tokens[-s.logit_rows:], s.options.stride)] for s in segments]
 
     def copy_prefix(self, source, destination, length): ...
     def release(self, slot): ...
