@@ -22,7 +22,7 @@ def checked_secret(secret: str, source: str = "The secret") -> str:
 
 
 def read_secret(file: Path | None, variable: str | None) -> str | None:
-    """From the file if there is one, else from the variable's value. An empty one is an error, not an open door."""
+    """From the file if there is one, else from the variable's value. An empty secret is an error."""
     if file:
         return checked_secret(read_text(file.expanduser()), f"The secret in {file}")
     return None if variable is None else checked_secret(variable, "The secret in the environment")

@@ -120,7 +120,7 @@ def _all_devices(nvml: Any) -> list[_Device]:
     for index in range(nvml.nvmlDeviceGetCount()):
         with suppress(nvml.NVMLError):  # CUDA does not number a card that is lost or forbidden
             card = nvml.nvmlDeviceGetHandleByIndex(index)
-            major, minor = nvml.nvmlDeviceGetCudaComputeCapability(card)  # a slice cannot be asked for this
+            major, minor = nvml.nvmlDeviceGetCudaComputeCapability(card)  # NVML answers this only for a whole card.
             uuid, sm = nvml.nvmlDeviceGetUUID(card), 10 * major + minor
             if _is_sliced(nvml, card):
                 devices += _slices(nvml, card, uuid, sm)
@@ -139,7 +139,7 @@ def _is_sliced(nvml: Any, card: Any) -> bool:
 
 def _slices(nvml: Any, card: Any, card_uuid: str, sm: int) -> Iterator[_Device]:
     for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
-        with suppress(nvml.NVMLError):  # a place that is empty, or whose slice is another container's
+        with suppress(nvml.NVMLError):  # This index has no slice, or its slice belongs to another container.
             handle = nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index)
             uuid = nvml.nvmlDeviceGetUUID(handle)
             instances = nvml.nvmlDeviceGetGpuInstanceId(handle), nvml.nvmlDeviceGetComputeInstanceId(handle)

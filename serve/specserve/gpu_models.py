@@ -67,7 +67,7 @@ _VARIANTS = [
 ]
 KNOWN_GPUS = [*_BASE_MODELS, *_VARIANTS]
 
-# These words do not tell one model from another. Any other may, so a name that has one is not guessed at.
+# These words never distinguish two models. Any other word might, so a name with an unknown word is not matched.
 _FILLER = re.compile(r"nvidia|geforce|tesla|gpu|blackwell|workstation|edition|pcie|sxm\d?|hbm\de?")
 _GH200_HOST_MEMORY = {"120gb", "480gb"}  # the driver names a GH200 by its CPU's memory
 _SLICE_USABLE = 0.9  # the driver keeps up to a tenth of a slice's share of the memory
@@ -85,7 +85,7 @@ def gpu_named(name: str) -> Gpu | None:
 
 
 def nearest_gpu(name: str) -> Gpu | None:
-    """For a recipe, which may have words of the user's own, as in "H100 DGX". A laptop's GPU is never guessed at."""
+    """For a recipe, which may have words of the user's own, as in "H100 DGX". A laptop's GPU must match exactly."""
     guessable = not (_words(name) & {"laptop", "mobile", "mig"})
     return gpu_named(name) or (_closest(name, KNOWN_GPUS) if guessable else None)
 

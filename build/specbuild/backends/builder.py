@@ -15,7 +15,7 @@ from ..store.output import Staging
 
 class Builder(Protocol):
     instances: int  # of the public model
-    gpus: list[int]  # that TensorRT-LLM runs on
+    gpus: list[int]  # the GPUs that TensorRT-LLM runs on
 
     def check(self, building: bool) -> Iterable[Finding]:
         """What is wrong with the plan on this backend. It needs neither weights nor a GPU."""

@@ -29,7 +29,7 @@ class UnconvertedBuilder(ABC):
     def __init__(self, plan: Plan, cache: Cache) -> None:
         self._plan = plan
         self._cache = cache
-        self.instances = 1  # it holds the weights
+        self.instances = 1  # The public model holds the weights, so there is only one instance.
         self.gpus: list[int] = []
 
     @abstractmethod
@@ -60,7 +60,8 @@ class UnconvertedBuilder(ABC):
                 if not destination.resolve().is_relative_to(folder.resolve()):
                     raise RecipeError(f"The index of {checkpoint.name} names {name}, which is outside it.")
                 destination.parent.mkdir(parents=True, exist_ok=True)
-                if not model.spec.is_local:  # the hub's cache never rewrites a file, and a user may
+                if not model.spec.is_local:
+                    # A hard link is safe only for the hub's cache, since users may edit their own files.
                     with suppress(OSError):
                         os.link(path, destination)
                 if not destination.exists():
@@ -101,7 +102,7 @@ class UnconvertedBuilder(ABC):
 
 
 def _settled_files(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:
-    """The files that some release of a loader would misread or miss, as they should be."""
+    """Corrected versions of the files that some release of a loader would misread, or would need and not find."""
     files = {} if checkpoint.config == checkpoint.read_json("config.json") else {"config.json": checkpoint.config}
     if (stored := checkpoint.quantization) and stored.algorithm and MODELOPT_FILE not in checkpoint.source.files:
         files[MODELOPT_FILE] = stored.modelopt_file()

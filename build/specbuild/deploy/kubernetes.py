@@ -87,7 +87,7 @@ class Manifests:
         claim: Object = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": cluster.storage}}}
         claim |= {"storageClassName": cluster.storage_class} if cluster.storage_class else {}
         job = {"backoffLimit": 1, "template": self._build_pod()}
-        # A surge would wait for a spare GPU, and one replica has no other way to stay up.
+        # A surge pod would wait for a spare GPU, so it is used only where a single replica must stay up.
         rolling = {"maxSurge": 0, "maxUnavailable": 1} if cluster.replicas > 1 else {"maxSurge": 1, "maxUnavailable": 0}
         deployment: Object = {
             "selector": selector,

@@ -51,7 +51,7 @@ def unimplemented(feature: str, backend: str) -> Refusal:
 
 
 def unreadable(model: ModelPlan, backend: str, families: Collection[str]) -> Refusal | None:
-    """Unless there is a reason, `model.architecture` can be read."""
+    """Why `model.architecture` cannot be read for this backend, or None if it can."""
     if family_of(model.checkpoint.config) not in families:
         return Refusal(
             f"is a {model.checkpoint.architecture}, which the {backend} backend does not implement",

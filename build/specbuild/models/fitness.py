@@ -1,4 +1,4 @@
-"""What no backend can speculate on, as far as a config tells. The torch backend also tries a model as it loads it."""
+"""Models that no backend can speculate on, judged by their config. The torch backend also tests each at load."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Lengths past which a backend would give other answers than the model's own."""
+"""Context lengths beyond which a backend's answers would differ from the model's own."""
 
 from collections.abc import Iterator
 
@@ -23,7 +23,7 @@ def check_longrope(model: ModelPlan, when: str = _BY_BATCH) -> Iterator[Finding]
 
 
 def check_window(model: ModelPlan, runner: str) -> Iterator[Finding]:
-    """For TensorRT-LLM, which reads no window from these families' configs. Only Gemma's reach it."""
+    """TensorRT-LLM applies sliding windows only for Gemma. For other families it ignores them."""
     if family_of(model.checkpoint.config) in (None, *GEMMAS):
         return
     if windows := [window for window in model.architecture.windows if window and window < model.max_seq_len]:

@@ -1,4 +1,4 @@
-"""Whether a draft model speaks the target's language: the same text for the same token ids."""
+"""Whether a draft model's tokenizer matches the target's, so that each token id means the same text."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ def check_pair(target: Checkpoint, draft: Checkpoint) -> Iterator[Finding]:
     in_both = set(ours.tokens.values()) & set(theirs.tokens.values())
 
     def harmless(token: int) -> bool:
-        """An added token that only one side knows costs a rejected draft at worst."""
+        """If only one of the models has an added token, the worst result is a rejected draft."""
         return all(
             token in side.added_ids and (text not in in_both or bool(_PLACEHOLDER.search(text)))
             for side in (ours, theirs)

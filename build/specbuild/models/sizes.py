@@ -11,7 +11,8 @@ from .experts import Experts, experts_of
 from .plan import ModelPlan
 
 _UNGATED = ("gpt_neox", "phi", "starcoder2", "persimmon", "nemotron")
-_TIED = ("gemma", "cohere", "starcoder2")  # configs saved by transformers 4 leave that unsaid
+# These tie their embeddings, which configs saved by transformers 4 do not say.
+_TIED = ("gemma", "cohere", "starcoder2")
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,8 @@ def sizes_of(checkpoint: Checkpoint) -> Sizes:
 
     def beside_tables(total: int | None, each_in_tables: int, expected: float) -> int | None:
         rest = (total or 0) - tables * each_in_tables
-        if tied and rest - table * each_in_tables >= expected:  # a tied head may be stored too, and is loaded once
+        if tied and rest - table * each_in_tables >= expected:
+            # A tied head may be stored separately too, but it is loaded only once.
             rest -= table * each_in_tables
         return rest if rest > 0 else None
 

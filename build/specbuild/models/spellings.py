@@ -67,7 +67,7 @@ def _with_rope(config: Config, rope: Config) -> Config:
 
 def _with_layer_ropes(config: Config) -> Config:
     if config.get("model_type") not in _LAYER_BASES:
-        return config  # transformers 4 does not know the model, and says so
+        return config  # transformers 4 lacks this model and refuses it, so nothing can be misread.
     full_key, sliding_key = _LAYER_BASES[config["model_type"]]
     full, sliding = (config["rope_parameters"].get(f"{kind}_attention") or {} for kind in ("full", "sliding"))
     settled = _with_rope(config, full)
@@ -77,7 +77,7 @@ def _with_layer_ropes(config: Config) -> Config:
         if key and "rope_theta" in rope
     }
     if sliding_key == "rope_local_base_freq" and rope_type(sliding) == "default":
-        del settled["rope_parameters"]  # the older keys now say it all, and the LLM API refuses this form
+        del settled["rope_parameters"]  # The older keys now hold the same settings, and the LLM API refuses this form.
     return settled
 
 

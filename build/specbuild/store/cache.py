@@ -73,7 +73,7 @@ class Cache:
             files = record_files(self.path(key))
             times = {name: (self.path(key) / name).stat().st_mtime_ns for name in files}
             record = {"version": VERSION, "label": label, "inputs": inputs, "files": files, "times": times}
-            write_json(home / "entry.json", record)  # last: this is what makes it an entry
+            write_json(home / "entry.json", record)  # This is written last, because it marks the entry as complete.
         return Entry(key, self.path(key), files, hit=False)
 
     def log_path(self, inputs: Mapping[str, Any]) -> Path:
@@ -92,7 +92,7 @@ class Cache:
             self._lock_path(key).unlink(missing_ok=True)
 
     def remove(self, key: str, finished: bool) -> bool:
-        """Remove an entry, unless a build is using it or is no longer in the state that the caller saw."""
+        """Remove an entry, unless a build is using it, or `finished` is no longer true of it."""
         record = self.entries / key / "entry.json"
         try:
             with FileLock(self._lock_path(key), timeout=0):

@@ -1,4 +1,4 @@
-"""Writes `--out`. The folder is never left looking finished, and nobody else's files are touched."""
+"""Writes `--out`. An interrupted build never looks finished, and files that we did not write are not touched."""
 
 import json
 import os
@@ -28,7 +28,7 @@ class Staging:
         self._known: FileRecords = {}
 
     def add(self, entry: Entry, destination: str) -> None:
-        """Hard-link a cache entry's files if we can. Anyone else's may be rewritten in place, so copy those."""
+        """Hard-link a cache entry's files if possible. Files from elsewhere may be edited later, so they are copied."""
         for name, record in entry.files.items():
             path = self.root / destination / name
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -67,7 +67,8 @@ def replacing(folder: Path) -> Iterator[Staging]:
     area = folder / STAGING
     with _locked(folder):
         if not (folder / FILE_NAME).exists():
-            _remove_contents(folder)  # a killed swap; this must go before the lists that vouch for it
+            # A swap was killed. Its files must go before the staging lists that mark them as ours.
+            _remove_contents(folder)
         shutil.rmtree(area, ignore_errors=True)
         staging = Staging(area / "new")
         staging.root.mkdir(parents=True)
@@ -78,7 +79,7 @@ def replacing(folder: Path) -> Iterator[Staging]:
         except BaseException:
             shutil.rmtree(area, ignore_errors=True)
             raise
-        # The manifest goes first and comes back last, so a killed swap leaves none.
+        # The old manifest is removed first and the new one added last, so a killed swap leaves no manifest.
         if (folder / FILE_NAME).exists():
             (folder / FILE_NAME).replace(area / "old.json")
         _remove_contents(folder)

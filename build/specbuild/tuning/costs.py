@@ -77,7 +77,7 @@ def estimated_costs(
 def _roofline(model: ModelPlan, gpu: Gpu, context: float, outlook: _Assumptions, on_torch: bool) -> StepCost:
     """A pass reads every weight that it uses once, until arithmetic takes longer than that.
 
-    In a mixture of experts each further row wakes more experts, so verifying a draft is not nearly free.
+    In a mixture of experts each further row activates more experts, so verifying a draft is not nearly free.
     """
     sizes = sizes_of(model.checkpoint)
     ranks = 1 if on_torch else model.spec.ranks  # split by layers, GPUs take turns

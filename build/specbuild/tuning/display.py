@@ -48,7 +48,7 @@ def plot_report(report: Figures, path: Path) -> None:
         by_load.plot([at["requests"] for at in row["loads"]], [at["speedup"] for at in row["loads"]], marker="o")
     by_length.set(title="One request", xlabel="draft length", ylabel="predicted speed-up")
     by_length.legend(frameon=False)
-    by_load.set_xlim(LOADS[0] / 1.3, LOADS[-1] * 1.3)  # given costs leave it empty
+    by_load.set_xlim(LOADS[0] / 1.3, LOADS[-1] * 1.3)  # With given costs, this plot has no data to set its range.
     by_load.set_xscale("log", base=2)
     by_load.set_xticks(LOADS, [str(load) for load in LOADS])
     by_load.set(title="Under load, at the best length", xlabel="requests at once")

@@ -19,7 +19,7 @@ WARM_UP = Prompt([{"role": "user", "content": "Say hello."}])
 
 @dataclass(frozen=True)
 class Sample:
-    """One request. Decoding is what follows the first piece, whose time belongs to the prompt."""
+    """One request. The time to its first piece counts as prefill, and the rest as decode."""
 
     category: str
     tokens: int

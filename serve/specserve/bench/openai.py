@@ -30,7 +30,7 @@ class OpenAIContender:
                 self._settings["model"] = json.load(response)["data"][0]["id"]
 
     def __call__(self, prompt: Prompt) -> Iterator[tuple[int, None]]:
-        """The API does not count each event's tokens, so each is taken as one until `usage` says more."""
+        """The API does not say how many tokens an event holds. Each counts as one, and `usage` supplies the rest."""
         body = {"prompt": prompt.text} if self._raw else {"messages": prompt.messages}
         counted, total, finished = 0, 0, False
         with self._call("completions" if self._raw else "chat/completions", {**self._settings, **body}) as lines:

@@ -21,7 +21,7 @@ def summarize(concurrency: int, waves: Mapping[str, list[Wave]]) -> Figures:
     """One level of concurrency. Every ratio is the speculative run over another."""
     samples = {name: [sample for wave in runs for sample in wave.samples] for name, runs in waves.items()}
     runs = {name: _run_figures(waves[name], samples[name]) for name in waves}
-    # Under load, a request's decoding also waits for other prompts, so only the total is comparable.
+    # Under load, a request's decoding also waits for other requests' prefills, so only the total is comparable.
     basis = "decode" if concurrency == 1 else "total"
     for name in waves.keys() - {SPECULATIVE}:
         work = [np.array([_work(wave, basis) for wave in waves[key]]) for key in (SPECULATIVE, name)]

@@ -55,7 +55,7 @@ class _Api:
         self._created = int(time.time())
 
     async def health(self, request: Request) -> Response:
-        """Open to all, so callers share one check a second, and see none of its text."""
+        """This route needs no key. So callers share one check a second, and are not told why it failed."""
         if self._check is None or (self._check.done() and time.monotonic() - self._checked_at > 1):
             self._check, self._checked_at = asyncio.create_task(self._is_healthy()), time.monotonic()
         if not await asyncio.shield(self._check):

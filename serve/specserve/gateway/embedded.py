@@ -17,11 +17,11 @@ from ..launch.server import Server
 from .app import make_app
 from .server import GatewayServer
 
-_A_DAY = 86400  # a caller that gives up hangs up, and the server times its own engines out
+_A_DAY = 86400  # No timeout is needed here, because callers hang up and the server times out its engines.
 
 
 def beside(server: Server, api_key: str | None) -> AbstractContextManager[Callable[[], None]]:
-    """Call it before the server starts: under mutual TLS it has the server trust a key made for this run."""
+    """Call this before the server starts. Under mutual TLS, it makes a key for this run and has the server trust it."""
     security, endpoints = server.security, server.endpoints
     tls = Tls(security.cert, server_name=_name_in(security.cert)) if security.cert else None
     folder = tempfile.TemporaryDirectory(prefix="specserve-")

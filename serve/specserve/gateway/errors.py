@@ -42,7 +42,7 @@ def translated(error: SpecserveError) -> ApiError:
         return ApiError(400, message, param, _CODES.get(error.reason))
     if isinstance(error, Overloaded):
         return ApiError(429, str(error), code="rate_limit_exceeded")
-    # The rest may name the replicas, which are not the caller's business.
+    # The other errors' messages may name the replicas, so they are not passed on.
     if isinstance(error, Unavailable):
         return ApiError(503, "No model server is available. Try again.", code="service_unavailable")
     if isinstance(error, DeadlineExceeded):

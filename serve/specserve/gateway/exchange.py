@@ -40,7 +40,7 @@ def reported(error: SpecserveError) -> ApiError:
 
 
 class Exchange(Response):
-    """The status line waits for the first chunk, so that a refusal has a status of its own even on a stream."""
+    """The status line is sent with the first chunk, so that a refused stream still gets an error status."""
 
     def __init__(self, client: AsyncClient, request: Completion, model: str) -> None:
         super().__init__()

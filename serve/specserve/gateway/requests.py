@@ -14,7 +14,7 @@ MAX_CHOICES = 32  # prompts times n
 
 _AS_MUCH_AS_FITS = 2**31 - 1
 _OPTIONS = [name for name, option in OPTIONS.items() if not option.advanced]
-# They describe the caller, or hint at something that cannot change the answer.
+# These fields describe the caller or give a hint. They cannot change the answer, so they are accepted.
 _LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls"}
 # Features that we lack, each with the values that turn it off.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {

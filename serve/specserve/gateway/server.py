@@ -23,7 +23,7 @@ class GatewayServer:
             access_log=False,
             server_header=False,
             ws="none",
-            timeout_keep_alive=75,  # longer than clients keep a connection, so that it is they who close it
+            timeout_keep_alive=75,  # This is longer than clients keep an idle connection, so they close it first.
             ssl_certfile=security.cert,
             ssl_keyfile=security.key,
             ssl_ca_certs=security.client_ca and str(security.client_ca),

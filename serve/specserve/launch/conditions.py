@@ -57,7 +57,7 @@ def _accepted_protobuf() -> SpecifierSet:
 
 
 def openai_fault() -> Fault | None:
-    """This stops only the LLM API, whose executor imports TensorRT-LLM's OpenAI server."""
+    """An old openai breaks only the LLM API, whose executor imports TensorRT-LLM's OpenAI server."""
     version = installed("openai")
     if version and Version(version) >= Version(_OPENAI_FLOOR):
         return None
@@ -69,7 +69,7 @@ def openai_fault() -> Fault | None:
 
 
 def pyarrow_fault() -> Fault | None:
-    """This stops whatever imports tensorrt_llm. Serving engines does not."""
+    """This fault breaks any import of tensorrt_llm. Serving engines needs no such import."""
     pyarrow, numpy = installed("pyarrow"), installed("numpy")
     if not (pyarrow and numpy):
         return None

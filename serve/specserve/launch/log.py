@@ -1,4 +1,4 @@
-"""Reads Triton's output: quiet while all is well, and its own words when it is not."""
+"""Reads Triton's output, and passes on only its warnings and errors."""
 
 import re
 import sys
@@ -8,7 +8,7 @@ from typing import IO
 
 _RECORD = re.compile(r"([IWE])\d{4} [\d:.]+ +\d+ \S+\] ?(.*)")
 _ESCAPES = {"n": "\n", "t": "\t"}
-# What a machine without a GPU always says, and a line that the next one repeats.
+# Lines that Triton always logs on a machine without a GPU, and one that its next line repeats.
 _NOISE = re.compile(r"CudaDriverHelper|Error: Failed to initialize NVML|DCGM unable|ERROR: Failed to create instance")
 
 

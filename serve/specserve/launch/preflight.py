@@ -102,7 +102,7 @@ def _check_gpus(engine: TensorRtEngine) -> None:
         if engine.gpu_name is None or is_called(gpu, engine.gpu_name):
             continue
         mismatch = f"{engine.triton_model} was built for {engine.gpu_name}, but GPU {number} is {gpu.name}."
-        # Release 0.1 recorded the card's name for an engine built on a slice, so this one may be in its place.
+        # Release 0.1 recorded the card's name for an engine built on a slice, so this may still be the right slice.
         if not is_called(replace(gpu, name=gpu.card_name), engine.gpu_name):
             raise LaunchError(
                 f"{mismatch} An engine runs only on the model of GPU that built it: "

@@ -92,7 +92,7 @@ class Server:
     def drain(self, give_up: Callable[[], bool]) -> bool:
         """Refuse new requests, and return whether the running ones ended before `give_up` said so.
 
-        A signal would not do: Triton then refuses the engine calls of the requests that it is waiting for.
+        A signal cannot do this, because Triton then also refuses the engine calls that running requests need.
         """
         refuse_new_requests(self._control)
         while not is_idle(self._control):
@@ -114,7 +114,7 @@ class Server:
         raise LaunchError(f"Triton {how} while {when}:\n{self._log.reason()}")
 
     def _lost_a_stub(self) -> bool:
-        """Triton does not notice: it would wait for the model for ever, or go on saying that it is ready."""
+        """Whether a model's Python process has died. Triton does not notice, and goes on saying that it is ready."""
         if time.monotonic() < self._next_scan:
             return False
         self._next_scan = time.monotonic() + _SCAN_SECONDS
@@ -122,7 +122,8 @@ class Server:
         self._dead_stubs = {
             p.pid for p in session_processes(self.process.pid) if p.dead and p.name.startswith("triton_python")
         }
-        return bool(before & self._dead_stubs)  # one that Triton ended itself is reaped at once
+        # A stub that Triton itself ended is reaped at once, so it is not seen twice.
+        return bool(before & self._dead_stubs)
 
     def _is_ready(self) -> bool:
         with closing(http.client.HTTPConnection(self.endpoints.url("http"), timeout=1)) as connection:
@@ -135,7 +136,7 @@ class Server:
     def _stop(self) -> None:
         if self._log.serving:  # while it loads, Triton ignores signals
             self._log.serving = False
-            # Not mpirun, which would abort the engines' workers under the requests that are running.
+            # Triton gets the signal directly. mpirun would abort the engines' workers while requests are running.
             tritons = [p.pid for p in session_processes(self.process.pid) if p.name == "tritonserver"]
             with suppress(ProcessLookupError):
                 os.kill(tritons[0], signal.SIGTERM) if tritons else self.process.terminate()
@@ -157,7 +158,7 @@ def _prepare_child(tie_to_us: Callable[[], None] | None) -> None:
         tie_to_us()
     # Triton's HTTP server copies a form-encoded body, which is curl's default, onto its stack twice.
     soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
-    if soft < _STACK_BYTES:  # as is "unlimited", under which a thread gets only 2 MiB
+    if soft < _STACK_BYTES:  # This includes "unlimited", which is -1 and gives a thread only 2 MiB.
         resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES if hard < 0 else min(hard, _STACK_BYTES), hard))
 
 

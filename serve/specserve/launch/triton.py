@@ -84,7 +84,7 @@ def libpython_folder() -> Path:
 def _python_environment() -> dict[str, str]:
     # The stub embeds Python, which takes its packages from the first python3 on PATH.
     environment = {"PATH": _prepended("PATH", Path(sys.executable).parent)}
-    if site.getusersitepackages() in sys.path:  # but not those of `pip install --user`
+    if site.getusersitepackages() in sys.path:  # It does not find those of `pip install --user` by itself.
         environment["PYTHONPATH"] = _prepended("PYTHONPATH", Path(site.getusersitepackages()))
     return environment
 

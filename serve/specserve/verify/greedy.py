@@ -92,7 +92,7 @@ class GreedyChecks:
 
         key = (index, len(common), found)
         if key not in self._gaps:
-            if self._found_bug:  # a measurement takes hundreds of requests, and the verdict is in
+            if self._found_bug:  # A measurement takes hundreds of requests, and cannot change the verdict now.
                 return None, True, "Not measured, since a bug was already found."
             self._gaps[key] = logit_gap(draw, expected, found)
         gap, is_tie = self._gaps[key]

@@ -14,7 +14,7 @@ from ..progress import say
 from .outcomes import Outcome
 from .sides import Sides
 
-# A suspicious result is tried again on twice as many fresh answers. A sound server fails both once in 10,000 times.
+# A suspicious result is tested again on twice as many new answers. A sound server fails both once in 10,000 times.
 _SUSPICIOUS, _CONFIRMED = 0.05, 0.002
 
 # Raw text whose continuation is open, and that repeats itself so that prompt lookup drafts too.
@@ -93,7 +93,7 @@ def _fresh_randomness(sides: Sides) -> Outcome:
 
 
 def _telling_temperature(sides: Sides) -> float:
-    """The highest at which one first token is common. A bias shows best where there is a likely token, and a choice."""
+    """The highest temperature at which one first token is common. A bias is easiest to see there."""
     for temperature in _TEMPERATURES:
         drawn = Counter(sides.next_tokens(_PROMPT, [()] * _TRIAL, temperature=temperature, end_id=-1))
         if max(drawn.values()) >= _COMMON_SHARE * _TRIAL:

@@ -22,7 +22,7 @@ class CpuBuilder:
     def __init__(self, plan: Plan, cache: Cache) -> None:
         self._plan = plan
         self._cache = cache
-        self.instances = 1  # it holds the weights
+        self.instances = 1  # The public model holds the weights, so there is only one instance.
         self.gpus: list[int] = []
 
     def check(self, building: bool) -> Iterator[Finding]:

@@ -31,7 +31,7 @@ _MODELOPT_ALGORITHMS = (
 )
 _BLOCK = [128, 128]
 _ROPE_SCALINGS = ("linear", "llama3", "yarn")
-# Their attention looks for YaRN as an attribute of a dict, never finds it, and runs unscaled.
+# These models' attention looks up YaRN's settings wrongly, and so always runs unscaled.
 _NO_ROPE_SCALING = ("qwen", "glm4_moe")
 _IGNORED_KEYS = ("mlp_only_layers", "decoder_sparse_step")
 _IGNORED_GEMMA_KEYS = ("hidden_activation", "final_logit_softcapping", "use_bidirectional_attention")
@@ -61,7 +61,7 @@ def refusals(model: ModelPlan) -> Iterator[Refusal]:
 
 
 def _registry() -> tuple[str, frozenset[str]]:
-    """An installed release's own, read from its source, since importing it takes a GPU and most of a minute."""
+    """The release and its model classes. They are read from its source, because importing it needs a GPU."""
     version = tensorrt_llm_version()
     if version and has_llm_api(version):
         folder = Path(str(metadata.distribution("tensorrt_llm").locate_file("tensorrt_llm/_torch/models")))
@@ -79,7 +79,7 @@ def _ignored_features(model: ModelPlan) -> Iterator[str]:
     elif family:
         yield from unsupported_rope(rope, ("default", *(("longrope",) if family == "phi3" else _ROPE_SCALINGS)))
     if family is None:
-        return  # its class was written for its own checkpoints, and we do not know its keys
+        return  # We do not know this family's keys, so we trust the class that upstream wrote for it.
     yield from unusual_keys(config, (*_IGNORED_KEYS, *(_IGNORED_GEMMA_KEYS if family in GEMMAS else ("hidden_act",))))
     if family in GEMMAS and config.get("attention_bias"):
         yield "attention_bias"

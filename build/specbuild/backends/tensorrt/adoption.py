@@ -1,4 +1,4 @@
-"""Fits a plan to engines that were built elsewhere. What the recipe leaves unsaid, the engines decide."""
+"""Fits a plan to engines that were built elsewhere. The engines supply any value that the recipe leaves out."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace

@@ -101,7 +101,8 @@ class TensorRtBuilder:
             command = _build_command(self._toolchain.trtllm_build, engine, checkpoint, out, timings)
             with self._cache.scratch() as folder:
                 self._run(f"Building the {model.label}", command, engine, folder, inputs)
-                if (folder / _NEW_TIMINGS).exists():  # moved in whole, since another build may be reading
+                if (folder / _NEW_TIMINGS).exists():
+                    # It is replaced atomically, because another build may be reading it.
                     timings.parent.mkdir(exist_ok=True)
                     os.replace(folder / _NEW_TIMINGS, timings)
             if problems := list(BuiltEngine.read(out).unlike(engine)):
@@ -155,7 +156,7 @@ class TensorRtBuilder:
             "calibration": self._cache.key({"texts": texts, "by": self._cache.digest(tokenizer)}) if texts else None,
             **({"corrections": values} if (values := corrections(model)) else {}),
             "tensorrt_llm": self._toolchain.version,
-            "gpu": self._build_gpu(model),  # even a checkpoint's weights are laid out for one
+            "gpu": self._build_gpu(model),  # Even a converted checkpoint is laid out for one model of GPU.
         }
 
     def _run(self, job: str, command: list[str], engine: EngineSettings, folder: Path, inputs: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""What TensorRT-LLM would refuse only after an hour, or undo without a word."""
+"""Finds the settings that TensorRT-LLM would refuse only late in a build, or would silently change."""
 
 from collections.abc import Iterator
 
@@ -103,14 +103,15 @@ def _calibration(engine: EngineSettings) -> Iterator[tuple[str, str]]:
 def _shapes(engine: EngineSettings) -> Iterator[tuple[str, str]]:
     model, shape, ranks = engine.model, engine.model.architecture, engine.tensor_parallel
     experts, stored = experts_of(model.checkpoint), model.checkpoint.quantization
-    # Experts are dealt out whole between the groups of expert_parallel, and split only within a group.
+    # Each group of expert_parallel gets whole experts. An expert is split only among the GPUs of its group.
     mlps = [(shape.intermediate_size, 1)]
     if experts:
         mlps = [(experts.width, engine.expert_parallel), (experts.shared_width, 1)]
 
     def splits(count: int) -> bool:
         sizes = [shape.heads, shape.hidden_size, *(width * groups for width, groups in mlps)]
-        if shape.family in GEMMAS:  # its converter splits the embeddings too, and copies a KV head only if it is alone
+        if shape.family in GEMMAS:
+            # Gemma's converter splits the embeddings too, and replicates KV heads only if there is just one.
             sizes += [shape.vocab_size, *([shape.kv_heads] if shape.kv_heads > 1 else [])]
         return not any(size % count for size in sizes) and not (shape.kv_heads % count and count % shape.kv_heads)
 

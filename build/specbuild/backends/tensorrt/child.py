@@ -37,7 +37,7 @@ def run_child(job: str, command: Sequence[str], folder: Path, log: Path, environ
         try:
             with _exiting_on_sigterm():
                 status = child.wait()
-        finally:  # its workers too, which would keep the GPU
+        finally:  # Its workers are ended too, or they would keep the GPU.
             with suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
             child.wait()

@@ -63,18 +63,18 @@ def converter_config(model: ModelPlan) -> dict[str, Any]:
     shape, decoder = model.architecture, decoder_config(model.checkpoint.config)
     config = {key: value for key, value in decoder.items() if key not in _DROPPED_KEYS}
     config |= {"architectures": [shape.class_name], "rope_theta": shape.rope["rope_theta"]}
-    if shape.family != "phi3":  # which allows only the spelling that it has
+    if shape.family != "phi3":  # Phi-3's config class accepts only the spelling that is already there.
         config["rope_scaling"] = shape.rope_scaling
-    if shape.family in GEMMAS:  # the converter reads this key, and transformers another
+    if shape.family in GEMMAS:  # The converter reads this key, where transformers reads another.
         config["hidden_act"] = "gelu_pytorch_tanh"
-    if shape.family == "gemma3_text":  # it looks for the scaling under a name that no checkpoint uses
+    if shape.family == "gemma3_text":  # The converter looks for the scaling under a name that no checkpoint uses.
         config["rotary_scaling"] = shape.rope_scaling
-    if shape.family == "granite":  # the converter takes its square root, even of null
+    if shape.family == "granite":  # The converter takes this key's square root, so it must not be null.
         config["head_dim"] = shape.head_size
     return config
 
 
-# Calibration loads everything with remote code trusted, so it is not shown any.
+# Calibration always trusts remote code, so any mention of such code is removed.
 _DROPPED_KEYS = ("auto_map", "rope_parameters", "_name_or_path", "transformers_version", "quantization_config")
 
 

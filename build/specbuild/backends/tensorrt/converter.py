@@ -6,7 +6,7 @@ from pathlib import Path
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")  # both stay str: the loaders do string operations on them
+    parser.add_argument("model")  # Both paths stay str, because the loaders do string operations on them.
     parser.add_argument("out")
     parser.add_argument("--dtype", required=True)
     parser.add_argument("--tensor-parallel", type=int, default=1)
@@ -33,7 +33,7 @@ def convert(options: argparse.Namespace) -> None:
     for rank in range(1 if options.calibration else ranks):
         common = {
             "mapping": Mapping(world_size=ranks, rank=rank, tp_size=ranks, pp_size=1, **experts),
-            "quant_config": QuantConfig(  # never None, which some families dereference
+            "quant_config": QuantConfig(  # Some families fail if this is None.
                 quant_algo=options.quantization and QuantAlgo[options.quantization],
                 kv_cache_quant_algo=options.kv_cache and QuantAlgo[options.kv_cache],
                 group_size=options.group_size,
@@ -45,7 +45,7 @@ def convert(options: argparse.Namespace) -> None:
             calibration = {"calib_dataset": options.calibration, "calib_batches": options.samples}
             model_class.quantize(options.model, options.out, options.dtype, **common, **calibration)
         else:
-            if options.packing == "awq":  # any value at all selects it, even False
+            if options.packing == "awq":  # Passing the argument selects AWQ, even if its value is False.
                 common["use_autoawq"] = True
             model = model_class.from_hugging_face(options.model, options.dtype, **common, trust_remote_code=False)
             model.save_checkpoint(options.out, save_config=rank == 0)

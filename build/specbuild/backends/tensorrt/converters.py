@@ -1,6 +1,6 @@
 """What TensorRT-LLM's converter does right for each family. The rest is refused before a build.
 
-With what is left out here, it either fails after the weights are downloaded, or writes a wrong model.
+For anything not listed here, the converter either fails after the weights are downloaded, or writes a wrong model.
 """
 
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ _MIXTURE = Converter(
     stored=("FP8", "NVFP4", "awq"),
 )
 _GEMMA = Converter(
-    keys=("hidden_act", "final_logit_softcapping"),  # transformers reads hidden_activation instead of the first
+    keys=("hidden_act", "final_logit_softcapping"),  # transformers ignores Gemma's hidden_act.
     ropes=("default",),
     quantizations=("int8", "int4", "fp8", "awq", "w4a8_awq"),
     stored=(),

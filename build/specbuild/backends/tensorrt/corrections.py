@@ -18,13 +18,13 @@ def corrections(model: ModelPlan) -> dict[str, Any]:
     """By their names in config.json, with a dot for a key within a section."""
     shape, config = model.architecture, model.checkpoint.text_config
     if shape.family in ("qwen2_moe", "qwen3_moe"):
-        # It never reads norm_topk_prob, which every published Qwen3 sets.
+        # The converter never reads norm_topk_prob, which every published Qwen3 sets.
         return {"moe.normalization_mode": _RENORMALIZED if config.get("norm_topk_prob") else _AS_ROUTED}
     if shape.family == "gemma3_text":
-        # It ignores layer_types. `converter_config` sees to the scaling too, since the rope tables depend on it.
+        # The converter ignores layer_types. The rope tables depend on the scaling, so `converter_config` sets it too.
         return {"rotary_scaling": shape.rope_scaling, "_sliding_window_pattern": window_period(shape.windows)}
     if shape.family == "granite":
-        # It takes a multiplier of exactly 1 to mean the usual scale.
+        # The converter takes a multiplier of exactly 1 to mean the usual scale.
         return {"attention_multiplier": with_defaults(config)["attention_multiplier"] * math.sqrt(shape.head_size)}
     return {}
 

@@ -6,7 +6,7 @@ from ...models.memory import CUDA_BYTES, GIB, TOKENS_PER_BLOCK, Footprint
 from ...models.sizes import sizes_of
 from .settings import EngineSettings
 
-_RUNTIME_BYTES = CUDA_BYTES + GIB  # the backend takes two transfer buffers
+_RUNTIME_BYTES = CUDA_BYTES + GIB  # The 1 GiB is for the backend's two transfer buffers.
 
 
 def footprint(engine: EngineSettings) -> Footprint:

@@ -53,7 +53,7 @@ class EngineSettings:
 
     @property
     def attention_windows(self) -> list[int] | None:
-        """Each layer's window, if a sequence can outgrow one. An engine does not record them; its server is told."""
+        """Each layer's window, if a sequence can outgrow one. They go in the Triton config, not in the engine."""
         windows, longest = self.model.architecture.windows, self.model.max_seq_len
         if not any(window and window < longest for window in windows):
             return None
@@ -93,7 +93,7 @@ class EngineSettings:
             )
 
     def build_flags(self) -> list[str]:
-        """All but the paths."""
+        """The flags for trtllm-build, except its paths."""
         flags: dict[str, object] = {
             "--max_batch_size": self.max_batch_size,
             "--max_seq_len": self.model.max_seq_len,

@@ -13,8 +13,8 @@ from .converters import CONVERTERS, Converter
 
 # The converter reads these in 16 bits, and every other linear layer as quantized.
 _UNQUANTIZED = re.compile(r"(lm_head|embed_tokens|(^|[.*])gate|shared_expert_gate|router|norm)[.*]*$")
-_LONGROPE_POSITIONS = 128000  # it decides on LongRoPE by the length of the context alone
-# What it takes for granted in a checkpoint of AutoAWQ or GPTQ.
+_LONGROPE_POSITIONS = 128000  # The converter uses LongRoPE exactly when the context is at least this long.
+# The settings that the converter assumes in a checkpoint of AutoAWQ or GPTQ.
 _GROUPWISE_SETTINGS: dict[str, tuple[object, ...]] = {
     "bits": (4,),
     "group_size": (64, 128),
@@ -67,7 +67,7 @@ def _dropped_features(model: ModelPlan, converter: Converter) -> Iterator[str]:
     if shape.family == "gemma3_text" and not window_period(shape.windows):
         yield "layer_types that follow no regular pattern"
     if shape.family == "gemma3_text" and "sliding_attention" in (config.get("rope_parameters") or {}):
-        yield "rope scaling on its sliding layers"  # a form that the older keys cannot say, so it was left as it was
+        yield "rope scaling on its sliding layers"  # The older config keys cannot express this.
 
 
 def _unread_quantization(stored: StoredQuantization, converter: Converter) -> Iterator[str]:

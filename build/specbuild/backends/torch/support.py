@@ -1,4 +1,4 @@
-"""Which checkpoints transformers loads as they are meant. It is asked itself, wherever it can be."""
+"""Which checkpoints transformers loads as they are meant. Where possible, transformers itself is asked."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
@@ -34,7 +34,7 @@ def refusals(model: ModelPlan) -> Iterator[Refusal]:
 
 def _is_known(model: ModelPlan) -> bool:
     kind = model.checkpoint.config.get("model_type")
-    if str(kind) in FAMILIES:  # this spares most recipes a slow import
+    if str(kind) in FAMILIES:  # Most recipes return here, which avoids a slow import.
         return True
     from transformers.models.auto import modeling_auto as auto
 

@@ -59,7 +59,8 @@ def _wait_after(response: Any, usual: int | None) -> int | None:
         return None
     told = re.fullmatch(r"(\d+)", response.headers.get("Retry-After", "").strip())
     if not told and response.status_code == 429:
-        told = re.search(r"r=0;\s*t=(\d+)", response.headers.get("RateLimit", ""))  # none remain, for t seconds
+        # This means that no requests remain for t seconds.
+        told = re.search(r"r=0;\s*t=(\d+)", response.headers.get("RateLimit", ""))
     return int(told[1]) if told else usual
 
 
@@ -88,7 +89,7 @@ def _explained(error: Exception, response: Any, model: str, revision: str | None
 def _refusal(response: Any, model: str, revision: str | None) -> str:
     status, gated = response.status_code, response.headers.get("X-Error-Code") == "GatedRepo"
     said = f"{status}: {words!r}" if (words := response.headers.get("X-Error-Message")) else status
-    if status == 401 and hub.get_token():  # a caller whom the hub knows gets 403 or 404
+    if status == 401 and hub.get_token():  # With a valid token, the status would be 403 or 404.
         return (
             f"The hub does not accept the token for {model} ({said}). It may be mistyped, expired or revoked. "
             "Set HF_TOKEN to a valid one, or run `hf auth login` again."

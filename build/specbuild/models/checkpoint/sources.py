@@ -67,7 +67,7 @@ class HubSource:
             info = partial(hub.model_info, repo_id, revision=revision, timeout=30, files_metadata=True)
             self._info = ask_hub(repo_id, revision, info, patient=not self._has_weights())
             self.commit, self.files = self._info.sha, {file.rfilename for file in self._info.siblings or ()}
-            if "config.json" in self.files:  # asked for by name, so that the name resolves offline
+            if "config.json" in self.files:  # Fetching by revision name lets the hub's cache resolve that name offline.
                 self._ask(lambda: hub.hf_hub_download(repo_id, "config.json", revision=revision))
         except HubUnreachable as error:
             config = self._downloaded("config.json")

@@ -106,7 +106,7 @@ def _open_session(path: Path) -> Any:
     runtime = _onnxruntime()
     options = runtime.SessionOptions()
     options.use_per_session_threads = False
-    options.enable_mem_pattern = False  # it would keep a plan for every shape of batch that it sees
+    options.enable_mem_pattern = False  # Otherwise it keeps a memory plan for every shape of batch.
     options.log_severity_level = 3
     return runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
@@ -116,6 +116,6 @@ def _onnxruntime() -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
-    # One pool for all sessions: a pool spins for a while after its work, and would slow another's.
+    # All sessions share one pool, because an idle pool spins for a while and would slow another.
     onnxruntime.set_global_thread_pool_sizes(thread_count(), 1)
     return onnxruntime

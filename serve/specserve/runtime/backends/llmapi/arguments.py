@@ -50,7 +50,7 @@ def _speculative_config(root: Path, manifest: Manifest) -> Any:
         kind, fields = llmapi.NGramDecodingConfig, {"max_matching_ngram_size": _NGRAM_SIZE, "is_public_pool": False}
     else:
         kind, fields = llmapi.SADecodingConfig, {}
-    # Where these exist, leaving them off can make a sampled request greedy, or rule out its penalties.
+    # In releases that have these switches, leaving them off makes sampled requests greedy or drops their penalties.
     fields |= {name: True for name in ("allow_advanced_sampling", "enable_penalty") if name in kind.model_fields}
     config = kind(max_draft_len=manifest.max_draft_tokens, **fields)
     if manifest.draft and hasattr(config, _GREEDY_DRAFTS):
@@ -61,7 +61,7 @@ def _speculative_config(root: Path, manifest: Manifest) -> Any:
 
 
 def samples_with_bias(arguments: dict[str, Any]) -> bool:
-    """Whether this is a 1.2 with a draft model, on which the private switch against its bias was not found."""
+    """Whether this is a release 1.2 with a draft model that lacks the private switch which removes its bias."""
     config = arguments.get("speculative_config")
     with_draft = isinstance(config, llmapi.DraftTargetDecodingConfig)
     return with_draft and version("tensorrt_llm").startswith("1.2.") and not hasattr(config, _GREEDY_DRAFTS)
@@ -97,10 +97,10 @@ def sampling_params(request: TokenRequest) -> Any:
     sampling = {"temperature": options.temperature, "top_k": options.top_k, "top_p": options.nucleus}
     return SamplingParams(
         max_tokens=request.max_tokens,
-        end_id=ends[0] if ends else 0,  # without a tokenizer it insists on one
+        end_id=ends[0] if ends else 0,  # Without a tokenizer, TensorRT-LLM requires an end id.
         stop_token_ids=ends[1:] or None,
         ignore_eos=not ends,
-        include_stop_str_in_output=True,  # or it would take back tokens that it has streamed
+        include_stop_str_in_output=True,  # Otherwise it removes tokens that it has already streamed.
         detokenize=False,
         **({"temperature": 0.0, "top_k": 1} if options.greedy else sampling),
         **(_penalties(options) if options.penalized else {}),

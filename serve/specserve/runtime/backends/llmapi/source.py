@@ -43,7 +43,8 @@ class LlmApiSource:
             try:
                 steps, seen, chunk = aiter(result), 0, TokenChunk([])
                 while not chunk.finish_reason:
-                    output = (await self._next(steps)).outputs[0]  # the same object each time, grown
+                    # This is the same object each time, with more tokens.
+                    output = (await self._next(steps)).outputs[0]
                     new = list(output.token_ids[seen : request.max_tokens])
                     chunk = self._chunk(request, new, seen, output.finish_reason)
                     seen += len(new)
@@ -54,7 +55,8 @@ class LlmApiSource:
                     result.abort()
 
     def close(self) -> None:
-        stopping = threading.Thread(target=self._llm.shutdown, daemon=True)  # it waits for ever on a dead worker
+        # shutdown never returns if a worker has died.
+        stopping = threading.Thread(target=self._llm.shutdown, daemon=True)
         stopping.start()
         stopping.join(_SHUTDOWN_SECONDS)
 

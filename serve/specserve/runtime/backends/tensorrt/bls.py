@@ -56,7 +56,7 @@ class EngineModel:
                 if item is None:
                     return
                 if isinstance(item, TimeoutError) and time.monotonic() - self._last_heard < self._timeout:
-                    continue  # the engine is answering others, so this call is only waiting its turn
+                    continue  # The engine is answering other calls, so this one is only queued.
                 if isinstance(item, Exception):
                     raise self._failure(item) from item
                 yield item
@@ -74,7 +74,7 @@ class EngineModel:
                     last = RuntimeError(response.error().message())
                     continue
                 if call.abandoned and not call.stopped_again:
-                    call.stopped_again = True  # the first stop may have overtaken the request
+                    call.stopped_again = True  # The first stop may have reached the engine before the request did.
                     self._stops.submit(self._stop, call)
                 outputs = {tensor.name(): tensor.as_numpy() for tensor in response.output_tensors()}
                 # A stream may end with an empty response.

@@ -78,7 +78,7 @@ class BlsSession:
         # A streaming call beside another call can deadlock Triton (see watchdog.py), so a short run is fetched whole.
         streaming = count > self._engine.plain_run
         if not streaming and not self._seen and options.draft_tokens != 0:
-            count = 1  # the answer's first token does not wait for the rest of its run
+            count = 1  # The first token is fetched alone, so that it is not delayed by the rest of the run.
         tensors = requests.generation(request, self._engine.details, tokens, count, options.greedy)
         tensors["streaming"] = requests.scalar(streaming, np.bool_)
         async with aclosing(self._call(tensors, tokens, rows=1)) as parts:

@@ -1,6 +1,6 @@
 """Ends a process whose Python has deadlocked, so that the server is restarted and does not hang for ever.
 
-Triton's Python backend takes three locks in a circle. A thread that wakes to read a streamed BLS response
+Triton's Python backend can take three locks in a cycle. A thread that wakes to read a streamed BLS response
 holds that stream's lock and waits for the GIL. Triton's thread that brings the stream's next response holds
 the lock of all streams and waits for that one. A thread whose own BLS call has just been answered holds the
 GIL and waits for the lock of all streams. Triton goes on saying that it is ready.

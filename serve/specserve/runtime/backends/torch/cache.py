@@ -16,7 +16,7 @@ from ...engine.lazy_array import LazyArray
 
 @dataclass
 class Placement:
-    """Where the rows of a pass live. For one sequence, `slot` stands in for the tensors and nothing is copied."""
+    """Where a pass reads and writes the KV cache. A single sequence uses only `slot`, and nothing is copied."""
 
     past: int  # columns before the new ones
     slot: int = 0
@@ -43,7 +43,7 @@ class KvStore:
             if like.device.type == "cpu":
                 self._lazy.append(LazyArray(shape, np.dtype(f"i{like.element_size()}")))
                 self.buffers[key] = torch.from_numpy(self._lazy[-1].array).view(like.dtype)
-            else:  # all at once, so that too little memory shows at the start and not under load
+            else:  # A GPU's cache is allocated in full, so that a lack of memory shows at the start and not under load.
                 self.buffers[key] = torch.zeros(shape, dtype=like.dtype, device=like.device)
         return self.buffers[key]
 
@@ -70,7 +70,8 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
         return self._length
 
     def update(self, key_states: Any, value_states: Any, *_: object, **__: object) -> tuple[Any, Any]:
-        # Not kept: in a batch these are copies, and all layers' together would double the cache.
+        # These are not stored on the layer. In a batch they are copies, and keeping every layer's would double the
+        # cache.
         keys, values = self._exchange(0, key_states), self._exchange(1, value_states)
         self._length = keys.shape[2]
         return keys, values

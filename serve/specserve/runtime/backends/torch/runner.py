@@ -21,7 +21,7 @@ from .checkpoint import ModelError, load_causal_lm
 
 _COMPILED_WIDTH = 64  # A wider pass is a prefill, where arithmetic outweighs the launches that compiling saves.
 _SHORTEST_SPAN = 256
-_TOLERANCE = 0.15  # of the logits' spread: well above 16-bit rounding, and well below a lost context
+_TOLERANCE = 0.15  # as a share of the logits' spread; 16-bit rounding gives far less, and a lost context far more
 # Older releases of torch record and replay CUDA graphs only on the first thread that uses them.
 _GRAPH_THREAD = ThreadPoolExecutor(1, thread_name_prefix="graphs")
 
@@ -158,11 +158,12 @@ class TorchRunner(HostRunner):
         if not self.batches:
             raise ModelError(f"{self._name} takes no padded batch, which `compile` needs. Remove that key.")
         for buffer in self._store.buffers.values():
-            torch._dynamo.mark_static_address(buffer)  # or a CUDA graph may not write to it
+            torch._dynamo.mark_static_address(buffer)  # A CUDA graph may write only to a static address.
         torch._dynamo.config.cache_size_limit = max(torch._dynamo.config.cache_size_limit, 64)  # all models share it
-        if not hasattr(torch.compiler, "is_exporting"):  # transformers catches its absence, but 2.6 cannot trace that
+        if not hasattr(torch.compiler, "is_exporting"):
+            # torch 2.6 lacks this, and cannot trace transformers' fallback for it.
             torch.compiler.is_exporting = _never_exporting
-        options = {"triton.cudagraphs": self.on_gpu}  # all that mode="reduce-overhead" sets
+        options = {"triton.cudagraphs": self.on_gpu}  # This is all that mode="reduce-overhead" would set.
         if torch.__version__ < "2.13" and not self.on_gpu:  # 2.6 writes invalid C++ for the mask's bounds check
             options["assert_indirect_indexing"] = False
         step = _GRAPH_THREAD.submit(torch.compile, self._step, options=options).result()
