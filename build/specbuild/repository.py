@@ -36,7 +36,7 @@ def _manifest(plan: Plan, engines: Mapping[Role, EngineEntry], instances: int) -
         end_ids=plan.target.checkpoint.end_ids,
         max_batch_size=recipe.limits.max_batch_size,
         max_draft_tokens=recipe.speculation.max_draft_tokens,
-        prompt_lookup=recipe.speculation.prompt_lookup,
+        prompt_lookup=recipe.speculation.prompt_lookup and "lookup" in BACKENDS[recipe.backend].draft_methods,
         target=engines["target"],
         draft=engines.get("draft"),
         instances=instances,

@@ -303,6 +303,9 @@ def test_it_describes_itself_and_is_healthy(server, client):
     assert client.describe() == ModelInfo(
         "tiny", server.backend, "tiny-target", True, 32768, 8 if server.ours else 3, SLOTS
     )
+    info, in_process = client.describe(), server.backend in ("cpu", "torch")
+    assert (info.exact, info.plans_rounds) == (server.backend == "cpu", server.ours)
+    assert ("reuse_prefix" in info.options, "min_tokens" in info.options) == (in_process, server.ours)
     for url in (server.url, f"http://{server.address('HTTP')}"):
         assert "Healthy" in cli("health", "--url", url).stdout
 

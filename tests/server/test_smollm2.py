@@ -41,10 +41,11 @@ def reference():
 
 def test_int8_greedy_output_is_the_same_at_every_draft_length(int8_repository):
     with serving(int8_repository) as server, Client(server.url) as client:
-        for question in QUESTIONS:
-            replies = [client.generate(chat(question), max_tokens=40, draft_tokens=k) for k in (0, 1, 3, 8, None)]
-            assert len({(reply.text, tuple(reply.token_ids)) for reply in replies}) == 1
-            assert all(reply.speculation.accepted for reply in replies[1:4])
+        plain = [client.generate(chat(question), max_tokens=40, draft_tokens=0) for question in QUESTIONS]
+        for length in (1, 3, 8, None):
+            replies = client.generate_many(map(chat, QUESTIONS), max_tokens=40, draft_tokens=length)
+            assert [(reply.text, reply.token_ids) for reply in replies] == [(one.text, one.token_ids) for one in plain]
+            assert not length or all(reply.speculation.accepted for reply in replies)
         short = client.generate(chat(QUESTIONS[0]))
         assert "Paris" in short.text
         assert short.finish_reason == "stop"
@@ -59,9 +60,9 @@ def test_unquantized_output_equals_transformers(tmp_path, reference):
     _, tokenizer, answers = reference
     repository = build_repository(tmp_path, {"model": TARGET, "quantization": "none"}, DRAFT)
     with serving(repository) as server, Client(server.url) as client:
-        for question, (prompt, expected) in zip(QUESTIONS, answers, strict=True):
-            for length in (0, 1, 3, 8):
-                reply = client.generate(chat(question), max_tokens=32, draft_tokens=length)
+        for length in (0, 1, 3, 8):
+            replies = client.generate_many(map(chat, QUESTIONS), max_tokens=32, draft_tokens=length)
+            for reply, (prompt, expected) in zip(replies, answers, strict=True):
                 assert (reply.usage.prompt_tokens, reply.token_ids) == (len(prompt), expected)
                 assert reply.text == tokenizer.decode(expected).rstrip("\ufffd")
 

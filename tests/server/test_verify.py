@@ -11,24 +11,24 @@ from specserve.verify.gaps import logit_gap
 from specserve.verify.sampled import p_value
 from support.commands import cli, serving
 
-VERIFY = "local/engine.py", "            if produced[-1] != drafted:\n"
+VERDICT = "        states = output.hidden_states\n"
+ROW = "        rows[entry] = _row(segment, logits[index], scores)\n"
 BUGS = {
     # The first wrong draft is kept.
     "off by one": (
-        *VERIFY,
-        "            if drafted is not None and produced[-1] != drafted:\n                return "
-        "[*produced[:-1], drafted]\n" + VERIFY[1],
+        "engine/engine.py",
+        VERDICT,
+        "        tokens[-1:] = proposal.tokens[len(tokens) - 1 : len(tokens)] or tokens[-1:]\n" + VERDICT,
     ),
     # The likeliest token is kept if the target draws it, or else the target draws again: p becomes 2p - p².
     "biased sampler": (
-        *VERIFY,
-        "            if drafted is not None and produced[-1] != logits.argmax():\n"
-        "                import dataclasses, secrets\n"
-        "                request = self._sampler._request\n"
-        "                self._sampler._request = dataclasses.replace(request, seed=secrets.randbits(32))\n"
-        "                produced[-1] = self._sampler.choose(logits, produced[:-1])\n" + VERIFY[1],
+        "engine/sampling.py",
+        ROW,
+        "        if segment.parents and entry < segment.end - 1 and scores.argmax() != logits[index].argmax():\n"
+        "            scores = shaped_scores(logits[index], segment.options, context, None)\n"
+        "            scores += np.random.default_rng().gumbel(size=len(scores)) * (not segment.options.greedy)\n" + ROW,
     ),
-    "one seed for every round": ("sampling.py", "spawn_key=(position,)", "spawn_key=(0,)"),
+    "one seed for every round": ("engine/noise.py", "int(position) << 64", "0"),
     "one seed for every request": ("text/generator.py", "secrets.randbits(53)", "0"),
 }
 

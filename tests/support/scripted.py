@@ -27,7 +27,7 @@ class ScriptedRunner(HostRunner):
 
     def __init__(self, rule, vocab_size=12, max_seq_len=256, slots=4, max_branches=1):
         self.rule, self.vocab_size, self.max_seq_len, self.slots = rule, vocab_size, max_seq_len, slots
-        self.max_branches = max_branches
+        self.max_branches, self.paths_moved = max_branches, 0
         self.cache = [[] for _ in range(slots)]
         self.passes = []  # for each, how many tokens of each sequence it computed
 
@@ -59,6 +59,7 @@ class ScriptedRunner(HostRunner):
 
     def keep(self, slot, start, entries):
         assert self.max_branches > 1
+        self.paths_moved += 1
         self.cache[slot][start:] = [self.cache[slot][entry] for entry in entries]
 
     def copy_prefix(self, source, destination, length):

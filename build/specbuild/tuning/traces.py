@@ -64,7 +64,7 @@ def replay_model(draft: Runner, answer: Answer, shares_noise: bool) -> Trace:
     options = request.options if shares_noise else replace(request.options, temperature=0)
     tokens = [token if token < draft.vocab_size else 0 for token in answer.sequence[:-1]][: draft.max_seq_len - 1]
     rows = len(tokens) - len(request.prompt) + 1
-    rest, hits = Segment(0, 0, tokens, rows, cached=tokens, options=options, seed=request.seed), list[bool]()
+    rest, hits = Segment(0, 0, tokens, rows, options=options, seed=request.seed), list[bool]()
     while rest.logit_rows > 0:
         chunk, rest = rest.split(min(_CHUNK, len(rest.tokens)))
         for row in draft.run([chunk])[0].rows:

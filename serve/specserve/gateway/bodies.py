@@ -1,6 +1,6 @@
 """The bodies of completion requests, as far as the gateway reads them itself. The client checks the options."""
 
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -8,6 +8,9 @@ from ..runtime.api.errors import brief
 from .errors import ApiError
 
 AnyBody = TypeVar("AnyBody", bound=BaseModel)
+_Item = TypeVar("_Item")
+# Without fail_fast, pydantic makes an error for every bad item, and a large body would stall the event loop.
+_List = Annotated[list[_Item], Field(fail_fast=True)]
 
 
 def _switch() -> Any:
@@ -15,7 +18,7 @@ def _switch() -> Any:
 
 
 class StreamOptions(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
+    model_config = ConfigDict(strict=True)
 
     include_usage: bool | None = _switch()
     continuous_usage_stats: bool | None = _switch()
@@ -33,19 +36,16 @@ class Body(BaseModel):
     max_completion_tokens: Any = None
     ignore_eos: bool = _switch()
     stream: bool = _switch()
-    stream_options: StreamOptions = Field(
-        default=StreamOptions(),
-        description="an object with only include_usage and continuous_usage_stats, each true or false",
-    )
+    stream_options: dict[Any, Any] = Field(default={}, description="an object")
     echo: bool = _switch()
 
 
 class ChatBody(Body):
-    messages: list[dict[Any, Any]] = Field(description="a list of objects")
+    messages: _List[dict[Any, Any]] = Field(description="a list of objects")
 
 
 class TextBody(Body):
-    prompt: str | list[int] | list[str | list[Any]] = Field(description="a text, token ids, or a list of either")
+    prompt: str | _List[int] | _List[str | list[Any]] = Field(description="a text, token ids, or a list of either")
 
 
 def validated(kind: type[AnyBody], given: dict[str, Any]) -> AnyBody:

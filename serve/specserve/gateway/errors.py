@@ -37,8 +37,8 @@ class ApiError(Exception):
 def translated(error: SpecserveError) -> ApiError:
     if isinstance(error, InvalidRequest):
         message, param = str(error), _RENAMED.get(error.param or "", error.param)
-        if error.param in _RENAMED:
-            message = message.replace(error.param, _RENAMED[error.param], 1)
+        if error.param and message.startswith(error.param):
+            message = f"{param}{message.removeprefix(error.param)}"
         return ApiError(400, message, param, _CODES.get(error.reason))
     if isinstance(error, Overloaded):
         return ApiError(429, str(error), code="rate_limit_exceeded")

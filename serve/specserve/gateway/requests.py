@@ -7,7 +7,7 @@ from typing import Any
 from ..client import Prompt
 from ..runtime.api.errors import brief
 from ..runtime.api.options import OPTIONS
-from .bodies import Body, ChatBody, TextBody, validated
+from .bodies import Body, ChatBody, StreamOptions, TextBody, validated
 from .errors import ApiError
 
 MAX_CHOICES = 32  # prompts times n
@@ -73,6 +73,9 @@ def read_completion(body: object, chat: bool) -> Completion:
     kind = ChatBody if chat else TextBody
     _refuse_unsupported(given, kind)
     read = validated(kind, given)
+    if unknown := read.stream_options.keys() - StreamOptions.model_fields.keys():
+        raise ApiError(400, f"stream_options has {brief(min(unknown))}, which is not supported.", "stream_options")
+    streaming = validated(StreamOptions, read.stream_options)
     if chat and read.echo:
         raise ApiError(400, "echo is only for /v1/completions. Leave it out.", "echo", "unsupported_parameter")
     prompts = [_messages(given["messages"])] if chat else _prompts(given["prompt"])
@@ -87,8 +90,8 @@ def read_completion(body: object, chat: bool) -> Completion:
         choices=[_choice(prompt, options, index, read.echo) for prompt in prompts for index in range(read.n)],
         n=read.n,
         stream=read.stream,
-        final_usage=bool(read.stream_options.include_usage),
-        running_usage=bool(read.stream_options.continuous_usage_stats),
+        final_usage=bool(streaming.include_usage),
+        running_usage=bool(streaming.continuous_usage_stats),
     )
 
 

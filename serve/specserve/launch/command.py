@@ -36,8 +36,7 @@ def launch_command(
 ) -> Triton:
     """`gpus` are those that the engines run on. The command must be run in the repository's root."""
     record = backend_named(backend)
-    orchestrator = "tensorrtllm backend" in record.needs
-    triton = _under_mpi(gpus, orchestrator) if record.in_nvidia_image else _with_huge_pages(find_triton(scratch))
+    triton = _under_mpi(gpus, record.orchestrator) if record.in_nvidia_image else _with_huge_pages(find_triton(scratch))
     flags = [
         # Triton passes this path to a shell unquoted, so it must not hold the folder's real name.
         "--model-repository=.",

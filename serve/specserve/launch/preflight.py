@@ -32,7 +32,7 @@ def check_servable(root: Path, manifest: Manifest, checksums: bool = True) -> No
         raise LaunchError(f"{root} is for the {manifest.backend} backend, which this release lacks. Upgrade specserve.")
     if backend.modules:
         require_extra(backend.name, f"Serving a {backend.name} repository")
-    if "TensorRT-LLM" in backend.needs:  # Engines need only Triton's backend, and not the Python package's LLM API.
+    if backend.in_nvidia_image and not backend.orchestrator:  # Its public model imports TensorRT-LLM itself.
         _check_llm_api(manifest)
     for entry in manifest.engines:
         if entry.tensorrt:

@@ -1,5 +1,7 @@
 """The scheduler, with no event loop: shared passes, prefill chunks, cancelling and cached prefixes."""
 
+import inspect
+
 import numpy as np
 import pytest
 
@@ -38,6 +40,31 @@ def test_requests_beyond_the_slots_wait_their_turn_and_a_step_says_when_there_is
     done = [[result.done() for result in results] for _ in iter(stack.scheduler.step, False)]
     assert done == [[False] * 3, [True, True, False], [True, True, False], [True] * 3]
     assert target.passes == [[1, 1], [1, 1], [1], [1]]
+
+
+@pytest.mark.parametrize("culprit", ["prefill", "decode"])
+def test_when_a_mixed_batch_fails_only_the_part_at_fault_is_lost(culprit):
+    class Fussy(ScriptedRunner):
+        def forward(self, segments):
+            if any((len(segment.tokens) > 1) == (culprit == "prefill") for segment in segments):
+                raise MemoryError
+            return super().forward(segments)
+
+    stack = Stack(Fussy(chaotic(0), max_seq_len=999))
+    asked = {"decode": request([1], max_tokens=9, draft_tokens=0), "prefill": request(SYSTEM, max_tokens=1)}
+    results = {name: stack.scheduler.add(stack.chunks(one)) for name, one in asked.items()}
+    stack.scheduler.complete()
+    assert [name for name, result in results.items() if result.exception()] == [culprit]
+
+
+def test_a_waiting_request_that_is_cancelled_is_let_go_at_once():
+    stack = Stack(ScriptedRunner(chaotic(0), slots=1))
+    stack.scheduler.add(stack.chunks(request([1], max_tokens=2, draft_tokens=0)))
+    waiting = stack.scheduler.add(coroutine := stack.chunks(request([2])))
+    stack.scheduler.step()
+    waiting.cancel()
+    assert inspect.getcoroutinestate(coroutine) == inspect.CORO_CLOSED
+    assert [stack.scheduler.step() for _ in range(2)] == [True, False]
 
 
 @pytest.mark.parametrize("steps", range(14))

@@ -58,26 +58,38 @@ class Proposing:
         pass
 
 
+def eager(target, *methods, **settings):
+    """A server on which verifying is free, so that the policy keeps every node that it may."""
+    stack = Stack(target, methods=methods, prompt_lookup=False, max_draft_tokens=14, **settings)
+    stack.target.cost.seconds = lambda rows: np.ones(len(rows))
+    return stack
+
+
 @pytest.mark.parametrize("sampling", SAMPLING, ids=str)
-@given(
-    proposals=st.lists(trees(), min_size=1, max_size=4),
-    prompt=st.lists(tokens, min_size=1, max_size=30),
-    seed=st.integers(0, 2**64 - 1),
-    penalties=st.sampled_from(PENALTIES),
-    end_ids=st.sets(tokens, max_size=1),
-    min_tokens=st.integers(0, 20),
-    max_branches=st.sampled_from([1, 2, 99]),
-    max_num_tokens=st.sampled_from([None, 2, 5]),
-)
-def test_output_with_any_trees_is_that_of_plain_decoding(
-    sampling, proposals, prompt, seed, penalties, end_ids, min_tokens, max_branches, max_num_tokens
-):
-    options = {"max_tokens": 20, "min_tokens": min_tokens, "seed": seed, **sampling, **penalties}
-    target = runner(seed % 50, max_branches=max_branches, max_seq_len=len(prompt) + 20)
-    stack = Stack(target, methods=[Proposing(proposals)], max_draft_tokens=14, max_num_tokens=max_num_tokens)
-    plain = Stack(runner(seed % 50)).run(asked := request(prompt, end_ids, draft_tokens=0, **options))[:2]
-    assert stack.run(request(prompt, end_ids, draft_tokens=14, **options))[:2] == plain
-    assert sampling or plain == greedy_oracle(target.rule, asked)
+def test_output_with_any_trees_is_that_of_plain_decoding(sampling):
+    paths_moved = []
+
+    @given(
+        proposals=st.lists(trees(), min_size=1, max_size=4),
+        prompt=st.lists(tokens, min_size=1, max_size=30),
+        seed=st.integers(0, 2**64 - 1),
+        penalties=st.sampled_from(PENALTIES),
+        end_ids=st.sets(tokens, max_size=1),
+        min_tokens=st.integers(0, 20),
+        max_branches=st.sampled_from([99, 2, 1]),
+        max_num_tokens=st.sampled_from([None, 2, 5]),
+    )
+    def check(proposals, prompt, seed, penalties, end_ids, min_tokens, max_branches, max_num_tokens):
+        options = {"max_tokens": 20, "min_tokens": min_tokens, "seed": seed, **sampling, **penalties}
+        target = runner(seed % 50, max_branches=max_branches, max_seq_len=len(prompt) + 20)
+        stack = eager(target, Proposing(proposals), max_num_tokens=max_num_tokens)
+        plain = Stack(runner(seed % 50)).run(asked := request(prompt, end_ids, draft_tokens=0, **options))[:2]
+        assert stack.run(request(prompt, end_ids, **options))[:2] == plain
+        assert sampling or plain == greedy_oracle(target.rule, asked)
+        paths_moved.append(target.paths_moved)
+
+    check()
+    assert sum(map(bool, paths_moved)) >= 10  # Many cases accepted a branch other than the first.
 
 
 @given(tree=trees(), prompt=st.lists(tokens, min_size=1, max_size=5), most=st.sampled_from([None, 3]))
@@ -97,22 +109,26 @@ def test_a_verdict_is_the_longest_right_path_and_the_bonus_token_and_only_that_p
     assert target.cache[0][: len(kept)] == verdict.hidden_states == contexts
 
 
-@given(tree=trees(), steps=st.integers(1, 4))
-def test_a_tree_that_is_cancelled_half_way_is_never_reused_as_a_prefix(tree, steps):
-    stack = Stack(target := runner(slots=1), methods=[Proposing([tree])], max_draft_tokens=14, max_num_tokens=3)
-    doomed = stack.scheduler.add(stack.chunks(request([0], max_tokens=99, draft_tokens=14)))
-    for _ in range(steps):
-        stack.scheduler.step()
-    doomed.cancel()
-    asked = request([0, *tree.tokens, 0], max_tokens=3, draft_tokens=0)
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_half_computed_tree_is_never_taken_for_a_prefix(cancelled):
+    siblings = Tree()
+    for token in range(1, 6):
+        siblings.add(token, ROOT, "model", 1.0)
+    target = ScriptedRunner(chaotic(0), max_branches=9)
+    stack = eager(target, Proposing([siblings]), max_num_tokens=4)
+    first = stack.scheduler.add(stack.chunks(request([0], max_tokens=9)))
+    stack.scheduler.step()
+    assert target.cache[0] == [(0,), (0, 1), (0, 2), (0, 3)]
+    if cancelled:
+        first.cancel()
+    asked = request([0, 1, 2, 3, 7], max_tokens=3, draft_tokens=0)
     assert stack.run(asked)[:2] == greedy_oracle(target.rule, asked)
 
 
 @given(proposals=st.lists(trees(), min_size=1, max_size=3), length=st.integers(1, 90))
-def test_a_drafter_observes_the_hidden_state_of_every_position_once_and_in_order(proposals, length):
+def test_a_drafter_observes_the_hidden_state_of_every_new_position_once_and_in_order(proposals, length):
     drafter, prompt = Proposing(proposals, hidden_layers=[2]), [n % VOCABULARY for n in range(length)]
-    stack = Stack(runner(), methods=[drafter], max_num_tokens=32)
-    sequence = prompt + stack.run(request(prompt, max_tokens=15, draft_tokens=8))[0]
+    sequence = prompt + eager(runner(), drafter, max_num_tokens=32).run(request(prompt, max_tokens=15))[0]
     observed = [state for verdict in drafter.verdicts for state in verdict.hidden_states]
     assert observed == [tuple(sequence[:end]) for end in range(1, len(sequence))]
 

@@ -12,7 +12,7 @@ class InvalidRequest(SpecserveError):
     """The request cannot be served as it stands. Sending it again will not help."""
 
     code = "INVALID_REQUEST"
-    reason = "invalid_value"  # Subclasses keep the code, and are told apart by this.
+    reason = "invalid_value"  # All subclasses share `code`, and `reason` says which one it is.
     exit_status = 2
 
     def __init__(self, *args: object, param: str | None = None) -> None:

@@ -72,9 +72,10 @@ class Manifest:
 
     @property
     def gpus(self) -> list[int]:
-        """The GPUs that the engines are placed on, or else those that the target's settings name."""
-        placed = {gpu for entry in self.engines if entry.tensorrt for gpu in entry.tensorrt.gpus}
-        return sorted(placed) or list(self.target.settings.get("gpus") or ())
+        """The GPUs that TensorRT-LLM runs on."""
+        if "kv_cache_tokens" in self.target.settings:  # TensorRT-LLM loads this checkpoint, with no engine.
+            return list(self.target.settings["gpus"])
+        return sorted({gpu for entry in self.engines if entry.tensorrt for gpu in entry.tensorrt.gpus})
 
     @property
     def draft_timeout(self) -> float:

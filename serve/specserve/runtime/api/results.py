@@ -20,9 +20,10 @@ class ModelInfo:
     max_seq_len: int | None = None
     max_draft_tokens: int | None = None  # 0 if it never speculates
     max_batch_size: int | None = None
-    options: tuple[str, ...] | None = None  # the request options that it honours
-    exact: bool | None = None  # whether rounding can never change a greedy answer
-    plans_rounds: bool | None = None  # If false, speculation cannot be changed or turned off for one request.
+    # These follow from the backend.
+    options: tuple[str, ...] | None = field(default=None, compare=False)  # the request options that it honours
+    exact: bool | None = field(default=None, compare=False)  # whether rounding can never change a greedy answer
+    plans_rounds: bool | None = field(default=None, compare=False)  # whether a request can set its own draft length
 
     def to_parameters(self) -> dict[str, str]:
         """As the parameters of a Triton model's configuration."""

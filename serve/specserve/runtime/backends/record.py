@@ -33,17 +33,14 @@ class Backend:
     modules: tuple[str, ...] = ()  # what its extra must provide, unless NVIDIA's image does
 
     in_process: bool = False  # It runs without Triton too, under our own scheduler.
+    in_nvidia_image: bool = False  # It runs in NVIDIA's TensorRT-LLM image, under mpirun.
+    orchestrator: bool = False  # Its engines are Triton models, which run in TensorRT-LLM's orchestrator mode.
     exact: bool = False  # A token's logits are the same bits whatever shares its pass.
     plans_rounds: bool = True  # If false, every request gets the recipe's draft length.
     builds_engines: bool = False  # If false, it loads the checkpoint's own files.
     loads_with_transformers: bool = False
     draft_has_own_gpus: bool = True
     max_instances: int = 1  # of the public model, which on most backends holds the weights
-
-    @property
-    def in_nvidia_image(self) -> bool:
-        """Whether it runs in NVIDIA's TensorRT-LLM image, under mpirun."""
-        return "mpirun" in self.needs
 
     @property
     def builds_on_gpu(self) -> bool:

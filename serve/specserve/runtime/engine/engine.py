@@ -89,18 +89,15 @@ class LocalSession:
 
     async def _verify(self, slot: Slot, new: Sequence[int], proposal: Tree) -> Verdict:
         """Follow the target's own choices down the tree. The first that the tree lacks is the bonus token."""
-        tree_start = len(slot.tokens) + len(new)
-        try:
-            output = await self._run(slot, new, proposal)
-        finally:  # A tree's nodes are not a sequence, so a later request must never reuse them as a prefix.
-            del slot.tokens[tree_start:]
+        output = await self._run(slot, new, proposal)
+        tree_start = len(slot.tokens)
         path, tokens = [ROOT], [_finite(output.rows[0]).token]
         while (node := proposal.child(path[-1], tokens[-1])) is not None:
             path.append(node)
             tokens.append(_finite(output.rows[1 + node]).token)
         if path[-1] != len(path) - 2:  # Otherwise the path is the tree's first nodes, which are already in place.
             self._engine.runner.keep(slot.index, tree_start, [tree_start + node for node in path[1:]])
-        slot.extend(tokens[:-1])
+        slot.tokens.extend(tokens[:-1])
         states = output.hidden_states
         return Verdict(tokens, states and states[: len(new)] + [states[len(new) + node] for node in path[1:]])
 

@@ -1,26 +1,20 @@
 """The base of runners whose logits end up in host memory. They share one sampler."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .runner import Output, Segment
+from .runner import Output, Runner, Segment
 from .sampling import Logits, sample_rows
 
 
-class HostRunner(ABC):
+class HostRunner(Runner):
     max_branches = 1
     on_gpu = False
 
     @abstractmethod
     def forward(self, segments: Sequence[Segment]) -> list[Logits]:
         """Return a [logit_rows, vocab_size] array for each segment. Every segment wants at least one row."""
-
-    @abstractmethod
-    def copy_prefix(self, source: int, destination: int, length: int) -> None: ...
-
-    @abstractmethod
-    def release(self, slot: int) -> None: ...
 
     def run(self, segments: Sequence[Segment]) -> list[Output]:
         if any(segment.hidden_layers for segment in segments):

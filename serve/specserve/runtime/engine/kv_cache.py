@@ -13,12 +13,8 @@ IDLE_BYTES = 512 * 2**20
 @dataclass(eq=False)
 class Slot:
     index: int
-    tokens: list[int] = field(default_factory=list)  # those whose keys and values it holds
+    tokens: list[int] = field(default_factory=list)  # the sequence whose keys and values it holds
     touched: int = 0  # positions that have memory behind them
-
-    def extend(self, tokens: Sequence[int]) -> None:
-        self.tokens.extend(tokens)
-        self.touched = max(self.touched, len(self.tokens))
 
 
 class SlotPool:

@@ -26,7 +26,7 @@ class Segment:
     # The slot's last entries, up to the end of this segment, may be the nodes of a tree. These are their parents,
     # as in `Tree.parents`. A node attends to the entries before the tree and to its own ancestors.
     parents: Sequence[int] = ()
-    cached: Sequence[int] = ()  # the tokens of the entries before `start`, which the penalties count
+    cached: Sequence[int] = ()  # the tokens of the entries before `start`; they are needed only for penalties
 
     options: Options = field(default_factory=Options)
     seed: int = 0
@@ -65,8 +65,9 @@ class Segment:
         first = replace(
             self, tokens=self.tokens[:count], logit_rows=rows, parents=self.parents[:nodes], masks=self.masks[:rows]
         )
-        rest = {"tokens": self.tokens[count:], "logit_rows": self.logit_rows - rows, "masks": self.masks[rows:]}
-        return first, replace(self, start=first.end, **rest)  # type: ignore[arg-type]
+        cached = [*self.cached[: self.start], *first.tokens] if self.options.penalized else ()
+        rest = replace(self, start=first.end, tokens=self.tokens[count:], cached=cached)
+        return first, replace(rest, logit_rows=self.logit_rows - rows, masks=self.masks[rows:])
 
 
 @dataclass(frozen=True)

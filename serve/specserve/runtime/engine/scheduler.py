@@ -8,7 +8,6 @@ needed. `source.py` does the same steps for a server, with the pass on a thread.
 import sys
 import time
 from asyncio import CancelledError
-from collections import deque
 from collections.abc import Coroutine, Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -53,6 +52,7 @@ class Job:
     # first, so a short prompt overtakes a long one, but cannot hold it back for ever.
     due: int
     output: Output = field(default_factory=lambda: Output([]))
+    runs_alone: bool = False  # A prefill does, once a batch that held it has failed.
 
     def __await__(self) -> Generator["Job", None, Output]:
         yield self
@@ -82,7 +82,7 @@ class Scheduler:
         self.max_num_tokens = max_num_tokens or sys.maxsize  # in one pass
         self._max_running = max_running
         self._queues: list[RunnerQueue] = []
-        self._waiting: deque[_Request] = deque()
+        self._waiting: dict[Future[Any], _Request] = {}  # in order of arrival
         self._running: dict[Job, _Request] = {}
         self._may_prefill = True
         self._prefilled = 0
@@ -94,11 +94,13 @@ class Scheduler:
 
     def add(self, request: Coroutine[Any, Any, T]) -> "Future[T]":
         """Queue a request. Cancelling the future ends it before the next pass."""
-        self._waiting.append(_Request(request, Future()))
-        return self._waiting[-1].result
+        result: Future[T] = Future()
+        self._waiting[result] = _Request(request, result)
+        result.add_done_callback(self._stop_waiting)
+        return result
 
     def run(self, queue: RunnerQueue, slot: Slot, segment: Segment) -> Job:
-        """For a request to await. The segment's tokens are added to `slot.tokens` as they are computed."""
+        """For a request to await. As they are computed, the tokens before any tree are added to `slot.tokens`."""
         queue.check_answering()
         return Job(queue, slot, segment, self._prefilled + len(segment.tokens))
 
@@ -109,7 +111,7 @@ class Scheduler:
         try:
             outputs = batch.run()
         except Exception as error:
-            self.fail(batch.jobs, error)
+            self.fail(batch, error)
         else:
             self.finish(batch, outputs)
         return True
@@ -130,16 +132,23 @@ class Scheduler:
         prefills = [job for job in jobs if job.segment.is_prefill] if self._may_prefill or not decoding else []
         prefill = min(prefills, key=lambda job: job.due, default=None)
         for queue in self._queues:
-            if ready := [job for job in queue.jobs if job is prefill or not job.segment.is_prefill]:
-                self._may_prefill = queue is self._queues[-1] or (self._may_prefill and prefill not in ready)
-                chunk = (_SHARED_CHUNK if decoding else _SOLO_CHUNK) * (_GPU_CHUNK_SCALE if queue.runner.on_gpu else 1)
-                return self._batch(queue, ready, chunk)
+            has_prefill = prefill is not None and prefill.queue is queue
+            if prefill and has_prefill and prefill.runs_alone:
+                ready = [prefill]
+            elif not (ready := [job for job in queue.jobs if job is prefill or not job.segment.is_prefill]):
+                continue
+            ends_round = queue is self._queues[-1] and ready != [prefill]
+            self._may_prefill = ends_round or (self._may_prefill and not has_prefill)
+            chunk = (_SHARED_CHUNK if decoding else _SOLO_CHUNK) * (_GPU_CHUNK_SCALE if queue.runner.on_gpu else 1)
+            return self._batch(queue, ready, chunk)
         return None
 
     def finish(self, batch: Batch, outputs: list[Output]) -> None:
         for job, segment, output in zip(batch.jobs, batch.segments, outputs, strict=True):
             self._prefilled += len(segment.tokens) if job.segment.is_prefill else 0
-            job.slot.extend(segment.tokens)
+            # A tree's nodes are not a sequence, so another request must never take them for a prefix.
+            job.slot.tokens.extend(segment.tokens[: max(0, segment.tree_start - segment.start)])
+            job.slot.touched = max(job.slot.touched, segment.end)
             job.output.rows.extend(output.rows)
             job.output.hidden_states.extend(output.hidden_states)
             if segment is job.segment:
@@ -150,13 +159,21 @@ class Scheduler:
         rows = sum(len(segment.tokens) for segment in batch.segments)
         batch.queue.cost.observe(rows, time.perf_counter() - batch.started)
 
-    def fail(self, jobs: list[Job], error: BaseException) -> None:
+    def fail(self, batch: Batch, error: BaseException) -> None:
+        """A mixed batch is tried again in two parts, so that a prompt that runs out of memory fails alone."""
+        prefill = next((job for job in batch.jobs if job.segment.is_prefill), None)
+        if prefill and len(batch.jobs) > 1:
+            prefill.runs_alone = True
+        else:
+            self.abort(batch.jobs, error)
+
+    def abort(self, jobs: list[Job], error: BaseException) -> None:
         """Raise the error in each job's request, which may catch it and go on."""
         for job in list(jobs):
             self._resume(self._take(job), error)
 
     def cancel_all(self) -> None:
-        for request in (*self._waiting, *self._running.values()):
+        for request in (*self._waiting.values(), *self._running.values()):
             request.result.cancel()
         self._admit()
 
@@ -165,7 +182,11 @@ class Scheduler:
         for job in [job for job, request in self._running.items() if request.result.cancelled()]:
             self._resume(self._take(job))
         while self._waiting and len(self._running) < self._max_running:
-            self._resume(self._waiting.popleft())
+            self._resume(self._waiting.pop(next(iter(self._waiting))))
+
+    def _stop_waiting(self, result: "Future[Any]") -> None:
+        if request := self._waiting.pop(result, None):
+            request.coroutine.close()
 
     def _batch(self, queue: RunnerQueue, jobs: list[Job], chunk: int) -> Batch:
         """Jobs that `max_num_tokens` has no room for stay at the front of the queue."""

@@ -54,11 +54,11 @@ class LocalSource:
             finished, _ = await asyncio.wait([outputs], timeout=queue.timeout)
         finally:
             outputs.cancel()
-        if not finished:  # A thread cannot be stopped, so the other model gets a new one.
+        if not finished:  # The stuck thread cannot be stopped, so later passes run on a new one.
             queue.overdue, self._thread = work, _pass_thread()
-            self._scheduler.fail(queue.jobs, queue.timed_out())
+            self._scheduler.abort(queue.jobs, queue.timed_out())
         elif error := outputs.exception():
-            self._scheduler.fail(batch.jobs, error)
+            self._scheduler.fail(batch, error)
         else:
             self._scheduler.finish(batch, outputs.result())
 

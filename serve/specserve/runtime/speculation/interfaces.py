@@ -29,8 +29,8 @@ class Verdict:
 class Session(Protocol):
     """One request's use of one engine.
 
-    `tokens` is the prompt and the output so far, so it only grows from call to call. No call crosses the
-    request's `min_length`: end tokens are banned at all of its positions, or at none.
+    `tokens` is the prompt and the output so far, so it only grows from call to call. Within one call, end
+    tokens are banned at every position or at none, because the loop ends a round at the request's `min_length`.
     """
 
     async def draft(self, tokens: Sequence[int], plan: DraftPlan) -> Draft:

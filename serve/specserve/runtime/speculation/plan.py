@@ -26,7 +26,7 @@ class PaidOffer:
     pooled_acceptance_rate: float  # for all recent requests
     step_seconds: float  # to draft one token, at the current load
     catch_up_seconds: float = 0.0  # to prefill the tokens that it has not seen, at the current load
-    probe_seconds: float = 0.0  # the same and one token, with no other request running
+    probe_seconds: float = 0.0  # to catch up and draft one token, with no other request running
     calibration: Sequence[float] = ()  # the acceptance rate for each band of confidence, if it gives confidences
 
 
@@ -57,11 +57,12 @@ class Plan:
     drafts: Mapping[DraftSource, DraftPlan] = field(default_factory=dict)
     max_nodes: int = 0  # that the target verifies
     max_branches: int = 1
-    # Verifying n nodes takes the time of prices[n] tokens. Without prices, every node is verified.
+    # prices[n] is how many tokens the request could generate in the time that it takes to verify n nodes.
+    # Without prices, every node is verified.
     prices: Sequence[float] = ()
     plain_run: int = 1  # tokens to decode before the next plan, if there is nothing to verify
     model_pays: bool = True  # whether running a draft model is faster than plain decoding
-    speedup: float = 1.0  # that is expected of it, if it does
+    speedup: float = 1.0  # the draft model's expected speed-up over plain decoding, or 1 if it does not pay
 
 
 def band_of(confidence: float) -> int:

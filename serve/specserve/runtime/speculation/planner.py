@@ -25,7 +25,7 @@ class Planner:
         self._replicas = replicas
         self._load = 1.0
         self._rounds = self._probe_budget = 0.0
-        self._model_pays = True  # the latest verdict, from which a new request starts
+        self._model_pays = True  # A new request starts from the latest plan's value.
 
     def adaptive(
         self, drafters: Sequence[Drafter], tokens: Sequence[int], room: int, remaining: int, previous: Plan | None

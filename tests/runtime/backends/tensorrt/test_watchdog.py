@@ -12,7 +12,11 @@ HOLD_THE_GIL = "ctypes.PyDLL(None).sleep(3)"
     ("then", "status"), [(HOLD_THE_GIL, 1), ("time.sleep(3)", 0), (f"watchdog.close(); {HOLD_THE_GIL}", 0)]
 )
 def test_only_a_process_that_runs_no_python_is_ended(then, status):
-    start = "import ctypes, time; from specserve.runtime.tensorrt.watchdog import Watchdog; watchdog = Watchdog(1.5)"
-    done = subprocess.run([sys.executable, "-c", f"{start}; time.sleep(0.1); {then}"], capture_output=True, text=True)
+    start = "import ctypes, time; from specserve.runtime.backends.tensorrt.watchdog import Watchdog"
+    done = subprocess.run(
+        [sys.executable, "-c", f"{start}; watchdog = Watchdog(1.5); time.sleep(0.1); {then}"],
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == status
     assert ("most recent call first" in done.stderr) == bool(status)

@@ -14,6 +14,7 @@ BACKEND = Backend(
     device="gpu",
     needs=(*NEEDS, "TensorRT-LLM", "openai"),
     model_keys=MODEL_KEYS,
+    in_nvidia_image=True,
     plans_rounds=False,
     draft_has_own_gpus=False,
 )

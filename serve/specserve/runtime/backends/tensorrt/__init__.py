@@ -18,6 +18,8 @@ BACKEND = Backend(
     device="gpu",
     needs=(*NEEDS, "engines", "tensorrtllm backend"),
     model_keys=MODEL_KEYS,
+    in_nvidia_image=True,
+    orchestrator=True,
     builds_engines=True,
     max_instances=16,
 )
