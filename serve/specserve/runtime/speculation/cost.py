@@ -1,9 +1,13 @@
 """What one step of an engine costs, learned while serving."""
 
+import functools
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 _OCTAVES = np.arange(12)  # 1 to 4,096 rows
+_KNOTS = np.arange(len(_OCTAVES) + 1) * math.log(2)  # the log of the rows, at the ends of the octaves
 _LEVEL_DRIFT, _SLOPE_DRIFT, _NOISE = 0.05, 0.004, 0.08  # standard deviations, in log seconds
 _LARGEST_SURPRISE = 0.4
 
@@ -22,26 +26,31 @@ class CostCurve:
         self._state = np.concatenate([[np.log(seconds)], rows / (rows + knee)])
         self._covariance = np.diag([25.0] + [0.15**2] * len(_OCTAVES))
         self._drift = np.diag([_LEVEL_DRIFT**2] + [_SLOPE_DRIFT**2] * len(_OCTAVES))
+        self._log_seconds = _AT_KNOTS @ self._state
         self.measured = False
 
     def seconds(self, rows: ArrayLike) -> NDArray[np.float64]:
-        return np.asarray(np.exp(_features(rows) @ self._state))
+        return np.asarray(np.exp(np.interp(np.log(np.maximum(rows, 1)), _KNOTS, self._log_seconds)))
 
     def observe(self, rows: int, seconds: float) -> None:
         features = _features(rows)
-        surprise = np.log(max(seconds, 1e-7)) - features @ self._state
+        surprise = math.log(max(seconds, 1e-7)) - float(features @ self._state)
         if self.measured:  # One stall must not move the estimate far.
-            surprise = np.clip(surprise, -_LARGEST_SURPRISE, _LARGEST_SURPRISE)
+            surprise = max(-_LARGEST_SURPRISE, min(surprise, _LARGEST_SURPRISE))
         self.measured = True
         self._covariance += self._drift
         spread = self._covariance @ features
         gain = spread / (features @ spread + _NOISE**2)
         self._state += gain * surprise
-        self._covariance -= np.outer(gain, spread)
-        self._state[1:] = np.clip(self._state[1:], 0.0, 1.1)
+        self._covariance -= gain[:, None] * spread
+        self._state[1:] = np.minimum(np.maximum(self._state[1:], 0.0), 1.1)  # np.clip is several times slower.
+        self._log_seconds = _AT_KNOTS @ self._state
 
 
-def _features(rows: ArrayLike) -> NDArray[np.float64]:
-    doublings = np.log2(np.maximum(np.asarray(rows, dtype=np.float64), 1.0))[..., None]
-    spans = np.clip(doublings - _OCTAVES, 0.0, 1.0) * np.log(2.0)
-    return np.concatenate([np.ones_like(doublings), spans], axis=-1)
+@functools.lru_cache(maxsize=1024)
+def _features(rows: int) -> NDArray[np.float64]:
+    """1 for the level, and then how much of each octave lies below `rows`, in logs."""
+    return np.concatenate([[1.0], np.clip(math.log2(max(rows, 1)) - _OCTAVES, 0.0, 1.0) * math.log(2)])
+
+
+_AT_KNOTS = np.array([_features(2**octave) for octave in range(len(_KNOTS))])

@@ -56,10 +56,12 @@ class ModelDrafter:
         self._failed = False
         model.running += 1
 
-    def offer(self, tokens: Sequence[int], max_tokens: int, load: float) -> PaidOffer | None:
+    def offer(self, tokens: Sequence[int], max_tokens: int, load: float | None) -> PaidOffer | None:
         engine, unseen = self._model.engine, len(tokens) - len(self._context)
         if self._failed or len(tokens) >= engine.max_seq_len:
             return None
+        if load is None:
+            return PaidOffer(self.source, acceptance_rate=0, pooled_acceptance_rate=0, step_seconds=0)
         step, prefill, probe = engine.cost.seconds([load, load * unseen, unseen]).tolist()
         return PaidOffer(
             self.source,

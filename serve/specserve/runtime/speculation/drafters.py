@@ -16,8 +16,11 @@ class Drafter(Protocol):
     source: DraftSource
     hidden_layers: Sequence[int]  # the layers of the target whose hidden states it observes
 
-    def offer(self, tokens: Sequence[int], max_tokens: int, load: float) -> Offer | None:
-        """Tell the policy what it can draft in this round, and at what cost. None means nothing."""
+    def offer(self, tokens: Sequence[int], max_tokens: int, load: float | None) -> Offer | None:
+        """Tell the policy what it can draft in this round, and at what cost. Return None if it has nothing.
+
+        `load` is None for a request with a fixed draft length, where only having an offer matters.
+        """
 
     async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> None:
         """Add its tokens to the round's tree. This is called only after an offer, and only if the plan uses it."""

@@ -33,7 +33,7 @@ class LookupDrafter:
         self._found: list[int] = []
         self._kinds: list[int] = []  # for each token found, the length of the match before it, less one
 
-    def offer(self, tokens: Sequence[int], max_tokens: int, load: float) -> FreeOffer | None:
+    def offer(self, tokens: Sequence[int], max_tokens: int, load: float | None) -> FreeOffer | None:
         self._found, length = self._index.propose(tokens, max_tokens)
         self._kinds = [min(length + offset, LONGEST_MATCH) - 1 for offset in range(len(self._found))]
         return FreeOffer(self.source, list(map(self._acceptance.chance, self._kinds))) if self._found else None

@@ -52,7 +52,7 @@ class Planner:
     def fixed(self, drafters: Sequence[Drafter], tokens: Sequence[int], room: int, length: int) -> Plan:
         """Plan a chain of `length` tokens, from the first drafter that can propose any."""
         count = min(length, room - 1)
-        source = next((drafter.source for drafter in drafters if count and drafter.offer(tokens, count, 1)), None)
+        source = next((drafter.source for drafter in drafters if count and drafter.offer(tokens, count, None)), None)
         plain_run = self._target.plain_run if drafters else room
         return Plan({source: DraftPlan(count)} if source else {}, max_nodes=count, plain_run=plain_run)
 
