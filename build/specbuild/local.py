@@ -64,7 +64,7 @@ class LocalClient(BlockingClient):
         manifest = Manifest.read(root)
         _check_backend(manifest.backend)
         check_files(root, manifest, checksums=False)
-        for warning in outdated_warnings(root, manifest):
+        for warning in outdated_warnings(root, manifest, own_runtime=False):
             say(warning)
         from specserve.runtime.backends.loading import load_generator
         from specserve.runtime.text.tokenizer import read_chat_template

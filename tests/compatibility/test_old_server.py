@@ -8,6 +8,7 @@ import pytest
 from compatibility.checks import assert_same_answers
 from compatibility.deployment import GREEDY
 from compatibility.release import recorded
+from specbuild import LocalClient
 from specserve import AsyncClient, Client, InvalidRequest, Reply
 from support.commands import cli, gateway, http, serving
 
@@ -53,6 +54,12 @@ def api(server):
 @pytest.mark.parametrize("draft_tokens", [None, 0, 3])
 def test_the_answers_are_those_that_the_release_recorded(client, draft_tokens):
     assert_same_answers(client, "cpu", draft_tokens=draft_tokens)
+
+
+def test_only_serving_it_warns_of_the_fault_in_its_runtime(server, stored, capfd):
+    assert "a request that nears limits.max_seq_len can fail" in server.stderr
+    LocalClient(stored / "repositories/cpu").close()
+    assert "Warning" not in capfd.readouterr().err
 
 
 def test_a_stream_has_its_rounds_whether_it_blocks_or_not(server, client):

@@ -105,3 +105,12 @@ def test_the_recipes_max_num_tokens_bounds_every_pass(tmp_path, tiny_target, mon
     with LocalClient(write_recipe(tmp_path, tiny_target, backend=backend, limits=limits)) as client:
         assert client.generate("word " * 20, max_tokens=4, end_id=-1).usage.total_tokens == 104
     assert max(passes) == 10
+
+
+def test_requests_that_share_passes_can_each_fill_their_context(tmp_path, tiny_target):
+    recipe = write_recipe(tmp_path, tiny_target, tiny_target, limits={"max_seq_len": 128})
+    prompts, options = ["a" * length for length in (5, 40, 90)], {"max_tokens": 500, "end_id": -1, "draft_tokens": 6}
+    with LocalClient(recipe) as client:
+        together = client.generate_many(prompts, **options)
+        assert [reply.usage.total_tokens for reply in together] == [128] * 3
+        assert [reply.text for reply in together] == [client.generate(prompt, **options).text for prompt in prompts]

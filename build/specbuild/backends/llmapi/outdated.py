@@ -9,7 +9,7 @@ from specserve.runtime.api.manifest import Manifest
 from ...models.spellings import unsettled_ropes
 
 
-def faults(root: Path, manifest: Manifest) -> Iterator[str]:
-    if manifest.draft and release_of(tensorrt_llm_version() or "") == (1, 2):
+def faults(root: Path, manifest: Manifest, own_runtime: bool) -> Iterator[str]:
+    if own_runtime and manifest.draft and release_of(tensorrt_llm_version() or "") == (1, 2):
         yield "whose sampled answers favour the draft's tokens on this TensorRT-LLM"
     yield from unsettled_ropes(root, manifest)

@@ -6,5 +6,6 @@ from pathlib import Path
 from specserve.runtime.api.manifest import Manifest
 
 
-def faults(root: Path, manifest: Manifest) -> Iterator[str]:
-    yield "whose calls to the engines can deadlock Triton under load"
+def faults(root: Path, manifest: Manifest, own_runtime: bool) -> Iterator[str]:
+    if own_runtime:
+        yield "whose calls to the engines can deadlock Triton under load"

@@ -10,6 +10,6 @@ from specserve.runtime.api.manifest import Manifest
 from ...models.spellings import unsettled_ropes
 
 
-def faults(root: Path, manifest: Manifest) -> Iterator[str]:
+def faults(root: Path, manifest: Manifest, own_runtime: bool) -> Iterator[str]:
     if release_of(version("transformers")) < (5,):
         yield from unsettled_ropes(root, manifest)

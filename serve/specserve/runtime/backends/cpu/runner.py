@@ -30,7 +30,7 @@ class OnnxRunner(HostRunner):
         self._exact = exact
         self._session = _open_session(folder / "model.onnx")
 
-        capacity = max_seq_len + 1  # room for attention's padding row
+        self._capacity = capacity = max_seq_len + 1  # room for attention's padding row
         shape = (slots, spec["kv_heads"], capacity, spec["head_size"])
         names = [f"{kind}.{layer}" for layer in range(spec["layers"]) for kind in ("key", "value")]
         self._kv = {name: LazyArray(shape) for name in names}
@@ -39,6 +39,26 @@ class OnnxRunner(HostRunner):
         self._binding = functools.lru_cache(_CACHED_BINDINGS)(self._bind_slots)
 
     def forward(self, segments: Sequence[Segment]) -> list[Logits]:
+        # ONNX Runtime refuses a pass unless every slot in it has room for the widest segment, although it writes
+        # only each segment's own rows. So sequences that are near their end go in a pass of their own.
+        widest = max(segments, key=self._width)
+        last_start = max(widest.start, self._capacity - self._width(widest))
+        near_end = [segment for segment in segments if segment.start > last_start]
+        if not near_end:
+            return self._one_pass(segments)
+        late = iter(self.forward(near_end))
+        early = iter(self._one_pass([segment for segment in segments if segment.start <= last_start]))
+        return [next(late if segment.start > last_start else early) for segment in segments]
+
+    def copy_prefix(self, source: int, destination: int, length: int) -> None:
+        for cache in self._kv.values():
+            cache.array[destination, :, :length] = cache.array[source, :, :length]
+
+    def release(self, slot: int) -> None:
+        for cache in self._kv.values():
+            cache.release(slot)
+
+    def _one_pass(self, segments: Sequence[Segment]) -> list[Logits]:
         first = min(segment.slot for segment in segments)
         count = max(segment.slot for segment in segments) + 1 - first
         inputs = self._inputs(segments, first, count)
@@ -50,19 +70,14 @@ class OnnxRunner(HostRunner):
         self._session.run_with_iobinding(binding)
         return np.split(logits, np.cumsum([segment.logit_rows for segment in segments[:-1]], dtype=int))
 
-    def copy_prefix(self, source: int, destination: int, length: int) -> None:
-        for cache in self._kv.values():
-            cache.array[destination, :, :length] = cache.array[source, :, :length]
-
-    def release(self, slot: int) -> None:
-        for cache in self._kv.values():
-            cache.release(slot)
+    def _width(self, segment: Segment) -> int:
+        # ONNX Runtime's attention uses another kernel for a single row, or for one left over from a tile, and
+        # that kernel rounds differently. Padding to an even number of rows avoids it.
+        return len(segment.tokens) + (len(segment.tokens) % 2 if self._exact else 0)
 
     def _inputs(self, segments: Sequence[Segment], first: int, count: int) -> dict[str, NDArray[Any]]:
         """Lay the segments end to end for the linear layers, and one to a slot for attention."""
-        # ONNX Runtime's attention uses another kernel for a single row, or for one left over from a tile, and
-        # that kernel rounds differently. Padding to an even number of rows avoids it.
-        widths = [len(s.tokens) + (len(s.tokens) % 2 if self._exact else 0) for s in segments]
+        widths = [self._width(segment) for segment in segments]
         spread = np.zeros((count, max(widths)), np.int64)
         queries, lengths = np.zeros(count, np.int32), np.ones(count, np.int32)
         tokens: list[int] = []
