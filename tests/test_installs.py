@@ -139,7 +139,9 @@ def test_the_runtimes_own_tests_pass_under_the_gpu_images_pins(image):
     source = {**os.environ, "PYTHONPATH": str(ROOT / "serve")}
     # The policy's long simulations are left out; the loop's tests run the same code.
     chosen = ["tests/runtime", "--ignore", "tests/runtime/speculation/test_planner.py"]
-    chosen += ["--ignore", "tests/runtime/backends"]  # These need the build.
+    # Of the backends' tests, only the watchdog's can run without the build.
+    others = [path for path in ROOT.glob("tests/runtime/backends/**/test_*.py") if path.stem != "test_watchdog"]
+    chosen += [f"--ignore={path}" for path in others]
     assert " passed" in run(image, "-m", "pytest", "-q", "-p", "no:cacheprovider", *chosen, cwd=ROOT, env=source)
 
 

@@ -45,7 +45,9 @@ def layer(name):
 
 
 def upward_imports(module, source):
-    return [name for name, _ in imports(module, source) if (layer(name) or 0) > layer(module)]
+    """A name of ours that is in no layer is an old import path, which could lead to any layer."""
+    ours = [name for name, _ in imports(module, source) if name.partition(".")[0] in ("specserve", "specbuild")]
+    return [name for name in ours if layer(name) is None or layer(name) > layer(module)]
 
 
 def test_every_module_is_in_a_layer_and_imports_none_after_its_own():
@@ -62,6 +64,7 @@ def test_every_module_is_in_a_layer_and_imports_none_after_its_own():
         ("specserve.runtime.backends.cpu.runner", "from ....gpus import Gpu"),
         ("specserve.cli", "import specbuild.recipe"),
         ("specbuild.models.plan", "from ..backends.support import check_support"),
+        ("specbuild.models.plan", "from ..support import check_support"),
     ],
 )
 def test_an_upward_import_is_found_however_it_is_written(module, source):

@@ -70,3 +70,6 @@ keep_old_paths(
         "load_model": "load_runner",
     },
 )
+# `import specserve` used to import these too, so a program may use them as attributes without importing them.
+importlib.import_module("specserve.runtime.errors")
+importlib.import_module("specserve.runtime.results")

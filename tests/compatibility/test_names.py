@@ -1,6 +1,8 @@
 """Every public Python name of the release is still there, and can be called as it was."""
 
 import importlib
+import subprocess
+import sys
 
 import pytest
 
@@ -13,9 +15,7 @@ RETIRED = [
     *(f"specserve.runtime.{name}" for name in ("drafting", "loop", "policy", "local.engine", "local.scheduler")),
     *(f"specserve.runtime.interfaces.{name}" for name in ("Engine", "KeepDrafting", "Proposal", "Session")),
     "specserve.runtime.sampling.Sampler",
-    "specserve.runtime.tensorrt.bls.EngineModel",
     "specserve.runtime.tensorrt.engine",
-    "specbuild.tuning.traces.read",
 ]
 
 PINS = recorded("names")
@@ -60,6 +60,11 @@ def test_every_name_is_kept(package):
     broken = [f"{dotted(key)} {how}" for key in kept for how in differences(key, PINS[key])]
     assert kept
     assert not broken, "\n".join(broken)
+
+
+def test_the_modules_that_came_with_the_package_are_still_its_attributes():
+    program = "import specserve as s; print(s.runtime.errors.Overloaded.code, s.runtime.results.Reply.__name__)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "OVERLOADED Reply\n"
 
 
 def test_only_internals_that_really_changed_are_retired():

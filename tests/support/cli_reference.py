@@ -45,7 +45,7 @@ def sections(parent, shared):
 
 
 def reference():
-    root = click.Context(main, info_name="specserve")
+    root = click.Context(main, info_name="specserve", **main.context_settings)
     shared = click.command()(connection_options()(lambda: None)).params
     return "\n".join([OPENING, *table(root, shared), *sections(root, {option.name for option in shared})])
 

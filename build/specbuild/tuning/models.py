@@ -33,7 +33,10 @@ def choose_engine(plans: list[Plan]) -> str:
     def drawbacks(name: str) -> tuple[bool, ...]:
         converts, missing = BACKENDS[name].builds_engines, bool(missing_modules(name))
         refuses = converts and any(True for model in models for _ in check_support(model, name))
-        return refuses, missing, converts == (large and not missing)
+        # A small model is worth converting, and a large one is not. If an extra must be installed first, the
+        # converting engine is preferred at any size, because its extra is the lighter one.
+        wrong_for_size = converts == (large and not missing)
+        return refuses, missing, wrong_for_size
 
     return min(engines, key=drawbacks)
 

@@ -4,12 +4,15 @@ Up to its first wrong token, a draft model's context is exactly the target's ans
 over that answer shows how many of its tokens would be accepted from any position, at any draft length.
 """
 
+from collections.abc import Sequence
 from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
 
 from specserve.runtime.api.tokens import TokenRequest, matching_prefix
 from specserve.runtime.engine.engine import LocalEngine
+from specserve.runtime.engine.host_runner import HostRunner, with_a_row
 from specserve.runtime.engine.runner import Runner, Segment
+from specserve.runtime.engine.sampling import Logits
 from specserve.runtime.engine.scheduler import Scheduler
 from specserve.runtime.speculation.lookup import SuffixLookup
 
@@ -84,3 +87,12 @@ def replay_lookup(answer: Answer, longest: int) -> Trace:
         right.append(matching_prefix(found, answer.tokens[position : position + longest]))
         sequence.append(token)
     return Trace(offered, right)
+
+
+def read(model: HostRunner, tokens: Sequence[int], first_row: int, slot: int = 0) -> list[Logits]:
+    """Prefill a slot with `tokens`, and return the logits after each of them from `first_row` on."""
+    rest, rows = Segment(slot, 0, tokens, max(0, len(tokens) - first_row)), list[Logits]()
+    while rest.tokens:
+        chunk, rest = rest.split(min(_CHUNK, len(rest.tokens)))
+        rows.extend(model.forward([with_a_row(chunk)])[0][: chunk.logit_rows])
+    return rows

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ..client import BlockingClient
 
 _COLOURS = {"model": "green", "lookup": "cyan", "target": None}
+_LONG_NAMES = {"model": "draft model", "lookup": "prompt lookup"}
 _HELP = (
     "/clear forgets the conversation, /colour shows where tokens came from, /exit or Ctrl-D leaves. "
     "Ctrl-C stops an answer."
@@ -85,10 +86,8 @@ class Conversation:
     def set_colour(self, colour: bool) -> None:
         self.colour = colour
         if colour:
-            names = {"model": "draft model", "lookup": "prompt lookup", "target": "target"}
-            click.echo(
-                ", ".join(click.style(names[source], fg=fg) for source, fg in _COLOURS.items()), err=True, color=True
-            )
+            legend = (click.style(_LONG_NAMES.get(source, source), fg=fg) for source, fg in _COLOURS.items())
+            click.echo(", ".join(legend), err=True, color=True)
 
     def ask(self, text: str) -> None:
         question, chunks = {"role": "user", "content": text}, list[Chunk]()

@@ -39,7 +39,7 @@ def advice(facts: Mapping[str, Fact], backends: list[Readiness]) -> str:
     """The best backend here, in a sentence."""
 
     def rank(each: Readiness) -> tuple[bool, ...]:
-        """A GPU comes first. On a CPU, a backend that was made for one does."""
+        """Prefer a backend that runs on a GPU, then one that can serve, and then one made for that device alone."""
         return each.device == "CPU", not each.serves, registry.BACKENDS[each.backend].device != each.device.lower()
 
     best = min((each for each in backends if each.serves or each.in_process), key=rank, default=None)

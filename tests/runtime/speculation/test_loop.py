@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specserve import InvalidRequest, ServerError
+from specserve import InvalidRequest, ServerError, UnsupportedOption
 from specserve.runtime.engine.engine import LocalEngine, LocalSession
 from specserve.runtime.speculation.interfaces import Verdict
 from support.scripted import (
@@ -152,9 +152,9 @@ def test_a_target_that_returns_nothing_is_an_error_and_not_an_endless_loop(monke
 
 def test_requests_that_the_engines_cannot_take_are_refused():
     loop = Stack(ScriptedRunner(chaotic(0)), max_draft_tokens=4)
-    with pytest.raises(InvalidRequest, match=r"draft_tokens is 1000.*at most 4"):
+    with pytest.raises(UnsupportedOption, match=r"draft_tokens is 1000.*at most 4"):
         loop.run(request([1], draft_tokens=1000))
-    with pytest.raises(InvalidRequest, match="no draft model"):
+    with pytest.raises(UnsupportedOption, match="no draft model"):
         Stack(ScriptedRunner(chaotic(0)), prompt_lookup=False).run(request([1], draft_tokens=1))
     with pytest.raises(InvalidRequest, match="token 12"):
         loop.run(request([12]))

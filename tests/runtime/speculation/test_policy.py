@@ -37,7 +37,7 @@ def test_a_draft_models_length_is_the_best_by_the_closed_form(rate, step, per_no
 
 def test_a_draft_that_breaks_even_stays_as_it_was():
     even = model(0.15)  # One token gains 15% and takes 15% longer.
-    assert [plan_for(even, model_paid=paid).model_pays for paid in (True, False)] == [True, False]
+    assert [plan_for(even, was_drafting=was).model_pays for was in (True, False)] == [True, False]
 
 
 def test_a_catch_up_prefill_pays_only_if_enough_tokens_remain():

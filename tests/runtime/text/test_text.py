@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specserve import InvalidRequest, Reply, ServerError
+from specserve import InvalidRequest, Reply, ServerError, UnsupportedOption
 from specserve.runtime.api.options import Options
 from specserve.runtime.api.tokens import TokenChunk
 from specserve.runtime.text.generator import TextGenerator
@@ -149,7 +149,7 @@ def test_messages_need_a_template_and_training_settings_are_dropped(tmp_path):
     backend.enable_padding(length=9)
     tokenizer = Tokenizer(write_tokenizer(tmp_path, backend, template=None))
     assert len(tokenizer.encode("abcd", 99)) == 4
-    with pytest.raises(InvalidRequest, match="has none"):
+    with pytest.raises(UnsupportedOption, match="has none"):
         tokenizer.encode([{"role": "user", "content": "Hi"}], 99)
 
 

@@ -48,6 +48,11 @@ class EngineEntry:
 
 
 @dataclass(frozen=True)
+class _Placement:
+    gpus: list[int]
+
+
+@dataclass(frozen=True)
 class Manifest:
     name: str
     backend: str
@@ -73,8 +78,9 @@ class Manifest:
     @property
     def gpus(self) -> list[int]:
         """The GPUs that TensorRT-LLM runs on."""
-        if "kv_cache_tokens" in self.target.settings:  # TensorRT-LLM loads this checkpoint, with no engine.
-            return list(self.target.settings["gpus"])
+        # Only a checkpoint that TensorRT-LLM loads without an engine has this setting.
+        if "kv_cache_tokens" in self.target.settings:
+            return self.target.settings_as(_Placement).gpus
         return sorted({gpu for entry in self.engines if entry.tensorrt for gpu in entry.tensorrt.gpus})
 
     @property

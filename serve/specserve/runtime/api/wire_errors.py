@@ -23,6 +23,10 @@ from .errors import (
 _BY_CODE = {kind.code: kind for kind in (InvalidRequest, Unavailable, Overloaded, DeadlineExceeded, ServerError)}
 _BY_REASON = {kind.reason: kind for kind in (ContextLengthExceeded, UnsupportedOption)}
 _FIELDS = re.compile(r' (\{"reason": "\w+", "param": (?:null|"(?:[^"\\]|\\.)*")\})\Z')
+_UNSUPPORTED_IN_FIRST_RELEASE = re.compile(
+    "which is not supported|is not an input|cannot honour|cannot turn reuse off|for every request"
+    "|this server (takes|drafts) at most|has no draft model|needs a chat template"
+)
 
 
 def write_error(error: SpecserveError) -> str:
@@ -44,10 +48,10 @@ def read_error(text: str) -> SpecserveError | None:
 
 def _from_first_release(message: str) -> InvalidRequest:
     """A repository of release 0.1 sends no fields. Its messages can no longer change, so they are read instead."""
-    first_word = message.partition(" ")[0].rstrip(":")
+    first_word = message.partition(" ")[0].strip(":'")
     param = first_word if first_word.islower() else None
     if message.endswith("build with a larger limits.max_seq_len."):
         return ContextLengthExceeded(message, param=param or "input_ids")
-    if re.search("which is not supported|cannot honour|cannot turn reuse off|for every request", message):
+    if _UNSUPPORTED_IN_FIRST_RELEASE.search(message):
         return UnsupportedOption(message, param=param)
     return InvalidRequest(message, param=param)

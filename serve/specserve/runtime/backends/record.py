@@ -12,7 +12,7 @@ from ..api.manifest import Manifest
 from ..api.options import OPTIONS, Options
 from ..api.results import DraftSource, ModelInfo
 
-# The text layer honours the first four for any backend. Every backend so far honours the rest too.
+# The text layer honours the first four for any backend. Every backend so far takes the rest too.
 USUAL_OPTIONS = (
     *("max_tokens", "stop", "end_id", "input_ids"),
     *("temperature", "top_k", "top_p", "seed", "draft_tokens"),
@@ -25,7 +25,8 @@ class Backend:
     name: str  # It also names the backend's folders and its extra.
     image: str  # the default image for `specserve deploy`
     quantizations: tuple[str, ...]  # The first is the default.
-    options: tuple[str, ...]  # The request options that it honours. Any other is refused by name.
+    # The request options that it takes. Any other is refused by name, and it may refuse some values of these too.
+    options: tuple[str, ...]
     device: Literal["cpu", "gpu", "any"]
     needs: tuple[str, ...]  # what `specserve doctor` must find, apart from Triton
     draft_methods: tuple[DraftSource, ...] = ("model", "lookup")

@@ -95,7 +95,8 @@ class LocalSession:
         while (node := proposal.child(path[-1], tokens[-1])) is not None:
             path.append(node)
             tokens.append(_finite(output.rows[1 + node]).token)
-        if path[-1] != len(path) - 2:  # Otherwise the path is the tree's first nodes, which are already in place.
+        in_place = path[1:] == list(range(len(path) - 1))  # This is always so for a chain.
+        if not in_place:
             self._engine.runner.keep(slot.index, tree_start, [tree_start + node for node in path[1:]])
         slot.tokens.extend(tokens[:-1])
         states = output.hidden_states

@@ -83,7 +83,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Output:
-    """What a pass made of one segment."""
+    """One segment's results from a pass."""
 
     # A runner may give None for a node that cannot be accepted, because the row of its parent chose another token.
     rows: list[Row | None]
@@ -94,7 +94,7 @@ class Runner(Protocol):
     """A model with a KV cache of `slots` sequences, each up to `max_seq_len` long.
 
     Its methods are called one at a time, though not always from the same thread. The exception is `release`,
-    which may be called beside a pass that has timed out.
+    which may be called while a pass is still running: one that has timed out, or the last one at shutdown.
     """
 
     vocab_size: int

@@ -48,11 +48,11 @@ class Job:
     queue: RunnerQueue
     slot: Slot
     segment: Segment  # the part that is still to be run
-    # When its prefill would end if it had the engine to itself, counted in prefilled tokens. The earliest goes
-    # first, so a short prompt overtakes a long one, but cannot hold it back for ever.
+    # The prefill with the lowest `due` goes first. It is the job's length plus the tokens that the scheduler had
+    # prefilled when the job arrived. So a short prompt overtakes a long one, but later ones cannot do so for ever.
     due: int
     output: Output = field(default_factory=lambda: Output([]))
-    runs_alone: bool = False  # A prefill does, once a batch that held it has failed.
+    runs_alone: bool = False  # This is set on a prefill whose mixed batch failed, so that it is retried alone.
 
     def __await__(self) -> Generator["Job", None, Output]:
         yield self
@@ -84,7 +84,7 @@ class Scheduler:
         self._queues: list[RunnerQueue] = []
         self._waiting: dict[Future[Any], _Request] = {}  # in order of arrival
         self._running: dict[Job, _Request] = {}
-        self._may_prefill = True
+        self._may_prefill = True  # It is false once this round has had its prefill chunk.
         self._prefilled = 0
 
     def add_runner(self, runner: Runner, cost: CostCurve, timeout: float | None = None) -> RunnerQueue:
@@ -100,7 +100,10 @@ class Scheduler:
         return result
 
     def run(self, queue: RunnerQueue, slot: Slot, segment: Segment) -> Job:
-        """For a request to await. As they are computed, the tokens before any tree are added to `slot.tokens`."""
+        """Make the job that a request awaits to get a segment's output.
+
+        The segment's tokens are added to `slot.tokens` as they are computed, except for the nodes of a tree.
+        """
         queue.check_answering()
         return Job(queue, slot, segment, self._prefilled + len(segment.tokens))
 

@@ -63,12 +63,13 @@ class ModelDrafter:
         if load is None:
             return PaidOffer(self.source, acceptance_rate=0, pooled_acceptance_rate=0, step_seconds=0)
         step, prefill, probe = engine.cost.seconds([load, load * unseen, unseen]).tolist()
+        is_behind = unseen > max_tokens + 1  # The last round's tokens are computed as part of the first draft step.
         return PaidOffer(
             self.source,
             acceptance_rate=self._overall.chance(),
             pooled_acceptance_rate=self._history.hits / self._history.trials,
             step_seconds=step,
-            catch_up_seconds=prefill - step if unseen > max_tokens + 1 else 0.0,  # One round's tokens are no backlog.
+            catch_up_seconds=prefill - step if is_behind else 0.0,
             probe_seconds=probe,
             calibration=[
                 self._by_confidence.chance(band) for band in range(CONFIDENCE_BANDS * engine.gives_confidences)

@@ -18,7 +18,7 @@ class Draft:
 
 @dataclass(frozen=True)
 class Verdict:
-    """What the target made of a proposal, or of none."""
+    """The tokens that the target chose in one verification, or in plain decoding."""
 
     tokens: list[int]  # the accepted path, and then the bonus token
     # If they were asked for, the hidden states of each position that this call added to the KV cache. The last

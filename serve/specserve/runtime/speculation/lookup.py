@@ -42,7 +42,7 @@ class LookupDrafter:
         tree.add_chain(self._found[: plan.max_tokens], self.source, map(self._acceptance.chance, self._kinds))
 
     def observe(self, verdict: Verdict) -> None:
-        """What it found is scored even if the plan did not use it."""
+        """Compare the tokens that it found with the target's, even if the plan did not propose them."""
         for hit, kind in zip(outcomes(self._found, verdict.tokens), self._kinds, strict=False):
             self._acceptance.observe(hit, kind)
         self._found = []

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack, aclosing, closing
 
-from ..api.errors import InvalidRequest, ServerError
+from ..api.errors import ServerError, UnsupportedOption
 from ..api.manifest import Manifest
 from ..api.results import FinishReason, Round
 from ..api.tokens import TokenChunk, TokenRequest
@@ -82,13 +82,13 @@ class SpeculativeLoop:
             must_repeat = options.seed is not None and not options.greedy and not self._target.seed_fixes_text
             return min(_SEEDED_DRAFT_LENGTH, most) if must_repeat else None
         if options.draft_tokens > most:
-            raise InvalidRequest(
+            raise UnsupportedOption(
                 f"draft_tokens is {options.draft_tokens}, but this server drafts at most {most}. "
                 "Ask for fewer, or build with a larger speculation.max_draft_tokens.",
                 param="draft_tokens",
             )
         if options.draft_tokens and not self._methods:
-            raise InvalidRequest(
+            raise UnsupportedOption(
                 "draft_tokens is set, but this server has no draft model or prompt lookup. Leave it out.",
                 param="draft_tokens",
             )
@@ -104,7 +104,7 @@ async def _propose(drafters: Sequence[Drafter], tokens: Sequence[int], plan: Pla
 
 
 async def _verify(target: Session, sequence: "_Sequence", proposal: Tree, plan: Plan) -> AsyncGenerator[Verdict, None]:
-    """Yield the verdict on a proposal, or with no proposal, those of a run of plain decoding."""
+    """Verify the proposal and yield its verdict. If it is empty, decode plainly and yield verdicts as they come."""
     length = len(sequence.tokens)
     if proposal:
         yield await target.verify(sequence.tokens, proposal)
@@ -130,7 +130,10 @@ class _Sequence:
 
     @property
     def room(self) -> int:
-        """How many tokens the next round may produce. A round stops where the ban on end tokens does."""
+        """How many tokens the next round may produce.
+
+        End tokens are banned for a whole round or not at all, so no round may cross `min_length`.
+        """
         banned = self._request.min_length - len(self.tokens)
         return min(banned, self.remaining) if banned > 0 else self.remaining
 

@@ -36,8 +36,8 @@ class Planner:
         longest, load = min(room - 1, self.max_draft_tokens), self._smoothed_load()  # The bonus token takes one.
         offers = [offer for drafter in drafters if longest and (offer := drafter.offer(tokens, longest, load))]
         verify_seconds = self._target.cost.seconds(load * np.arange(1, longest + 2))
-        model_paid = previous.model_pays if previous else self._model_pays
-        plan = plan_round(verify_seconds, offers, load, remaining, self._target.max_branches, model_paid)
+        was_drafting = previous.model_pays if previous else self._model_pays
+        plan = plan_round(verify_seconds, offers, load, remaining, self._target.max_branches, was_drafting)
         plan = replace(plan, plain_run=self._target.plain_run)
         if not (paid := next((offer for offer in offers if isinstance(offer, PaidOffer)), None)):
             return plan

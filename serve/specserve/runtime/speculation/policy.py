@@ -36,17 +36,17 @@ def plan_round(
     load: float,
     remaining: int,
     max_branches: int = 1,
-    model_paid: bool = True,
+    was_drafting: bool = True,
 ) -> Plan:
-    """`verify_seconds` is V, up to the most nodes allowed. `model_paid` is the previous plan's `model_pays`.
+    """`verify_seconds` is V, up to the most nodes allowed. `was_drafting` is the previous plan's `model_pays`.
 
     `load` requests share each step, and all are assumed to decide as this one does. At most one offer is paid.
     """
     paid = next((offer for offer in offers if isinstance(offer, PaidOffer)), None)
-    length, rate, pays = 0, 1 / verify_seconds[0], model_paid
+    length, rate, pays = 0, 1 / verify_seconds[0], was_drafting
     if paid:
         best_length, best_rate, speedup = _best_chain(paid, verify_seconds, load, remaining)
-        if pays := speedup > (_STOP_SPEEDUP if model_paid else _RESUME_SPEEDUP):
+        if pays := speedup > (_STOP_SPEEDUP if was_drafting else _RESUME_SPEEDUP):
             length, rate = best_length, best_rate
     prices = (rate * verify_seconds).tolist()
     plan = Plan({}, len(prices) - 1, max_branches, prices, model_pays=pays, speedup=prices[0])

@@ -58,7 +58,7 @@ class TextGenerator:
                 yield last
         if last is None or not last.finish_reason:
             raise ServerError("The engine stopped before the answer was complete. See the server's log.")
-        yield last  # The source is closed first, so the request's work is ended before the caller sees this.
+        yield last  # The source is closed first, so its request has already finished or been cancelled.
 
     def close(self) -> None:
         self._source.close()

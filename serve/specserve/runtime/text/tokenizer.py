@@ -10,7 +10,7 @@ from typing import Any
 
 import tokenizers
 
-from ..api.errors import ContextLengthExceeded, InvalidRequest
+from ..api.errors import ContextLengthExceeded, InvalidRequest, UnsupportedOption
 from .chat import ChatTemplate
 from .messages import Message, check_messages
 
@@ -55,7 +55,7 @@ class Tokenizer:
 
     def _render(self, messages: list[Message], limit: int) -> str:
         if self._template is None:
-            raise InvalidRequest(
+            raise UnsupportedOption(
                 "messages needs a chat template, and this model has none. "
                 "Send raw text instead (a str to the client, or --raw).",
                 param="messages",

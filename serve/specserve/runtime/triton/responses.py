@@ -15,8 +15,8 @@ _FREE_RESPONSES, _LATER_INTERVAL = 2048, 0.1
 class Responder:
     def __init__(self, triton: Any, sender: Any, request: WireRequest, wanted: set[str]) -> None:
         self._triton, self._sender, self._request, self._wanted = triton, sender, request, wanted
-        # The index outputs go only to a caller that asks for them. If a caller names no outputs, Triton lists
-        # them all, which shows in the list including context_logits.
+        # The index outputs go only to a caller that asks for them. When a caller names no outputs, Triton lists
+        # them all. We never send context_logits, so a list that includes it is taken to be that case.
         self._indexes = {} if "context_logits" in wanted else INDEX_OUTPUTS
         self._held: list[Chunk] = []
         self._sent = 0

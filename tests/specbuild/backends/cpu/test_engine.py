@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from specbuild.tuning.traces import read
 from specserve.runtime.backends.cpu.runner import OnnxRunner
 from specserve.runtime.engine.runner import Segment
 from support.checkpoints import write_checkpoint, write_tokenizer
@@ -92,6 +93,7 @@ def test_a_tokens_logits_are_the_same_bits_however_it_is_reached(tmp_path, case,
     alone = logits_in_steps(engine, TOKENS, 1)
     for step in (2, 3, 9, 33, 65, 129, 257):
         assert np.array_equal(logits_in_steps(engine, TOKENS, step), alone), step
+    assert np.array_equal(read(engine, TOKENS[:600], first_row=300, slot=3), alone[300:600])
 
     # A new prompt that is wider than all that the sequence beside it holds.
     engine.copy_prefix(0, 1, 4)
@@ -108,6 +110,15 @@ def test_a_tokens_logits_are_the_same_bits_however_it_is_reached(tmp_path, case,
         Segment(1, 128, TOKENS[128:192], 64),
     ]
     for segment, logits in zip(mixed, engine.forward(mixed), strict=True):
+        assert np.array_equal(logits, alone[segment.start : segment.end])
+
+    # Sequences whose slots have less room left than the widest segment of the pass takes.
+    end = len(TOKENS)
+    spans = {2: (end - 1, end), 1: (128, 192), 3: (end - 9, end - 4), 4: (end - 63, end - 62)}
+    for slot, (place, _) in spans.items():
+        engine.copy_prefix(0, slot, place)
+    ending = [Segment(slot, place, TOKENS[place:stop], stop - place) for slot, (place, stop) in spans.items()]
+    for segment, logits in zip(ending, engine.forward(ending), strict=True):
         assert np.array_equal(logits, alone[segment.start : segment.end])
 
     # Three sequences at different places in one pass, with idle slots between them.

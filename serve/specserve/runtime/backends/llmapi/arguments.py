@@ -61,7 +61,7 @@ def _speculative_config(root: Path, manifest: Manifest) -> Any:
 
 
 def samples_with_bias(arguments: dict[str, Any]) -> bool:
-    """Whether this is a release 1.2 with a draft model that lacks the private switch which removes its bias."""
+    """TensorRT-LLM 1.2 samples with a bias when it has a draft model. Only some of its releases can turn that off."""
     config = arguments.get("speculative_config")
     with_draft = isinstance(config, llmapi.DraftTargetDecodingConfig)
     return with_draft and version("tensorrt_llm").startswith("1.2.") and not hasattr(config, _GREEDY_DRAFTS)
