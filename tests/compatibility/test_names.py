@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from compatibility.pins.names import differences
+from compatibility.pins.names import differences, importing_process
 from compatibility.release import recorded
 
 # The inside of the speculation loop, which was replaced. It passed lists of tokens and rows of logits, and
@@ -57,7 +57,9 @@ def objection_to(entry):
 def test_every_name_is_kept(package):
     exempt = {key for entry in RETIRED for key in covered_by(entry)}
     kept = [key for key in covered_by(package) if key not in exempt]
-    broken = [f"{dotted(key)} {how}" for key in kept for how in differences(key, PINS[key])]
+    with importing_process() as process:
+        found = process.map(differences, kept, [PINS[key] for key in kept])
+        broken = [f"{dotted(key)} {how}" for key, hows in zip(kept, found, strict=True) for how in hows]
     assert kept
     assert not broken, "\n".join(broken)
 

@@ -4,7 +4,11 @@ import ast
 import functools
 import importlib
 import inspect
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 PACKAGES = ("specserve", "specbuild")
 _PROTOCOLS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__iter__", "__aiter__", "__call__", "__add__"}
@@ -17,6 +21,18 @@ _KINDS = {
 }
 _SOME_DEFAULT = "..."  # It stands for a default that is not a plain literal.
 _FIELD = object()  # It stands for a field that only instances have.
+
+
+def importing_process():
+    """A process in which every module of ours imports. The llmapi backend's modules import TensorRT-LLM.
+
+    Nothing in it is called, so a placeholder will do. The process keeps that placeholder away from other tests.
+    """
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=_add_placeholder)
+
+
+def _add_placeholder():
+    sys.modules["tensorrt_llm"] = Mock()
 
 
 def describe_packages():
@@ -94,10 +110,7 @@ def _public_modules():
         paths = (path.relative_to(root.parent).with_suffix("") for path in root.rglob("*.py"))
         for name in sorted(".".join(path.parts).removesuffix(".__init__") for path in paths):
             if "._" not in name:
-                try:
-                    yield importlib.import_module(name)
-                except ModuleNotFoundError as error:
-                    print(f"Left out {name}, which needs {error.name}.")
+                yield importlib.import_module(name)
 
 
 def _own_names(module):
