@@ -90,7 +90,10 @@ def replay_lookup(answer: Answer, longest: int) -> Trace:
 
 
 def read(model: HostRunner, tokens: Sequence[int], first_row: int, slot: int = 0) -> list[Logits]:
-    """Prefill a slot with `tokens`, and return the logits after each of them from `first_row` on."""
+    """Prefill a slot with `tokens`, and return the logits after each of them from `first_row` on.
+
+    `tune` does not call this. It stays for programs that were written against release 0.1.0.
+    """
     rest, rows = Segment(slot, 0, tokens, max(0, len(tokens) - first_row)), list[Logits]()
     while rest.tokens:
         chunk, rest = rest.split(min(_CHUNK, len(rest.tokens)))

@@ -30,7 +30,7 @@ class EngineModel:
         self._triton = triton
         self._name = name
         self._timeout = timeout
-        self._cooldown = rest
+        self._cooldown = rest  # The argument keeps the name that it was released with.
         self._last_heard = self._cooldown_ends = 0.0
         self._retired: deque[tuple[float, Any]] = deque()
         self._retiring = threading.Lock()
