@@ -21,7 +21,7 @@ from specserve.bench.prompts import BUILT_IN, Prompt, read_prompts, spread_evenl
 from specserve.bench.report import PLAIN, SPECULATIVE, make_report, summarize
 from specserve.launch.endpoints import Endpoints
 from specserve.launch.server import Server
-from specserve.runtime.backends.cpu.runner import OnnxRunner
+from specserve.runtime.backends.cpu.runner import CpuRunner
 from specserve.runtime.engine.runner import Segment
 
 LLAMA_SETTINGS = {
@@ -101,7 +101,7 @@ def peak_memory(server: Server) -> int:
 def divergence(server: Server, client: Client, reference: Transformers, prompts: Sequence[Prompt], count: int) -> float:
     """Mean KL(float32 || int8) over every position of the server's answers."""
     target = server.manifest.target
-    engine = OnnxRunner(server.root / target.path, target.max_seq_len, slots=1, exact=True)
+    engine = CpuRunner(server.root / target.path, target.max_seq_len, slots=1, exact=True)
     values = []
     for prompt in prompts:
         answer = client.generate(prompt.messages, max_tokens=count).token_ids

@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -7,6 +10,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# Many tests build with an empty cache of their own. With the compiler's cache shared, only the first waits for it.
+for name in ("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"):
+    os.environ.setdefault(name, str(Path(__file__).parents[1] / ".pytest_cache/zig"))
 
 
 def pytest_collection_modifyitems(items):

@@ -92,7 +92,7 @@ def test_a_git_url_gives_a_light_client_and_with_cpu_a_server(tmp_path, tiny_rep
     pins, specserve = ["-c", ROOT / "scripts/constraints.txt"], tmp_path / "venv/bin/specserve"
     url = source.as_uri().replace("file://", "git+file://localhost")  # older pips want a host after `name @`
     python = environment(tmp_path / "venv", sys.executable, *pins, url)
-    assert not any(has(python, module) for module in ("torch", "transformers", "onnxruntime"))
+    assert not any(has(python, module) for module in ("torch", "transformers", "ziglang"))
     assert len(list(tmp_path.glob("venv/lib/*/site-packages/spec*/py.typed"))) == 2
     assert "generate" in run(specserve, "--help", cwd=tmp_path)
     report = subprocess.run([specserve, "doctor", "--json"], capture_output=True, text=True, cwd=tmp_path).stdout
@@ -115,7 +115,7 @@ def image(tmp_path_factory):
     )
     if found.returncode:
         pytest.skip("needs Python 3.12 with a shared libpython")
-    folder, tools = tmp_path_factory.mktemp("image"), ["pip", "onnxruntime", "pytest", "pytest-timeout", "hypothesis"]
+    folder, tools = tmp_path_factory.mktemp("image"), ["pip", "ml_dtypes", "pytest", "pytest-timeout", "hypothesis"]
     python = environment(folder / "venv", found.stdout.strip(), *IMAGE_PINS, *tools)
     # Only its tritonserver is wanted. The real image has neither this package nor the tritonclient that it needs.
     run(python, "-m", "pip", "install", "--no-compile", "--no-deps", "-t", folder / "triton", "nvidia-pytriton==0.7.0")

@@ -25,7 +25,7 @@ def test_importing_and_help_load_nothing_heavy(code):
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
-@pytest.mark.parametrize("module", ["onnxruntime", "tokenizers"])
+@pytest.mark.parametrize("module", ["ziglang", "tokenizers"])
 def test_a_missing_extra_says_what_to_install(tmp_path, tiny_target, monkeypatch, module):
     monkeypatch.setitem(sys.modules, module, None)
     message = cli("build", write_recipe(tmp_path, tiny_target), "--out", tmp_path / "out", status=1).stderr

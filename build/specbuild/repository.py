@@ -57,9 +57,10 @@ def _write_public_model(plan: Plan, manifest: Manifest, root: Path) -> None:
     write_config(config, root)
     version = root / manifest.name / "1"
     sources = Path(runtime.__file__).parent
+    code = [path for path in sources.rglob("*") if path.suffix in (".py", ".c", ".h")]
     copies = {
         version / "model.py": template_folder("public") / "1" / "model.py",
-        **{version / RUNTIME_NAME / path.relative_to(sources): path for path in sources.rglob("*.py")},
+        **{version / RUNTIME_NAME / path.relative_to(sources): path for path in code},
         **{root / manifest.tokenizer / name: path for name, path in plan.target.checkpoint.tokenizer.files.items()},
     }
     for destination, source in copies.items():

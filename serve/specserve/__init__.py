@@ -14,7 +14,7 @@ from .runtime.api.errors import (
     Unavailable,
     UnsupportedOption,
 )
-from .runtime.api.results import Chunk, ModelInfo, Reply, Round, Speculation, Usage
+from .runtime.api.results import Chunk, DraftNode, ModelInfo, Reply, Round, Speculation, Usage
 
 if TYPE_CHECKING:
     from .client import AsyncClient, Client, Tls
@@ -28,6 +28,7 @@ __all__ = [
     "Client",
     "ContextLengthExceeded",
     "DeadlineExceeded",
+    "DraftNode",
     "InvalidRequest",
     "ModelInfo",
     "Overloaded",

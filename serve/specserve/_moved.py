@@ -65,7 +65,7 @@ keep_old_paths(
     },
     renamed={
         "Model": "HostRunner",
-        "OnnxModel": "OnnxRunner",
+        "OnnxModel": "CpuRunner",
         "TorchModel": "TorchRunner",
         "load_model": "load_runner",
     },

@@ -1,35 +1,34 @@
-"""Milliseconds for single passes of a cpu repository's engines, interleaved, with no server.
+"""Milliseconds for one pass of a cpu repository's models, by context and rows. Usage: forward_pass.py REPOSITORY"""
 
-python tests/benchmarks/forward_pass.py CPU_REPOSITORY
-"""
-
-import statistics
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
+from statistics import median
 
 from specserve.runtime.api.manifest import Manifest
-from specserve.runtime.backends.cpu.runner import OnnxRunner
+from specserve.runtime.backends.cpu.runner import CpuRunner
 from specserve.runtime.engine.runner import Segment
+
+ROWS = (1, 2, 4, 8, 12, 16, 24)
+CHUNK = 256
 
 root = Path(sys.argv[1])
 manifest = Manifest.read(root)
-target, unpadded = (OnnxRunner(root / manifest.target.path, 1024, 1, exact) for exact in (True, False))
-draft = OnnxRunner(root / manifest.draft.path, 1024, 1, exact=False)
-passes = {
-    "target, 1 row": (target, 1),
-    "the same without exact attention": (unpadded, 1),
-    "target, 5 rows": (target, 5),
-    "target, 9 rows": (target, 9),
-    "draft, 1 row": (draft, 1),
-}
-for model in (target, unpadded, draft):
-    model.forward([Segment(0, 0, list(range(800)), 1)])
-for context in (800, 400, 100):
-    times = {name: [] for name in passes}
-    for _ in range(15):
-        for name, (model, rows) in passes.items():
-            started = time.perf_counter()
-            model.forward([Segment(0, context, [5] * rows, rows)])
-            times[name].append(time.perf_counter() - started)
-    print(context, {name: round(1000 * statistics.median(values), 1) for name, values in times.items()})
+entries = {"Target": manifest.target, "Draft": manifest.draft}
+runners = {name: CpuRunner(root / entry.path, 2048, 1) for name, entry in entries.items()}
+print(f"{runners['Target'].instruction_set}, {runners['Target'].threads} threads")
+print("| Model | Context |", " | ".join(map(str, ROWS)), f"| Prefill of {CHUNK} |")
+for context in (100, 400, 1000)[: int(sys.argv[2]) if len(sys.argv) > 2 else None]:
+    seconds = defaultdict(list)
+    for runner in runners.values():
+        runner.forward([Segment(0, 0, range(context), 0)])
+    for repeat in range(7):
+        for name, runner in runners.items():
+            for rows in (*ROWS, CHUNK) if repeat < 3 else ROWS:
+                started = time.perf_counter()
+                runner.forward([Segment(0, context, range(rows), rows % CHUNK)])
+                seconds[name, rows].append(time.perf_counter() - started)
+    for name in runners:
+        times = (f"{1000 * median(seconds[name, rows]):.1f}" for rows in (*ROWS, CHUNK))
+        print(f"| {name} | {context} |", " | ".join(times), "|")

@@ -2,16 +2,22 @@
 
 import json
 import shutil
+import subprocess
 
+import numpy as np
 import pytest
+import torch
 
-from compatibility.checks import assert_same_answers
+from compatibility.checks import assert_same_answers_up_to_near_ties
 from compatibility.deployment import gpu_machine
 from compatibility.pins import shapes
 from compatibility.pins.reports import report
-from compatibility.release import recorded
-from specbuild import LocalClient
-from support.commands import cli
+from compatibility.release import environment_of, recorded
+from specserve.runtime.api.manifest import RepositoryError
+from specserve.runtime.backends.cpu.runner import CpuRunner
+from specserve.runtime.engine.runner import Segment
+from support.commands import SPECSERVE, cli, write_recipe
+from support.families import family_config, write_family
 
 
 @pytest.fixture
@@ -58,13 +64,32 @@ def test_repo_takes_the_engines(stored, cache_folder, machine, tmp_path, backend
     assert given
     assert given <= taken
     if backend == "cpu":
-        with LocalClient(out) as client:
-            assert_same_answers(client, "cpu")
+        assert_same_answers_up_to_near_ties(out)
 
 
 def test_a_build_replaces_the_releases_repository_in_place(stored, old_cache, tmp_path):
     out = shutil.copytree(stored / "repositories/cpu", tmp_path / "repo")
     cli("build", stored / "recipes/cpu.yaml", "--out", out)
     assert manifest(out)["files"] != manifest(stored / "repositories/cpu")["files"]
-    with LocalClient(out) as client:
-        assert_same_answers(client, "cpu")
+    assert_same_answers_up_to_near_ties(out)
+
+
+def test_the_releases_cpu_engines_give_the_same_bits_as_those_built_today(stored, tmp_path):
+    window = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+    cases = {
+        "int8": family_config("qwen3", rope_parameters=None, max_position_embeddings=64, attention_bias=True, **window),
+        "none": family_config("llama", mlp_bias=True, tie_word_embeddings=True, rms_norm_eps=0.01),
+    }
+    for quantization, config in cases.items():
+        folder = tmp_path / quantization
+        write_family(folder / "model", config).to(torch.bfloat16).save_pretrained(folder / "model")
+        recipe = write_recipe(folder, {"model": str(folder / "model"), "quantization": quantization})
+        old = environment_of(stored / "source") | {"SPECSERVE_CACHE": str(folder / "cache")}
+        subprocess.run([*SPECSERVE, "engines", recipe, "--out", folder / "old"], env=old, check=True, cwd=folder)
+        cli("engines", recipe, "--out", folder / "new")
+        assert [(folder / age / "target/model.onnx").exists() for age in ("old", "new")] == [True, False]
+        then, now = (CpuRunner(folder / age / "target", 64, 1) for age in ("old", "new"))
+        assert np.array_equal(*(runner.forward([Segment(0, 0, range(40), 40)])[0] for runner in (then, now)))
+        (folder / "old/target/model.onnx").write_bytes(b"not a graph")
+        with pytest.raises(RepositoryError, match="not an ONNX graph"):
+            CpuRunner(folder / "old/target", 64, 1)

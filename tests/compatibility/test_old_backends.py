@@ -2,7 +2,7 @@
 
 import pytest
 
-from compatibility.checks import assert_same_answers
+from compatibility.checks import assert_same_answers, assert_same_answers_up_to_near_ties
 from compatibility.deployment import gpu_machine
 from compatibility.pins.launch import launch_words
 from compatibility.release import recorded
@@ -17,11 +17,14 @@ def machine(tmp_path_factory, stored):
         yield machine
 
 
-@pytest.mark.parametrize("backend", ["cpu", "torch"])
-def test_it_runs_in_process(stored, backend):
-    with LocalClient(stored / "repositories" / backend) as client:
-        assert_same_answers(client, backend, draft_tokens=0)
-        assert_same_answers(client, backend, draft_tokens=3)
+def test_its_torch_repository_runs_in_process(stored):
+    with LocalClient(stored / "repositories/torch") as client:
+        assert_same_answers(client, "torch", draft_tokens=0)
+        assert_same_answers(client, "torch", draft_tokens=3)
+
+
+def test_its_cpu_repository_runs_in_process_on_todays_kernels(stored):
+    assert_same_answers_up_to_near_ties(stored / "repositories/cpu")
 
 
 @pytest.mark.parametrize("backend", recorded("launch"))

@@ -6,7 +6,8 @@ import subprocess
 import click
 import pytest
 
-from specserve import Client
+from specserve import Chunk, Client, DraftNode, Round
+from specserve.commands.chat import by_source
 from support.commands import SPECSERVE, cli, serving, write_recipe
 from support.metrics import eventually, metric
 
@@ -79,3 +80,10 @@ def test_a_full_context_forgets_the_oldest_turns_and_no_server_is_needed(tmp_pat
     assert "oldest 2 messages are forgotten" in notes
     assert notes.count("Error: messages has") == 1
     assert notes.count(" tokens (") == 5
+
+
+def test_each_accepted_token_of_a_tree_has_the_colour_of_its_own_source():
+    nodes = [(-1, "lookup", True), (-1, "model", False), (0, "lookup", True), (2, "model", True)]
+    checked = Round("model", 4, 3, tree=tuple(DraftNode(*node) for node in nodes)).with_text([3, 7, 13, 18])
+    parts = by_source(Chunk("one two three four", round=checked))
+    assert parts == [("one two", "lookup"), (" three", "model"), (" four", "target")]

@@ -25,7 +25,7 @@ from specserve import (
     UnsupportedOption,
 )
 from specserve.runtime.api.options import Options
-from specserve.runtime.backends.cpu.runner import OnnxRunner
+from specserve.runtime.backends.cpu.runner import CpuRunner
 from specserve.runtime.engine.runner import Segment
 from support.checkpoints import byte_tokenizer
 from support.commands import build_repository, cli, http, serving
@@ -71,7 +71,7 @@ def target_logits(server, tiny_repository, tiny_target, tmp_path_factory):
         tiny_repository = build_repository(
             tmp_path_factory.mktemp("float"), {"model": str(tiny_target), "quantization": "none"}
         )
-    model = OnnxRunner(tiny_repository / "tiny/1/target", 256, 1, exact=True)
+    model = CpuRunner(tiny_repository / "tiny/1/target", 256, 1, exact=True)
     return lambda context: model.forward([Segment(0, 0, context, 1)])[0][0]
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from specbuild import LocalClient
 from specserve import Client, DeadlineExceeded, InvalidRequest, Reply, SpecserveError
-from specserve.runtime.backends.cpu.runner import OnnxRunner
+from specserve.runtime.backends.cpu.runner import CpuRunner
 from specserve.runtime.backends.torch.runner import TorchRunner
 from support.agreement import assert_is_the_targets_answer
 from support.commands import SPECSERVE, build_repository, cli, serving, write_recipe
@@ -92,7 +92,7 @@ def test_pipes_are_utf_8_whatever_the_code_page(local, tmp_path, tiny_target):
     assert output.decode() == local.generate("雨 🙂", max_tokens=30).text + "\n"
 
 
-@pytest.mark.parametrize(("backend", "kind"), [("cpu", OnnxRunner), ("torch", TorchRunner)])
+@pytest.mark.parametrize(("backend", "kind"), [("cpu", CpuRunner), ("torch", TorchRunner)])
 def test_the_recipes_max_num_tokens_bounds_every_pass(tmp_path, tiny_target, monkeypatch, backend, kind):
     passes, forward = [], kind.forward
 

@@ -18,7 +18,7 @@ def open_engine(folder, unpacked, slots, windows=None):
     zipfile.ZipFile(folder / "rank0.engine").extractall(unpacked)
     settings = {"dtype": "float32", "device": "cpu", "gpus": None, "compile": False, "trust_remote_code": False}
     entry = EngineEntry("engine", None, ".", "none", model["vocab_size"], longest, settings=settings)
-    if (unpacked / "model.onnx").exists():
+    if (unpacked / "engine.json").exists():
         return load_runner("cpu", unpacked, entry, slots, exact=True)
     (unpacked / "config.json").write_text(json.dumps(_FAMILIES["as_transformers_config"](model, windows)))
     return load_runner("torch", unpacked, entry, slots, exact=True)

@@ -1,5 +1,6 @@
 """A machine with GPUs and TensorRT-LLM, made of the stand-ins. Triton is real."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -7,12 +8,14 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import pytest
 
 from specserve.launch.triton import embedded_triton
+from specserve.runtime.backends.cpu.compiler import FOLDER, write_kernels
 
 STANDINS = Path(__file__).parents[1] / "standins"
 H100, A10 = "NVIDIA H100 80GB HBM3, 81559, 9.0", "NVIDIA A10, 23028, 8.6"
@@ -51,10 +54,18 @@ def machine_for(backend, folder):
     return GpuMachine(folder / "machine").active() if backend in ("tensorrt", "llmapi") else nullcontext()
 
 
+@functools.cache
+def _kernels():
+    folder = tempfile.TemporaryDirectory()
+    write_kernels(Path(folder.name))
+    return folder
+
+
 class GpuMachine:
     def __init__(self, folder, version="1.2.1", gpus=(H100, H100), driver="590.44.01"):
         self.folder, self.control = folder, folder / "control"
         self.control.mkdir(parents=True)
+        shutil.copytree(_kernels().name, self.control / FOLDER)  # beside the engines that the stand-ins unpack
         self.fit(version, gpus, driver)
         write_script(folder / "bin/trtllm-build", f'exec {sys.executable} {STANDINS / "trtllm_build.py"} "$@"')
         write_script(folder / "bin/mpirun", f'exec {sys.executable} {STANDINS / "mpirun.py"} "$@"')

@@ -94,8 +94,8 @@ class Stack:
         self.scheduler, self.fallbacks = Scheduler(target.slots, settings.pop("max_num_tokens", None)), []
         methods = list(methods)
         if draft:
-            drafting = LocalEngine(draft, self.scheduler, getattr(draft, "timeout", None))
-            methods.append(DraftModel(drafting, target.vocab_size, lambda: self.fallbacks.append(1)))
+            self.draft = LocalEngine(draft, self.scheduler, getattr(draft, "timeout", None))
+            methods.append(DraftModel(self.draft, target.vocab_size, lambda: self.fallbacks.append(1)))
         self.target = engine(target, self.scheduler, getattr(target, "timeout", None))
         methods += [PromptLookup()] * prompt_lookup
         self.loop = SpeculativeLoop(self.target, methods, **{"max_draft_tokens": 8, **settings})

@@ -12,7 +12,7 @@ _PARAMETERS = {
     "yarn": {"factor", "original_max_position_embeddings"},
     "longrope": {"short_factor", "long_factor"},
 }
-_COMPUTED_HERE = ("default", "linear", "llama3")
+_COMPUTED_HERE = ("default", "linear", "llama3", "yarn")
 
 
 def unsupported_rope(rope: dict[str, Any], kinds: Collection[str] = _COMPUTED_HERE) -> Iterator[str]:
@@ -39,7 +39,32 @@ def inverse_frequencies(rope: dict[str, Any], head_size: int) -> list[float]:
         return [frequency / rope["factor"] for frequency in frequencies]
     if rope["rope_type"] == "llama3":
         return [_llama3(frequency, rope) for frequency in frequencies]
-    return frequencies
+    return _yarn(frequencies, rope) if rope["rope_type"] == "yarn" else frequencies
+
+
+def rotary_scale(rope: dict[str, Any]) -> float:
+    """What the cosines and sines are multiplied by. YaRN uses it to keep attention sharp in a longer context."""
+    if rope["rope_type"] != "yarn":
+        return 1.0
+    growth = 0.1 * math.log(max(rope["factor"], 1))
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return float((1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"]))
+    return 1 + growth
+
+
+def _yarn(frequencies: list[float], rope: dict[str, Any]) -> list[float]:
+    """Keep the waves that turn often within the original context, slow those that barely turn, and blend between."""
+
+    def index_with(turns: float) -> float:
+        wavelength = rope["original_max_position_embeddings"] / turns
+        return len(frequencies) * math.log(wavelength / (2 * math.pi), rope["rope_theta"])
+
+    first, last = index_with(rope.get("beta_fast") or 32), index_with(rope.get("beta_slow") or 1)
+    first, last = max(math.floor(first), 0), min(math.ceil(last), 2 * len(frequencies) - 1)
+    slowed = (min(max((index - first) / (last - first or 0.001), 0), 1) for index in range(len(frequencies)))
+    return [
+        frequency * (1 - share + share / rope["factor"]) for frequency, share in zip(frequencies, slowed, strict=True)
+    ]
 
 
 def _llama3(frequency: float, rope: dict[str, Any]) -> float:

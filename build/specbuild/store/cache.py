@@ -56,13 +56,8 @@ class Cache:
         key = self.key(inputs)
         home = self.entries / key
         with waiting_lock(self._lock_path(key), f"Waiting for another build of {label}"):
-            if self._leases:
-                lease = self._lock_path(f"{key}.{secrets.token_hex(6)}")
-                self._leases.callback(lease.unlink, missing_ok=True)
-                self._leases.enter_context(FileLock(lease))
-            if (files := self._intact_files(home)) is not None:
-                os.utime(home / "entry.json")  # the time of last use
-                return Entry(key, self.path(key), files, hit=True)
+            if entry := self._lease(key):
+                return entry
             shutil.rmtree(home, ignore_errors=True)  # what a killed build left
             self.path(key).mkdir(parents=True)
             try:
@@ -75,6 +70,13 @@ class Cache:
             record = {"version": VERSION, "label": label, "inputs": inputs, "files": files, "times": times}
             write_json(home / "entry.json", record)  # This is written last, because it marks the entry as complete.
         return Entry(key, self.path(key), files, hit=False)
+
+    def find(self, inputs: Mapping[str, Any]) -> Entry | None:
+        """Return the entry for `inputs` if there is one."""
+        if not self.path(key := self.key(inputs)).exists():
+            return None
+        with waiting_lock(self._lock_path(key), "Waiting for the cache"):
+            return self._lease(key)
 
     def log_path(self, inputs: Mapping[str, Any]) -> Path:
         return self.root / "logs" / f"{self.key(inputs)}.log"
@@ -122,6 +124,17 @@ class Cache:
         if time.time_ns() - status.st_ctime_ns > 50_000_000:
             write_json(memo, {"stamp": stamp, "sha256": digest})
         return digest
+
+    def _lease(self, key: str) -> Entry | None:
+        """Keep an entry from being pruned, and return it if it is intact. The caller holds its lock."""
+        if self._leases:
+            lease = self._lock_path(f"{key}.{secrets.token_hex(6)}")
+            self._leases.callback(lease.unlink, missing_ok=True)
+            self._leases.enter_context(FileLock(lease))
+        if (files := self._intact_files(self.entries / key)) is None:
+            return None
+        os.utime(self.entries / key / "entry.json")  # the time of last use
+        return Entry(key, self.path(key), files, hit=True)
 
     def _lock_path(self, key: str) -> Path:
         (self.entries / "locks").mkdir(parents=True, exist_ok=True)

@@ -29,9 +29,8 @@ def print_report(report: Figures) -> None:
     for rows in zip(*(row["lengths"] for row in candidates), strict=True):
         lengths.add_row(str(rows[0]["length"]), *(gain(row["speedup"], row["speedup_range"]) for row in rows))
     source = _SOURCES[report["costs"]["source"]].format(**report["costs"])
-    print_all(
-        summary, lengths, f"Speed-up is of decoding, for one request at a fixed length. {source}", "", _verdict(report)
-    )
+    basis = f"Speed-up is of decoding, for one request at a fixed length. {source}"
+    print_all(summary, lengths, basis, *(_trees(row) for row in candidates if row.get("trees")), "", _verdict(report))
 
 
 def plot_report(report: Figures, path: Path) -> None:
@@ -45,6 +44,8 @@ def plot_report(report: Figures, path: Path) -> None:
         )
         (line,) = by_length.plot(lengths, speedups, marker="o", label=literal(row["name"]))
         by_length.fill_between(lengths, *zip(*ranges, strict=True), color=line.get_color(), alpha=0.15)
+        if trees := row.get("trees"):
+            by_length.axhline(trees["speedup"], color=line.get_color(), linestyle="--", label="the same, with trees")
         by_load.plot([at["requests"] for at in row["loads"]], [at["speedup"] for at in row["loads"]], marker="o")
     by_length.set(title="One request", xlabel="draft length", ylabel="predicted speed-up")
     by_length.legend(frameon=False)
@@ -60,6 +61,15 @@ def plot_report(report: Figures, path: Path) -> None:
 
 def _candidates(report: Figures) -> list[Figures]:
     return [*report["drafts"], *filter(None, [report["lookup"]])]
+
+
+def _trees(row: Figures) -> str:
+    trees = row["trees"]
+    return (
+        f"With trees, which the server drafts by default, {row['name']} gives "
+        f"{gain(trees['speedup'], trees['speedup_range'])}: {trees['tokens_per_round']:.1f} tokens a round "
+        f"from {trees['nodes_per_round']:.1f} nodes."
+    )
 
 
 def _end(row: Figures) -> str:

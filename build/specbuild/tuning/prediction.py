@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from .costs import LOADS, Costs
 from .traces import Trace
+from .trees import Replay
 
 Figures = dict[str, Any]
 
@@ -56,6 +57,7 @@ def predict(workloads: dict[int, Workload], costs: Sequence[Costs], knows_load: 
         "target_ms": 1000 * costs[0].target(),
         "draft_ms": 1000 * costs[0].draft() if costs[0].draft else 0.0,
         "lengths": lengths,
+        "trees": None,
         "best_length": best["length"],
         "speedup": best["speedup"],
         "speedup_range": best["speedup_range"],
@@ -66,8 +68,7 @@ def predict(workloads: dict[int, Workload], costs: Sequence[Costs], knows_load: 
 
 
 def _at_length(length: int, workload: Workload, costs: Sequence[Costs]) -> Figures:
-    prompts = len(workload.tokens)
-    picks = np.random.default_rng(0).integers(0, prompts, (1000, prompts))
+    picks = _resamples(len(workload.tokens))
     resampled = np.concatenate([workload.speedup(variant, picks=picks) for variant in costs])
     return {
         "length": length,
@@ -77,13 +78,40 @@ def _at_length(length: int, workload: Workload, costs: Sequence[Costs]) -> Figur
     }
 
 
+def with_trees(draft: Figures, replays: Sequence[Replay], costs: Sequence[Costs], without_draft: float) -> Figures:
+    """Add the figures for trees. They include prompt lookup's gain, so the draft pays only if it adds to that."""
+    tokens, picks = np.array([replay.tokens for replay in replays]), _resamples(len(replays))
+    times = [(tokens * variant.target(), np.array([each.seconds(variant) for each in replays])) for variant in costs]
+    speedup = float(times[0][0].sum() / times[0][1].sum())
+    low, high = np.percentile([plain[picks].sum(-1) / ours[picks].sum(-1) for plain, ours in times], [2.5, 97.5])
+    rows = [count for replay in replays for count in replay.target_rows]
+    trees = {
+        "speedup": speedup,
+        "speedup_range": [float(low), float(high)],
+        "tokens_per_round": float(tokens.sum() / len(rows)),
+        "nodes_per_round": sum(rows) / len(rows) - 1,
+    }
+    pays = speedup >= WORTHWHILE * max(1, without_draft) and bool(low >= 1)
+    return draft | {"trees": trees, "pays": draft["pays"] or pays}
+
+
+def best_speedup(candidate: Figures) -> float:
+    return float(max(candidate["speedup"], candidate["trees"]["speedup"] if candidate.get("trees") else 0))
+
+
+def _resamples(prompts: int) -> NDArray[np.int64]:
+    return np.random.default_rng(0).integers(0, prompts, (1000, prompts))
+
+
 def verdict(drafts: Sequence[Figures], lookup: Figures | None, adapts: bool) -> Figures:
     """`adapts` is whether the backend chooses a length in each round, so that max_draft_tokens is only a cap."""
     paying = [draft for draft in drafts if draft["pays"]]
     lookup_pays = bool(lookup and lookup["pays"])
-    chosen = max(paying, key=lambda draft: draft["speedup"], default=lookup if lookup_pays else None)
+    chosen = max(paying, key=best_speedup, default=lookup if lookup_pays else None)
     most = None
-    if chosen:
+    if chosen and chosen.get("trees"):  # They were replayed with the longest length as the limit of a branch.
+        most = max(row["length"] for row in chosen["lengths"])
+    elif chosen:
         floor = chosen["speedup"] * (_NEARLY_BEST if adapts else 1)
         most = max(row["length"] for row in chosen["lengths"] if row["speedup"] >= floor)
     return {

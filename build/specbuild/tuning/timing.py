@@ -21,6 +21,7 @@ from .traces import Answer
 
 BATCH = 4  # requests in the passes from which the cost under load is extrapolated
 _SAMPLES, _REPEATS, _DRAFT_STEPS = 4, 3, 3
+_TREE_ROWS = (12, 16, 24)
 
 Timings = dict[tuple[int, int], list[float]]  # (requests, rows for each) -> seconds
 
@@ -48,20 +49,23 @@ def _time_all(
     scheduler = Scheduler(max_running=BATCH)
     engines = {name: LocalEngine(runner, scheduler) for name, runner in runners.items()}
     timings: dict[str | None, Timings] = {name: defaultdict(list) for name in runners}
+    sizes = list(range(1, longest + 2))
+    if runners[None].max_branches > 1:  # A tree may have more nodes than any chain.
+        sizes += [rows for rows in _TREE_ROWS if sizes[-1] < rows < runners[None].max_seq_len]
     # A CUDA graph is recorded over the first two passes of each shape.
     rehearsals = 2 if any(runner.on_gpu for runner in runners.values()) else 0
     for answer, length in track(places, "Timing this machine"):
         with ExitStack() as stack:
             probes = {}
             for name, engine in engines.items():
-                tokens = answer.sequence[: max(1, min(length, engine.max_seq_len - max(longest, _DRAFT_STEPS) - 1))]
+                tokens = answer.sequence[: max(1, min(length, engine.max_seq_len - max(sizes[-1], _DRAFT_STEPS + 1)))]
                 request = replace(answer.request, end_ids=frozenset())  # An end token would cut a draft short.
                 sessions = [stack.enter_context(closing(engine.open(request))) for _ in range(BATCH)]
                 probes[name] = _Probe(scheduler, sessions, [t % engine.vocab_size for t in tokens], timings[name])
             for repeat in range(-rehearsals, _REPEATS):
                 for name, probe in probes.items():  # They take turns, so that a drifting machine treats them alike.
                     probe.recording = repeat >= 0
-                    probe.time_drafting() if name else probe.time_verifying(longest)
+                    probe.time_drafting() if name else probe.time_verifying(sizes)
                     probe.time_batches()
     return timings
 
@@ -75,8 +79,8 @@ class _Probe:
         for session in sessions:  # The first prefills, and the others copy its KV.
             scheduler.complete(self._verify(session, rows=1))
 
-    def time_verifying(self, longest: int) -> None:
-        for rows in range(1, longest + 2):
+    def time_verifying(self, sizes: Sequence[int]) -> None:
+        for rows in sizes:
             self._time(rows, [self._verify(self._sessions[0], rows)])
 
     def time_drafting(self) -> None:

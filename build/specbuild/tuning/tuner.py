@@ -21,9 +21,10 @@ from ..recipe import Recipe, parse_recipe
 from ..store.cache import Cache
 from . import models
 from .costs import Costs, estimated_costs, given_step
-from .prediction import Figures, Workload, acceptance_of, predict, verdict
+from .prediction import Figures, Workload, acceptance_of, predict, verdict, with_trees
 from .timing import measured_costs
 from .traces import Answer, Trace, answer, replay_lookup, replay_model
+from .trees import replay_trees
 
 FORMAT, VERSION = "specserve-tune", 1
 LOOKUP = "prompt lookup"
@@ -98,6 +99,11 @@ class Tuner:
         traces = self._replay(drafts, answers)
         costs = costs or measured_costs(target, drafts, answers, max(self._settings.lengths))
         rows = [self._candidate(name, replayed, costs[name], described) for name, replayed in traces.items()]
+        if engine == self._plan.recipe.backend and target.max_branches > 1:
+            depth, lookup = max(self._settings.lengths), self._plan.recipe.speculation.prompt_lookup
+            for index, (name, draft) in enumerate(track(list(drafts.items()), "Replaying trees")):
+                replays = replay_trees(target, draft, answers, costs[name][0], depth, lookup)
+                rows[index] = with_trees(rows[index], replays, costs[name], rows[-1]["speedup"] if lookup else 1)
         options = self._settings.options
         settings = {
             "target": self._plan.target.checkpoint.name,

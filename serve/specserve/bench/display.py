@@ -16,10 +16,11 @@ def print_report(report: Figures) -> None:
             speedup = gain(run.get("speedup"), run.get("speedup_interval"))
             runs.add_row(str(level["concurrency"]), name, *times, *rates, speedup)
     first = report["levels"][0]
-    categories = table("category", "requests", "accepted", "speed-up (range)")
+    categories = table("category", "requests", "accepted", "a round:\ndrafted, made", "speed-up (range)")
     for name, row in first["categories"].items():
         speedup = gain(row["speedup"], row["speedup_range"])
-        categories.add_row(name, str(row["requests"]), shown(row["acceptance"], ".0%"), speedup)
+        sizes = ", ".join(shown(row.get(f"{kind}_per_round")) for kind in ("nodes", "tokens"))
+        categories.add_row(name, str(row["requests"]), shown(row["acceptance"], ".0%"), sizes, speedup)
     positions = table("draft position", "tested", "accepted")
     for row in first["acceptance_by_position"]:
         positions.add_row(str(row["position"]), str(row["tested"]), shown(row["acceptance"], ".0%"))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..runtime.api.results import Round
 from .measure import Sample, Wave
 
 FORMAT, VERSION = "specserve-bench", 1
@@ -32,6 +33,7 @@ def summarize(concurrency: int, waves: Mapping[str, list[Wave]]) -> Figures:
         "speedup_basis": basis,
         "speedup": runs[PLAIN]["speedup"],
         "runs": runs,
+        **_per_round(samples[SPECULATIVE]),
         "acceptance_by_position": _by_position(samples[SPECULATIVE]),
         "categories": {name: _category(name, samples[SPECULATIVE], samples[PLAIN]) for name in names},
     }
@@ -89,14 +91,29 @@ def _speedup(ours: Any, theirs: Any) -> tuple[float | None, list[float] | None]:
 
 
 def _by_position(samples: Sequence[Sample]) -> list[Figures]:
-    """A position is tested when it was proposed and all before it were accepted."""
+    """A position is tested when the accepted path reached the one before it, and a token was proposed there."""
     rounds = [checked for sample in samples for checked in sample.rounds]
+    reaches = [checked.accepted + _went_further(checked) for checked in rounds]
     figures = []
-    for position in range(1, 1 + max((checked.drafted for checked in rounds), default=0)):
-        tested = sum(r.drafted >= position and r.accepted >= position - 1 for r in rounds)
+    for position in range(1, 1 + max((max(checked.positions, default=0) for checked in rounds), default=0)):
+        tested = sum(reach >= position for reach in reaches)
         accepted = sum(r.accepted >= position for r in rounds)
         figures.append({"position": position, "tested": tested, "acceptance": _ratio(accepted, tested)})
     return figures
+
+
+def _went_further(checked: Round) -> bool:
+    last = max((index for index, node in enumerate(checked.nodes) if node.accepted), default=-1)
+    return any(node.parent == last for node in checked.nodes)
+
+
+def _per_round(samples: Sequence[Sample]) -> Figures:
+    """Of the rounds that verified a proposal. The tokens include the bonus token."""
+    rounds = [checked for sample in samples for checked in sample.rounds]
+    return {
+        "tokens_per_round": _ratio(sum(r.accepted + 1 for r in rounds), len(rounds)),
+        "nodes_per_round": _ratio(sum(r.drafted for r in rounds), len(rounds)),
+    }
 
 
 def _category(name: str, speculative: Sequence[Sample], plain: Sequence[Sample]) -> Figures:
@@ -109,4 +126,5 @@ def _category(name: str, speculative: Sequence[Sample], plain: Sequence[Sample])
         "speedup": _ratio(_decode_rate(ours), _decode_rate(theirs)),
         "speedup_range": [min(known), max(known)] if known else None,
         "acceptance": _ratio(sum(r.accepted for r in rounds), sum(r.drafted for r in rounds)),
+        **_per_round(ours),
     }

@@ -20,7 +20,7 @@ from ..runtime.api.errors import (
     brief,
 )
 from ..runtime.api.options import OPTIONS, Options
-from ..runtime.api.results import Chunk, Round, Speculation, Usage
+from ..runtime.api.results import Chunk, DraftNode, Round, Speculation, Usage
 from ..runtime.api.wire import HEALTH_CHECK_ID
 from ..runtime.api.wire_errors import read_error
 
@@ -110,7 +110,7 @@ def decode_response(response: Any) -> Chunk:
     chunk = Chunk(one["text_output"], values["output_ids"], prompt_tokens=one.get("num_input_tokens"))
     if "round_draft_source" in one:
         counts = one["round_draft_tokens"], one["round_accepted_draft_tokens"], one.get("round_accepted_characters", 0)
-        chunk = replace(chunk, round=Round(one["round_draft_source"], *counts))
+        chunk = replace(chunk, round=Round(one["round_draft_source"], *counts, _tree(values)))
     if "finish_reason" not in one:
         return chunk
     return replace(
@@ -120,6 +120,11 @@ def decode_response(response: Any) -> Chunk:
         speculation=Speculation(one["num_rounds"], one["total_draft_tokens"], one["total_accepted_draft_tokens"]),
         seed=one["seed_used"],
     )
+
+
+def _tree(values: Mapping[str, Any]) -> tuple[DraftNode, ...]:
+    numbers, sources = values.get("round_tree", []), values.get("round_tree_sources", [])
+    return tuple(map(DraftNode, numbers[0::3], sources, map(bool, numbers[1::3]), numbers[2::3]))
 
 
 def _given(options: GenerateOptions) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -134,7 +135,10 @@ class Conversation:
 
 def by_source(chunk: Chunk) -> list[tuple[str, str]]:
     """The chunk's text in parts, each with where its tokens came from."""
-    if not chunk.round:
-        return [(chunk.text, "target")]
-    split = chunk.round.accepted_characters
-    return [part for part in ((chunk.text[:split], chunk.round.source), (chunk.text[split:], "target")) if part[0]]
+    path = [node for node in chunk.round.nodes if node.accepted] if chunk.round else []
+    runs = [(source, list(nodes)[-1].text_end) for source, nodes in groupby(path, lambda node: node.source)]
+    parts, start = [], 0
+    for source, end in (*runs, ("target", len(chunk.text))):
+        parts.append((chunk.text[start:end], source))
+        start = end
+    return [part for part in parts if part[0] or not chunk.round]

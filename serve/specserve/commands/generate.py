@@ -75,4 +75,5 @@ def summary(chunks: list[Chunk], times: list[float]) -> str:
         parts.append(f"{later / (times[-1] - times[1]):.1f} tokens/s")
     if reply.speculation.drafted:
         parts.append(f"{reply.speculation.accepted} of {reply.speculation.drafted} drafted tokens accepted")
+        parts.append(f"{reply.speculation.tokens_per_round:.1f} tokens a round")
     return ", ".join(parts)

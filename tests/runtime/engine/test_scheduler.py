@@ -1,11 +1,15 @@
 """The scheduler, with no event loop: shared passes, prefill chunks, cancelling and cached prefixes."""
 
 import inspect
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from specserve.runtime.engine.engine import LocalEngine
 from specserve.runtime.engine.kv_cache import SlotPool
+from specserve.runtime.engine.scheduler import Scheduler
+from specserve.runtime.speculation.loop import SpeculativeLoop
 from support.scripted import ScriptedRunner, Stack, chaotic, greedy_oracle, request
 
 SYSTEM = np.random.default_rng(0).integers(0, 12, 500).tolist()
@@ -125,3 +129,17 @@ def test_no_pass_exceeds_max_num_tokens_and_the_answers_are_the_same(most):
 
     assert loop.run_together(asked) == [greedy_oracle(chaotic(0), one)[0] for one in asked]
     assert max(sum(rows) for rows in target.passes + draft.passes) == most
+
+
+@pytest.mark.parametrize("spare", [0, 1])
+def test_a_health_probe_takes_a_spare_slot_or_else_the_one_with_the_least_to_lose(spare):
+    runner, scheduler = ScriptedRunner(chaotic(0), slots=3 + spare), Scheduler(max_running=3)
+    loop = SpeculativeLoop(LocalEngine(runner, scheduler), [], 1)
+
+    async def run(asked):
+        return [chunk async for chunk in loop.generate(asked)]
+
+    conversations = [request([n] * length, max_tokens=1) for n, length in enumerate((30, 10, 20))]
+    for asked in (*conversations, *[replace(request([7], max_tokens=1), is_probe=True)] * 5):
+        scheduler.complete(run(asked))
+    assert sorted(map(len, runner.cache)) == [0, *[10] * spare, 20, 30]

@@ -33,7 +33,7 @@ def check(tmp_path, backend, family, config=None, spec=None, status=0, **keys):
     ("backend", "family", "config", "cause", "takers"),
     [
         ("cpu", "mixtral", {}, "is a MixtralForCausalLM", "tensorrt llmapi torch"),
-        ("cpu", "llama", {"rope_scaling": YARN}, "rope_scaling of type yarn", "tensorrt llmapi torch"),
+        ("cpu", "llama", {"rope_scaling": YARN | {"truncate": False}}, "truncate = False", "torch"),
         ("tensorrt", "gpt_oss", {}, "is a GptOssForCausalLM", "llmapi torch"),
         ("tensorrt", "llama", {"rope_scaling": YARN | {"attention_factor": 1.0}}, "attention_factor = 1.0", "torch"),
         ("tensorrt", "llama", {"rope_scaling": YARN | {"truncate": False}}, "truncate = False", "torch"),
@@ -69,7 +69,7 @@ def check(tmp_path, backend, family, config=None, spec=None, status=0, **keys):
         ("llmapi", "gemma2", {}, "is a Gemma2ForCausalLM, which the LLM API lacks", "tensorrt torch"),
         ("llmapi", "granite", {}, "is a GraniteForCausalLM, which the LLM API lacks", "tensorrt torch"),
         ("llmapi", "cohere", {}, "is a CohereForCausalLM, which the LLM API lacks", "torch"),
-        ("llmapi", "qwen3", {"rope_scaling": YARN}, "rope_scaling of type yarn", "tensorrt torch"),
+        ("llmapi", "qwen3", {"rope_scaling": YARN}, "rope_scaling of type yarn", "tensorrt torch cpu"),
         ("llmapi", "llama", {"hidden_act": "gelu"}, "hidden_act = gelu", "torch"),
         ("llmapi", "gemma3_text", {"final_logit_softcapping": 30}, "final_logit_softcapping", "tensorrt torch"),
         ("llmapi", "qwen3_moe", EXPERTS, "norm_topk_prob = False", "tensorrt torch"),

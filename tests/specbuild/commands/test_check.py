@@ -59,7 +59,7 @@ def test_a_model_that_does_not_fit_is_refused_with_the_sums(tmp_path, backend):
 
 
 def test_the_cpus_memory_is_summed(tmp_path):
-    assert re.search(r"target weights 63\.8 \+ target KV cache 20\.0 \+ headroom", check(tmp_path, LLAMA_70B))
+    assert re.search(r"target weights 63\.8 \+ target KV cache 10\.0 \+ headroom", check(tmp_path, LLAMA_70B))
 
 
 def test_templates_and_end_tokens_are_compared(tmp_path):

@@ -74,7 +74,7 @@ def test_a_checkpoints_code_runs_only_if_the_recipe_says_so(tmp_path, trusted, m
     ("config", "name"),
     [
         ({"hidden_act": "gelu"}, "hidden_act = gelu"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4.0}}, "rope_scaling of type yarn"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4.0, "truncate": False}}, "truncate = False"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_scaling of type dynamic"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "without low_freq_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),

@@ -72,14 +72,14 @@ def test_an_engine_damaged_through_its_hard_link_is_built_again(tmp_path, tiny_t
 KILLED_BUILD = """
 import os, pathlib, sys
 from specserve.cli import main
-import specbuild.cpu.writer, specbuild.repository
-owner = {"save": specbuild.cpu.writer.GraphWriter, "rename": pathlib.Path, "write_config": specbuild.repository}
+import specbuild.backends.cpu.weights as weights, specbuild.repository
+owner = {"check_all_read": weights.Weights, "rename": pathlib.Path, "write_config": specbuild.repository}
 setattr(owner[sys.argv[1]], sys.argv[1], lambda *_: os.kill(os.getpid(), 9))
 main(sys.argv[2:])
 """
 
 
-@pytest.mark.parametrize("step", ["save", "write_config", "rename"])
+@pytest.mark.parametrize("step", ["check_all_read", "write_config", "rename"])
 def test_a_killed_build_leaves_nothing_that_looks_finished(tmp_path, tiny_target, tiny_draft, step):
     out = tmp_path / "out"
     hits(write_recipe(tmp_path, tiny_draft, name="old"), out)
@@ -91,7 +91,7 @@ def test_a_killed_build_leaves_nothing_that_looks_finished(tmp_path, tiny_target
             Manifest.read(out)
     else:
         assert Manifest.read(out).name == "old"
-    assert hits(recipe, out) == {"target": step != "save"}
+    assert hits(recipe, out) == {"target": step != "check_all_read"}
     assert_whole(out)
 
 

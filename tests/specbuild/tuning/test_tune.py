@@ -51,6 +51,17 @@ def test_the_replay_predicts_the_very_rounds_that_a_server_takes(tmp_path, tiny_
             assert row["tokens_per_round"] == pytest.approx(report["settings"]["tokens"] / sum(map(len, streams)))
 
 
+def test_trees_are_predicted_for_the_backend_that_has_them_and_follow_the_costs(tmp_path, tiny_target, tiny_draft):
+    recipe = write_recipe(tmp_path, tiny_target, tiny_draft)
+    costs = ["--target-ms", 100, "--draft-ms", 2, "--verify-ms"]
+    cheap, dear = (tune(recipe, *SMALL, *costs, each)["drafts"][0] for each in (1, 25))
+    assert cheap["trees"]["speedup_range"][0] <= cheap["trees"]["speedup"] > cheap["speedup"]
+    assert cheap["trees"]["nodes_per_round"] > 8 > 4 > dear["trees"]["nodes_per_round"]
+    assert "With trees" in cli("tune", recipe, *SMALL, *costs, 1).stdout
+    write_recipe(tmp_path, tiny_target, tiny_draft, backend="tensorrt")
+    assert tune(recipe, *SMALL, *costs, 1)["drafts"][0]["trees"] is None
+
+
 def test_it_chooses_between_drafts_and_says_no_to_random_weights(tmp_path, tiny_target, tiny_draft):
     useless = write_checkpoint(tmp_path / "random", seed=5)
     recipe, costs = write_recipe(tmp_path, tiny_target, useless), ["--target-ms", 10, "--draft-ms", 1]

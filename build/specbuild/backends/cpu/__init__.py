@@ -1,1 +1,1 @@
-"""The `cpu` backend's engines: ONNX graphs written straight from safetensors files."""
+"""The `cpu` backend's engines: written straight from safetensors files."""

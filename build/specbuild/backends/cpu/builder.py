@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from pathlib import Path
+from importlib.metadata import version
+from pathlib import Path, PurePosixPath
 
 from specserve.extras import require_extra
+from specserve.progress import waiting
 from specserve.runtime.api.manifest import EngineEntry
+from specserve.runtime.backends.cpu import ENGINE_FORMAT, compiler
 
 from ...errors import Finding, RecipeError
 from ...models.memory import host_memory
@@ -15,7 +18,7 @@ from ...store.cache import Cache, Entry, read_json
 from ...store.output import Staging
 from ..builder import install_in_process
 from ..support import check_support
-from .spec import ENGINE_FORMAT, engine_spec
+from .spec import FORMAT_1_KEYS, engine_spec
 
 
 class CpuBuilder:
@@ -29,22 +32,22 @@ class CpuBuilder:
         needs = {}
         for model in self._plan.models:
             yield from check_support(model, "cpu")
-            sizes, each = sizes_of(model.checkpoint), 1 if model.quantization == "int8" else 4
-            needs[model.role] = sizes.weight_bytes(each, each), sizes.kv_bytes_per_token(4) * model.max_seq_len
+            sizes, each = sizes_of(model.checkpoint), _bytes_per_weight(model)
+            needs[model.role] = sizes.weight_bytes(each, each), sizes.kv_bytes_per_token(2) * model.max_seq_len
         yield host_memory(needs, self._plan.recipe.limits.max_batch_size)
 
     def check_machine(self) -> None:
         require_extra("cpu", "Building for the cpu backend")
 
     def describe(self, model: ModelPlan, convert_only: bool) -> list[str]:
-        return [f"# {model.label}: write an ONNX graph (quantization: {model.quantization}), in this process"]
+        return [f"# {model.label}: write an engine (quantization: {model.quantization}), in this process"]
 
     def convert(self, model: ModelPlan) -> Entry:
-        return self.engine(model)  # the graph is written in one step
+        return self.engine(model)  # the engine is written in one step
 
     def engine(self, model: ModelPlan) -> Entry:
         def build(folder: Path) -> None:
-            from .graph import write_engine
+            from .conversion import write_engine
             from .weights import Weights
 
             weights = Weights(model.checkpoint.fetch_weights(), model.checkpoint.name)
@@ -58,7 +61,10 @@ class CpuBuilder:
             "architecture": asdict(model.architecture),
             "quantization": model.quantization,
         }
-        return self._cache.get_or_build(model.checkpoint.name, inputs, build)
+        # An entry of format 1 has the same weights, and the runtime reads it as it is.
+        return self._cache.find(inputs | {"format": 1}) or self._cache.get_or_build(
+            model.checkpoint.name, inputs, build
+        )
 
     def adopt(self, folders: Mapping[Role, Path]) -> Plan:
         for model in self._plan.models:
@@ -67,8 +73,10 @@ class CpuBuilder:
                 read_json(folder / "engine.json"),
                 engine_spec(model.architecture, model.quantization == "int8"),
             )
-            differing = [key for key in wanted if found.get(key) != wanted[key]]
-            if differing := differing + [f for f in ("model.onnx", "weights.bin") if not (folder / f).is_file()]:
+            is_old = found.get("version") == 1
+            differing = [key for key in (FORMAT_1_KEYS if is_old else wanted) if found.get(key) != wanted[key]]
+            files = ("model.onnx", "weights.bin") if is_old else ("weights.bin",)
+            if differing := differing + [name for name in files if not (folder / name).is_file()]:
                 raise RecipeError(
                     f"{folder} is not a cpu engine of the {model.label}: check its {differing[0]}. "
                     "Make one with `specserve engines`."
@@ -76,7 +84,24 @@ class CpuBuilder:
         return self._plan
 
     def install(self, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
-        return install_in_process(self._plan, engines, staging)
+        installed = install_in_process(self._plan, engines, staging)
+        staging.add(self._kernels(), str(PurePosixPath(installed["target"].path).with_name(compiler.FOLDER)))
+        return installed
+
+    def _kernels(self) -> Entry:
+        def build(folder: Path) -> None:
+            with waiting("Compiling the kernels"):
+                compiler.write_kernels(folder)
+
+        self.check_machine()
+        inputs = {"kind": "cpu kernels", **compiler.identity(), "compiler": version("ziglang")}
+        return self._cache.get_or_build(compiler.host_target(), inputs, build)
+
+
+def _bytes_per_weight(model: ModelPlan) -> int:
+    if model.quantization == "int8":
+        return 1
+    return 2 if model.checkpoint.dtype in ("bfloat16", "float16") else 4
 
 
 BUILDER = CpuBuilder

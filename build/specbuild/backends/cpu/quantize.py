@@ -5,18 +5,18 @@ nothing. An orthogonal rotation spreads them over a block, and the weights undo 
 """
 
 import functools
-import hashlib
 
 import numpy as np
 from numpy.typing import NDArray
 
-_LARGEST_BLOCK = 128
+from specserve.runtime.backends.cpu.stored import LARGEST_ROTATION, rotation_signs
+
 # AVX2 adds pairs of u8 x s8 products in 16 bits, which wider weights could saturate.
 _LARGEST_WEIGHT = 63
 
 
 def block_size(width: int) -> int:
-    return min(width & -width, _LARGEST_BLOCK)
+    return min(width & -width, LARGEST_ROTATION)
 
 
 @functools.cache
@@ -25,9 +25,7 @@ def rotation(size: int) -> NDArray[np.float32]:
     matrix = np.ones((1, 1))
     while len(matrix) < size:
         matrix = np.block([[matrix, matrix], [matrix, -matrix]])
-    # From a hash, since numpy's generators may change between releases.
-    signs = np.frombuffer(hashlib.shake_128(b"specserve").digest(size), np.uint8) % 2 * 2.0 - 1
-    return np.asarray(signs[:, None] * matrix / np.sqrt(size), np.float32)
+    return np.asarray(rotation_signs(size)[:, None] * matrix / np.sqrt(size), np.float32)
 
 
 def quantize(weight: NDArray[np.float32]) -> tuple[NDArray[np.int8], NDArray[np.float32]]:

@@ -1,12 +1,14 @@
-"""`engine.json`: what the runtime needs to know about a cpu engine."""
+"""What `engine.json` says of a cpu engine's shape."""
 
 from typing import Any
 
-from ...models.architecture import Architecture
-from ...models.rope import inverse_frequencies
+from specserve.runtime.backends.cpu import ENGINE_FORMAT
 
-# Also part of every cache key. Raise it with any change to the graph or to the numbers in it.
-ENGINE_FORMAT = 1
+from ...models.architecture import Architecture
+from ...models.rope import inverse_frequencies, rotary_scale
+
+# Format 1 has only these keys. The rest of its shape is in its ONNX graph.
+FORMAT_1_KEYS = ("quantization", "vocab_size", "hidden_size", "layers", "kv_heads", "head_size", "inv_freq")
 
 
 def engine_spec(shape: Architecture, int8: bool) -> dict[str, Any]:
@@ -15,8 +17,13 @@ def engine_spec(shape: Architecture, int8: bool) -> dict[str, Any]:
         "quantization": "int8" if int8 else "none",
         "vocab_size": shape.vocab_size,
         "hidden_size": shape.hidden_size,
+        "intermediate_size": shape.intermediate_size,
         "layers": shape.layers,
+        "heads": shape.heads,
         "kv_heads": shape.kv_heads,
         "head_size": shape.head_size,
+        "norm_epsilon": shape.norm_epsilon,
+        "windows": list(shape.windows),
         "inv_freq": [float(f"{frequency:.12g}") for frequency in inverse_frequencies(shape.rope, shape.head_size)],
+        "rope_scale": float(f"{rotary_scale(shape.rope):.12g}"),
     }

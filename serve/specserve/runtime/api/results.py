@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
@@ -49,7 +49,10 @@ class Usage:
 
 @dataclass(frozen=True)
 class Speculation:
-    """How many proposals the target checked, how many tokens they held, and how many it kept."""
+    """How many proposals the target checked, how many tokens they held, and how many it kept.
+
+    Only one branch of a tree can be kept, so with trees `tokens_per_round` says more than `acceptance_rate`.
+    """
 
     rounds: int = 0
     drafted: int = 0
@@ -59,18 +62,58 @@ class Speculation:
     def acceptance_rate(self) -> float:
         return self.accepted / self.drafted if self.drafted else 0.0
 
+    @property
+    def tokens_per_round(self) -> float:
+        """With the bonus token."""
+        return 1 + self.accepted / self.rounds if self.rounds else 1.0
+
     def __add__(self, other: "Speculation") -> "Speculation":
         return Speculation(self.rounds + other.rounds, self.drafted + other.drafted, self.accepted + other.accepted)
 
 
 @dataclass(frozen=True)
+class DraftNode:
+    """One proposed token."""
+
+    parent: int  # the index of the node before it, or -1 if it follows the text so far
+    source: DraftSource
+    accepted: bool
+    text_end: int = 0  # where an accepted token ends in its chunk's text
+
+
+@dataclass(frozen=True)
 class Round:
-    """One verified proposal. The first `accepted` tokens of its chunk came from `source`, and then the bonus token."""
+    """One verified proposal. Its chunk has the `accepted` tokens, and then the bonus token.
+
+    A tree may mix sources. Then `source` is that of the last accepted token, and `nodes` has each one's.
+    """
 
     source: DraftSource
-    drafted: int
+    drafted: int  # on all branches
     accepted: int
     accepted_characters: int = field(default=0, compare=False)  # of the chunk's text
+    tree: tuple[DraftNode, ...] = field(default=(), compare=False, repr=False)  # empty for a chain from one source
+
+    @property
+    def nodes(self) -> tuple[DraftNode, ...]:
+        """The proposal, with parents first. In a chain, all accepted tokens have the same `text_end`."""
+        ends = [self.accepted_characters] * self.accepted + [0] * (self.drafted - self.accepted)
+        return self.tree or tuple(DraftNode(i - 1, self.source, i < self.accepted, end) for i, end in enumerate(ends))
+
+    @property
+    def positions(self) -> list[int]:
+        """Each node's position on its branch, from 1."""
+        positions: list[int] = []
+        for node in self.nodes:
+            positions.append(1 if node.parent < 0 else positions[node.parent] + 1)
+        return positions
+
+    def with_text(self, ends: Sequence[int]) -> "Round":
+        """Given where each of the chunk's tokens ends in its text. An end token, or one after a stop, has no text."""
+        padded = [0, *ends, *[max(ends, default=0)] * self.accepted]
+        path = iter(padded[1:])
+        tree = tuple(replace(node, text_end=next(path)) if node.accepted else node for node in self.tree)
+        return replace(self, accepted_characters=padded[self.accepted], tree=tree)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ class TokenRequest:
     max_tokens: int  # options.max_tokens, cut to what the context has room for
     end_ids: frozenset[int]
     seed: int  # options.seed, or a fresh one
+    is_probe: bool = False  # A health probe leaves nothing in the KV cache, and takes nothing from it.
 
     @property
     def min_length(self) -> int:

@@ -16,6 +16,7 @@ Tensors = dict[str, NDArray[Any]]
 
 MAX_TEXT_BYTES = 16 * 2**20
 HEALTH_CHECK_ID = "specserve-health"  # a request with this id is a probe
+MAX_PROBES = 4  # that may run at once, apart from the queue
 
 # The options that have a single value, each with its tensor and Triton data type.
 SCALAR_OPTIONS = {name: (each.tensor, each.type.datatype) for name, each in OPTIONS.items() if not each.type.max_items}
@@ -97,6 +98,9 @@ def write_chunk(chunk: Chunk, request: WireRequest) -> Tensors:
         tensors["round_accepted_draft_tokens"] = np.array([[chunk.round.accepted]], dtype=np.int32)
         tensors["round_accepted_characters"] = np.array([[chunk.round.accepted_characters]], dtype=np.int32)
         tensors["round_draft_source"] = np.array([chunk.round.source.encode()], dtype=object)
+    if chunk.round and (tree := chunk.round.tree):
+        tensors["round_tree"] = np.array([[(n.parent, n.accepted, n.text_end) for n in tree]], dtype=np.int32)
+        tensors["round_tree_sources"] = np.array([node.source.encode() for node in tree], dtype=object)
     if chunk.finish_reason and chunk.usage and chunk.speculation:
         counts = {
             "num_rounds": chunk.speculation.rounds,

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..api.manifest import EngineEntry, Manifest
 from ..api.tokens import TokenSource
+from ..api.wire import MAX_PROBES
 from ..engine.engine import LocalEngine
 from ..engine.runner import Runner
 from ..engine.scheduler import Scheduler
@@ -36,9 +37,10 @@ def load_runner(backend: str, folder: Path, entry: EngineEntry, slots: int, exac
 def _local_source(serving: Serving) -> LocalSource:
     manifest = serving.manifest
     scheduler = Scheduler(manifest.slots, manifest.max_num_tokens)
+    slots = manifest.slots + MAX_PROBES * backend_named(manifest.backend).paged_kv
 
     def load(entry: EngineEntry, exact: bool, timeout: float) -> LocalEngine:
-        runner = load_runner(manifest.backend, serving.root / entry.path, entry, manifest.slots, exact)
+        runner = load_runner(manifest.backend, serving.root / entry.path, entry, slots, exact)
         engine = LocalEngine(runner, scheduler, timeout)
         engine.warm_up()
         return engine

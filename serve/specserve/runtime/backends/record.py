@@ -37,6 +37,7 @@ class Backend:
     in_nvidia_image: bool = False  # It runs in NVIDIA's TensorRT-LLM image, under mpirun.
     orchestrator: bool = False  # Its engines are Triton models, which run in TensorRT-LLM's orchestrator mode.
     exact: bool = False  # A token's logits are the same bits whatever shares its pass.
+    paged_kv: bool = False  # A slot of its KV cache costs nothing while it is empty.
     plans_rounds: bool = True  # If false, every request gets the recipe's draft length.
     builds_engines: bool = False  # If false, it loads the checkpoint's own files.
     loads_with_transformers: bool = False

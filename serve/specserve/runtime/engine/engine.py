@@ -9,7 +9,7 @@ import numpy as np
 from ..api.errors import ServerError
 from ..api.tokens import TokenRequest, matching_prefix
 from ..speculation.cost import CostCurve
-from ..speculation.interfaces import Draft, Verdict
+from ..speculation.interfaces import Candidates, Draft, Verdict
 from ..speculation.plan import DraftPlan
 from ..speculation.tree import ROOT, Tree
 from .kv_cache import Slot, SlotPool
@@ -29,7 +29,11 @@ class LocalEngine:
             runner.max_branches,
         )
         self.cost = CostCurve(seconds=0.05, knee=16)
-        self.runner, self.scheduler, self.slots = runner, scheduler, SlotPool(runner)
+        self.runner, self.scheduler, self.slots = (
+            runner,
+            scheduler,
+            SlotPool(runner, spare=runner.slots - scheduler.max_running),
+        )
         self.queue = scheduler.add_runner(runner, self.cost, timeout)
 
     def warm_up(self) -> None:
@@ -61,6 +65,14 @@ class LocalSession:
             confidences.append(row.candidates[0][1])
         return Draft(drafted, confidences)
 
+    async def expand(self, tokens: Sequence[int], tree: Tree, rows: int, count: int) -> list[Candidates]:
+        if rows > len(tree):
+            output = await self._run(*self._roll_back(tokens), tree, count)
+        else:
+            assert self._slot
+            output = await self._run(self._slot, (), tree, count, computed=len(tree) - rows)
+        return [_finite(row).candidates for row in output.rows]
+
     async def verify(self, tokens: Sequence[int], proposal: Tree) -> Verdict:
         return await self._verify(*self._roll_back(tokens), proposal)
 
@@ -82,7 +94,8 @@ class LocalSession:
         """
         if self._slot is None:
             self._engine.queue.check_answering()
-            self._slot = self._engine.slots.acquire(tokens if self._request.options.reuse_prefix else ())
+            slots, prefix = self._engine.slots, tokens if self._request.options.reuse_prefix else ()
+            self._slot = slots.borrow() if self._request.is_probe else slots.acquire(prefix)
         self._agreed += matching_prefix(self._slot.tokens[self._agreed :], tokens[self._agreed : -1])
         del self._slot.tokens[self._agreed :]  # The next pass overwrites their KV.
         return self._slot, tokens[self._agreed :]
@@ -102,17 +115,23 @@ class LocalSession:
         states = output.hidden_states
         return Verdict(tokens, states and states[: len(new)] + [states[len(new) + node] for node in path[1:]])
 
-    async def _run(self, slot: Slot, new: Sequence[int], proposal: Tree, candidates: int = 0) -> Output:
-        """Add `new` and then the proposal to the slot. Return a row for the last new token and for each node."""
-        request, rows = self._request, 1 + len(proposal)
+    async def _run(
+        self, slot: Slot, new: Sequence[int], proposal: Tree, candidates: int = 0, computed: int = 0
+    ) -> Output:
+        """Add `new` and then the proposal to the slot, apart from the nodes that are `computed` already.
+
+        Return a row for the last new token, if there is one, and for each node that is added.
+        """
+        request, nodes = self._request, proposal.tokens
+        rows = bool(new) + len(nodes) - computed
         banned = request.end_ids and len(slot.tokens) + len(new) < request.min_length
         segment = Segment(
             slot.index,
-            start=len(slot.tokens),
-            tokens=[*new, *proposal.tokens],
+            start=len(slot.tokens) + computed,
+            tokens=[*new, *nodes[computed:]],
             logit_rows=rows,
             parents=proposal.parents,
-            cached=slot.tokens,
+            cached=slot.tokens + nodes[:computed] if computed and request.options.penalized else slot.tokens,
             options=request.options,
             seed=request.seed,
             masks=[self._without_end_tokens] * rows if banned else (),

@@ -11,15 +11,16 @@ from .sampling import Logits, sample_rows
 class HostRunner(Runner):
     max_branches = 1
     on_gpu = False
+    needs_a_row = True  # whether `forward` must be asked for at least one row of each segment
 
     @abstractmethod
     def forward(self, segments: Sequence[Segment]) -> list[Logits]:
-        """Return a [logit_rows, vocab_size] array for each segment. Every segment wants at least one row."""
+        """Return a [logit_rows, vocab_size] array for each segment."""
 
     def run(self, segments: Sequence[Segment]) -> list[Output]:
         if any(segment.hidden_layers for segment in segments):
             raise NotImplementedError(f"{type(self).__name__} returns no hidden states.")
-        logits = self.forward([with_a_row(segment) for segment in segments])
+        logits = self.forward([with_a_row(segment) for segment in segments] if self.needs_a_row else segments)
         return [Output(sample_rows(segment, rows)) for segment, rows in zip(segments, logits, strict=True)]
 
     def keep(self, slot: int, start: int, entries: Sequence[int]) -> None:
@@ -27,5 +28,5 @@ class HostRunner(Runner):
 
 
 def with_a_row(segment: Segment) -> Segment:
-    """A prefill chunk before the last wants no rows, but a model cannot compute none."""
+    """A prefill chunk before the last wants no rows, but some models cannot compute none."""
     return segment if segment.logit_rows else replace(segment, logit_rows=1)

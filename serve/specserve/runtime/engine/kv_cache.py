@@ -18,11 +18,14 @@ class Slot:
 
 
 class SlotPool:
-    def __init__(self, model: Runner, idle_bytes: int = IDLE_BYTES) -> None:
+    def __init__(self, model: Runner, idle_bytes: int = IDLE_BYTES, spare: int = 0) -> None:
+        """The last `spare` slots are kept empty, for health probes."""
         self._model = model
         self._idle_tokens = idle_bytes // model.kv_bytes_per_token
         self._slots = [Slot(index) for index in range(model.slots)]
-        self._idle = list(self._slots)  # least recently used first
+        kept = model.slots - max(spare, 0)
+        self._idle, self._spare = self._slots[:kept], self._slots[kept:]  # Idle slots are least recently used first.
+        self._borrowed: dict[Slot, list[Slot]] = {}  # and the list that each came from
 
     def acquire(self, tokens: Sequence[int]) -> Slot:
         """Take an idle slot that holds the longest prefix of `tokens` that any slot has."""
@@ -42,7 +45,20 @@ class SlotPool:
         slot.touched = max(slot.touched, length)
         return slot
 
+    def borrow(self) -> Slot:
+        """Take a slot for a health probe. If there is no empty one, it is the one with the least to lose."""
+        home = self._spare or self._idle
+        slot = min(home, key=lambda slot: len(slot.tokens))
+        home.remove(slot)
+        self._clear(slot)
+        self._borrowed[slot] = home
+        return slot
+
     def release(self, slot: Slot) -> None:
+        if slot in self._borrowed:
+            self._clear(slot)
+            self._borrowed.pop(slot).insert(0, slot)
+            return
         self._idle.append(slot)
         for oldest in self._idle[:-1]:
             if sum(idle.touched for idle in self._idle) <= self._idle_tokens:

@@ -22,11 +22,11 @@ _NUCLEUS_GUESS = 256  # The search for the top-p mass sorts this many tokens fir
 
 
 def sample_rows(segment: Segment, logits: Logits) -> list[Row | None]:
-    """Sampling a row can take milliseconds, so nodes off the accepted path are skipped."""
+    """Sampling a row can take milliseconds, so nodes off the accepted path are skipped, unless it is a draft's tree."""
     rows: dict[int, Row | None] = {}  # by entry
     for index, entry in enumerate(range(segment.end - segment.logit_rows, segment.end)):
         lineage = segment.lineage(entry)
-        if lineage and (parent := [segment.tree_start - 1, *lineage][-2]) in rows:
+        if lineage and not segment.candidates and (parent := [segment.tree_start - 1, *lineage][-2]) in rows:
             before = rows[parent]
             if before is None or before.token != segment.tokens[entry - segment.start]:
                 rows[entry] = None
@@ -77,11 +77,15 @@ def _row(segment: Segment, logits: Logits, scores: Logits) -> Row:
     token = int(scores.argmax())  # A NaN wins this.
     if not math.isfinite(scores[token]):
         return Row(NOT_FINITE)
-    candidates, logprobs = [], []
+    candidates: list[tuple[int, float]] = []
+    logprobs = []
     if segment.candidates:
         weights = np.exp(scores - scores[token])
-        best = [token] if segment.candidates == 1 else _top(scores, segment.candidates)
-        candidates = [(each, float(weights[each] / weights.sum())) for each in best if weights[each]]
+        total, best = float(weights.sum()), token
+        while len(candidates) < segment.candidates and weights[best]:  # For a few, this is faster than sorting.
+            candidates.append((best, float(weights[best]) / total))
+            weights[best] = 0
+            best = int(weights.argmax())
     if segment.logprobs is not None:
         shifted = logits - logits.max()
         total = math.log(np.exp(shifted).sum(dtype=np.float64))

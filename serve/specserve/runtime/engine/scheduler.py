@@ -80,7 +80,7 @@ class Batch:
 class Scheduler:
     def __init__(self, max_running: int, max_num_tokens: int | None = None) -> None:
         self.max_num_tokens = max_num_tokens or sys.maxsize  # in one pass
-        self._max_running = max_running
+        self.max_running = max_running
         self._queues: list[RunnerQueue] = []
         self._waiting: dict[Future[Any], _Request] = {}  # in order of arrival
         self._running: dict[Job, _Request] = {}
@@ -184,7 +184,7 @@ class Scheduler:
         """End the requests that were cancelled, and start waiting ones while there is room."""
         for job in [job for job, request in self._running.items() if request.result.cancelled()]:
             self._resume(self._take(job))
-        while self._waiting and len(self._running) < self._max_running:
+        while self._waiting and len(self._running) < self.max_running:
             self._resume(self._waiting.pop(next(iter(self._waiting))))
 
     def _stop_waiting(self, result: "Future[Any]") -> None:

@@ -8,14 +8,17 @@ from itertools import repeat, takewhile
 from ..api.results import DraftSource
 from ..api.tokens import TokenRequest
 from .acceptance import Acceptance, Predictor
+from .calibration import Calibration, Weights
 from .drafters import outcomes
+from .growth import CANDIDATES, Growth
 from .interfaces import Draft, Engine, Verdict
-from .plan import CONFIDENCE_BANDS, DraftPlan, PaidOffer, band_of
+from .plan import CONFIDENCE_BANDS, DraftPlan, PaidOffer, TreePlan, band_of
 from .tree import Tree
 
 log = logging.getLogger(__name__)
 
 _POOLED_TRIALS = 30  # The pooled acceptance rate remembers about this many tokens for each running request.
+_WIDE_STEP = 4  # rows in a typical step that grows a tree
 _BAND_PRIORS = [(band + 1) / (CONFIDENCE_BANDS + 1) for band in range(CONFIDENCE_BANDS)]
 
 
@@ -25,6 +28,7 @@ class _History:
 
     overall: Predictor = field(default_factory=lambda: Predictor([0.65]))
     by_confidence: Predictor = field(default_factory=lambda: Predictor(_BAND_PRIORS))
+    for_trees: Weights = field(default_factory=Weights)
     hits: float = 6.5  # These two counts decay.
     trials: float = 10.0
 
@@ -51,8 +55,10 @@ class ModelDrafter:
         self._model, self._history = model, history
         self._session = model.engine.open(request)
         self._overall, self._by_confidence = Acceptance(history.overall), Acceptance(history.by_confidence)
+        self._calibration, self._end_ids = Calibration(history.for_trees), request.end_ids
         self._context: list[int] = []  # the sequence, as far as the draft model has been given it
         self._draft = Draft([])
+        self._growth: Growth | None = None
         self._failed = False
         model.running += 1
 
@@ -62,7 +68,7 @@ class ModelDrafter:
             return None
         if load is None:
             return PaidOffer(self.source, acceptance_rate=0, pooled_acceptance_rate=0, step_seconds=0)
-        step, prefill, probe = engine.cost.seconds([load, load * unseen, unseen]).tolist()
+        step, wide, prefill, probe = engine.cost.seconds([load, load * _WIDE_STEP, load * unseen, unseen]).tolist()
         is_behind = unseen > max_tokens + 1  # The last round's tokens are computed as part of the first draft step.
         return PaidOffer(
             self.source,
@@ -74,6 +80,7 @@ class ModelDrafter:
             calibration=[
                 self._by_confidence.chance(band) for band in range(CONFIDENCE_BANDS * engine.gives_confidences)
             ],
+            row_seconds=(wide - step) / (_WIDE_STEP - 1) if engine.max_branches > 1 else None,
         )
 
     async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> None:
@@ -83,28 +90,39 @@ class ModelDrafter:
         if (room := self._model.engine.max_seq_len - len(tokens)) < plan.max_tokens:
             plan = replace(plan, max_tokens=room)
         try:
-            draft = await self._session.draft(self._context, plan)
+            await (self._grow(tree, plan.tree, plan.max_tokens) if plan.tree else self._add_chain(tree, plan))
         except Exception:
             log.exception("The draft model failed; this request goes on without it.")
             self._failed = True
             self._model.on_failure()
-            return
-        known = list(takewhile(lambda token: 0 <= token < shared, draft.tokens[: plan.max_tokens]))
-        self._draft = Draft(known, draft.confidences)
-        rates = [self._by_confidence.chance(band_of(confidence)) for confidence in draft.confidences]
-        tree.add_chain(known, self.source, rates or repeat(self._overall.chance()))
 
     def observe(self, verdict: Verdict) -> None:
+        hits = self._growth.learn(verdict.tokens) if self._growth else outcomes(self._draft.tokens, verdict.tokens)
         history, decay = self._history, 1 - 1 / (_POOLED_TRIALS * self._model.running)
-        for index, hit in enumerate(outcomes(self._draft.tokens, verdict.tokens)):
+        for hit in hits:
             self._overall.observe(hit)
             history.hits, history.trials = history.hits * decay + hit, history.trials * decay + 1
-            if self._draft.confidences:
-                self._by_confidence.observe(hit, band_of(self._draft.confidences[index]))
-        self._draft = Draft([])
+        for hit, confidence in zip(hits, self._draft.confidences, strict=False):
+            self._by_confidence.observe(hit, band_of(confidence))
+        self._draft, self._growth = Draft([]), None
 
     def close(self) -> None:
         self._model.running -= 1
         self._overall.close()
         self._by_confidence.close()
         self._session.close()
+
+    async def _add_chain(self, tree: Tree, plan: DraftPlan) -> None:
+        draft = await self._session.draft(self._context, plan)
+        known = list(takewhile(lambda token: 0 <= token < self._model.vocab_size, draft.tokens[: plan.max_tokens]))
+        self._draft = Draft(known, draft.confidences)
+        rates = [self._by_confidence.chance(band_of(confidence)) for confidence in draft.confidences]
+        tree.add_chain(known, self.source, rates or repeat(self._overall.chance()))
+
+    async def _grow(self, tree: Tree, plan: TreePlan, depth: int) -> None:
+        shared = self._model.vocab_size
+        leaves = self._end_ids.union(token for token in tree.tokens if token >= shared)
+        growth = self._growth = Growth(tree, self.source, plan, depth, self._calibration, leaves)
+        while growth.waiting:
+            rows = await self._session.expand(self._context, growth.expanded, growth.waiting, CANDIDATES)
+            growth.add([[candidate for candidate in row if candidate[0] < shared] for row in rows])

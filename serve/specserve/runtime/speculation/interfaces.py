@@ -9,6 +9,8 @@ from .cost import CostCurve
 from .plan import DraftPlan
 from .tree import Tree
 
+Candidates = Sequence[tuple[int, float]]  # the likeliest next tokens, from the best down, each with its confidence
+
 
 @dataclass(frozen=True)
 class Draft:
@@ -35,6 +37,12 @@ class Session(Protocol):
 
     async def draft(self, tokens: Sequence[int], plan: DraftPlan) -> Draft:
         """Draft a chain, as far as the plan allows."""
+
+    async def expand(self, tokens: Sequence[int], tree: Tree, rows: int, count: int) -> list[Candidates]:
+        """Give `count` candidates after each of the last `rows` of the sequence's last token and the tree's nodes.
+
+        An earlier call must have been given the other nodes. Only an engine that takes branches has this.
+        """
 
     async def verify(self, tokens: Sequence[int], proposal: Tree) -> Verdict:
         """Choose the next tokens, and keep the KV of the accepted path. An engine may ignore the proposal."""

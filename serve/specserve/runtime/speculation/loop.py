@@ -5,7 +5,7 @@ from contextlib import ExitStack, aclosing, closing
 
 from ..api.errors import ServerError, UnsupportedOption
 from ..api.manifest import Manifest
-from ..api.results import FinishReason, Round
+from ..api.results import DraftNode, FinishReason, Round
 from ..api.tokens import TokenChunk, TokenRequest
 from .draft_model import DraftModel
 from .drafters import Drafter, DraftMethod
@@ -14,7 +14,7 @@ from .lookup import PromptLookup
 from .plan import Plan
 from .planner import Planner
 from .policy import worth_verifying
-from .tree import Tree
+from .tree import ROOT, Tree
 
 _SEEDED_DRAFT_LENGTH = 4
 
@@ -97,9 +97,9 @@ class SpeculativeLoop:
 
 async def _propose(drafters: Sequence[Drafter], tokens: Sequence[int], plan: Plan) -> Tree:
     tree = Tree()
-    for drafter in drafters:
-        if drafter.source in plan.drafts:
-            await drafter.propose(tree, tokens, plan.drafts[drafter.source])
+    by_source = {drafter.source: drafter for drafter in drafters}
+    for source, draft in plan.drafts.items():
+        await by_source[source].propose(tree, tokens, draft)
     return worth_verifying(tree, plan) if tree else tree
 
 
@@ -142,8 +142,16 @@ class _Sequence:
         end = next((i for i, token in enumerate(produced) if token in self._request.end_ids), None)
         self.tokens.extend(produced[:end])
         self.finish_reason = "stop" if end is not None else None if self.remaining else "length"
-        verified = None
-        if proposal:
-            path = proposal.path(produced if end is None else produced[: end + 1])
-            verified = Round(proposal.nodes[path[-1] if path else 0].source, len(proposal), len(path))
+        verified = (
+            _round(proposal, proposal.path(produced if end is None else produced[: end + 1])) if proposal else None
+        )
         return TokenChunk(produced[:end], self.finish_reason, verified)
+
+
+def _round(proposal: Tree, path: Sequence[int]) -> Round:
+    nodes = proposal.nodes
+    source = nodes[path[-1] if path else 0].source
+    if all(node.parent == ROOT + index and node.source == source for index, node in enumerate(nodes)):
+        return Round(source, len(nodes), len(path))
+    tree = tuple(DraftNode(node.parent, node.source, index in path) for index, node in enumerate(nodes))
+    return Round(source, len(nodes), len(path), tree=tree)

@@ -28,19 +28,31 @@ class PaidOffer:
     catch_up_seconds: float = 0.0  # to prefill the tokens that it has not seen, at the current load
     probe_seconds: float = 0.0  # to catch up and draft one token, with no other request running
     calibration: Sequence[float] = ()  # the acceptance rate for each band of confidence, if it gives confidences
+    row_seconds: float | None = None  # for each further node in a step, if it can draft a tree
 
 
 Offer = FreeOffer | PaidOffer
 
 
 @dataclass(frozen=True)
+class TreePlan:
+    """What a draft model weighs as it grows a tree. Prices are in tokens, as in `Plan.prices`."""
+
+    prices: Sequence[float]
+    pass_price: float  # of one more pass of the draft model
+    row_price: float  # of one more node in that pass
+    acceptance_rate: float
+
+
+@dataclass(frozen=True)
 class DraftPlan:
     """How far one drafter goes. An engine can follow it without calling back."""
 
-    max_tokens: int
+    max_tokens: int  # on any one branch
     # After n tokens, drafting goes on only if the chance that all n are accepted exceeds thresholds[n - 1].
     thresholds: Sequence[float] = ()
     calibration: Sequence[float] = ()
+    tree: TreePlan | None = None  # Without it, the draft is a chain.
 
     def goes_on(self, confidences: Sequence[float]) -> bool:
         """Whether to draft another token after those with these confidences."""
@@ -54,7 +66,7 @@ class DraftPlan:
 class Plan:
     """One round."""
 
-    drafts: Mapping[DraftSource, DraftPlan] = field(default_factory=dict)
+    drafts: Mapping[DraftSource, DraftPlan] = field(default_factory=dict)  # in the order in which they propose
     max_nodes: int = 0  # that the target verifies
     max_branches: int = 1
     # prices[n] is how many tokens the request could generate in the time that it takes to verify n nodes.
@@ -63,6 +75,7 @@ class Plan:
     plain_run: int = 1  # tokens to decode before the next plan, if there is nothing to verify
     model_pays: bool = True  # whether running a draft model is faster than plain decoding
     speedup: float = 1.0  # the draft model's expected speed-up over plain decoding, or 1 if it does not pay
+    max_depth: int | None = None  # of any branch, if that is less than `max_nodes`
 
 
 def band_of(confidence: float) -> int:

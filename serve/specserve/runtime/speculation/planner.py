@@ -10,6 +10,7 @@ from .interfaces import Engine
 from .plan import DraftPlan, PaidOffer, Plan
 from .policy import plan_round
 
+MOST_NODES, _NODES_PER_LEVEL = 32, 4  # in a tree
 _LOAD_SMOOTHING = 0.25
 _PROBE_SHARE = 0.015  # While the draft model is off, this share of the time goes on checking whether it pays again.
 _CONTROL_PERIOD, _EARLY_CONTROLS = 48, (2, 5, 8)  # in rounds
@@ -35,9 +36,11 @@ class Planner:
             return Plan(plain_run=room)
         longest, load = min(room - 1, self.max_draft_tokens), self._smoothed_load()  # The bonus token takes one.
         offers = [offer for drafter in drafters if longest and (offer := drafter.offer(tokens, longest, load))]
-        verify_seconds = self._target.cost.seconds(load * np.arange(1, longest + 2))
+        branches = self._target.max_branches
+        nodes = longest if branches == 1 else min(_NODES_PER_LEVEL * longest, MOST_NODES)
+        verify_seconds = self._target.cost.seconds(load * np.arange(1, nodes + 2))
         was_drafting = previous.model_pays if previous else self._model_pays
-        plan = plan_round(verify_seconds, offers, load, remaining, self._target.max_branches, was_drafting)
+        plan = plan_round(verify_seconds, offers, load, remaining, branches, was_drafting, longest)
         plan = replace(plan, plain_run=self._target.plain_run)
         if not (paid := next((offer for offer in offers if isinstance(offer, PaidOffer)), None)):
             return plan

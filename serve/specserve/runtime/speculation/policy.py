@@ -11,7 +11,8 @@ rates a1, a2, ... a chain of n tokens yields, counting the bonus token,
 2. R turns time into tokens, so verifying n nodes has the price R V(n). Tokens that cost nothing to draft take
    the round if G(n) - R V(n) > 0 for some n.
 3. A draft model that gives confidences drafts token n + 1 only if the chance that all n + 1 are accepted
-   exceeds that token's price, R (D + V(n + 1) - V(n)).
+   exceeds that token's price, R (D + V(n + 1) - V(n)). Where both engines take branches, it grows a tree around
+   the free tokens instead, by the same prices; see `growth.py`.
 4. The target verifies the n likeliest nodes, for the n that maximizes the sum of their chances minus R V(n).
 """
 
@@ -21,13 +22,17 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from .plan import DraftPlan, FreeOffer, Offer, PaidOffer, Plan
+from .plan import DraftPlan, FreeOffer, Offer, PaidOffer, Plan, TreePlan
 from .tree import Tree
 
 Vector = NDArray[np.float64]
 
 # Drafting stops below the first speed-up and resumes above the second. The gap keeps it from flapping.
 _STOP_SPEEDUP, _RESUME_SPEEDUP = 0.98, 1.04
+# R is from a chain of fixed length. One request's trees do about this much better, so its time is worth more.
+_TREE_GAIN = 0.2
+# A tree holds the free tokens too, so they take a round from it only with this many tokens to spare.
+_CLEAR_SURPLUS = 2.0
 
 
 def plan_round(
@@ -37,45 +42,55 @@ def plan_round(
     remaining: int,
     max_branches: int = 1,
     was_drafting: bool = True,
+    max_depth: int | None = None,
 ) -> Plan:
     """`verify_seconds` is V, up to the most nodes allowed. `was_drafting` is the previous plan's `model_pays`.
 
     `load` requests share each step, and all are assumed to decide as this one does. At most one offer is paid.
+    `max_depth` limits each branch, if a tree may have more nodes than a chain.
     """
     paid = next((offer for offer in offers if isinstance(offer, PaidOffer)), None)
+    depth = len(verify_seconds) - 1 if max_depth is None else max_depth
     length, rate, pays = 0, 1 / verify_seconds[0], was_drafting
     if paid:
-        best_length, best_rate, speedup = _best_chain(paid, verify_seconds, load, remaining)
+        best_length, best_rate, speedup = _best_chain(paid, verify_seconds[: depth + 1], load, remaining)
         if pays := speedup > (_STOP_SPEEDUP if was_drafting else _RESUME_SPEEDUP):
             length, rate = best_length, best_rate
     prices = (rate * verify_seconds).tolist()
-    plan = Plan({}, len(prices) - 1, max_branches, prices, model_pays=pays, speedup=prices[0])
+    plan = Plan({}, len(prices) - 1, max_branches, prices, model_pays=pays, speedup=prices[0], max_depth=max_depth)
 
     free, best_surplus = {}, 0.0
     for offer in offers:
         if isinstance(offer, FreeOffer):
-            count, surplus = _best_count(np.cumprod(offer.acceptance_rates).tolist(), prices)
+            count, surplus = best_count(np.cumprod(offer.acceptance_rates).tolist(), prices)
             if count:
                 free[offer.source], best_surplus = DraftPlan(count), max(best_surplus, surplus)
-    if best_surplus > 0:
+    grows_tree = paid and length and max_branches > 1 and paid.row_seconds is not None
+    if best_surplus > (_CLEAR_SURPLUS if grows_tree else 0):
         return replace(plan, drafts=free)
     if not (paid and length):
         return plan
+    if grows_tree:
+        rate *= 1 + _TREE_GAIN / load
+        prices = (rate * verify_seconds).tolist()
+        tree = TreePlan(prices, rate * paid.step_seconds, rate * (paid.row_seconds or 0), paid.acceptance_rate)
+        whole = {offer.source: DraftPlan(depth) for offer in offers if offer is not paid}
+        return replace(plan, drafts={**whole, paid.source: DraftPlan(depth, tree=tree)}, prices=prices)
     # Free tokens that cannot pay for a round on their own may still be worth a branch beside the model's.
     drafts = free if max_branches > 1 else {}
     if not paid.calibration:
         return replace(plan, drafts={paid.source: DraftPlan(length), **drafts}, prices=())
     # A confident draft may run past the best length, but less so under load, where it holds up other requests.
-    longest = min(plan.max_nodes, length + round(plan.max_nodes / load))
+    longest = min(depth, length + round(depth / load))
     thresholds = rate * (paid.step_seconds + np.diff(verify_seconds)[1:]) / paid.acceptance_rate
     return replace(plan, drafts={paid.source: DraftPlan(longest, thresholds.tolist(), paid.calibration), **drafts})
 
 
 def worth_verifying(tree: Tree, plan: Plan) -> Tree:
     """The part of a drafted tree that the target is given."""
-    nodes = tree.likeliest(plan.max_branches)[: plan.max_nodes]
+    nodes = tree.likeliest(plan.max_branches, plan.max_depth)[: plan.max_nodes]
     if plan.prices:
-        nodes = nodes[: _best_count([tree.nodes[node].chance for node in nodes], plan.prices)[0]]
+        nodes = nodes[: best_count([tree.nodes[node].chance for node in nodes], plan.prices)[0]]
     return tree if len(nodes) == len(tree) else tree.subtree(nodes)
 
 
@@ -92,7 +107,7 @@ def _best_chain(offer: PaidOffer, verify_seconds: Vector, load: float, remaining
     return best, float(gains[best] / seconds[best]), float(verify_seconds[0] / per_token[best])
 
 
-def _best_count(chances: Sequence[float], prices: Sequence[float]) -> tuple[int, float]:
+def best_count(chances: Sequence[float], prices: Sequence[float]) -> tuple[int, float]:
     """How many of these nodes to verify, and the tokens that the round then yields above its price."""
     gains = np.cumsum([1.0, *chances[: len(prices) - 1]])
     surplus = gains - prices[: len(gains)]

@@ -61,17 +61,19 @@ class Tree:
             path.append(node)
         return path[1:]
 
-    def likeliest(self, max_branches: int) -> list[int]:
-        """The nodes from the likeliest down, without those that would make too many branches.
+    def likeliest(self, max_branches: int, max_depth: int | None = None) -> list[int]:
+        """The nodes from the likeliest down, without those that would make too many branches, or too long a one.
 
         A child is never likelier than its parent, so every prefix of the list is itself a tree.
         """
         has_child, branches = {ROOT: False}, 1
+        depths = {ROOT: 0}
         for index in sorted(range(len(self.nodes)), key=lambda index: -self.nodes[index].chance):
             parent = self.nodes[index].parent
-            if parent in has_child and branches + has_child[parent] <= max_branches:
+            if parent in has_child and depths[parent] != max_depth and branches + has_child[parent] <= max_branches:
                 branches += has_child[parent]
                 has_child[parent], has_child[index] = True, False
+                depths[index] = depths[parent] + 1
         return list(has_child)[1:]
 
     def subtree(self, indexes: Iterable[int]) -> "Tree":

@@ -4,7 +4,6 @@ import asyncio
 import secrets
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
-from dataclasses import replace
 
 from ..api.errors import ContextLengthExceeded, InvalidRequest, ServerError
 from ..api.options import Options
@@ -32,7 +31,7 @@ class TextGenerator:
         self._end_ids = frozenset(end_ids)
 
     async def generate(
-        self, prompt: str | list[Message], options: Options, echo: bool = False
+        self, prompt: str | list[Message], options: Options, echo: bool = False, is_probe: bool = False
     ) -> AsyncGenerator[Chunk, None]:
         """Yield a chunk for each round. With `echo`, the text starts with the prompt."""
         self._check_options(options)
@@ -44,6 +43,7 @@ class TextGenerator:
             end_ids=self._end_ids_for(options),
             # A fresh seed fits a double, so that it survives being read from JSON.
             seed=secrets.randbits(53) if options.seed is None else options.seed,
+            is_probe=is_probe,
         )
         lead = ""
         if echo:
@@ -104,15 +104,15 @@ class _ChunkWriter:
         if chunk.round:
             self._speculation += Speculation(1, chunk.round.drafted, chunk.round.accepted)
         first, text, self._lead = not self._length, self._lead, ""
-        kept, checked = [], chunk.round
+        kept, ends = [], []
         for token in chunk.tokens:
             kept.append(token)
             text += self._stops.add(self._detokenizer.add(token))
-            if checked and len(kept) <= checked.accepted:
-                checked = replace(checked, accepted_characters=len(text))
+            ends.append(len(text))
             if self._stops.stopped:
                 break
         self._length += len(kept)
+        checked = chunk.round and chunk.round.with_text(ends)
         if chunk.finish_reason and not self._stops.stopped:
             text += self._stops.add(self._detokenizer.flush()) + self._stops.flush()
         reason = "stop" if self._stops.stopped else chunk.finish_reason

@@ -11,11 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..api.errors import Overloaded, Unavailable
+from ..api.wire import MAX_PROBES
 
 CONTROL_VARIABLE = "SPECSERVE_CONTROL"
 DRAIN_FILE, BUSY_FILE = "drain", "busy"
-
-_PROBES = 4  # health checks that may run at once, apart from the queue
 
 
 class Gate:
@@ -44,8 +43,8 @@ class Gate:
     def probe(self) -> Iterator[None]:
         """A health check skips the queue, because a busy server should not be restarted."""
         self._refuse_if_draining()
-        if self._probes >= _PROBES:
-            raise Overloaded(f"{_PROBES} health checks are already waiting.")
+        if self._probes >= MAX_PROBES:
+            raise Overloaded(f"{MAX_PROBES} health checks are already waiting.")
         self._probes += 1
         try:
             yield

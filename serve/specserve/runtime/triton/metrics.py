@@ -25,9 +25,9 @@ FAMILIES = {
     "completion_tokens_total": ("COUNTER", "Tokens generated."),
     "time_to_first_token_seconds": ("HISTOGRAM", "From a request's arrival to its first token."),
     "time_per_token_seconds": ("HISTOGRAM", "A request's mean time for a token after its first chunk."),
-    "draft_tokens_total": ("COUNTER", "Tokens proposed, by source and position in the proposal."),
+    "draft_tokens_total": ("COUNTER", "Tokens proposed, by source and position on their branch."),
     "accepted_tokens_total": ("COUNTER", "Proposed tokens that the target kept, by source and position."),
-    "rounds_total": ("COUNTER", "Steps of the target, by source and length of the draft."),
+    "rounds_total": ("COUNTER", "Steps of the target, by source and number of tokens proposed."),
     "draft_fallbacks_total": ("COUNTER", "Requests that went on without the draft model because it failed."),
     "running_requests": ("GAUGE", "Requests that are being answered."),
     "queue_depth": ("GAUGE", "Requests that wait for their turn."),
@@ -42,7 +42,9 @@ class Tally:
         self.arrived = time.monotonic()
         self.first = self.last = 0.0
         self.prompt_tokens = self.first_tokens = self.tokens = 0
-        self.rounds: Counter[tuple[str, int, int]] = Counter()  # by source, drafted and accepted
+        self.drafts: Counter[tuple[str, str, str, int]] = (
+            Counter()
+        )  # by metric, source, and another label and its value
         self.finish_reason = ""
 
     def add(self, chunk: Chunk) -> None:
@@ -55,7 +57,12 @@ class Tally:
             )
         self.tokens += len(chunk.token_ids)
         checked = chunk.round
-        self.rounds[(checked.source, checked.drafted, checked.accepted) if checked else ("none", 0, 0)] += 1
+        source, length = (checked.source, checked.drafted) if checked else ("none", 0)
+        self.drafts["rounds_total", source, "length", length] += 1
+        for node, position in zip(checked.nodes, checked.positions, strict=True) if checked else ():
+            self.drafts["draft_tokens_total", node.source, "position", position] += 1
+            if node.accepted:
+                self.drafts["accepted_tokens_total", node.source, "position", position] += 1
         self.finish_reason = chunk.finish_reason or ""
 
 
@@ -95,12 +102,7 @@ class Metrics:
         self._metric("time_to_first_token_seconds").observe(tally.first - tally.arrived)
         if later := tally.tokens - tally.first_tokens:
             self._metric("time_per_token_seconds").observe((tally.last - tally.first) / later)
-        sums: Counter[tuple[str, str, str, int]] = Counter()
-        for (source, drafted, accepted), count in tally.rounds.items():
-            sums["rounds_total", source, "length", drafted] += count
-            for name, length in (("draft_tokens_total", drafted), ("accepted_tokens_total", accepted)):
-                sums.update({(name, source, "position", position): count for position in range(1, length + 1)})
-        for (name, source, label, value), count in sums.items():
+        for (name, source, label, value), count in tally.drafts.items():
             self._metric(name, source=source, **{label: str(value)}).increment(count)
 
     def _metric(self, name: str, **labels: str) -> Any:

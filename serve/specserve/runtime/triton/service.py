@@ -78,7 +78,7 @@ class PublicModel:
                 f"The id {HEALTH_CHECK_ID} is for health checks, which ask for one token. Use another."
             )
         responder = Responder(self._triton, sender, request, set(triton_request.requested_output_names()))
-        answer = asyncio.create_task(self._answer(request, sender, tally, responder))
+        answer = asyncio.create_task(self._answer(request, sender, tally, responder, is_probe))
         try:
             # `_answer` checks after every round. This covers the wait for a slot, and a long prefill.
             while not (await asyncio.wait([answer], timeout=_POLL_SECONDS))[0]:
@@ -93,8 +93,11 @@ class PublicModel:
         answer.result()
         return responder.response()
 
-    async def _answer(self, request: WireRequest, sender: Any, tally: Tally, responder: Responder) -> None:
-        async with aclosing(self._generator.generate(request.prompt, request.options, request.echo)) as chunks:
+    async def _answer(
+        self, request: WireRequest, sender: Any, tally: Tally, responder: Responder, is_probe: bool
+    ) -> None:
+        answer = self._generator.generate(request.prompt, request.options, request.echo, is_probe)
+        async with aclosing(answer) as chunks:
             async for chunk in chunks:
                 tally.add(chunk)
                 self._last_token = tally.last

@@ -1,17 +1,22 @@
-"""The ONNX engine against transformers, and against itself at other row counts."""
+"""The cpu engine against transformers, and against itself in every arrangement of a pass."""
 
+import copy
 import json
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 
+from specbuild.backends.cpu.quantize import rotation
 from specbuild.tuning.traces import read
-from specserve.runtime.backends.cpu.runner import OnnxRunner
+from specserve.runtime.backends.cpu.library import load_library
+from specserve.runtime.backends.cpu.runner import CpuRunner
 from specserve.runtime.engine.runner import Segment
 from support.checkpoints import write_checkpoint, write_tokenizer
 from support.commands import build_repository
+from support.families import YARN
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
 CASES = {
@@ -26,14 +31,20 @@ CASES = {
     "qwen2": ("Qwen2", {}),
     "qwen2 window": ("Qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": ("Qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "qwen3 head 128, yarn": ("Qwen3", {"head_dim": 128, "rope_parameters": YARN, "max_position_embeddings": 2048}),
+    "qwen2 yarn with every parameter": (
+        "Qwen2",
+        {"rope_parameters": {**YARN, "beta_fast": 4, "beta_slow": 0.5, "mscale": 1.5, "mscale_all_dim": 0.7}},
+    ),
+    "llama head 80, odd sizes": ("Llama", {"head_dim": 80, "hidden_size": 78, "intermediate_size": 101}),
 }
 TOKENS = np.random.default_rng(0).integers(0, 256, 1400).tolist()
 
 
 def reference_model(folder, case, dtype=torch.float32, **saving):
-    family, options = CASES[case]
+    family, options = copy.deepcopy(CASES[case])
     shape = {"hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 6, "num_key_value_heads": 2}
-    config = getattr(transformers, f"{family}Config")(vocab_size=264, num_hidden_layers=2, **shape, **options)
+    config = getattr(transformers, f"{family}Config")(vocab_size=264, num_hidden_layers=2, **shape | options)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():  # the usual zeros and ones would hide a dropped tensor
@@ -44,7 +55,7 @@ def reference_model(folder, case, dtype=torch.float32, **saving):
 
 def open_engine(tmp_path, folder, quantization, slots=1):
     repository = build_repository(tmp_path, {"model": str(folder), "quantization": quantization})
-    return OnnxRunner(repository / "tiny/1/target", len(TOKENS), slots, exact=True)
+    return CpuRunner(repository / "tiny/1/target", len(TOKENS), slots, exact=True)
 
 
 def logits_in_steps(engine, tokens, step):
@@ -55,7 +66,7 @@ def logits_in_steps(engine, tokens, step):
 def assert_matches(tmp_path, model):
     expected = model(torch.tensor([TOKENS[:100]])).logits[0].detach()
     exact = logits_in_steps(open_engine(tmp_path, tmp_path / "model", "none"), TOKENS[:100], 13)
-    np.testing.assert_allclose(exact, expected, atol=1e-4)
+    np.testing.assert_allclose(exact, expected, atol=5e-3)  # The KV cache is float16.
     rounded = torch.tensor(logits_in_steps(open_engine(tmp_path, tmp_path / "model", "int8"), TOKENS[:100], 13))
     divergence = (expected.softmax(-1) * (expected.log_softmax(-1) - rounded.log_softmax(-1))).sum(-1).mean()
     assert 0 < divergence < 0.01
@@ -71,6 +82,9 @@ def test_sharded_half_precision_checkpoints_match_too(tmp_path, dtype):
     model = reference_model(tmp_path / "model", "qwen3", dtype, max_shard_size="100KB")
     assert len(list((tmp_path / "model").glob("*.safetensors"))) > 1
     assert_matches(tmp_path, model)
+    open_engine(tmp_path, tmp_path / "model", "none")
+    stored = json.loads((tmp_path / "repo/tiny/1/target/engine.json").read_text())["tensors"]
+    assert f"torch.{stored['head']['dtype']}" == str(dtype)
 
 
 def test_rope_settings_as_transformers_4_wrote_them_match_too(tmp_path):
@@ -90,8 +104,9 @@ def test_a_tokens_logits_are_the_same_bits_however_it_is_reached(tmp_path, case,
     else:
         write_checkpoint(tmp_path / "model", hidden_size=4 * int(case.split()[1]))
     engine = open_engine(tmp_path, tmp_path / "model", quantization, slots=5)
+    engine.threads = 1
     alone = logits_in_steps(engine, TOKENS, 1)
-    for step in (2, 3, 9, 33, 65, 129, 257):
+    for step, engine.threads in zip((2, 3, 9, 33, 65, 129, 257), (1, 1, 2, 7, 4, 3, 1), strict=True):
         assert np.array_equal(logits_in_steps(engine, TOKENS, step), alone), step
     assert np.array_equal(read(engine, TOKENS[:600], first_row=300, slot=3), alone[300:600])
 
@@ -131,3 +146,56 @@ def test_a_tokens_logits_are_the_same_bits_however_it_is_reached(tmp_path, case,
         for segment, logits in zip(batch, engine.forward(batch), strict=True):
             assert np.array_equal(logits, alone[segment.start : segment.start + len(logits)])
             places[segment.slot] += int(random.integers(1, len(logits) + 1))  # the rest is rolled back
+
+
+def test_a_tree_has_the_bits_of_plain_decoding_at_the_end_of_a_long_context(tmp_path, tiny_target):
+    longest, random = 8192, np.random.default_rng(2)
+    repository = build_repository(tmp_path, tiny_target, limits={"max_seq_len": longest})
+    engine, tokens = CpuRunner(repository / "tiny/1/target", longest, 2), random.integers(0, 256, longest).tolist()
+    start = longest - 4
+    engine.forward([Segment(0, 0, tokens[:start], 0)])
+    engine.copy_prefix(0, 1, start)
+    alone = np.concatenate(
+        [engine.forward([Segment(0, at, tokens[at : at + 1], 1)])[0] for at in range(start, longest)]
+    )
+
+    # Forty wrong siblings come first, so the right path lies beyond the longest context and across a page's end.
+    parents, path = [-1] * 41 + [40, 41], [start + 40, start + 41, start + 42]
+    (tree,) = engine.forward([Segment(1, start, [256] * 40 + tokens[start:-1], 43, parents)])
+    assert np.array_equal(tree[40:], alone[:3])
+    engine.keep(1, start, path)
+    assert np.array_equal(engine.forward([Segment(1, longest - 1, tokens[-1:], 1)])[0], alone[3:])
+    with pytest.raises(ValueError, match="beyond the longest context"):
+        engine.forward([Segment(1, longest, [0], 1)])
+
+
+def test_slots_share_the_pages_of_a_prefix_until_one_writes(tiny_repository):
+    engine = CpuRunner(tiny_repository / "tiny/1/target", 256, 3)
+    (alone,) = engine.forward([Segment(0, 0, TOKENS[:101], 101)])
+    for slot in (1, 2):
+        engine.copy_prefix(0, slot, 70)
+    assert engine.pages.pages_in_use == 4
+    engine.forward([Segment(1, 70, TOKENS[500:510], 1)])
+    assert engine.pages.pages_in_use == 5
+    assert np.array_equal(engine.forward([Segment(0, 100, TOKENS[100:101], 1)])[0], alone[100:])
+    engine.release(0)
+    assert np.array_equal(engine.forward([Segment(2, 70, TOKENS[70:75], 5)])[0], alone[70:75])
+    for slot in (1, 2):
+        engine.release(slot)
+    assert engine.pages.pages_in_use == 0
+
+
+def test_the_largest_weights_and_activations_do_not_overflow_any_instruction_set(tmp_path):
+    """Every weight of this head is ±63 once it is rotated, and every activation of the last row is ±127."""
+    folder = write_checkpoint(tmp_path / "model", hidden_size=128, num_hidden_layers=1)
+    tensors, unrotate = load_file(folder / "model.safetensors"), rotation(128).T
+    signs = np.ones((264, 128), np.float32)
+    signs[1], signs[2, ::2], signs[3, 5:] = -1, -1, 0.45
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] = signs @ unrotate
+    tensors["model.norm.weight"][:] = 1
+    for name in ("self_attn.o_proj", "mlp.down_proj"):
+        tensors[f"model.layers.0.{name}.weight"][:] = 0
+    save_file(tensors, folder / "model.safetensors")
+    engine = open_engine(tmp_path, folder, "int8")
+    for engine.instruction_set in load_library(tmp_path / "repo/tiny/1/kernels").instruction_sets:
+        np.testing.assert_allclose(engine.forward([Segment(0, 0, [0, 1, 2], 3)])[0], signs[:3] @ signs.T, atol=0.7)

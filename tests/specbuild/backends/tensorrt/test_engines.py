@@ -156,7 +156,9 @@ def test_the_cache_lists_and_prunes_by_age_and_size(tmp_path, cache_folder):
         recipe = write_recipe(tmp_path, write_checkpoint(tmp_path / f"model-{days}", seed=days))
         path = json.loads(cli("build", recipe, "--out", tmp_path / "out", "--json").stdout)["engines"]["target"]["path"]
         os.utime(Path(path).with_name("entry.json"), (0, time.time() - days * 86400))
-    assert "3 entries" in cli("cache").stdout
+    (kernels,) = (entry for entry in listed() if entry["kind"] == "cpu kernels")
+    os.utime(cache_folder / "v1" / kernels["key"] / "entry.json", (0, time.time() - 8 * 86400))
+    assert "4 entries" in cli("cache").stdout
     cli("cache", "prune", "--older-than", 7)
     assert [Path(entry["label"]).name for entry in listed()] == ["model-3", "model-0"]
     cli("cache", "prune", "--max-size", 1.5 * listed()[0]["size"] / 2**30)

@@ -1,6 +1,9 @@
-"""The `cpu` backend: ONNX engines that specserve writes itself, run in this process."""
+"""The `cpu` backend: specserve's own kernels, run in this process."""
 
 from ..record import USUAL_OPTIONS, Backend
+
+# It is part of every engine's cache key, so raise it with any change to what `stored.py` describes.
+ENGINE_FORMAT = 2
 
 BACKEND = Backend(
     name="cpu",
@@ -9,8 +12,9 @@ BACKEND = Backend(
     options=(*USUAL_OPTIONS, "min_tokens", "reuse_prefix"),
     device="cpu",
     needs=("[cpu]", "protobuf"),
-    modules=("onnxruntime", "onnx", "ml_dtypes"),
+    modules=("ziglang", "onnx", "ml_dtypes"),
     in_process=True,
     exact=True,
+    paged_kv=True,
     builds_engines=True,
 )

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from ...api.manifest import EngineEntry
-from .runner import OnnxRunner
+from .runner import CpuRunner
 
 
-def load_runner(folder: Path, entry: EngineEntry, slots: int, exact: bool) -> OnnxRunner:
-    return OnnxRunner(folder, entry.max_seq_len, slots, exact)
+def load_runner(folder: Path, entry: EngineEntry, slots: int, exact: bool) -> CpuRunner:
+    return CpuRunner(folder, entry.max_seq_len, slots, exact)

@@ -9,7 +9,7 @@ import numpy as np
 from ...api.manifest import EngineEntry
 from ...api.tokens import TokenRequest
 from ...speculation.cost import CostCurve
-from ...speculation.interfaces import Draft, Verdict
+from ...speculation.interfaces import Candidates, Draft, Verdict
 from ...speculation.plan import DraftPlan
 from ...speculation.tree import Tree
 from . import requests
@@ -68,6 +68,9 @@ class BlsSession:
     async def draft(self, tokens: Sequence[int], plan: DraftPlan) -> Draft:
         tensors = requests.generation(self._request, self._engine.details, tokens, plan.max_tokens, greedy=True)
         return Draft([token async for part in self._call(tensors, tokens, rows=1) for token in part])
+
+    async def expand(self, tokens: Sequence[int], tree: Tree, rows: int, count: int) -> list[Candidates]:
+        raise NotImplementedError("A TensorRT-LLM engine drafts only chains.")
 
     async def verify(self, tokens: Sequence[int], proposal: Tree) -> Verdict:
         tensors = requests.verification(self._request, self._engine.details, tokens, proposal.tokens)

@@ -1,4 +1,7 @@
-"""Collects the nodes of an ONNX graph, streaming its large tensors to a file beside it."""
+"""Collects the nodes of an ONNX graph, streaming its large tensors to a file beside it.
+
+No build uses this. It stays for programs that were written against release 0.1.0.
+"""
 
 from collections.abc import Sequence
 from itertools import count

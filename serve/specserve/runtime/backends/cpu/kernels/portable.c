@@ -1,0 +1,34 @@
+// Plain C, for any processor.
+#include "internal.h"
+
+#ifdef __aarch64__
+enum { MODERN_FLOATS = true };
+#else
+enum { MODERN_FLOATS = false };
+#endif
+enum { FLOAT_ROWS = 2, SWEEP_ROWS = 16 };
+#include "sweep.h"
+
+static void int8_sums(const Sweep *sweep, int rows, int32_t sums[][PANEL]) {
+  for (int row = 0; row < rows; row++)
+    for (int n = 0; n < PANEL; n++) sums[row][n] = sweep->inputs[row].offset;
+  for (int64_t block = 0; block < sweep->blocks; block++) {
+    int16_t weights[PANEL][LANES];  // Compilers know how to vectorize a dot product of 16-bit arrays.
+    for (int quad = 0; quad < 4; quad++) {
+      prefetch_quad(sweep, block, quad);
+      for (int n = 0; n < PANEL; n++)
+        for (int i = 0; i < 4; i++) weights[n][4 * quad + i] = sweep->weights[block * BLOCK_BYTES + (quad * PANEL + n) * 4 + i];
+    }
+    for (int row = 0; row < rows; row++) {
+      const int8_t *x = (const int8_t *)sweep->inputs[row].blocks[block].quads;
+      for (int n = 0; n < PANEL; n++) {
+        int32_t sum = 0;
+        for (int i = 0; i < LANES; i++) sum += weights[n][i] * x[i];
+        sums[row][n] += sum;
+      }
+    }
+  }
+}
+
+#include "kernels.h"
+const Kernels portable_kernels = KERNELS("portable");

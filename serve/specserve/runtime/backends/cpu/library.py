@@ -1,0 +1,123 @@
+"""The compiled kernels, through ctypes. `kernels/api.h` explains each structure and function."""
+
+import ctypes
+import os
+import shutil
+import tempfile
+import threading
+from ctypes import POINTER, Structure, c_char_p, c_double, c_int64, c_void_p
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ...api.errors import SpecserveError
+from .compiler import stored_library, write_kernels
+
+PAGE, PANEL, MAX_NODES, MAX_THREADS = 32, 32, 256, 256
+TYPES = ("int8", "float32", "bfloat16", "float16")
+
+
+class Buffer(Structure):
+    _fields_ = (("data", c_void_p), ("bytes", c_int64))
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Matrix(Structure):
+    _fields_ = (*_fields(c_int64, "type inputs outputs"), ("packed", Buffer))
+
+
+class Layer(Structure):
+    _fields_ = (
+        *_fields(Matrix, "qkv output gate_up down"),
+        *_fields(Buffer, "attention_norm mlp_norm query_norm key_norm kv"),
+        ("window", c_int64),
+    )
+
+
+class Model(Structure):
+    _fields_ = (
+        *_fields(c_int64, "hidden inner heads kv_heads head_size vocab"),
+        *(("epsilon", c_double), ("layers", Buffer), ("head", Matrix)),
+        *_fields(Buffer, "norm rope signs"),
+    )
+
+
+class Segment(Structure):
+    _fields_ = (*_fields(c_int64, "start tokens logit_rows"), *_fields(Buffer, "parents pages"))
+
+
+def buffer_of(array: "NDArray[Any] | ctypes.Array[Any]") -> Buffer:
+    """The caller must keep the array alive for as long as the buffer is in use."""
+    if isinstance(array, ctypes.Array):
+        return Buffer(ctypes.addressof(array), ctypes.sizeof(array))
+    assert array.flags.c_contiguous
+    return Buffer(array.ctypes.data, array.nbytes)
+
+
+class Library:
+    """A complaint of the kernels is raised as a ValueError."""
+
+    def __init__(self, path: Path) -> None:
+        self._library = ctypes.CDLL(str(path.absolute()))
+        buffer, model = POINTER(Buffer), POINTER(Model)
+        self.packed_bytes = self._function("packed_bytes", c_int64, POINTER(Matrix))
+        self.pack = self._checked("pack", POINTER(Matrix), buffer, buffer, buffer)
+        self.forward = self._checked("forward", model, buffer, buffer, buffer, c_char_p, c_int64)
+        self.keep = self._checked("keep", model, POINTER(Segment), buffer)
+        names = map(self._function("instruction_set", c_char_p, c_int64), count())
+        self.instruction_sets: list[str] = [name.decode() for name in takewhile(bool, names)]
+
+    def chosen_instruction_set(self) -> str:
+        """SPECSERVE_KERNELS, or the fastest that this processor has."""
+        name = os.environ.get("SPECSERVE_KERNELS", "").strip() or self.instruction_sets[0]
+        if name not in self.instruction_sets:
+            raise SpecserveError(
+                f"SPECSERVE_KERNELS is {name!r}, but this processor runs {', '.join(self.instruction_sets)}. "
+                "Name one of those, or unset it."
+            )
+        return name
+
+    def _function(self, name: str, result: type, *arguments: type) -> Any:
+        function = getattr(self._library, f"ss_{name}")
+        function.restype, function.argtypes = result, arguments
+        return function
+
+    def _checked(self, name: str, *arguments: type) -> Any:
+        def check(complaint: bytes | None, *_: object) -> None:
+            if complaint:
+                raise ValueError(complaint.decode())
+
+        function = self._function(name, c_char_p, *arguments)
+        function.errcheck = check
+        return function
+
+
+_loading = threading.Lock()
+_loaded: list[Library] = []
+
+
+def load_library(folder: Path) -> Library:
+    """From the folder if it has the right library, and otherwise freshly compiled.
+
+    A process loads only one, so that all its models share one pool of threads.
+    """
+    stored = stored_library(folder)
+    with _loading:
+        if not _loaded:
+            scratch = None if stored else tempfile.mkdtemp()
+            try:
+                _loaded.append(Library(stored or write_kernels(Path(str(scratch)))))
+            except OSError as error:
+                raise SpecserveError(
+                    f"The cpu backend's kernels cannot be loaded ({error}). If their folder is on a file system "
+                    "that is mounted `noexec`, move the repository, or set TMPDIR to another folder."
+                ) from error
+            finally:
+                if scratch:
+                    shutil.rmtree(scratch, ignore_errors=True)  # Windows keeps a library that is loaded.
+        return _loaded[0]

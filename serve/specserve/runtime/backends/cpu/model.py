@@ -1,0 +1,82 @@
+"""Loads an engine into the structures that the kernels take, and keeps the memory behind them alive."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...engine.lazy_array import LazyArray
+from .library import PAGE, TYPES, Buffer, Layer, Library, Matrix, Model, buffer_of
+from .stored import LARGEST_ROTATION, MATRICES, Shape, Tensors, rotation_signs
+
+_NORMS = ("attention_norm", "mlp_norm", "query_norm", "key_norm")
+_ALIGNMENT = 64
+
+
+class LoadedModel:
+    def __init__(self, library: Library, shape: Shape, tensors: Tensors, positions: int, pages: int) -> None:
+        self._tensors = tensors
+        self._held: list[NDArray[Any]] = []
+        self.embeddings = tensors["embeddings"]()  # It stays on disk, apart from the rows that are used.
+        if self.embeddings.shape != (shape.vocab_size, shape.hidden_size):
+            raise ValueError("the embeddings do not have the model's sizes")
+        prefixes = [f"layers.{index}." for index in range(len(shape.windows))]
+        if any(name.startswith(f"layers.{len(prefixes)}.") for name in tensors):
+            raise ValueError("it has tensors for more layers than it lists")
+        matrices = self._pack(library, [*(prefix + name for prefix in prefixes for name in MATRICES), "head"])
+        self.kv = [LazyArray((pages, shape.kv_heads, 2, PAGE * shape.head_size), np.float16) for _ in prefixes]
+        self._layers = (Layer * len(prefixes))()
+        for index, prefix in enumerate(prefixes):
+            self._layers[index] = Layer(
+                **{name: matrices[prefix + name] for name in MATRICES},
+                **{name: self._hold(self._floats(prefix + name)) for name in _NORMS},
+                kv=buffer_of(self.kv[index].array),
+                window=min(shape.windows[index] or 0, positions),
+            )
+        self.struct = Model(
+            *(shape.hidden_size, shape.intermediate_size, shape.heads, shape.kv_heads, shape.head_size),
+            *(shape.vocab_size, shape.norm_epsilon, buffer_of(self._layers), matrices["head"]),
+            norm=self._hold(self._floats("norm")),
+            rope=self._hold(_rotary_table(shape, positions)),
+            signs=self._hold(rotation_signs(LARGEST_ROTATION)),
+        )
+
+    def copy_page(self, source: int, destination: int) -> None:
+        for cache in self.kv:
+            cache.array[destination] = cache.array[source]
+
+    def discard_page(self, page: int) -> None:
+        for cache in self.kv:
+            cache.release(page)
+
+    def _pack(self, library: Library, names: list[str]) -> dict[str, Matrix]:
+        """Put the matrices in one array, in the order of their use. numpy asks the system for huge pages for it."""
+        matrices = {}
+        for name in names:
+            weights = self._tensors[name]()
+            inputs, outputs = weights.shape
+            matrix = matrices[name] = Matrix(TYPES.index(weights.dtype.name), inputs, outputs)
+            matrix.packed.bytes = max(0, library.packed_bytes(matrix))  # `pack` says what is wrong with an invalid one.
+        start = self._hold(np.empty(sum(each.packed.bytes for each in matrices.values()) + _ALIGNMENT, np.uint8)).data
+        start += -start % _ALIGNMENT
+        for name, matrix in matrices.items():
+            matrix.packed.data, start = start, start + matrix.packed.bytes
+            parts = self._tensors[name](), self._floats(f"{name}.scales"), self._floats(f"{name}.bias")
+            library.pack(matrix, *map(buffer_of, parts))
+        return matrices
+
+    def _floats(self, name: str) -> NDArray[np.float32]:
+        """It is empty if the engine has no such tensor."""
+        return np.array(self._tensors[name]() if name in self._tensors else [], np.float32)
+
+    def _hold(self, array: NDArray[Any]) -> Buffer:
+        self._held.append(array)
+        return buffer_of(array)
+
+
+def _rotary_table(shape: Shape, positions: int) -> NDArray[np.float32]:
+    """The angles are rounded as transformers rounds them. Their sines are taken in float64, so that machines agree."""
+    if 2 * len(shape.inv_freq) != shape.head_size:
+        raise ValueError("the rotary frequencies do not match the head size")
+    angles = np.outer(np.arange(positions, dtype=np.float32), np.array(shape.inv_freq, np.float32)).astype(np.float64)
+    return np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * shape.rope_scale, np.float32)

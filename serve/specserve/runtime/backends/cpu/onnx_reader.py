@@ -1,0 +1,60 @@
+"""Reads an engine of format 1, which release 0.1.0 wrote as an ONNX graph. Its weights are the same as today's."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from .stored import MATRICES, Place, Tensors
+
+_NORM_GAINS = {"SimplifiedLayerNormalization": 1, "SkipSimplifiedLayerNormalization": 2}  # which input has the gain
+
+
+def read_onnx_engine(folder: Path, spec: dict[str, Any]) -> tuple[dict[str, Any], Tensors]:
+    """Return the spec with what only the graph says, and the tensors. They are known by their order in the graph."""
+    try:
+        graph = onnx.load(folder / "model.onnx", load_external_data=False).graph
+    except DecodeError as error:
+        raise ValueError("model.onnx is not an ONNX graph") from error
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    norms = [node for node in graph.node if node.op_type in _NORM_GAINS]
+    attentions = [_attributes(node) for node in graph.node if node.op_type == "GroupQueryAttention"]
+
+    def of_each_layer(*names: str) -> list[str]:
+        return [f"layers.{layer}.{name}" for layer in range(len(attentions)) for name in names]
+
+    head_norms = ("query_norm", "key_norm") if len(norms) > 2 * len(attentions) + 1 else ()
+    norm_names = [*of_each_layer("attention_norm", *head_norms, "mlp_norm"), "norm"]
+    sources = {name: node.input[_NORM_GAINS[node.op_type]] for name, node in zip(norm_names, norms, strict=True)}
+    sources["embeddings"] = graph.node[0].input[0]
+    product = "MatMulIntegerToFloat" if spec["quantization"] == "int8" else "MatMul"
+    matrices, matrix = [*of_each_layer(*MATRICES), "head"], ""
+    for node in graph.node:
+        if node.op_type == product:
+            sources[matrix := matrices.pop(0)] = node.input[1]
+            sources |= {f"{matrix}.scales": scales for scales in node.input[3:4]}
+        elif node.op_type == "Add":
+            sources[f"{matrix}.bias"] = node.input[1]
+    found = {
+        "intermediate_size": stored[sources["layers.0.down"]].dims[0],
+        "heads": attentions[0]["num_heads"],
+        "norm_epsilon": _attributes(norms[0])["epsilon"],
+        "windows": [window if (window := each["local_window_size"]) > 0 else None for each in attentions],
+    }
+    return spec | found, {name: _reader(stored[source], folder) for name, source in sources.items()}
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def _reader(tensor: onnx.TensorProto, folder: Path) -> Callable[[], NDArray[Any]]:
+    if not tensor.external_data:
+        return partial(onnx.numpy_helper.to_array, tensor)
+    offset = int({entry.key: entry.value for entry in tensor.external_data}["offset"])
+    dtype: Any = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name
+    return partial(Place(dtype, tuple(tensor.dims), offset).read, folder)

@@ -1,0 +1,67 @@
+"""Which pages of the KV cache each slot has. Slots with the same prefix share its pages until one of them writes."""
+
+import heapq
+import threading
+from collections import Counter
+from collections.abc import Callable
+
+from .library import PAGE
+
+
+def pages_for(entries: int) -> int:
+    return -(-entries // PAGE)
+
+
+class PageTables:
+    def __init__(
+        self, slots: int, pages: int, copy: Callable[[int, int], None], discard: Callable[[int], None]
+    ) -> None:
+        """`copy` takes a source and a destination page. `discard` is called for a page that no slot has any more."""
+        self._tables: list[list[int]] = [[] for _ in range(slots)]
+        self._users: Counter[int] = Counter()
+        self._free = list(range(pages))  # a heap
+        self._copy, self._discard = copy, discard
+        self._lock = threading.Lock()  # A slot may be released while a pass that timed out is still running.
+
+    @property
+    def pages_in_use(self) -> int:
+        return len(self._users)
+
+    def for_writing(self, slot: int, start: int, end: int) -> list[int]:
+        """The slot's pages, of which those for the entries from `start` to `end` are now its own."""
+        with self._lock:
+            table = self._tables[slot]
+            if len(table) < pages_for(start):
+                raise ValueError(f"slot {slot} does not hold the {start} entries before the segment")
+            for index in range(start // PAGE, pages_for(end)):
+                if index == len(table):
+                    table.append(self._take())
+                elif self._users[shared := table[index]] > 1:
+                    table[index] = self._take()
+                    self._copy(shared, table[index])
+                    self._users[shared] -= 1
+            return list(table)
+
+    def share(self, source: int, destination: int, length: int) -> None:
+        with self._lock:
+            shared = self._tables[source][: pages_for(length)]
+            self._users.update(shared)
+            self._replace(destination, shared)
+
+    def release(self, slot: int) -> None:
+        with self._lock:
+            self._replace(slot, [])
+
+    def _take(self) -> int:
+        page = heapq.heappop(self._free)
+        self._users[page] = 1
+        return page
+
+    def _replace(self, slot: int, table: list[int]) -> None:
+        for page in self._tables[slot]:
+            self._users[page] -= 1
+            if not self._users[page]:
+                del self._users[page]
+                self._discard(page)
+                heapq.heappush(self._free, page)
+        self._tables[slot] = table

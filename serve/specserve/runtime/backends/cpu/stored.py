@@ -1,0 +1,75 @@
+"""An engine's files: its shape and the places of its tensors in `engine.json`, and the tensors in `weights.bin`.
+
+A matrix is stored as [inputs, outputs]. An int8 one is rotated, and has `NAME.scales`; any may have `NAME.bias`.
+Nothing here depends on the processor, because the kernels lay the matrices out as they load them.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import ml_dtypes  # noqa: F401  Teaches numpy the bfloat16 type.
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, NonNegativeInt, TypeAdapter
+
+from ...api.manifest import RepositoryError
+from . import ENGINE_FORMAT
+
+SPEC_FILE, WEIGHTS_FILE = "engine.json", "weights.bin"
+MATRICES = ("qkv", "output", "gate_up", "down")  # of each layer, as `layers.N.NAME`
+LARGEST_ROTATION = 128
+
+Size = Annotated[int, Field(gt=0, lt=2**31)]  # ctypes would cut a huge number short without a word.
+# A tensor is mapped when it is asked for, so that its pages can leave memory as soon as it has been packed.
+Tensors = Mapping[str, Callable[[], NDArray[Any]]]
+
+
+@dataclass(frozen=True)
+class Shape:
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    heads: Size
+    kv_heads: Size
+    head_size: Size
+    norm_epsilon: float
+    windows: list[Size | None]  # for each layer
+    inv_freq: list[float]
+    rope_scale: float = 1.0  # YaRN's factor on the cosines and sines
+
+
+@dataclass(frozen=True)
+class Place:
+    dtype: Literal["int8", "float32", "bfloat16", "float16", "float64"]
+    shape: tuple[Size, ...]
+    offset: NonNegativeInt
+
+    def read(self, folder: Path) -> NDArray[Any]:
+        return np.asarray(np.memmap(folder / WEIGHTS_FILE, self.dtype, "r", self.offset, self.shape))
+
+
+def rotation_signs(size: int) -> NDArray[np.float32]:
+    """The signs before the Hadamard rotation. They are from a hash, since numpy's generators may change."""
+    return np.frombuffer(hashlib.shake_128(b"specserve").digest(size), np.uint8) % 2 * np.float32(2) - np.float32(1)
+
+
+def read_engine(folder: Path) -> tuple[Shape, Tensors]:
+    spec = json.loads((folder / SPEC_FILE).read_bytes())
+    if spec["version"] > ENGINE_FORMAT:
+        raise RepositoryError(
+            f"{folder} has engine format {spec['version']}, and this release reads up to {ENGINE_FORMAT}. "
+            "Upgrade specserve."
+        )
+    if spec["version"] == 1:
+        from .onnx_reader import read_onnx_engine
+
+        spec, tensors = read_onnx_engine(folder, spec)
+    else:
+        places = TypeAdapter(dict[str, Place]).validate_python(spec["tensors"])
+        tensors = {name: partial(place.read, folder) for name, place in places.items()}
+    return TypeAdapter(Shape).validate_python(spec), tensors

@@ -1,0 +1,107 @@
+"""Grows one round's tree with a draft model, one pass at a time, for as long as a pass is worth its price.
+
+A pass expands some nodes, which gives each of them its likeliest next tokens as children. A child helps only by as
+much as its chance exceeds the bar, which is what it would take to get a place among the nodes that are verified.
+"""
+
+from collections.abc import Collection, Sequence
+
+from ..api.results import DraftSource
+from .calibration import Calibration, Estimate
+from .interfaces import Candidates
+from .plan import TreePlan
+from .policy import best_count
+from .tree import ROOT, Tree
+
+CANDIDATES = 4  # children of each node that is expanded
+_MOST_IN_A_PASS, _MOST_EXPANDED = 8, 64
+_FOLLOW_ON = 1.4  # A child's siblings and descendants make an expansion worth this many times the child alone.
+
+
+class Growth:
+    def __init__(
+        self,
+        tree: Tree,
+        source: DraftSource,
+        plan: TreePlan,
+        depth: int,
+        calibration: Calibration,
+        leaves: Collection[int],
+    ) -> None:
+        """`tree` may hold other drafters' nodes already. Tokens in `leaves` are never expanded."""
+        self.expanded = Tree()  # the nodes that the draft model has been given, in that order
+        self._tree, self._source, self._plan, self._depth = tree, source, plan, depth
+        self._calibration, self._leaves = calibration, leaves
+        self._given = {ROOT: ROOT}  # from a node of the tree to its index in `expanded`
+        self._estimates: dict[int, Estimate] = {}
+        self._depths = {ROOT: 0}
+        self._rates: list[float] = []  # each node's chance, given that its parent is accepted
+        self._proposed: dict[int, dict[int, float]] = {}  # by parent, the other drafters' tokens and their rates
+        for index, node in enumerate(tree.nodes):
+            self._depths[index] = self._depths[node.parent] + 1
+            self._rates.append(node.chance / max(self._chance(node.parent), 1e-12))
+            self._proposed.setdefault(node.parent, {})[node.token] = self._rates[-1]
+        self._waiting = [ROOT]
+        self._choose(pass_price=0)  # The root needs a pass anyway, so other drafters' nodes may as well join it.
+
+    @property
+    def waiting(self) -> int:
+        """How many rows the next pass has. It is 0 when the tree is finished."""
+        return len(self._waiting)
+
+    def add(self, rows: Sequence[Candidates]) -> None:
+        """Take the results of a pass, and choose the nodes for the next."""
+        for parent, candidates in zip(self._waiting, rows, strict=True):
+            if not candidates:
+                continue
+            estimate = self._estimates[parent] = self._calibration.estimate(candidates, self._proposed.get(parent, {}))
+            for token, rate in estimate.rates.items():
+                index = self._tree.add(token, parent, self._source, 0)
+                self._depths[index] = self._depths[parent] + 1
+                self._rates[index : index + 1] = [rate]
+        for node, rate in zip(self._tree.nodes, self._rates, strict=True):
+            node.chance = self._chance(node.parent) * rate
+        self._waiting = []
+        self._choose(self._plan.pass_price)
+
+    def learn(self, produced: Sequence[int]) -> list[bool]:
+        """Follow the target's tokens through the expanded nodes. Return whether the draft was right at each."""
+        hits = []
+        for node, token in zip([ROOT, *self._tree.path(produced)], produced, strict=False):
+            if estimate := self._estimates.get(node):
+                self._calibration.observe(estimate, token)
+                hits.append(token == estimate.favourite)
+        return hits
+
+    def _chance(self, node: int) -> float:
+        return 1.0 if node == ROOT else self._tree.nodes[node].chance
+
+    def _choose(self, pass_price: float) -> None:
+        nodes, plan = self._tree.nodes, self._plan
+        order = sorted(range(len(nodes)), key=lambda index: -nodes[index].chance)  # Parents come first.
+        bar = _bar([nodes[index].chance for index in order], plan.prices)
+        chosen, surplus = list[int](), 0.0
+        room = min(_MOST_IN_A_PASS, _MOST_EXPANDED - len(self.expanded))
+        for index in order:
+            node = nodes[index]
+            gain = _FOLLOW_ON * (node.chance * plan.acceptance_rate - bar)
+            if gain <= plan.row_price or len(chosen) == room:
+                break
+            is_reachable = node.parent in self._given or node.parent in chosen
+            is_leaf = self._depths[index] >= self._depth or node.token in self._leaves
+            if is_reachable and not is_leaf and index not in self._given:
+                chosen.append(index)
+                # The likelier it is that another drafter has the next token already, the less there is to find.
+                surplus += gain * (1 - max(self._proposed.get(index, {}).values(), default=0)) - plan.row_price
+        for index in chosen if surplus > pass_price or not pass_price else ():
+            self._given[index] = self.expanded.add(
+                nodes[index].token, self._given[nodes[index].parent], self._source, 0
+            )
+            self._waiting.append(index)
+
+
+def _bar(chances: Sequence[float], prices: Sequence[float]) -> float:
+    """A new node must either pay for one more row of the target's pass, or take the place of the last node."""
+    count = best_count(chances, prices)[0]
+    another_row = prices[count + 1] - prices[count] if count + 1 < len(prices) else 1
+    return min(another_row, chances[count - 1] if count else 1)
