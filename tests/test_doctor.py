@@ -70,7 +70,7 @@ def test_a_bare_pytorch_cuda_image(machine, monkeypatch):
     machine.fit(None, ["NVIDIA L4, 23034, 8.9"])
     (machine.folder / "bin/tritonserver").unlink()
     cuda_torch(machine.folder / "site")
-    for module in ("pytriton", "ziglang"):
+    for module in ("pytriton", "ml_dtypes"):
         monkeypatch.setitem(sys.modules, module, None)
     assert "`backend: torch`, on the GPU, without a server" in doctor()["advice"]
     for module in ("tokenizers", "transformers"):

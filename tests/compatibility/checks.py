@@ -33,7 +33,9 @@ def assert_same_answers_up_to_near_ties(repository):
             assert gaps.max() < 0.01 * logits.std()
             same = [*(gaps > 0), True].index(True)
             for length in (0, 3, None):
-                assert client.generate(answer["prompt"], **GREEDY, draft_tokens=length).token_ids[:same] == tokens[:same]
+                assert (
+                    client.generate(answer["prompt"], **GREEDY, draft_tokens=length).token_ids[:same] == tokens[:same]
+                )
 
 
 def assert_same_form(name, report):

@@ -21,11 +21,11 @@ __attribute__((noinline)) static void dpbusd(Register *sums, const Register *a, 
 }
 
 #define _mm512_set1_epi32 set1
-#define _mm512_dpbusd_epi32(source, a, b)               \
-  ({                                                    \
-    Register result = {source};                         \
-    dpbusd(&result, &(Register){a}, &(Register){b});    \
-    result.whole;                                       \
+#define _mm512_dpbusd_epi32(source, a, b)            \
+  ({                                                 \
+    Register result = {source};                      \
+    dpbusd(&result, &(Register){a}, &(Register){b}); \
+    result.whole;                                    \
   })
 #define target(features) target("avx2,fma,f16c")
 #define avx512_kernels avx2_kernels

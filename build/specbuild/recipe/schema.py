@@ -134,7 +134,7 @@ class ModelSpec(_Section):
 
 
 class Speculation(_Section):
-    max_draft_tokens: int = Field(default=8, ge=1, le=32, description="The longest proposal in a round.")
+    max_draft_tokens: int = Field(default=8, ge=1, le=32, description="The most tokens that a round proposes in a row.")
     prompt_lookup: bool = Field(default=True, description="Also draft by copying from the request's own text.")
 
 

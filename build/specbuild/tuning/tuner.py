@@ -46,7 +46,9 @@ class GivenCosts:
                 f"There are {len(names)} drafts, so give one draft cost, or one for each: {', '.join(names)}."
             )
         target = given_step(self.target_ms / 1000, self.verify_ms / 1000)
-        drafts = {name: given_step(ms / 1000) for name, ms in zip(names, [*self.draft_ms] * len(names), strict=False)}
+        each_row = self.verify_ms / self.target_ms  # A further row is taken to cost a draft the same share of a step.
+        steps = [given_step(ms / 1000, each_row * ms / 1000) for ms in self.draft_ms]
+        drafts = dict(zip(names, steps * len(names), strict=False))
         return {None: [Costs(target, None)], **{name: [Costs(target, step)] for name, step in drafts.items()}}
 
 

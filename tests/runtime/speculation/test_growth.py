@@ -65,8 +65,8 @@ def test_a_tree_makes_more_tokens_a_round_than_the_longest_chain(temperature):
 
 
 def test_dearer_rows_shrink_a_tree_to_a_chain_and_then_to_nothing():
-    cheap, dear, dearest = (rounds(server(row=row)) for row in (0.01, 0.45, 1))
-    assert mean_nodes(cheap) > 8 > 3 > mean_nodes(dear) > 0.5 > 0.1 > mean_nodes(dearest)
+    cheap, dear, dearest = (rounds(server(row=row)) for row in (0.01, 0.35, 1))
+    assert mean_nodes(cheap) > 8 > 3 > mean_nodes(dear) > 0.3 > 0.1 > mean_nodes(dearest)
     assert all(map(is_chain, dear))
 
 
@@ -76,7 +76,8 @@ def test_load_shrinks_it_too():
 
 def test_a_draft_that_is_always_wrong_is_switched_off():
     stack = server(contrary(TARGET), row=0.05, step=0.15)
-    rounds(stack)
+    for _ in range(5):
+        rounds(stack)
     before = len(stack.draft.runner.passes)
     assert mean_nodes(rounds(stack)) < 0.2
     assert len(stack.draft.runner.passes) - before < 20

@@ -155,7 +155,7 @@ def test_an_installed_release_is_asked_for_its_own_registry(tmp_path):
         assert "lacks in TensorRT-LLM 1.4.0" in check(tmp_path, "llmapi", "llama", status=1)
 
 
-@pytest.mark.parametrize("backend", ["torch", "tensorrt", "llmapi"])
+@pytest.mark.parametrize("backend", ["torch", "tensorrt", "llmapi", "cpu"])
 def test_yarn_gives_the_scaled_context(tmp_path, backend):
     config = {"rope_scaling": YARN, "max_position_embeddings": 32768}
     assert "up to 131072 of context" in check(tmp_path, backend, "llama", config, {"max_seq_len": 131072})

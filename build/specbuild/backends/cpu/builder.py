@@ -38,6 +38,7 @@ class CpuBuilder:
 
     def check_machine(self) -> None:
         require_extra("cpu", "Building for the cpu backend")
+        compiler.require_compiler()
 
     def describe(self, model: ModelPlan, convert_only: bool) -> list[str]:
         return [f"# {model.label}: write an engine (quantization: {model.quantization}), in this process"]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specserve.progress import track
-from specserve.runtime.backends.cpu.stored import SPEC_FILE, WEIGHTS_FILE
+from specserve.runtime.backends.cpu.stored import SPEC_FILE, WEIGHTS_FILE, narrowest
 
 from ...models.architecture import Architecture
 from .quantize import quantize
@@ -68,13 +68,6 @@ class _Conversion:
         if self._int8:
             yield from zip((name, f"{name}.scales"), quantize(weight), strict=True)
         else:
-            yield name, _narrowest(weight).T
+            yield name, narrowest(weight).T
         if bias:
             yield f"{name}.bias", np.concatenate([weights.floats(f"{key}.bias", n) for key, n in outputs.items()])
-
-
-def _narrowest(weight: NDArray[np.float32]) -> NDArray[Any]:
-    """In 16 bits if that loses nothing, which halves the bytes that each pass reads."""
-    with np.errstate(over="ignore"):
-        narrow = (weight.astype(dtype) for dtype in ("bfloat16", "float16"))
-        return next((each for each in narrow if np.array_equal(each.astype(np.float32), weight)), weight)

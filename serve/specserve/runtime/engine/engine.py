@@ -29,11 +29,8 @@ class LocalEngine:
             runner.max_branches,
         )
         self.cost = CostCurve(seconds=0.05, knee=16)
-        self.runner, self.scheduler, self.slots = (
-            runner,
-            scheduler,
-            SlotPool(runner, spare=runner.slots - scheduler.max_running),
-        )
+        self.runner, self.scheduler = runner, scheduler
+        self.slots = SlotPool(runner, runner.idle_bytes, spare=runner.slots - scheduler.max_running)
         self.queue = scheduler.add_runner(runner, self.cost, timeout)
 
     def warm_up(self) -> None:

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
+from .kv_cache import IDLE_BYTES
 from .runner import Output, Runner, Segment
 from .sampling import Logits, sample_rows
 
@@ -11,6 +12,7 @@ from .sampling import Logits, sample_rows
 class HostRunner(Runner):
     max_branches = 1
     on_gpu = False
+    idle_bytes = IDLE_BYTES
     needs_a_row = True  # whether `forward` must be asked for at least one row of each segment
 
     @abstractmethod

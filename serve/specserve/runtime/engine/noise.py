@@ -9,6 +9,8 @@ given 64-bit counters). So a device can draw the same bits as the host, for any 
     noise = -log(-log(1 - u)), where u = (bits + 0.5) / 2**32, kept below 1 in float32
 """
 
+import functools
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -24,6 +26,7 @@ def random_bits(seed: int, position: int, size: int) -> NDArray[np.uint32]:
     return words.astype("<u8", copy=False).view("<u4")[:size]
 
 
+@functools.lru_cache(maxsize=16)  # All of a tree's nodes at one position, in the draft and the target, share it.
 def gumbel_noise(seed: int, position: int, size: int) -> NDArray[np.float32]:
     """Standard Gumbel noise for tokens 0 to `size` - 1. It works in place, because new arrays are slow to get."""
     noise = random_bits(seed, position, size).astype(np.float32)
@@ -35,4 +38,5 @@ def gumbel_noise(seed: int, position: int, size: int) -> NDArray[np.float32]:
     np.log(noise, out=noise)
     noise[small] = precise
     np.log(np.negative(noise, out=noise), out=noise)
-    return np.negative(noise, out=noise)
+    np.negative(noise, out=noise).flags.writeable = False
+    return noise

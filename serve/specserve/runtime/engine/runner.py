@@ -101,6 +101,7 @@ class Runner(Protocol):
     max_seq_len: int
     slots: int
     kv_bytes_per_token: int
+    idle_bytes: int  # how much KV finished requests may keep between them
     # A runner that takes more than one branch needs room in each slot for a whole tree beyond `max_seq_len`.
     max_branches: int
     on_gpu: bool

@@ -45,6 +45,8 @@ def sample_rows(segment: Segment, logits: Logits) -> list[Row | None]:
 
 def shaped_scores(logits: Logits, options: Options, context: Sequence[int], mask: Mask | None) -> Logits:
     """Apply the options in TensorRT-LLM's order: temperature, then the penalties, then top-k and top-p."""
+    if options.effective_temperature == 1 and options.greedy and not options.penalized and mask is None:
+        return logits
     scores = logits / np.float32(options.effective_temperature)
     if options.penalized:
         seen, counts = np.unique(context, return_counts=True)
@@ -80,7 +82,8 @@ def _row(segment: Segment, logits: Logits, scores: Logits) -> Row:
     candidates: list[tuple[int, float]] = []
     logprobs = []
     if segment.candidates:
-        weights = np.exp(scores - scores[token])
+        weights = scores - scores[token]
+        np.exp(weights, out=weights)
         total, best = float(weights.sum()), token
         while len(candidates) < segment.candidates and weights[best]:  # For a few, this is faster than sorting.
             candidates.append((best, float(weights[best]) / total))

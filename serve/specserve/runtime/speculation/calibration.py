@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from .interfaces import Candidates
 
-_WEIGHT_RATE, _OFFSET_RATE = 0.004, 0.04
+_WEIGHT_RATE, _OFFSET_RATE, _CARRY_OVER = 0.004, 0.04, 0.3
 _SUREST = 0.985  # the most that a node's children have between them
 _UNLISTED_SHARE = 0.1  # of the last candidate's confidence, for a token that is not among the candidates
 
@@ -22,6 +22,7 @@ class Weights:
 
     alone: list[float] = field(default_factory=lambda: [0.0, 1.0])  # for 1 and the draft's log odds
     joint: list[float] = field(default_factory=lambda: [0.5, 0.85, 0.35])  # for 1 and both drafters' log odds
+    usual_offset: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Calibration:
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
-        self._offset = 0.0
+        self._offset = weights.usual_offset
 
     def estimate(self, candidates: Candidates, proposed: Mapping[int, float]) -> Estimate:
         """`proposed` holds the tokens that other drafters put at this place, with their own acceptance rates."""
@@ -59,6 +60,9 @@ class Calibration:
             self._offset += _OFFSET_RATE * _learn(self._weights.alone, evidence, token == chosen, self._offset)
         for token, evidence in estimate.joint.items():
             _learn(self._weights.joint, evidence, token == chosen)
+
+    def close(self) -> None:
+        self._weights.usual_offset += _CARRY_OVER * (self._offset - self._weights.usual_offset)
 
 
 def _log_odds(chance: float) -> float:

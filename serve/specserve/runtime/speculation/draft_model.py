@@ -110,6 +110,7 @@ class ModelDrafter:
         self._model.running -= 1
         self._overall.close()
         self._by_confidence.close()
+        self._calibration.close()
         self._session.close()
 
     async def _add_chain(self, tree: Tree, plan: DraftPlan) -> None:

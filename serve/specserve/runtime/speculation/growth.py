@@ -35,14 +35,14 @@ class Growth:
         self._given = {ROOT: ROOT}  # from a node of the tree to its index in `expanded`
         self._estimates: dict[int, Estimate] = {}
         self._depths = {ROOT: 0}
-        self._rates: list[float] = []  # each node's chance, given that its parent is accepted
+        self._rates: dict[int, float] = {}  # each node's chance, given that its parent is accepted
         self._proposed: dict[int, dict[int, float]] = {}  # by parent, the other drafters' tokens and their rates
         for index, node in enumerate(tree.nodes):
             self._depths[index] = self._depths[node.parent] + 1
-            self._rates.append(node.chance / max(self._chance(node.parent), 1e-12))
-            self._proposed.setdefault(node.parent, {})[node.token] = self._rates[-1]
+            self._rates[index] = node.chance / max(self._chance(node.parent), 1e-12)
+            self._proposed.setdefault(node.parent, {})[node.token] = self._rates[index]
         self._waiting = [ROOT]
-        self._choose(pass_price=0)  # The root needs a pass anyway, so other drafters' nodes may as well join it.
+        self._choose(pass_price=0)  # The root needs a pass anyway, so other drafters' nodes join it for nothing.
 
     @property
     def waiting(self) -> int:
@@ -58,9 +58,9 @@ class Growth:
             for token, rate in estimate.rates.items():
                 index = self._tree.add(token, parent, self._source, 0)
                 self._depths[index] = self._depths[parent] + 1
-                self._rates[index : index + 1] = [rate]
-        for node, rate in zip(self._tree.nodes, self._rates, strict=True):
-            node.chance = self._chance(node.parent) * rate
+                self._rates[index] = rate
+        for index, node in enumerate(self._tree.nodes):
+            node.chance = self._chance(node.parent) * self._rates[index]
         self._waiting = []
         self._choose(self._plan.pass_price)
 
@@ -93,7 +93,7 @@ class Growth:
                 chosen.append(index)
                 # The likelier it is that another drafter has the next token already, the less there is to find.
                 surplus += gain * (1 - max(self._proposed.get(index, {}).values(), default=0)) - plan.row_price
-        for index in chosen if surplus > pass_price or not pass_price else ():
+        for index in chosen if surplus > pass_price else ():
             self._given[index] = self.expanded.add(
                 nodes[index].token, self._given[nodes[index].parent], self._source, 0
             )

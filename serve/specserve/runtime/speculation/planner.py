@@ -8,9 +8,9 @@ import numpy as np
 from .drafters import Drafter
 from .interfaces import Engine
 from .plan import DraftPlan, PaidOffer, Plan
-from .policy import plan_round
+from .policy import could_pay, plan_round
 
-MOST_NODES, _NODES_PER_LEVEL = 32, 4  # in a tree
+_MOST_NODES, _NODES_PER_LEVEL = 32, 4  # in a tree
 _LOAD_SMOOTHING = 0.25
 _PROBE_SHARE = 0.015  # While the draft model is off, this share of the time goes on checking whether it pays again.
 _CONTROL_PERIOD, _EARLY_CONTROLS = 48, (2, 5, 8)  # in rounds
@@ -37,7 +37,7 @@ class Planner:
         longest, load = min(room - 1, self.max_draft_tokens), self._smoothed_load()  # The bonus token takes one.
         offers = [offer for drafter in drafters if longest and (offer := drafter.offer(tokens, longest, load))]
         branches = self._target.max_branches
-        nodes = longest if branches == 1 else min(_NODES_PER_LEVEL * longest, MOST_NODES)
+        nodes = longest if branches == 1 else min(_NODES_PER_LEVEL * longest, _MOST_NODES)
         verify_seconds = self._target.cost.seconds(load * np.arange(1, nodes + 2))
         was_drafting = previous.model_pays if previous else self._model_pays
         plan = plan_round(verify_seconds, offers, load, remaining, branches, was_drafting, longest)
@@ -47,7 +47,8 @@ class Planner:
         self._model_pays = plan.model_pays
         if paid.source in plan.drafts and plan.speedup < _DOUBTFUL_SPEEDUP and self._is_control_round():
             return Plan()
-        if not plan.drafts and self._can_afford_probe(paid, verify_seconds[0] * plan.plain_run / load):
+        may_return = not plan.drafts and could_pay(verify_seconds[: longest + 1], paid, load, remaining)
+        if may_return and self._can_afford_probe(paid, verify_seconds[0] * plan.plain_run / load):
             # The probe's token is scored against the target's next one, whether or not it is verified.
             return replace(plan, drafts={paid.source: DraftPlan(1)}, max_nodes=1 if paid.calibration else 0)
         return plan

@@ -28,11 +28,13 @@ from .tree import Tree
 Vector = NDArray[np.float64]
 
 # Drafting stops below the first speed-up and resumes above the second. The gap keeps it from flapping.
+# A draft model that has yet to catch up must beat the second too.
 _STOP_SPEEDUP, _RESUME_SPEEDUP = 0.98, 1.04
 # R is from a chain of fixed length. One request's trees do about this much better, so its time is worth more.
 _TREE_GAIN = 0.2
 # A tree holds the free tokens too, so they take a round from it only with this many tokens to spare.
 _CLEAR_SURPLUS = 2.0
+_GOOD_RATE = 0.9
 
 
 def plan_round(
@@ -54,7 +56,7 @@ def plan_round(
     length, rate, pays = 0, 1 / verify_seconds[0], was_drafting
     if paid:
         best_length, best_rate, speedup = _best_chain(paid, verify_seconds[: depth + 1], load, remaining)
-        if pays := speedup > (_STOP_SPEEDUP if was_drafting else _RESUME_SPEEDUP):
+        if pays := speedup > (_STOP_SPEEDUP if was_drafting and not paid.catch_up_seconds else _RESUME_SPEEDUP):
             length, rate = best_length, best_rate
     prices = (rate * verify_seconds).tolist()
     plan = Plan({}, len(prices) - 1, max_branches, prices, model_pays=pays, speedup=prices[0], max_depth=max_depth)
@@ -84,6 +86,12 @@ def plan_round(
     longest = min(depth, length + round(depth / load))
     thresholds = rate * (paid.step_seconds + np.diff(verify_seconds)[1:]) / paid.acceptance_rate
     return replace(plan, drafts={paid.source: DraftPlan(longest, thresholds.tolist(), paid.calibration), **drafts})
+
+
+def could_pay(verify_seconds: Vector, offer: PaidOffer, load: float, remaining: int) -> bool:
+    """Whether a draft model would be used if it were very often right. Under a heavy load it would not."""
+    hopeful = replace(offer, acceptance_rate=_GOOD_RATE, pooled_acceptance_rate=_GOOD_RATE)
+    return _best_chain(hopeful, verify_seconds, load, remaining)[2] > _RESUME_SPEEDUP
 
 
 def worth_verifying(tree: Tree, plan: Plan) -> Tree:

@@ -21,8 +21,9 @@ typedef struct {
 } Case;
 
 static const Case CASES[] = {
-    {INT8, 128, 256, 2, 2, 64, 70, 0, 0, 32}, {INT8, 72, 50, 6, 2, 16, 33, 9, 1, 63}, {INT8, 33, 100, 3, 1, 48, 5, 40, 0, 42},
-    {FLOAT32, 40, 24, 2, 1, 32, 17, 0, 1, 0}, {BFLOAT16, 24, 33, 9, 1, 16, 40, 5, 0, 0}, {FLOAT16, 16, 16, 1, 1, 128, 8, 0, 0, 0},
+    {INT8, 128, 256, 2, 2, 64, 70, 0, 0, 32},  {INT8, 72, 50, 6, 2, 16, 33, 9, 1, 63},
+    {INT8, 33, 100, 3, 1, 48, 5, 40, 0, 42},   {FLOAT32, 40, 24, 2, 1, 32, 17, 0, 1, 0},
+    {BFLOAT16, 24, 33, 9, 1, 16, 40, 5, 0, 0}, {FLOAT16, 16, 16, 1, 1, 128, 8, 0, 0, 0},
 };
 
 static const char *instruction_set;
@@ -64,7 +65,8 @@ static Matrix matrix(const Case *shape, int inputs, int outputs) {
 }
 
 static Model build(const Case *c) {
-  Model model = {c->hidden, c->inner, c->heads, c->kv_heads, c->head_size, c->vocab, 1e-5, .layers = allocate(LAYERS * sizeof(Layer))};
+  Model model = {c->hidden,    c->inner, c->heads, c->kv_heads,
+                 c->head_size, c->vocab, 1e-5,     .layers = allocate(LAYERS * sizeof(Layer))};
   for (Layer *layer = model.layers.data; layer < (Layer *)model.layers.data + LAYERS; layer++) {
     layer->qkv = matrix(c, c->hidden, (c->heads + 2 * c->kv_heads) * c->head_size);
     layer->output = matrix(c, c->heads * c->head_size, c->hidden);
@@ -95,26 +97,30 @@ static Segment segment(int slot, int start, int tokens, int logit_rows) {
 static int64_t padded(const Model *model) { return (model->vocab + PANEL - 1) / PANEL * PANEL; }
 
 // `tokens` are rows of `table`. The caller frees the logits.
-static float *run(const Model *model, const float *table, Segment *segments, int count, const int *tokens, int threads) {
+static float *run(const Model *model, const float *table, Segment *segments, int count, const int *tokens,
+                  int threads) {
   int64_t rows = 0, wanted = 0, width = 4 * model->hidden;
   for (int i = 0; i < count; i++) rows += segments[i].tokens, wanted += segments[i].logit_rows;
   Buffer described = {segments, count * sizeof *segments}, embeddings = {malloc(rows * width), rows * width};
   Buffer logits = {malloc(wanted * padded(model) * 4), wanted * padded(model) * 4};
-  for (int64_t i = 0; i < rows; i++) memcpy((char *)embeddings.data + i * width, table + tokens[i] * model->hidden, width);
+  for (int64_t i = 0; i < rows; i++)
+    memcpy((char *)embeddings.data + i * width, table + tokens[i] * model->hidden, width);
   const char *complaint = ss_forward(model, &described, &embeddings, &logits, instruction_set, threads);
   if (complaint) fprintf(stderr, "%s\n", complaint), exit(1);
   free(embeddings.data);
   return logits.data;
 }
 
-// The sequence is tokens 0, 1, 2 and so on. Slot 1 gets it as trees with wrong branches, and slot 2 as chunks beside them.
+// The sequence is tokens 0, 1, 2 and so on. Slot 1 gets it as trees with wrong branches, and slot 2 as chunks beside
+// them.
 static void check_invariance(const Model *model, const float *table, const float *alone) {
   int64_t width = padded(model), bytes = 4 * model->vocab;
   for (int tree_at = 0, chunk_at = 0; tree_at < CONTEXT;) {
     int32_t parents[40], path[40];
     int tokens[80] = {tree_at}, depths[40], nodes = 0, accepted = 0;
     for (int tries = below(30); tries > 0; tries--) {
-      int is_right = below(3) == 0, parent = is_right ? (accepted ? path[accepted - 1] - tree_at - 1 : -1) : below(nodes + 1) - 1;
+      int is_right = below(3) == 0,
+          parent = is_right ? (accepted ? path[accepted - 1] - tree_at - 1 : -1) : below(nodes + 1) - 1;
       int depth = parent < 0 ? 1 : depths[parent] + 1;
       if (tree_at + depth >= CONTEXT) continue;
       parents[nodes] = parent, depths[nodes] = depth, tokens[++nodes] = is_right ? tree_at + depth : CONTEXT;
@@ -123,7 +129,8 @@ static void check_invariance(const Model *model, const float *table, const float
     int chunk = 1 + below(37), wanted;
     if (chunk_at + chunk > CONTEXT) chunk_at = below(chunk_at < CONTEXT - chunk ? chunk_at + 1 : CONTEXT - chunk + 1);
     for (int i = 0; i < chunk; i++) tokens[1 + nodes + i] = chunk_at + i;
-    Segment both[] = {segment(1, tree_at, 1 + nodes, 1 + nodes), segment(2, chunk_at, chunk, wanted = below(chunk + 1))};
+    Segment both[] = {segment(1, tree_at, 1 + nodes, 1 + nodes),
+                      segment(2, chunk_at, chunk, wanted = below(chunk + 1))};
     both[0].parents = (Buffer){parents, 4 * nodes};
     float *logits = run(model, table, both, 2, tokens, 1 + below(5));
     for (int i = 0; i <= accepted; i++)
@@ -146,12 +153,33 @@ static void check_refusals(Model *model, const float *table) {
   Layer *last = (Layer *)model->layers.data + LAYERS - 1;
 #define FORWARD ss_forward(model, &segments, &embeddings, &logits, instruction_set, 2)
 #define OF_MATRIX(m) &(m).inputs, &(m).outputs, &(m).packed.bytes
-  int64_t *sizes[] = {&model->hidden, &model->inner, &model->heads, &model->kv_heads, &model->head_size, &model->vocab,
-                      &model->layers.bytes, &model->norm.bytes, &model->rope.bytes, &model->signs.bytes, &one.tokens,
-                      &one.logit_rows, &one.parents.bytes, &one.pages.bytes, &segments.bytes, &embeddings.bytes,
-                      &logits.bytes, &last->attention_norm.bytes, &last->mlp_norm.bytes, &last->query_norm.bytes,
-                      &last->key_norm.bytes, &last->kv.bytes, OF_MATRIX(model->head), OF_MATRIX(last->qkv),
-                      OF_MATRIX(last->output), OF_MATRIX(last->gate_up), OF_MATRIX(last->down)};
+  int64_t *sizes[] = {&model->hidden,
+                      &model->inner,
+                      &model->heads,
+                      &model->kv_heads,
+                      &model->head_size,
+                      &model->vocab,
+                      &model->layers.bytes,
+                      &model->norm.bytes,
+                      &model->rope.bytes,
+                      &model->signs.bytes,
+                      &one.tokens,
+                      &one.logit_rows,
+                      &one.parents.bytes,
+                      &one.pages.bytes,
+                      &segments.bytes,
+                      &embeddings.bytes,
+                      &logits.bytes,
+                      &last->attention_norm.bytes,
+                      &last->mlp_norm.bytes,
+                      &last->query_norm.bytes,
+                      &last->key_norm.bytes,
+                      &last->kv.bytes,
+                      OF_MATRIX(model->head),
+                      OF_MATRIX(last->qkv),
+                      OF_MATRIX(last->output),
+                      OF_MATRIX(last->gate_up),
+                      OF_MATRIX(last->down)};
   EXPECT(!FORWARD);
   for (int i = 0; i < LENGTH(sizes); i++) {
     int64_t right = *sizes[i], wrong[] = {right - 1, right + 1, -1, INT64_MAX, INT64_MIN};
@@ -161,12 +189,12 @@ static void check_refusals(Model *model, const float *table) {
     }
     *sizes[i] = right;
   }
-#define REFUSED(place, value, call)   \
-  do {                                \
-    __typeof__(place) right = place;  \
-    place = value;                    \
-    EXPECT(call);                     \
-    place = right;                    \
+#define REFUSED(place, value, call)  \
+  do {                               \
+    __typeof__(place) right = place; \
+    place = value;                   \
+    EXPECT(call);                    \
+    place = right;                   \
   } while (0)
   REFUSED(one.start, -1, FORWARD);
   REFUSED(one.start, 61, FORWARD);
@@ -202,7 +230,8 @@ int main(int count, char **arguments) {
   instruction_set = arguments[1];
   for (const Case *shape = CASES; count > 1 && shape < CASES + LENGTH(CASES); shape++) {
     Model model = build(shape);
-    float *table = floats((CONTEXT + 1) * model.hidden, 0, 1).data, *alone = allocate(CONTEXT * padded(&model) * 4).data;
+    float *table = floats((CONTEXT + 1) * model.hidden, 0, 1).data,
+          *alone = allocate(CONTEXT * padded(&model) * 4).data;
     for (int token = 0; token < CONTEXT; token++) {
       Segment one = segment(0, token, 1, 1);
       float *logits = run(&model, table, &one, 1, &token, 1);

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 DRIVER = Path(__file__).with_name("driver.c")
 FILES = [*sorted(SOURCES.glob("*.c")), DRIVER]
 STANDIN = Path(__file__).parents[3] / "standins/avx512_on_avx2.c"
+ARM_LIBRARIES = Path("/usr/aarch64-linux-gnu")
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 machine")
 
 
@@ -89,10 +90,11 @@ def test_the_same_program_runs_on_a_processor_without_avx(driver):
 
 
 @needs("qemu-aarch64")
+@pytest.mark.skipif(not ARM_LIBRARIES.exists(), reason="needs libc6-arm64-cross")
 def test_arm_gives_the_same_bits(tmp_path, expected):
-    arm = compiled(tmp_path, target="aarch64-linux-musl")
+    arm = compiled(tmp_path, target="aarch64-linux-gnu.2.17")
     for processor, names in {"neoverse-n1": ["neon-dotprod", "portable"], "cortex-a53": ["portable"]}.items():
-        command = ["qemu-aarch64", "-cpu", processor, arm]
+        command = ["qemu-aarch64", "-L", ARM_LIBRARIES, "-cpu", processor, arm]
         assert list(output(*command)) == names
         assert np.array_equal(output(*command, names[0]), expected)
 

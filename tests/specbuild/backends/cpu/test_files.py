@@ -89,10 +89,14 @@ def test_damaged_weights_are_an_error(repository, damage):
         load(repository)
 
 
-def test_a_nan_in_an_engine_reaches_the_logits_and_is_not_rounded_away(repository):
+@pytest.mark.parametrize("kernels", ["", "portable"])
+@pytest.mark.parametrize("tensor", ["layers.0.mlp_norm", "layers.0.qkv.scales"])
+def test_a_nan_in_an_engine_reaches_the_logits_and_is_not_rounded_away(repository, monkeypatch, tensor, kernels):
+    monkeypatch.setenv("SPECSERVE_KERNELS", kernels)
     folder = repository / "tiny/1/target"
+    place = json.loads((folder / "engine.json").read_text())["tensors"][tensor]
     with (folder / "weights.bin").open("r+b") as file:
-        file.seek(json.loads((folder / "engine.json").read_text())["tensors"]["layers.0.mlp_norm"]["offset"])
+        file.seek(place["offset"] + 4 * (place["shape"][0] - 1))  # The last output of `qkv` is a value.
         file.write(np.float32("nan").tobytes())
     with LocalClient(repository) as client, pytest.raises(SpecserveError, match="not finite"):
         client.generate("Hi")

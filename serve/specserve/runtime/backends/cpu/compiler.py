@@ -44,12 +44,16 @@ def identity() -> dict[str, str]:
     return {"sources": digest.hexdigest(), "target": host_target()}
 
 
-def run_compiler(arguments: Sequence[str | Path], target: str) -> None:
+def require_compiler() -> None:
     if find_spec("ziglang") is None:
         raise SpecserveError(
-            f"The cpu backend's kernels must be compiled for {target}, but this environment lacks ziglang. "
+            "The cpu backend's kernels must be compiled for this machine, but this environment lacks ziglang. "
             'In a clone of specserve, run: pip install ".[cpu]"'
         )
+
+
+def run_compiler(arguments: Sequence[str | Path], target: str) -> None:
+    require_compiler()
     command = [sys.executable, "-m", "ziglang", "cc", "-target", target, *FLAGS, *map(str, arguments)]
     with tempfile.TemporaryDirectory() as scratch:  # Zig's own cache would otherwise stay in the home folder.
         environment = {"ZIG_GLOBAL_CACHE_DIR": scratch, "ZIG_LOCAL_CACHE_DIR": scratch, **os.environ}

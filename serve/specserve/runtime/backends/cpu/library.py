@@ -1,6 +1,7 @@
 """The compiled kernels, through ctypes. `kernels/api.h` explains each structure and function."""
 
 import ctypes
+import logging
 import os
 import shutil
 import tempfile
@@ -14,6 +15,8 @@ from numpy.typing import NDArray
 
 from ...api.errors import SpecserveError
 from .compiler import stored_library, write_kernels
+
+log = logging.getLogger(__name__)
 
 PAGE, PANEL, MAX_NODES, MAX_THREADS = 32, 32, 256, 256
 TYPES = ("int8", "float32", "bfloat16", "float16")
@@ -110,6 +113,8 @@ def load_library(folder: Path) -> Library:
     with _loading:
         if not _loaded:
             scratch = None if stored else tempfile.mkdtemp()
+            if scratch:
+                log.warning("Compiling the cpu kernels. A repository built here by this release would have them.")
             try:
                 _loaded.append(Library(stored or write_kernels(Path(str(scratch)))))
             except OSError as error:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...engine.lazy_array import LazyArray
+from .embeddings import Embeddings
 from .library import PAGE, TYPES, Buffer, Layer, Library, Matrix, Model, buffer_of
 from .stored import LARGEST_ROTATION, MATRICES, Shape, Tensors, rotation_signs
 
@@ -17,9 +18,7 @@ class LoadedModel:
     def __init__(self, library: Library, shape: Shape, tensors: Tensors, positions: int, pages: int) -> None:
         self._tensors = tensors
         self._held: list[NDArray[Any]] = []
-        self.embeddings = tensors["embeddings"]()  # It stays on disk, apart from the rows that are used.
-        if self.embeddings.shape != (shape.vocab_size, shape.hidden_size):
-            raise ValueError("the embeddings do not have the model's sizes")
+        self.embeddings = Embeddings(tensors["embeddings"](), shape.vocab_size, shape.hidden_size)
         prefixes = [f"layers.{index}." for index in range(len(shape.windows))]
         if any(name.startswith(f"layers.{len(prefixes)}.") for name in tensors):
             raise ValueError("it has tensors for more layers than it lists")

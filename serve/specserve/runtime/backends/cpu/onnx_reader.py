@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from .stored import MATRICES, Place, Tensors
+from .stored import MATRICES, Place, Tensors, narrowest
 
 _NORM_GAINS = {"SimplifiedLayerNormalization": 1, "SkipSimplifiedLayerNormalization": 2}  # which input has the gain
 
@@ -45,7 +45,14 @@ def read_onnx_engine(folder: Path, spec: dict[str, Any]) -> tuple[dict[str, Any]
         "norm_epsilon": _attributes(norms[0])["epsilon"],
         "windows": [window if (window := each["local_window_size"]) > 0 else None for each in attentions],
     }
-    return spec | found, {name: _reader(stored[source], folder) for name, source in sources.items()}
+    tensors = {name: _reader(stored[source], folder) for name, source in sources.items()}
+    if product == "MatMul":  # Format 1 always widened these to float32.
+        tensors |= {name: partial(_narrowed, tensors[name]) for name in (*of_each_layer(*MATRICES), "head")}
+    return spec | found, tensors
+
+
+def _narrowed(read: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+    return narrowest(read())
 
 
 def _attributes(node: onnx.NodeProto) -> dict[str, Any]:

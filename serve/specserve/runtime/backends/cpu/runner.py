@@ -9,6 +9,7 @@ import numpy as np
 
 from ...api.manifest import RepositoryError
 from ...engine.host_runner import HostRunner
+from ...engine.kv_cache import IDLE_BYTES
 from ...engine.runner import Segment
 from ...engine.sampling import Logits
 from ...engine.threads import thread_count
@@ -22,6 +23,7 @@ from .stored import read_engine
 class CpuRunner(HostRunner):
     max_branches = MAX_NODES
     needs_a_row = False
+    idle_bytes = IDLE_BYTES // 2  # In 16 bits, that is as many tokens as a float32 cache keeps.
 
     def __init__(self, folder: Path, max_seq_len: int, slots: int, exact: bool = True) -> None:
         """A token's logits are the same bits whatever else shares its pass, so `exact` changes nothing."""
@@ -45,7 +47,7 @@ class CpuRunner(HostRunner):
 
     def forward(self, segments: Sequence[Segment]) -> list[Logits]:
         tokens = [token for segment in segments for token in segment.tokens]
-        embeddings = self._model.embeddings[tokens].astype(np.float32)
+        embeddings = self._model.embeddings.rows(tokens)
         edges = list(accumulate((segment.logit_rows for segment in segments), initial=0))
         logits = np.empty((edges[-1], -(-self.vocab_size // PANEL) * PANEL), np.float32)
         parents = [_integers(segment.parents) for segment in segments]

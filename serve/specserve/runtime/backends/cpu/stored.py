@@ -50,12 +50,19 @@ class Place:
     offset: NonNegativeInt
 
     def read(self, folder: Path) -> NDArray[Any]:
-        return np.asarray(np.memmap(folder / WEIGHTS_FILE, self.dtype, "r", self.offset, self.shape))
+        return np.memmap(folder / WEIGHTS_FILE, self.dtype, "r", self.offset, self.shape)
 
 
 def rotation_signs(size: int) -> NDArray[np.float32]:
     """The signs before the Hadamard rotation. They are from a hash, since numpy's generators may change."""
     return np.frombuffer(hashlib.shake_128(b"specserve").digest(size), np.uint8) % 2 * np.float32(2) - np.float32(1)
+
+
+def narrowest(weight: NDArray[np.float32]) -> NDArray[Any]:
+    """In 16 bits if that loses nothing, which halves the memory and the bytes that each pass reads."""
+    with np.errstate(over="ignore"):
+        narrow = (weight.astype(dtype) for dtype in ("bfloat16", "float16"))
+        return next((each for each in narrow if np.array_equal(each.astype(np.float32), weight)), weight)
 
 
 def read_engine(folder: Path) -> tuple[Shape, Tensors]:

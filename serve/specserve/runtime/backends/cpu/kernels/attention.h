@@ -1,7 +1,8 @@
 // Attention over the paged KV cache.
 //
 // A tree's node attends to the entries before the tree and then to its ancestors, wherever those lie. Its scores are
-// put in the order of their positions before anything is summed. Plain decoding has that order too, and so the same bits.
+// put in the order of their positions before anything is summed. Plain decoding has that order too, and so the same
+// bits.
 #pragma once
 
 static const float LARGEST_HALF = 65504;
@@ -32,7 +33,7 @@ static void store_kv(const Model *model, const Layer *layer, const Row *row, int
   uint16_t *keys = page + key_offset(size, row->entry), *values = page + value_offset(size, row->entry);
   for (int64_t i = 0; i < size; i += LANES) {
     Shorts halves = as_halves(key + i);
-    UNROLLED for (int lane = 0; lane < LANES; lane++) keys[(i + lane) * LANES] = halves[lane];
+    UNROLLED_FOR (int lane = 0; lane < LANES; lane++) keys[(i + lane) * LANES] = halves[lane];
     *(Shorts *)(values + i) = as_halves(value + i);
   }
 }
@@ -59,7 +60,7 @@ INLINE void score_keys(const int rows, const Attention *group) {
     const uint16_t *keys = page_at(group, entry) + key_offset(size, entry);
     const uint16_t *next = page_at(group, entry + PAGE) + key_offset(size, entry);
     accumulate(rows, FLOAT16, sums, group->queries, 0, size, keys, LANES, (uintptr_t)next);
-    UNROLLED for (int row = 0; row < rows; row++) store(group->scores[row] + entry, sums[row]);
+    UNROLLED_FOR (int row = 0; row < rows; row++) store(group->scores[row] + entry, sums[row]);
   }
 }
 
@@ -73,10 +74,10 @@ INLINE void add_values(const int rows, const Attention *group, float *const *out
     const uint16_t *next = page_at(group, last) + value_offset(size, 0);
     for (int64_t i = 0; i < size; i += LANES) {
       Floats sums[FLOAT_ROWS];
-      UNROLLED for (int row = 0; row < rows; row++) sums[row] = load(outputs[row] + i);
+      UNROLLED_FOR (int row = 0; row < rows; row++) sums[row] = load(outputs[row] + i);
       accumulate(rows, FLOAT16, sums, (const float *const *)weights, entry, last, values + i, size,
                  (uintptr_t)(next + i * PAGE));
-      UNROLLED for (int row = 0; row < rows; row++) store(outputs[row] + i, sums[row]);
+      UNROLLED_FOR (int row = 0; row < rows; row++) store(outputs[row] + i, sums[row]);
     }
   }
 }
@@ -113,8 +114,8 @@ static int64_t trace_path(const Row *row, int32_t *path) {
   return in_place;
 }
 
-static void attend(const Model *model, const Layer *layer, int64_t head, const Query *queries, int count,
-                   float *scores, int64_t room) {
+static void attend(const Model *model, const Layer *layer, int64_t head, const Query *queries, int count, float *scores,
+                   int64_t room) {
   const Segment *segment = queries[0].row->segment;
   Attention group = {model, layer, segment, head, .first = INT64_MAX, .end = queries[count - 1].row->entry + 1};
   int32_t paths[FLOAT_ROWS][MAX_NODES];

@@ -10,21 +10,21 @@
 #include <immintrin.h>
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
 
-enum { MODERN_FLOATS = true, FLOAT_ROWS = 4, SWEEP_ROWS = 32 };
+enum { MODERN_FLOATS = true, FLOAT_ROWS = 6, SWEEP_ROWS = 32 };
 #include "sweep.h"
 
 INLINE __m256i widened(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
 
 // Half a block of weights stays in registers while the rows go by.
-INLINE void add_half_block(const __m256i *from, const Block *x, int64_t stride, int rows, __m256i *to) {
+INLINE void add_half_block(const __m256i *const lines[4], const Block *x, int64_t stride, int rows, __m256i *to) {
   __m256i weights[4][2];
-  UNROLLED for (int quad = 0; quad < 4; quad++) {
-    weights[quad][0] = from[4 * quad];
-    weights[quad][1] = from[4 * quad + 1];
+  UNROLLED_FOR (int quad = 0; quad < 4; quad++) {
+    weights[quad][0] = lines[quad][0];
+    weights[quad][1] = lines[quad][1];
   }
   for (const __m256i *end = to + 4 * rows; to != end; to += 4, x += stride) {
     __m256i left = _mm256_set1_epi32(BITS_AS(int32_t, x->offsets)), right = left;
-    UNROLLED for (int quad = 0; quad < 4; quad++) {
+    UNROLLED_FOR (int quad = 0; quad < 4; quad++) {
       __m256i bytes = _mm256_set1_epi32(x->quads[quad]);
       left = _mm256_add_epi16(left, _mm256_maddubs_epi16(weights[quad][0], bytes));
       right = _mm256_add_epi16(right, _mm256_maddubs_epi16(weights[quad][1], bytes));
@@ -35,30 +35,30 @@ INLINE void add_half_block(const __m256i *from, const Block *x, int64_t stride, 
   }
 }
 
-__attribute__((noinline)) static void add_wide_block(const __m256i *weights, const Block *x, int64_t stride, int rows,
-                                                     __m256i *to) {
-  for (int row = 0; row < rows; row++, to += 4, x += stride)
-    UNROLLED for (int quad = 0; quad < 4; quad++) {
-      __m256i bytes = _mm256_set1_epi32(x->quads[quad]);
+__attribute__((noinline)) static void add_wide_block(const Sweep *sweep, int64_t block, int rows, __m256i *to) {
+  for (int row = 0; row < rows; row++, to += 4)
+    UNROLLED_FOR (int quad = 0; quad < 4; quad++) {
+      __m256i bytes = _mm256_set1_epi32(sweep->x[row * sweep->stride + block].quads[quad]);
       __m256i offsets = _mm256_maddubs_epi16(_mm256_set1_epi8(WEIGHT_OFFSET), bytes);
-      UNROLLED for (int i = 0; i < 4; i++) {
-        __m256i pairs = _mm256_sub_epi16(_mm256_maddubs_epi16(weights[4 * quad + i], bytes), offsets);
-        to[i] = _mm256_add_epi32(to[i], widened(pairs));
+      UNROLLED_FOR (int i = 0; i < 4; i++) {
+        __m256i weights = ((const __m256i *)line_of(sweep, block, quad, i / 2))[i % 2];
+        to[i] = _mm256_add_epi32(to[i], widened(_mm256_sub_epi16(_mm256_maddubs_epi16(weights, bytes), offsets)));
       }
     }
 }
 
 __attribute__((noinline)) static void int8_sums(const Sweep *restrict sweep, int rows, int32_t sums[restrict][PANEL]) {
-  memset(sums, 0, rows * sizeof *sums);
-  const __m256i *weights = (const __m256i *)sweep->weights;
-  for (int64_t block = 0; block < sweep->blocks; block++, weights += BLOCK_BYTES / sizeof *weights) {
-    const Block *x = sweep->x + block;
-    UNROLLED for (int half = 0; half < 2; half++) {
-      prefetch_quad(sweep, block, 2 * half);
-      prefetch_quad(sweep, block, 2 * half + 1);
-      if (!sweep->wide[block]) add_half_block(weights + 2 * half, x, sweep->stride, rows, (__m256i *)sums + 2 * half);
+  for (int row = 0; row < rows; row++) __builtin_memset_inline(sums[row], 0, sizeof sums[row]);
+  for (int64_t block = 0; block < sweep->blocks; block++) {
+    if (sweep->wide[block]) {
+      add_wide_block(sweep, block, rows, (__m256i *)sums);
+      continue;
     }
-    if (sweep->wide[block]) add_wide_block(weights, x, sweep->stride, rows, (__m256i *)sums);
+    UNROLLED_FOR (int half = 0; half < 2; half++) {
+      const __m256i *lines[4];
+      UNROLLED_FOR (int quad = 0; quad < 4; quad++) lines[quad] = line_of(sweep, block, quad, half);
+      add_half_block(lines, sweep->x + block, sweep->stride, rows, (__m256i *)sums + 2 * half);
+    }
   }
 }
 

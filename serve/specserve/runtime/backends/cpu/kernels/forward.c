@@ -5,7 +5,7 @@
 #include "internal.h"
 
 enum {
-  PART_BYTES = 512 << 10,  // A thread takes at least this much of a matrix at a time, so that prefetching pays.
+  PART_BYTES = 2 << 20,  // A thread takes at least this much of a matrix at a time, so that prefetching pays.
   PARTS_PER_THREAD = 8,
   SMALL_STORE = 16,  // With fewer heads than this to store, sharing the work takes longer than doing it.
 };
@@ -38,7 +38,9 @@ typedef struct {
 
 // The floats from one row of activations to the next.
 static int64_t stride(int64_t width) { return round_up(width, PANEL); }
-static int64_t qkv_stride(const Model *model) { return stride((model->heads + 2 * model->kv_heads) * model->head_size); }
+static int64_t qkv_stride(const Model *model) {
+  return stride((model->heads + 2 * model->kv_heads) * model->head_size);
+}
 
 static void prepare_rows(void *context, int64_t first, int64_t last, int worker) {
   const Linear *linear = context;

@@ -13,7 +13,7 @@ static void normalize(const float *x, const float *gain, int64_t width, double e
 }
 
 // One step of the Hadamard transform, between lanes that are `d` apart.
-#define SWAP(x, d)                                                                                                 \
+#define SWAP(x, d)                                                                                                    \
   __builtin_shufflevector(x, x, 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d, 4 ^ d, 5 ^ d, 6 ^ d, 7 ^ d, 8 ^ d, 9 ^ d, 10 ^ d, 11 ^ d, \
                           12 ^ d, 13 ^ d, 14 ^ d, 15 ^ d)
 #define BUTTERFLY(x, d) multiply_add(x, (LANE & d) != 0 ? (Floats)-1 : (Floats)1, SWAP(x, d))

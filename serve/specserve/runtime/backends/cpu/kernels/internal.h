@@ -13,7 +13,9 @@ enum {
   LANES = 16,          // floats in a vector, and inputs in a block
   WEIGHT_OFFSET = 64,  // It is added to int8 weights, because x86 multiplies unsigned bytes by signed ones.
   MAX_WEIGHT = 63,
-  BLOCK_BYTES = LANES * PANEL,
+  BLOCK_WEIGHTS = LANES * PANEL,
+  LINE = 64,  // bytes in a cache line
+  PLANES = BLOCK_WEIGHTS / LINE,
 };
 
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -22,9 +24,13 @@ INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 INLINE int64_t size_of(int64_t type) { return type == INT8 ? 1 : type == FLOAT32 ? 4 : 2; }
 
-// The parts of a packed matrix. A panel of int8 is [inputs / 4][PANEL][4], and one of floats is [2][inputs][LANES].
+// The parts of a packed matrix.
+//
+// Floats are [panels][2][inputs][LANES]. A block of int8 is eight lines, [4 quads of inputs][2][LANES outputs][4
+// inputs], and each of those lines is in a plane of its own, [panels][blocks][LINE]. A product thus reads eight streams
+// at once, which processors fetch from memory much faster than one.
 typedef struct {
-  int64_t panels, blocks, panel_bytes;
+  int64_t panels, blocks, panel_bytes, plane_bytes;  // For int8, `panel_bytes` is within one plane.
   uint8_t *weights;
   float *scales, *bias;
   uint8_t *wide;  // [panels][blocks]: whether a block's sums might not fit 16 bits; see avx2.c

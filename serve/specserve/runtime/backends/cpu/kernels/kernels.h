@@ -7,4 +7,5 @@
 
 _Static_assert((int)FLOAT_ROWS <= (int)MAX_QUERIES, "forward.c has room for MAX_QUERIES");
 
-#define KERNELS(name) {name, FLOAT_ROWS, prepare, multiply, store_kv, attend}
+#define KERNELS(name) \
+  { name, FLOAT_ROWS, prepare, multiply, store_kv, attend }

@@ -11,18 +11,17 @@ enum { MODERN_FLOATS = true, FLOAT_ROWS = 4, SWEEP_ROWS = 3 };
 // All the sums stay in registers: 24 of the 32, for three rows. With its offset a weight still fits a signed byte.
 INLINE void sweep_rows(const int rows, const Sweep *sweep, int32_t out[][PANEL]) {
   int32x4_t sums[SWEEP_ROWS][PANEL / 4];
-  UNROLLED for (int row = 0; row < rows; row++)
-    UNROLLED for (int i = 0; i < PANEL / 4; i++) sums[row][i] = vdupq_n_s32(sweep->inputs[row].offset);
-  const int8x16_t *weights = (const int8x16_t *)sweep->weights;
+  UNROLLED_FOR (int row = 0; row < rows; row++)
+    UNROLLED_FOR (int i = 0; i < PANEL / 4; i++) sums[row][i] = vdupq_n_s32(sweep->inputs[row].offset);
   for (int64_t block = 0; block < sweep->blocks; block++)
-    for (int quad = 0; quad < 4; quad++, weights += PANEL / 4) {
-      prefetch_quad(sweep, block, quad);
-      UNROLLED for (int row = 0; row < rows; row++) {
-        int8x16_t bytes = vreinterpretq_s8_s32(vdupq_n_s32(sweep->inputs[row].blocks[block].quads[quad]));
-        UNROLLED for (int i = 0; i < PANEL / 4; i++) sums[row][i] = vdotq_s32(sums[row][i], weights[i], bytes);
+    for (int quad = 0; quad < 4; quad++) {
+      const int8x16_t *lines[] = {line_of(sweep, block, quad, 0), line_of(sweep, block, quad, 1)};
+      UNROLLED_FOR (int row = 0; row < rows; row++) {
+        int8x16_t bytes = vreinterpretq_s8_s32(vdupq_n_s32(sweep->x[row * sweep->stride + block].quads[quad]));
+        UNROLLED_FOR (int i = 0; i < PANEL / 4; i++) sums[row][i] = vdotq_s32(sums[row][i], lines[i / 4][i % 4], bytes);
       }
     }
-  UNROLLED for (int row = 0; row < rows; row++) memcpy(out[row], sums[row], sizeof sums[row]);
+  UNROLLED_FOR (int row = 0; row < rows; row++) memcpy(out[row], sums[row], sizeof sums[row]);
 }
 
 static void int8_sums(const Sweep *sweep, int rows, int32_t sums[][PANEL]) {

@@ -14,13 +14,13 @@ static void int8_sums(const Sweep *sweep, int rows, int32_t sums[][PANEL]) {
     for (int n = 0; n < PANEL; n++) sums[row][n] = sweep->inputs[row].offset;
   for (int64_t block = 0; block < sweep->blocks; block++) {
     int16_t weights[PANEL][LANES];  // Compilers know how to vectorize a dot product of 16-bit arrays.
-    for (int quad = 0; quad < 4; quad++) {
-      prefetch_quad(sweep, block, quad);
-      for (int n = 0; n < PANEL; n++)
-        for (int i = 0; i < 4; i++) weights[n][4 * quad + i] = sweep->weights[block * BLOCK_BYTES + (quad * PANEL + n) * 4 + i];
-    }
+    for (int quad = 0; quad < 4; quad++)
+      for (int half = 0; half < 2; half++) {
+        const uint8_t *line = line_of(sweep, block, quad, half);
+        for (int i = 0; i < LINE; i++) weights[half * LANES + i / 4][4 * quad + i % 4] = line[i];
+      }
     for (int row = 0; row < rows; row++) {
-      const int8_t *x = (const int8_t *)sweep->inputs[row].blocks[block].quads;
+      const int8_t *x = (const int8_t *)sweep->x[row * sweep->stride + block].quads;
       for (int n = 0; n < PANEL; n++) {
         int32_t sum = 0;
         for (int i = 0; i < LANES; i++) sum += weights[n][i] * x[i];

@@ -8,17 +8,17 @@
 
 typedef struct {
   const uint8_t *weights, *wide;
-  int64_t blocks;
+  int64_t blocks, plane_bytes;
   const Input *inputs;
   const Block *x;  // The rows' blocks are `stride` apart.
   int64_t stride;
-  uintptr_t ahead;  // where to prefetch, which may be past the end of the matrix
-  int64_t pace;     // bytes to prefetch for each block
+  uintptr_t ahead;  // where to prefetch in the first plane, which may be past the end of the matrix
+  int64_t pace;     // bytes to prefetch in each plane for each block
 } Sweep;
 
-// Called for each quarter of each block, so that requests to memory are evenly spread.
-INLINE void prefetch_quad(const Sweep *sweep, int64_t block, int quad) {
-  uintptr_t at = sweep->ahead + block * sweep->pace + quad * sweep->pace / 4;
-  __builtin_prefetch((const void *)at, 0, 2);
-  __builtin_prefetch((const void *)(at + sweep->pace / 8), 0, 2);
+// The weights of four inputs and half of the panel's outputs. It also prefetches further along the same plane.
+INLINE const void *line_of(const Sweep *sweep, int64_t block, int quad, int half) {
+  int64_t plane = (2 * quad + half) * sweep->plane_bytes;
+  __builtin_prefetch((const void *)(sweep->ahead + block * sweep->pace + plane), 0, 2);
+  return sweep->weights + block * LINE + plane;
 }

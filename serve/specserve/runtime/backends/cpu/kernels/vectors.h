@@ -11,12 +11,12 @@ typedef int8_t Bytes __attribute__((ext_vector_type(LANES), aligned(1), may_alia
 
 #define CONVERT __builtin_convertvector
 #define BITS_AS(type, value) __builtin_bit_cast(type, value)
-#define UNROLLED _Pragma("clang loop unroll(full)")
+#define UNROLLED_FOR _Pragma("clang loop unroll(full)") for
 
-// Calls `function` with a count of up to 12 as a constant, so that its sums can live in registers.
-#define WITH_COUNT(function, count, most, ...)                                  \
-  UNROLLED for (int constant = 1; constant <= (most); constant++) {             \
-    if ((count) == constant) function(constant, __VA_ARGS__);                   \
+// Calls `function` with `count`, which is from 1 to `most`, as a constant, so that its sums can live in registers.
+#define WITH_COUNT(function, count, most, ...)                      \
+  UNROLLED_FOR (int constant = 1; constant <= (most); constant++) { \
+    if ((count) == constant) function(constant, __VA_ARGS__);       \
   }
 
 static const Ints LANE = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -39,7 +39,8 @@ INLINE Floats load_as(const Type type, const void *from) {
   Bits bits = CONVERT(*(const Shorts *)from, Bits);
   if (type == BFLOAT16) return BITS_AS(Floats, bits << 16);
   if (MODERN_FLOATS) return CONVERT(*(const Halves *)from, Floats);
-  return BITS_AS(Floats, (bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+  Bits not_finite = (bits & 0x7c00) == 0x7c00 ? (Bits)0x7f800000 : (Bits)0;
+  return BITS_AS(Floats, (bits & 0x8000) << 16 | (bits & 0x7fff) << 13 | not_finite) * 0x1p112f;
 }
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
@@ -61,7 +62,7 @@ INLINE Floats exponential(Floats x) {
   Floats rounded = multiply_add(x, 1.44269504f, ROUNDER), n = rounded - ROUNDER;
   Floats r = multiply_add(n, 2.12194440e-4f, multiply_add(n, -0.693359375f, x)), series = 1.0f / 720;
   const float terms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
-  UNROLLED for (int i = 0; i < 6; i++) series = multiply_add(series, r, terms[i]);
+  UNROLLED_FOR (int i = 0; i < 6; i++) series = multiply_add(series, r, terms[i]);
   return series * BITS_AS(Floats, (BITS_AS(Bits, rounded) + 127) << 23);
 }
 
@@ -73,6 +74,6 @@ INLINE void accumulate(const int rows, const Type type, Floats *sums, const floa
   for (int64_t i = first; i < last; i++, vector += step * size_of(type), ahead += LANES * size_of(type)) {
     __builtin_prefetch((const void *)ahead);
     Floats values = load_as(type, vector);
-    UNROLLED for (int row = 0; row < rows; row++) sums[row] = multiply_add(values, x[row][i], sums[row]);
+    UNROLLED_FOR (int row = 0; row < rows; row++) sums[row] = multiply_add(values, x[row][i], sums[row]);
   }
 }
