@@ -11,7 +11,7 @@ import click
 import psutil
 import torch
 
-from peers import Transformers, llama_cpp
+from peers import Transformers, llama_contender, llama_cpp
 from specbuild.pipeline import Build
 from specbuild.recipe import parse_recipe
 from specserve import Client
@@ -45,6 +45,8 @@ LLAMA_SETTINGS = {
 @click.option("--llama-server", help="A native build of llama.cpp's server.")
 @click.option("--gguf", nargs=2, metavar="TARGET DRAFT", help="The two models in Q8_0.")
 @click.option("--llama", multiple=True, default=list(LLAMA_SETTINGS), type=click.Choice(list(LLAMA_SETTINGS)))
+@click.option("--against", multiple=True, nargs=2, metavar="NAME URL", help="A running fork of llama.cpp's server.")
+@click.option("--release", metavar="URL", help="A running specserve server of another release, with the same models.")
 @click.option("--save", type=click.Path(path_type=Path), help="Write the report as JSON.")
 def main(target: str, draft: str, max_tokens: int, concurrency: int, save: Path | None, **given: Any) -> None:
     """Run the same prompts, greedy and with cold caches, on specserve and its peers in turn."""
@@ -69,6 +71,12 @@ def main(target: str, draft: str, max_tokens: int, concurrency: int, save: Path 
             flags = LLAMA_SETTINGS[name].format(draft=json.dumps(given["gguf"][1]))
             peer = llama_cpp(given["llama_server"], given["gguf"][0], flags, concurrency, max_tokens)
             contenders[f"llama.cpp {name}"] = stack.enter_context(peer)
+        for name, url in given["against"]:
+            contenders[name] = llama_contender(url, max_tokens)
+        if given["release"]:
+            other = stack.enter_context(Client(given["release"]))
+            contenders["other release"] = specserve_contender(other, **options)
+            contenders["other release, plain"] = specserve_contender(other, draft_tokens=0, **options)
         for contender in contenders.values():
             timed(contender, WARM_UP)
         level = summarize(concurrency, measure(contenders, prompts, concurrency))
@@ -101,7 +109,7 @@ def peak_memory(server: Server) -> int:
 def divergence(server: Server, client: Client, reference: Transformers, prompts: Sequence[Prompt], count: int) -> float:
     """Mean KL(float32 || int8) over every position of the server's answers."""
     target = server.manifest.target
-    engine = CpuRunner(server.root / target.path, target.max_seq_len, slots=1, exact=True)
+    engine = CpuRunner(server.root / target.path, target.max_seq_len, slots=1)
     values = []
     for prompt in prompts:
         answer = client.generate(prompt.messages, max_tokens=count).token_ids

@@ -60,12 +60,15 @@ class _Counts:
         self.counts.put(0)
 
 
+def llama_contender(url: str, max_tokens: int) -> Contender:
+    return OpenAIContender(url, {"max_tokens": max_tokens, "temperature": 0, "cache_prompt": False})
+
+
 @contextmanager
 def llama_cpp(binary: str, model: str, flags: str, slots: int, max_tokens: int) -> Iterator[Contender]:
     port = Endpoints(grpc_port=0, http_port=0, metrics_port=0).claimed().http_port
     command = [binary, "-m", model, "--host", "127.0.0.1", "--port", str(port), "--offline", "--cache-ram", "0"]
     command += ["-t", str(thread_count()), "-np", str(slots), "-c", str(2048 * slots), *shlex.split(flags)]
-    settings = {"max_tokens": max_tokens, "temperature": 0, "cache_prompt": False}
     with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
             contender = None
@@ -74,7 +77,7 @@ def llama_cpp(binary: str, model: str, flags: str, slots: int, max_tokens: int) 
                     log.seek(0)
                     raise SpecserveError(f"{shlex.join(command)} failed:\n{log.read()[-2000:].decode()}")
                 try:
-                    contender = OpenAIContender(f"127.0.0.1:{port}", settings)
+                    contender = llama_contender(f"127.0.0.1:{port}", max_tokens)
                 except SpecserveError:  # still loading
                     time.sleep(0.5)
             yield contender

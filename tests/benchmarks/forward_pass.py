@@ -19,7 +19,7 @@ entries = {"Target": manifest.target, "Draft": manifest.draft}
 runners = {name: CpuRunner(root / entry.path, 2048, 1) for name, entry in entries.items()}
 print(f"{runners['Target'].instruction_set}, {runners['Target'].threads} threads")
 print("| Model | Context |", " | ".join(map(str, ROWS)), f"| Prefill of {CHUNK} |")
-for context in (100, 400, 1000)[: int(sys.argv[2]) if len(sys.argv) > 2 else None]:
+for context in (100, 400, 1000):
     seconds = defaultdict(list)
     for runner in runners.values():
         runner.forward([Segment(0, 0, range(context), 0)])

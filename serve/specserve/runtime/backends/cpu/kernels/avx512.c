@@ -14,8 +14,10 @@ INLINE void sweep_rows(const int rows, const Sweep *sweep, int32_t out[][PANEL])
   __m512i sums[SWEEP_ROWS][2];
   UNROLLED_FOR (int row = 0; row < rows; row++)
     sums[row][0] = sums[row][1] = _mm512_set1_epi32(sweep->inputs[row].offset);
-  for (int64_t block = 0; block < sweep->blocks; block++)
-    UNROLLED_FOR (int quad = 0; quad < 4; quad++) {
+  for (int64_t block = 0; block < sweep->blocks; block++) {
+    // If this were unrolled, the compiler would load all of a block's inputs first, and run out of registers.
+#pragma clang loop unroll(disable)
+    for (int quad = 0; quad < 4; quad++) {
       const __m512i *left = line_of(sweep, block, quad, 0), *right = line_of(sweep, block, quad, 1);
       UNROLLED_FOR (int row = 0; row < rows; row++) {
         __m512i bytes = _mm512_set1_epi32(sweep->x[row * sweep->stride + block].quads[quad]);
@@ -23,6 +25,7 @@ INLINE void sweep_rows(const int rows, const Sweep *sweep, int32_t out[][PANEL])
         sums[row][1] = _mm512_dpbusd_epi32(sums[row][1], *right, bytes);
       }
     }
+  }
   UNROLLED_FOR (int row = 0; row < rows; row++) memcpy(out[row], sums[row], sizeof sums[row]);
 }
 
