@@ -1,42 +1,67 @@
-"""The second half of `scripts/demo`: serve a repository, and ask one question with and without speculation."""
+"""The second half of `scripts/demo`: serve a repository, and ask a few questions with and without speculation."""
 
 import sys
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from specserve import Client, Reply, SpecserveError
+from specserve import Client, SpecserveError
 from specserve.launch.endpoints import Endpoints
 from specserve.launch.server import Server
 
-QUESTION = "Why is the sky blue, and why are sunsets red?"
+# The gain depends on the text, so there is one question of each of several kinds.
+QUESTIONS = (
+    "Why is the sky blue, and why are sunsets red?",
+    "A baker makes 14 trays of 12 rolls and sells three quarters of them. How many are left? Show the steps.",
+    "Write a short email that asks my landlord to repair a leaking kitchen tap.",
+    "Summarize this: The town's library closed in March for repairs to its roof. The work was due to end in June, but "
+    "builders found rot in the beams, and the council had to find more money. It will now open in October, with "
+    "longer hours on Saturdays and a new room for children.",
+)
 
 
-def ask(client: Client, draft_tokens: int | None) -> tuple[Reply, float]:
-    """Stream the answer to standard output. Return it with its tokens a second after the first chunk."""
-    chunks, times = [], []
-    for chunk in client.stream([{"role": "user", "content": QUESTION}], max_tokens=96, draft_tokens=draft_tokens):
-        chunks.append(chunk)
-        times.append(time.perf_counter())
-        print(chunk.text, end="", flush=True)
-    print("\n")
-    later = sum(len(chunk.token_ids) for chunk in chunks[1:])
-    return Reply.from_chunks(chunks), later / max(times[-1] - times[0], 1e-9)
+@dataclass
+class Run:
+    """The answers of one way of decoding. Tokens and seconds are counted from each answer's first chunk."""
+
+    draft_tokens: int | None
+    answers: list[list[int]] = field(default_factory=list)
+    tokens: int = 0
+    seconds: float = 1e-9
+
+    def ask(self, client: Client, question: str, show: bool) -> None:
+        chunks, times = [], []
+        for chunk in client.stream(
+            [{"role": "user", "content": question}], max_tokens=64, draft_tokens=self.draft_tokens
+        ):
+            chunks.append(chunk.token_ids)
+            times.append(time.perf_counter())
+            print(chunk.text * show, end="", flush=True)
+        self.answers.append([token for chunk in chunks for token in chunk])
+        self.tokens += sum(map(len, chunks[1:]))
+        self.seconds += times[-1] - times[0]
+
+    @property
+    def rate(self) -> float:
+        return self.tokens / self.seconds
 
 
 def main(repository: Path) -> int:
     print("Starting Triton", file=sys.stderr)
+    fast, plain = Run(draft_tokens=None), Run(draft_tokens=0)
     with Server(repository, Endpoints(grpc_port=0, http_port=0, metrics_port=0)) as server:
         server.wait_until_ready()
         with Client(server.endpoints.url("grpc")) as client:
-            print(f"\n> {QUESTION}\n\n[with speculation]")
-            fast, fast_rate = ask(client, draft_tokens=None)
-            print("[without]")
-            plain, plain_rate = ask(client, draft_tokens=0)
-    same = fast.token_ids == plain.token_ids
-    print(f"With speculation:    {fast_rate:5.1f} tokens/s ({fast.speculation.acceptance_rate:.0%} of drafts kept)")
-    print(f"Without speculation: {plain_rate:5.1f} tokens/s")
+            for question in QUESTIONS:
+                print(f"\n> {question}\n")
+                fast.ask(client, question, show=True)
+                print("\n\n[timing the same without speculation]", flush=True)
+                plain.ask(client, question, show=False)
+    same = fast.answers == plain.answers
+    print(f"\nWith speculation:    {fast.rate:5.1f} tokens/s")
+    print(f"Without speculation: {plain.rate:5.1f} tokens/s")
     print(
-        f"Speed-up: {fast_rate / max(plain_rate, 1e-9):.2f}x. The answers are {'identical' if same else 'DIFFERENT'}."
+        f"Speed-up: {fast.rate / max(plain.rate, 1e-9):.2f}x. The answers are {'identical' if same else 'DIFFERENT'}."
     )
     return 0 if same else 1
 

@@ -1,6 +1,6 @@
-"""`tune`'s predictions beside what `bench` then measures, at fixed draft lengths.
+"""`tune`'s predictions beside what `bench` then measures, with trees and with chains of some lengths.
 
-Run it as `PYTHONPATH=tests python tests/benchmarks/tune_accuracy.py PROMPTS LIMIT`.
+Run it as `PYTHONPATH=tests python tests/benchmarks/tune_accuracy.py PROMPTS LIMIT [LENGTH...]`.
 """
 
 import json
@@ -8,19 +8,21 @@ import sys
 import tempfile
 from pathlib import Path
 
-from support.commands import build_repository, cli, serving, write_recipe
+from support.commands import build_repository, cli, serving
 
-TARGET, *DRAFTS = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M", "360M"))
+TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("1.7B", "135M"))
 WORK = ["--prompts", sys.argv[1], "--limit", sys.argv[2], "--max-tokens", 64, "--json"]
 
 with tempfile.TemporaryDirectory() as name:
     folder = Path(name)
-    report = json.loads(cli("tune", write_recipe(folder, TARGET, DRAFTS[0]), "--draft", DRAFTS[1], *WORK).stdout)
-    for draft, predicted in zip(DRAFTS, report["drafts"], strict=True):
-        print(f"{draft}: acceptance {predicted['acceptance']:.2f}", flush=True)
-        with serving(build_repository(folder, TARGET, draft)) as server:
-            for row in predicted["lengths"][:6]:
-                options = ["--url", server.url, "--concurrency", 1, "--draft-tokens", row["length"], *WORK]
-                measured = json.loads(cli("bench", *options).stdout)["levels"][0]["speedup"]
-                error = row["speedup"] / measured - 1
-                print(f"| {row['length']} | {row['speedup']:.2f}x | {measured:.2f}x | {error:+.0%} |", flush=True)
+    repository = build_repository(folder, TARGET, DRAFT)
+    (predicted,) = json.loads(cli("tune", folder / "recipe.yaml", *WORK).stdout)["drafts"]
+    print(f"Acceptance {predicted['acceptance']:.2f}", flush=True)
+    cases = {"Trees": (predicted["trees"], [])}
+    for length in map(int, sys.argv[3:]):
+        cases[f"A chain of {length}"] = predicted["lengths"][length - 1], ["--draft-tokens", length]
+    with serving(repository) as server:
+        for label, (row, options) in cases.items():
+            report = cli("bench", "--url", server.url, "--concurrency", 1, *options, *WORK).stdout
+            measured = json.loads(report)["levels"][0]["speedup"]
+            print(f"| {label} | {row['speedup']:.2f}x | {measured:.2f}x | {row['speedup'] / measured - 1:+.0%} |")

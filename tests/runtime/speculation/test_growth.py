@@ -109,3 +109,10 @@ def test_calibration_learns_how_often_a_confident_draft_is_right():
     agreed, opposed = (calibration.estimate([(1, 0.9), (2, 0.05)], {token: 0.9}).rates for token in (1, 7))
     assert agreed[1] > estimate.rates[1] > opposed[1]
     assert sum(opposed.values()) < 1
+
+
+def test_in_a_burst_that_is_too_large_for_drafts_only_the_first_request_prefills_the_draft():
+    stack = server()
+    stack.target.cost.seconds = lambda rows: np.maximum(1, np.array(rows) / 8)
+    stack.run_together([request([n] * 17, max_tokens=30) for n in range(12)])
+    assert sum(size >= 17 for sizes in stack.draft.runner.passes for size in sizes) == 1

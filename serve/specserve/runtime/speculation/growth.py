@@ -94,9 +94,8 @@ class Growth:
                 # The likelier it is that another drafter has the next token already, the less there is to find.
                 surplus += gain * (1 - max(self._proposed.get(index, {}).values(), default=0)) - plan.row_price
         for index in chosen if surplus > pass_price else ():
-            self._given[index] = self.expanded.add(
-                nodes[index].token, self._given[nodes[index].parent], self._source, 0
-            )
+            token, parent = nodes[index].token, self._given[nodes[index].parent]
+            self._given[index] = self.expanded.add(token, parent, self._source, chance=0)
             self._waiting.append(index)
 
 

@@ -44,6 +44,9 @@ class Planner:
         plan = replace(plan, plain_run=self._target.plain_run)
         if not (paid := next((offer for offer in offers if isinstance(offer, PaidOffer)), None)):
             return plan
+        if previous is None and self.running > 1 and paid.catch_up_seconds and self._target.plain_run == 1:
+            # More requests of the same burst may arrive during the target's prefill, so the draft's waits until then.
+            return Plan()
         self._model_pays = plan.model_pays
         if paid.source in plan.drafts and plan.speedup < _DOUBTFUL_SPEEDUP and self._is_control_round():
             return Plan()

@@ -3,7 +3,6 @@
 import ctypes
 import logging
 import os
-import shutil
 import tempfile
 import threading
 from ctypes import POINTER, Structure, c_char_p, c_double, c_int64, c_void_p
@@ -66,7 +65,13 @@ class Library:
     """A complaint of the kernels is raised as a ValueError."""
 
     def __init__(self, path: Path) -> None:
-        self._library = ctypes.CDLL(str(path.absolute()))
+        try:
+            self._library = ctypes.CDLL(str(path.absolute()))
+        except OSError as error:
+            raise SpecserveError(
+                f"The cpu backend's kernels cannot be loaded ({error}). If their folder is on a file system "
+                "that is mounted `noexec`, move the repository, or set TMPDIR to another folder."
+            ) from error
         buffer, model = POINTER(Buffer), POINTER(Model)
         self.packed_bytes = self._function("packed_bytes", c_int64, POINTER(Matrix))
         self.pack = self._checked("pack", POINTER(Matrix), buffer, buffer, buffer)
@@ -112,17 +117,11 @@ def load_library(folder: Path) -> Library:
     stored = stored_library(folder)
     with _loading:
         if not _loaded:
-            scratch = None if stored else tempfile.mkdtemp()
-            if scratch:
-                log.warning("Compiling the cpu kernels. A repository built here by this release would have them.")
-            try:
-                _loaded.append(Library(stored or write_kernels(Path(str(scratch)))))
-            except OSError as error:
-                raise SpecserveError(
-                    f"The cpu backend's kernels cannot be loaded ({error}). If their folder is on a file system "
-                    "that is mounted `noexec`, move the repository, or set TMPDIR to another folder."
-                ) from error
-            finally:
-                if scratch:
-                    shutil.rmtree(scratch, ignore_errors=True)  # Windows keeps a library that is loaded.
+            _loaded.append(Library(stored) if stored else _compiled())
         return _loaded[0]
+
+
+def _compiled() -> Library:
+    log.warning("Compiling the cpu kernels, since the engine has none for this machine and release.")
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # Windows keeps a library that is loaded.
+        return Library(write_kernels(Path(folder)))
