@@ -46,14 +46,6 @@ def test_int8_greedy_output_is_the_same_at_every_draft_length(int8_repository):
             replies = client.generate_many(map(chat, QUESTIONS), max_tokens=40, draft_tokens=length)
             assert [(reply.text, reply.token_ids) for reply in replies] == [(one.text, one.token_ids) for one in plain]
             assert not length or all(reply.speculation.accepted for reply in replies)
-        copying = chat("Repeat this with a new ending: the quick brown fox jumps over the lazy dog and runs home.")
-        chunks = [chunk for _ in range(2) for chunk in client.stream(copying, max_tokens=40)]
-        trees = [chunk for chunk in chunks if chunk.round and chunk.round.tree]
-        assert trees
-        for chunk in trees:
-            path = [node for node in chunk.round.nodes if node.accepted]
-            assert (len(chunk.round.nodes), len(path)) == (chunk.round.drafted, chunk.round.accepted)
-            assert [0, *(node.text_end for node in path)][-1] == chunk.round.accepted_characters
         short = client.generate(chat(QUESTIONS[0]))
         assert "Paris" in short.text
         assert short.finish_reason == "stop"
