@@ -1,10 +1,15 @@
 """`specserve serve` as a process: starting, failing and stopping."""
 
+import ctypes
+import mmap
 import os
+import platform
 import shutil
 import signal
 import socket
+import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -18,6 +23,19 @@ from support.machines import install_triton
 def shared_memory_of(processes):
     paths = {region.path for process in processes for region in process.memory_maps()}
     return [Path(path) for path in paths if path.startswith("/dev/shm/")]
+
+
+@contextmanager
+def abandoned_lock(region):
+    """Take the lock that Triton shares with its Python process, in a thread that then ends without giving it back."""
+    with region.open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+        # Boost stores an object just before its name.
+        offset = memory.find(b"shm_mutex\0") - (48 if platform.machine() == "aarch64" else 40)
+        mutex = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory, offset)))
+        thread = threading.Thread(target=ctypes.CDLL(None).pthread_mutex_lock, args=(mutex,))
+        thread.start()
+        thread.join()
+        yield  # The kernel marks the lock only as the thread goes, so the memory must stay mapped.
 
 
 def assert_gone(processes):
@@ -62,6 +80,20 @@ def test_a_crash_ends_serve_and_cuts_streams_with_an_error(tiny_repository, vict
         assert f"Triton {message}" in server.stderr
     assert_gone(processes)
     assert not any(region.exists() for region in regions)
+
+
+def test_a_python_process_that_dies_with_tritons_lock_is_named_though_triton_aborts(tiny_repository):
+    with serving(tiny_repository) as server, Client(server.url) as client:
+        assert client.generate("Hi", max_tokens=2).token_ids
+        stub = server.descendants()[1]
+        (region,) = shared_memory_of([stub])
+        with abandoned_lock(region):
+            stub.kill()
+            with pytest.raises(Unavailable):
+                client.generate("Hi", max_tokens=2)
+        assert server.process.wait(60) == 1
+        assert "lock_exception" in server.stderr
+        assert "Triton lost the model's Python process" in server.stderr
 
 
 def test_triton_does_not_outlive_a_killed_serve(tiny_repository, tmp_path):

@@ -10,11 +10,14 @@ _RECORD = re.compile(r"([IWE])\d{4} [\d:.]+ +\d+ \S+\] ?(.*)")
 _ESCAPES = {"n": "\n", "t": "\t"}
 # Lines that Triton always logs on a machine without a GPU, and one that its next line repeats.
 _NOISE = re.compile(r"CudaDriverHelper|Error: Failed to initialize NVML|DCGM unable|ERROR: Failed to create instance")
+# Triton shares locks with each model's Python process. It aborts with this exception if that process dies holding one.
+_ABANDONED_LOCK = "boost::interprocess::lock_exception"
 
 
 class ServerLog:
     def __init__(self, output: IO[bytes], verbose: bool) -> None:
         self.serving = False  # from then on, warnings and errors are passed to standard error
+        self.lock_was_abandoned = False  # final once `reason` has returned
         self._verbose = verbose
         self._lines: deque[str] = deque(maxlen=30)
         self._reader = threading.Thread(target=self._read, args=(output,), daemon=True)
@@ -29,6 +32,7 @@ class ServerLog:
         with output:
             for raw in output:
                 line = raw.decode(errors="replace").rstrip()
+                self.lock_was_abandoned |= _ABANDONED_LOCK in line
                 record = _RECORD.fullmatch(line)
                 text = _unquoted(record[2]) if record else line
                 trouble = record[1] != "I" if record else bool(line) and line[0] not in "+|"

@@ -103,15 +103,17 @@ class Server:
         return True
 
     def check_alive(self) -> None:
-        if (status := self.process.poll()) is not None:
-            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        elif self._lost_a_stub():
-            how = "lost the model's Python process (out of memory, or deadlocked?)"
-        else:
+        status = self.process.poll()
+        if status is None and not self._lost_a_stub():
             return
         self._kill_all()
+        reason = self._log.reason()
+        if status is None or self._log.lock_was_abandoned:
+            how = "lost the model's Python process (out of memory, or deadlocked?)"
+        else:
+            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         when = "serving" if self._log.serving else f"loading {self.root}"
-        raise LaunchError(f"Triton {how} while {when}:\n{self._log.reason()}")
+        raise LaunchError(f"Triton {how} while {when}:\n{reason}")
 
     def _lost_a_stub(self) -> bool:
         """Whether a model's Python process has died. Triton does not notice, and goes on saying that it is ready."""
