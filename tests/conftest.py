@@ -15,6 +15,9 @@ settings.load_profile("seeded")
 for name in ("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"):
     os.environ.setdefault(name, str(Path(__file__).parents[1] / ".pytest_cache/zig"))
 
+# Without a GPU, OpenAI's Triton runs kernels in its interpreter. It reads this as it is first imported.
+os.environ.setdefault("TRITON_INTERPRET", "0" if Path("/dev/nvidiactl").exists() else "1")
+
 
 def pytest_collection_modifyitems(items):
     """Slow files start first, so that no worker is left alone with one at the end."""

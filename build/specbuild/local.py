@@ -7,6 +7,7 @@ import queue
 import threading
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack, aclosing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -70,8 +71,8 @@ class LocalClient(BlockingClient):
         from specserve.runtime.text.tokenizer import read_chat_template
 
         chat = bool(read_chat_template(root / manifest.tokenizer))
-        self._info = backend_named(manifest.backend).describe(manifest.info(chat))
         self._generator = load_generator(root, manifest, triton=None)
+        self._info = replace(backend_named(manifest.backend).describe(manifest.info(chat)), exact=self._generator.exact)
 
     def _check_open(self) -> None:
         if self._loop.is_closed():

@@ -53,6 +53,9 @@ class ModelSpec(_Section):
         default="auto", description="torch: by default a GPU if there is one."
     )
     compile: bool = Field(default=False, description="torch: use torch.compile, with CUDA graphs on a GPU.")
+    runner: Literal["auto", "fast", "transformers"] = Field(
+        default="auto", description="torch: by default the fast runner, wherever it can serve the model."
+    )
 
     @property
     def is_local(self) -> bool:

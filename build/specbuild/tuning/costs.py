@@ -8,10 +8,12 @@ import numpy as np
 
 from specserve.gpus import Gpu
 
+from ..backends.torch.runners import fast_obstacle
 from ..models.plan import ModelPlan
 from ..models.sizes import gpu_bytes_per_weight, sizes_of
 
 LOADS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_WHOLE_ROUND_SECONDS = 0.3e-3  # on the host, where both models are on the torch backend's fast runner
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,12 @@ _OUTLOOKS = (
 def estimated_costs(
     target: ModelPlan, draft: ModelPlan | None, gpu: Gpu, context: float, on_torch: bool
 ) -> list[Costs]:
+    whole_rounds = on_torch and not any(fast_obstacle(model, gpu) for model in (target, draft) if model)
     return [
         Costs(
             _roofline(target, gpu, context, outlook, on_torch),
             _roofline(draft, gpu, context, outlook, on_torch) if draft else None,
-            outlook.round_seconds,
+            _WHOLE_ROUND_SECONDS if whole_rounds else outlook.round_seconds,
         )
         for outlook in _OUTLOOKS
     ]
@@ -81,7 +84,8 @@ def _roofline(model: ModelPlan, gpu: Gpu, context: float, outlook: _Assumptions,
     """
     sizes = sizes_of(model.checkpoint)
     ranks = 1 if on_torch else model.spec.ranks  # split by layers, GPUs take turns
-    floor = sizes.layers * outlook.eager_layer_seconds if on_torch and not model.spec.compile else 0.0
+    is_eager = on_torch and not model.spec.compile and fast_obstacle(model, gpu)
+    floor = sizes.layers * outlook.eager_layer_seconds if is_eager else 0.0
     bytes_per_second = ranks * gpu.gb_per_second * 1e9 * outlook.bandwidth
     layer_bytes, table_bytes = sizes.layer_bytes(gpu_bytes_per_weight(model)), 2 * sizes.table_parameters
     active = sizes.layer_parameters * sizes.share_touched(1) + sizes.table_parameters

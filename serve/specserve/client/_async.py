@@ -13,9 +13,17 @@ from tritonclient.grpc import service_pb2
 from ..runtime.api.errors import DeadlineExceeded, Unavailable
 from ..runtime.api.results import Chunk, ModelInfo, Reply
 from ._attempts import Attempts, Deadline
-from ._base import READY_POLL_SECONDS, BaseClient, cut_short, model_info
+from ._base import READY_POLL_SECONDS, BaseClient, cut_short, lacks_start_up_facts, model_info, with_start_up_facts
 from ._many import in_tasks
-from ._protocol import GenerateOptions, Prompt, decode_response, encode_request, health_request, is_last
+from ._protocol import (
+    GenerateOptions,
+    Prompt,
+    decode_response,
+    describe_request,
+    encode_request,
+    health_request,
+    is_last,
+)
 from ._replicas import Replica
 
 if TYPE_CHECKING:
@@ -52,7 +60,13 @@ class AsyncClient(BaseClient):
             await asyncio.sleep(attempts.pause)
             with attempts.next_replica() as replica:
                 request = service_pb2.ModelConfigRequest(name=await self._model_name(replica, attempts))
-                return model_info((await replica.stub.ModelConfig(request, **self._within(attempts))).config)
+                info = model_info((await replica.stub.ModelConfig(request, **self._within(attempts))).config)
+                break
+        if lacks_start_up_facts(info):
+            return with_start_up_facts(
+                info, [each async for each in self._call(describe_request(), self._attempts(None))]
+            )
+        return info
 
     async def check_health(self, timeout: float = 30.0) -> None:
         """Raise unless the server is making tokens. The check skips a full queue, and is not retried."""

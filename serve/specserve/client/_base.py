@@ -1,12 +1,14 @@
 """What the two gRPC clients share: their settings, and making sense of what a server says it holds."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..access import GRPC_HEADER, SECRET_VARIABLE, checked_secret
 from ..runtime.api.errors import DeadlineExceeded, InvalidRequest, Unavailable, brief
-from ..runtime.api.results import ModelInfo
+from ..runtime.api.results import Chunk, ModelInfo
 from ..runtime.backends import BACKENDS
 from ._attempts import Attempts, Deadline
 from ._replicas import DEFAULT_URL, Replica, Replicas, Tls
@@ -70,8 +72,18 @@ def cut_short(replica: Replica) -> Unavailable:
     return Unavailable(f"{replica.url} ended the stream before the answer was complete. Send it again.")
 
 
+def lacks_start_up_facts(info: ModelInfo) -> bool:
+    """Whether the repository leaves something for the running server to say."""
+    return info.options is not None and info.exact is None
+
+
+def with_start_up_facts(info: ModelInfo, answer: Sequence[Chunk]) -> ModelInfo:
+    return replace(info, exact=json.loads(answer[-1].text)["exact"])
+
+
 def model_info(config: Any) -> ModelInfo:
     info = ModelInfo.from_parameters(config.name, {key: value.string_value for key, value in config.parameters.items()})
     if info.options is None and info.backend in BACKENDS:  # A repository of release 0.1 gives only its backend's name.
-        return BACKENDS[info.backend].describe(info)
+        info = BACKENDS[info.backend].describe(info)
+        return replace(info, exact=bool(info.exact))
     return info

@@ -21,7 +21,7 @@ from ..runtime.api.errors import (
 )
 from ..runtime.api.options import OPTIONS, Options
 from ..runtime.api.results import Chunk, DraftNode, Round, Speculation, Usage
-from ..runtime.api.wire import HEALTH_CHECK_ID
+from ..runtime.api.wire import DESCRIBE_ID, HEALTH_CHECK_ID
 from ..runtime.api.wire_errors import read_error
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -76,6 +76,12 @@ def encode_request(prompt: Prompt, options: GenerateOptions, stream: bool) -> An
 def health_request() -> Any:
     request = encode_request("Hello", {"max_tokens": 1, "end_id": -1}, stream=False)
     request.id = HEALTH_CHECK_ID
+    return request
+
+
+def describe_request() -> Any:
+    request = health_request()
+    request.id = DESCRIBE_ID
     return request
 
 

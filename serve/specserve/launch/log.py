@@ -6,6 +6,8 @@ import threading
 from collections import deque
 from typing import IO
 
+from ..runtime.api.wire import LOG_PREFIX
+
 _RECORD = re.compile(r"([IWE])\d{4} [\d:.]+ +\d+ \S+\] ?(.*)")
 _ESCAPES = {"n": "\n", "t": "\t"}
 # Lines that Triton always logs on a machine without a GPU, and one that its next line repeats.
@@ -16,7 +18,7 @@ _ABANDONED_LOCK = "boost::interprocess::lock_exception"
 
 class ServerLog:
     def __init__(self, output: IO[bytes], verbose: bool) -> None:
-        self.serving = False  # from then on, warnings and errors are passed to standard error
+        self.serving = False  # From then on, Triton's warnings and errors are passed on too, and not only ours.
         self.lock_was_abandoned = False  # final once `reason` has returned
         self._verbose = verbose
         self._lines: deque[str] = deque(maxlen=30)
@@ -38,7 +40,7 @@ class ServerLog:
                 trouble = record[1] != "I" if record else bool(line) and line[0] not in "+|"
                 if trouble and not _NOISE.match(text):
                     self._lines.append(text)
-                if self._verbose or (trouble and self.serving):
+                if self._verbose or (trouble and (self.serving or text.startswith(LOG_PREFIX))):
                     _forward(line if self._verbose else text)
 
 

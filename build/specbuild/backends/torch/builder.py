@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any
 
-from specserve.runtime.backends.torch import TorchSettings
+from specserve.gpus import Gpu
+from specserve.runtime.backends.torch.fast import PAGE, workspace_bytes
+from specserve.runtime.engine.pages import pages_for
 
 from ...errors import Finding
 from ...models.fitness import has_untrusted_code
 from ...models.lengths import check_longrope
-from ...models.memory import CUDA_BYTES, Footprint, host_memory, plan_memory
+from ...models.memory import CUDA_BYTES, Footprint, MemoryPlan, host_memory, plan_memory
 from ...models.plan import ModelPlan
-from ...models.sizes import sizes_of
+from ...models.sizes import gpu_bytes_per_weight, sizes_of
 from ..support import check_support
 from ..unconverted import UnconvertedBuilder
+from .runners import check_runner, fast_obstacle, needs_fast_runner, settings_of
 from .support import check_quantizer, stays_quantized
 
 
@@ -25,42 +29,61 @@ class TorchBuilder(UnconvertedBuilder):
                 yield from check_quantizer(model, model.checkpoint.quantization)
             yield from _check_settings(model)
             yield from check_longrope(model)
-        yield from self._check_memory()
+            yield from check_runner(model, self._gpu, self._is_on_gpu(model))
+            yield from self._check_expansion(model)
+        yield from self._memory.findings
+        if on_cpu := {model.role: _on_cpu(model) for model in self._plan.models if not self._is_on_gpu(model)}:
+            yield host_memory(on_cpu, self._plan.recipe.limits.max_batch_size)
 
     def settings(self, model: ModelPlan) -> dict[str, Any]:
-        spec = model.spec
-        return asdict(TorchSettings(spec.dtype, spec.device, spec.gpus, spec.compile, spec.trust_remote_code))
+        budget = self._memory.kv_tokens.get(model.role)
+        is_short = budget and budget < self._plan.recipe.limits.max_batch_size * model.max_seq_len
+        return asdict(settings_of(model, budget if is_short else None))
 
-    def _check_memory(self) -> Iterator[Finding]:
-        sequences, (gpu, memory_gib) = self._plan.recipe.limits.max_batch_size, self._planned(0)
-        on_gpus, on_cpu = [], {}
-        for model in self._plan.models:
-            spec, sizes = model.spec, sizes_of(model.checkpoint)
-            expanded = replace(sizes, stored_layer_bytes=None)
-            if spec.device == "cpu" or (spec.device == "auto" and not spec.gpus and memory_gib is None):
-                each = 4 if spec.dtype in ("auto", "float32") else 2
-                on_cpu[model.role] = (
-                    expanded.weight_bytes(each, each),
-                    sizes.kv_bytes_per_token(each) * model.max_seq_len,
-                )
-                continue
-            dtype = model.checkpoint.dtype if spec.dtype == "auto" else spec.dtype
-            each = 2 if dtype in ("float16", "bfloat16") else 4
-            stored, weights = model.checkpoint.quantization, expanded.weight_bytes(each, each)
-            if stored and stays_quantized(stored, gpu):
-                weights = sizes.weight_bytes(stored.bits / 8, each)
-            elif stored:
-                yield Finding("note", f"transformers would expand the {stored.name} weights of the {model.label} here.")
-            kv = sizes.kv_bytes_per_token(each) // spec.ranks
-            on_gpus.append(
-                Footprint(
-                    model.role, spec.gpus or [0], weights / spec.ranks, CUDA_BYTES, max(kv, 1), model.max_seq_len + 1
-                )
-            )
-        if on_gpus:
-            yield from plan_memory(on_gpus, sequences, memory_gib, paged=False).findings
-        if on_cpu:
-            yield host_memory(on_cpu, sequences)
+    @cached_property
+    def _gpu(self) -> Gpu | None:
+        return self._planned(0)[0]
+
+    @cached_property
+    def _memory(self) -> MemoryPlan:
+        """For the models on GPUs. Only the fast runner's cache is paged, so only it can do with less than it all."""
+        if not (models := list(filter(self._is_on_gpu, self._plan.models))):
+            return MemoryPlan({}, [])
+        paged = not any(fast_obstacle(model, self._gpu) for model in models)
+        sequences = self._plan.recipe.limits.max_batch_size
+        return plan_memory(list(map(self._footprint, models)), sequences, self._planned(0)[1], paged)
+
+    def _is_on_gpu(self, model: ModelPlan) -> bool:
+        spec = model.spec
+        if spec.device != "auto":
+            return spec.device == "cuda"
+        return bool(spec.gpus or needs_fast_runner(model) or self._planned(0)[1])
+
+    def _footprint(self, model: ModelPlan) -> Footprint:
+        spec, sizes, stored = model.spec, sizes_of(model.checkpoint), model.checkpoint.quantization
+        each = 2 if (model.checkpoint.dtype if spec.dtype == "auto" else spec.dtype) in ("float16", "bfloat16") else 4
+        kv = max(sizes.kv_bytes_per_token(each) // spec.ranks, 1)
+        if not fast_obstacle(model, self._gpu):
+            hidden, inner = (model.checkpoint.setting(key) or 0 for key in ("hidden_size", "intermediate_size"))
+            buffers = workspace_bytes(hidden, inner, sizes.heads, sizes.head_size, model.checkpoint.vocab_size)
+            weights, tokens = sizes.weight_bytes(gpu_bytes_per_weight(model)), pages_for(model.max_seq_len, PAGE) * PAGE
+            return Footprint(model.role, spec.gpus or [0], weights, CUDA_BYTES + buffers, kv, tokens)
+        weights = replace(sizes, stored_layer_bytes=None).weight_bytes(each, each)
+        if stored and stays_quantized(stored, self._gpu):
+            weights = sizes.weight_bytes(stored.bits / 8, each)
+        return Footprint(model.role, spec.gpus or [0], weights / spec.ranks, CUDA_BYTES, kv, model.max_seq_len + 1)
+
+    def _check_expansion(self, model: ModelPlan) -> Iterator[Finding]:
+        stored = model.checkpoint.quantization
+        if stored and self._is_on_gpu(model) and not stays_quantized(stored, self._gpu):
+            yield Finding("note", f"transformers would expand the {stored.name} weights of the {model.label} here.")
+
+
+def _on_cpu(model: ModelPlan) -> tuple[float, float]:
+    """The bytes of its weights, and of one full-length KV cache."""
+    sizes, each = sizes_of(model.checkpoint), 4 if model.spec.dtype in ("auto", "float32") else 2
+    weights = replace(sizes, stored_layer_bytes=None).weight_bytes(each, each)
+    return weights, sizes.kv_bytes_per_token(each) * model.max_seq_len
 
 
 def _check_settings(model: ModelPlan) -> Iterator[Finding]:

@@ -8,6 +8,8 @@ from .errors import InvalidRequest
 from .options import Options
 from .results import FinishReason, Round
 
+_BLOCK = 64  # Comparing this many tokens at once is much faster than one by one.
+
 
 @dataclass(frozen=True)
 class TokenRequest:
@@ -22,6 +24,10 @@ class TokenRequest:
     def min_length(self) -> int:
         """End tokens are banned while the sequence, prompt included, is shorter than this."""
         return len(self.prompt) + self.options.min_tokens
+
+    @property
+    def max_length(self) -> int:
+        return len(self.prompt) + self.max_tokens
 
     def check_vocabulary(self, size: int) -> None:
         if (largest := max(self.prompt)) >= size:
@@ -49,5 +55,9 @@ class TokenSource(Protocol):
 
 def matching_prefix(first: Sequence[int], second: Sequence[int]) -> int:
     """The number of leading tokens that two sequences share."""
-    shortest = min(len(first), len(second))
-    return next((i for i in range(shortest) if first[i] != second[i]), shortest)
+    shortest, length = min(len(first), len(second)), 0
+    while length + _BLOCK <= shortest and first[length : length + _BLOCK] == second[length : length + _BLOCK]:
+        length += _BLOCK
+    while length < shortest and first[length] == second[length]:
+        length += 1
+    return length

@@ -16,6 +16,9 @@ Tensors = dict[str, NDArray[Any]]
 
 MAX_TEXT_BYTES = 16 * 2**20
 HEALTH_CHECK_ID = "specserve-health"  # a request with this id is a probe
+# A request with this id runs no model. Its text is JSON: the fields of `ModelInfo` that only a running server knows.
+DESCRIBE_ID = "specserve-describe"
+LOG_PREFIX = "specserve: "  # It marks our lines in Triton's log.
 MAX_PROBES = 4  # that may run at once, apart from the queue
 
 # The options that have a single value, each with its tensor and Triton data type.

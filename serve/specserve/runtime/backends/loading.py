@@ -25,7 +25,9 @@ def load_generator(
     backend, serving = backend_named(manifest.backend), Serving(root, manifest, triton, on_fallback)
     source: TokenSource = _local_source(serving) if backend.in_process else backend.loader().load_source(serving)
     tokenizer = Tokenizer(root / manifest.tokenizer)
-    return TextGenerator(tokenizer, source, manifest.target.max_seq_len, manifest.end_ids, backend.check_options)
+    generator = TextGenerator(tokenizer, source, manifest.target.max_seq_len, manifest.end_ids, backend.check_options)
+    generator.exact = bool(backend.exact) or (isinstance(source, LocalSource) and source.exact)
+    return generator
 
 
 def load_runner(backend: str, folder: Path, entry: EngineEntry, slots: int, exact: bool) -> Runner:
@@ -48,4 +50,5 @@ def _local_source(serving: Serving) -> LocalSource:
     # The draft is added first, so that the scheduler serves it first. Its rounding cannot change the output.
     draft = load(manifest.draft, exact=False, timeout=manifest.draft_timeout) if manifest.draft else None
     target = load(manifest.target, exact=True, timeout=manifest.engine_timeout)
-    return LocalSource(SpeculativeLoop.for_repository(manifest, target, draft, serving.on_fallback), scheduler)
+    loop = SpeculativeLoop.for_repository(manifest, target, draft, serving.on_fallback)
+    return LocalSource(loop, scheduler, target.runner.exact)

@@ -13,13 +13,14 @@ from ..speculation.interfaces import Candidates, Draft, Verdict
 from ..speculation.plan import DraftPlan
 from ..speculation.tree import ROOT, Tree
 from .kv_cache import Slot, SlotPool
-from .runner import NOT_FINITE, Mask, Output, Row, Runner, Segment
+from .runner import NOT_FINITE, Drafting, Mask, Output, Row, Runner, Segment
 from .scheduler import Scheduler
+
+_CHAINS = [range(ROOT, length - 1) for length in range(33)]  # the parents of a chain of each length
 
 
 class LocalEngine:
     plain_run = 1
-    gives_confidences = True
     seed_fixes_text = True
 
     def __init__(self, runner: Runner, scheduler: Scheduler, timeout: float | None = None) -> None:
@@ -28,7 +29,9 @@ class LocalEngine:
             runner.max_seq_len,
             runner.max_branches,
         )
-        self.cost = CostCurve(seconds=0.05, knee=16)
+        # A round that runs whole cannot stop at a doubtful token, so confidences would be of no use to it.
+        self.runs_rounds, self.gives_confidences = runner.runs_rounds, not runner.runs_rounds
+        self.cost = CostCurve(seconds=0.05, knee=256 if runner.runs_rounds else 16)
         self.runner, self.scheduler = runner, scheduler
         self.slots = SlotPool(runner, runner.idle_bytes, spare=runner.slots - scheduler.max_running)
         self.queue = scheduler.add_runner(runner, self.cost, timeout)
@@ -51,6 +54,7 @@ class LocalSession:
         self._engine, self._request, self._hidden_layers = engine, request, hidden_layers
         self._slot: Slot | None = None  # It is taken at first use, because a draft model may never be called.
         self._agreed = 0  # The slot is known to match the sequence up to here.
+        self._ends_banned_below = request.min_length if request.end_ids else 0
 
     async def draft(self, tokens: Sequence[int], plan: DraftPlan) -> Draft:
         slot, new = self._roll_back(tokens)
@@ -80,6 +84,30 @@ class LocalSession:
             new = verdict.tokens
             yield verdict
 
+    async def catch_up(self, tokens: Sequence[int], steps: int) -> "tuple[Slot, Drafting]":
+        slot, new = self._roll_back(tokens)
+        if len(new) > 2:  # After a round whose tokens were all accepted, a draft lacks two.
+            new = await self._prefill(slot, new)
+        steps = min(steps, self._engine.scheduler.max_num_tokens - 1)
+        slot.touched = max(slot.touched, len(tokens) + steps - 1)
+        return slot, Drafting(self._engine.runner, self._segment(slot, new, 1, len(tokens)), steps)
+
+    async def speculate(self, tokens: Sequence[int], caught_up: "tuple[Slot, Drafting]") -> tuple[Draft, Verdict]:
+        (slot, new), (draft_slot, draft) = self._roll_back(tokens), caught_up
+        if len(new) > 1:
+            new = await self._prefill(slot, new)
+        segment = self._segment(slot, [new[0]] * (1 + draft.steps), 1 + draft.steps, len(tokens))
+        segment.parents, segment.draft = _CHAINS[draft.steps], draft
+        output = await self._engine.scheduler.run(self._engine.queue, slot, segment)
+        drafted, chosen = list(output.drafted), []
+        for row, guess in zip(output.rows, (*drafted, None), strict=True):
+            chosen.append(token := _finite(row).token)
+            if token != guess:
+                break
+        slot.tokens += chosen[:-1]
+        draft_slot.tokens += (*draft.segment.tokens, *drafted[: min(len(chosen), draft.steps) - 1])
+        return Draft(drafted), Verdict(chosen)
+
     def close(self) -> None:
         if self._slot:
             self._engine.slots.release(self._slot)
@@ -92,7 +120,8 @@ class LocalSession:
         if self._slot is None:
             self._engine.queue.check_answering()
             slots, prefix = self._engine.slots, tokens if self._request.options.reuse_prefix else ()
-            self._slot = slots.borrow() if self._request.is_probe else slots.acquire(prefix)
+            longest = self._request.max_length
+            self._slot = slots.borrow(longest) if self._request.is_probe else slots.acquire(prefix, longest)
         self._agreed += matching_prefix(self._slot.tokens[self._agreed :], tokens[self._agreed : -1])
         del self._slot.tokens[self._agreed :]  # The next pass overwrites their KV.
         return self._slot, tokens[self._agreed :]
@@ -119,23 +148,25 @@ class LocalSession:
 
         Return a row for the last new token, if there is one, and for each node that is added.
         """
-        request, nodes = self._request, proposal.tokens
+        nodes = proposal.tokens
         rows = bool(new) + len(nodes) - computed
-        banned = request.end_ids and len(slot.tokens) + len(new) < request.min_length
-        segment = Segment(
-            slot.index,
-            start=len(slot.tokens) + computed,
-            tokens=[*new, *nodes[computed:]],
-            logit_rows=rows,
-            parents=proposal.parents,
-            cached=slot.tokens + nodes[:computed] if computed and request.options.penalized else slot.tokens,
-            options=request.options,
-            seed=request.seed,
-            masks=[self._without_end_tokens] * rows if banned else (),
-            candidates=candidates,
-            hidden_layers=self._hidden_layers,
-        )
+        segment = self._segment(slot, [*new, *nodes[computed:]], rows, len(slot.tokens) + len(new))
+        segment.start += computed
+        segment.parents, segment.candidates, segment.hidden_layers = proposal.parents, candidates, self._hidden_layers
+        if computed and self._request.options.penalized:
+            segment.cached = slot.tokens + nodes[:computed]
         return await self._engine.scheduler.run(self._engine.queue, slot, segment)
+
+    async def _prefill(self, slot: Slot, new: Sequence[int]) -> Sequence[int]:
+        """Add all but the last of `new` to the slot, and return that one."""
+        await self._engine.scheduler.run(self._engine.queue, slot, self._segment(slot, new[:-1], 0, len(slot.tokens)))
+        return new[-1:]
+
+    def _segment(self, slot: Slot, tokens: Sequence[int], rows: int, length: int) -> Segment:
+        """A segment that follows what the slot holds. The sequence, without any proposal, is `length` long."""
+        request, cached = self._request, slot.tokens
+        masks = [self._without_end_tokens] * rows if length < self._ends_banned_below else ()
+        return Segment(slot.index, len(cached), tokens, rows, (), cached, request.options, request.seed, masks)
 
     @cached_property
     def _without_end_tokens(self) -> Mask:

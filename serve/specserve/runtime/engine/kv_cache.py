@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..api.tokens import matching_prefix
+from .pages import pages_for
 from .runner import Runner
 
 # Finished requests keep their KV up to this much in all. The latest keeps it whatever its size.
@@ -15,6 +16,7 @@ class Slot:
     index: int
     tokens: list[int] = field(default_factory=list)  # the sequence whose keys and values it holds
     touched: int = 0  # positions that have memory behind them
+    reserved: int = 0  # how long its running request may grow
 
 
 class SlotPool:
@@ -27,8 +29,8 @@ class SlotPool:
         self._idle, self._spare = self._slots[:kept], self._slots[kept:]  # Idle slots are least recently used first.
         self._borrowed: dict[Slot, list[Slot]] = {}  # and the list that each came from
 
-    def acquire(self, tokens: Sequence[int]) -> Slot:
-        """Take an idle slot that holds the longest prefix of `tokens` that any slot has."""
+    def acquire(self, tokens: Sequence[int], longest: int = 0) -> Slot:
+        """Take an idle slot that holds the longest prefix of `tokens` that any slot has, with room for `longest`."""
         shared = {slot: matching_prefix(slot.tokens, tokens) for slot in self._slots}
         donor = max(self._slots, key=lambda slot: (shared[slot], slot in self._idle))
         length = shared[donor]
@@ -40,21 +42,24 @@ class SlotPool:
         self._idle.remove(slot)
         if slot is not donor:
             self._clear(slot)
+        if slot is not donor or slot.touched:
             self._model.copy_prefix(donor.index, slot.index, length)
-        slot.tokens = donor.tokens[:length]
-        slot.touched = max(slot.touched, length)
+        slot.tokens, slot.touched = donor.tokens[:length], length
+        self._reserve(slot, longest)
         return slot
 
-    def borrow(self) -> Slot:
+    def borrow(self, longest: int = 0) -> Slot:
         """Take a slot for a health probe. If there is no empty one, it is the one with the least to lose."""
         home = self._spare or self._idle
         slot = min(home, key=lambda slot: len(slot.tokens))
         home.remove(slot)
         self._clear(slot)
         self._borrowed[slot] = home
+        self._reserve(slot, longest)
         return slot
 
     def release(self, slot: Slot) -> None:
+        slot.reserved = 0
         if slot in self._borrowed:
             self._clear(slot)
             self._borrowed.pop(slot).insert(0, slot)
@@ -63,6 +68,18 @@ class SlotPool:
         for oldest in self._idle[:-1]:
             if sum(idle.touched for idle in self._idle) <= self._idle_tokens:
                 break
+            self._clear(oldest)
+
+    def _reserve(self, slot: Slot, longest: int) -> None:
+        """Clear idle slots until every running request can reach its end. A shared page is counted for each slot."""
+        slot.reserved, size = min(longest, self._model.max_seq_len), self._model.page_size
+        if self._model.max_pages is None:
+            return
+        excess = sum(pages_for(max(each.touched, each.reserved), size) for each in self._slots) - self._model.max_pages
+        for oldest in self._idle:
+            if excess <= 0:
+                break
+            excess -= pages_for(oldest.touched, size)
             self._clear(oldest)
 
     def _clear(self, slot: Slot) -> None:

@@ -1,6 +1,6 @@
 """The seam between the in-process engine and a runner, which does one model's batched passes and returns tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -15,7 +15,8 @@ NOT_FINITE = -1  # the token of a row whose logits hold a NaN or allow nothing; 
 _DECODE_TOKENS = 16  # A segment with up to this many tokens beyond its rows is still scheduled as decoding.
 
 
-@dataclass(frozen=True)
+# The classes here are not frozen, because a round makes many and a frozen one takes five times as long to make.
+@dataclass(slots=True)
 class Segment:
     """One sequence's share of a pass. Its tokens go into the slot's KV cache as the entries from `start` on."""
 
@@ -36,6 +37,9 @@ class Segment:
     candidates: int = 0
     logprobs: int | None = None  # how many alternatives to give beside the chosen token
     hidden_layers: Sequence[int] = ()
+
+    # With this, the last tokens are only placeholders for those that a draft chooses. Such a segment is never split.
+    draft: "Drafting | None" = None
 
     @property
     def end(self) -> int:
@@ -70,7 +74,16 @@ class Segment:
         return first, replace(rest, logit_rows=self.logit_rows - rows, masks=self.masks[rows:])
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
+class Drafting:
+    """The draft model's part of a round that a runner does whole."""
+
+    runner: "Runner"
+    segment: Segment  # the one or two tokens that the draft lacks, with one row
+    steps: int  # how many tokens it chooses, each after the one before
+
+
+@dataclass(slots=True)
 class Row:
     """The model's choice of the token that follows one entry."""
 
@@ -81,13 +94,14 @@ class Row:
     logprobs: Sequence[tuple[int, float]] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Output:
     """One segment's results from a pass."""
 
     # A runner may give None for a node that cannot be accepted, because the row of its parent chose another token.
     rows: list[Row | None]
     hidden_states: list[Any] = field(default_factory=list)  # a handle for each of the segment's tokens
+    drafted: Sequence[int] = ()  # the tokens that took the places of the placeholders
 
 
 class Runner(Protocol):
@@ -105,14 +119,29 @@ class Runner(Protocol):
     # A runner that takes more than one branch needs room in each slot for a whole tree beyond `max_seq_len`.
     max_branches: int
     on_gpu: bool
+    exact: bool = False  # A token's logits are known to be the same bits whatever shares its pass.
+
+    # If the slots share too little memory for all to be full at once, it is this many pages of this many tokens.
+    max_pages: int | None = None
+    page_size: int = 1
+
+    # Such a runner takes segments whose `draft` is on another like it.
+    runs_rounds: bool = False
+    drafting_seconds: float = 0.0  # the part of its last pass that the draft took
 
     def run(self, segments: Sequence[Segment]) -> list[Output]:
         """One pass. No two segments have the same slot."""
 
+    def launch(self, segments: Sequence[Segment]) -> Generator[None, None, list[Output]]:
+        """The same pass. If the runner `runs_rounds`, this never blocks, but yields while the device is busy."""
+        yield from ()
+        return self.run(segments)
+
     def keep(self, slot: int, start: int, entries: Sequence[int]) -> None:
         """Move the KV of an accepted path's entries down, so that they are the entries from `start` on."""
 
-    def copy_prefix(self, source: int, destination: int, length: int) -> None: ...
+    def copy_prefix(self, source: int, destination: int, length: int) -> None:
+        """Make the destination hold only the source's first `length` entries. They may be the same slot."""
 
     def release(self, slot: int) -> None:
         """Give the memory of a slot back."""

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from ..api.errors import ServerError
 from ..speculation.cost import CostCurve
 from .kv_cache import Slot
+from .pages import pages_for
 from .runner import Output, Runner, Segment
 
 T = TypeVar("T")
@@ -31,6 +32,13 @@ class RunnerQueue:
     timeout: float | None  # for one pass
     jobs: list["Job"] = field(default_factory=list)  # from the one that has waited longest
     overdue: "Future[list[Output]] | None" = None  # a pass that timed out
+    promised_pages: int = 0  # to the running requests
+
+    def pages_for(self, length: int) -> int:
+        return pages_for(min(length, self.runner.max_seq_len), self.runner.page_size)
+
+    def has_room_for(self, length: int) -> bool:
+        return self.runner.max_pages is None or self.promised_pages + self.pages_for(length) <= self.runner.max_pages
 
     def check_answering(self) -> None:
         """A pass that timed out may still write to its slots, so the runner gets no work until it returns."""
@@ -41,7 +49,7 @@ class RunnerQueue:
         return ServerError(f"The model gave no answer in {self.timeout:g} s.")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Job:
     """What one request is waiting for. It may take several passes."""
 
@@ -51,11 +59,13 @@ class Job:
     # The prefill with the lowest `due` goes first. It is the job's length plus the tokens that the scheduler had
     # prefilled when the job arrived. So a short prompt overtakes a long one, but later ones cannot do so for ever.
     due: int
-    output: Output = field(default_factory=lambda: Output([]))
+    is_prefill: bool  # the segment's, which every step asks of every job
+    output: Output | None = None
     runs_alone: bool = False  # This is set on a prefill whose mixed batch failed, so that it is retried alone.
 
     def __await__(self) -> Generator["Job", None, Output]:
         yield self
+        assert self.output
         return self.output
 
 
@@ -63,6 +73,7 @@ class Job:
 class _Request:
     coroutine: Coroutine[Job, None, Any]
     result: "Future[Any]"
+    max_length: int
 
 
 @dataclass(frozen=True)
@@ -86,16 +97,20 @@ class Scheduler:
         self._running: dict[Job, _Request] = {}
         self._may_prefill = True  # It is false once this round has had its prefill chunk.
         self._prefilled = 0
+        self._has_cancelled = False  # whether a running request may have been cancelled
 
     def add_runner(self, runner: Runner, cost: CostCurve, timeout: float | None = None) -> RunnerQueue:
         """Runners are served in the order added. Add the target last, so that one pass verifies every draft."""
         self._queues.append(RunnerQueue(runner, cost, timeout))
         return self._queues[-1]
 
-    def add(self, request: Coroutine[Any, Any, T]) -> "Future[T]":
-        """Queue a request. Cancelling the future ends it before the next pass."""
+    def add(self, request: Coroutine[Any, Any, T], max_length: int = 0) -> "Future[T]":
+        """Queue a request. Cancelling the future ends it before the next pass.
+
+        It starts only when every KV cache has room for `max_length` tokens, so it never has to give way later.
+        """
         result: Future[T] = Future()
-        self._waiting[result] = _Request(request, result)
+        self._waiting[result] = _Request(request, result, max_length)
         result.add_done_callback(self._stop_waiting)
         return result
 
@@ -105,7 +120,8 @@ class Scheduler:
         The segment's tokens are added to `slot.tokens` as they are computed, except for the nodes of a tree.
         """
         queue.check_answering()
-        return Job(queue, slot, segment, self._prefilled + len(segment.tokens))
+        slot.touched = max(slot.touched, segment.start + len(segment.tokens))  # A pass that fails takes memory too.
+        return Job(queue, slot, segment, self._prefilled + len(segment.tokens), segment.is_prefill)
 
     def step(self) -> bool:
         """Run one pass on this thread. Return False if there was no work."""
@@ -129,16 +145,15 @@ class Scheduler:
     def schedule(self) -> Batch | None:
         """Choose the next pass. It must be finished or failed before another is chosen."""
         self._admit()
-        jobs = self._running.keys()
-        decoding = any(not job.segment.is_prefill for job in jobs)
+        prefills = [job for job in self._running if job.is_prefill]
+        decoding = len(prefills) < len(self._running)
         # While requests are decoding, each round carries one prefill chunk, for the draft or for the target.
-        prefills = [job for job in jobs if job.segment.is_prefill] if self._may_prefill or not decoding else []
-        prefill = min(prefills, key=lambda job: job.due, default=None)
+        prefill = min(prefills, key=lambda job: job.due) if prefills and (self._may_prefill or not decoding) else None
         for queue in self._queues:
             has_prefill = prefill is not None and prefill.queue is queue
             if prefill and has_prefill and prefill.runs_alone:
                 ready = [prefill]
-            elif not (ready := [job for job in queue.jobs if job is prefill or not job.segment.is_prefill]):
+            elif not (ready := [job for job in queue.jobs if job is prefill or not job.is_prefill]):
                 continue
             ends_round = queue is self._queues[-1] and ready != [prefill]
             self._may_prefill = ends_round or (self._may_prefill and not has_prefill)
@@ -148,23 +163,23 @@ class Scheduler:
 
     def finish(self, batch: Batch, outputs: list[Output]) -> None:
         for job, segment, output in zip(batch.jobs, batch.segments, outputs, strict=True):
-            self._prefilled += len(segment.tokens) if job.segment.is_prefill else 0
+            self._prefilled += len(segment.tokens) if job.is_prefill else 0
             # A tree's nodes are not a sequence, so another request must never take them for a prefix.
-            job.slot.tokens.extend(segment.tokens[: max(0, segment.tree_start - segment.start)])
-            job.slot.touched = max(job.slot.touched, segment.end)
-            job.output.rows.extend(output.rows)
-            job.output.hidden_states.extend(output.hidden_states)
+            job.slot.tokens.extend(segment.tokens[: -len(segment.parents) or None])
+            if job.output:
+                output = Output(job.output.rows + output.rows, job.output.hidden_states + output.hidden_states)
+            job.output = output
             if segment is job.segment:
                 self._resume(self._take(job))
             else:
                 job.segment = job.segment.split(len(segment.tokens))[1]
+                job.is_prefill = job.segment.is_prefill
                 job.queue.jobs.append(job.queue.jobs.pop(job.queue.jobs.index(job)))
-        rows = sum(len(segment.tokens) for segment in batch.segments)
-        batch.queue.cost.observe(rows, time.perf_counter() - batch.started)
+        self._observe_costs(batch)
 
     def fail(self, batch: Batch, error: BaseException) -> None:
         """A mixed batch is tried again in two parts, so that a prompt that runs out of memory fails alone."""
-        prefill = next((job for job in batch.jobs if job.segment.is_prefill), None)
+        prefill = next((job for job in batch.jobs if job.is_prefill), None)
         if prefill and len(batch.jobs) > 1:
             prefill.runs_alone = True
         else:
@@ -182,14 +197,34 @@ class Scheduler:
 
     def _admit(self) -> None:
         """End the requests that were cancelled, and start waiting ones while there is room."""
-        for job in [job for job, request in self._running.items() if request.result.cancelled()]:
-            self._resume(self._take(job))
+        if self._has_cancelled:
+            self._has_cancelled = False
+            for job in [job for job, request in self._running.items() if request.result.cancelled()]:
+                self._resume(self._take(job), CancelledError())
         while self._waiting and len(self._running) < self.max_running:
-            self._resume(self._waiting.pop(next(iter(self._waiting))))
+            request = next(iter(self._waiting.values()))
+            if not all(queue.has_room_for(request.max_length) for queue in self._queues):
+                break  # Later requests wait behind it, or short ones could keep a long one out for ever.
+            self._promise(request, +1)
+            self._resume(self._waiting.pop(request.result))
+
+    def _promise(self, request: _Request, sign: int) -> None:
+        for queue in self._queues:
+            queue.promised_pages += sign * queue.pages_for(request.max_length)
 
     def _stop_waiting(self, result: "Future[Any]") -> None:
+        self._has_cancelled |= result.cancelled()
         if request := self._waiting.pop(result, None):
             request.coroutine.close()
+
+    def _observe_costs(self, batch: Batch) -> None:
+        seconds = time.perf_counter() - batch.started
+        if drafts := [segment.draft for segment in batch.segments if segment.draft]:
+            steps, drafting = [draft.steps for draft in drafts], batch.queue.runner.drafting_seconds
+            cost = next(queue.cost for queue in self._queues if queue.runner is drafts[0].runner)
+            cost.observe(round(sum(steps) / max(steps)), drafting / max(steps))
+            seconds -= drafting
+        batch.queue.cost.observe(sum([len(segment.tokens) for segment in batch.segments]), seconds)
 
     def _batch(self, queue: RunnerQueue, jobs: list[Job], chunk: int) -> Batch:
         """Jobs that `max_num_tokens` has no room for stay at the front of the queue."""
@@ -197,6 +232,8 @@ class Scheduler:
         for job in jobs:
             size = len(job.segment.tokens)
             count = min(room, chunk if size > chunk + job.segment.logit_rows else size)
+            if count < size and job.segment.draft:
+                break
             segments.append(job.segment if count == size else job.segment.split(count)[0])
             if not (room := room - count):
                 break
@@ -208,7 +245,7 @@ class Scheduler:
 
     def _resume(self, request: _Request, error: BaseException | None = None) -> None:
         """Run a request until it asks for another pass, or ends."""
-        if request.result.cancelled():
+        if self._has_cancelled and request.result.cancelled():
             error = CancelledError()
         try:
             job = request.coroutine.throw(error) if error else request.coroutine.send(None)
@@ -222,3 +259,5 @@ class Scheduler:
         else:
             job.queue.jobs.append(job)
             self._running[job] = request
+            return
+        self._promise(request, -1)

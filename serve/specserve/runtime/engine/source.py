@@ -1,17 +1,26 @@
-"""Connects the scheduler to an event loop. Passes run on a thread, so that the loop stays free for requests."""
+"""Connects the scheduler to an event loop, which must stay free for requests while a pass runs.
+
+Most passes run on a thread. A runner that only launches work on a device is driven from the loop itself. A thread
+would have to win the GIL from the loop for each launch, while the device stood idle.
+"""
 
 import asyncio
-from collections.abc import AsyncGenerator
+import time
+from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 
 from ..api.tokens import TokenChunk, TokenRequest
 from ..speculation.loop import SpeculativeLoop
+from .runner import Output
 from .scheduler import Batch, Scheduler
+
+_POLL_SECONDS = 0.1  # A longer pass is left to a thread, so that it can time out.
 
 
 class LocalSource:
-    def __init__(self, loop: SpeculativeLoop, scheduler: Scheduler) -> None:
+    def __init__(self, loop: SpeculativeLoop, scheduler: Scheduler, exact: bool = False) -> None:
+        self.exact = exact
         self._loop = loop
         self._scheduler = scheduler
         self._thread = _pass_thread()
@@ -26,7 +35,7 @@ class LocalSource:
                 async for chunk in rounds:
                     chunks.put_nowait(chunk)
 
-        result = self._scheduler.add(speculate())
+        result = self._scheduler.add(speculate(), request.max_length)
         result.add_done_callback(lambda _: chunks.put_nowait(None))
         if self._stepping is None or self._stepping.done():
             self._stepping = asyncio.create_task(self._step_while_busy())
@@ -43,12 +52,26 @@ class LocalSource:
     async def _step_while_busy(self) -> None:
         try:
             while batch := self._scheduler.schedule():
-                await self._run(batch)
+                await (self._poll(batch) if batch.queue.runner.runs_rounds else self._run(batch, batch.run))
         finally:  # If this task is cancelled or fails, no request is left waiting for it.
             self._scheduler.cancel_all()
 
-    async def _run(self, batch: Batch) -> None:
-        queue, work = batch.queue, self._thread.submit(batch.run)
+    async def _poll(self, batch: Batch) -> None:
+        launched, outputs = batch.queue.runner.launch(batch.segments), None
+        try:
+            while time.perf_counter() - batch.started < _POLL_SECONDS:
+                next(launched)
+                await asyncio.sleep(0)
+        except StopIteration as stop:
+            outputs = stop.value
+        except Exception as error:
+            return self._scheduler.fail(batch, error)
+        if outputs is None:
+            return await self._run(batch, lambda: _finished(launched))
+        return self._scheduler.finish(batch, outputs)
+
+    async def _run(self, batch: Batch, run: Callable[[], list[Output]]) -> None:
+        queue, work = batch.queue, self._thread.submit(run)
         outputs = asyncio.wrap_future(work)
         try:
             finished, _ = await asyncio.wait([outputs], timeout=queue.timeout)
@@ -61,6 +84,15 @@ class LocalSource:
             self._scheduler.fail(batch, error)
         else:
             self._scheduler.finish(batch, outputs.result())
+
+
+def _finished(launched: Generator[None, None, list[Output]]) -> list[Output]:
+    try:
+        while True:
+            next(launched)
+            time.sleep(0.001)
+    except StopIteration as stop:
+        return list(stop.value)
 
 
 def _pass_thread() -> ThreadPoolExecutor:

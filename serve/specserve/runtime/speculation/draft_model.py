@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import repeat, takewhile
+from typing import cast
 
 from ..api.results import DraftSource
 from ..api.tokens import TokenRequest
@@ -11,7 +12,7 @@ from .acceptance import Acceptance, Predictor
 from .calibration import Calibration, Weights
 from .drafters import outcomes
 from .growth import CANDIDATES, Growth
-from .interfaces import Draft, Engine, Verdict
+from .interfaces import Draft, Engine, RoundSession, Verdict
 from .plan import CONFIDENCE_BANDS, DraftPlan, PaidOffer, TreePlan, band_of
 from .tree import Tree
 
@@ -60,6 +61,7 @@ class ModelDrafter:
         self._draft = Draft([])
         self._growth: Growth | None = None
         self._failed = False
+        self.runs_rounds = model.engine.runs_rounds
         model.running += 1
 
     def offer(self, tokens: Sequence[int], max_tokens: int, load: float | None) -> PaidOffer | None:
@@ -84,17 +86,27 @@ class ModelDrafter:
         )
 
     async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> None:
-        # The target may have ids that the draft lacks. Giving the draft a wrong token only lowers its acceptance rate.
-        shared = self._model.vocab_size
-        self._context.extend(token if token < shared else 0 for token in tokens[len(self._context) :])
-        if (room := self._model.engine.max_seq_len - len(tokens)) < plan.max_tokens:
+        if (room := self._follow(tokens)) < plan.max_tokens:
             plan = replace(plan, max_tokens=room)
         try:
-            await (self._grow(tree, plan.tree, plan.max_tokens) if plan.tree else self._add_chain(tree, plan))
-        except Exception:
-            log.exception("The draft model failed; this request goes on without it.")
-            self._failed = True
-            self._model.on_failure()
+            if plan.max_tokens:
+                await (self._grow(tree, plan.tree, plan.max_tokens) if plan.tree else self._add_chain(tree, plan))
+        except Exception as error:
+            self._fail(error)
+
+    async def speculate(self, target: RoundSession, tokens: Sequence[int], steps: int) -> tuple[int, Verdict] | None:
+        """Draft and verify in one call. Return how many tokens were drafted, and the verdict, unless none could be."""
+        if not (steps := min(steps, self._follow(tokens))):
+            return None
+        try:
+            caught_up = await cast(RoundSession, self._session).catch_up(self._context, steps)
+        except Exception as error:
+            self._fail(error)
+            return None
+        self._draft, verdict = await target.speculate(tokens, caught_up)
+        if min(self._draft.tokens) < 0:
+            self._fail(ValueError("Its logits are not finite."))
+        return len(self._draft.tokens), verdict
 
     def observe(self, verdict: Verdict) -> None:
         hits = self._growth.learn(verdict.tokens) if self._growth else outcomes(self._draft.tokens, verdict.tokens)
@@ -112,6 +124,18 @@ class ModelDrafter:
         self._by_confidence.close()
         self._calibration.close()
         self._session.close()
+
+    def _follow(self, tokens: Sequence[int]) -> int:
+        """Bring the draft's context up to date. Return how many tokens it can still draft."""
+        # The target may have ids that the draft lacks. Giving the draft a wrong token only lowers its acceptance rate.
+        shared = self._model.vocab_size
+        self._context += [token if token < shared else 0 for token in tokens[len(self._context) :]]
+        return 0 if self._failed else max(0, self._model.engine.max_seq_len - len(tokens))
+
+    def _fail(self, error: Exception) -> None:
+        log.error("The draft model failed; this request goes on without it.", exc_info=error)
+        self._failed = True
+        self._model.on_failure()
 
     async def _add_chain(self, tree: Tree, plan: DraftPlan) -> None:
         draft = await self._session.draft(self._context, plan)

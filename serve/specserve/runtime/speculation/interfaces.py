@@ -12,13 +12,13 @@ from .tree import Tree
 Candidates = Sequence[tuple[int, float]]  # the likeliest next tokens, from the best down, each with its confidence
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Draft:
     tokens: list[int]
     confidences: Sequence[float] = ()  # for each token, if the engine gives them
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Verdict:
     """The tokens that the target chose in one verification, or in plain decoding."""
 
@@ -53,6 +53,16 @@ class Session(Protocol):
     def close(self) -> None: ...
 
 
+class RoundSession(Session, Protocol):
+    """The session of an engine that `runs_rounds`. Two of them draft and verify a chain with one wait between them."""
+
+    async def catch_up(self, tokens: Sequence[int], steps: int) -> Any:
+        """Get the draft ready to choose `steps` tokens. Return what the target's `speculate` takes."""
+
+    async def speculate(self, tokens: Sequence[int], caught_up: Any) -> tuple[Draft, Verdict]:
+        """A token of the draft is negative if the draft model could not choose one."""
+
+
 class Engine(Protocol):
     vocab_size: int
     max_seq_len: int
@@ -61,6 +71,7 @@ class Engine(Protocol):
     plain_run: int  # tokens to decode between two plans; it is larger where each call has a high overhead
     gives_confidences: bool
     seed_fixes_text: bool  # whether a seed gives the same text at every draft length
+    runs_rounds: bool  # whether its sessions are `RoundSession`s
 
     def open(self, request: TokenRequest, hidden_layers: Sequence[int] = ()) -> Session:
         """Verdicts will carry the states that enter `hidden_layers`, where layer 0 takes the embeddings."""

@@ -2,14 +2,15 @@
 
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack, aclosing, closing
+from typing import cast
 
 from ..api.errors import ServerError, UnsupportedOption
 from ..api.manifest import Manifest
-from ..api.results import DraftNode, FinishReason, Round
+from ..api.results import DraftNode, DraftSource, FinishReason, Round
 from ..api.tokens import TokenChunk, TokenRequest
-from .draft_model import DraftModel
+from .draft_model import DraftModel, ModelDrafter
 from .drafters import Drafter, DraftMethod
-from .interfaces import Engine, Session, Verdict
+from .interfaces import Engine, RoundSession, Session, Verdict
 from .lookup import PromptLookup
 from .plan import Plan
 from .planner import Planner
@@ -47,8 +48,17 @@ class SpeculativeLoop:
         sequence, plan = _Sequence(request), None
         with ExitStack() as stack:
             drafters, target = self._open(request, self._methods if length != 0 else (), stack)
+            model = self._whole_round_drafter(drafters)
             while not sequence.finish_reason:
                 plan = self._plan(drafters, sequence, length, plan)
+                if model and (steps := _whole_round_length(plan, model)):
+                    if result := await model.speculate(cast(RoundSession, target), sequence.tokens, steps):
+                        for drafter in drafters:
+                            drafter.observe(result[1])
+                        yield sequence.commit_chain(result[1], model.source, drafted=result[0])
+                    else:
+                        plan = None
+                    continue
                 proposal = await _propose(drafters, sequence.tokens, plan)
                 async with aclosing(_verify(target, sequence, proposal, plan)) as verdicts:
                     async for verdict in verdicts:
@@ -70,10 +80,15 @@ class SpeculativeLoop:
         hidden_layers = sorted({layer for drafter in drafters for layer in drafter.hidden_layers})
         return drafters, stack.enter_context(closing(self._target.open(request, hidden_layers)))
 
+    def _whole_round_drafter(self, drafters: Sequence[Drafter]) -> ModelDrafter | None:
+        """The drafter whose rounds the two engines can run as one, if there is any."""
+        models = [each for each in drafters if isinstance(each, ModelDrafter) and each.runs_rounds]
+        return models[0] if models and self._target.runs_rounds else None
+
     def _plan(self, drafters: list[Drafter], sequence: "_Sequence", length: int | None, previous: Plan | None) -> Plan:
         if length is None:
             return self._planner.adaptive(drafters, sequence.tokens, sequence.room, sequence.remaining, previous)
-        return self._planner.fixed(drafters, sequence.tokens, sequence.room, length)
+        return self._planner.fixed(drafters, sequence.tokens, sequence.room, length, previous)
 
     def _fixed_length(self, request: TokenRequest) -> int | None:
         options, most = request.options, self._planner.max_draft_tokens
@@ -93,6 +108,12 @@ class SpeculativeLoop:
                 param="draft_tokens",
             )
         return options.draft_tokens
+
+
+def _whole_round_length(plan: Plan, model: ModelDrafter) -> int:
+    """The length of the model's chain, if that is the plan's only draft and all of it is to be verified. Else 0."""
+    draft = plan.drafts.get(model.source)
+    return draft.max_tokens if draft and len(plan.drafts) == 1 and draft.max_tokens <= plan.max_nodes else 0
 
 
 async def _propose(drafters: Sequence[Drafter], tokens: Sequence[int], plan: Plan) -> Tree:
@@ -122,30 +143,35 @@ class _Sequence:
     def __init__(self, request: TokenRequest) -> None:
         self.tokens = list(request.prompt)
         self.finish_reason: FinishReason | None = None
-        self._request = request
-
-    @property
-    def remaining(self) -> int:
-        return len(self._request.prompt) + self._request.max_tokens - len(self.tokens)
-
-    @property
-    def room(self) -> int:
-        """How many tokens the next round may produce.
-
-        End tokens are banned for a whole round or not at all, so no round may cross `min_length`.
-        """
-        banned = self._request.min_length - len(self.tokens)
-        return min(banned, self.remaining) if banned > 0 else self.remaining
+        self.remaining = request.max_tokens
+        self._banned, self._end_ids = request.options.min_tokens, request.end_ids
+        # How many tokens the next round may produce. End tokens are banned for a whole round or not at all, so no
+        # round may cross `min_length`.
+        self.room = min(self._banned or self.remaining, self.remaining)
 
     def commit(self, verdict: Verdict, proposal: Tree) -> TokenChunk:
-        produced = verdict.tokens[: self.room]
-        end = next((i for i, token in enumerate(produced) if token in self._request.end_ids), None)
-        self.tokens.extend(produced[:end])
-        self.finish_reason = "stop" if end is not None else None if self.remaining else "length"
-        verified = (
-            _round(proposal, proposal.path(produced if end is None else produced[: end + 1])) if proposal else None
-        )
-        return TokenChunk(produced[:end], self.finish_reason, verified)
+        kept, used = self._extend(verdict)
+        verified = _round(proposal, proposal.path(verdict.tokens[:used])) if proposal.nodes else None
+        return TokenChunk(kept, self.finish_reason, verified)
+
+    def commit_chain(self, verdict: Verdict, source: DraftSource, drafted: int) -> TokenChunk:
+        kept, used = self._extend(verdict)
+        return TokenChunk(kept, self.finish_reason, Round(source, drafted, min(used, len(verdict.tokens) - 1)))
+
+    def _extend(self, verdict: Verdict) -> tuple[list[int], int]:
+        """Return the tokens that join the sequence, and how many of the verdict's were used, with any end token."""
+        kept = verdict.tokens[: self.room]
+        used = len(kept)
+        if not self._end_ids.isdisjoint(kept):
+            used = next(count for count, token in enumerate(kept, 1) if token in self._end_ids)
+            kept, self.finish_reason = kept[: used - 1], "stop"
+        self.tokens += kept
+        self.remaining -= len(kept)
+        self._banned -= len(kept)
+        self.room = self._banned if 0 < self._banned < self.remaining else self.remaining
+        if not (self.remaining or self.finish_reason):
+            self.finish_reason = "length"
+        return kept, used
 
 
 def _round(proposal: Tree, path: Sequence[int]) -> Round:

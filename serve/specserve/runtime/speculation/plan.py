@@ -62,7 +62,7 @@ class DraftPlan:
         return not (self.thresholds and confidences) or chance > self.thresholds[len(confidences) - 1]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     """One round."""
 
@@ -76,6 +76,7 @@ class Plan:
     model_pays: bool = True  # whether running a draft model is faster than plain decoding
     speedup: float = 1.0  # the draft model's expected speed-up over plain decoding, or 1 if it does not pay
     max_depth: int | None = None  # of any branch, if that is less than `max_nodes`
+    holds_until: int = 0  # It serves for later rounds too, while the sequence is shorter than this.
 
 
 def band_of(confidence: float) -> int:

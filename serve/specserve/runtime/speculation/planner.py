@@ -15,6 +15,7 @@ _LOAD_SMOOTHING = 0.25
 _PROBE_SHARE = 0.015  # While the draft model is off, this share of the time goes on checking whether it pays again.
 _CONTROL_PERIOD, _EARLY_CONTROLS = 48, (2, 5, 8)  # in rounds
 _DOUBTFUL_SPEEDUP = 1.5  # A larger estimated speed-up needs no control rounds.
+_LONGEST_HOLD = 64  # tokens
 
 
 class Planner:
@@ -34,6 +35,40 @@ class Planner:
         """Plan a round that may produce `room` tokens, for a request that has `remaining` still to generate."""
         if not drafters:
             return Plan(plain_run=room)
+        if not self._target.runs_rounds:
+            return self._fresh(drafters, tokens, room, remaining, previous)
+        # Rounds on a GPU take milliseconds, so planning each of them for every request would keep the GPU waiting.
+        # A plan holds for as many tokens as there are requests, which bounds the planning in a round at any load.
+        if previous is None:
+            return Plan()  # The prompt's own pass gives the first token.
+        if len(tokens) < previous.holds_until:
+            return Plan() if previous.speedup < _DOUBTFUL_SPEEDUP and self._is_control_round() else previous
+        return self._fresh(drafters, tokens, room, remaining, previous, min(self.running, _LONGEST_HOLD, room))
+
+    def fixed(
+        self, drafters: Sequence[Drafter], tokens: Sequence[int], room: int, length: int, previous: Plan | None = None
+    ) -> Plan:
+        """Plan a chain of `length` tokens, from the first drafter that can propose any."""
+        if previous and len(tokens) < previous.holds_until:
+            return previous
+        count = min(length, room - 1)
+        source = next((drafter.source for drafter in drafters if count and drafter.offer(tokens, count, None)), None)
+        return Plan(
+            {source: DraftPlan(count)} if source else {},
+            max_nodes=count,
+            plain_run=self._target.plain_run if drafters else room,
+            holds_until=len(tokens) + room - count if source == "model" and self._target.runs_rounds else 0,
+        )
+
+    def _fresh(
+        self,
+        drafters: Sequence[Drafter],
+        tokens: Sequence[int],
+        room: int,
+        remaining: int,
+        previous: Plan | None,
+        hold: int = 1,
+    ) -> Plan:
         longest, load = min(room - 1, self.max_draft_tokens), self._smoothed_load()  # The bonus token takes one.
         offers = [offer for drafter in drafters if longest and (offer := drafter.offer(tokens, longest, load))]
         branches = self._target.max_branches
@@ -41,7 +76,7 @@ class Planner:
         verify_seconds = self._target.cost.seconds(load * np.arange(1, nodes + 2))
         was_drafting = previous.model_pays if previous else self._model_pays
         plan = plan_round(verify_seconds, offers, load, remaining, branches, was_drafting, longest)
-        plan = replace(plan, plain_run=self._target.plain_run)
+        plan.plain_run = self._target.plain_run if plan.drafts else max(self._target.plain_run, hold)
         if not (paid := next((offer for offer in offers if isinstance(offer, PaidOffer)), None)):
             return plan
         if previous is None and self.running > 1 and paid.catch_up_seconds and self._target.plain_run == 1:
@@ -54,14 +89,9 @@ class Planner:
         if may_return and self._can_afford_probe(paid, verify_seconds[0] * plan.plain_run / load):
             # The probe's token is scored against the target's next one, whether or not it is verified.
             return replace(plan, drafts={paid.source: DraftPlan(1)}, max_nodes=1 if paid.calibration else 0)
+        if hold > 1 and list(plan.drafts) == [paid.source]:
+            plan.holds_until = len(tokens) + min(hold, room - plan.drafts[paid.source].max_tokens)
         return plan
-
-    def fixed(self, drafters: Sequence[Drafter], tokens: Sequence[int], room: int, length: int) -> Plan:
-        """Plan a chain of `length` tokens, from the first drafter that can propose any."""
-        count = min(length, room - 1)
-        source = next((drafter.source for drafter in drafters if count and drafter.offer(tokens, count, None)), None)
-        plain_run = self._target.plain_run if drafters else room
-        return Plan({source: DraftPlan(count)} if source else {}, max_nodes=count, plain_run=plain_run)
 
     def _smoothed_load(self) -> float:
         """How many requests share a step of the engines. It rises at once, but ignores a small, brief dip."""

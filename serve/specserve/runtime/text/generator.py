@@ -16,6 +16,8 @@ from .tokenizer import Tokenizer
 
 
 class TextGenerator:
+    exact = False  # whether rounding can never change its greedy answers
+
     def __init__(
         self,
         tokenizer: Tokenizer,

@@ -11,7 +11,7 @@ from typing import Any
 from ..api.errors import DeadlineExceeded, InvalidRequest, ServerError, SpecserveError
 from ..api.manifest import Manifest
 from ..api.results import Chunk, Speculation, Usage
-from ..api.wire import HEALTH_CHECK_ID, WireRequest, read_request
+from ..api.wire import DESCRIBE_ID, HEALTH_CHECK_ID, LOG_PREFIX, WireRequest, read_request
 from ..api.wire_errors import write_error
 from ..backends.loading import load_generator
 from .admission import Gate
@@ -31,7 +31,7 @@ class PublicModel:
     def __init__(self, triton: Any, root: Path, instance: str = "0") -> None:
         """`triton` is the `triton_python_backend_utils` module, which exists only inside the server."""
         self._triton = triton
-        logging.getLogger(__package__).addHandler(_TritonLog(triton.Logger))
+        logging.getLogger(__name__.rsplit(".", 2)[0]).addHandler(_TritonLog(triton.Logger))  # for the whole runtime
         manifest = Manifest.read(root)
         self._metrics = Metrics(triton, manifest.name, instance)
         self._gate = Gate(manifest.slots, -(-manifest.max_queue // manifest.instances), self._metrics.set_load)
@@ -52,9 +52,13 @@ class PublicModel:
         try:
             parameters = _parameters(request)
             # Triton 2.51's /generate passes the id as a parameter.
-            is_probe = HEALTH_CHECK_ID in (request.request_id(), parameters.pop("id", None))
-            with self._gate.probe() if is_probe else self._gate.request():
-                last = await self._watch(request, parameters, sender, tally, is_probe)
+            ids = {request.request_id(), parameters.pop("id", None)}
+            is_probe = not ids.isdisjoint((HEALTH_CHECK_ID, DESCRIBE_ID))
+            if DESCRIBE_ID in ids:
+                last = self._description(request, parameters, sender)
+            else:
+                with self._gate.probe() if is_probe else self._gate.request():
+                    last = await self._watch(request, parameters, sender, tally, is_probe)
             outcome = tally.finish_reason
         except Exception as caught:  # Triton would only log it, and the client would wait for ever
             error = _safe_to_send(caught)
@@ -67,17 +71,25 @@ class PublicModel:
             # The final flag is sent with a response, because most gRPC clients never see a flag on its own.
             sender.send(last, flags=self._triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
+    def _description(self, triton_request: Any, parameters: dict[str, object], sender: Any) -> Any:
+        _, responder = self._read(triton_request, parameters, sender)
+        responder.add(_without_tokens(json.dumps({"exact": self._generator.exact})))
+        return responder.response()
+
+    def _read(self, triton_request: Any, parameters: dict[str, object], sender: Any) -> tuple[WireRequest, Responder]:
+        tensors = {tensor.name(): tensor.as_numpy() for tensor in triton_request.inputs()}
+        request = read_request(tensors, parameters, self._sampling_defaults)
+        return request, Responder(self._triton, sender, request, set(triton_request.requested_output_names()))
+
     async def _watch(
         self, triton_request: Any, parameters: dict[str, object], sender: Any, tally: Tally, is_probe: bool
     ) -> Any:
         """Send every response but the last, and return that one."""
-        tensors = {tensor.name(): tensor.as_numpy() for tensor in triton_request.inputs()}
-        request = read_request(tensors, parameters, self._sampling_defaults)
+        request, responder = self._read(triton_request, parameters, sender)
         if is_probe and request.options.max_tokens != 1:
             raise InvalidRequest(
                 f"The id {HEALTH_CHECK_ID} is for health checks, which ask for one token. Use another."
             )
-        responder = Responder(self._triton, sender, request, set(triton_request.requested_output_names()))
         answer = asyncio.create_task(self._answer(request, sender, tally, responder, is_probe))
         try:
             # `_answer` checks after every round. This covers the wait for a slot, and a long prefill.
@@ -85,7 +97,7 @@ class PublicModel:
                 _check_wanted(request, sender, tally)
                 # If another request has had a token since this health check arrived, the server is healthy.
                 if is_probe and self._last_token > tally.arrived:
-                    responder.add(Chunk("", [], "length", Usage(1, 0), Speculation(), 0, prompt_tokens=1))
+                    responder.add(_without_tokens(""))
                     return responder.response()
         finally:
             if answer.cancel():
@@ -103,6 +115,10 @@ class PublicModel:
                 self._last_token = tally.last
                 _check_wanted(request, sender, tally)
                 responder.add(chunk)
+
+
+def _without_tokens(text: str) -> Chunk:
+    return Chunk(text, [], "length", Usage(1, 0), Speculation(), 0, prompt_tokens=1)
 
 
 def _parameters(request: Any) -> dict[str, object]:
@@ -134,4 +150,4 @@ class _TritonLog(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         write = self._logger.log_error if record.levelno >= logging.ERROR else self._logger.log_warn
-        write(self.format(record))
+        write(LOG_PREFIX + self.format(record))

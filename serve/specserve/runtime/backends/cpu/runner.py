@@ -10,13 +10,13 @@ import numpy as np
 from ...api.manifest import RepositoryError
 from ...engine.host_runner import HostRunner
 from ...engine.kv_cache import IDLE_BYTES
+from ...engine.pages import PageTables, pages_for
 from ...engine.runner import Segment
 from ...engine.sampling import Logits
 from ...engine.threads import thread_count
 from . import compiler, library
-from .library import MAX_NODES, MAX_THREADS, PANEL, buffer_of
+from .library import MAX_NODES, MAX_THREADS, PAGE, PANEL, buffer_of
 from .model import LoadedModel
-from .pages import PageTables, pages_for
 from .stored import read_engine
 
 
@@ -31,13 +31,13 @@ class CpuRunner(HostRunner):
         self._library = library.load_library(folder.parent / compiler.FOLDER)
         self.instruction_set = self._library.chosen_instruction_set()
         self.threads = min(thread_count(), MAX_THREADS)
-        pages = slots * pages_for(max_seq_len + MAX_NODES)
+        pages = slots * pages_for(max_seq_len + MAX_NODES, PAGE)
         try:
             shape, tensors = read_engine(folder)
             self._model = LoadedModel(self._library, shape, tensors, max_seq_len, pages)
             self.vocab_size = shape.vocab_size
             self.kv_bytes_per_token = 2 * len(shape.windows) * shape.kv_heads * shape.head_size * 2
-            self.pages = PageTables(slots, pages, self._model.copy_page, self._model.discard_page)
+            self.pages = PageTables(slots, pages, PAGE, self._model.copy_page, self._model.discard_page)
             self.forward([Segment(0, 0, [0], 0)])  # The kernels check every size in each pass.
         except (OSError, ValueError, LookupError, TypeError, OverflowError) as error:
             raise RepositoryError(

@@ -8,13 +8,14 @@ from ..record import USUAL_OPTIONS, Backend
 BACKEND = Backend(
     name="torch",
     image="specserve:torch",
-    quantizations=("none",),
+    quantizations=("none", "int8"),
     options=(*USUAL_OPTIONS, "min_tokens", "reuse_prefix"),
     device="any",
     needs=("torch", "[torch]", "protobuf"),
-    model_keys=("dtype", "gpus", "device", "compile"),
+    model_keys=("dtype", "gpus", "device", "compile", "runner"),
     modules=("torch", "transformers", "accelerate"),
     in_process=True,
+    exact=None,
     loads_with_transformers=True,
 )
 
@@ -28,3 +29,5 @@ class TorchSettings:
     gpus: list[int] | None
     compile: bool
     trust_remote_code: bool
+    runner: Literal["auto", "fast", "transformers"] = "auto"
+    kv_tokens: int | None = None  # what the memory plan gives its KV cache on a GPU; None is enough for every slot

@@ -4,7 +4,7 @@ Nothing in it counts tokens. Each pass says where to read and write, so rolling 
 and sliding-window layers keep all their positions for the model's own mask to cut.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,20 @@ from ...engine.lazy_array import LazyArray
 
 @dataclass
 class Placement:
-    """Where a pass reads and writes the KV cache. A single sequence uses only `slot`, and nothing is copied."""
+    """Where a pass reads and writes the KV cache.
+
+    A single sequence uses only `slot`. A batch with `owners` reads the slots from `slot` on where they lie, through
+    `attention.py`. Any other batch reads a copy of its sequences.
+    """
 
     past: int  # columns before the new ones
     slot: int = 0
     slots: Any = None  # [batch, 1]
     writes: Any = None  # [batch, new]
     reads: Any = None  # [batch, past + new]
+    owners: Any = None  # [slots read]: the row of the batch that is in each; an idle slot is given any row
+    columns: Any = None  # [slots read, positions read]: each one's column in the batch, or past + new if it has none
+    masks: list[tuple[Any, Any]] = field(default_factory=list)  # the model's, each with its form for the slots
 
 
 class KvStore:
@@ -48,8 +55,12 @@ class KvStore:
         return self.buffers[key]
 
     def copy_prefix(self, source: int, destination: int, length: int) -> None:
-        for buffer in self.buffers.values() if length else ():
+        for buffer in self.buffers.values() if length and source != destination else ():
             buffer[destination, :, :length] = buffer[source, :, :length]
+
+    def erase(self, slot: int, start: int, end: int) -> None:
+        for buffer in self.buffers.values() if start < end else ():
+            buffer[slot, :, start:end] = 0
 
     def release(self, slot: int) -> None:
         for array in self._lazy:
@@ -70,11 +81,9 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
         return self._length
 
     def update(self, key_states: Any, value_states: Any, *_: object, **__: object) -> tuple[Any, Any]:
-        # These are not stored on the layer. In a batch they are copies, and keeping every layer's would double the
-        # cache.
-        keys, values = self._exchange(0, key_states), self._exchange(1, value_states)
-        self._length = keys.shape[2]
-        return keys, values
+        # These are not stored on the layer. They may be copies, and keeping every layer's would double the cache.
+        self._length = self._placement.past + key_states.shape[2]
+        return self._exchange(0, key_states), self._exchange(1, value_states)
 
     def _exchange(self, kind: int, new: Any) -> Any:
         buffer, at = self._store.buffer((self._index, kind), new), self._placement
@@ -84,4 +93,6 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
             return whole
         slots, writes, reads = (index.to(buffer.device) for index in (at.slots, at.writes, at.reads))
         buffer[slots, :, writes] = new.transpose(1, 2)
+        if at.owners is not None:
+            return buffer[at.slot : at.slot + len(at.owners), :, : at.columns.shape[1]]
         return buffer[slots, :, reads].transpose(1, 2)

@@ -23,14 +23,21 @@ def load_causal_lm(folder: Path, entry: EngineEntry) -> Any:
     settings = entry.settings_as(TorchSettings)
     if thread_count() < torch.get_num_threads() or os.environ.get("SPECSERVE_THREADS"):  # torch ignores a CPU quota
         torch.set_num_threads(thread_count())
+    placing = placing_of(entry)
+    on_cpu = placing["device_map"] == "cpu"
+    model = read_causal_lm(folder, entry, "float32" if settings.dtype == "auto" and on_cpu else settings.dtype, placing)
+    if on_cpu and not settings.compile:
+        choose_linear_layers(model)
+    return model
+
+
+def read_causal_lm(folder: Path, entry: EngineEntry, dtype: str, placing: dict[str, Any]) -> Any:
     transformers.utils.logging.disable_progress_bar()
-    placing = _placing(entry, settings)
-    dtype = "float32" if settings.dtype == "auto" and placing["device_map"] == "cpu" else settings.dtype
     try:
         model, report = _auto_class(folder).from_pretrained(
             str(folder),
             dtype=dtype if dtype == "auto" else getattr(torch, dtype),
-            trust_remote_code=settings.trust_remote_code,
+            trust_remote_code=entry.settings_as(TorchSettings).trust_remote_code,
             output_loading_info=True,
             **placing,
         )
@@ -38,10 +45,7 @@ def load_causal_lm(folder: Path, entry: EngineEntry) -> Any:
         raise ModelError(f"transformers {transformers.__version__} cannot load {entry.model}: {error}") from error
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers
         raise ModelError(f"{entry.model} lacks {len(missing)} weights, such as {missing[0]}. Name a whole causal LM.")
-    model.eval().requires_grad_(False)
-    if placing["device_map"] == "cpu" and not settings.compile:
-        choose_linear_layers(model)
-    return model
+    return model.eval().requires_grad_(False)
 
 
 def _auto_class(folder: Path) -> Any:
@@ -54,7 +58,9 @@ def _auto_class(folder: Path) -> Any:
     return transformers.AutoModelForImageTextToText
 
 
-def _placing(entry: EngineEntry, settings: TorchSettings) -> dict[str, Any]:
+def placing_of(entry: EngineEntry) -> dict[str, Any]:
+    """The arguments of `from_pretrained` that say where the model goes."""
+    settings = entry.settings_as(TorchSettings)
     device, gpus = settings.device, settings.gpus
     if device == "cpu" or (device == "auto" and not gpus and not torch.cuda.is_available()):
         return {"device_map": "cpu"}

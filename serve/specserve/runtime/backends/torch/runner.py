@@ -1,10 +1,11 @@
-"""Batched forward passes of a transformers model, over sequences of different lengths."""
+"""The transformers runner: batched forward passes of any of its models, over sequences of different lengths."""
 
-import functools
 import inspect
 import itertools
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,19 @@ from ...api.manifest import EngineEntry
 from ...engine.host_runner import HostRunner, with_a_row
 from ...engine.runner import Output, Segment
 from ...engine.sampling import Logits, sample_rows
-from . import TorchSettings
+from . import TorchSettings, compiling
+from .attention import IN_PLACE
 from .cache import KvStore, Placement
 from .checkpoint import ModelError, load_causal_lm
+from .device import device_for
+from .fallback import try_kernels
+
+log = logging.getLogger(__name__)
 
 _COMPILED_WIDTH = 64  # A wider pass is a prefill, where arithmetic outweighs the launches that compiling saves.
-_SHORTEST_SPAN = 256
+_SPARSEST = 4  # A batch that is spread over more slots than this for each of its rows is cheaper to copy than to read.
+_SAMPLED_ROWS = 64  # at once, on the device
 _TOLERANCE = 0.15  # as a share of the logits' spread; 16-bit rounding gives far less, and a lost context far more
-# Older releases of torch record and replay CUDA graphs only on the first thread that uses them.
-_GRAPH_THREAD = ThreadPoolExecutor(1, thread_name_prefix="graphs")
 
 
 class TorchRunner(HostRunner):
@@ -34,64 +39,116 @@ class TorchRunner(HostRunner):
         self._accepts = set(inspect.signature(self._lm.forward).parameters)
         # Newer releases of transformers have renamed it.
         self._cache_argument = "cache" if "cache" in self._accepts else "past_key_values"
-        self._store = KvStore(slots, entry.max_seq_len + 1)  # padding is written to the last position
-        self._compiled: Any = None
+        settings = entry.settings_as(TorchSettings)
+        self.on_gpu = self.bucketing = self._lm.device.type == "cuda"
+        if settings.kv_tokens:  # The plan may have counted on the fast runner's pages. Here a request takes a slot.
+            slots = max(1, min(slots, settings.kv_tokens // entry.max_seq_len))
+            self.max_pages, self.page_size = slots, entry.max_seq_len
         self.vocab_size, self.max_seq_len, self.slots = entry.vocab_size, entry.max_seq_len, slots
-        self.on_gpu = self._lm.device.type == "cuda"
-        self.bucketing = self.on_gpu
+        self._store = KvStore(slots, entry.max_seq_len + 1)  # padding is written to the last position
+        self._written = [0] * slots  # how far each slot has been written
+        self._compiled: Any = None
+        self._sampler: Callable[[Sequence[Segment], Any], list[Output]] | None = None  # on the device
+        self.reads_in_place = False
         self._check_rollback()
         self.kv_bytes_per_token = self._store.bytes_per_token
         # A model that counts positions for itself cannot be padded, so its sequences run one at a time.
         self.batches = "position_ids" in self._accepts and self._agrees(self._batched)
-        if entry.settings_as(TorchSettings).compile:
+        if self.batches and self._lm.config._attn_implementation == "sdpa":
+            self._try_reading_in_place()
+        if settings.compile:
             self._compile()
+        if self.on_gpu:
+            self.sample_on_device()
+
+    def sample_on_device(self) -> None:
+        def checked() -> Any:
+            from .eager_sampler import EagerSampler
+            from .sampler import Sampler
+
+            device = device_for(self._lm.device)
+            sampler = Sampler(device, self.vocab_size, self.slots, _SAMPLED_ROWS)
+            (eager := EagerSampler(device, sampler, self.slots, self.max_seq_len)).check()
+            return eager
+
+        if isinstance(made := try_kernels(checked), str):
+            log.warning(f"{self._name} is sampled on the host, which is slower. On the GPU, {made}.")
+        else:
+            self._sampler = made
 
     def run(self, segments: Sequence[Segment]) -> list[Output]:
         """A batch is padded to its widest segment, so a prefill chunk is computed apart from the decode rows."""
         decoding = [s for s in segments if not s.hidden_layers and not s.is_prefill]
-        outputs = dict(zip((s.slot for s in decoding), super().run(decoding) if decoding else (), strict=True))
+        outputs = dict(zip((s.slot for s in decoding), self._sampled(decoding) if decoding else (), strict=True))
         for segment in segments:
             if segment.hidden_layers:
                 outputs[segment.slot] = self._with_hidden_states(segment)
             elif segment.slot not in outputs:
-                (outputs[segment.slot],) = super().run([segment])
+                (outputs[segment.slot],) = self._sampled([segment])
         return [outputs[segment.slot] for segment in segments]
 
     def forward(self, segments: Sequence[Segment]) -> list[Logits]:
+        edges = np.cumsum([segment.logit_rows for segment in segments[:-1]], dtype=int)
+        return np.split(self._to_numpy(self._logits(segments)), edges)
+
+    def copy_prefix(self, source: int, destination: int, length: int) -> None:
+        self._store.copy_prefix(source, destination, length)
+        # A batch reads past the ends of its shorter sequences, and a NaN left there would survive the mask.
+        self._store.erase(destination, length, self._written[destination])
+        self._written[destination] = length
+
+    def release(self, slot: int) -> None:
+        self.copy_prefix(slot, slot, 0)
+        self._store.release(slot)
+
+    def _sampled(self, segments: Sequence[Segment]) -> list[Output]:
+        if self._sampler is None or not any(segment.logit_rows for segment in segments):
+            return super().run(segments)
+        logits = self._logits([with_a_row(segment) for segment in segments])
+        if not all(segment.logit_rows for segment in segments):
+            logits = logits[[bool(each.logit_rows) for each in segments for _ in range(each.logit_rows or 1)]]
+        return self._on_device(segments, logits)
+
+    def _on_device(self, segments: Sequence[Segment], logits: Any) -> list[Output]:
+        assert self._sampler
+        # The kernels were compiled for float32 at the start. A model on several GPUs ends on its last one.
+        return self._sampler(segments, logits[:, : self.vocab_size].to(self._lm.device, torch.float32))
+
+    def _logits(self, segments: Sequence[Segment]) -> Any:
+        """The rows of all the segments, on the model's device."""
         compiled = self._compiled and max(len(segment.tokens) for segment in segments) <= _COMPILED_WIDTH
         with torch.no_grad():
             if compiled or (self.batches and len(segments) > 1):
                 return self._batched(segments, bool(compiled))
             return self._in_turn(segments)
 
-    def copy_prefix(self, source: int, destination: int, length: int) -> None:
-        self._store.copy_prefix(source, destination, length)
+    def _in_turn(self, segments: Sequence[Segment]) -> Any:
+        return torch.cat([self._alone(segment)[0] for segment in segments])
 
-    def release(self, slot: int) -> None:
-        self._store.release(slot)
-
-    def _in_turn(self, segments: Sequence[Segment]) -> list[Logits]:
-        return [self._alone(segment)[0] for segment in segments]
-
-    def _alone(self, segment: Segment, **options: Any) -> tuple[Logits, Any]:
+    def _alone(self, segment: Segment, **options: Any) -> tuple[Any, Any]:
         """The segment's logits, and the model's whole output."""
+        self._written[segment.slot] = max(self._written[segment.slot], segment.end)
         input_ids = torch.tensor([segment.tokens], device=self._lm.device)
         options |= {"logits_to_keep": segment.logit_rows} if "logits_to_keep" in self._accepts else {}
         placement, mask = Placement(segment.start, segment.slot), input_ids.new_ones(1, segment.end)
         output = self._call(placement, input_ids=input_ids, attention_mask=mask, **options)
-        return self._to_numpy(output.logits[0, -segment.logit_rows :]), output
+        return output.logits[0, -segment.logit_rows :], output
 
     def _with_hidden_states(self, segment: Segment) -> Output:
         """Each token's handle is a [layers, width] tensor that stays on the model's device."""
         with torch.no_grad():
             logits, output = self._alone(with_a_row(segment), output_hidden_states=True)
         states = [output.hidden_states[layer][0].to(self._lm.device) for layer in segment.hidden_layers]
-        return Output(sample_rows(segment, logits), list(torch.stack(states, dim=1)))
+        if self._sampler and segment.logit_rows:
+            rows = self._on_device([segment], logits)[0].rows
+        else:
+            rows = sample_rows(segment, self._to_numpy(logits))
+        return Output(rows, list(torch.stack(states, dim=1)))
 
-    def _batched(self, segments: Sequence[Segment], compiled: bool = False) -> list[Logits]:
+    def _batched(self, segments: Sequence[Segment], compiled: bool = False) -> Any:
         """Each row is [padding, cached, new, padding], so that all the new tokens start in one column."""
         shape = len(segments), max(segment.start for segment in segments), max(len(s.tokens) for s in segments)
-        rows, past, width = _bucketed(*shape) if compiled and self.bucketing else shape
+        rows, past, width = compiling.bucketed(*shape) if compiled and self.bucketing else shape
         past = max(past, 2) if compiled else past  # sizes 0 and 1 would each be compiled anew
         padded = [*segments, *[segments[0]] * (rows - len(segments))]
         starts, sizes, slots = (
@@ -105,28 +162,48 @@ class TorchRunner(HostRunner):
             real[:, past:] & (np.arange(rows) < len(segments))[:, None], reads[:, past:], self.max_seq_len
         )
         tokens = np.array([[*s.tokens, *[0] * (width - len(s.tokens))] for s in padded])
-        arrays = tokens, reads[:, past:], real, slots, writes, reads
+        arrays = [tokens, reads[:, past:], real, slots, writes, reads]
+        # A compiled step must read the same slots every time.
+        first, end = (0, self.slots) if compiled else (int(slots.min()), int(slots.max()) + 1)
+        if self.reads_in_place and rows > 1 and (compiled or end - first <= _SPARSEST * rows):
+            owners = np.zeros(end - first, int)
+            owners[slots[: len(segments), 0] - first] = range(len(segments))
+            positions = np.arange(min(past + width, self.max_seq_len))
+            arrays += owners, np.minimum(positions + past - starts[owners], past + width)
+        for segment in segments:
+            self._written[segment.slot] = max(self._written[segment.slot], segment.end)
         # Copied, since a compiled graph is tied to its inputs' strides too.
         tensors = [torch.from_numpy(np.array(array, np.int64, order="C")).to(self._lm.device) for array in arrays]
-        logits = (self._compiled if compiled else self._step)(*tensors)
+        logits = self._compiled(*tensors) if compiled else self._step(*tensors, first=first)
         wanted = [
             (row, column)
             for row, s in enumerate(segments)
             for column in range(len(s.tokens) - s.logit_rows, len(s.tokens))
         ]
-        picked = self._to_numpy(logits[[row for row, _ in wanted], [column for _, column in wanted]])
-        return np.split(picked, np.cumsum([segment.logit_rows for segment in segments[:-1]], dtype=int))
+        return logits[[row for row, _ in wanted], [column for _, column in wanted]]
 
-    def _step(self, tokens: Any, positions: Any, mask: Any, slots: Any, writes: Any, reads: Any) -> Any:
-        placement = Placement(reads.shape[1] - tokens.shape[1], slots=slots, writes=writes, reads=reads)
+    def _step(self, tokens: Any, positions: Any, mask: Any, *places: Any, first: int = 0) -> Any:
+        placement = Placement(mask.shape[1] - tokens.shape[1], first, *places)
         return self._call(placement, input_ids=tokens, position_ids=positions, attention_mask=mask).logits
 
     def _call(self, placement: Placement, **inputs: Any) -> Any:
         inputs[self._cache_argument] = self._store.as_cache(self._layers, placement)
+        if self.reads_in_place:
+            inputs["placement"] = placement  # A model hands arguments that it does not know on to its attention.
         return self._lm(**inputs, use_cache=True)
 
     def _to_numpy(self, logits: Any) -> Logits:
         return np.asarray(logits[:, : self.vocab_size].float().cpu().numpy())
+
+    def _try_reading_in_place(self) -> None:
+        """It is left off for a model that ignores transformers' attention interface, or works on the cached keys."""
+        with suppress(Exception):
+            self._lm.set_attn_implementation(IN_PLACE)
+            self.reads_in_place = True
+            if self._agrees(self._batched) and self._agrees(self._in_turn):
+                return
+        self._lm.set_attn_implementation("sdpa")
+        self.reads_in_place = False
 
     def _check_rollback(self) -> None:
         way_out = "Speculation needs that. Choose a model with attention in every layer."
@@ -143,31 +220,27 @@ class TorchRunner(HostRunner):
 
     def _agrees(self, forward: Any) -> bool:
         """Whether passes that overwrite a wrong draft give the logits of one pass with no cache."""
-        tokens = np.random.default_rng(0).integers(0, self.vocab_size, min(12, self.max_seq_len)).tolist()
-        cuts = list(enumerate([len(tokens) * 2 // 3, len(tokens) // 3][: self.slots]))
+        tokens, expected = self._reference
+        # The slots are out of order and have one between them, so that a row is not taken for a slot.
+        cuts = list({min(2, self.slots - 1): len(tokens) * 2 // 3, 0: len(tokens) // 3}.items())
         with torch.no_grad():
-            expected = self._to_numpy(
-                self._lm(input_ids=torch.tensor([tokens], device=self._lm.device), use_cache=False).logits[0]
-            )
             forward([Segment(slot, 0, tokens[:cut] + tokens[cut:][::-1], 1) for slot, cut in cuts])
             found = forward([Segment(slot, cut, tokens[cut:], len(tokens) - cut) for slot, cut in cuts])
-        errors = np.concatenate([rows - expected[cut:] for rows, (_, cut) in zip(found, cuts, strict=True)])
+        errors = self._to_numpy(found) - np.concatenate([expected[cut:] for _, cut in cuts])
         return bool(errors.std(axis=1).mean() <= _TOLERANCE * expected.std(axis=1).mean())
+
+    @cached_property
+    def _reference(self) -> tuple[list[int], Logits]:
+        """Some tokens, and their logits from the model as it was loaded."""
+        tokens = np.random.default_rng(0).integers(0, self.vocab_size, min(12, self.max_seq_len)).tolist()
+        with torch.no_grad():
+            output = self._lm(input_ids=torch.tensor([tokens], device=self._lm.device), use_cache=False)
+        return tokens, self._to_numpy(output.logits[0])
 
     def _compile(self) -> None:
         if not self.batches:
             raise ModelError(f"{self._name} takes no padded batch, which `compile` needs. Remove that key.")
-        for buffer in self._store.buffers.values():
-            torch._dynamo.mark_static_address(buffer)  # A CUDA graph may write only to a static address.
-        torch._dynamo.config.cache_size_limit = max(torch._dynamo.config.cache_size_limit, 64)  # all models share it
-        if not hasattr(torch.compiler, "is_exporting"):
-            # torch 2.6 lacks this, and cannot trace transformers' fallback for it.
-            torch.compiler.is_exporting = _never_exporting
-        options = {"triton.cudagraphs": self.on_gpu}  # This is all that mode="reduce-overhead" would set.
-        if torch.__version__ < "2.13" and not self.on_gpu:  # 2.6 writes invalid C++ for the mask's bounds check
-            options["assert_indirect_indexing"] = False
-        step = _GRAPH_THREAD.submit(torch.compile, self._step, options=options).result()
-        self._compiled = functools.partial(_run_compiled, step)
+        self._compiled = compiling.compiled(self._step, self._store.buffers.values(), self.on_gpu)
         try:
             # One row and one token are compiled apart from several. No request should wait for that.
             for rows, width in itertools.product({1, min(2, self.slots)}, {1, min(3, self.max_seq_len - 1)}):
@@ -177,33 +250,10 @@ class TorchRunner(HostRunner):
             if self.on_gpu:  # a shape's first two passes record its graph, and must not be taken for its cost
                 for width in 2 * [1, 2, 4, 8, 16]:
                     self.forward([Segment(0, 0, [0] * min(width, self.max_seq_len), 1)])
-            sound = self._agrees(self.forward)
+            sound = self._agrees(self._logits)
         except Exception as error:
             raise ModelError(
                 f"torch.compile failed on {self._name}: {error}\nIt needs a C++ compiler; or remove `compile`."
             ) from error
         if not sound:
             raise ModelError(f"Compiled, {self._name} gives other logits. Remove `compile`.")
-
-
-def _run_compiled(step: Any, *tensors: Any) -> Any:
-    def run() -> Any:
-        for tensor in tensors:
-            torch._dynamo.maybe_mark_dynamic(tensor, [axis for axis, size in enumerate(tensor.shape) if size > 1])
-        with torch.no_grad():
-            return step(*tensors).clone()  # the next replay of any graph may overwrite the original
-
-    return _GRAPH_THREAD.submit(run).result()
-
-
-def _never_exporting() -> bool:
-    return False
-
-
-def _bucketed(rows: int, past: int, width: int) -> tuple[int, int, int]:
-    """A CUDA graph is recorded for each shape, so keep them few."""
-    return _power_of_two(rows), _power_of_two(max(past, _SHORTEST_SPAN)), _power_of_two(width)
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()

@@ -5,35 +5,43 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 
-from .library import PAGE
 
-
-def pages_for(entries: int) -> int:
-    return -(-entries // PAGE)
+def pages_for(entries: int, page_size: int) -> int:
+    return -(-entries // page_size)
 
 
 class PageTables:
     def __init__(
-        self, slots: int, pages: int, copy: Callable[[int, int], None], discard: Callable[[int], None]
+        self,
+        slots: int,
+        pages: int,
+        page_size: int,
+        copy: Callable[[int, int], None],
+        discard: Callable[[int], None] = lambda _: None,
     ) -> None:
         """`copy` takes a source and a destination page. `discard` is called for a page that no slot has any more."""
         self._tables: list[list[int]] = [[] for _ in range(slots)]
         self._users: Counter[int] = Counter()
         self._free = list(range(pages))  # a heap
-        self._copy, self._discard = copy, discard
+        self._size, self._copy, self._discard = page_size, copy, discard
         self._lock = threading.Lock()  # A slot may be released while a pass that timed out is still running.
 
     @property
     def pages_in_use(self) -> int:
         return len(self._users)
 
+    def is_ready(self, slot: int, start: int, end: int) -> bool:
+        """Whether these entries lie in one page that is the slot's own already, as they do in most passes."""
+        table, index = self._tables[slot], start // self._size
+        return index == (end - 1) // self._size and index < len(table) and self._users[table[index]] == 1
+
     def for_writing(self, slot: int, start: int, end: int) -> list[int]:
         """The slot's pages, of which those for the entries from `start` to `end` are now its own."""
         with self._lock:
             table = self._tables[slot]
-            if len(table) < pages_for(start):
+            if len(table) < pages_for(start, self._size):
                 raise ValueError(f"slot {slot} does not hold the {start} entries before the segment")
-            for index in range(start // PAGE, pages_for(end)):
+            for index in range(start // self._size, pages_for(end, self._size)):
                 if index == len(table):
                     table.append(self._take())
                 elif self._users[shared := table[index]] > 1:
@@ -42,11 +50,13 @@ class PageTables:
                     self._users[shared] -= 1
             return list(table)
 
-    def share(self, source: int, destination: int, length: int) -> None:
+    def share(self, source: int, destination: int, length: int) -> list[int]:
+        """Return the destination's pages."""
         with self._lock:
-            shared = self._tables[source][: pages_for(length)]
+            shared = self._tables[source][: pages_for(length, self._size)]
             self._users.update(shared)
             self._replace(destination, shared)
+            return list(shared)
 
     def release(self, slot: int) -> None:
         with self._lock:

@@ -1,0 +1,141 @@
+"""The fast runner: it turns a batch into replays of CUDA graphs, and waits for the device once."""
+
+import functools
+from collections.abc import Callable, Generator, Sequence
+from operator import attrgetter
+from typing import Any, cast
+
+from ....engine.pages import PageTables, pages_for
+from ....engine.runner import Drafting, Output, Runner, Segment
+from ..device import Device
+from ..passes import cut_into_passes, joined
+from ..sampler import Sampler
+from . import MAX_LOGIT_ROWS, MAX_ROWS, PAGE, QUERY_ROWS
+from .decoder import Decoder
+from .layout import Layout
+
+_steps_of = attrgetter("steps")
+
+
+class FastRunner(Runner):
+    max_branches = 1
+    on_gpu = True
+    runs_rounds = True
+    page_size = PAGE
+    max_pages: int
+
+    def __init__(self, model: Any, device: Device, max_seq_len: int, slots: int, kv_tokens: int, int8: bool) -> None:
+        """`model` is transformers' own, and may be dropped afterwards. Steps are eager until `record_graphs`."""
+        self.vocab_size, self.max_seq_len, self.slots = len(model.lm_head.weight), max_seq_len, slots
+        table_width = pages_for(max_seq_len, PAGE)
+        # The checks at the start need a page beside one full sequence.
+        self.max_pages = max(table_width + 1, min(pages_for(kv_tokens, PAGE), slots * table_width))
+        self.max_rows = min(MAX_ROWS, 1 << (slots * max_seq_len - 1).bit_length())
+        self.device = device
+        self.decoder = Decoder(model, device, max_seq_len, self.max_pages, self.max_rows, int8)
+        self.idle_bytes = self.decoder.cache.nbytes  # The memory is set aside anyway.
+        self.kv_bytes_per_token = self.idle_bytes // (self.max_pages * PAGE)
+        self.pages = PageTables(slots, self.max_pages, PAGE, self.decoder.copy_page)
+        piece_tokens = QUERY_ROWS // self.decoder.heads_in_a_group
+        self.layout = Layout(device, slots, max_seq_len, table_width, piece_tokens, self.max_rows)
+        self.sampler = Sampler(device, self.vocab_size, slots, len(self.decoder.logits))
+        self.buckets = [1 << power for power in range(self.max_rows.bit_length())]  # the rows of each graph
+        self.steps: list[Callable[[], None]] = [functools.partial(self._launch, rows) for rows in self.buckets]
+
+    def record_graphs(self) -> None:
+        with self.device.current():
+            for index, launch in enumerate(self.steps):
+                self.layout.send([], [], [])
+                launch()  # A step with no tokens compiles and loads the kernels, which a capture must not do.
+                self.device.wait()
+                self.steps[index] = self.device.record(launch)
+
+    def run(self, segments: Sequence[Segment]) -> list[Output]:
+        launched = self.launch(segments)
+        try:
+            while True:
+                next(launched)
+                self.device.wait()
+        except StopIteration as stop:
+            return list(stop.value)
+
+    def launch(self, segments: Sequence[Segment]) -> Generator[None, None, list[Output]]:
+        self.drafting_seconds = 0.0
+        passes, outputs = cut_into_passes(segments, self.max_rows, self.sampler.max_rows), []
+        for parts in passes:
+            outputs.append((yield from self._pass(parts)))
+        return outputs[0] if len(passes) == 1 else joined(passes, outputs)
+
+    def keep(self, slot: int, start: int, entries: Sequence[int]) -> None:
+        raise NotImplementedError("The accepted part of a chain is already in place, so this is only for trees.")
+
+    def copy_prefix(self, source: int, destination: int, length: int) -> None:
+        self.layout.set_pages(destination, self.pages.share(source, destination, length))
+        if length and source != destination:
+            self.layout.history[destination, :length] = self.layout.history[source, :length]
+
+    def release(self, slot: int) -> None:
+        self.pages.release(slot)
+
+    def _pass(self, segments: Sequence[Segment]) -> Generator[None, None, list[Output]]:
+        """Queue the draft's steps and then this model's. Tokens pass from each to the next on the device."""
+        drafts = sorted([segment.draft for segment in segments if segment.draft], key=_steps_of, reverse=True)
+        columns = {draft.segment.slot: column for column, draft in enumerate(drafts)}
+        if drafts:
+            drafter = cast(FastRunner, drafts[0].runner)
+            drafter._draft(drafts)
+            self.layout.take_drafted(drafter.layout)
+        tokens: list[int] = []
+        for segment in segments:
+            if segment.hidden_layers:
+                raise NotImplementedError("The fast runner returns no hidden states.")
+            tokens += segment.tokens
+            if draft := segment.draft:
+                first = -1 - MAX_LOGIT_ROWS - columns[draft.segment.slot]
+                tokens[-draft.steps :] = range(first, first - draft.steps * MAX_LOGIT_ROWS, -MAX_LOGIT_ROWS)
+        with self.device.current():
+            self._queue(segments, tokens, [1] * len(segments))
+            self.sampler.fetch(segments, self.decoder.logits, self.layout.chosen)
+            self.layout.results.fetch()
+        yield
+        while self.device.is_busy():
+            yield
+
+        results = self.layout.results.on_host["chosen"]
+        if drafts:
+            self.drafting_seconds += drafter.device.seconds_between_marks()
+            drafted = results[1 : 1 + drafts[0].steps, : len(drafts)].T.tolist()
+        chosen, outputs, end = results[0, : len(tokens)].tolist(), [], 0
+        for segment in segments:
+            first, end, draft = end, end + segment.logit_rows, segment.draft
+            rows = self.sampler.rows(segment, first, chosen[first:end])
+            outputs.append(Output(rows, [], drafted[columns[draft.segment.slot]][: draft.steps] if draft else ()))
+        return outputs
+
+    def _draft(self, drafts: Sequence[Drafting]) -> None:
+        segments = [draft.segment for draft in drafts]
+        with self.device.current():
+            self.device.mark(0)
+            self._queue(segments, [token for each in segments for token in each.tokens], list(map(_steps_of, drafts)))
+            self.device.mark(1)
+
+    def _queue(self, segments: Sequence[Segment], tokens: Sequence[int], steps: Sequence[int]) -> None:
+        """Queue all the steps of a pass on the device. The segments with the most steps must come first."""
+        for segment, count in zip(segments, steps, strict=True):
+            end = segment.start + len(segment.tokens) + count - 1
+            if end > self.max_seq_len:  # No kernel checks its indexes, and a stray write would spoil other requests.
+                raise ValueError(f"A segment ends at {end}, beyond max_seq_len ({self.max_seq_len}).")
+            if not self.pages.is_ready(segment.slot, segment.start, end):
+                self.layout.set_pages(segment.slot, self.pages.for_writing(segment.slot, segment.start, end))
+        self.layout.send(segments, tokens, steps)
+        self.sampler.send(segments)
+        self.steps[(len(tokens) - 1).bit_length()]()
+        rows = len(steps)
+        for step in range(1, steps[0]):
+            while steps[rows - 1] <= step:
+                rows -= 1
+            self.steps[(rows - 1).bit_length()]()
+
+    def _launch(self, rows: int) -> None:
+        self.decoder.launch(self.layout, rows)
+        self.sampler.launch(self.decoder.logits[:rows], self.layout.sampled)

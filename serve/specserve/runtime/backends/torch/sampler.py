@@ -1,0 +1,132 @@
+"""The device's sampler, which both runners use on a GPU. Only tokens come back to the host, and never logits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+
+from ...api.options import Options
+from ...engine.runner import NOT_FINITE, Row, Segment
+from . import sampler_kernels as kernels
+from .device import Device
+
+_SCORE_BLOCK, _ROW_BLOCK = 1024, 4096  # tokens at a time
+
+
+@dataclass(frozen=True)
+class SampledRows:
+    """What the kernels need to know about the rows of logits. All of it is on the device."""
+
+    extent: Any  # how many rows there are, and where in `chosen` their tokens go
+    owners: Any  # each row's slot
+    lengths: Any  # how many tokens come before the one that each row draws
+    history: Any  # [slots, length]: those tokens; they are read only for penalties
+    chosen: Any
+
+
+class Sampler:
+    """A pass calls `send`, `launch` and `fetch`, waits for the device, and then calls `rows`."""
+
+    def __init__(self, device: Device, vocab_size: int, slots: int, max_rows: int) -> None:
+        self.max_rows, self.vocab_size = max_rows, vocab_size
+        self._given = device.mirror(settings=(slots, kernels.SETTINGS.size // 4), flags=(max_rows,))
+        self._masks = device.mirror(torch.uint8, bits=(max_rows, -(-vocab_size // 8)))
+        self._found = device.mirror(torch.float32, confidences=(max_rows,))
+        self._scores, self._noisy = (torch.zeros(max_rows, vocab_size, device=device.place) for _ in range(2))
+        self._options: list[Options | None] = [None] * slots  # and the seeds, as the device has them
+        self._seeds = [0] * slots
+        self._has_flags = False
+        self._logprobs: dict[int, list[Any]] = {}  # by slot
+
+    def send(self, segments: Sequence[Segment]) -> None:
+        """Start copying what has changed since the last pass, which usually is nothing."""
+        flags, changed = self._given.on_host["flags"], self._has_flags
+        if self._has_flags:
+            flags[:], self._has_flags = 0, False
+        row = masked_rows = 0
+        for segment in segments:
+            if segment.options is not self._options[segment.slot] or segment.seed != self._seeds[segment.slot]:
+                self._write_settings(segment)
+                changed = True
+            if segment.candidates:
+                flags[row : row + segment.logit_rows] = kernels.WANTS_CONFIDENCE.value
+                changed = self._has_flags = True
+            if segment.masks:
+                self._write_masks(segment, row)
+                changed = self._has_flags = True
+                masked_rows = row + segment.logit_rows
+            row += segment.logit_rows
+        if changed:
+            self._given.send()
+        if masked_rows:
+            self._masks.send(masked_rows * self._masks.on_host["bits"].shape[1])
+
+    def launch(self, logits: Any, rows: SampledRows) -> None:
+        """This only launches kernels, so a CUDA graph can record it."""
+        vocab, (settings, flags), masks = self.vocab_size, self._given.on_device.values(), self._masks.on_device["bits"]
+        whole = triton.next_power_of_2(max(vocab, 8))
+        block, groups = min(_ROW_BLOCK, whole), min(_SCORE_BLOCK, whole) // 8
+        described = rows.extent, rows.owners, rows.lengths, settings
+        kernels.count_context[(len(logits),)](
+            *described, rows.history, rows.history.stride(0), self._noisy, vocab, block, num_warps=16
+        )
+        kernels.score[len(logits), triton.cdiv(vocab, 8 * groups)](
+            *(*described, flags, masks, masks.stride(0), logits, logits.stride(0), self._scores, self._noisy),
+            *(vocab, groups),
+            enable_fp_fusion=False,  # The host rounds after each operation.
+        )
+        kernels.choose[(len(logits),)](
+            *(rows.extent, rows.owners, settings, flags, self._scores, self._noisy, rows.chosen),
+            *(self._found.on_device["confidences"], vocab, block),
+            num_warps=16,
+        )
+
+    def fetch(self, segments: Sequence[Segment], logits: Any, chosen: Any) -> None:
+        """Start copying the confidences and log probabilities that were asked for."""
+        if self._has_flags:
+            self._found.fetch()
+        end = 0
+        for segment in segments:
+            first, end = end, end + segment.logit_rows
+            if segment.logprobs is not None:
+                logprobs = logits[first:end, : self.vocab_size].float().log_softmax(dim=1)
+                own = logprobs.gather(1, chosen.view(-1, 1)[first:end].long().clamp_min(0))
+                found = own[:, 0], *logprobs.topk(min(segment.logprobs, self.vocab_size), dim=1)
+                self._logprobs[segment.slot] = [each.to("cpu", non_blocking=True) for each in found]
+
+    def rows(self, segment: Segment, first: int, tokens: Sequence[int]) -> list[Row | None]:
+        """A segment's rows, from number `first` of the pass. The only candidate is the chosen token: no trees here."""
+        if not segment.candidates and segment.logprobs is None:
+            return list(map(Row, tokens))
+        confidences = self._found.on_host["confidences"][first : first + len(tokens)].tolist()
+        own, values, ids = [each.tolist() for each in self._logprobs.pop(segment.slot, ())] or ((), (), ())
+        rows: list[Row | None] = []
+        for index, token in enumerate(tokens):
+            logprobs = []
+            if own:
+                likeliest = sorted(zip(ids[index], values[index], strict=True), key=lambda pair: (-pair[1], pair[0]))
+                logprobs = [(token, own[index]), *likeliest]
+            candidates = [(token, confidences[index])] if segment.candidates else []
+            rows.append(Row(token) if token == NOT_FINITE else Row(token, candidates, logprobs))
+        return rows
+
+    def _write_settings(self, segment: Segment) -> None:
+        options, slot = segment.options, segment.slot
+        self._options[slot], self._seeds[slot] = options, segment.seed
+        top_k, top_p = (0, 1.0) if options.greedy else (options.top_k, options.nucleus)
+        kernels.SETTINGS.pack_into(
+            *(self._given.on_host["settings"][slot], 0, segment.seed, not options.greedy, options.penalized),
+            *(top_k if top_k < self.vocab_size else 0, top_p, options.effective_temperature),
+            *(options.repetition_penalty, options.presence_penalty, options.frequency_penalty),
+        )
+
+    def _write_masks(self, segment: Segment, first: int) -> None:
+        bits, flags, previous = self._masks.on_host["bits"], self._given.on_host["flags"], None
+        for row, mask in enumerate(segment.masks, first):
+            if mask is not None:
+                bits[row] = bits[row - 1] if mask is previous else np.packbits(mask, bitorder="little")
+                flags[row] |= kernels.HAS_MASK.value
+            previous = mask
