@@ -99,14 +99,16 @@ class LocalSession:
         segment = self._segment(slot, [new[0]] * (1 + draft.steps), 1 + draft.steps, len(tokens))
         segment.parents, segment.draft = _CHAINS[draft.steps], draft
         output = await self._engine.scheduler.run(self._engine.queue, slot, segment)
-        drafted, chosen = list(output.drafted), []
-        for row, guess in zip(output.rows, (*drafted, None), strict=True):
-            chosen.append(token := _finite(row).token)
-            if token != guess:
+        drafted, accepted = output.drafted, 0
+        for row in output.rows:
+            if accepted == draft.steps or not row or row.token != drafted[accepted] or row.token == NOT_FINITE:
                 break
-        slot.tokens += chosen[:-1]
-        draft_slot.tokens += (*draft.segment.tokens, *drafted[: min(len(chosen), draft.steps) - 1])
-        return Draft(drafted), Verdict(chosen)
+            accepted += 1
+        tokens = drafted[:accepted]
+        slot.tokens += tokens
+        draft_slot.tokens += draft.segment.tokens
+        draft_slot.tokens += tokens[: draft.steps - 1]  # The draft never computed its last token.
+        return Draft(drafted), Verdict([*tokens, _finite(row).token])
 
     def close(self) -> None:
         if self._slot:
@@ -122,9 +124,12 @@ class LocalSession:
             slots, prefix = self._engine.slots, tokens if self._request.options.reuse_prefix else ()
             longest = self._request.max_length
             self._slot = slots.borrow(longest) if self._request.is_probe else slots.acquire(prefix, longest)
-        self._agreed += matching_prefix(self._slot.tokens[self._agreed :], tokens[self._agreed : -1])
-        del self._slot.tokens[self._agreed :]  # The next pass overwrites their KV.
-        return self._slot, tokens[self._agreed :]
+        cached, agreed = self._slot.tokens, self._agreed
+        if len(cached) >= len(tokens) or cached[agreed:] != tokens[agreed : len(cached)]:
+            # The next pass overwrites the KV of the tokens that are cut.
+            del cached[agreed + matching_prefix(cached[agreed:], tokens[agreed:-1]) :]
+        self._agreed = len(cached)
+        return self._slot, tokens[len(cached) :]
 
     async def _verify(self, slot: Slot, new: Sequence[int], proposal: Tree) -> Verdict:
         """Follow the target's own choices down the tree. The first that the tree lacks is the bonus token."""
@@ -165,7 +170,7 @@ class LocalSession:
     def _segment(self, slot: Slot, tokens: Sequence[int], rows: int, length: int) -> Segment:
         """A segment that follows what the slot holds. The sequence, without any proposal, is `length` long."""
         request, cached = self._request, slot.tokens
-        masks = [self._without_end_tokens] * rows if length < self._ends_banned_below else ()
+        masks = [self._without_end_tokens] * rows if length < self._ends_banned_below and rows else ()
         return Segment(slot.index, len(cached), tokens, rows, (), cached, request.options, request.seed, masks)
 
     @cached_property

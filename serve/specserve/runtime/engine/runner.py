@@ -101,7 +101,7 @@ class Output:
     # A runner may give None for a node that cannot be accepted, because the row of its parent chose another token.
     rows: list[Row | None]
     hidden_states: list[Any] = field(default_factory=list)  # a handle for each of the segment's tokens
-    drafted: Sequence[int] = ()  # the tokens that took the places of the placeholders
+    drafted: list[int] = field(default_factory=list)  # the tokens that took the places of the placeholders
 
 
 class Runner(Protocol):

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _SHARED_CHUNK, _SOLO_CHUNK = 64, 256  # A prefill chunk is smaller while other requests are decoding.
 _GPU_CHUNK_SCALE = 8
+_MEASURED_ROUNDS = 4  # One in this many whole rounds updates the costs. They are frequent, and their times are steady.
 
 
 @dataclass(eq=False)
@@ -96,7 +97,7 @@ class Scheduler:
         self._waiting: dict[Future[Any], _Request] = {}  # in order of arrival
         self._running: dict[Job, _Request] = {}
         self._may_prefill = True  # It is false once this round has had its prefill chunk.
-        self._prefilled = 0
+        self._prefilled = self._whole_rounds = 0
         self._has_cancelled = False  # whether a running request may have been cancelled
 
     def add_runner(self, runner: Runner, cost: CostCurve, timeout: float | None = None) -> RunnerQueue:
@@ -120,8 +121,10 @@ class Scheduler:
         The segment's tokens are added to `slot.tokens` as they are computed, except for the nodes of a tree.
         """
         queue.check_answering()
-        slot.touched = max(slot.touched, segment.start + len(segment.tokens))  # A pass that fails takes memory too.
-        return Job(queue, slot, segment, self._prefilled + len(segment.tokens), segment.is_prefill)
+        size = len(segment.tokens)
+        if slot.touched < segment.start + size:  # It is counted now, because a pass that fails takes memory too.
+            slot.touched = segment.start + size
+        return Job(queue, slot, segment, self._prefilled + size, segment.is_prefill)
 
     def step(self) -> bool:
         """Run one pass on this thread. Return False if there was no work."""
@@ -220,6 +223,9 @@ class Scheduler:
     def _observe_costs(self, batch: Batch) -> None:
         seconds = time.perf_counter() - batch.started
         if drafts := [segment.draft for segment in batch.segments if segment.draft]:
+            self._whole_rounds += 1
+            if self._whole_rounds % _MEASURED_ROUNDS != 1:
+                return
             steps, drafting = [draft.steps for draft in drafts], batch.queue.runner.drafting_seconds
             cost = next(queue.cost for queue in self._queues if queue.runner is drafts[0].runner)
             cost.observe(round(sum(steps) / max(steps)), drafting / max(steps))
@@ -231,10 +237,13 @@ class Scheduler:
         segments, room = [], self.max_num_tokens
         for job in jobs:
             size = len(job.segment.tokens)
-            count = min(room, chunk if size > chunk + job.segment.logit_rows else size)
-            if count < size and job.segment.draft:
+            count = chunk if size > chunk + job.segment.logit_rows else size
+            if count == size <= room:
+                segments.append(job.segment)
+            elif job.segment.draft:
                 break
-            segments.append(job.segment if count == size else job.segment.split(count)[0])
+            else:
+                segments.append(job.segment.split(count := min(count, room))[0])
             if not (room := room - count):
                 break
         return Batch(queue, jobs[: len(segments)], segments)

@@ -29,13 +29,13 @@ class Acceptance:
         self._offset = shared.usual_offset
 
     def chance(self, kind: int = 0) -> float:
-        logit = max(-_LARGEST_LOGIT, min(_LARGEST_LOGIT, self._logit(kind)))
-        return 1 / (1 + math.exp(-logit))
+        return _chance(self._shared.weights[kind] + self._offset)
 
     def observe(self, accepted: bool, kind: int = 0) -> None:
-        error = accepted - self.chance(kind)
-        if abs(self._logit(kind)) >= _LARGEST_LOGIT and (error > 0) == (self._logit(kind) > 0):
+        logit = self._shared.weights[kind] + self._offset
+        if logit >= _LARGEST_LOGIT if accepted else logit <= -_LARGEST_LOGIT:
             return
+        error = accepted - _chance(logit)
         self._shared.weights[kind] += _WEIGHT_RATE * error
         self._offset += _OFFSET_RATE * error
 
@@ -43,5 +43,7 @@ class Acceptance:
         """Move the offset that later requests start from towards this request's."""
         self._shared.usual_offset += _CARRY_OVER * (self._offset - self._shared.usual_offset)
 
-    def _logit(self, kind: int) -> float:
-        return self._shared.weights[kind] + self._offset
+
+def _chance(logit: float) -> float:
+    bounded = logit if -_LARGEST_LOGIT < logit < _LARGEST_LOGIT else math.copysign(_LARGEST_LOGIT, logit)
+    return 1 / (1 + math.exp(-bounded))

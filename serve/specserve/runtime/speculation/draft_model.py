@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _POOLED_TRIALS = 30  # The pooled acceptance rate remembers about this many tokens for each running request.
 _WIDE_STEP = 4  # rows in a typical step that grows a tree
+_NO_DRAFT = Draft([])
 _BAND_PRIORS = [(band + 1) / (CONFIDENCE_BANDS + 1) for band in range(CONFIDENCE_BANDS)]
 
 
@@ -58,7 +59,7 @@ class ModelDrafter:
         self._overall, self._by_confidence = Acceptance(history.overall), Acceptance(history.by_confidence)
         self._calibration, self._end_ids = Calibration(history.for_trees), request.end_ids
         self._context: list[int] = []  # the sequence, as far as the draft model has been given it
-        self._draft = Draft([])
+        self._draft = _NO_DRAFT
         self._growth: Growth | None = None
         self._failed = False
         self.runs_rounds = model.engine.runs_rounds
@@ -114,9 +115,10 @@ class ModelDrafter:
         for hit in hits:
             self._overall.observe(hit)
             history.hits, history.trials = history.hits * decay + hit, history.trials * decay + 1
-        for hit, confidence in zip(hits, self._draft.confidences, strict=False):
-            self._by_confidence.observe(hit, band_of(confidence))
-        self._draft, self._growth = Draft([]), None
+        if self._draft.confidences:
+            for hit, confidence in zip(hits, self._draft.confidences, strict=False):
+                self._by_confidence.observe(hit, band_of(confidence))
+        self._draft, self._growth = _NO_DRAFT, None
 
     def close(self) -> None:
         self._model.running -= 1
@@ -128,9 +130,11 @@ class ModelDrafter:
     def _follow(self, tokens: Sequence[int]) -> int:
         """Bring the draft's context up to date. Return how many tokens it can still draft."""
         # The target may have ids that the draft lacks. Giving the draft a wrong token only lowers its acceptance rate.
-        shared = self._model.vocab_size
-        self._context += [token if token < shared else 0 for token in tokens[len(self._context) :]]
-        return 0 if self._failed else max(0, self._model.engine.max_seq_len - len(tokens))
+        shared, context = self._model.vocab_size, self._context
+        for token in tokens[len(context) :]:
+            context.append(token if token < shared else 0)
+        room = self._model.engine.max_seq_len - len(tokens)
+        return 0 if self._failed or room < 0 else room
 
     def _fail(self, error: Exception) -> None:
         log.error("The draft model failed; this request goes on without it.", exc_info=error)

@@ -1,5 +1,6 @@
 """Prompt lookup: find where the sequence's last tokens came before, and propose what followed them."""
 
+import sys
 from collections.abc import Sequence
 
 from ..api.results import DraftSource
@@ -10,7 +11,8 @@ from .interfaces import Verdict
 from .plan import DraftPlan, FreeOffer
 from .tree import Tree
 
-_NGRAMS = (6, 3, 2, 1)
+_NGRAMS = (1, 2, 3, 6)
+_CHARACTERS = sys.maxunicode + 1
 LONGEST_MATCH = 16  # longer matches are all as good as certain
 
 
@@ -43,48 +45,55 @@ class LookupDrafter:
 
     def observe(self, verdict: Verdict) -> None:
         """Compare the tokens that it found with the target's, even if the plan did not propose them."""
-        for hit, kind in zip(outcomes(self._found, verdict.tokens), self._kinds, strict=False):
-            self._acceptance.observe(hit, kind)
-        self._found = []
+        if self._found:
+            for hit, kind in zip(outcomes(self._found, verdict.tokens), self._kinds, strict=False):
+                self._acceptance.observe(hit, kind)
+            self._found = []
 
     def close(self) -> None:
         self._acceptance.close()
 
 
 class SuffixLookup:
-    """An index over one request's own tokens. Its work is proportional to the tokens added."""
+    """Searches one request's own tokens as a string. That takes microseconds, and a prompt needs no index first."""
 
     def __init__(self) -> None:
         self._tokens: list[int] = []
-        self._followers: dict[tuple[int, ...], int] = {}  # n-gram -> where its latest successor is
+        self._text = ""  # a character for each token
         self._source = 0  # where the current match continues; 0 if there is none
 
     def propose(self, tokens: Sequence[int], count: int) -> tuple[list[int], int]:
         """Return up to `count` tokens, and the length of the match that they continue."""
-        for token in tokens[len(self._tokens) :]:
-            self._append(token)
+        self._extend(tokens[len(self._tokens) :])
         # The current match wins a tie. When a text is being edited, it is the right place in the original.
-        self._source = max((self._source, self._latest_occurrence()), key=self._match_length)
+        length, latest = self._match_length(self._source), self._latest_occurrence()
+        if latest != self._source and (other := self._match_length(latest)) > length:
+            self._source, length = latest, other
         if not self._source:
             return [], 0
         found = self._tokens[self._source : self._source + count]
         # A match that runs into the end of the sequence is a repeating pattern, so repeat it.
-        return [found[i % len(found)] for i in range(count)], self._match_length(self._source)
+        return [found[i % len(found)] for i in range(count)], length
 
-    def _append(self, token: int) -> None:
-        end = len(self._tokens)
-        for size in _NGRAMS:
-            if size <= end:
-                self._followers[tuple(self._tokens[end - size :])] = end
+    def _extend(self, new: Sequence[int]) -> None:
+        self._tokens += new
+        self._text += "".join([chr(token % _CHARACTERS) for token in new])
         if self._source:
-            self._source = self._source + 1 if self._tokens[self._source] == token else 0
-        self._tokens.append(token)
+            goes_on = self._tokens[self._source : self._source + len(new)] == list(new)
+            self._source = self._source + len(new) if goes_on else 0
 
     def _latest_occurrence(self) -> int:
-        places = (self._followers.get(tuple(self._tokens[-size:])) for size in _NGRAMS)
-        return next((place for place in places if place), 0)
+        """Where the latest copy of the longest n-gram that came before ends, or 0."""
+        text, end = self._text, len(self._text) - 1
+        found = 0
+        for size in _NGRAMS:  # A longer one cannot end after the latest copy of a shorter one.
+            if size > len(text) or (start := text.rfind(text[-size:], 0, end)) < 0:
+                break
+            found = end = start + size
+        return found
 
     def _match_length(self, source: int) -> int:
-        longest = min(source, LONGEST_MATCH)
-        tokens = self._tokens
-        return next((n for n in range(longest) if tokens[source - 1 - n] != tokens[-1 - n]), longest)
+        tokens, longest, length = self._tokens, min(source, LONGEST_MATCH), 0
+        while length < longest and tokens[source - 1 - length] == tokens[-1 - length]:
+            length += 1
+        return length

@@ -9,7 +9,7 @@ from ..api.results import DraftSource
 CONFIDENCE_BANDS = 10
 
 
-@dataclass(frozen=True)
+@dataclass
 class FreeOffer:
     """From a drafter that has its tokens already, such as prompt lookup."""
 
@@ -17,7 +17,7 @@ class FreeOffer:
     acceptance_rates: Sequence[float]  # for each token, given that those before it are accepted
 
 
-@dataclass(frozen=True)
+@dataclass
 class PaidOffer:
     """From a drafter that must run a model for each token."""
 

@@ -15,7 +15,7 @@ _LOAD_SMOOTHING = 0.25
 _PROBE_SHARE = 0.015  # While the draft model is off, this share of the time goes on checking whether it pays again.
 _CONTROL_PERIOD, _EARLY_CONTROLS = 48, (2, 5, 8)  # in rounds
 _DOUBTFUL_SPEEDUP = 1.5  # A larger estimated speed-up needs no control rounds.
-_LONGEST_HOLD = 64  # tokens
+_HOLD_FOR_EACH, _LONGEST_HOLD = 2, 64  # tokens
 
 
 class Planner:
@@ -38,12 +38,14 @@ class Planner:
         if not self._target.runs_rounds:
             return self._fresh(drafters, tokens, room, remaining, previous)
         # Rounds on a GPU take milliseconds, so planning each of them for every request would keep the GPU waiting.
-        # A plan holds for as many tokens as there are requests, which bounds the planning in a round at any load.
+        # A plan holds for longer with each other request, so a round has about as much planning at any load.
         if previous is None:
             return Plan()  # The prompt's own pass gives the first token.
         if len(tokens) < previous.holds_until:
             return Plan() if previous.speedup < _DOUBTFUL_SPEEDUP and self._is_control_round() else previous
-        return self._fresh(drafters, tokens, room, remaining, previous, min(self.running, _LONGEST_HOLD, room))
+        return self._fresh(
+            drafters, tokens, room, remaining, previous, min(_HOLD_FOR_EACH * (self.running - 1), _LONGEST_HOLD, room)
+        )
 
     def fixed(
         self, drafters: Sequence[Drafter], tokens: Sequence[int], room: int, length: int, previous: Plan | None = None

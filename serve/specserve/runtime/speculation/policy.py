@@ -16,8 +16,10 @@ rates a1, a2, ... a chain of n tokens yields, counting the bonus token,
 4. The target verifies the n likeliest nodes, for the n that maximizes the sum of their chances minus R V(n).
 """
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,7 +66,7 @@ def plan_round(
     free, best_surplus = {}, 0.0
     for offer in offers:
         if isinstance(offer, FreeOffer):
-            count, surplus = best_count(np.cumprod(offer.acceptance_rates).tolist(), prices)
+            count, surplus = best_count(accumulate(offer.acceptance_rates, operator.mul), prices)
             if count:
                 free[offer.source], best_surplus = DraftPlan(count), max(best_surplus, surplus)
     grows_tree = paid and length and max_branches > 1 and paid.row_seconds is not None
@@ -81,7 +83,8 @@ def plan_round(
     # Free tokens that cannot pay for a round on their own may still be worth a branch beside the model's.
     drafts = free if max_branches > 1 else {}
     if not paid.calibration:
-        return replace(plan, drafts={paid.source: DraftPlan(length), **drafts}, prices=())
+        plan.drafts, plan.prices = {paid.source: DraftPlan(length), **drafts}, ()
+        return plan
     # A confident draft may run past the best length, but less so under load, where it holds up other requests.
     longest = min(depth, length + round(depth / load))
     thresholds = rate * (paid.step_seconds + np.diff(verify_seconds)[1:]) / paid.acceptance_rate
@@ -104,20 +107,19 @@ def worth_verifying(tree: Tree, plan: Plan) -> Tree:
 
 def _best_chain(offer: PaidOffer, verify_seconds: Vector, load: float, remaining: int) -> tuple[int, float, float]:
     """A draft model's best length, its tokens a second, and its speed-up over plain decoding."""
-    lengths = np.arange(len(verify_seconds))
     # Requests draft in the same steps, so the longest draft sets the cost for all of them. The higher the
     # load, the more the pooled acceptance rate counts, and the less this request's own.
     pooled = offer.pooled_acceptance_rate
-    gains = np.cumsum((pooled + (offer.acceptance_rate - pooled) / load) ** lengths)
-    seconds = verify_seconds + lengths * offer.step_seconds
-    per_token = seconds / gains + offer.catch_up_seconds / remaining
-    best = 1 + int(per_token[1:].argmin())
-    return best, float(gains[best] / seconds[best]), float(verify_seconds[0] / per_token[best])
+    rate, gain, chains = pooled + (offer.acceptance_rate - pooled) / load, 1.0, []
+    plain, *verifying = verify_seconds.tolist()  # For so few numbers, plain Python is faster than numpy.
+    for length, seconds in enumerate(verifying, 1):
+        gain += rate**length
+        chains.append(((seconds + length * offer.step_seconds) / gain, length))
+    per_token, best = min(chains)
+    return best, 1 / per_token, plain / (per_token + offer.catch_up_seconds / remaining)
 
 
-def best_count(chances: Sequence[float], prices: Sequence[float]) -> tuple[int, float]:
+def best_count(chances: Iterable[float], prices: Sequence[float]) -> tuple[int, float]:
     """How many of these nodes to verify, and the tokens that the round then yields above its price."""
-    gains = np.cumsum([1.0, *chances[: len(prices) - 1]])
-    surplus = gains - prices[: len(gains)]
-    best = int(surplus.argmax())
-    return best, float(surplus[best])
+    surpluses = list(map(operator.sub, accumulate(chances, initial=1.0), prices))
+    return surpluses.index(best := max(surpluses)), best

@@ -1,6 +1,7 @@
 """The public Triton model: serves each request as a task, and always answers it."""
 
 import asyncio
+import gc
 import json
 import logging
 import time
@@ -38,6 +39,7 @@ class PublicModel:
         self._generator = load_generator(root, manifest, triton, self._metrics.count_fallback)
         self._sampling_defaults = manifest.sampling_defaults
         self._last_token = 0.0
+        gc.freeze()  # Otherwise each full collection would walk all of the libraries' objects, and stall every request.
 
     async def execute(self, requests: list[Any]) -> None:
         await asyncio.gather(*map(self._serve, requests))

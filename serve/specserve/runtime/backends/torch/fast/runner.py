@@ -109,7 +109,7 @@ class FastRunner(Runner):
         for segment in segments:
             first, end, draft = end, end + segment.logit_rows, segment.draft
             rows = self.sampler.rows(segment, first, chosen[first:end])
-            outputs.append(Output(rows, [], drafted[columns[draft.segment.slot]][: draft.steps] if draft else ()))
+            outputs.append(Output(rows, [], drafted[columns[draft.segment.slot]][: draft.steps] if draft else []))
         return outputs
 
     def _draft(self, drafts: Sequence[Drafting]) -> None:
