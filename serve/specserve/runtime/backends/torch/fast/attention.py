@@ -17,7 +17,7 @@ from . import PAGE, QUERY_ROWS, SPLITS
 from .layout import Layout
 
 NO_WINDOW = 2**30
-_HEADS_AT_ONCE = 8  # in the kernels that work on one token
+_ROTATED_HEADS, _MERGED_HEADS = 8, 4  # of one token, in one program
 
 
 @dataclass(frozen=True)
@@ -40,17 +40,17 @@ class Attention:
         (heads, kv_heads, size), rows, (keys, values) = self._shape, len(projected), layer.cache
         pages = keys, values, layout.tables, layout.tables.stride(0), layout.slots, layout.positions
         partial = self._sums, self._peaks, self._masses
-        _rotate_and_store[rows, triton.cdiv(heads + 2 * kv_heads, _HEADS_AT_ONCE)](
+        _rotate_and_store[rows, triton.cdiv(heads + 2 * kv_heads, _ROTATED_HEADS)](
             *(projected, layout.rows, *pages, self._rotary, layer.head_gains, self._epsilon),
-            *(*self._shape, PAGE, _HEADS_AT_ONCE),
+            *(*self._shape, PAGE, _ROTATED_HEADS),
         )
         _attend[layout.most_pieces(rows), kv_heads, min(SPLITS, layout.tables.shape[1])](
             *(projected, layout.pieces, layout.first_rows, layout.row_counts, *pages, *partial, layer.window),
             *(size**-0.5 * math.log2(math.e), *self._shape, PAGE, SPLITS, QUERY_ROWS),
             num_stages=2,
         )
-        _merge_splits[rows, triton.cdiv(heads, _HEADS_AT_ONCE)](
-            *(layout.rows, layout.positions, *partial, out, layer.window, heads, size, PAGE, SPLITS, _HEADS_AT_ONCE)
+        _merge_splits[rows, triton.cdiv(heads, _MERGED_HEADS)](
+            *(layout.rows, layout.positions, *partial, out, layer.window, heads, size, PAGE, SPLITS, _MERGED_HEADS)
         )
 
 

@@ -1,0 +1,78 @@
+"""Compiles the GPU kernels for GPUs that are not here, and prints the shared memory that each needs as JSON lines.
+
+TRITON_INTERPRET=0 PYTHONPATH=tests python -m support.compile_kernels 80 86
+
+The runner itself launches them, on models of real widths whose tensors take no memory. So the kernels get the very
+arguments and tiles that they would get on a GPU.
+"""
+
+import json
+import sys
+
+import torch
+import transformers
+import triton
+from triton.backends.compiler import GPUTarget
+
+from specserve.runtime.backends.torch.device import Device
+from specserve.runtime.backends.torch.fast.runner import FastRunner
+
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+# Between them they have every tile, both types, int8, biases and the norms of heads. Each is (config, int8, rows).
+MODELS = [
+    ({"model_type": "llama", "vocab_size": 128256, "dtype": "bfloat16", **LLAMA_8B}, False, (16, 32, 64, 1024)),
+    (
+        {"model_type": "qwen3", "attention_bias": True, "vocab_size": 128256, "dtype": "float16", **LLAMA_8B},
+        True,
+        (16,),
+    ),
+]
+
+
+class AbsentDriver:
+    def __init__(self, sm):
+        self.sm = sm
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.sm, 32)
+
+    def get_current_device(self):
+        return self.sm  # Triton keeps compiled kernels by device.
+
+    def get_current_stream(self, device):
+        return 0
+
+
+class EmptyDevice(Device):
+    def mirror(self, *arguments, **shapes):
+        return Device(torch.device("cpu")).mirror(*arguments, **shapes)
+
+
+def runner_for(config, int8):
+    with torch.device("meta"):
+        settings = transformers.AutoConfig.for_model(**config, num_hidden_layers=1)
+        model = transformers.AutoModelForCausalLM.from_config(settings, dtype=getattr(torch, config["dtype"]))
+    return FastRunner(model, EmptyDevice(torch.device("meta")), 4096, 36, 8192, int8)
+
+
+def main(sms, models=MODELS):
+    launch, seen = triton.JITFunction.run, set()
+
+    def only_compile(kernel, *arguments, grid, warmup, **options):
+        compiled = launch(kernel, *arguments, grid=grid, warmup=True, **options)
+        if compiled.hash not in seen:
+            seen.add(compiled.hash)
+            found = {"sm": sm, "kernel": kernel.__name__, "shared": compiled.metadata.shared, "grid": grid}
+            print(json.dumps(found | {"bytes": len(compiled.asm["cubin"])}), flush=True)
+
+    triton.JITFunction.run = only_compile
+    runners = [(runner_for(config, int8), rows) for config, int8, rows in models]
+    for sm in sms:
+        triton.runtime.driver.set_active(AbsentDriver(sm))
+        for runner, rows in runners:
+            for count in rows or runner.buckets:
+                runner.steps[runner.buckets.index(count)]()
+
+
+if __name__ == "__main__":
+    main(list(map(int, sys.argv[1:])))
