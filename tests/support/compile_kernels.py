@@ -1,6 +1,6 @@
 """Compiles the GPU kernels for GPUs that are not here, and prints the shared memory that each needs as JSON lines.
 
-TRITON_INTERPRET=0 PYTHONPATH=tests python -m support.compile_kernels 80 86
+TRITON_INTERPRET=0 PYTHONPATH=tests python -m support.compile_kernels 80 86 [all]
 
 The runner itself launches them, on models of real widths whose tensors take no memory. So the kernels get the very
 arguments and tiles that they would get on a GPU.
@@ -55,14 +55,21 @@ def runner_for(config, int8):
     return FastRunner(model, EmptyDevice(torch.device("meta")), 4096, 36, 8192, int8)
 
 
-def main(sms, models=MODELS):
+def main(sms, models=MODELS, everything=False):
+    """Products are compiled for each tile and for each ending, or with `everything` for each pair of those too."""
     launch, seen = triton.JITFunction.run, set()
 
     def only_compile(kernel, *arguments, grid, warmup, **options):
+        if kernel.__name__ == "_multiply" and not everything:
+            *tensors, _, _, rows, outputs, inputs, gated, adds = arguments
+            traits = {(sm, rows, outputs, inputs, tensors[2].dtype), (sm, gated, adds, tensors[-1].dtype)}
+            if traits <= seen:
+                return
+            seen.update(traits)
         compiled = launch(kernel, *arguments, grid=grid, warmup=True, **options)
         if compiled.hash not in seen:
             seen.add(compiled.hash)
-            found = {"sm": sm, "kernel": kernel.__name__, "shared": compiled.metadata.shared, "grid": grid}
+            found = {"sm": sm, "kernel": kernel.__name__, "shared": compiled.metadata.shared}
             print(json.dumps(found | {"bytes": len(compiled.asm["cubin"])}), flush=True)
 
     triton.JITFunction.run = only_compile
@@ -70,9 +77,9 @@ def main(sms, models=MODELS):
     for sm in sms:
         triton.runtime.driver.set_active(AbsentDriver(sm))
         for runner, rows in runners:
-            for count in rows or runner.buckets:
+            for count in runner.buckets if everything else rows:
                 runner.steps[runner.buckets.index(count)]()
 
 
 if __name__ == "__main__":
-    main(list(map(int, sys.argv[1:])))
+    main([int(word) for word in sys.argv[1:] if word != "all"], everything="all" in sys.argv)

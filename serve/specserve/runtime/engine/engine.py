@@ -44,6 +44,7 @@ class LocalEngine:
             self.runner.run([Segment(0, 0, [0] * rows, rows)])
             if attempt:  # The first pass also pages the weights in.
                 self.cost.observe(rows, time.perf_counter() - started)
+        self.runner.release(0)
 
     def open(self, request: TokenRequest, hidden_layers: Sequence[int] = ()) -> "LocalSession":
         return LocalSession(self, request, hidden_layers)

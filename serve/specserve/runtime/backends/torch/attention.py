@@ -5,6 +5,7 @@ are copies of the whole cache, in every layer. Here the queries and the mask, wh
 model still makes its own mask, so its sliding windows and chunks keep their meaning.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,32 +15,49 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from .cache import Placement
 
-IN_PLACE = "specserve"  # its name among transformers' kinds of attention
+# The kinds of transformers' attention that have a counterpart here, and its name.
+IN_PLACE = {"sdpa": "specserve_fused", "eager": "specserve_stepwise"}
 _WIDEST = 64  # In a wider pass of one sequence, the arithmetic outweighs the copy.
 
 
-def _attend(
-    module: Any, query: Any, key: Any, value: Any, attention_mask: Any, placement: Placement | None = None, **rest: Any
-) -> tuple[Any, Any]:
-    mask, width = attention_mask, query.shape[2]
-    if placement and placement.owners is not None:
-        rows = placement.slots[:, 0].to(query.device) - placement.slot
-        mixed = _grouped(query[placement.owners.to(query.device)], key, value, _by_slot(mask, placement, query), rest)
-        return mixed[rows].transpose(1, 2).contiguous(), None
-    is_plain = mask is not None and mask.shape[1] == 1 and rest.get("position_bias") is None
-    if is_plain and placement and (placement.slots is not None or width <= _WIDEST):
-        return _grouped(query, key, value, mask, rest).transpose(1, 2).contiguous(), None
-    result: tuple[Any, Any] = sdpa_attention_forward(module, query, key, value, mask, **rest)
+def _fused(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **rest: Any) -> tuple[Any, Any]:
+    def mix(queries: Any, mask: Any) -> Any:
+        return torch.nn.functional.scaled_dot_product_attention(queries, key, value, mask, scale=rest.get("scaling"))
+
+    placement = rest.pop("placement", None)
+    in_place = placement and placement.owners is not None
+    is_narrow = placement and (placement.slots is not None or query.shape[2] <= _WIDEST)
+    if (in_place or (is_narrow and attention_mask is not None)) and rest.get("position_bias") is None:
+        return _attend(mix, query, key.shape[1], attention_mask, placement), None
+    result: tuple[Any, Any] = sdpa_attention_forward(module, query, key, value, attention_mask, **rest)
     return result
 
 
-def _grouped(query: Any, key: Any, value: Any, mask: Any, rest: dict[str, Any]) -> Any:
-    """The heads that share keys are treated as further queries of one head."""
+def _stepwise(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **rest: Any) -> tuple[Any, Any]:
+    """For what PyTorch's fused attention lacks: Gemma 2's cap on the scores, and the sinks of gpt-oss."""
+
+    def mix(queries: Any, mask: Any) -> Any:
+        scores = queries @ key.transpose(2, 3) * rest["scaling"]
+        if cap := rest.get("softcap"):
+            scores = torch.tanh(scores / cap) * cap
+        scores = (scores + mask).float()
+        total = scores.logsumexp(dim=3, keepdim=True)
+        if (sinks := rest.get("s_aux")) is not None:
+            total = total.logaddexp(sinks.float().repeat_interleave(query.shape[2]).view(key.shape[1], -1, 1))
+        return (scores - total).exp().to(value.dtype) @ value
+
+    return _attend(mix, query, key.shape[1], attention_mask, rest.get("placement")), None
+
+
+def _attend(mix: Callable[[Any, Any], Any], query: Any, kv_heads: int, mask: Any, placement: Placement | None) -> Any:
+    """The heads that share keys are given to `mix` as further queries of one head."""
+    rows = slice(None)
+    if placement and placement.owners is not None:
+        rows, mask = placement.slots[:, 0].to(query.device) - placement.slot, _by_slot(mask, placement, query)
+        query = query[placement.owners.to(query.device)]
     batch, heads, width, size = query.shape
-    group = heads // key.shape[1]
-    queries, masks = query.reshape(batch, -1, group * width, size), mask.repeat(1, 1, group, 1)
-    mixed = torch.nn.functional.scaled_dot_product_attention(queries, key, value, masks, scale=rest.get("scaling"))
-    return mixed.reshape(batch, heads, width, -1)
+    mixed = mix(query.reshape(batch, kv_heads, -1, size), mask.repeat(1, 1, heads // kv_heads, 1))
+    return mixed.reshape(batch, heads, width, -1)[rows].transpose(1, 2).contiguous()
 
 
 def _by_slot(mask: Any, placement: Placement, query: Any) -> Any:
@@ -58,5 +76,6 @@ def _by_slot(mask: Any, placement: Placement, query: Any) -> Any:
     return placement.masks[-1][1]
 
 
-AttentionInterface.register(IN_PLACE, _attend)
-AttentionMaskInterface.register(IN_PLACE, ALL_MASK_ATTENTION_FUNCTIONS["sdpa"])
+for kind, function in (("sdpa", _fused), ("eager", _stepwise)):
+    AttentionInterface.register(IN_PLACE[kind], function)
+    AttentionMaskInterface.register(IN_PLACE[kind], ALL_MASK_ATTENTION_FUNCTIONS[kind])

@@ -54,7 +54,7 @@ class TorchRunner(HostRunner):
         self.kv_bytes_per_token = self._store.bytes_per_token
         # A model that counts positions for itself cannot be padded, so its sequences run one at a time.
         self.batches = "position_ids" in self._accepts and self._agrees(self._batched)
-        if self.batches and self._lm.config._attn_implementation == "sdpa":
+        if self.batches and getattr(self._lm, "_supports_attention_backend", False):
             self._try_reading_in_place()
         if settings.compile:
             self._compile()
@@ -196,13 +196,14 @@ class TorchRunner(HostRunner):
         return np.asarray(logits[:, : self.vocab_size].float().cpu().numpy())
 
     def _try_reading_in_place(self) -> None:
-        """It is left off for a model that ignores transformers' attention interface, or works on the cached keys."""
+        """It stays off for a model that does more with the cached keys than hand them to its attention."""
+        usual = self._lm.config._attn_implementation
         with suppress(Exception):
-            self._lm.set_attn_implementation(IN_PLACE)
+            self._lm.set_attn_implementation(IN_PLACE[usual])
             self.reads_in_place = True
             if self._agrees(self._batched) and self._agrees(self._in_turn):
                 return
-        self._lm.set_attn_implementation("sdpa")
+        self._lm.set_attn_implementation(usual)
         self.reads_in_place = False
 
     def _check_rollback(self) -> None:

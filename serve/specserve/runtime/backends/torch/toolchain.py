@@ -5,6 +5,7 @@ PyTorch's `runtime` images had none until the end of 2025. The [torch] extra the
 
 import atexit
 import os
+import platform
 import shlex
 import shutil
 import tempfile
@@ -19,7 +20,10 @@ def provide_c_compiler() -> None:
     if (ziglang := find_spec("ziglang")) and ziglang.origin:
         folder = tempfile.mkdtemp(prefix="specserve-cc-")
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        script = Path(folder, "cc")  # Triton takes CC as one word, so `zig cc` needs a script.
-        script.write_text(f'#!/bin/sh\nexec {shlex.quote(str(Path(ziglang.origin).with_name("zig")))} cc "$@"\n')
+        zig = str(Path(ziglang.origin).with_name("zig"))
+        # With a target, Zig uses its own C headers. Its runtime library is not needed, and is slow to build.
+        command = [zig, "cc", "-target", f"{platform.machine()}-linux-gnu", "-rtlib=none", "-idirafter", "/usr/include"]
+        script = Path(folder, "cc")  # Triton takes CC as one word, so this needs a script.
+        script.write_text(f'#!/bin/sh\nZIG_GLOBAL_CACHE_DIR={shlex.quote(folder)} exec {shlex.join(command)} -w "$@"\n')
         script.chmod(0o700)
         os.environ["CC"] = str(script)

@@ -1,0 +1,110 @@
+"""The transformers runner's passes, against the model's own with no cache. On a GPU if there is one."""
+
+import numpy as np
+import pytest
+import torch
+
+from specserve.runtime.api.options import Options
+from specserve.runtime.backends.torch.linear import WeightsFirstLinear
+from specserve.runtime.engine.host_runner import HostRunner
+from specserve.runtime.engine.runner import Segment
+from support.checkpoints import write_checkpoint
+from support.transformers_models import KINDS, load, write_model
+
+pytestmark = pytest.mark.slow
+
+TOKENS = np.random.default_rng(0).integers(0, 264, 100).tolist()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_batch_gives_transformers_logits_without_copying_the_cache(tmp_path, kind):
+    expected = write_model(tmp_path, kind, **KINDS[kind])(torch.tensor([TOKENS])).logits[0].detach().numpy()
+    runner = load(tmp_path, slots=12)
+    assert runner.batches == (kind != "bloom")
+    for slot, length in ((1, 90), (3, 40), (11, 40)):
+        runner.run([Segment(slot, 0, TOKENS[:length], 0)])
+    # The first batch has an idle slot in it, the second needs no mask, and the third is too sparse to read in place.
+    batches = [(3, 40, 4), (1, 90, 1)], [(3, 40, 1), (1, 40, 1)], [(11, 40, 2), (1, 30, 3)]
+    for batch, is_copied in zip(batches, (False, False, runner.batches), strict=True):
+        segments = [Segment(slot, start, TOKENS[start : start + count], count) for slot, start, count in batch]
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+            found = runner.forward(segments)
+        for segment, logits in zip(segments, found, strict=True):
+            assert logits == pytest.approx(expected[segment.start : segment.end], abs=2e-3)
+        read = [event.input_shapes[0] for event in profile.events() if event.name in ("aten::index", "aten::clone")]
+        head_size = next(iter(runner._store.buffers.values())).shape[-1]
+        assert any(len(shape) > 3 and shape[-1] == head_size and max(shape) > 30 for shape in read) == is_copied
+
+
+def test_what_a_failed_request_left_in_a_slot_does_not_reach_the_next(tmp_path):
+    expected = write_model(tmp_path, "phi3", **KINDS["phi3"])(torch.tensor([TOKENS[:6]])).logits[0, 5].detach().numpy()
+    runner = load(tmp_path)
+    runner.run([Segment(slot, 0, TOKENS[:40], 0) for slot in range(3)])
+    for buffer in runner._store.buffers.values():
+        buffer[1:, :, 5:40] = torch.nan
+    runner.copy_prefix(1, 1, 5)
+    runner.release(2)
+    found = runner.forward([Segment(0, 40, [1], 1), Segment(1, 5, TOKENS[5:6], 1), Segment(2, 0, TOKENS[:6], 1)])
+    assert np.concatenate(found[1:]) == pytest.approx(np.stack([expected] * 2), abs=2e-3)
+
+
+def test_it_samples_on_the_device_what_the_host_would(tmp_path, monkeypatch):
+    write_model(tmp_path, "gpt2")
+    runner, options = load(tmp_path), Options(temperature=1.5, top_p=0.9, repetition_penalty=1.5)
+    if not runner.on_gpu:
+        runner.sample_on_device()
+    segments = [Segment(2, 0, TOKENS[:5], 3, options=options, seed=3), Segment(0, 0, [1, 2], 0), Segment(1, 0, [4], 1)]
+    expected = HostRunner.run(runner, segments)
+    monkeypatch.setattr(runner, "_to_numpy", lambda logits: pytest.fail("Logits went to the host."))
+    ours, hosts = (
+        [[row.token for row in each.rows] for each in outputs] for outputs in (runner.run(segments), expected)
+    )
+    assert ours == hosts
+    assert list(map(len, ours)) == [3, 0, 1]
+
+
+def test_a_mixed_pass_returns_transformers_tokens_and_the_hidden_states_that_are_asked_for(tmp_path):
+    model, tokens = write_model(tmp_path, "mistral", **KINDS["mistral"]), list(range(40))
+    expected, runner = model(torch.tensor([tokens]), output_hidden_states=True), load(tmp_path)
+    runner.run([Segment(0, 0, tokens[:30], 0), Segment(2, 0, tokens[:5], 0)])
+    decode, prefill, tapped = runner.run(
+        [
+            Segment(0, 30, tokens[30:31], 1),
+            Segment(1, 0, tokens, 1),
+            Segment(2, 5, tokens[5:9], 2, hidden_layers=[0, 1]),
+        ]
+    )
+    chosen = [row.token for output in (decode, prefill, tapped) for row in output.rows]
+    assert chosen == expected.logits[0, [30, 39, 7, 8]].argmax(-1).tolist()
+    assert decode.hidden_states == prefill.hidden_states == []
+    states = torch.stack(expected.hidden_states[:2], dim=2)[0, 5:9]
+    torch.testing.assert_close(torch.stack(tapped.hidden_states).cpu(), states, atol=1e-4, rtol=0)
+
+
+def test_compiled_passes_give_the_same_logits_and_no_request_compiles_again(tmp_path):
+    folder = write_checkpoint(tmp_path, num_hidden_layers=1)
+    eager, compiled = load(folder), load(folder, compile=True)
+    passes = [
+        [Segment(0, 0, list(range(70)), 1)],
+        [Segment(1, 0, [5], 1)],
+        [Segment(0, 70, [1, 2, 3, 4], 4), Segment(1, 1, [6], 1), Segment(2, 0, [7, 8], 1)],
+        [Segment(0, 72, [9], 1), Segment(2, 2, [9], 1)],
+        [Segment(1, 2, list(range(9)), 9)],
+    ]
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    assert graphs
+    assert compiled.reads_in_place
+    for bucketing in (False, True):  # a GPU's few shapes, wherever this runs
+        compiled.bucketing = bucketing
+        for segments in passes:
+            for ours, theirs in zip(compiled.forward(segments), eager.forward(segments), strict=True):
+                assert ours == pytest.approx(theirs, abs=1e-3)
+    if torch.__version__ >= "2.13":  # 2.6 ties its graphs to more of the shape
+        assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_either_order_of_a_linear_layer_gives_the_same_numbers(bias):
+    layer = torch.nn.Linear(8, 5, bias)
+    for x in (torch.randn(1, 1, 8), torch.randn(3, 4, 8), torch.randn(8, 2).T, torch.randn(0, 8)):
+        torch.testing.assert_close(WeightsFirstLinear.forward(layer, x), layer(x))
