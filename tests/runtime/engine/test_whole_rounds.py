@@ -1,0 +1,165 @@
+"""Runners that draft and verify in one call, and that share a budget of pages between their slots."""
+
+import asyncio
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from specserve.runtime.api.errors import ServerError
+from specserve.runtime.engine.pages import PageTables
+from specserve.runtime.speculation import planner
+from support.scripted import ScriptedRunner, Stack, chaotic, greedy_oracle, joined, request
+
+TARGET = chaotic(0)
+
+
+def often_right(context):
+    return TARGET(context) * (1 if len(context) % 4 else -1)
+
+
+class RoundRunner(ScriptedRunner):
+    """It takes real pages, so it fails if the engine ever uses more than the budget."""
+
+    runs_rounds, page_size, drafting_seconds = True, 4, 1e-6
+
+    def __init__(self, rule, max_pages=1000, polls=1, **settings):
+        super().__init__(rule, **settings)
+        self.max_pages, self.polls, self.rounds = max_pages, polls, 0
+        self.pages = PageTables(self.slots, max_pages, self.page_size, copy=lambda source, destination: None)
+
+    def run(self, segments):
+        filled = [self._drafted(segment) if segment.draft else segment for segment in segments]
+        for segment in filled:
+            self.pages.for_writing(segment.slot, segment.start, segment.end)
+        outputs = super().run(filled)
+        for segment, output in zip(filled, outputs, strict=True):
+            output.drafted = segment.tokens[-segment.draft.steps :] if segment.draft else []
+        return outputs
+
+    def launch(self, segments):
+        yield from itertools.repeat(None, self.polls)
+        return self.run(segments)
+
+    def _drafted(self, segment):
+        self.rounds += 1
+        step, tokens = segment.draft.segment, list(segment.tokens[: -segment.draft.steps])
+        assert len(step.tokens) <= 2
+        for _ in range(segment.draft.steps):
+            tokens.append(segment.draft.runner.run([step])[0].rows[0].token)
+            step = replace(step, start=step.end, tokens=tokens[-1:], cached=[*step.cached[: step.start], *step.tokens])
+        return replace(segment, tokens=tokens)
+
+    def copy_prefix(self, source, destination, length):
+        super().copy_prefix(source, destination, length)
+        self.pages.share(source, destination, length)
+
+    def release(self, slot):
+        super().release(slot)
+        self.pages.release(slot)
+
+
+def stack_of(draft_len=256, pages=1000, slots=4, **settings):
+    draft = RoundRunner(often_right, min(pages, -(-draft_len // 4) + 2), max_seq_len=draft_len, slots=slots)
+    stack = Stack(RoundRunner(TARGET, pages, slots=slots), draft, **settings)
+    for engine, seconds in ((stack.target, 6e-3), (stack.draft, 5e-4)):  # The plans must not depend on this machine.
+        engine.cost.observe(1, seconds)
+        engine.cost.observe = lambda rows, seconds: None
+    return stack
+
+
+@st.composite
+def requests(draw):
+    prompt = [1, 2, 3, 4, 5, 6][: draw(st.integers(0, 6))] + draw(st.lists(st.integers(0, 11), min_size=1, max_size=18))
+    most = draw(st.integers(1, 24))
+    options = {
+        "max_tokens": most,
+        "min_tokens": draw(st.integers(0, most)),
+        "frequency_penalty": draw(st.booleans()) / 2,
+    }
+    asked = request(
+        prompt, draw(st.sampled_from([(), (7,)])), draft_tokens=draw(st.sampled_from([None, 0, 1, 5])), **options
+    )
+    return replace(asked, is_probe=draw(st.integers(0, 7)) == 0)
+
+
+@given(
+    st.lists(requests(), min_size=1, max_size=7),
+    st.sampled_from([14, 256]),
+    st.sampled_from([12, 20, 1000]),
+    st.sampled_from([2, 7, None]),
+)
+def test_any_mix_of_requests_gets_the_targets_answers_within_the_budget(asked, draft_len, pages, max_num_tokens):
+    stack = stack_of(draft_len, pages, max_num_tokens=max_num_tokens)
+
+    async def serve():
+        return await asyncio.gather(*map(stack.served, asked))
+
+    assert asyncio.run(serve()) == [greedy_oracle(TARGET, each)[0] for each in asked]
+    assert not stack.fallbacks
+    assert max(map(sum, stack.target.runner.passes)) <= (max_num_tokens or 1000)
+    assert stack.target.queue.promised_pages == stack.draft.queue.promised_pages == 0
+
+
+def test_a_round_is_reported_as_it_would_be_step_by_step():
+    answer = greedy_oracle(TARGET, request([3, 1], max_tokens=14))[0]
+    asked = request([3, 1], end_ids=[max(answer, key=answer.index)], draft_tokens=3)  # the token that comes latest
+    stack = stack_of()
+    whole, stepwise = (
+        each.run(asked)[2] for each in (stack, Stack(ScriptedRunner(TARGET), ScriptedRunner(often_right)))
+    )
+    assert [(c.tokens, c.finish_reason, c.round.accepted) for c in whole] == [
+        (c.tokens, c.finish_reason, c.round.accepted) for c in stepwise
+    ]
+    assert stack.target.runner.rounds == len(whole) > 1
+
+
+def test_a_long_request_waits_for_pages_in_its_turn_and_a_cancelled_one_gives_them_back():
+    stack, order = stack_of(pages=10), []
+
+    async def noting(name, asked):
+        order.append(name)
+        return joined(await stack.chunks(asked))
+
+    sizes = {"first": 19, "second": 15, "long": 35, "short": 2}
+    asked = {name: request([1], max_tokens=size) for name, size in sizes.items()}
+    results = {name: stack.scheduler.add(noting(name, each), each.max_length) for name, each in asked.items()}
+    stack.scheduler.step()
+    assert order == ["first", "second"]  # The short one would fit, but it came after the long one.
+    results["first"].cancel()
+    while stack.scheduler.step():
+        pass
+    assert order == list(sizes)
+    assert results["long"].result() == greedy_oracle(TARGET, asked["long"])[0]
+
+
+@pytest.mark.parametrize(("load", "most_planned"), [(1, 1.0), (32, 0.15)])
+def test_under_load_a_plan_holds_for_several_rounds(monkeypatch, load, most_planned):
+    plans, plan_round = [], planner.plan_round
+    monkeypatch.setattr(planner, "plan_round", lambda *arguments: plans.append(1) or plan_round(*arguments))
+    stack = stack_of(slots=load, prompt_lookup=False)
+    stack.draft.runner.max_pages = None
+    stack.draft.runner.pages = PageTables(load, 1000, 4, copy=lambda source, destination: None)
+    stack.run_together([request([seed % 12, seed // 12], max_tokens=60) for seed in range(load)])
+    assert 0.9 * (load == 1) <= len(plans) / stack.target.runner.rounds <= most_planned + 0.1
+
+
+def test_a_draft_that_fails_to_catch_up_is_left_behind():
+    stack, asked = stack_of(), request([1, 2, 3, 4], max_tokens=8, draft_tokens=2)
+    stack.draft.runner.rule = lambda context: np.zeros(1)[5]
+    assert stack.run(asked)[0] == greedy_oracle(TARGET, asked)[0]
+    assert stack.fallbacks == [1]
+
+
+def test_a_pass_that_never_ends_times_out_and_one_that_is_only_slow_does_not(monkeypatch):
+    monkeypatch.setattr("specserve.runtime.engine.source._POLL_SECONDS", 0)
+    asked, target = request([1], max_tokens=3), RoundRunner(TARGET, polls=3)
+    assert asyncio.run(Stack(target).served(asked)) == greedy_oracle(TARGET, asked)[0]
+    is_stuck, target.timeout = [True], 0.05
+    target.launch = lambda segments: (None for _ in iter(lambda: is_stuck[0], False))
+    with pytest.raises(ServerError, match="gave no answer"):
+        asyncio.run(Stack(target).served(asked))
+    is_stuck[0] = False
