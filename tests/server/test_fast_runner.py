@@ -1,7 +1,8 @@
-"""The fast runner inside a real Triton server. Without a GPU its kernels run in OpenAI Triton's interpreter."""
+"""The fast runner inside a real Triton server. Its kernels run in OpenAI Triton's interpreter."""
 
 import asyncio
 import json
+import os
 
 import pytest
 
@@ -9,7 +10,10 @@ from specserve import AsyncClient, Client
 from support.checkpoints import write_checkpoint
 from support.commands import build_repository, serving
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(os.environ["TRITON_INTERPRET"] != "1", reason="A GPU need not be exact."),
+]
 
 
 async def exact_to_an_async_client(url):
@@ -30,4 +34,4 @@ def test_a_server_reports_what_its_checks_found_and_why_a_model_fell_back(tmp_pa
         assert client.describe().exact is asyncio.run(exact_to_an_async_client(server.url)) is True
         plain, drafted = (client.generate("H", max_tokens=2, end_id=-1, draft_tokens=length) for length in (0, 1))
         assert (drafted.token_ids, drafted.speculation.accepted) == (plain.token_ids, 1)
-        assert server.stderr.count("The fast runner cannot serve model, because its dtype is float32.") == 1
+        assert server.stderr.count("The fast runner cannot serve model, because its dtype is float32") == 1

@@ -12,9 +12,9 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.interpreter import GridExecutor
 
-_launch = InterpretedFunction.run
+_launch = GridExecutor.__call__  # An executor is a kernel with its grid.
 
 
 class Cuda:
@@ -67,12 +67,12 @@ class Cuda:
 
         def launch(kernel, *arguments, **options):
             if self._captured is None:
-                self._loaded.add(kernel)
+                self._loaded.add(kernel.fn)
                 return _launch(kernel, *arguments, **options)
-            assert kernel in self._loaded, "A kernel was loaded during a capture."
+            assert kernel.fn in self._loaded, "A kernel was loaded during a capture."
             return self._captured.append((kernel, arguments, options))
 
-        monkeypatch.setattr(InterpretedFunction, "run", launch)
+        monkeypatch.setattr(GridExecutor, "__call__", launch)
         standins = {
             "CUDAGraph": Graph,
             "graph": self._capture,

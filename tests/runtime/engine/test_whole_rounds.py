@@ -17,6 +17,11 @@ from support.scripted import ScriptedRunner, Stack, chaotic, greedy_oracle, join
 TARGET = chaotic(0)
 
 
+@pytest.fixture(autouse=True)
+def _short_legs(monkeypatch):
+    monkeypatch.setattr("specserve.runtime.engine.legs.LEG_TOKENS", 9)
+
+
 def often_right(context):
     return TARGET(context) * (1 if len(context) % 4 else -1)
 
@@ -102,6 +107,26 @@ def test_any_mix_of_requests_gets_the_targets_answers_within_the_budget(asked, d
     assert not stack.fallbacks
     assert max(map(sum, stack.target.runner.passes)) <= (max_num_tokens or 1000)
     assert stack.target.queue.promised_pages == stack.draft.queue.promised_pages == 0
+
+
+def test_requests_that_ask_for_all_that_fits_run_together_and_give_way_as_they_grow():
+    """Each could fill the cache alone."""
+    stack, options = stack_of(pages=16), {"max_tokens": 60, "temperature": 1, "frequency_penalty": 0.1}
+    asked = [request([seed], seed=seed, reuse_prefix=False, **options) for seed in range(4)]
+
+    async def serve():
+        tasks = [asyncio.create_task(stack.served(each)) for each in asked]
+        for _ in range(10_000):
+            await asyncio.sleep(0)
+            if stack.scheduler._waiting and len(stack.target.runner.passes) > 4:
+                break
+        assert stack.scheduler._waiting
+        tasks[3].cancel()  # The youngest is the one that has had to pause.
+        return await asyncio.gather(*tasks[:3])
+
+    assert asyncio.run(serve()) == Stack(ScriptedRunner(TARGET)).run_together(asked[:3])
+    assert max(map(len, stack.target.runner.passes)) == 4
+    assert stack.target.queue.promised_pages == 0
 
 
 def test_a_round_is_reported_as_it_would_be_step_by_step():

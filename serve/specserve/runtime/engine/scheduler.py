@@ -1,10 +1,11 @@
 """The scheduler: each step makes one batch of decode rows and a prefill chunk, runs it, and hands the results back.
 
-A request is a coroutine that awaits only `Scheduler.run`. The scheduler resumes it, as an event loop would, until
-it asks for its next pass. So every running request has a job waiting when a batch is made, and no event loop is
-needed. `source.py` does the same steps for a server, with the pass on a thread.
+A request is a coroutine that awaits only `Scheduler.run` or `Requeue`. The scheduler resumes it, as an event loop
+would, until it asks for its next pass. So every running request has a job waiting when a batch is made, and no
+event loop is needed. `source.py` does the same steps for a server.
 """
 
+import itertools
 import sys
 import time
 from asyncio import CancelledError
@@ -70,11 +71,22 @@ class Job:
         return self.output
 
 
+@dataclass(frozen=True)
+class Requeue:
+    """A request with no open session awaits this to get room for more tokens. It keeps its place in the order."""
+
+    max_length: int
+
+    def __await__(self) -> Generator["Requeue", None, None]:
+        yield self
+
+
 @dataclass(eq=False)
 class _Request:
-    coroutine: Coroutine[Job, None, Any]
+    coroutine: Coroutine[Job | Requeue, None, Any]
     result: "Future[Any]"
     max_length: int
+    arrival: int = field(default_factory=itertools.count().__next__)
 
 
 @dataclass(frozen=True)
@@ -105,10 +117,20 @@ class Scheduler:
         self._queues.append(RunnerQueue(runner, cost, timeout))
         return self._queues[-1]
 
+    @property
+    def is_short_of_pages(self) -> bool:
+        """Whether some KV cache cannot hold as many full-length requests as may run."""
+        return any(
+            queue.runner.max_pages is not None
+            and queue.runner.max_pages < self.max_running * queue.pages_for(sys.maxsize)
+            and queue.pages_for(sys.maxsize) > 1
+            for queue in self._queues
+        )
+
     def add(self, request: Coroutine[Any, Any, T], max_length: int = 0) -> "Future[T]":
         """Queue a request. Cancelling the future ends it before the next pass.
 
-        It starts only when every KV cache has room for `max_length` tokens, so it never has to give way later.
+        It starts only when every KV cache has room for `max_length` tokens, so no pass can run out of pages.
         """
         result: Future[T] = Future()
         self._waiting[result] = _Request(request, result, max_length)
@@ -266,7 +288,16 @@ class Scheduler:
             if not request.result.cancelled():
                 request.result.set_exception(failure)
         else:
-            job.queue.jobs.append(job)
-            self._running[job] = request
+            if isinstance(job, Job):
+                job.queue.jobs.append(job)
+                self._running[job] = request
+            else:
+                self._requeue(request, job.max_length)
             return
         self._promise(request, -1)
+
+    def _requeue(self, request: _Request, max_length: int) -> None:
+        self._promise(request, -1)
+        request.max_length = max_length
+        waiting = sorted([request, *self._waiting.values()], key=lambda each: each.arrival)
+        self._waiting = {each.result: each for each in waiting}

@@ -12,6 +12,7 @@ from contextlib import aclosing
 
 from ..api.tokens import TokenChunk, TokenRequest
 from ..speculation.loop import SpeculativeLoop
+from .legs import first_leg, in_legs
 from .runner import Output
 from .scheduler import Batch, Scheduler
 
@@ -29,13 +30,16 @@ class LocalSource:
     async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenChunk, None]:
         """The engine does not wait for the caller, so one more pass may run for a request that has left."""
         rounds, chunks = self._loop.generate(request), asyncio.Queue[TokenChunk | None]()
+        max_length = request.max_length
+        if self._scheduler.is_short_of_pages:  # The rounds above have checked the request, and have not begun.
+            rounds, max_length = in_legs(self._loop, request), first_leg(request).max_length
 
         async def speculate() -> None:
             async with aclosing(rounds):
                 async for chunk in rounds:
                     chunks.put_nowait(chunk)
 
-        result = self._scheduler.add(speculate(), request.max_length)
+        result = self._scheduler.add(speculate(), max_length)
         result.add_done_callback(lambda _: chunks.put_nowait(None))
         if self._stepping is None or self._stepping.done():
             self._stepping = asyncio.create_task(self._step_while_busy())

@@ -1,5 +1,6 @@
 """The fast runner proves itself as it loads. Each fault here is planted in the kernels or under them."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -45,6 +46,13 @@ def narrow_window(monkeypatch):
     monkeypatch.setattr(decoder, "NO_WINDOW", 3)
 
 
+def one_wrong_tile(monkeypatch):
+    def multiply(rows, count, matrix, out, gated=False, add=False):
+        products.multiply(rows, count, matrix, out, gated=gated, add=add and len(rows) != 4)
+
+    monkeypatch.setattr(decoder, "multiply", multiply)
+
+
 def wrong_noise(monkeypatch):
     real = sampler.Sampler._write_settings
     monkeypatch.setattr(sampler.Sampler, "_write_settings", lambda self, each: real(self, replace(each, seed=1)))
@@ -59,14 +67,22 @@ def no_capture(monkeypatch):
 
 
 def no_compiler(monkeypatch):
-    monkeypatch.setattr(attention._attend, "run", raising(RuntimeError("Failed to find C compiler.")))
+    monkeypatch.setattr(attention.Attention, "__call__", raising(RuntimeError("Failed to find C compiler.")))
 
 
 def no_memory(monkeypatch):
     monkeypatch.setattr(decoder, "Attention", raising(torch.OutOfMemoryError("CUDA out of memory.")))
 
 
-def test_a_sound_runner_is_used_with_a_graph_for_each_bucket(load, cuda, caplog):
+def test_a_sound_runner_is_used_with_a_graph_for_each_bucket(load, cuda, caplog, monkeypatch):
+    made, make = [], decoder.Decoder.__init__
+
+    def alone(self, *arguments):
+        assert not any(earlier() for earlier in made), "The check's own runner is still on the GPU."
+        made.append(weakref.ref(self))
+        make(self, *arguments)
+
+    monkeypatch.setattr(decoder.Decoder, "__init__", alone)
     runner = load(quantization="int8")
     assert isinstance(runner, FastRunner)
     assert not caplog.records
@@ -80,6 +96,7 @@ def test_a_sound_runner_is_used_with_a_graph_for_each_bucket(load, cuda, caplog)
     ("fault", "reason"),
     [
         (narrow_window, "its logits differ from transformers' by"),
+        (one_wrong_tile, "its logits differ from transformers' by"),
         (wrong_noise, "its sampler gives"),
         (empty_graphs, "its CUDA graph for 1 rows gives other results"),
         (no_capture, "it failed with RuntimeError: operation not permitted"),
@@ -101,7 +118,7 @@ def test_bits_that_depend_on_the_shape_of_a_pass_only_make_it_inexact(load, monk
 
     shapes = (64, 64), (64, 72)
     place = "cuda" if ON_GPU else "cpu"
-    slight = {shape: products.Matrix(1e-3 * torch.eye(*shape, dtype=torch.float16, device=place)) for shape in shapes}
+    slight = {shape: products.Matrix(1e-4 * torch.eye(*shape, dtype=torch.float16, device=place)) for shape in shapes}
     monkeypatch.setattr(decoder, "multiply", multiply)
     runner = load()
     assert (type(runner), runner.exact, caplog.records) == (FastRunner, False, [])
@@ -118,10 +135,18 @@ def test_the_recipe_can_force_either_runner(load, monkeypatch, caplog):
         load(runner="fast", dtype="float32")
 
 
+def test_an_error_that_leaves_cuda_unusable_is_given_with_the_way_out(load, monkeypatch):
+    fail = raising(RuntimeError("CUDA error: an illegal memory access was encountered"))
+    monkeypatch.setattr(attention.Attention, "__call__", fail)
+    monkeypatch.setattr(torch.cuda, "empty_cache", fail)
+    with pytest.raises(ModelError, match=r"illegal memory access.*set `runner: transformers`"):
+        load()
+
+
 def test_int8_is_not_dropped_in_silence_and_the_plans_budget_still_holds(load, monkeypatch, caplog):
     no_compiler(monkeypatch)
     runner = load(quantization="int8", kv_tokens=1024 if ON_GPU else 11)
-    assert "without int8" in caplog.records[0].message
+    assert "It has no int8" in caplog.records[0].message
     assert (runner.slots, runner.max_pages, runner.page_size) == (1, 1, runner.max_seq_len)
 
 

@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from specserve.runtime.api.options import Options
 from specserve.runtime.backends.torch.linear import WeightsFirstLinear
 from specserve.runtime.engine.host_runner import HostRunner
 from specserve.runtime.engine.runner import Segment
 from support.checkpoints import write_checkpoint
-from support.transformers_models import KINDS, load, write_model
+from support.transformers_models import KINDS, LLAMA_LIKE, load, write_model
 
 pytestmark = pytest.mark.slow
 
@@ -21,6 +22,8 @@ def test_a_batch_gives_transformers_logits_without_copying_the_cache(tmp_path, k
     expected = write_model(tmp_path, kind, **KINDS[kind])(torch.tensor([TOKENS])).logits[0].detach().numpy()
     runner = load(tmp_path, slots=12)
     assert runner.batches == (kind != "bloom")
+    if kind == "gpt2" and transformers.__version__ < "5":
+        pytest.skip("It does not yet use the attention interface.")
     for slot, length in ((1, 90), (3, 40), (11, 40)):
         runner.run([Segment(slot, 0, TOKENS[:length], 0)])
     # The first batch has an idle slot in it, the second needs no mask, and the third is too sparse to read in place.
@@ -34,6 +37,20 @@ def test_a_batch_gives_transformers_logits_without_copying_the_cache(tmp_path, k
         read = [event.input_shapes[0] for event in profile.events() if event.name in ("aten::index", "aten::clone")]
         head_size = next(iter(runner._store.buffers.values())).shape[-1]
         assert any(len(shape) > 3 and shape[-1] == head_size and max(shape) > 30 for shape in read) == is_copied
+
+
+@pytest.mark.skipif("gemma4_text" not in transformers.CONFIG_MAPPING, reason="This release lacks Gemma 4.")
+def test_a_model_that_drops_early_queries_verifies_a_draft_together_with_its_prompt(tmp_path):
+    layers = {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    }
+    sizes = {"head_dim": 8, "global_head_dim": 8, "vocab_size_per_layer_input": 264, "hidden_size_per_layer_input": 8}
+    model = write_model(tmp_path, "gemma4_text", **LLAMA_LIKE, **layers, **sizes, sliding_window=32)
+    expected, runner = model(torch.tensor([TOKENS[:20]])).logits[0, -5:].detach().numpy(), load(tmp_path)
+    assert runner.reads_in_place
+    assert runner.forward([Segment(0, 0, TOKENS[:20], 5)])[0] == pytest.approx(expected, abs=2e-3)
 
 
 def test_what_a_failed_request_left_in_a_slot_does_not_reach_the_next(tmp_path):

@@ -29,6 +29,10 @@ def _fused(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *
     is_narrow = placement and (placement.slots is not None or query.shape[2] <= _WIDEST)
     if (in_place or (is_narrow and attention_mask is not None)) and rest.get("position_bias") is None:
         return _attend(mix, query, key.shape[1], attention_mask, placement), None
+    width, length = query.shape[2], key.shape[2]
+    if attention_mask is None and 1 < width < length:
+        # Gemma 4 may drop its earlier queries. It adds the mask that this needs only under the name "sdpa".
+        attention_mask = torch.ones(1, 1, width, length, dtype=torch.bool, device=query.device).tril(length - width)
     result: tuple[Any, Any] = sdpa_attention_forward(module, query, key, value, attention_mask, **rest)
     return result
 

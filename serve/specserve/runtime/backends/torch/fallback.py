@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 
+from .checkpoint import ModelError
 from .toolchain import provide_c_compiler
 
 T = TypeVar("T")
@@ -24,6 +25,16 @@ def try_kernels(make: Callable[[], T]) -> T | str:
         reason = str(error)
     except Exception as error:  # A compiler's message quotes the source first, so it is the end that is kept.
         reason = f"it failed with {type(error).__name__}: {' '.join(str(error).split())[-600:].rstrip('.')}"
-    gc.collect()  # What `make` put on the GPU must be free before the next thing is tried.
-    torch.cuda.empty_cache()
+    try:
+        free_memory()
+    except RuntimeError as error:  # After an illegal memory access, every call to CUDA fails.
+        raise ModelError(
+            f"A GPU kernel has left CUDA unusable: {reason}. If it is the fast runner's, set `runner: transformers`."
+        ) from error
     return reason
+
+
+def free_memory() -> None:
+    """A runner refers to itself through its steps, so its memory comes back only when cycles are collected."""
+    gc.collect()
+    torch.cuda.empty_cache()

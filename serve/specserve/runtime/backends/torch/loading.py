@@ -40,10 +40,8 @@ def load_runner(folder: Path, entry: EngineEntry, slots: int, exact: bool) -> Ru
     if settings.runner == "fast":
         raise ModelError(f"{refusal} Remove `runner: fast`, and the transformers runner will serve it.")
     if int8 or not is_expected:
-        log.warning(
-            f"{refusal} The slower transformers runner serves it instead{', without int8' if int8 else ''}. "
-            "To skip the attempt, set `runner: transformers`."
-        )
+        advice = "It has no int8, and so takes more memory" if int8 else "`runner: transformers` skips the attempt"
+        log.warning(f"{refusal} The slower transformers runner serves it instead. {advice}.")
     return TorchRunner(folder, entry, slots)
 
 

@@ -225,10 +225,12 @@ class TorchRunner(HostRunner):
         # The slots are out of order and have one between them, so that a row is not taken for a slot.
         cuts = list({min(2, self.slots - 1): len(tokens) * 2 // 3, 0: len(tokens) // 3}.items())
         with torch.no_grad():
+            last_two = forward([Segment(cuts[0][0], 0, tokens, 2)])
             forward([Segment(slot, 0, tokens[:cut] + tokens[cut:][::-1], 1) for slot, cut in cuts])
             found = forward([Segment(slot, cut, tokens[cut:], len(tokens) - cut) for slot, cut in cuts])
         errors = self._to_numpy(found) - np.concatenate([expected[cut:] for _, cut in cuts])
-        return bool(errors.std(axis=1).mean() <= _TOLERANCE * expected.std(axis=1).mean())
+        worst = np.max([each.std(axis=1).mean() for each in (errors, self._to_numpy(last_two) - expected[-2:])])
+        return bool(worst <= _TOLERANCE * expected.std(axis=1).mean())
 
     @cached_property
     def _reference(self) -> tuple[list[int], Logits]:

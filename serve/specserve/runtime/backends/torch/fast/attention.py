@@ -22,7 +22,6 @@ _ROTATED_HEADS, _MERGED_HEADS = 8, 4  # of one token, in one program
 
 @dataclass(frozen=True)
 class AttentionLayer:
-    cache: Any  # [keys and values, pages, KV heads, PAGE, head size]
     window: int
     head_gains: Any = None  # [queries and keys, head size]; Qwen3 norms each head
 
@@ -35,9 +34,12 @@ class Attention:
         self._sums = rotary.new_zeros(max_rows, heads, SPLITS, size, dtype=torch.float32)
         self._peaks, self._masses = (self._sums.new_zeros(max_rows, heads, SPLITS) for _ in range(2))
 
-    def __call__(self, layer: AttentionLayer, layout: Layout, projected: Any, out: Any) -> None:
-        """Store the keys and values in `projected`, whose rows are queries, keys and values, and then attend."""
-        (heads, kv_heads, size), rows, (keys, values) = self._shape, len(projected), layer.cache
+    def __call__(self, layer: AttentionLayer, cache: Any, layout: Layout, projected: Any, out: Any) -> None:
+        """Store the keys and values in `projected`, whose rows are queries, keys and values, and then attend.
+
+        `cache` is [keys and values, pages, KV heads, PAGE, head size].
+        """
+        (heads, kv_heads, size), rows, (keys, values) = self._shape, len(projected), cache
         pages = keys, values, layout.tables, layout.tables.stride(0), layout.slots, layout.positions
         partial = self._sums, self._peaks, self._masses
         _rotate_and_store[rows, triton.cdiv(heads + 2 * kv_heads, _ROTATED_HEADS)](

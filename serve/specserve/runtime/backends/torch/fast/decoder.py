@@ -38,8 +38,9 @@ class Decoder:
         self._table, self._final_gain = self._moved(body.embed_tokens.weight), self._moved(body.norm.weight)
         is_tied = model.lm_head.weight.data_ptr() == body.embed_tokens.weight.data_ptr()
         self._head = Matrix(self._table if is_tied else self._moved(model.lm_head.weight))
+        self._layers = [self._layer(layer, config) for layer in body.layers]
+        # The cache may take all that is left, so it comes after the weights, which need room as they are converted.
         self.cache = self._table.new_zeros(len(body.layers), 2, pages, kv_heads, PAGE, size)
-        self._layers = [self._layer(layer, cache, config) for layer, cache in zip(body.layers, self.cache, strict=True)]
 
         # transformers makes the table, so every kind of rope scaling means here what it means there.
         positions = torch.arange(max_seq_len, device=model.device)[None]
@@ -57,10 +58,10 @@ class Decoder:
         state, count = self._state[:rows], layout.rows
         normed, projected, attended, inner = (buffer[:rows] for buffer in self._buffers)
         layout.place(self._table, state)
-        for layer in self._layers:
+        for layer, cache in zip(self._layers, self.cache, strict=True):
             normalize(state, count, layer.input_gain, self._epsilon, normed)
             multiply(normed, count, layer.query_key_value, projected)
-            self._attention(layer.attention, layout, projected, attended)
+            self._attention(layer.attention, cache, layout, projected, attended)
             multiply(attended, count, layer.output, state, add=True)
             normalize(state, count, layer.mlp_gain, self._epsilon, normed)
             multiply(normed, count, layer.gate_up, inner, gated=True)
@@ -72,7 +73,7 @@ class Decoder:
     def copy_page(self, source: int, destination: int) -> None:
         self.cache[:, :, destination] = self.cache[:, :, source]
 
-    def _layer(self, layer: Any, cache: Any, config: Any) -> _Layer:
+    def _layer(self, layer: Any, config: Any) -> _Layer:
         attention, mlp = layer.self_attn, layer.mlp
         # Qwen's layers each know their window. Mistral's share the config's, and Llama ignores that key.
         window = getattr(attention, "sliding_window", config.sliding_window if config.model_type == "mistral" else None)
@@ -82,7 +83,7 @@ class Decoder:
         return _Layer(
             input_gain=self._moved(layer.input_layernorm.weight),
             query_key_value=self._matrix(attention.q_proj, attention.k_proj, attention.v_proj),
-            attention=AttentionLayer(cache, min(window or NO_WINDOW, NO_WINDOW), head_gains),
+            attention=AttentionLayer(min(window or NO_WINDOW, NO_WINDOW), head_gains),
             output=self._matrix(attention.o_proj),
             mlp_gain=self._moved(layer.post_attention_layernorm.weight),
             gate_up=self._matrix(mlp.gate_proj, mlp.up_proj, in_turn=True),

@@ -24,7 +24,7 @@ class Matrix:
 def quantized(weight: Any) -> tuple[Any, Any]:
     """The weight in int8, and a float32 scale for each output."""
     scales = weight.abs().amax(dim=1).float().clamp_min(1e-12) / 127
-    return (weight.float() / scales[:, None]).round_().to(torch.int8), scales
+    return weight.to(torch.float32, copy=True).div_(scales[:, None]).round_().to(torch.int8), scales
 
 
 def multiply(rows: Any, count: Any, matrix: Matrix, out: Any, *, gated: bool = False, add: bool = False) -> None:

@@ -62,8 +62,13 @@ class FastRunner(Runner):
     def launch(self, segments: Sequence[Segment]) -> Generator[None, None, list[Output]]:
         self.drafting_seconds = 0.0
         passes, outputs = cut_into_passes(segments, self.max_rows, self.sampler.max_rows), []
-        for parts in passes:
-            outputs.append((yield from self._pass(parts)))
+        try:
+            for parts in passes:
+                outputs.append((yield from self._pass(parts)))
+        except Exception:  # Copies may still be queued from the buffers that the next pass would write to.
+            for runner in {self, *(cast(FastRunner, each.draft.runner) for each in segments if each.draft)}:
+                runner.device.wait()
+            raise
         return outputs[0] if len(passes) == 1 else joined(passes, outputs)
 
     def keep(self, slot: int, start: int, entries: Sequence[int]) -> None:
