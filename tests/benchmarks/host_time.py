@@ -5,6 +5,9 @@ PYTHONPATH=tests python tests/benchmarks/host_time.py
 Everything of ours runs for real, from the event loop and the policy to the buffers that go to the device. The stub
 replays no graph. It makes up tokens, of which 75% of the drafted ones are right, and its own time is taken off. The
 policy is told the costs of an 8B and a 1B model on an H100, so that it plans as it would there.
+
+A round is timed from the end of one pass until the next is queued, which is how long a GPU would stand idle. Delivering
+each request's tokens to its task comes after that, while a GPU would be at work.
 """
 
 import asyncio
@@ -21,7 +24,7 @@ from support.decoders import fast_runner, tiny_model
 from support.scripted import Stack, request
 
 VOCAB, PROMPT, ACCEPTANCE = 128_256, 400, 0.75
-SETTLING, ROUNDS, REPEATS = 60, 200, 7
+SETTLING, ROUNDS, REPEATS = 60, 200, 15
 random = np.random.default_rng(0)
 WORDS = (random.zipf(1.2, 2**20) % VOCAB).astype(np.int32)  # As in real text, prompt lookup often finds a short match.
 
@@ -29,7 +32,11 @@ WORDS = (random.zipf(1.2, 2**20) % VOCAB).astype(np.int32)  # As in real text, p
 class StubDevice(Device):
     def __init__(self):
         super().__init__(torch.device("cpu"))
-        self.layout, self.own_seconds, self.clock, self.drafted = None, 0.0, [], []
+        self.layout, self.own_seconds, self.drafted = None, 0.0, []
+        self.queued, self.ended = [], []  # for each pass, on a clock that leaves out the stub's own time
+
+    def replay(self):
+        self.queued.append(time.perf_counter() - self.own_seconds)
 
     def is_busy(self):
         started = time.perf_counter()
@@ -41,7 +48,7 @@ class StubDevice(Device):
         right = rows[random.random(len(rows)) < ACCEPTANCE]
         results.flat[-1 - tokens[right]] = results[0, right - 1]
         self.drafted.append(len(rows))
-        self.clock.append(started - self.own_seconds)
+        self.ended.append(started - self.own_seconds)
         self.own_seconds += time.perf_counter() - started
         return False
 
@@ -57,7 +64,7 @@ class AssumedCost(CostCurve):
 
 def stubbed(model):
     runner = fast_runner(model, max_seq_len=4096, slots=32, device=StubDevice())
-    runner.device.layout, runner.steps = runner.layout, [lambda: None] * len(runner.steps)
+    runner.device.layout, runner.steps = runner.layout, [runner.device.replay] * len(runner.steps)
     return runner
 
 
@@ -73,10 +80,9 @@ async def serve(stack, requests):
 
 
 def measure(target, draft, load, **options):
-    """Milliseconds for a round, and the tokens that it drafts for each request."""
+    """A round's mean milliseconds until the next is queued and in all, and the tokens drafted for each request."""
     stack, device = new_stack(target, draft), target.device
-    device.clock.clear()
-    device.drafted.clear()
+    device.queued, device.ended, device.drafted, draft.device.queued = [], [], [], []
     prompts = [WORDS[n * PROMPT : (n + 1) * PROMPT].tolist() for n in range(load)]
     length = 4 * (SETTLING + ROUNDS)
     requests = [request(each, [VOCAB - 1], max_tokens=length, seed=n, **options) for n, each in enumerate(prompts)]
@@ -84,8 +90,9 @@ def measure(target, draft, load, **options):
     for slot in range(target.slots):
         target.release(slot)
         draft.release(slot)
-    seconds = device.clock[SETTLING + ROUNDS] - device.clock[SETTLING]
-    return 1000 * seconds / ROUNDS, sum(device.drafted[SETTLING : SETTLING + ROUNDS]) / ROUNDS / load
+    rounds, following = slice(SETTLING, SETTLING + ROUNDS), slice(SETTLING + 1, SETTLING + ROUNDS + 1)
+    spans = (np.subtract(later[following], device.ended[rounds]) for later in (device.queued, device.ended))
+    return *(1000 * span.mean() for span in spans), np.mean(device.drafted[rounds]) / load
 
 
 def main():
@@ -99,11 +106,12 @@ def main():
     for _ in range(REPEATS):  # The cases take turns, so that a drifting machine treats them alike.
         for (load, name, length), runs in found.items():
             runs.append(measure(target, draft, load, draft_tokens=length, **sampling[name]))
-    print("Requests  Sampling  Draft length   ms a round: median (range)")
+    print(f"Milliseconds, as the median and range of {REPEATS} runs")
+    print("Requests  Sampling  Draft length   The round            With delivery")
     for (load, name, length), runs in found.items():
-        times, drafted = zip(*runs, strict=True)
-        kind = f"{'fixed' if length else 'adaptive'} {statistics.mean(drafted):.1f}"
-        print(f"{load:8}  {name:8}  {kind:13}  {statistics.median(times):.2f} ({min(times):.2f} to {max(times):.2f})")
+        *columns, drafted = zip(*runs, strict=True)
+        cells = [f"{statistics.median(times):.2f} ({min(times):.2f} to {max(times):.2f})" for times in columns]
+        print(f"{load:8}  {name:8}  {'fixed' if length else 'adaptive':8} {np.mean(drafted):.1f} ", *cells, sep="  ")
 
 
 if __name__ == "__main__":

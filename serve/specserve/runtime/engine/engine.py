@@ -89,8 +89,10 @@ class LocalSession:
         slot, new = self._roll_back(tokens)
         if len(new) > 2:  # After a round whose tokens were all accepted, a draft lacks two.
             new = await self._prefill(slot, new)
-        steps = min(steps, self._engine.scheduler.max_num_tokens - 1)
-        slot.touched = max(slot.touched, len(tokens) + steps - 1)
+        if steps >= self._engine.scheduler.max_num_tokens:
+            steps = self._engine.scheduler.max_num_tokens - 1
+        if slot.touched < (end := len(tokens) + steps - 1):
+            slot.touched = end
         return slot, Drafting(self._engine.runner, self._segment(slot, new, 1, len(tokens)), steps)
 
     async def speculate(self, tokens: Sequence[int], caught_up: "tuple[Slot, Drafting]") -> tuple[Draft, Verdict]:

@@ -56,6 +56,7 @@ class ModelDrafter:
     def __init__(self, model: DraftModel, request: TokenRequest, history: _History) -> None:
         self._model, self._history = model, history
         self._session = model.engine.open(request)
+        self._round_session = cast(RoundSession, self._session)  # if the engine runs rounds
         self._overall, self._by_confidence = Acceptance(history.overall), Acceptance(history.by_confidence)
         self._calibration, self._end_ids = Calibration(history.for_trees), request.end_ids
         self._context: list[int] = []  # the sequence, as far as the draft model has been given it
@@ -97,10 +98,10 @@ class ModelDrafter:
 
     async def speculate(self, target: RoundSession, tokens: Sequence[int], steps: int) -> tuple[int, Verdict] | None:
         """Draft and verify in one call. Return how many tokens were drafted, and the verdict, unless none could be."""
-        if not (steps := min(steps, self._follow(tokens))):
+        if not (room := self._follow(tokens)):
             return None
         try:
-            caught_up = await cast(RoundSession, self._session).catch_up(self._context, steps)
+            caught_up = await self._round_session.catch_up(self._context, steps if steps < room else room)
         except Exception as error:
             self._fail(error)
             return None

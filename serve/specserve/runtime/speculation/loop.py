@@ -1,5 +1,6 @@
 """The speculation loop: plan, propose, verify, commit. It is the same for every engine."""
 
+import functools
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack, aclosing, closing
 from typing import cast
@@ -18,6 +19,7 @@ from .policy import worth_verifying
 from .tree import ROOT, Tree
 
 _SEEDED_DRAFT_LENGTH = 4
+_chain = functools.cache(Round)  # There are few different ones, and finding one is faster than making it.
 
 
 class SpeculativeLoop:
@@ -48,11 +50,13 @@ class SpeculativeLoop:
         sequence, plan = _Sequence(request), None
         with ExitStack() as stack:
             drafters, target = self._open(request, self._methods if length != 0 else (), stack)
-            model = self._whole_round_drafter(drafters)
+            model, whole, steps = self._whole_round_drafter(drafters), cast(RoundSession, target), 0
             while not sequence.finish_reason:
-                plan = self._plan(drafters, sequence, length, plan)
-                if model and (steps := _whole_round_length(plan, model)):
-                    if result := await model.speculate(cast(RoundSession, target), sequence.tokens, steps):
+                if not (plan and len(sequence.tokens) < plan.holds_until and self._planner.keeps(plan)):
+                    plan = self._plan(drafters, sequence, length, plan)
+                    steps = _whole_round_length(plan, model) if model else 0
+                if model and steps:
+                    if result := await model.speculate(whole, sequence.tokens, steps):
                         for drafter in drafters:
                             drafter.observe(result[1])
                         yield sequence.commit_chain(result[1], model.source, drafted=result[0])
@@ -88,7 +92,7 @@ class SpeculativeLoop:
     def _plan(self, drafters: list[Drafter], sequence: "_Sequence", length: int | None, previous: Plan | None) -> Plan:
         if length is None:
             return self._planner.adaptive(drafters, sequence.tokens, sequence.room, sequence.remaining, previous)
-        return self._planner.fixed(drafters, sequence.tokens, sequence.room, length, previous)
+        return self._planner.fixed(drafters, sequence.tokens, sequence.room, length)
 
     def _fixed_length(self, request: TokenRequest) -> int | None:
         options, most = request.options, self._planner.max_draft_tokens
@@ -156,7 +160,7 @@ class _Sequence:
 
     def commit_chain(self, verdict: Verdict, source: DraftSource, drafted: int) -> TokenChunk:
         kept, used = self._extend(verdict)
-        return TokenChunk(kept, self.finish_reason, Round(source, drafted, min(used, len(verdict.tokens) - 1)))
+        return TokenChunk(kept, self.finish_reason, _chain(source, drafted, min(used, len(verdict.tokens) - 1)))
 
     def _extend(self, verdict: Verdict) -> tuple[list[int], int]:
         """Return the tokens that join the sequence, and how many of the verdict's were used, with any end token."""

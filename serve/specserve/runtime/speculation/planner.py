@@ -42,17 +42,16 @@ class Planner:
         if previous is None:
             return Plan()  # The prompt's own pass gives the first token.
         if len(tokens) < previous.holds_until:
-            return Plan() if previous.speedup < _DOUBTFUL_SPEEDUP and self._is_control_round() else previous
-        return self._fresh(
-            drafters, tokens, room, remaining, previous, min(_HOLD_FOR_EACH * (self.running - 1), _LONGEST_HOLD, room)
-        )
+            return Plan()  # It was not kept, so this is a control round.
+        hold = min(_HOLD_FOR_EACH * (self.running - 1), _LONGEST_HOLD, room)
+        return self._fresh(drafters, tokens, room, remaining, previous, hold)
 
-    def fixed(
-        self, drafters: Sequence[Drafter], tokens: Sequence[int], room: int, length: int, previous: Plan | None = None
-    ) -> Plan:
+    def keeps(self, plan: Plan) -> bool:
+        """Whether a plan that still holds is used for this round too. A fixed length has no speed-up to doubt."""
+        return not (plan.speedup != 1 and plan.speedup < _DOUBTFUL_SPEEDUP and self._is_control_round())
+
+    def fixed(self, drafters: Sequence[Drafter], tokens: Sequence[int], room: int, length: int) -> Plan:
         """Plan a chain of `length` tokens, from the first drafter that can propose any."""
-        if previous and len(tokens) < previous.holds_until:
-            return previous
         count = min(length, room - 1)
         source = next((drafter.source for drafter in drafters if count and drafter.offer(tokens, count, None)), None)
         return Plan(

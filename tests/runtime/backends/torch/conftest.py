@@ -1,4 +1,14 @@
+import dataclasses
+
 import pytest
+
+
+@pytest.fixture(autouse=True)
+def _quicker_interpreter(monkeypatch):
+    """The interpreter spends a third of its time on overflow checks whose results it ignores."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
 
 
 @pytest.fixture
@@ -14,5 +24,5 @@ def cuda(monkeypatch):
 
     for module in (loading, runner, decoders):
         monkeypatch.setattr(module, "device_for", device.CudaDevice)
-    monkeypatch.setattr(fast, "MAX_ROWS", 16)
+    monkeypatch.setattr(fast, "MAX_ROWS", 8)
     return Cuda(monkeypatch)

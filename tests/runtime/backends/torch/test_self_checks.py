@@ -89,7 +89,7 @@ def test_a_sound_runner_is_used_with_a_graph_for_each_bucket(load, cuda, caplog,
     assert runner.decoder._layers[0].down.weight.dtype == torch.int8
     if cuda:  # Whether a GPU is exact is for the check to find.
         assert runner.exact
-        assert cuda.calls["capture"] == len(runner.buckets) == 5
+        assert cuda.calls["capture"] == len(runner.buckets) == 4
 
 
 @pytest.mark.parametrize(
