@@ -59,25 +59,13 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-def test_the_readme_works_as_written_from_a_wheel_without_torch(tmp_path, wheel):
-    python = environment(tmp_path / "venv", sys.executable, "-c", ROOT / "scripts/constraints.txt", f"{wheel}[cpu]")
-    assert not has(python, "torch")
-
-    readme = (ROOT / "README.md").read_text().replace("1.7B-Instruct", "135M-Instruct")
-    (tmp_path / "recipe.yaml").write_text(re.search(r"```yaml\n(.*?)```", readme, re.S)[1])
-    lines = re.search(r"```sh\n(pip install .*?)```", readme, re.S)[1].splitlines()
-    install, build, serve, generate = (shlex.split(line, comments=True) for line in lines)
-    assert install == ["pip", "install", ".[cpu]"]
-    specserve = tmp_path / "venv/bin" / build[0]
-    run(specserve, *build[1:], cwd=tmp_path)
-    assert serve[1] == "serve"
-    with serving(*serve[2:], command=[specserve], cwd=tmp_path) as server:
-        assert "Paris" in run(specserve, *generate[1:], "--url", server.url, cwd=tmp_path)
-        example = re.search(r"```python\n(.*?)```", readme, re.S)[1].replace("127.0.0.1:8001", server.url)
-        assert "Paris" in run(python, "-c", example, cwd=tmp_path)
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    """The next two tests share it, because unpacking the [cpu] extra is slow. The first needs it to be empty."""
+    return tmp_path_factory.mktemp("shared") / "venv"
 
 
-def test_a_git_url_gives_a_light_client_and_with_cpu_a_server(tmp_path, tiny_repository, tiny_target):
+def test_a_git_url_gives_a_light_client_and_with_cpu_a_server(tmp_path, tiny_repository, tiny_target, venv):
     source = tmp_path / "source"
     for name in ("build", "serve", "model_repo"):
         shutil.copytree(ROOT / name, source / name)
@@ -89,20 +77,39 @@ def test_a_git_url_gives_a_light_client_and_with_cpu_a_server(tmp_path, tiny_rep
         "-c user.name=test -c user.email=test@example.com -c commit.gpgsign=false commit -qm test",
     ):
         run("git", *command.split(), cwd=source)
-    pins, specserve = ["-c", ROOT / "scripts/constraints.txt"], tmp_path / "venv/bin/specserve"
+    pins, specserve = ["-c", ROOT / "scripts/constraints.txt"], venv / "bin/specserve"
     url = source.as_uri().replace("file://", "git+file://localhost")  # older pips want a host after `name @`
-    python = environment(tmp_path / "venv", sys.executable, *pins, url)
+    python = environment(venv, sys.executable, *pins, url)
     assert not any(has(python, module) for module in ("torch", "transformers", "ziglang"))
-    assert len(list(tmp_path.glob("venv/lib/*/site-packages/spec*/py.typed"))) == 2
+    assert len(list(venv.glob("lib/*/site-packages/spec*/py.typed"))) == 2
     assert "generate" in run(specserve, "--help", cwd=tmp_path)
     report = subprocess.run([specserve, "doctor", "--json"], capture_output=True, text=True, cwd=tmp_path).stdout
     assert json.loads(report)["advice"].endswith('pip install ".[cpu]"')
     with serving(tiny_repository) as server:
         expected = run(specserve, "generate", "Hi", "--max-tokens", "9", "--url", server.url, cwd=tmp_path)
 
-    environment(tmp_path / "venv", sys.executable, *pins, f"specserve[cpu] @ {url}")
+    environment(venv, sys.executable, *pins, f"specserve[cpu] @ {url}")
     with serving("--target", tiny_target, command=[specserve], cwd=tmp_path) as server:
         assert run(specserve, "generate", "Hi", "--max-tokens", "9", "--url", server.url, cwd=tmp_path) == expected
+
+
+def test_the_readme_works_as_written_from_a_wheel_without_torch(tmp_path, wheel, venv):
+    environment(venv, sys.executable, "--force-reinstall", "--no-deps", wheel)
+    python = environment(venv, sys.executable, "-c", ROOT / "scripts/constraints.txt", f"{wheel}[cpu]")
+    assert not has(python, "torch")
+
+    readme = (ROOT / "README.md").read_text().replace("1.7B-Instruct", "135M-Instruct")
+    (tmp_path / "recipe.yaml").write_text(re.search(r"```yaml\n(.*?)```", readme, re.S)[1])
+    lines = re.search(r"```sh\n(pip install .*?)```", readme, re.S)[1].splitlines()
+    install, build, serve, generate = (shlex.split(line, comments=True) for line in lines)
+    assert install == ["pip", "install", ".[cpu]"]
+    specserve = venv / "bin" / build[0]
+    run(specserve, *build[1:], cwd=tmp_path)
+    assert serve[1] == "serve"
+    with serving(*serve[2:], command=[specserve], cwd=tmp_path) as server:
+        assert "Paris" in run(specserve, *generate[1:], "--url", server.url, cwd=tmp_path)
+        example = re.search(r"```python\n(.*?)```", readme, re.S)[1].replace("127.0.0.1:8001", server.url)
+        assert "Paris" in run(python, "-c", example, cwd=tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -137,8 +144,10 @@ def machine(tmp_path, image):
 
 def test_the_runtimes_own_tests_pass_under_the_gpu_images_pins(image):
     source = {**os.environ, "PYTHONPATH": str(ROOT / "serve")}
-    # The policy's long simulations are left out; the loop's tests run the same code.
-    chosen = ["tests/runtime", "--ignore", "tests/runtime/speculation/test_planner.py"]
+    # The policy's long simulations are left out; the loop's tests run the same code. So are the in-process engine
+    # and trees, which neither backend of that image has.
+    unused = ["engine", *(f"speculation/test_{name}.py" for name in ("planner", "growth", "trees"))]
+    chosen = ["tests/runtime", *(f"--ignore=tests/runtime/{name}" for name in unused)]
     # Of the backends' tests, only the watchdog's can run without the build.
     others = [path for path in ROOT.glob("tests/runtime/backends/**/test_*.py") if path.stem != "test_watchdog"]
     chosen += [f"--ignore={path}" for path in others]

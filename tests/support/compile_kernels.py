@@ -17,16 +17,11 @@ from triton.backends.compiler import GPUTarget
 from specserve.runtime.backends.torch.device import Device
 from specserve.runtime.backends.torch.fast.runner import FastRunner
 
-LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-# Between them they have every tile, both types, int8, biases and the norms of heads. Each is (config, int8, rows).
-MODELS = [
-    ({"model_type": "llama", "vocab_size": 128256, "dtype": "bfloat16", **LLAMA_8B}, False, (16, 32, 64, 1024)),
-    (
-        {"model_type": "qwen3", "attention_bias": True, "vocab_size": 128256, "dtype": "float16", **LLAMA_8B},
-        True,
-        (16,),
-    ),
-]
+LLAMA_8B = {"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
+LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "dtype": "bfloat16"}
+QWEN3 = LLAMA_8B | {"model_type": "qwen3", "attention_bias": True}
+# Between them they have every tile, int8, biases and the norms of heads. Each is (config, int8, rows).
+MODELS = [(LLAMA_8B, False, (16, 32, 64, 1024)), (QWEN3, True, (16,))]
 
 
 class AbsentDriver:
@@ -55,8 +50,9 @@ def runner_for(config, int8):
     return FastRunner(model, EmptyDevice(torch.device("meta")), 4096, 36, 8192, int8)
 
 
-def main(sms, models=MODELS, everything=False):
-    """Products are compiled for each tile and for each ending, or with `everything` for each pair of those too."""
+def main(sms, everything):
+    """Products are compiled for each tile and for each ending, or with `everything` for each pair, and in float16."""
+    models = MODELS + [(config | {"dtype": "float16"}, *rest) for config, *rest in MODELS if everything]
     launch, seen = triton.JITFunction.run, set()
 
     def only_compile(kernel, *arguments, grid, warmup, **options):

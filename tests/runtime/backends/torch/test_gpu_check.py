@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from benchmarks import gpu
+from specserve.runtime.backends.torch.fast.runner import FastRunner
 from support.decoders import ON_GPU, PLACE
 
 
@@ -21,7 +22,7 @@ def test_without_a_gpu_it_says_so():
 
 
 def test_the_benchmark_compares_answers_and_ends_in_a_table(monkeypatch):
-    monkeypatch.setattr("specserve.runtime.backends.torch.fast.runner.MAX_ROWS", 8)
+    monkeypatch.setattr(gpu, "proven_runner", FastRunner)  # Other tests run the checks, which are slow here.
     shape = 64, 64, 1, 2, 1, 200
     contest = gpu.Contest([shape, shape], loads=(1,), tokens=3, int8_draft=False)
     lines = list(gpu.table(contest, [contest.lap()], gpu.bandwidth(2**10)))

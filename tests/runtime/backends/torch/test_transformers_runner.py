@@ -98,7 +98,8 @@ def test_a_mixed_pass_returns_transformers_tokens_and_the_hidden_states_that_are
     torch.testing.assert_close(torch.stack(tapped.hidden_states).cpu(), states, atol=1e-4, rtol=0)
 
 
-def test_compiled_passes_give_the_same_logits_and_no_request_compiles_again(tmp_path):
+def test_compiled_passes_give_the_same_logits_and_no_request_compiles_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.cpp.simdlen", 1)  # Vector code takes much longer to compile.
     folder = write_checkpoint(tmp_path, num_hidden_layers=1)
     eager, compiled = load(folder), load(folder, compile=True)
     passes = [

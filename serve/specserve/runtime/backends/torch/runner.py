@@ -5,7 +5,6 @@ import itertools
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +21,13 @@ from .cache import KvStore, Placement
 from .checkpoint import ModelError, load_causal_lm
 from .device import device_for
 from .fallback import try_kernels
+from .rollback import RollbackTrial
 
 log = logging.getLogger(__name__)
 
 _COMPILED_WIDTH = 64  # A wider pass is a prefill, where arithmetic outweighs the launches that compiling saves.
 _SPARSEST = 4  # A batch that is spread over more slots than this for each of its rows is cheaper to copy than to read.
 _SAMPLED_ROWS = 64  # at once, on the device
-_TOLERANCE = 0.15  # as a share of the logits' spread; 16-bit rounding gives far less, and a lost context far more
 
 
 class TorchRunner(HostRunner):
@@ -209,6 +208,7 @@ class TorchRunner(HostRunner):
     def _check_rollback(self) -> None:
         way_out = "Speculation needs that. Choose a model with attention in every layer."
         try:
+            self._agrees = RollbackTrial(self._lm, self.vocab_size, self.max_seq_len, self.slots)
             sound = not getattr(self._lm, "_is_stateful", False) and self._agrees(self._in_turn) and self._store.buffers
         except (torch.OutOfMemoryError, MemoryError) as error:
             raise ModelError(
@@ -218,27 +218,6 @@ class TorchRunner(HostRunner):
             raise ModelError(f"The cache of {self._name} cannot be rolled back ({error!r}). {way_out}") from error
         if not sound:
             raise ModelError(f"The cache of {self._name} cannot be rolled back. {way_out}")
-
-    def _agrees(self, forward: Any) -> bool:
-        """Whether passes that overwrite a wrong draft give the logits of one pass with no cache."""
-        tokens, expected = self._reference
-        # The slots are out of order and have one between them, so that a row is not taken for a slot.
-        cuts = list({min(2, self.slots - 1): len(tokens) * 2 // 3, 0: len(tokens) // 3}.items())
-        with torch.no_grad():
-            last_two = forward([Segment(cuts[0][0], 0, tokens, 2)])
-            forward([Segment(slot, 0, tokens[:cut] + tokens[cut:][::-1], 1) for slot, cut in cuts])
-            found = forward([Segment(slot, cut, tokens[cut:], len(tokens) - cut) for slot, cut in cuts])
-        errors = self._to_numpy(found) - np.concatenate([expected[cut:] for _, cut in cuts])
-        worst = np.max([each.std(axis=1).mean() for each in (errors, self._to_numpy(last_two) - expected[-2:])])
-        return bool(worst <= _TOLERANCE * expected.std(axis=1).mean())
-
-    @cached_property
-    def _reference(self) -> tuple[list[int], Logits]:
-        """Some tokens, and their logits from the model as it was loaded."""
-        tokens = np.random.default_rng(0).integers(0, self.vocab_size, min(12, self.max_seq_len)).tolist()
-        with torch.no_grad():
-            output = self._lm(input_ids=torch.tensor([tokens], device=self._lm.device), use_cache=False)
-        return tokens, self._to_numpy(output.logits[0])
 
     def _compile(self) -> None:
         if not self.batches:
