@@ -161,15 +161,15 @@ def test_a_long_request_waits_for_pages_in_its_turn_and_a_cancelled_one_gives_th
     assert results["long"].result() == greedy_oracle(TARGET, asked["long"])[0]
 
 
-@pytest.mark.parametrize(("load", "most_planned"), [(1, 1.0), (32, 0.15)])
-def test_under_load_a_plan_holds_for_several_rounds(monkeypatch, load, most_planned):
+@pytest.mark.parametrize(("load", "fewest", "most"), [(1, 1.0, 1.1), (32, 0.05, 0.15)])
+def test_under_load_a_plan_holds_for_several_rounds(monkeypatch, load, fewest, most):
     plans, plan_round = [], planner.plan_round
     monkeypatch.setattr(planner, "plan_round", lambda *arguments: plans.append(1) or plan_round(*arguments))
-    stack = stack_of(slots=load, prompt_lookup=False)
+    stack = stack_of(pages=2000, slots=load, prompt_lookup=False)
     stack.draft.runner.max_pages = None
-    stack.draft.runner.pages = PageTables(load, 1000, 4, copy=lambda source, destination: None)
-    stack.run_together([request([seed % 12, seed // 12], max_tokens=60) for seed in range(load)])
-    assert 0.9 * (load == 1) <= len(plans) / stack.target.runner.rounds <= most_planned + 0.1
+    stack.draft.runner.pages = PageTables(load, 2000, 4, copy=lambda source, destination: None)
+    stack.run_together([request([seed % 12, seed // 12], max_tokens=200) for seed in range(load)])
+    assert fewest <= len(plans) / stack.target.runner.rounds <= most
 
 
 def test_a_draft_that_fails_to_catch_up_is_left_behind():

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 _SHARED_CHUNK, _SOLO_CHUNK = 64, 256  # A prefill chunk is smaller while other requests are decoding.
 _GPU_CHUNK_SCALE = 8
-_MEASURED_ROUNDS = 4  # One in this many whole rounds updates the costs. They are frequent, and their times are steady.
+_MEASURED_ROUNDS = 8  # One in this many whole rounds updates the costs. They are frequent, and their times are steady.
 
 
 @dataclass(eq=False)

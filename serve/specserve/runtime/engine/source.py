@@ -26,21 +26,28 @@ class LocalSource:
         self._scheduler = scheduler
         self._thread = _pass_thread()
         self._stepping: asyncio.Task[None] | None = None
+        self._undelivered: list[tuple[asyncio.Queue[TokenChunk | None], TokenChunk | None]] = []
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenChunk, None]:
         """The engine does not wait for the caller, so one more pass may run for a request that has left."""
         rounds, chunks = self._loop.generate(request), asyncio.Queue[TokenChunk | None]()
-        max_length = request.max_length
+        event_loop, max_length = asyncio.get_running_loop(), request.max_length
         if self._scheduler.is_short_of_pages:  # The rounds above have checked the request, and have not begun.
             rounds, max_length = in_legs(self._loop, request), first_leg(request).max_length
+
+        def deliver(chunk: TokenChunk | None) -> None:
+            # Callers are woken only after the next pass has been started, so that a GPU does not wait for that.
+            if not self._undelivered:
+                event_loop.call_soon(self._wake_callers)
+            self._undelivered.append((chunks, chunk))
 
         async def speculate() -> None:
             async with aclosing(rounds):
                 async for chunk in rounds:
-                    chunks.put_nowait(chunk)
+                    deliver(chunk)
 
         result = self._scheduler.add(speculate(), max_length)
-        result.add_done_callback(lambda _: chunks.put_nowait(None))
+        result.add_done_callback(lambda _: deliver(None))
         if self._stepping is None or self._stepping.done():
             self._stepping = asyncio.create_task(self._step_while_busy())
         try:
@@ -52,6 +59,11 @@ class LocalSource:
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)
+
+    def _wake_callers(self) -> None:
+        ready, self._undelivered = self._undelivered, []
+        for chunks, chunk in ready:
+            chunks.put_nowait(chunk)
 
     async def _step_while_busy(self) -> None:
         try:

@@ -20,6 +20,9 @@ class CostCurve:
     hardware and move slowly, so a measurement at one size corrects the estimates at all others.
     """
 
+    _last_rows: tuple[float, ...] | None = None
+    _last_seconds: NDArray[np.float64]
+
     def __init__(self, seconds: float, knee: float) -> None:
         """Start from a guess: `seconds` for one row, and twice that for `knee` rows."""
         rows = 2.0 ** (_OCTAVES + 0.5)
@@ -32,12 +35,18 @@ class CostCurve:
     def seconds(self, rows: ArrayLike) -> NDArray[np.float64]:
         return np.asarray(np.exp(np.interp(np.log(np.maximum(rows, 1)), _KNOTS, self._log_seconds)))
 
+    def remembered(self, rows: tuple[float, ...]) -> NDArray[np.float64]:
+        """`seconds`, kept until the next measurement, because plans ask the same again and again."""
+        if rows != self._last_rows:
+            self._last_rows, self._last_seconds = rows, self.seconds(rows)
+        return self._last_seconds
+
     def observe(self, rows: int, seconds: float) -> None:
         features = _features(rows)
         surprise = math.log(max(seconds, 1e-7)) - float(features @ self._state)
         if self.measured:  # One stall must not move the estimate far.
             surprise = max(-_LARGEST_SURPRISE, min(surprise, _LARGEST_SURPRISE))
-        self.measured = True
+        self.measured, self._last_rows = True, None
         self._covariance += self._drift
         spread = self._covariance @ features
         gain = spread / (features @ spread + _NOISE**2)

@@ -19,6 +19,7 @@ from .tree import Tree
 log = logging.getLogger(__name__)
 
 _POOLED_TRIALS = 30  # The pooled acceptance rate remembers about this many tokens for each running request.
+_SCORED_REQUESTS = 12  # Of whole rounds, about this many in a pass are learned from. More would only cost time.
 _WIDE_STEP = 4  # rows in a typical step that grows a tree
 _NO_DRAFT = Draft([])
 _BAND_PRIORS = [(band + 1) / (CONFIDENCE_BANDS + 1) for band in range(CONFIDENCE_BANDS)]
@@ -62,7 +63,7 @@ class ModelDrafter:
         self._context: list[int] = []  # the sequence, as far as the draft model has been given it
         self._draft = _NO_DRAFT
         self._growth: Growth | None = None
-        self._failed = False
+        self._failed, self._whole_rounds = False, 0
         self.runs_rounds = model.engine.runs_rounds
         model.running += 1
 
@@ -72,8 +73,9 @@ class ModelDrafter:
             return None
         if load is None:
             return PaidOffer(self.source, acceptance_rate=0, pooled_acceptance_rate=0, step_seconds=0)
-        step, wide, prefill, probe = engine.cost.seconds([load, load * _WIDE_STEP, load * unseen, unseen]).tolist()
         is_behind = unseen > max_tokens + 1  # The last round's tokens are computed as part of the first draft step.
+        rows = unseen if is_behind else 1
+        step, wide, prefill, probe = engine.cost.remembered((load, load * _WIDE_STEP, load * rows, rows)).tolist()
         return PaidOffer(
             self.source,
             acceptance_rate=self._overall.chance(),
@@ -105,10 +107,13 @@ class ModelDrafter:
         except Exception as error:
             self._fail(error)
             return None
-        self._draft, verdict = await target.speculate(tokens, caught_up)
-        if min(self._draft.tokens) < 0:
+        draft, verdict = await target.speculate(tokens, caught_up)
+        if min(draft.tokens) < 0:
             self._fail(ValueError("Its logits are not finite."))
-        return len(self._draft.tokens), verdict
+        self._whole_rounds += 1
+        if not self._whole_rounds % (1 + self._model.running // _SCORED_REQUESTS):
+            self._draft = draft
+        return len(draft.tokens), verdict
 
     def observe(self, verdict: Verdict) -> None:
         hits = self._growth.learn(verdict.tokens) if self._growth else outcomes(self._draft.tokens, verdict.tokens)

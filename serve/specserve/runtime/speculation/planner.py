@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from .drafters import Drafter
 from .interfaces import Engine
 from .plan import DraftPlan, PaidOffer, Plan
@@ -15,7 +13,7 @@ _LOAD_SMOOTHING = 0.25
 _PROBE_SHARE = 0.015  # While the draft model is off, this share of the time goes on checking whether it pays again.
 _CONTROL_PERIOD, _EARLY_CONTROLS = 48, (2, 5, 8)  # in rounds
 _DOUBTFUL_SPEEDUP = 1.5  # A larger estimated speed-up needs no control rounds.
-_HOLD_FOR_EACH, _LONGEST_HOLD = 2, 64  # tokens
+_HOLD_FOR_EACH, _LONGEST_HOLD = 3, 96  # tokens
 
 
 class Planner:
@@ -74,7 +72,7 @@ class Planner:
         offers = [offer for drafter in drafters if longest and (offer := drafter.offer(tokens, longest, load))]
         branches = self._target.max_branches
         nodes = longest if branches == 1 else min(_NODES_PER_LEVEL * longest, _MOST_NODES)
-        verify_seconds = self._target.cost.seconds(load * np.arange(1, nodes + 2))
+        verify_seconds = self._target.cost.remembered(tuple([load * rows for rows in range(1, nodes + 2)]))
         was_drafting = previous.model_pays if previous else self._model_pays
         plan = plan_round(verify_seconds, offers, load, remaining, branches, was_drafting, longest)
         plan.plain_run = self._target.plain_run if plan.drafts else max(self._target.plain_run, hold)
