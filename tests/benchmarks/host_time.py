@@ -12,8 +12,8 @@ each request's tokens to its task comes after that, while a GPU would be at work
 
 import asyncio
 import gc
+import statistics
 import time
-import timeit
 
 import numpy as np
 import torch
@@ -25,7 +25,6 @@ from support.scripted import Stack, request
 
 VOCAB, PROMPT, ACCEPTANCE = 128_256, 400, 0.75
 SETTLING, ROUNDS, REPEATS = 60, 200, 40
-UNDISTURBED = 1.2  # A run counts as that if a probe before and after it takes at most this many times the fastest.
 random = np.random.default_rng(0)
 WORDS = (random.zipf(1.2, 2**20) % VOCAB).astype(np.int32)  # As in real text, prompt lookup often finds a short match.
 
@@ -96,34 +95,23 @@ def measure(target, draft, load, **options):
     return *(1000 * span.mean() for span in spans), np.mean(device.drafted[rounds]) / load
 
 
-def probe():
-    """Seconds for a fixed piece of Python. On a virtual machine it can double while a neighbour shares the core."""
-    return timeit.timeit("[None]", number=500_000)
-
-
 def main():
     torch.set_num_threads(1)
     model = tiny_model(vocab_size=VOCAB)
     target, draft = stubbed(model), stubbed(model)
     sampling = {"greedy": {}, "sampled": {"temperature": 0.8, "top_p": 0.95}}
-    found = {(load, name, length): [] for load in (1, 32) for name in sampling for length in (None, 4)}
+    cases = [(load, name, length) for load in (1, 32) for name in sampling for length in (None, 4)]
+    found = {case: [] for case in cases}
     gc.freeze()  # as a server does once it has loaded
     for _ in range(REPEATS):  # The cases take turns, so that a drifting machine treats them alike.
         for (load, name, length), runs in found.items():
-            before, figures = probe(), measure(target, draft, load, draft_tokens=length, **sampling[name])
-            runs.append((max(before, probe()), *figures))
-    limit = UNDISTURBED * min(run[0] for runs in found.values() for run in runs)
-    print(f"Median milliseconds for a round, and with delivery. Of {REPEATS} runs, the undisturbed ones are counted.")
-    print("Requests  Sampling  Draft length  Undisturbed        All runs     Their range")
+            runs.append(measure(target, draft, load, draft_tokens=length, **sampling[name]))
+    print(f"Milliseconds, as the median and range of {REPEATS} runs")
+    print("Requests  Sampling  Draft length   The round            With delivery")
     for (load, name, length), runs in found.items():
-        runs = np.array(runs)
-        quiet = runs[runs[:, 0] <= limit]
-        cells = [
-            "{:.2f}, {:.2f}".format(*np.median(each[:, 1:3], axis=0)) if len(each) else "none" for each in (quiet, runs)
-        ]
-        kind = f"{'fixed' if length else 'adaptive':8} {runs[:, 3].mean():.1f}"
-        spread = f"{runs[:, 1].min():.2f} to {runs[:, 1].max():.2f}"
-        print(f"{load:8}  {name:8}  {kind}  {cells[0]:10} ({len(quiet):2})    {cells[1]}   {spread}")
+        *columns, drafted = zip(*runs, strict=True)
+        cells = [f"{statistics.median(times):.2f} ({min(times):.2f} to {max(times):.2f})" for times in columns]
+        print(f"{load:8}  {name:8}  {'fixed' if length else 'adaptive':8} {np.mean(drafted):.1f} ", *cells, sep="  ")
 
 
 if __name__ == "__main__":
