@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy as np
 import pytest
 
 
@@ -9,6 +10,18 @@ def _quicker_interpreter(monkeypatch):
     from triton.runtime.interpreter import interpreter_builder as builder
 
     monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+
+
+@pytest.fixture(autouse=True)
+def _rows_are_summed_alike(monkeypatch):
+    """The interpreter's dot is NumPy's, which with AVX2 rounds a row by its place in the tile. Doubles hide that."""
+    from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+    def dot(left, right, total, *_):
+        product = np.matmul(left.data, right.data, dtype=np.float64).astype(total.data.dtype)
+        return TensorHandle(product + total.data, total.dtype.scalar)
+
+    monkeypatch.setattr(interpreter_builder, "create_dot", dot)
 
 
 @pytest.fixture
