@@ -44,8 +44,9 @@ use_environment() {
       python=$(find_python)
       "$python" -m venv --clear "$folder"
     fi
-    "$folder/bin/python" -m pip install --quiet --quiet --no-compile \
-      -c "$root/scripts/constraints.txt" -e "${root}[$extras]"
+    local install=("$folder/bin/python" -m pip install --quiet --quiet --no-compile -c "$root/scripts/constraints.txt")
+    "${install[@]}" pip  # The one that comes with Python 3.11 takes twice as long to resolve the rest.
+    "${install[@]}" -e "${root}[$extras]"
     echo "$stamp" >"$folder/stamp"
   fi
   export PATH="$folder/bin:$PATH"

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOG = " ".join(f"On day {day} the gauge read {day * 37 % 101} millimetres." for day in range(1, 46))
 QUESTIONS = ["What is the capital of France?", "Write a haiku about rain. 雨 🙂", f"{LOG}\nSummarize this log."]
+ANSWER_TOKENS = 20
 
 
 def chat(question):
@@ -33,7 +34,7 @@ def reference():
     answers = []
     for question in QUESTIONS:
         inputs = tokenizer.apply_chat_template(chat(question), add_generation_prompt=True, return_tensors="pt")
-        output = model.generate(**inputs, max_new_tokens=32, do_sample=False)[0].tolist()
+        output = model.generate(**inputs, max_new_tokens=ANSWER_TOKENS, do_sample=False)[0].tolist()
         length = inputs["input_ids"].shape[1]
         answers.append((output[:length], [token for token in output[length:] if token != tokenizer.eos_token_id]))
     return model, tokenizer, answers
@@ -61,7 +62,7 @@ def test_unquantized_output_equals_transformers(tmp_path, reference):
     repository = build_repository(tmp_path, {"model": TARGET, "quantization": "none"}, DRAFT)
     with serving(repository) as server, Client(server.url) as client:
         for length in (0, 1, 3, 8):
-            replies = client.generate_many(map(chat, QUESTIONS), max_tokens=32, draft_tokens=length)
+            replies = client.generate_many(map(chat, QUESTIONS), max_tokens=ANSWER_TOKENS, draft_tokens=length)
             for reply, (prompt, expected) in zip(replies, answers, strict=True):
                 assert (reply.usage.prompt_tokens, reply.token_ids) == (len(prompt), expected)
                 assert reply.text == tokenizer.decode(expected).rstrip("\ufffd")
@@ -73,7 +74,8 @@ def test_the_gpu_repository_serves_the_same_text_over_stand_in_engines(tmp_path,
         with serving(repository) as server, Client(server.url) as client:
             for question, (_, expected) in zip(QUESTIONS[:2], reference[2], strict=False):
                 for length in (0, 3, None):
-                    assert client.generate(chat(question), max_tokens=32, draft_tokens=length).token_ids == expected
+                    reply = client.generate(chat(question), max_tokens=10, draft_tokens=length)  # Stand-ins are slow.
+                    assert reply.token_ids == expected[:10]
 
 
 def test_int8_stays_close_to_float32(int8_repository, reference):

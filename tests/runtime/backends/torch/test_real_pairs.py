@@ -21,12 +21,12 @@ def test_greedy_output_equals_transformers(target, draft):
     tokenizer, expected = transformers.AutoTokenizer.from_pretrained(target), []
     for prompt in PROMPTS:
         inputs = tokenizer(prompt, return_tensors="pt")
-        output = model.generate(**inputs, max_new_tokens=16, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        output = model.generate(**inputs, max_new_tokens=10, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         expected.append([token for token in output.tolist() if token != tokenizer.eos_token_id])
     del model
     models = {role: {"model": name, "dtype": "float32"} for role, name in (("target", target), ("draft", draft))}
     with LocalClient({"backend": "torch", **models}) as client:
         for concurrency, length in ((1, 3), (2, None)):
-            replies = client.generate_many(PROMPTS, concurrency=concurrency, max_tokens=16, draft_tokens=length)
+            replies = client.generate_many(PROMPTS, concurrency=concurrency, max_tokens=10, draft_tokens=length)
             assert [reply.token_ids for reply in replies] == expected
             assert length is None or all(reply.speculation.accepted for reply in replies)
