@@ -15,7 +15,6 @@ pytestmark = pytest.mark.slow
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOG = " ".join(f"On day {day} the gauge read {day * 37 % 101} millimetres." for day in range(1, 46))
 QUESTIONS = ["What is the capital of France?", "Write a haiku about rain. 雨 🙂", f"{LOG}\nSummarize this log."]
-ANSWER_TOKENS = 20
 
 
 def chat(question):
@@ -34,7 +33,7 @@ def reference():
     answers = []
     for question in QUESTIONS:
         inputs = tokenizer.apply_chat_template(chat(question), add_generation_prompt=True, return_tensors="pt")
-        output = model.generate(**inputs, max_new_tokens=ANSWER_TOKENS, do_sample=False)[0].tolist()
+        output = model.generate(**inputs, max_new_tokens=32, do_sample=False)[0].tolist()
         length = inputs["input_ids"].shape[1]
         answers.append((output[:length], [token for token in output[length:] if token != tokenizer.eos_token_id]))
     return model, tokenizer, answers
@@ -62,7 +61,7 @@ def test_unquantized_output_equals_transformers(tmp_path, reference):
     repository = build_repository(tmp_path, {"model": TARGET, "quantization": "none"}, DRAFT)
     with serving(repository) as server, Client(server.url) as client:
         for length in (0, 1, 3, 8):
-            replies = client.generate_many(map(chat, QUESTIONS), max_tokens=ANSWER_TOKENS, draft_tokens=length)
+            replies = client.generate_many(map(chat, QUESTIONS), max_tokens=32, draft_tokens=length)
             for reply, (prompt, expected) in zip(replies, answers, strict=True):
                 assert (reply.usage.prompt_tokens, reply.token_ids) == (len(prompt), expected)
                 assert reply.text == tokenizer.decode(expected).rstrip("\ufffd")
