@@ -166,6 +166,8 @@ def fit_of_samples(server, target_logits, options):
 
 @pytest.mark.parametrize("options", SAMPLINGS)
 def test_sampled_answers_follow_the_targets_distribution(server, target_logits, options):
+    if server.backend in ("torch", "llmapi") and "top_k" not in options:
+        pytest.skip("The sampler is cpu's or the stand-in's, and the other case shows that every option reaches it.")
     assert fit_of_samples(server, target_logits, options) > (1e-3 if server.ours else 1e-6)  # llmapi has no seeds
     if server.backend == "tensorrt" and "top_k" in options:  # and they would not, without the logits that we send
         with server.machine.fault("target", "ids only"):

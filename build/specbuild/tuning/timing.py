@@ -16,6 +16,7 @@ from specserve.runtime.engine.scheduler import Scheduler
 from specserve.runtime.speculation.plan import DraftPlan
 from specserve.runtime.speculation.tree import Tree
 
+from ..errors import RecipeError
 from .costs import Costs, StepCost
 from .traces import Answer
 
@@ -52,6 +53,13 @@ def _time_all(
     sizes = list(range(1, longest + 2))
     if runners[None].max_branches > 1:  # A tree may have more nodes than any chain.
         sizes += [rows for rows in _TREE_ROWS if sizes[-1] < rows < runners[None].max_seq_len]
+    longest_sequence = max(length for _, length in places) + max(sizes[-1], _DRAFT_STEPS + 1)
+    for name, engine in engines.items():
+        if not engine.queue.has_room_for(longest_sequence, count=BATCH):
+            raise RecipeError(
+                f"tune times {BATCH} requests at once, but the KV cache of {name or 'the target'} has no room for that "
+                f"many on this GPU. Lower max_seq_len, which is {engine.max_seq_len}, or use shorter prompts."
+            )
     # A CUDA graph is recorded over the first two passes of each shape.
     rehearsals = 2 if any(runner.on_gpu for runner in runners.values()) else 0
     for answer, length in track(places, "Timing this machine"):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from specbuild.models.memory import MemoryPlan
 from specserve import Client
 from specserve.bench.prompts import choose_prompts
 from support.checkpoints import LLAMA_70B, byte_tokenizer, write_checkpoint
@@ -114,3 +115,10 @@ def test_bad_arguments_are_explained(tmp_path, tiny_target):
     assert "Cannot read the prompts" in cli("tune", recipe, "--prompts", tmp_path / "absent.txt", status=2).stderr
     assert "need --target-ms" in cli("tune", recipe, "--draft-ms", 1, status=2).stderr
     assert "not a finite number" in cli("tune", "--acceptance", "nan", "--cost-ratio", 0, status=2).stderr
+
+
+def test_a_kv_cache_too_small_for_the_timed_batch_is_explained(tmp_path, tiny_target, monkeypatch):
+    monkeypatch.setattr("specbuild.backends.torch.builder.TorchBuilder._memory", MemoryPlan({"target": 3 * 512}, []))
+    recipe = write_recipe(tmp_path, tiny_target, backend="torch", limits={"max_seq_len": 512, "max_batch_size": 8})
+    output = cli("tune", recipe, *SMALL, status=2).output
+    assert "has no room for that many on this GPU. Lower max_seq_len, which is 512" in " ".join(output.split())

@@ -39,8 +39,9 @@ class RunnerQueue:
     def pages_for(self, length: int) -> int:
         return pages_for(min(length, self.runner.max_seq_len), self.runner.page_size)
 
-    def has_room_for(self, length: int) -> bool:
-        return self.runner.max_pages is None or self.promised_pages + self.pages_for(length) <= self.runner.max_pages
+    def has_room_for(self, length: int, count: int = 1) -> bool:
+        limit = self.runner.max_pages
+        return limit is None or self.promised_pages + count * self.pages_for(length) <= limit
 
     def check_answering(self) -> None:
         """A pass that timed out may still write to its slots, so the runner gets no work until it returns."""

@@ -105,7 +105,8 @@ def test_under_the_address_and_undefined_behaviour_sanitizers(tmp_path, expected
     checks = ["-Xclang", "-fsanitize=address", "-fsanitize=undefined", "-fsanitize-trap=undefined", "-fPIC", "-g"]
     objects = [tmp_path / f"{path.stem}.o" for path in FILES]
     for path, made in zip(FILES, objects, strict=True):
-        run_compiler([*checks, "-I", SOURCES, "-c", path, "-o", made], host_target())
+        # With the checks in, optimizing the unrolled tiles would take longer than the rest of this test.
+        run_compiler([*checks, "-O0", "-I", SOURCES, "-c", path, "-o", made], host_target())
     assert all(b"__asan_report" in (tmp_path / f"{name}.o").read_bytes() for name in ("forward", "portable"))
     subprocess.run(["gcc", "-fsanitize=address", *objects, "-lm", "-o", tmp_path / "driver"], check=True)
     for name in output(tmp_path / "driver"):
