@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from specserve.runtime.speculation.cost import CostCurve
+from specserve.runtime.speculation.draft_model import DraftModel
 from support.scripted import ScriptedRunner, Stack, chaotic, reciting, request
 from support.simulation import LOADS, SimulatedEngine, against_hindsight, recorded_traces, simulate
 
@@ -85,3 +86,10 @@ def test_lookup_never_drafts_from_another_request():
 def test_lookup_can_be_turned_off():
     loop = Stack(ScriptedRunner(chaotic(0)), prompt_lookup=False)
     assert not any(chunk.round for chunk in loop.run(request([1, 2] * 20, max_tokens=30))[2])
+
+
+@pytest.mark.parametrize("unseen", [1, 7, 40])
+def test_a_probe_is_priced_at_the_tokens_that_the_draft_has_not_seen(unseen):
+    stack = Stack(ScriptedRunner(chaotic(0)), ScriptedRunner(chaotic(1)))
+    drafter = DraftModel(stack.draft, stack.target.vocab_size).open(request([1] * unseen))
+    assert drafter.offer([1] * unseen, 8, 1).probe_seconds == pytest.approx(stack.draft.cost.seconds(unseen))

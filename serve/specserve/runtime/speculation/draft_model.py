@@ -74,7 +74,8 @@ class ModelDrafter:
         if load is None:
             return PaidOffer(self.source, acceptance_rate=0, pooled_acceptance_rate=0, step_seconds=0)
         is_behind = unseen > max_tokens + 1  # The last round's tokens are computed as part of the first draft step.
-        rows = unseen if is_behind else 1
+        # A step on a GPU is bound by its weights, so a few rows are priced as one. The same answer then serves again.
+        rows = 1 if self.runs_rounds and not is_behind else unseen
         step, wide, prefill, probe = engine.cost.remembered((load, load * _WIDE_STEP, load * rows, rows)).tolist()
         return PaidOffer(
             self.source,
