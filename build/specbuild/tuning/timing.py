@@ -53,7 +53,8 @@ def _time_all(
     sizes = list(range(1, longest + 2))
     if runners[None].max_branches > 1:  # A tree may have more nodes than any chain.
         sizes += [rows for rows in _TREE_ROWS if sizes[-1] < rows < runners[None].max_seq_len]
-    longest_sequence = max(length for _, length in places) + max(sizes[-1], _DRAFT_STEPS + 1)
+    most_rows = max(sizes[-1], _DRAFT_STEPS + 1)
+    longest_sequence = max(length for _, length in places) + most_rows
     for name, engine in engines.items():
         if not engine.queue.has_room_for(longest_sequence, count=BATCH):
             raise RecipeError(
@@ -66,7 +67,7 @@ def _time_all(
         with ExitStack() as stack:
             probes = {}
             for name, engine in engines.items():
-                tokens = answer.sequence[: max(1, min(length, engine.max_seq_len - max(sizes[-1], _DRAFT_STEPS + 1)))]
+                tokens = answer.sequence[: max(1, min(length, engine.max_seq_len - most_rows))]
                 request = replace(answer.request, end_ids=frozenset())  # An end token would cut a draft short.
                 sessions = [stack.enter_context(closing(engine.open(request))) for _ in range(BATCH)]
                 probes[name] = _Probe(scheduler, sessions, [t % engine.vocab_size for t in tokens], timings[name])
