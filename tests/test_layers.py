@@ -17,7 +17,7 @@ LAYERS = [
     *(f"specbuild.{name}" for name in ("repository", "outdated", "pipeline", "local", "tuning", "deploy", "commands")),
 ]
 # NVIDIA's image has these. A backend's folder may import more, since it is loaded only where that backend runs.
-RUNTIME_LIBRARIES = {"numpy", "tokenizers", "jinja2", "pydantic"}
+RUNTIME_LIBRARIES = {"numpy", "tokenizers", "jinja2", "pydantic", "llguidance"}
 
 
 def sources():

@@ -14,7 +14,7 @@ from .runtime.api.errors import (
     Unavailable,
     UnsupportedOption,
 )
-from .runtime.api.results import Chunk, DraftNode, ModelInfo, Reply, Round, Speculation, Usage
+from .runtime.api.results import Chunk, DraftNode, ModelInfo, Reply, Round, Speculation, TokenLogprob, ToolCall, Usage
 
 if TYPE_CHECKING:
     from .client import AsyncClient, Client, Tls
@@ -38,6 +38,8 @@ __all__ = [
     "SpecserveError",
     "Speculation",
     "Tls",
+    "TokenLogprob",
+    "ToolCall",
     "Unavailable",
     "UnsupportedOption",
     "Usage",

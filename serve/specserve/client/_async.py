@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +23,7 @@ from ._protocol import (
     encode_request,
     health_request,
     is_last,
+    task_request,
 )
 from ._replicas import Replica
 
@@ -52,6 +53,14 @@ class AsyncClient(BaseClient):
     ) -> list[Any]:
         """Return a Reply for each prompt, in order. With `return_exceptions`, a failed one's error takes its place."""
         return await in_tasks(lambda prompt: self.generate(prompt, **options), prompts, concurrency, return_exceptions)
+
+    async def tokenize(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> list[int]:
+        """The tokens that the model would be given for this prompt and these options."""
+        return (await self._run_task("tokenize", prompt, options)).token_ids
+
+    async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        options: GenerateOptions = {"input_ids": token_ids, "skip_special_tokens": skip_special_tokens}
+        return (await self._run_task("detokenize", "", options)).text
 
     async def describe(self) -> ModelInfo:
         """The model's name, backend and limits."""
@@ -104,6 +113,10 @@ class AsyncClient(BaseClient):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _run_task(self, task: str, prompt: Prompt, options: GenerateOptions) -> Chunk:
+        chunks = self._call(task_request(task, prompt, options), self._attempts(options.get("timeout")))
+        return [chunk async for chunk in chunks][-1]
 
     async def _call(self, request: Any, attempts: Attempts) -> AsyncGenerator[Chunk, None]:
         while True:

@@ -16,6 +16,11 @@ from ._replicas import DEFAULT_URL, Replica, Replicas, Tls
 DEFAULT_TIMEOUT = 600.0
 READY_POLL_SECONDS = 0.1
 
+_FIRST_RELEASE_OPTIONS = {
+    *("max_tokens", "min_tokens", "stop", "end_id", "input_ids", "reuse_prefix", "draft_tokens", "seed"),
+    *("temperature", "top_k", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
+}
+
 
 class BaseClient:
     def __init__(
@@ -85,5 +90,6 @@ def model_info(config: Any) -> ModelInfo:
     info = ModelInfo.from_parameters(config.name, {key: value.string_value for key, value in config.parameters.items()})
     if info.options is None and info.backend in BACKENDS:  # A repository of release 0.1 gives only its backend's name.
         info = BACKENDS[info.backend].describe(info)
-        return replace(info, exact=bool(info.exact))
+        options = tuple(name for name in info.options or () if name in _FIRST_RELEASE_OPTIONS)
+        return replace(info, exact=bool(info.exact), options=options)
     return info

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..runtime.api.results import Chunk, ModelInfo, Reply
@@ -34,6 +34,15 @@ class BlockingClient(ABC):
         """Return a Reply for each prompt, in order. With `return_exceptions`, a failed one's error takes its place."""
         return in_threads(lambda prompt: self.generate(prompt, **options), prompts, concurrency, return_exceptions)
 
+    def tokenize(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> list[int]:
+        """The tokens that the model would be given for this prompt and these options."""
+        return self._run_task("tokenize", prompt, options).token_ids
+
+    def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        return self._run_task(
+            "detokenize", "", {"input_ids": token_ids, "skip_special_tokens": skip_special_tokens}
+        ).text
+
     @abstractmethod
     def describe(self) -> ModelInfo:
         """The model's name, backend and limits."""
@@ -50,6 +59,9 @@ class BlockingClient(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _run_task(self, task: str, prompt: Prompt, options: GenerateOptions) -> Chunk:
+        raise NotImplementedError(f"{type(self).__name__} cannot {task}.")
 
     @abstractmethod
     def _start(self, prompt: Prompt, options: GenerateOptions, stream: bool) -> Generator[Chunk, None, None]:

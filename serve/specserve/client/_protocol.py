@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict
@@ -21,7 +22,7 @@ from ..runtime.api.errors import (
 )
 from ..runtime.api.options import OPTIONS, Options
 from ..runtime.api.results import Chunk, DraftNode, Round, Speculation, Usage
-from ..runtime.api.wire import DESCRIBE_ID, HEALTH_CHECK_ID
+from ..runtime.api.wire import DESCRIBE_ID, HEALTH_CHECK_ID, read_logprobs, read_tool_calls
 from ..runtime.api.wire_errors import read_error
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -29,6 +30,7 @@ Prompt = str | Sequence[Mapping[str, Any]]
 # On a gRPC stream, Triton's own errors have no code, so only their words tell them apart. These mean that
 # the server is starting, stopping or dying.
 _NOT_SERVING = ("Server not ready", "no available versions", "not at ready state", "Stub process", "CANCELLED")
+_UNKNOWN_INPUT = re.compile(r"unexpected inference input '(\w+)'")
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -48,6 +50,25 @@ class GenerateOptions(TypedDict, total=False):
     end_id: int | None
     reuse_prefix: bool | None
     input_ids: Sequence[int] | None
+    min_p: float | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    penalize_prompt: bool | None
+    stop_token_ids: Sequence[int] | None
+    add_special_tokens: bool | None
+    skip_special_tokens: bool | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    json_schema: dict[str, Any] | type | str | None
+    regex: str | None
+    grammar: str | None
+    choice: Sequence[str] | None
+    tools: Sequence[dict[str, Any]] | None
+    tool_choice: str | dict[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: dict[str, Any] | None
+    reasoning_effort: str | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
     timeout: float | None
 
 
@@ -70,6 +91,13 @@ def encode_request(prompt: Prompt, options: GenerateOptions, stream: bool) -> An
     _add(request, "stream", "BOOL", [stream])
     _add(request, "return_num_input_tokens", "BOOL", [True])
     _add(request, "return_num_output_tokens", "BOOL", [True])
+    return request
+
+
+def task_request(task: str, prompt: Prompt, options: GenerateOptions) -> Any:
+    """A request that only tokenizes or detokenizes."""
+    request = encode_request(prompt, options, stream=False)
+    _add(request, "task", "BYTES", [task])
     return request
 
 
@@ -113,7 +141,15 @@ def decode_response(response: Any) -> Chunk:
         for tensor, raw in zip(message.outputs, message.raw_output_contents, strict=True)
     }
     one = {name: items[0] for name, items in values.items() if items}
-    chunk = Chunk(one["text_output"], values["output_ids"], prompt_tokens=one.get("num_input_tokens"))
+    chunk = Chunk(
+        one["text_output"],
+        values["output_ids"],
+        prompt_tokens=one.get("num_input_tokens"),
+        reasoning=one.get("reasoning_output", ""),
+        tool_calls=read_tool_calls(one["tool_calls"]) if "tool_calls" in one else [],
+        logprobs=read_logprobs(one["token_logprobs"]) if "token_logprobs" in one else [],
+        prompt_logprobs=read_logprobs(one["prompt_token_logprobs"]) if "prompt_token_logprobs" in one else [],
+    )
     if "round_draft_source" in one:
         counts = one["round_draft_tokens"], one["round_accepted_draft_tokens"], one.get("round_accepted_characters", 0)
         chunk = replace(chunk, round=Round(one["round_draft_source"], *counts, _tree(values)))
@@ -122,7 +158,12 @@ def decode_response(response: Any) -> Chunk:
     return replace(
         chunk,
         finish_reason=one["finish_reason"],
-        usage=Usage(one["num_input_tokens"], one["num_output_tokens"]),
+        usage=Usage(
+            one.get("num_input_tokens", 0),
+            one["num_output_tokens"],
+            one.get("num_cached_tokens"),
+            one.get("num_reasoning_tokens", 0),
+        ),
         speculation=Speculation(one["num_rounds"], one["total_draft_tokens"], one["total_accepted_draft_tokens"]),
         seed=one["seed_used"],
     )
@@ -140,6 +181,8 @@ def _given(options: GenerateOptions) -> dict[str, Any]:
             near = difflib.get_close_matches(name, known, n=1)
             hint = f"Did you mean {near[0]}?" if near else f"The options are {', '.join(known)}."
             raise UnsupportedOption(f"{name} is not a supported option. {hint}", param=name)
+    if isinstance(choice := options.get("choice"), (list, tuple)) and not choice:
+        raise InvalidRequest("choice is empty, so no answer could fit. Give at least one string.", param="choice")
     return {
         name: OPTIONS[name].type.from_caller(value)
         for name, value in options.items()
@@ -181,6 +224,10 @@ def _error_from(message: str) -> SpecserveError:
         return error
     if "unknown model" in message and "not found" in message:
         return InvalidRequest(f"{message}. Check model=, or leave it out if the server holds only one.", param="model")
+    if found := _UNKNOWN_INPUT.search(message):
+        return UnsupportedOption(
+            f"{found[1]} is newer than this server's repository. Build it again with this release.", param=found[1]
+        )
     if any(words in message for words in _NOT_SERVING):
         return Unavailable(f"The server is starting or stopping ({message}). Try again.")
     return ServerError(message)

@@ -22,6 +22,7 @@ from ._protocol import (
     encode_request,
     health_request,
     is_last,
+    task_request,
 )
 from ._replicas import Replica
 
@@ -74,6 +75,10 @@ class Client(BaseClient, BlockingClient):
 
     def _start(self, prompt: Prompt, options: GenerateOptions, stream: bool) -> Generator[Chunk, None, None]:
         return self._call(encode_request(prompt, options, stream), self._attempts(options.get("timeout")))
+
+    def _run_task(self, task: str, prompt: Prompt, options: GenerateOptions) -> Chunk:
+        (chunk,) = self._call(task_request(task, prompt, options), self._attempts(options.get("timeout")))
+        return chunk
 
     def _call(self, request: Any, attempts: Attempts) -> Generator[Chunk, None, None]:
         while True:

@@ -48,6 +48,15 @@ class EngineEntry:
 
 
 @dataclass(frozen=True)
+class ChatSettings:
+    """The recipe's `chat`. Its template is among the tokenizer's files."""
+
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    tool_format: str = "auto"
+    reasoning_format: str = "auto"
+
+
+@dataclass(frozen=True)
 class _Placement:
     gpus: list[int]
 
@@ -70,6 +79,8 @@ class Manifest:
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # path -> size and sha256
     max_num_tokens: int | None = None  # the recipe's, for the models that run in process
     sampling_defaults: str = "specserve"
+    chat: ChatSettings = field(default_factory=ChatSettings)
+    generation_defaults: dict[str, float] = field(default_factory=dict)  # the checkpoint's, as request options
 
     @property
     def engines(self) -> list[EngineEntry]:
@@ -96,7 +107,10 @@ class Manifest:
     def info(self, chat: bool) -> ModelInfo:
         most = self.max_draft_tokens if self.draft or self.prompt_lookup else 0
         target = self.target
-        return ModelInfo(self.name, self.backend, target.model, chat, target.max_seq_len, most, self.max_batch_size)
+        return ModelInfo(
+            *(self.name, self.backend, target.model, chat, target.max_seq_len, most, self.max_batch_size),
+            generation_defaults=self.generation_defaults,
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, "version": VERSION, **asdict(self)}

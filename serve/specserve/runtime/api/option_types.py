@@ -1,6 +1,7 @@
 """The types that a request option can have. Each checks a value, and names the Triton data type that carries it."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -88,6 +89,87 @@ class TokenIds(OptionType):
 
     def from_caller(self, value: Any) -> Any:
         return tuple(value) if isinstance(value, Iterable) and not isinstance(value, (str, bytes)) else (repr(value),)
+
+
+@dataclass
+class Text(OptionType):
+    max_length: int
+    datatype, python_type = "BYTES", str
+
+    def fault(self, value: Any) -> str | None:
+        if not isinstance(value, str):
+            return f"is {brief(value)}, but must be a string."
+        if len(value) > self.max_length:
+            return f"has {len(value)} characters; send at most {self.max_length}."
+        return None
+
+
+@dataclass
+class Word(OptionType):
+    words: tuple[str, ...]
+    datatype, python_type = "BYTES", str
+
+    def fault(self, value: Any) -> str | None:
+        return None if value in self.words else f"is {brief(value)}, but must be one of {', '.join(self.words)}."
+
+
+@dataclass
+class Json(Text):
+    """`Options` holds it as JSON text, as the wire does. A caller gives the data, a pydantic model or that text."""
+
+    kind: type = dict
+    words: tuple[str, ...] = ()  # that may stand in its place
+
+    def fault(self, value: Any) -> str | None:
+        expected = f"a JSON {'object' if self.kind is dict else 'list'}"
+        expected += f" or one of {', '.join(self.words)}" if self.words else ""
+        if not isinstance(value, str):
+            return f"is {brief(value)}, but must be {expected}, of plain data."
+        if value in self.words or len(value) > self.max_length:
+            return super().fault(value)
+        try:
+            data = json.loads(value)
+        except RecursionError:
+            return "is nested too deeply. Flatten it."
+        except ValueError as error:
+            return f"is {brief(value)}, but must be {expected}: {error}."
+        return self.data_fault(data) if isinstance(data, self.kind) else f"is {brief(data)}, but must be {expected}."
+
+    def data_fault(self, data: Any) -> str | None:
+        return None
+
+    def from_caller(self, value: Any) -> Any:
+        data = value.model_json_schema() if hasattr(value, "model_json_schema") else value
+        try:
+            return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False, allow_nan=False)
+        except (TypeError, ValueError):
+            return value  # `fault` refuses it.
+        except RecursionError:
+            return ["nested too deeply"]
+
+
+@dataclass
+class Biases(Json):
+    """A number for each of some token ids."""
+
+    max_tokens: int = 0
+    largest: float = 0
+
+    def data_fault(self, data: Any) -> str | None:
+        if len(data) > self.max_tokens:
+            return f"has {len(data)} tokens; send at most {self.max_tokens}."
+        for token, bias in data.items():
+            is_id = token.isascii() and token.isdigit() and len(token) < 10
+            if not is_id or Number(-self.largest, self.largest).fault(bias):
+                return (
+                    f"maps {brief(token)} to {brief(bias)}, "
+                    f"but must map token ids to numbers from {-self.largest:g} to {self.largest:g}."
+                )
+        return None
+
+    def from_caller(self, value: Any) -> Any:
+        is_map = isinstance(value, Mapping)  # Its ids may be numpy's, which JSON does not take as keys.
+        return super().from_caller({str(token): bias for token, bias in value.items()} if is_map else value)
 
 
 def _is_a(expected: type, kind: type) -> bool:

@@ -4,15 +4,24 @@ The checks, the public model's tensors, the clients' keywords, the command-line 
 fields are all made from these declarations.
 """
 
+import json
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
 from .errors import InvalidRequest
-from .option_types import Number, OptionType, Strings, Switch, TokenIds, Whole
+from .option_types import Biases, Json, Number, OptionType, Strings, Switch, Text, TokenIds, Whole, Word
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_INPUT_IDS = 2**21
+MAX_GRAMMAR_LENGTH = 2**17  # in characters, for a schema, a regular expression, a grammar or all the choices
+MAX_JSON_LENGTH = 2**20  # for tools, and for a template's variables
+MAX_CHOICE_STRINGS = 4096
+MAX_LOGPROBS = 20
+MAX_BIASES = 1024
+GRAMMAR_OPTIONS = ("json_schema", "regex", "grammar", "choice")
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _COLDEST = 1e-5  # A lower temperature could overflow the logits, so it counts as greedy.
 
 
@@ -35,7 +44,7 @@ def _option(default: Any, kind: OptionType, help: str, tensor: str = "", advance
 
 @dataclass(frozen=True)
 class Options:
-    max_tokens: int = _option(256, Whole(1), "The most tokens to generate.  [default: 256]")
+    max_tokens: int = _option(256, Whole(0), "The most tokens to generate.  [default: 256]")
     min_tokens: int = _option(0, Whole(0), "Ban end tokens until this many are generated.")
     temperature: float = _option(0.0, Number(0, 100), "0 is greedy.  [default: 0]")
     top_k: int = _option(0, Whole(0), "Sample from this many of the likeliest tokens.")
@@ -54,17 +63,75 @@ class Options:
     reuse_prefix: bool = _option(True, Switch(), "Start from a prefix that is in the KV cache.", advanced=True)
     input_ids: tuple[int, ...] = _option((), TokenIds(MAX_INPUT_IDS), "Tokens that follow the prompt.", advanced=True)
 
+    min_p: float = _option(0.0, Number(0, 1), "Leave out tokens with less than this share of the top probability.")
+    logit_bias: str | None = _option(
+        None, Biases(2**16, max_tokens=MAX_BIASES, largest=100), "JSON that maps token ids to what their logits gain."
+    )
+    penalize_prompt: bool = _option(
+        True, Switch(), "Count the prompt in the presence and frequency penalties.", advanced=True
+    )
+    stop_token_ids: tuple[int, ...] = _option((), TokenIds(MAX_STOP_STRINGS), "A further end token. May be repeated.")
+    add_special_tokens: bool | None = _option(
+        None, Switch(), "Let the tokenizer add its start token. By default only raw text gets one."
+    )
+    skip_special_tokens: bool = _option(True, Switch(), "Leave control tokens out of the text, which is the default.")
+    logprobs: int | None = _option(
+        None, Whole(0, MAX_LOGPROBS), "Give each token's log probability, with this many alternatives."
+    )
+    prompt_logprobs: int | None = _option(None, Whole(0, MAX_LOGPROBS), "The same for the prompt's tokens.")
+
+    json_schema: str | None = _option(None, Json(MAX_GRAMMAR_LENGTH), "A JSON Schema that the answer must fit.")
+    regex: str | None = _option(None, Text(MAX_GRAMMAR_LENGTH), "A regular expression that the answer must match.")
+    grammar: str | None = _option(None, Text(MAX_GRAMMAR_LENGTH), "A Lark grammar that the answer must follow.")
+    choice: tuple[str, ...] = _option(
+        (), Strings(MAX_CHOICE_STRINGS, MAX_GRAMMAR_LENGTH), "One of the answers to choose from. May be repeated."
+    )
+
+    tools: str | None = _option(None, Json(MAX_JSON_LENGTH, list), "The functions that the model may call, as JSON.")
+    tool_choice: str | None = _option(
+        None, Json(2**16, dict, ("auto", "none", "required")), "auto, none, required, or JSON that names a function."
+    )
+    parallel_tool_calls: bool = _option(True, Switch(), "Allow several calls in one answer, which is the default.")
+    chat_template_kwargs: str | None = _option(None, Json(MAX_JSON_LENGTH), "The chat template's variables, as JSON.")
+    reasoning_effort: str | None = _option(
+        None, Word(REASONING_EFFORTS), f"How much the model reasons: {', '.join(REASONING_EFFORTS)}."
+    )
+    add_generation_prompt: bool | None = _option(None, Switch(), "Open a turn for the assistant.", advanced=True)
+    continue_final_message: bool = _option(False, Switch(), "Go on with the last message.", advanced=True)
+
     def __post_init__(self) -> None:
         for name, option in OPTIONS.items():
             value = getattr(self, name)
             if value is not option.default and (fault := option.type.fault(value)):
                 raise InvalidRequest(f"{name} {fault}", param=name)
+        if not self.max_tokens and self.prompt_logprobs is None:
+            raise InvalidRequest(
+                "max_tokens is 0, but must be a whole number from 1, unless the prompt's log probabilities are wanted.",
+                param="max_tokens",
+            )
+        if len(grammars := self.grammar_options) > 1:
+            raise InvalidRequest(f"{' and '.join(grammars)} are set, but an answer has one form.", param=grammars[1])
+        if self.continue_final_message and self.add_generation_prompt:
+            raise InvalidRequest(
+                "continue_final_message and add_generation_prompt are both true. Set only one of them.",
+                param="continue_final_message",
+            )
         if self.min_tokens > self.max_tokens:
             raise InvalidRequest(
                 f"min_tokens is {self.min_tokens}, above max_tokens ({self.max_tokens}). "
                 "Lower the first or raise the second.",
                 param="min_tokens",
             )
+
+    @property
+    def grammar_options(self) -> list[str]:
+        """The names of those that are set."""
+        return [name for name in GRAMMAR_OPTIONS if getattr(self, name) not in (None, ())]
+
+    @cached_property
+    def biases(self) -> dict[int, float]:
+        """`logit_bias`, by token id."""
+        return {int(token): bias for token, bias in json.loads(self.logit_bias or "{}").items()}
 
     @property
     def greedy(self) -> bool:

@@ -3,10 +3,10 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Literal
+from typing import Any, Literal
 
-FinishReason = Literal["stop", "length"]
-DraftSource = Literal["model", "lookup"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+DraftSource = Literal["model", "lookup", "grammar"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,10 @@ class ModelInfo:
     options: tuple[str, ...] | None = field(default=None, compare=False)  # the request options that it honours
     exact: bool | None = field(default=None, compare=False)  # whether rounding can never change a greedy answer
     plans_rounds: bool | None = field(default=None, compare=False)  # whether a request can set its own draft length
+    # These follow from the checkpoint and the recipe.
+    tool_format: str | None = field(default=None, compare=False)
+    reasoning_format: str | None = field(default=None, compare=False)
+    generation_defaults: dict[str, float] | None = field(default=None, compare=False)  # for the OpenAI routes
 
     def to_parameters(self) -> dict[str, str]:
         """As the parameters of a Triton model's configuration."""
@@ -41,6 +45,9 @@ class ModelInfo:
 class Usage:
     prompt_tokens: int
     completion_tokens: int
+    # Of the prompt's tokens, those that were in the KV cache already. It is None if the backend does not say.
+    cached_tokens: int | None = field(default=None, compare=False)
+    reasoning_tokens: int = field(default=0, compare=False)  # of the completion's
 
     @property
     def total_tokens(self) -> int:
@@ -117,6 +124,31 @@ class Round:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """A call of a function. In a chunk, `arguments` is only the next piece of the call that has this index."""
+
+    id: str
+    name: str
+    arguments: str  # a JSON object, as text
+    index: int = 0  # among the answer's calls
+
+    def to_json(self) -> dict[str, Any]:
+        """As it stands in the `tool_calls` of a message."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """A token's log probability under the model itself, before any sampling option or grammar."""
+
+    token_id: int
+    text: str  # with U+FFFD for a part of a character
+    bytes: list[int]
+    logprob: float | None  # None for a prompt's first token, which nothing predicts
+    top: "list[TokenLogprob]" = field(default_factory=list)  # the likeliest tokens at its place, from the best down
+
+
+@dataclass(frozen=True)
 class Chunk:
     """A piece of a streamed answer. Only the last has a finish reason, usage, speculation and seed."""
 
@@ -128,6 +160,27 @@ class Chunk:
     seed: int | None = None
     round: Round | None = None  # None where the target decoded alone
     prompt_tokens: int | None = None  # on the first and the last
+    reasoning: str = ""  # It comes before this chunk's text.
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)  # one for each of `token_ids`, if they were asked for
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # all on the first chunk
+
+    @classmethod
+    def joined(cls, chunks: "Sequence[Chunk]") -> "Chunk":
+        """One chunk with all that these hold, apart from their rounds."""
+        pieces: dict[int, list[ToolCall]] = {}
+        for call in (call for chunk in chunks for call in chunk.tool_calls):
+            pieces.setdefault(call.index, []).append(call)
+        return replace(
+            chunks[-1],
+            text="".join(chunk.text for chunk in chunks),
+            token_ids=[token for chunk in chunks for token in chunk.token_ids],
+            round=None,
+            reasoning="".join(chunk.reasoning for chunk in chunks),
+            tool_calls=[replace(each[0], arguments="".join(p.arguments for p in each)) for each in pieces.values()],
+            logprobs=[each for chunk in chunks for each in chunk.logprobs],
+            prompt_logprobs=[each for chunk in chunks for each in chunk.prompt_logprobs],
+        )
 
 
 @dataclass(frozen=True)
@@ -144,6 +197,16 @@ class Reply:
     usage: Usage
     speculation: Speculation
     seed: int
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the next message of the conversation."""
+        more = {"reasoning_content": self.reasoning, "tool_calls": [call.to_json() for call in self.tool_calls]}
+        return {"role": "assistant", "content": self.text, **{key: value for key, value in more.items() if value}}
 
     @classmethod
     def from_chunks(cls, chunks: Sequence[Chunk]) -> "Reply":
@@ -151,11 +214,5 @@ class Reply:
         last = chunks[-1] if chunks else Chunk("")
         if not (last.finish_reason and last.usage and last.speculation) or last.seed is None:
             raise ValueError("The stream has not finished: its last chunk has no finish reason.")
-        return cls(
-            text="".join(chunk.text for chunk in chunks),
-            token_ids=[token for chunk in chunks for token in chunk.token_ids],
-            finish_reason=last.finish_reason,
-            usage=last.usage,
-            speculation=last.speculation,
-            seed=last.seed,
-        )
+        whole = Chunk.joined(chunks)
+        return cls(**{each.name: getattr(whole, each.name) for each in fields(Reply)})

@@ -4,11 +4,43 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .errors import InvalidRequest
 from .options import Options
 from .results import FinishReason, Round
 
 _BLOCK = 64  # Comparing this many tokens at once is much faster than one by one.
+
+Mask = NDArray[np.bool_]  # for each token of the vocabulary, whether it may be chosen
+Logprobs = Sequence[tuple[int, float]]  # one token's id and log probability, and then those of the likeliest tokens
+
+
+class Constraint(Protocol):
+    """A grammar's hold on one request's output.
+
+    A `path` is tokens that might follow the output so far. Each must be allowed by the mask before it.
+    """
+
+    lark: str  # the whole grammar in llguidance's Lark, for a backend that does its own masking
+    param: str  # the option that it came from, for errors
+
+    def mask(self, path: Sequence[int] = ()) -> Mask:
+        """The tokens that may follow the path. There is at least one, and an end token only if the grammar can end."""
+
+    def legal_length(self, tokens: Sequence[int]) -> int:
+        """How many of these tokens, from the first, make a path."""
+
+    def forced(self, path: Sequence[int] = (), most: int = 1) -> list[int]:
+        """The tokens after the path whose masks allow nothing else, up to `most`. An end token is never among them."""
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        """Add a path, without any end token, to the output."""
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether only an end token can follow the output."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +51,13 @@ class TokenRequest:
     end_ids: frozenset[int]
     seed: int  # options.seed, or a fresh one
     is_probe: bool = False  # A health probe leaves nothing in the KV cache, and takes nothing from it.
+    constraint: Constraint | None = None
+    resumed: int = 0  # how many of the prompt's last tokens are this answer's own, from an earlier leg
+
+    @property
+    def penalty_start(self) -> int:
+        """The position from which the presence and frequency penalties count tokens."""
+        return 0 if self.options.penalize_prompt else len(self.prompt) - self.resumed
 
     @property
     def min_length(self) -> int:
@@ -35,6 +74,11 @@ class TokenRequest:
                 f"The prompt holds token {largest}, which is beyond the model's vocabulary. Remove it.",
                 param="input_ids" if largest in self.options.input_ids else None,
             )
+        if (largest := max(self.options.biases, default=0)) >= size:
+            raise InvalidRequest(
+                f"logit_bias has token {largest}, but the model's vocabulary ends at {size - 1}. Remove it.",
+                param="logit_bias",
+            )
 
 
 @dataclass(frozen=True)
@@ -44,6 +88,10 @@ class TokenChunk:
     tokens: list[int]
     finish_reason: FinishReason | None = None
     round: Round | None = None
+    logprobs: Sequence[Logprobs] = ()  # for each token, if they were asked for
+    # For the prompt's tokens from the second on. They come in chunks of their own, before any output.
+    prompt_logprobs: Sequence[Logprobs] = ()
+    cached_tokens: int | None = None  # The first chunk that has this number counts.
 
 
 class TokenSource(Protocol):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .errors import InvalidRequest, UnsupportedOption, brief
 from .options import OPTIONS, Option, Options
-from .results import Chunk
+from .results import Chunk, TokenLogprob, ToolCall
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -20,6 +20,7 @@ HEALTH_CHECK_ID = "specserve-health"  # a request with this id is a probe
 DESCRIBE_ID = "specserve-describe"
 LOG_PREFIX = "specserve: "  # It marks our lines in Triton's log.
 MAX_PROBES = 4  # that may run at once, apart from the queue
+TASKS = ("generate", "tokenize", "detokenize")
 
 # The options that have a single value, each with its tensor and Triton data type.
 SCALAR_OPTIONS = {name: (each.tensor, each.type.datatype) for name, each in OPTIONS.items() if not each.type.max_items}
@@ -31,12 +32,9 @@ _NEUTRAL: dict[str, object] = {
     "num_return_sequences": 1,
     "length_penalty": 1.0,
     "use_draft_logits": False,
-    "return_log_probs": False,
     "return_context_logits": False,
     "return_generation_logits": False,
     "return_perf_metrics": False,
-    "guided_decoding_guide_type": b"",
-    "guided_decoding_guide": b"",
     "decoder_text_input": b"",
     "embedding_bias_words": b"",
     "image_url_input": b"",
@@ -48,6 +46,8 @@ _NEUTRAL: dict[str, object] = {
 _INSTEAD = {
     "return_perf_metrics": " The last response has total_draft_tokens and total_accepted_draft_tokens without it.",
 }
+# Upstream's kinds of guide, each with our option for it.
+_GUIDES = {"json": "json_schema", "json_schema": "json_schema", "regex": "regex"}
 # A request has one prompt and one answer, so upstream's outputs that tell them apart are always 0.
 INDEX_OUTPUTS = {name: np.zeros((1, 1), np.int32) for name in ("batch_index", "sequence_index")}
 
@@ -61,6 +61,8 @@ class WireRequest:
     count_input: bool
     count_output: bool
     timeout: float | None = None
+    task: str = "generate"
+    upstream_logprobs: bool = False  # whether to write them as upstream's tensors too
 
 
 def read_request(
@@ -77,14 +79,21 @@ def read_request(
     def flag(name: str, default: bool = False) -> bool:
         return bool(tensors[name].item()) if name in tensors else default
 
+    if flag("return_log_probs"):
+        values.setdefault("logprobs", 0)
+    task = _text(tensors["task"].item(), "task") if "task" in tensors else TASKS[0]
+    if task not in TASKS:
+        raise InvalidRequest(f"task is {brief(task)}, but must be one of {', '.join(TASKS)}.", param="task")
     return WireRequest(
         prompt=_prompt(tensors),
-        options=Options(**values),
+        options=Options(**_guide(tensors) | values),
         stream=flag("stream"),
         echo=not flag("exclude_input_in_output", default=True),
         count_input=flag("return_num_input_tokens"),
         count_output=flag("return_num_output_tokens"),
         timeout=timeout,
+        task=task,
+        upstream_logprobs=flag("return_log_probs"),
     )
 
 
@@ -94,6 +103,15 @@ def write_chunk(chunk: Chunk, request: WireRequest) -> Tensors:
         "text_output": np.array([chunk.text.encode()], dtype=object),
         "output_ids": np.array([chunk.token_ids], dtype=np.int32),
     }
+    texts = {
+        "reasoning_output": chunk.reasoning,
+        "tool_calls": _json(chunk.tool_calls),
+        "token_logprobs": _json(chunk.logprobs),
+        "prompt_token_logprobs": _json(chunk.prompt_logprobs),
+    }
+    tensors |= {name: np.array([text.encode()], dtype=object) for name, text in texts.items() if text}
+    if request.upstream_logprobs:
+        tensors["output_log_probs"] = np.array([[[each.logprob for each in chunk.logprobs]]], dtype=np.float32)
     if request.count_input and chunk.prompt_tokens:
         tensors["num_input_tokens"] = np.array([[chunk.prompt_tokens]], dtype=np.int32)
     if chunk.round:
@@ -112,10 +130,45 @@ def write_chunk(chunk: Chunk, request: WireRequest) -> Tensors:
         }
         if request.count_output:
             counts["num_output_tokens"] = chunk.usage.completion_tokens
+            if chunk.usage.reasoning_tokens:
+                counts["num_reasoning_tokens"] = chunk.usage.reasoning_tokens
+        if request.count_input and chunk.usage.cached_tokens is not None:
+            counts["num_cached_tokens"] = chunk.usage.cached_tokens
         tensors |= {name: np.array([[count]], dtype=np.int32) for name, count in counts.items()}
         tensors["finish_reason"] = np.array([chunk.finish_reason.encode()], dtype=object)
         tensors["seed_used"] = np.array([[chunk.seed]], dtype=np.uint64)
     return tensors
+
+
+def read_tool_calls(text: str) -> list[ToolCall]:
+    return [ToolCall(each["id"], each["name"], each["arguments"], each["index"]) for each in json.loads(text)]
+
+
+def read_logprobs(text: str) -> list[TokenLogprob]:
+    def read(each: dict[str, Any]) -> TokenLogprob:
+        return TokenLogprob(
+            each["token_id"], each["text"], each["bytes"], each["logprob"], list(map(read, each["top"]))
+        )
+
+    return list(map(read, json.loads(text)))
+
+
+def _json(items: list[Any]) -> str:
+    return json.dumps(items, default=vars, separators=(",", ":")) if items else ""
+
+
+def _guide(tensors: Tensors) -> dict[str, Any]:
+    """The option that upstream's two inputs for guided decoding stand for."""
+    names = "guided_decoding_guide_type", "guided_decoding_guide"
+    kind, guide = (_text(tensors[name].item(), name) if name in tensors else "" for name in names)
+    if not (kind or guide):
+        return {}
+    if kind not in _GUIDES:
+        raise UnsupportedOption(
+            f"{names[0]} is {brief(kind)}, but must be one of {', '.join(_GUIDES)}. Or send Lark as grammar.",
+            param=names[0],
+        )
+    return {_GUIDES[kind]: '{"type": "object"}' if kind == "json" else guide}
 
 
 def _value(option: Option, tensor: NDArray[Any]) -> Any:

@@ -9,14 +9,26 @@ from typing import Any, Literal
 
 from ..api.errors import UnsupportedOption, brief
 from ..api.manifest import Manifest
-from ..api.options import OPTIONS, Options
+from ..api.options import GRAMMAR_OPTIONS, OPTIONS, Options
 from ..api.results import DraftSource, ModelInfo
 
-# The text layer honours the first four for any backend. Every backend so far takes the rest too.
+# The text layer honours these for any backend.
+_TEXT_OPTIONS = (
+    *("max_tokens", "stop", "end_id", "input_ids", "stop_token_ids", "add_special_tokens", "skip_special_tokens"),
+    *("tools", "tool_choice", "parallel_tool_calls"),
+    *("chat_template_kwargs", "reasoning_effort", "add_generation_prompt", "continue_final_message"),
+)
+# Every backend so far takes these.
 USUAL_OPTIONS = (
-    *("max_tokens", "stop", "end_id", "input_ids"),
+    *_TEXT_OPTIONS,
+    *GRAMMAR_OPTIONS,
     *("temperature", "top_k", "top_p", "seed", "draft_tokens"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+# Our own engine and samplers honour these as well.
+IN_PROCESS_OPTIONS = (
+    *USUAL_OPTIONS,
+    *("min_tokens", "reuse_prefix", "min_p", "logit_bias", "penalize_prompt", "logprobs", "prompt_logprobs"),
 )
 
 
@@ -30,6 +42,8 @@ class Backend:
     device: Literal["cpu", "gpu", "any"]
     needs: tuple[str, ...]  # what `specserve doctor` must find, apart from Triton
     draft_methods: tuple[DraftSource, ...] = ("model", "lookup")
+    # The options that it takes with some values or releases only. A checkpoint's defaults for them are not used.
+    doubtful_options: tuple[str, ...] = ()
     model_keys: tuple[str, ...] = ()  # the keys of `target` and `draft` that not every backend has
     modules: tuple[str, ...] = ()  # what its extra must provide, unless NVIDIA's image does
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ..api.tokens import TokenRequest
+from ..api.tokens import Logprobs, TokenRequest
 from .cost import CostCurve
 from .plan import DraftPlan
 from .tree import Tree
@@ -26,6 +26,8 @@ class Verdict:
     # If they were asked for, the hidden states of each position that this call added to the KV cache. The last
     # belongs to the token before the bonus token. Each is a handle of the runner's, and may be on its device.
     hidden_states: Sequence[Any] = ()
+    logprobs: Sequence[Logprobs] = ()  # for each token, if the request asks for them
+    cached_tokens: int | None = None  # of the prompt, as the session's first call found them, if the engine says
 
 
 class Session(Protocol):
@@ -33,6 +35,9 @@ class Session(Protocol):
 
     `tokens` is the prompt and the output so far, so it only grows from call to call. Within one call, end
     tokens are banned at every position or at none, because the loop ends a round at the request's `min_length`.
+
+    If the request has a constraint, that has been advanced to the end of `tokens`. A proposal then holds only legal
+    paths, and a verdict must be one, apart from a last end token. A draft may be illegal, since the loop cuts it.
     """
 
     async def draft(self, tokens: Sequence[int], plan: DraftPlan) -> Draft:
@@ -51,6 +56,13 @@ class Session(Protocol):
         """Decode up to `count` tokens without speculation. It does not stop at an end token."""
 
     def close(self) -> None: ...
+
+
+class ScoringSession(Session, Protocol):
+    """The session of an engine whose backend takes `prompt_logprobs`."""
+
+    def score(self, tokens: Sequence[int], alternatives: int) -> AsyncGenerator[list[Logprobs], None]:
+        """Yield the log probabilities of the tokens from the second on, some at a time. This is its first call."""
 
 
 class RoundSession(Session, Protocol):

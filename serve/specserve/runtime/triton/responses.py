@@ -1,8 +1,9 @@
 """Sends one request's chunks to Triton."""
 
 import time
-from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from ..api.results import Chunk
 from ..api.wire import INDEX_OUTPUTS, WireRequest, write_chunk
@@ -20,7 +21,7 @@ class Responder:
         self._indexes = {} if "context_logits" in wanted else INDEX_OUTPUTS
         self._held: list[Chunk] = []
         self._sent = 0
-        self._sent_at = 0.0
+        self._sent_at = self._total_logprob = 0.0
 
     def add(self, chunk: Chunk) -> None:
         self._held.append(chunk)
@@ -32,11 +33,11 @@ class Responder:
     def response(self) -> Any:
         """Merge the chunks that have not been sent into one response."""
         held, self._held = self._held, []
-        chunk = held[-1]
-        if len(held) > 1 or not self._request.stream:
-            tokens = [token for part in held for token in part.token_ids]
-            chunk = replace(chunk, text="".join(part.text for part in held), token_ids=tokens, round=None)
-        # Triton would drop unwanted outputs itself, but without the GIL, which corrupts Python's heap.
+        chunk = Chunk.joined(held) if len(held) > 1 or not self._request.stream else held[0]
         outputs = write_chunk(chunk, self._request) | self._indexes
+        if self._request.upstream_logprobs:
+            self._total_logprob += outputs["output_log_probs"].sum()
+            outputs["cum_log_probs"] = np.array([[self._total_logprob]], np.float32)
+        # Triton would drop unwanted outputs itself, but without the GIL, which corrupts Python's heap.
         tensors = [self._triton.Tensor(name, value) for name, value in outputs.items() if name in self._wanted]
         return self._triton.InferenceResponse(output_tensors=tensors)

@@ -1,6 +1,6 @@
 """The `cpu` backend: specserve's own kernels, run in this process."""
 
-from ..record import USUAL_OPTIONS, Backend
+from ..record import IN_PROCESS_OPTIONS, Backend
 
 # It is part of every engine's cache key, so raise it with any change to what `stored.py` describes.
 ENGINE_FORMAT = 2
@@ -9,7 +9,7 @@ BACKEND = Backend(
     name="cpu",
     image="specserve:cpu",
     quantizations=("int8", "none"),
-    options=(*USUAL_OPTIONS, "min_tokens", "reuse_prefix"),
+    options=IN_PROCESS_OPTIONS,
     device="cpu",
     needs=("[cpu]", "protobuf"),
     modules=("onnxruntime", "onnx", "ml_dtypes"),  # Only a build needs the compiler, so the builder checks for that.

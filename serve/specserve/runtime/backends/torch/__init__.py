@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ..record import USUAL_OPTIONS, Backend
+from ..record import IN_PROCESS_OPTIONS, Backend
 
 BACKEND = Backend(
     name="torch",
     image="specserve:torch",
     quantizations=("none", "int8"),
-    options=(*USUAL_OPTIONS, "min_tokens", "reuse_prefix"),
+    options=IN_PROCESS_OPTIONS,
     device="any",
     needs=("torch", "[torch]", "protobuf"),
     model_keys=("dtype", "gpus", "device", "compile", "runner"),
