@@ -7,6 +7,7 @@ import pytest
 
 from compatibility.checks import assert_same_answers
 from compatibility.deployment import GREEDY
+from compatibility.pins.openai import ask
 from compatibility.release import recorded
 from specbuild import LocalClient
 from specserve import AsyncClient, Client, InvalidRequest, Reply
@@ -110,6 +111,23 @@ def test_the_gateway_knows_a_full_context_and_names_the_field(api, route, body, 
     status, text = http(api, route, body)
     error = json.loads(text)["error"]
     assert (status, error["code"], error["param"]) == (400, code, list(body)[-1])
+
+
+def test_the_gateway_takes_every_body_field_that_it_took(api):
+    for key, values in recorded("gateway-fields").items():
+        route, field = key.split()
+        *request, body = recorded("gateway-routes")[f"POST {route}"]["request"]
+        assert ask(api, *request, body | {field: values[-1]})["status"] == 200, key
+
+
+def test_the_gateway_adds_responses_and_names_what_the_server_lacks(api):
+    body = {"input": "Hi", "max_output_tokens": 2}
+    assert ask(api, "", "POST", "/v1/responses", body)["status"] == 200
+    for route, asked, param in [
+        ("/v1/responses", body | {"text": {"format": {"type": "json_object"}}}, "text.format"),
+        ("/tokenize", {"prompt": "Hi"}, "/tokenize"),
+    ]:
+        assert ask(api, "", "POST", route, asked)["error"]["param"] == param
 
 
 def test_chat_forgets_the_oldest_turns_when_the_context_is_full(server):

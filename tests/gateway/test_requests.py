@@ -1,10 +1,61 @@
 """Reading a request's body, with no server."""
 
-import pytest
+import copy
+import json
+import math
+import sys
+from dataclasses import replace
+from typing import get_args
 
-from specserve import ContextLengthExceeded
+import pytest
+from openai.types import CompletionCreateParams, chat, responses
+
+from gateway.canned import CHAT, FUNCTION, INFO, TOOL, canned
+from specserve import ContextLengthExceeded, InvalidRequest
 from specserve.gateway.errors import ApiError, translated
 from specserve.gateway.requests import read_completion
+from specserve.gateway.responses_api.request import read_request
+
+CHATS, RESPONSES = "/v1/chat/completions", "/v1/responses"
+SCHEMA = {"type": "integer"}
+ALWAYS = [("temperature", 1), ("max_tokens", 16), ("max_tokens", 2**31 - 1)]
+BODIES = {
+    CHATS: {"messages": CHAT},
+    "/v1/completions": {"prompt": "Hi"},
+    RESPONSES: {"input": "Hi"},
+    "/tokenize": {"prompt": "Hi"},
+    "/detokenize": {"tokens": [1]},
+}
+RICH_BODIES = {
+    CHATS: {
+        "response_format": {"type": "json_schema", "json_schema": {"schema": {}}},
+        "functions": [{}],
+        "function_call": {"name": "a"},
+        "logprobs": True,
+        "top_logprobs": 1,
+        "logit_bias": {"1": 1},
+        "stop_token_ids": [1],
+        "reasoning_effort": "low",
+    },
+    "/v1/completions": {"prompt": [[1]], "echo": True, "max_tokens": 0, "structured_outputs": {"choice": ["a"]}},
+    RESPONSES: {
+        "instructions": "a",
+        "input": [
+            {"role": "system", "content": [{"type": "input_text", "text": "a"}]},
+            {"type": "reasoning", "summary": []},
+            {"type": "function_call", "call_id": "a", "name": "a", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "a", "output": "a"},
+        ],
+        "tools": [{"type": "function", "name": "a"}],
+        "tool_choice": {"type": "allowed_tools", "tools": [{"name": "a"}]},
+        "text": {"format": {"type": "text"}},
+        "reasoning": {"effort": "low"},
+        "include": ["reasoning.encrypted_content"],
+        "metadata": {},
+    },
+    "/tokenize": {"add_special_tokens": False, "tools": [{}]},
+    "/detokenize": {},
+}
 
 
 @pytest.mark.parametrize(
@@ -38,3 +89,151 @@ def test_a_bad_field_is_named_without_listing_every_bad_item(body, param):
 def test_a_refusal_gets_the_apis_name_for_its_parameter(message, param, told):
     error = translated(ContextLengthExceeded(message, param=param))
     assert (str(error), error.param, error.code) == (told, "prompt", "context_length_exceeded")
+
+
+def options_of(info=INFO, **body):
+    """Without those that every request has."""
+    request = read_completion(body if "prompt" in body else {"messages": CHAT, **body}, "prompt" not in body, info)
+    options = request.choices[0].options
+    return {name: value for name, value in options.items() if (name, value) not in ALWAYS}
+
+
+@pytest.mark.parametrize(
+    ("body", "options"),
+    [
+        ({"response_format": {"type": "json_object"}}, {"json_schema": {"type": "object"}}),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}, {"json_schema": SCHEMA}),
+        ({"response_format": {"type": "text"}, "guided_json": SCHEMA}, {"json_schema": SCHEMA}),
+        ({"prompt": "a", "guided_regex": "a+"}, {"regex": "a+"}),
+        ({"guided_grammar": 'start: "a"', "guided_decoding_backend": "guidance"}, {"grammar": 'start: "a"'}),
+        ({"structured_outputs": {"choice": ["a"], "regex": None, "disable_fallback": True}}, {"choice": ["a"]}),
+        ({"structured_outputs": {"json_object": True}}, {"json_schema": {"type": "object"}}),
+        ({"tools": [TOOL], "tool_choice": "none"}, {"tools": [TOOL], "tool_choice": "none"}),
+        (
+            {"functions": [FUNCTION], "function_call": {"name": "weather"}},
+            {"tools": [TOOL], "tool_choice": TOOL | {"function": {"name": "weather"}}, "parallel_tool_calls": False},
+        ),
+        ({"logprobs": True}, {"logprobs": 0}),
+        ({"logprobs": True, "top_logprobs": 3}, {"logprobs": 3}),
+        ({"prompt": "a", "logprobs": 0, "echo": True}, {"logprobs": 0, "prompt_logprobs": 0}),
+        ({"presence_penalty": 1}, {"presence_penalty": 1, "penalize_prompt": False}),
+        ({"frequency_penalty": 0}, {"frequency_penalty": 0}),
+        ({"reasoning_effort": "none"}, {"reasoning_effort": "none"}),
+        ({"add_generation_prompt": False}, {"add_generation_prompt": False}),
+    ],
+)
+def test_fields_become_options(body, options):
+    assert options_of(**body) == options
+
+
+def test_a_server_of_the_first_release_gets_only_what_it_knows():
+    old = replace(INFO, options=("temperature", "presence_penalty"))
+    neutral = {"min_p": 0, "tools": [], "tool_choice": "auto", "parallel_tool_calls": False, "logprobs": False}
+    neutral |= {"reasoning_effort": "none", "add_generation_prompt": True, "skip_special_tokens": True}
+    assert options_of(old, **neutral, presence_penalty=1) == {"presence_penalty": 1}
+    developer = {"messages": [{"role": "developer", "content": "a", "tool_calls": None}]}
+    assert read_completion(developer, True, old).choices[0].prompt == [{"role": "system", "content": "a"}]
+
+
+def test_generation_defaults_fill_only_what_is_left_out_and_what_the_backend_honours():
+    defaults = {"temperature": 0.6, "top_k": 20.0, "min_p": 0.1}
+    info = replace(INFO, generation_defaults=defaults)
+    assert options_of(info) == options_of(info, prompt="a", top_k=None) == defaults
+    assert read_request({"input": "a"}, info)[0].choices[0].options.items() >= defaults.items()
+    assert type(options_of(info)["top_k"]) is int
+    assert options_of(info, temperature=0, top_k=-1, min_p=0) == {"temperature": 0}
+    assert options_of(replace(info, options=("temperature",))) == {"temperature": 0.6}
+
+
+@pytest.fixture(scope="module")
+def web():
+    with canned() as web:
+        yield web
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "param"),
+    [
+        (CHATS, {"response_format": {"type": "yaml"}}, "response_format.type"),
+        (CHATS, {"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        (CHATS, {"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema"),
+        (CHATS, {"response_format": {"type": "json_object"}, "guided_regex": "a"}, "guided_regex"),
+        (CHATS, {"guided_json": "{"}, "guided_json"),
+        (CHATS, {"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
+        (CHATS, {"structured_outputs": {"structural_tag": "a"}}, "structured_outputs.structural_tag"),
+        (CHATS, {"tools": [{"type": "custom"}]}, "tools[0].type"),
+        (CHATS, {"tool_choice": "required"}, "tool_choice"),
+        (CHATS, {"tools": [TOOL], "functions": [FUNCTION]}, "functions"),
+        (CHATS, {"top_logprobs": 2}, "top_logprobs"),
+        (CHATS, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        (CHATS, {"max_completion_tokens": 0}, "max_completion_tokens"),
+        (CHATS, {"prompt_logprobs": 1}, "prompt_logprobs"),
+        (CHATS, {"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
+        ("/v1/completions", {"tools": [TOOL]}, "tools"),
+        ("/v1/completions", {"logprobs": True}, "logprobs"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+        (RESPONSES, {"conversation": "conv_1"}, "conversation"),
+        (RESPONSES, {"background": True}, "background"),
+        (RESPONSES, {"truncation": "auto"}, "truncation"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        (RESPONSES, {"tool_choice": {"type": "file_search"}}, "tool_choice.type"),
+        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
+        (RESPONSES, {"input": [{"id": "msg_1"}]}, "input[0].type"),
+        (RESPONSES, {"input": []}, "input"),
+        (RESPONSES, {"max_output_tokens": -1}, "max_output_tokens"),
+        (RESPONSES, {"reasoning": {"effort": "some"}}, "reasoning.effort"),
+        (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": 1}}}, "text.format.schema"),
+        ("/tokenize", {"messages": CHAT}, "prompt"),
+        ("/detokenize", {"tokens": [-1]}, "tokens"),
+    ],
+)
+def test_a_refusal_names_the_field_as_the_request_spells_it(web, route, fields, param):
+    answer = web.post(route, json=BODIES[route] | fields)
+    assert (answer.status_code, answer.json()["error"]["param"]) == (400, param)
+    assert param in answer.json()["error"]["message"]
+
+
+def test_a_path_in_a_refusal_is_renamed_by_its_longest_start():
+    names = read_request({"instructions": "a", "input": CHAT, "tools": [{"type": "function", "name": "a"}]})[0].names
+    for ours, theirs in {"messages[1].content": "input[0].content", "tools[0].function.name": "tools[0].name"}.items():
+        error = translated(InvalidRequest(f"{ours} is bad.", param=ours), names)
+        assert (str(error), error.param) == (f"{theirs} is bad.", theirs)
+
+
+@pytest.mark.parametrize(
+    ("route", "kind"),
+    [
+        (CHATS, chat.CompletionCreateParams),
+        ("/v1/completions", CompletionCreateParams),
+        (RESPONSES, responses.ResponseCreateParams),
+    ],
+)
+def test_every_field_of_the_openai_package_is_known(web, route, kind):
+    for name in get_args(kind)[0].__annotations__:
+        answer = web.post(route, json=BODIES[route] | {name: {}}).json()
+        assert (answer.get("error") or {}).get("code") != "unsupported_parameter", name
+
+
+def places(value):
+    """Every container within a JSON value, with each of its keys."""
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places(value[key])
+
+
+@pytest.mark.parametrize("route", RICH_BODIES)
+def test_no_value_at_any_place_makes_the_gateway_fail(web, route):
+    body = copy.deepcopy(BODIES[route] | RICH_BODIES[route])
+    assert web.post(route, json=body).status_code == 200
+    for owner, key in list(places(body)):
+        before = owner[key]
+        for owner[key] in (None, 0, "\ud800", [[]], {"\ud800": math.nan}):
+            assert web.post(route, content=json.dumps(body)).status_code in (200, 400), body
+        owner[key] = before
+
+
+def test_no_depth_makes_the_gateway_fail(web):
+    """Near the interpreter's limit, a body can be parsed and yet not be written again."""
+    for depth in range(sys.getrecursionlimit() - 60, sys.getrecursionlimit(), 2):
+        body = '{"input": "a", "metadata": {"a": ' + "[" * depth + "]" * depth + "}}"
+        assert web.post(RESPONSES, content=body).status_code in (200, 400)

@@ -90,7 +90,8 @@ def test_chat_whole_and_streamed_is_the_clients_answer(api, client):
         "length",
         [],
     )
-    assert last.usage == whole.usage
+    assert last.usage.completion_tokens_details == whole.usage.completion_tokens_details
+    assert last.usage.total_tokens == whole.usage.total_tokens
     details, made = last.usage.completion_tokens_details, expected.speculation
     assert (last.usage.prompt_tokens, last.usage.total_tokens) == (
         expected.usage.prompt_tokens,
@@ -154,12 +155,9 @@ def test_usage_on_every_event(api):
 @pytest.mark.parametrize(
     "field",
     [
-        {"logprobs": True},
         {"logprobs": 0},
-        {"logit_bias": {"1": 2}},
-        {"tools": [{"type": "function"}]},
-        {"response_format": {"type": "json_object"}},
-        {"guided_json": {}},
+        {"logit_bias": {"1": 200}},
+        {"verbosity": "low"},
         {"temprature": 1},
         {"temperature": -1},
         {"max_tokens": "many"},

@@ -12,7 +12,14 @@ import click
 
 from specserve.access import SECRET_VARIABLE, read_secret
 from specserve.commands.connection import secret_option
-from specserve.commands.gateway import api_key_option, drain_option, read_api_key, server_tls_options
+from specserve.commands.gateway import (
+    api_key_option,
+    cors_option,
+    drain_option,
+    read_api_key,
+    server_tls_options,
+    warn_if_open_to_pages,
+)
 from specserve.commands.options import PORT
 from specserve.extras import require_extra
 from specserve.progress import say
@@ -42,6 +49,7 @@ if TYPE_CHECKING:
 @server_tls_options
 @secret_option
 @api_key_option
+@cors_option
 @drain_option
 @click.option(
     "--checksums/--no-checksums", default=True, help="Check every file's SHA-256 before loading. On by default."
@@ -54,6 +62,7 @@ def serve(
     draft: str | None,
     secret_file: Path | None,
     api_key_file: Path | None,
+    cors_origins: tuple[str, ...],
     drain_timeout: float,
     checksums: bool,
     dry_run: bool,
@@ -82,7 +91,10 @@ def serve(
         require_extra("openai", "--openai-port")
     elif api_key_file:
         raise click.UsageError("--api-key-file is for the OpenAI API. Add --openai-port, or use --secret-file.")
+    elif cors_origins:
+        raise click.UsageError("--cors-origin is for the OpenAI API. Add --openai-port.")
     api_key = read_api_key(api_key_file) or security.secret
+    warn_if_open_to_pages(cors_origins, api_key)
     endpoints.claimed()  # a port in use should not be found only after a long build
     for warning in security.warnings(endpoints.beyond_loopback()):
         say(f"Warning: {warning}")
@@ -90,7 +102,7 @@ def serve(
         server = Server(root, endpoints, verbose, security, checksums and root == source)
         for warning in outdated_warnings(root, server.manifest):
             say(warning)
-        _run(server, api_key, drain_timeout)
+        _run(server, api_key, drain_timeout, cors_origins)
 
 
 def _network(
@@ -106,7 +118,7 @@ def _network(
     return Endpoints(**addresses), security
 
 
-def _run(server: "Server", api_key: str | None, drain_seconds: float) -> None:
+def _run(server: "Server", api_key: str | None, drain_seconds: float, cors_origins: tuple[str, ...]) -> None:
     from specserve.launch.foreground import run_in_foreground
 
     urls, gateway = server.endpoints.url, None
@@ -114,7 +126,7 @@ def _run(server: "Server", api_key: str | None, drain_seconds: float) -> None:
     if server.endpoints.openai_port is not None:
         from specserve.gateway.embedded import beside
 
-        gateway, line = beside(server, api_key), f"{line}, OpenAI {urls('openai')}"
+        gateway, line = beside(server, api_key, cors_origins), f"{line}, OpenAI {urls('openai')}"
     run_in_foreground(server, lambda: click.echo(line), drain_seconds, gateway)
 
 

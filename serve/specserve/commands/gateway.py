@@ -1,6 +1,7 @@
 """`specserve gateway`, and the options that it shares with `serve`."""
 
 import os
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,28 @@ from .connection import client_arguments, connection_options
 from .options import FILE, PORT, Number, stacked
 
 _KEY_VARIABLE = "SPECSERVE_API_KEY"
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/?#*@\s]+")
 
+
+def _origins(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    """As browsers send them, since they are compared as text."""
+    origins = tuple(value.lower().removesuffix("/") for value in values)
+    for value, origin in zip(values, origins, strict=True):
+        if not _ORIGIN.fullmatch(origin):
+            raise click.BadParameter(
+                f"{value!r} is not an origin. Give a scheme and a host with no path, as in http://localhost:3000, or *."
+            )
+    return origins
+
+
+cors_option = click.option(
+    "--cors-origin",
+    "cors_origins",
+    multiple=True,
+    metavar="ORIGIN",
+    callback=_origins,
+    help="Let web pages from this origin call the OpenAI API, or from any with *. May be repeated.",
+)
 api_key_option = click.option(
     "--api-key-file",
     type=FILE,
@@ -38,18 +60,30 @@ def read_api_key(file: Path | None) -> str | None:
     return read_secret(file, os.environ.get(_KEY_VARIABLE))
 
 
+def warn_if_open_to_pages(cors_origins: tuple[str, ...], api_key: str | None) -> None:
+    if "*" in cors_origins and not api_key:
+        say(f"Warning: With --cors-origin '*' and no key, any web page can use the OpenAI API. Set {_KEY_VARIABLE}.")
+
+
 @click.command()
 @connection_options()
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", default=8080, type=PORT, show_default=True, help="0 picks a free port.")
 @api_key_option
+@cors_option
 @click.option(
     "--max-body-mib", default=16.0, show_default=True, type=Number(0, min_open=True), help="The largest request."
 )
 @server_tls_options
 @drain_option
 def gateway(
-    host: str, port: int, api_key_file: Path | None, max_body_mib: float, drain_timeout: float, **arguments: Any
+    host: str,
+    port: int,
+    api_key_file: Path | None,
+    cors_origins: tuple[str, ...],
+    max_body_mib: float,
+    drain_timeout: float,
+    **arguments: Any,
 ) -> None:
     """Serve the OpenAI API in front of one or more servers.
 
@@ -70,7 +104,8 @@ def gateway(
     security = Security(None, arguments["tls_cert"], arguments["tls_key"], arguments["tls_client_ca"])
     security.check()
     api_key = read_api_key(api_key_file) or keywords["secret"]
-    app = make_app(AsyncClient(**keywords, retries=1), api_key, int(max_body_mib * 2**20))
+    app = make_app(AsyncClient(**keywords, retries=1), api_key, int(max_body_mib * 2**20), cors_origins)
+    warn_if_open_to_pages(cors_origins, api_key)
     if not (is_loopback(host) or api_key or security.client_ca):
         say(
             "Warning: The gateway listens beyond loopback with no key, so anyone who can reach it can use it. "

@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -17,16 +17,26 @@ from starlette.routing import Route
 from ..client import AsyncClient
 from ..runtime.api.errors import SpecserveError, brief
 from ..runtime.api.results import ModelInfo
-from .errors import ApiError
-from .exchange import Exchange, error_response, reported
+from . import tokens
+from .echo import with_leads
+from .errors import ApiError, in_own_words
+from .exchange import Exchange, error_response, json_response, reported
+from .middleware import WrappedApp, request_id
 from .requests import read_completion
+from .responses_api.answer import ItemResponse
+from .responses_api.request import read_request
 
 MAX_BODY_BYTES = 16 * 2**20
 
 _INFO_SECONDS = 60  # the replicas may be replaced by others
 
 
-def make_app(client: AsyncClient, api_key: str | None = None, max_body_bytes: int = MAX_BODY_BYTES) -> Starlette:
+def make_app(
+    client: AsyncClient,
+    api_key: str | None = None,
+    max_body_bytes: int = MAX_BODY_BYTES,
+    cors_origins: Sequence[str] = (),
+) -> Starlette:
     """An ASGI app. It closes the client when it stops."""
     api = _Api(client, api_key, max_body_bytes)
 
@@ -41,9 +51,15 @@ def make_app(client: AsyncClient, api_key: str | None = None, max_body_bytes: in
         Route("/v1/models/{name:path}", api.models),
         Route("/v1/completions", api.complete, methods=["POST"]),
         Route("/v1/chat/completions", api.complete, methods=["POST"]),
+        Route("/v1/responses", api.respond, methods=["POST"]),
+        Route("/v1/responses/{rest:path}", api.stored_response, methods=["GET", "POST", "DELETE"]),
+        Route("/tokenize", api.tokenize, methods=["POST"]),
+        Route("/detokenize", api.detokenize, methods=["POST"]),
     ]
-    handled = (ApiError, SpecserveError, HTTPException, ClientDisconnect, Exception)
-    return Starlette(routes=routes, lifespan=lifespan, exception_handlers=dict.fromkeys(handled, _on_error))
+    handled = (ApiError, SpecserveError, HTTPException, ClientDisconnect, RecursionError, Exception)
+    app = WrappedApp(routes=routes, lifespan=lifespan, exception_handlers=dict.fromkeys(handled, _on_error))
+    app.cors_origins = cors_origins
+    return app
 
 
 class _Api:
@@ -77,10 +93,38 @@ class _Api:
         return JSONResponse(model if request.path_params else {"object": "list", "data": [model]})
 
     async def complete(self, request: Request) -> Response:
-        self._authorize(request)
-        completion = read_completion(await self._body(request), chat=request.url.path.endswith("/chat/completions"))
-        info = await self._model(completion.model)
+        body, info = await self._admit(request)
+        completion = read_completion(body, request.url.path.endswith("/chat/completions"), info)
+        with in_own_words({"task": "echo", "skip_special_tokens": "echo"}):
+            completion = await with_leads(self._client, completion)
         return Exchange(self._client, completion, completion.model or info.name)
+
+    async def respond(self, request: Request) -> Response:
+        body, info = await self._admit(request)
+        chat, repeated = read_request(body, info)
+        model = chat.model or info.name
+        return Exchange(self._client, chat, model, ItemResponse(chat, model, repeated))
+
+    async def stored_response(self, request: Request) -> Response:
+        self._authorize(request)
+        raise ApiError(
+            404,
+            f"There is nothing at {brief(request.url.path)}. Responses are not stored, so keep those that you need.",
+        )
+
+    async def tokenize(self, request: Request) -> Response:
+        body, info = await self._admit(request)
+        return json_response(await tokens.tokenize(self._client, body, info))
+
+    async def detokenize(self, request: Request) -> Response:
+        body, _ = await self._admit(request)
+        return json_response(await tokens.detokenize(self._client, body))
+
+    async def _admit(self, request: Request) -> tuple[Any, ModelInfo]:
+        self._authorize(request)
+        body = await self._body(request)
+        name = body.get("model") if isinstance(body, dict) else None
+        return body, await self._model(name if isinstance(name, str) else None)
 
     def _authorize(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -117,7 +161,9 @@ class _Api:
 
 def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, SpecserveError):
-        error = reported(error)
+        error = reported(error, request_id=request_id(request.scope))
+    elif isinstance(error, RecursionError):  # It could just be parsed, but not quoted or written again.
+        error = ApiError(400, "The body is nested too deeply. Flatten it.")
     elif isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {brief(request.url.path)}.")
     elif not isinstance(error, ApiError):

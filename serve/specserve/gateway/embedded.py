@@ -2,7 +2,7 @@
 
 import datetime
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +20,9 @@ from .server import GatewayServer
 _A_DAY = 86400  # No timeout is needed here, because callers hang up and the server times out its engines.
 
 
-def beside(server: Server, api_key: str | None) -> AbstractContextManager[Callable[[], None]]:
+def beside(
+    server: Server, api_key: str | None, cors_origins: Sequence[str] = ()
+) -> AbstractContextManager[Callable[[], None]]:
     """Call this before the server starts. Under mutual TLS, it makes a key for this run and has the server trust it."""
     security, endpoints = server.security, server.endpoints
     tls = Tls(security.cert, server_name=_name_in(security.cert)) if security.cert else None
@@ -42,7 +44,7 @@ def beside(server: Server, api_key: str | None) -> AbstractContextManager[Callab
             tls=tls or False,
         )
         with folder, listen(endpoints.host, endpoints.openai_port or 0, "openai") as listener:
-            gateway = GatewayServer(make_app(client, api_key), listener, security)
+            gateway = GatewayServer(make_app(client, api_key, cors_origins=cors_origins), listener, security)
             gateway.start()
             try:
                 yield gateway.check_alive

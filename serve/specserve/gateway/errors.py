@@ -1,5 +1,8 @@
 """Errors as OpenAI's API words them."""
 
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from ..runtime.api.errors import (
@@ -34,12 +37,21 @@ class ApiError(Exception):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
-def translated(error: SpecserveError) -> ApiError:
+@contextmanager
+def in_own_words(names: Mapping[str, str]) -> Iterator[None]:
+    """A refusal from within names the request's fields, and not the options that they became."""
+    try:
+        yield
+    except InvalidRequest as error:
+        raise translated(error, names) from error
+
+
+def translated(error: SpecserveError, names: Mapping[str, str] | None = None) -> ApiError:
     if isinstance(error, InvalidRequest):
-        message, param = str(error), _RENAMED.get(error.param or "", error.param)
+        message, names = str(error), {**_RENAMED, **(names or {})}
         if error.param and message.startswith(error.param):
-            message = f"{param}{message.removeprefix(error.param)}"
-        return ApiError(400, message, param, _CODES.get(error.reason))
+            message = _renamed(message, names)
+        return ApiError(400, message, error.param and _renamed(error.param, names), _CODES.get(error.reason))
     if isinstance(error, Overloaded):
         return ApiError(429, str(error), code="rate_limit_exceeded")
     # The other errors' messages may name the replicas, so they are not passed on.
@@ -48,3 +60,12 @@ def translated(error: SpecserveError) -> ApiError:
     if isinstance(error, DeadlineExceeded):
         return ApiError(504, "The model server did not finish in time. Ask for less.", code="timeout")
     return ApiError(500, "The model server failed on this request. See the gateway's log.")
+
+
+def _renamed(text: str, names: Mapping[str, str]) -> str:
+    """The text starts with a path such as `tools[0].function.name`. Its longest start that has a name is replaced."""
+    path = text[:100].partition(" ")[0]
+    for end in reversed([step.end() for step in re.finditer(r"\w+\]?", path)]):
+        if path[:end] in names:
+            return names[path[:end]] + text[end:]
+    return text

@@ -1,20 +1,24 @@
-"""One completion request, from its first chunk to its last, or to the caller's going away."""
+"""One request for text, from its first chunk to its last, or to the caller's going away."""
 
 import asyncio
 import json
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import aclosing
+from typing import Protocol
 
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..client import AsyncClient
 from ..runtime.api.errors import SpecserveError
 from ..runtime.api.results import Chunk
+from .echo import empty_answer, needs_no_model
 from .errors import ApiError, translated
-from .requests import Completion
-from .responses import ApiResponse, event
+from .fields import Json
+from .middleware import request_id
+from .requests import Choice, Completion
+from .responses import ApiResponse
 
 log = logging.getLogger("specserve.gateway")
 
@@ -26,25 +30,44 @@ _STREAM_HEADERS = [
 _CHOICES_AT_ONCE = 8
 
 
+class Writer(Protocol):
+    """Writes the chunks of a request's choices in the form of one API."""
+
+    def add(self, index: int, chunk: Chunk) -> None: ...
+
+    def whole(self) -> Json: ...
+
+    def events(self, index: int) -> Iterator[bytes]: ...
+
+    def last_events(self) -> Iterator[bytes]: ...
+
+    def failure_events(self, error: ApiError) -> Iterator[bytes]: ...
+
+
+def json_response(data: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    # In ASCII, since it may quote a lone surrogate.
+    return Response(json.dumps(data, separators=(",", ":")), status, headers, "application/json")
+
+
 def error_response(error: ApiError) -> Response:
     headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(error.status)
-    # In ASCII, since it may quote a lone surrogate.
-    return Response(json.dumps(error.body), error.status, headers, "application/json")
+    return json_response(error.body, error.status, headers)
 
 
-def reported(error: SpecserveError) -> ApiError:
-    told = translated(error)
+def reported(error: SpecserveError, names: dict[str, str] | None = None, request_id: str = "") -> ApiError:
+    told = translated(error, names)
     if told.status >= 500:
-        log.warning("%s", error)
+        log.warning("%s%s", request_id and f"{request_id}: ", error)
     return told
 
 
 class Exchange(Response):
     """The status line is sent with the first chunk, so that a refused stream still gets an error status."""
 
-    def __init__(self, client: AsyncClient, request: Completion, model: str) -> None:
+    def __init__(self, client: AsyncClient, request: Completion, model: str, writer: Writer | None = None) -> None:
         super().__init__()
-        self._client, self._request, self._response = client, request, ApiResponse(request, model)
+        self._client, self._request = client, request
+        self._response: Writer = writer or ApiResponse(request, model)
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -64,33 +87,40 @@ class Exchange(Response):
         try:
             await self._generate(write)
         except SpecserveError as error:
+            told = reported(error, self._request.names, request_id(scope))
             if self._streaming:
-                await write(event(reported(error).body), more=False)
+                await write(b"".join(self._response.failure_events(told)), more=False)
             else:
-                await error_response(reported(error))(scope, receive, send)
+                await error_response(told)(scope, receive, send)
             return
         if self._request.stream:
             await write(b"".join(self._response.last_events()), more=False)
         else:
-            await JSONResponse(self._response.whole())(scope, receive, send)
+            await json_response(self._response.whole())(scope, receive, send)
 
     async def _generate(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         waiting = enumerate(self._request.choices)
 
         async def work() -> None:
             for index, choice in waiting:
-                if not self._request.stream:
-                    self._response.add(
-                        index, Chunk(**vars(await self._client.generate(choice.prompt, **choice.options)))
-                    )
-                    continue
-                chunks: AsyncGenerator[Chunk, None] = self._client.stream(choice.prompt, **choice.options)
-                async with aclosing(chunks):
+                async with aclosing(self._chunks(choice)) as chunks:
                     async for chunk in chunks:
                         self._response.add(index, chunk)
-                        await write(b"".join(self._response.events(index)))
+                        if self._request.stream:
+                            await write(b"".join(self._response.events(index)))
 
         await _until_one(asyncio.FIRST_EXCEPTION, *(work() for _ in self._request.choices[:_CHOICES_AT_ONCE]))
+
+    def _chunks(self, choice: Choice) -> AsyncGenerator[Chunk, None]:
+        if self._request.stream and not needs_no_model(choice):
+            return self._client.stream(choice.prompt, **choice.options)
+        return self._one_chunk(choice)
+
+    async def _one_chunk(self, choice: Choice) -> AsyncGenerator[Chunk, None]:
+        if needs_no_model(choice):
+            yield await empty_answer(self._client, choice)
+        else:
+            yield Chunk(**vars(await self._client.generate(choice.prompt, **choice.options)))
 
 
 async def _until_one(condition: str, *jobs: Awaitable[None]) -> None:

@@ -1,50 +1,49 @@
 """Reads the body of a completion request. Every field is honoured, or refused by name."""
 
-import difflib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..client import Prompt
 from ..runtime.api.errors import brief
-from ..runtime.api.options import OPTIONS
-from .bodies import Body, ChatBody, StreamOptions, TextBody, validated
+from ..runtime.api.results import ModelInfo
+from .bodies import ChatBody, StreamOptions, TextBody, validated
 from .errors import ApiError
+from .fields import HINTS, Json, Lacking, screened
+from .formats import FORMAT_FIELDS, set_format
+from .settings import AS_MUCH_AS_FITS, SHARED_FIELDS, Settings, honours, read_settings
+from .tools import LEGACY_TOOL_FIELDS, NO_CALL_NEEDED, TOOL_FIELDS, set_legacy_tools, set_tools
 
 MAX_CHOICES = 32  # prompts times n
 
-_AS_MUCH_AS_FITS = 2**31 - 1
-_OPTIONS = [name for name, option in OPTIONS.items() if not option.advanced]
-# These fields describe the caller or give a hint. They cannot change the answer, so they are accepted.
-_LABELS = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls"}
-# Features that we lack, each with the values that turn it off.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "logit_bias": ({},),
+_FIELDS = HINTS | SHARED_FIELDS | FORMAT_FIELDS | TOOL_FIELDS | LEGACY_TOOL_FIELDS | {"response_format"}
+_LACKING: Lacking = {
     "best_of": (1,),
     "suffix": ("",),
-    "tools": ([],),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
-    "store": (False,),
-    "reasoning_effort": ("none",),
     "verbosity": ("medium",),
     "audio": (),
+    "moderation": (),
     "prediction": (),
     "web_search_options": (),
-    "prompt_cache_retention": ("in-memory", "in_memory"),
     # vLLM's.
-    "min_p": (0,),
     "length_penalty": (1,),
     "use_beam_search": (False,),
-    "skip_special_tokens": (True,),
     "include_stop_str_in_output": (False,),
-    "add_generation_prompt": (True,),
-    "stop_token_ids": ([],),
+    "prompt_logprobs": (),
+}
+_ONLY_FOR_CHAT: Lacking = {
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": NO_CALL_NEEDED,
+    "function_call": NO_CALL_NEEDED,
+    "top_logprobs": (0,),
+    "reasoning_effort": ("none",),
     "chat_template_kwargs": ({},),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+}
+_ADVICE = dict.fromkeys(_ONLY_FOR_CHAT, "It is only for /v1/chat/completions.") | {
+    "prompt_logprobs": "Send echo and logprobs to /v1/completions."
 }
 
 
@@ -64,72 +63,69 @@ class Completion:
     stream: bool
     final_usage: bool
     running_usage: bool
+    names: dict[str, str] = field(default_factory=dict)  # the request's own words for options, for errors
+    echo: bool = False
+    logprobs: bool = False
+    legacy_functions: bool = False
 
 
-def read_completion(body: object, chat: bool) -> Completion:
-    if not isinstance(body, dict):
-        raise ApiError(400, f"The body is {brief(body)}, but must be a JSON object.")
-    given = {name: value for name, value in body.items() if value is not None}
+def read_completion(body: object, chat: bool, info: ModelInfo | None = None) -> Completion:
     kind = ChatBody if chat else TextBody
-    _refuse_unsupported(given, kind)
+    lacking = _LACKING if chat else {**_LACKING, **_ONLY_FOR_CHAT}
+    given = screened(body, {*_FIELDS, *kind.model_fields}, lacking, advice=_ADVICE)
     read = validated(kind, given)
     if unknown := read.stream_options.keys() - StreamOptions.model_fields.keys():
         raise ApiError(400, f"stream_options has {brief(min(unknown))}, which is not supported.", "stream_options")
     streaming = validated(StreamOptions, read.stream_options)
     if chat and read.echo:
         raise ApiError(400, "echo is only for /v1/completions. Leave it out.", "echo", "unsupported_parameter")
-    prompts = [_messages(given["messages"])] if chat else _prompts(given["prompt"])
+    prompts = [read_messages(given["messages"], info)] if chat else _prompts(given["prompt"])
     if not 1 <= read.n * len(prompts) <= MAX_CHOICES:
         raise ApiError(
             400, f"n is {read.n} for {len(prompts)} prompts, but a request makes 1 to {MAX_CHOICES} choices.", "n"
         )
-    options = _options(given, read, chat)
+    settings = read_settings(given, info, AS_MUCH_AS_FITS if chat else 16)
+    if read.max_completion_tokens is not None:
+        settings.set("max_tokens", read.max_completion_tokens, "max_completion_tokens")
+    set_format(settings, given, given.get("response_format"), "response_format")
+    set_tools(settings, given)
+    legacy_functions = set_legacy_tools(settings, given)
+    _set_logprobs(settings, given, chat)
     return Completion(
         chat=chat,
         model=read.model,
-        choices=[_choice(prompt, options, index, read.echo) for prompt in prompts for index in range(read.n)],
+        choices=[_choice(prompt, settings.options, index, read.echo) for prompt in prompts for index in range(read.n)],
         n=read.n,
         stream=read.stream,
         final_usage=bool(streaming.include_usage),
         running_usage=bool(streaming.continuous_usage_stats),
+        names=settings.names,
+        echo=read.echo,
+        logprobs="logprobs" in settings.options,
+        legacy_functions=legacy_functions,
     )
 
 
-def _refuse_unsupported(given: dict[str, Any], kind: type[Body]) -> None:
-    known = {*_OPTIONS, *_LABELS, *kind.model_fields}
-    for name, value in given.items():
-        if name in _NEUTRAL and name not in known:
-            # A logprobs of 0 equals False, but asks for the chosen tokens' log probabilities.
-            if value not in _NEUTRAL[name] or (name == "logprobs" and value is not False):
-                raise ApiError(
-                    400, f"{name} is {brief(value)}, which is not supported. Leave it out.", name, "unsupported_value"
-                )
-        elif name not in known:
-            near = difflib.get_close_matches(name[:60], known, n=1)
-            hint = f"Did you mean {near[0]}?" if near else "Leave it out."
-            raise ApiError(400, f"{brief(name)} is not a supported field. {hint}", name[:60], "unsupported_parameter")
-
-
-def _options(given: dict[str, Any], read: Body, chat: bool) -> dict[str, Any]:
-    options: dict[str, Any] = {"temperature": 1, "max_tokens": _AS_MUCH_AS_FITS if chat else 16}  # OpenAI's defaults
-    options |= {name: given[name] for name in _OPTIONS if name in given}
-    if read.max_completion_tokens is not None:
-        options["max_tokens"] = read.max_completion_tokens
-    if options.get("top_k") == -1:  # vLLM's "no cut"
-        del options["top_k"]
-    if options.get("top_p") == 0:  # For OpenAI that is greedy, and for our client it is no cut.
-        options["top_k"] = 1
-    if isinstance(stop := options.get("stop"), (str, list)):
-        options["stop"] = [text for text in ([stop] if isinstance(stop, str) else stop) if text != ""]
-    if read.ignore_eos:
-        options["end_id"] = -1
-    return options
-
-
-def _messages(messages: list[dict[str, Any]]) -> list[Any]:
+def read_messages(messages: list[Json], info: ModelInfo | None) -> list[Json]:
     # Clients send back whole replies, whose null fields a chat template would take for tool calls.
     kept = [{key: value for key, value in message.items() if value not in (None, [])} for message in messages]
+    if honours(info, "chat_template_kwargs"):
+        return kept
+    # A server of release 0.1 hands any role to the template as it is.
     return [message | {"role": "system"} if message.get("role") == "developer" else message for message in kept]
+
+
+def _set_logprobs(settings: Settings, given: Json, chat: bool) -> None:
+    wanted, alternatives = given.get("logprobs", False), given.get("top_logprobs", 0)
+    if wanted is False:  # A logprobs of 0 equals False, but asks for the chosen tokens' log probabilities.
+        if alternatives:
+            raise ApiError(
+                400, f"top_logprobs is {alternatives}, which needs logprobs. Set it to true.", "top_logprobs"
+            )
+        return
+    settings.set("logprobs", alternatives if chat else wanted, "logprobs")
+    if given.get("echo"):
+        settings.set("prompt_logprobs", wanted, "echo")
 
 
 def _prompts(prompt: Any) -> list[Any]:
@@ -138,11 +134,9 @@ def _prompts(prompt: Any) -> list[Any]:
     return [item if isinstance(item, str) else tuple(item) for item in listed]
 
 
-def _choice(prompt: Any, options: dict[str, Any], index: int, echo: bool) -> Choice:
+def _choice(prompt: Any, options: Json, index: int, echo: bool) -> Choice:
     if "seed" in options:
         options = options | {"seed": (options["seed"] + index) % 2**64}
-    if not isinstance(prompt, tuple):
-        return Choice(prompt, options, prompt if echo else "")
-    if echo:
-        raise ApiError(400, "echo needs a prompt of text, not of token ids.", "echo")
-    return Choice("", options | {"input_ids": prompt}, "")
+    if isinstance(prompt, tuple):  # Only the server can spell it, so `echo.with_leads` asks for its lead.
+        return Choice("", options | {"input_ids": prompt}, "")
+    return Choice(prompt, options, prompt if echo else "")

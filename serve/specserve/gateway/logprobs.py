@@ -1,0 +1,109 @@
+"""Log probabilities, in the forms of the three APIs."""
+
+import codecs
+from collections import deque
+from collections.abc import Sequence
+
+from ..runtime.api.results import TokenLogprob
+from .fields import Json
+
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_DRIFT = 8  # the characters by which a text may be ahead of its tokens, as after normalization
+
+
+def entries(tokens: Sequence[TokenLogprob]) -> list[Json]:
+    """As chat completions and the Responses API list them."""
+    return [_entry(token) | {"top_logprobs": [_entry(other) for other in token.top]} for token in tokens]
+
+
+class Columns:
+    """As /v1/completions lists them, for one choice. A token is held back until the text shows where it starts."""
+
+    def __init__(self) -> None:
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._waiting: deque[tuple[TokenLogprob, str]] = deque()
+        self._placed: list[tuple[TokenLogprob, int]] = []
+        self._text, self._at = "", 0
+
+    def add(self, tokens: Sequence[TokenLogprob], text: str, ends: bool) -> None:
+        """`ends` says that this is the end of the prompt, or of the answer."""
+        self._waiting.extend((token, self._decoder.decode(bytes(token.bytes))) for token in tokens)
+        self._text += text
+        while self._waiting:
+            token, piece = self._waiting[0]
+            if not (ends or self._text.startswith(piece, self._at) or len(self._text) > self._at + len(piece) + _DRIFT):
+                break
+            self._waiting.popleft()
+            self._placed.append((token, self._at))
+            self._at = self._end_of(piece)
+        if ends:
+            self._at = len(self._text)
+            self._decoder.reset()
+
+    def take(self) -> Json:
+        """The tokens that were placed since the last call."""
+        placed, self._placed = self._placed, []
+        return {
+            "tokens": [_spelling(token) for token, _ in placed],
+            "token_logprobs": [None if token.logprob is None else _finite(token) for token, _ in placed],
+            "top_logprobs": [None if token.logprob is None else _alternatives(token) for token, _ in placed],
+            "text_offset": [offset for _, offset in placed],
+        }
+
+    def _end_of(self, piece: str) -> int:
+        """A token that is not in the text, such as a start or an end token, takes no room."""
+        for form in (piece, piece.removeprefix(" ")):  # SentencePiece puts a space before a text.
+            if self._text.startswith(form, self._at):
+                return self._at + len(form)
+        found = self._text.find(piece, self._at, self._at + len(piece) + _DRIFT)
+        return self._at if found < 0 else found + len(piece)
+
+
+class TextTokens:
+    """Picks the tokens of an answer's text from among those of its reasoning, its calls and its end."""
+
+    def __init__(self) -> None:
+        self._tokens: list[TokenLogprob] = []
+        self._rest = b""  # of the last token that was taken, if the text stopped within it
+
+    def add(self, tokens: Sequence[TokenLogprob]) -> None:
+        self._tokens += tokens
+
+    def take(self, text: str, opens: bool) -> list[TokenLogprob]:
+        """Those of the next piece of text. If it `opens` a message, the tokens before it were something else."""
+        spelled, wanted = self._rest + b"".join(bytes(token.bytes) for token in self._tokens), text.encode()
+        found = spelled.rfind(wanted) if opens else spelled.find(wanted)
+        start, end = (found if opens else 0, found + len(wanted)) if found >= 0 else (0, len(spelled))
+        taken, at, used = [], len(self._rest), 0
+        while at < end:
+            token, used = self._tokens[used], used + 1
+            at += len(token.bytes)
+            if at > start:
+                taken.append(token)
+        self._tokens, self._rest = self._tokens[used:], spelled[end:at]
+        return taken
+
+
+def _entry(token: TokenLogprob) -> Json:
+    return {"token": _spelling(token), "logprob": _finite(token), "bytes": token.bytes}
+
+
+def _alternatives(token: TokenLogprob) -> dict[str, float]:
+    """With the token itself, wherever it ranks. Of two that are spelled alike, the likelier is kept."""
+    found: dict[str, float] = {}
+    for each in (*token.top, token):
+        found.setdefault(_spelling(each), _finite(each))
+    return found
+
+
+def _finite(token: TokenLogprob) -> float:
+    return token.logprob if token.logprob is not None and token.logprob > _IMPOSSIBLE else _IMPOSSIBLE
+
+
+def _spelling(token: TokenLogprob) -> str:
+    """Parts of characters would all read as U+FFFD, so they are written as OpenAI writes them."""
+    try:
+        bytes(token.bytes).decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.bytes)
+    return token.text

@@ -1,0 +1,82 @@
+"""The client's options for one request, gathered from the fields that all the generating routes share."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..runtime.api.options import GRAMMAR_OPTIONS, OPTIONS
+from ..runtime.api.results import ModelInfo
+from .fields import Json
+
+AS_MUCH_AS_FITS = 2**31 - 1
+
+# The API spells these differently, or on some routes only, so each has a reader of its own.
+_READ_APART = {*GRAMMAR_OPTIONS, "logprobs", "prompt_logprobs", "tools", "tool_choice", "parallel_tool_calls"}
+_SAME_NAME = [name for name, option in OPTIONS.items() if not option.advanced and name not in _READ_APART]
+_TEMPLATE_SWITCHES = ["add_generation_prompt", "continue_final_message"]
+SHARED_FIELDS = frozenset({*_SAME_NAME, *_TEMPLATE_SWITCHES, "ignore_eos"})
+
+_MODELS_OWN = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+# A server of release 0.1 refuses these options whatever their value, so they are sent only to ask for something.
+_NEUTRAL: Json = {
+    "min_p": 0,
+    "logit_bias": {},
+    "stop_token_ids": [],
+    "skip_special_tokens": True,
+    "chat_template_kwargs": {},
+    "continue_final_message": False,
+}
+
+
+@dataclass
+class Settings:
+    options: Json = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)  # the field behind an option, where that has another name
+
+    def set(self, option: str, value: Any, source: str) -> None:
+        self.options[option] = value
+        self.names[option] = source
+
+
+def honours(info: ModelInfo | None, option: str) -> bool:
+    return info is not None and option in (info.options or ())
+
+
+def read_settings(given: Json, info: ModelInfo | None, max_tokens: int) -> Settings:
+    """What the request leaves out is the model's own default, or else OpenAI's."""
+    options: Json = {"temperature": 1, "max_tokens": max_tokens} | _models_own(info) | plain_options(given, info)
+    if options.get("top_k") == -1:  # vLLM's "no cut"
+        del options["top_k"]
+    if options.get("top_p") == 0:  # For OpenAI that is greedy, and for our client it is no cut.
+        options["top_k"] = 1
+    if given.get("min_p") == 0:
+        options.pop("min_p", None)
+    if isinstance(stop := options.get("stop"), (str, list)):
+        options["stop"] = [text for text in ([stop] if isinstance(stop, str) else stop) if text != ""]
+    if "seed" in options:
+        options["seed"] %= 2**64
+    if (options.get("presence_penalty") or options.get("frequency_penalty")) and honours(info, "penalize_prompt"):
+        options["penalize_prompt"] = False
+    settings = Settings(options)
+    if given.get("ignore_eos"):
+        settings.set("end_id", -1, "ignore_eos")
+    return settings
+
+
+def plain_options(given: Json, info: ModelInfo | None) -> Json:
+    """The fields that are options under the same name, less those that ask for nothing."""
+    options = {name: given[name] for name in (*_SAME_NAME, *_TEMPLATE_SWITCHES) if name in given}
+    options = {name: value for name, value in options.items() if name not in _NEUTRAL or value != _NEUTRAL[name]}
+    if options.get("add_generation_prompt") is True and "continue_final_message" not in options:
+        del options["add_generation_prompt"]
+    if options.get("reasoning_effort") == "none" and not honours(info, "reasoning_effort"):
+        del options["reasoning_effort"]
+    return options
+
+
+def _models_own(info: ModelInfo | None) -> Json:
+    defaults = (info and info.generation_defaults) or {}
+    return {
+        name: OPTIONS[name].type.python_type(defaults[name])
+        for name in _MODELS_OWN
+        if name in defaults and honours(info, name)
+    }
