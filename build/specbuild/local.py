@@ -68,11 +68,11 @@ class LocalClient(BlockingClient):
         for warning in outdated_warnings(root, manifest, own_runtime=False):
             say(warning)
         from specserve.runtime.backends.loading import load_generator
-        from specserve.runtime.text.tokenizer import read_chat_template
 
-        chat = bool(read_chat_template(root / manifest.tokenizer))
         self._generator = load_generator(root, manifest, triton=None)
-        self._info = replace(backend_named(manifest.backend).describe(manifest.info(chat)), exact=self._generator.exact)
+        chat = self._generator.tokenizer.chat
+        info = backend_named(manifest.backend).describe(manifest.info(chat is not None))
+        self._info = replace(chat.describe(info) if chat else info, exact=self._generator.exact)
 
     def _check_open(self) -> None:
         if self._loop.is_closed():
@@ -82,6 +82,11 @@ class LocalClient(BlockingClient):
         self._check_open()
         timeout = options.get("timeout")
         return self._chunks(*check_request(prompt, options), Deadline(self.timeout if timeout is None else timeout))
+
+    def _run_task(self, task: str, prompt: Prompt, options: GenerateOptions) -> Chunk:
+        self._check_open()
+        work = self._generator.run_task(task, *check_request(prompt, options))
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     def _chunks(self, prompt: Any, options: Options, deadline: Deadline) -> Generator[Chunk, None, None]:
         made: queue.SimpleQueue[Chunk | None] = queue.SimpleQueue()

@@ -8,8 +8,10 @@ import specserve
 from specserve import runtime
 from specserve.runtime.api.manifest import EngineEntry, Manifest
 from specserve.runtime.backends import BACKENDS
+from specserve.runtime.text.tokenizer_files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE
 
 from .backends.builder import Builder
+from .models.generation_defaults import generation_defaults
 from .models.plan import Plan, Role
 from .store.cache import Entry
 from .store.output import replacing
@@ -44,6 +46,8 @@ def _manifest(plan: Plan, engines: Mapping[Role, EngineEntry], instances: int) -
         max_queue=recipe.limits.max_queue,
         max_num_tokens=recipe.limits.max_num_tokens,
         sampling_defaults=recipe.sampling_defaults,
+        chat=plan.chat.settings,
+        generation_defaults=generation_defaults(plan.target.checkpoint, BACKENDS[recipe.backend]),
     )
 
 
@@ -51,7 +55,7 @@ def _write_public_model(plan: Plan, manifest: Manifest, root: Path) -> None:
     config = read_config("public")
     config.name = manifest.name
     config.instance_group[0].count = manifest.instances
-    info = manifest.info(chat=bool(plan.target.checkpoint.tokenizer.chat_template))
+    info = chat.describe(manifest.info(chat=True)) if (chat := plan.chat.format) else manifest.info(chat=False)
     for key, value in BACKENDS[manifest.backend].describe(info).to_parameters().items():
         config.parameters[key].string_value = value
     write_config(config, root)
@@ -66,3 +70,6 @@ def _write_public_model(plan: Plan, manifest: Manifest, root: Path) -> None:
     for destination, source in copies.items():
         destination.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, destination)
+    if template := plan.recipe.chat.template:  # This file comes before any other place that holds a template.
+        (root / manifest.tokenizer / TEMPLATE_FILE).write_text(template, encoding="utf-8", newline="")
+        (root / manifest.tokenizer / TOOL_TEMPLATE_FILE).unlink(missing_ok=True)

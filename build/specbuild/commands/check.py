@@ -27,8 +27,9 @@ def check(recipe: Path, gpu: str | None, backend: str | None, as_json: bool) -> 
     build = open_build(recipe, backend, gpu)
     findings = build.findings()
     errors, warnings = (sum(finding.level == level for finding in findings) for level in ("error", "warning"))
+    formats = build.plan.chat.format_names
     if as_json:
-        details = {"ok": not errors, "findings": [asdict(finding) for finding in findings]}
+        details = {"ok": not errors, "findings": [asdict(finding) for finding in findings], **formats}
         print_json({"format": "specserve-check", "version": 1, "backend": build.plan.recipe.backend, **details})
     else:
         for model in build.plan.models:
@@ -38,6 +39,9 @@ def check(recipe: Path, gpu: str | None, backend: str | None, as_json: bool) -> 
                 f"quantization {model.quantization}, up to {model.max_seq_len} of context, "
                 f"ends at {checkpoint.end_ids}."
             )
+        if formats:
+            calls, reasoning = (name or "none" for name in formats.values())
+            click.echo(f"Its format for tool calls is {calls}, and for reasoning {reasoning}.")
         for finding in findings:
             click.echo(finding.labelled)
         outcome = "cannot be built" if errors else "can be built"

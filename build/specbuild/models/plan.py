@@ -6,17 +6,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from specserve import InvalidRequest
 from specserve.runtime.api.manifest import EngineEntry
 from specserve.runtime.backends import BACKENDS
-from specserve.runtime.text.chat import ChatTemplate
-from specserve.runtime.text.tokenizer import read_special_tokens
 
 from ..errors import Finding, RecipeError, listed
 from ..recipe import ModelSpec, Recipe
 from ..store.cache import Cache
 from .architecture import Architecture, read_architecture
+from .chat import ChatPlan, check_chat
 from .checkpoint import Checkpoint, open_checkpoint
+from .generation_defaults import check_generation_defaults
 from .pair import check_pair
 
 Role = Literal["target", "draft"]
@@ -68,6 +67,10 @@ class Plan:
     def models(self) -> list[ModelPlan]:
         return [self.target, self.draft] if self.draft else [self.target]
 
+    @cached_property
+    def chat(self) -> ChatPlan:
+        return ChatPlan(self.target.checkpoint, self.recipe.chat)
+
 
 def make_plan(recipe: Recipe, cache: Cache) -> Plan:
     specs: dict[Role, ModelSpec | None] = {"target": recipe.target, "draft": recipe.draft}
@@ -104,6 +107,8 @@ def check_plan(plan: Plan) -> Iterator[Finding]:
         yield from check_pair(plan.target.checkpoint, plan.draft.checkpoint)
     yield from _check_lengths(plan)
     yield from _check_text(plan.target.checkpoint)
+    yield from check_chat(plan.chat)
+    yield from check_generation_defaults(plan.target.checkpoint, backend)
     if plan.recipe.model_name == "tensorrt_llm_bls" and "sampling_defaults" not in plan.recipe.model_fields_set:
         yield Finding(
             "note",
@@ -150,36 +155,3 @@ def _check_text(target: Checkpoint) -> Iterator[Finding]:
             f"The tokenizer of {target.name} has {len(beyond)} tokens beyond the model's {target.vocab_size}.",
             "Prompts that contain them will be refused.",
         )
-    if target.tokenizer.chat_template is None:
-        yield Finding("note", f"{target.name} has no chat template, so it will take raw text only.")
-        return
-    try:
-        template = ChatTemplate(
-            target.tokenizer.chat_template, read_special_tokens(target.tokenizer.files["tokenizer.json"].parent)
-        )
-    except Exception as error:
-        yield Finding("error", f"The chat template of {target.name} does not compile: {error}.", "Mend it.")
-        return
-    closer = _end_of_turn(template, target)
-    if closer is not None and target.end_ids and closer not in target.end_ids:
-        yield Finding(
-            "warning",
-            f"The chat template of {target.name} ends an answer with {target.tokenizer.tokens[closer]!r} (id "
-            f"{closer}), "
-            f"but its end tokens are {target.end_ids}, so chat answers may run on to max_tokens.",
-            f"Add {closer} to eos_token_id in its generation_config.json.",
-        )
-
-
-def _end_of_turn(template: ChatTemplate, checkpoint: Checkpoint) -> int | None:
-    """The added token, if any, with which the template follows what the assistant said."""
-    turns = [("user", "One"), ("assistant", "ANSWER"), ("user", "Two")]
-    try:
-        after = (
-            template.render([{"role": role, "content": text} for role, text in turns]).partition("ANSWER")[2].lstrip()
-        )
-    except InvalidRequest:
-        return None
-    texts = checkpoint.tokenizer.tokens
-    found = [token for token in checkpoint.tokenizer.added_ids if after.startswith(texts[token])]
-    return max(found, key=lambda token: len(texts[token]), default=None)

@@ -1,5 +1,6 @@
 """The keys of a recipe. Rules that need only the recipe live here; `specbuild.models.plan` has the rest."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -9,19 +10,27 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from specserve.gpus import KNOWN_GPUS, gpu_named, nearest_gpu
 from specserve.runtime.backends import BACKENDS
+from specserve.runtime.text.formats import REASONING_FORMATS, RESERVED_VARIABLES, TOOL_FORMATS
+from specserve.textfile import read_text
 
 from .build_flags import parse_flags
 
 if TYPE_CHECKING:
     BackendName = str
+    ToolFormatName = str
+    ReasoningFormatName = str
 else:
     BackendName = Literal[tuple(BACKENDS)]
+    ToolFormatName = Literal[("auto", "none", *TOOL_FORMATS)]
+    ReasoningFormatName = Literal[("auto", "none", *REASONING_FORMATS)]
 
 QUANTIZATIONS = {name: backend.quantizations for name, backend in BACKENDS.items()}
 _BACKEND_KEYS = {key for backend in BACKENDS.values() for key in backend.model_keys}
 # On tensorrt, one Python process keeps up with about this many requests, at two engine calls a round.
 _REQUESTS_PER_INSTANCE = 8
+_MAX_TEMPLATE_BYTES = 2**18
 
+_JINJA = re.compile(r"\{[{%]")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
@@ -153,6 +162,43 @@ class Limits(_Section):
     )
 
 
+class Chat(_Section):
+    model_config = ConfigDict(str_strip_whitespace=False)  # A template's last space is part of the prompt.
+
+    template: str | None = Field(default=None, description="A Jinja file beside the recipe, or the template itself.")
+    template_kwargs: dict[str, Any] = Field(default={}, description="Defaults for the template's variables.")
+    tool_format: ToolFormatName = Field(default="auto", description="How the model writes tool calls.")
+    reasoning_format: ReasoningFormatName = Field(default="auto", description="How it marks its reasoning.")
+
+    @field_validator("template")
+    @classmethod
+    def _read_template(cls, value: str | None, info: ValidationInfo) -> str | None:
+        """The recipe then holds the text, and so needs the file no more, wherever it is deployed."""
+        if value is None or _JINJA.search(value):
+            return value
+        path = _beside_recipe(value.strip(), info)
+        if not os.path.isfile(path):  # It is false for a name that is too long, where pathlib would raise.
+            raise ValueError(f"is neither a Jinja template nor a file (there is none at {path})")
+        if path.stat().st_size > _MAX_TEMPLATE_BYTES:
+            raise ValueError(f"has more than {_MAX_TEMPLATE_BYTES} bytes. Name a file that holds only the template")
+        try:
+            text = read_text(path)
+            if path.suffix.lower() == ".json":  # such as a checkpoint's chat_template.json
+                text = json.loads(text)["chat_template"]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise ValueError(f"cannot be read ({error!r}). Name a Jinja file, or JSON with a chat_template") from error
+        if not isinstance(text, str) or not _JINJA.search(text):
+            raise ValueError("holds no Jinja template. Name a file such as a checkpoint's chat_template.jinja")
+        return text
+
+    @field_validator("template_kwargs")
+    @classmethod
+    def _plain_variables(cls, value: dict[str, Any]) -> dict[str, Any]:
+        if reserved := sorted(value.keys() & set(RESERVED_VARIABLES)):
+            raise ValueError(f"sets {reserved[0]}, which each request decides. Remove it")
+        return dict(json.loads(json.dumps(value, default=str)))  # YAML reads an unquoted date as an object.
+
+
 class Recipe(_Section):
     version: int = Field(default=1, description="The version of the recipe format.")
     name: str | None = Field(default=None, description="The Triton model that clients call. By default the target's.")
@@ -161,6 +207,7 @@ class Recipe(_Section):
     draft: ModelSpec | None = Field(default=None, description="A small model with the same tokenizer.")
     speculation: Speculation = Speculation()
     limits: Limits = Limits()
+    chat: Chat = Chat()
     sampling_defaults: Literal["specserve", "tensorrt_llm"] = Field(
         default="specserve", description="With tensorrt_llm, a request with neither top_k nor top_p is greedy."
     )

@@ -14,27 +14,32 @@ from ..progress import say
 from ..runtime.api.errors import ContextLengthExceeded, InvalidRequest, SpecserveError
 from ..runtime.api.results import Chunk
 from .connection import with_client
-from .generate import sampling_options, summary
+from .generate import ReasoningDisplay, printable, summary
+from .request_options import request_options
 
 if TYPE_CHECKING:
     from ..client import BlockingClient
 
-_COLOURS = {"model": "green", "lookup": "cyan", "target": None}
+_COLOURS = {"model": "green", "lookup": "cyan", "grammar": "yellow", "target": None}
 _LONG_NAMES = {"model": "draft model", "lookup": "prompt lookup"}
 _HELP = (
     "/clear forgets the conversation, /colour shows where tokens came from, /exit or Ctrl-D leaves. "
     "Ctrl-C stops an answer."
 )
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not drive the terminal
+# It cannot run a tool, and has nowhere to show log probabilities.
+_UNSUITED = ("tools", "tool_choice", "parallel_tool_calls", "logprobs", "prompt_logprobs")
 
 
 @click.command()
 @with_client
 @click.option("--system", help="A system message to begin with.")
 @click.option(
-    "--colour", "--color", is_flag=True, help="Colour text by its source: the draft model, lookup or the target."
+    "--colour",
+    "--color",
+    is_flag=True,
+    help="Colour text by its source: the draft model, lookup, a grammar or the target.",
 )
-@sampling_options
+@request_options(without=_UNSUITED)
 def chat(client: "BlockingClient", system: str | None, colour: bool, **options: Any) -> None:
     """Talk with a model in the terminal.
 
@@ -104,12 +109,13 @@ class Conversation:
             self.turns += [question, {"role": "assistant", "content": "".join(chunk.text for chunk in chunks)}]
 
     def _answer(self, question: dict[str, str], chunks: list[Chunk]) -> str:
-        times = [time.perf_counter()]
+        times, reasoning = [time.perf_counter()], ReasoningDisplay()
         for chunk in self._stream(question):
             chunks.append(chunk)
             times.append(time.perf_counter())
+            reasoning.show(chunk)
             for text, source in by_source(chunk):
-                shown = _CONTROLS.sub("", text)
+                shown = printable(text)
                 click.echo(click.style(shown, fg=_COLOURS[source]) if self.colour else shown, nl=False, color=True)
         return summary(chunks, times)
 

@@ -1,6 +1,7 @@
 """`specserve generate`."""
 
 import json
+import re
 import sys
 import time
 from dataclasses import asdict
@@ -8,26 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..runtime.api.options import OPTIONS
 from ..runtime.api.results import Chunk, Reply
 from .connection import with_client
-from .options import json_option, stacked
+from .options import json_option
+from .request_options import request_options
 
 if TYPE_CHECKING:
     from ..client import BlockingClient, Prompt
 
-sampling_options = stacked(
-    *(
-        click.option(
-            f"--{name.replace('_', '-')}",
-            type=each.type.python_type,
-            multiple=bool(each.type.max_items),
-            help=each.help,
-        )
-        for name, each in OPTIONS.items()
-        if not each.advanced
-    )
-)
+sampling_options = request_options()
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model's text must not drive the terminal.
 
 
 @click.command()
@@ -42,26 +34,54 @@ def generate(
 ) -> None:
     """Stream an answer.
 
-    PROMPT is the user's message, or - to read it from standard input.
+    PROMPT is the user's message, or - to read it from standard input. Reasoning goes to standard error. Each tool
+    call is a line of JSON after the text. An option that takes JSON or a grammar takes a file's name too.
 
     \b
       specserve generate "Why is the sky blue?" --max-tokens 100
+      specserve generate "Ann is 31." --json-schema person.json
     """
     if raw and system is not None:
         raise click.UsageError("--system needs the chat template, which --raw turns off. Drop one of them.")
+    if not as_json and (options["logprobs"], options["prompt_logprobs"]) != (None, None):
+        raise click.UsageError("Log probabilities are printed only with --json. Add it.")
     text = sys.stdin.read().removeprefix("\ufeff") if prompt == "-" else prompt
     turns = [("user", text)] if system is None else [("system", system), ("user", text)]
     request: Prompt = text if raw else [{"role": role, "content": content} for role, content in turns]
     if as_json:
         click.echo(json.dumps(asdict(client.generate(request, **options)), ensure_ascii=False))
         return
-    chunks, times = [], [time.perf_counter()]
+    chunks, times, reasoning = [], [time.perf_counter()], ReasoningDisplay()
     for chunk in client.stream(request, **options):
         chunks.append(chunk)
         times.append(time.perf_counter())
+        reasoning.show(chunk)
         click.echo(chunk.text, nl=False, color=True)  # color=True only stops click from editing the text
-    click.echo()
+    reply = Reply.from_chunks(chunks)
+    if reply.text or not reply.tool_calls:
+        click.echo()
+    for call in reply.tool_calls:
+        click.echo(json.dumps(call.to_json(), ensure_ascii=False))
     click.echo(summary(chunks, times), err=True)
+
+
+class ReasoningDisplay:
+    """Shows an answer's reasoning dimly on standard error, so that standard output holds only the answer."""
+
+    def __init__(self) -> None:
+        self._is_open = False
+
+    def show(self, chunk: Chunk) -> None:
+        if chunk.reasoning:
+            click.echo(click.style(printable(chunk.reasoning), dim=True), nl=False, err=True)
+            self._is_open = True
+        if self._is_open and (chunk.text or chunk.finish_reason):
+            click.echo(err=True)
+            self._is_open = False
+
+
+def printable(text: str) -> str:
+    return _CONTROLS.sub("", text)
 
 
 def summary(chunks: list[Chunk], times: list[float]) -> str:

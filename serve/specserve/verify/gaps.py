@@ -1,11 +1,11 @@
 """How far apart two tokens' logits are, found from outside the server.
 
-No backend has to return logits for this. At temperature T, two tokens are drawn in the ratio
-exp(gap / T), so counting draws measures the gap.
+Where the server gives log probabilities, the gap is their difference. Elsewhere it is sampled: at temperature T,
+two tokens are drawn in the ratio exp(gap / T), so counting draws measures the gap.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 # Reusing a KV cache alone is reported to move a logit by up to about 0.16, and a gap has two ends.
 NEAR_TIE = 0.5
@@ -15,6 +15,14 @@ _COLD, _HOT = 0.2, 2.5
 _TOP_K = 20
 
 Draw = Callable[[int, float, int], Sequence[int | None]]  # (draws, temperature, top-k) -> tokens
+
+
+def gap_between(logprobs: Mapping[int, float], first: int, second: int) -> tuple[float | None, bool]:
+    """As `logit_gap`, from the log probabilities of the likeliest tokens."""
+    if first not in logprobs or second not in logprobs:
+        return None, False
+    lower = min(logprobs[first], logprobs[second])
+    return abs(logprobs[first] - logprobs[second]), max(logprobs.values()) - lower <= NEAR_TIE
 
 
 def logit_gap(draw: Draw, first: int | None, second: int | None) -> tuple[float | None, bool]:

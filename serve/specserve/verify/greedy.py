@@ -6,7 +6,7 @@ from ..client import Prompt
 from ..progress import track
 from ..runtime.api.results import Reply
 from ..runtime.api.tokens import matching_prefix
-from .gaps import NEAR_TIE, logit_gap
+from .gaps import NEAR_TIE, gap_between, logit_gap
 from .outcomes import Difference, Outcome, Status
 from .sides import Sides
 
@@ -91,6 +91,10 @@ class GreedyChecks:
             return self._sides.next_tokens(self._prompts[index], [common] * count, temperature=temperature, top_k=top_k)
 
         key = (index, len(common), found)
+        # An answer that has ended does not say at which end token, so then the gap can only be sampled.
+        if key not in self._gaps and expected is not None and found is not None:
+            logprobs = self._sides.next_logprobs(self._prompts[index], common)
+            self._gaps |= {key: gap_between(logprobs, expected, found)} if logprobs else {}
         if key not in self._gaps:
             if self._found_bug:  # A measurement takes hundreds of requests, and cannot change the verdict now.
                 return None, True, "Not measured, since a bug was already found."

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ..client import Client, Prompt
-from ..runtime.api.errors import SpecserveError
+from ..runtime.api.errors import SpecserveError, UnsupportedOption
+from ..runtime.api.options import MAX_LOGPROBS
 from ..runtime.api.results import Reply
 
 
@@ -30,6 +31,15 @@ class Sides:
 
     def at_once(self, client: Client, prompts: Sequence[Prompt], **options: Any) -> list[Reply]:
         return client.generate_many(prompts, concurrency=self.concurrency, **options)
+
+    def next_logprobs(self, prompt: Prompt, answer: Sequence[int]) -> dict[int, float]:
+        """Of the likeliest tokens after an answer so far. It is empty if the server gives none."""
+        options: dict[str, Any] = {"max_tokens": 1, "draft_tokens": 0, "end_id": -1, "logprobs": MAX_LOGPROBS}
+        try:
+            reply = self.plain.generate(prompt, input_ids=answer, **options)
+        except UnsupportedOption:
+            return {}
+        return {each.token_id: each.logprob or 0.0 for each in reply.logprobs[0].top}
 
     def next_tokens(self, prompt: Prompt, answers: Sequence[Sequence[int]], **options: Any) -> list[int | None]:
         """One more token of each answer, from a request of its own, which speculation cannot touch."""

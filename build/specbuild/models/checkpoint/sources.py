@@ -8,6 +8,7 @@ from typing import Protocol
 import huggingface_hub as hub
 
 from specserve.progress import say
+from specserve.runtime.text.tokenizer_files import TOOL_TEMPLATE_FILE
 
 from ...errors import RecipeError
 from ...store.cache import Cache, read_json
@@ -32,12 +33,17 @@ class Source(Protocol):
         """The error for something that is not among `files`."""
 
 
+def _files_in(folder: Path) -> set[str]:
+    names = [*(path.name for path in folder.iterdir()), TOOL_TEMPLATE_FILE]  # the only file that we read from below
+    return {name for name in names if (folder / name).is_file()}
+
+
 class FolderSource:
     commit: str | None = None
 
     def __init__(self, folder: Path, cache: Cache) -> None:
         self.name = str(folder)
-        self.files = {path.name for path in folder.iterdir() if path.is_file()}
+        self.files = _files_in(folder)
         self._folder = folder
         self._cache = cache
 
@@ -74,7 +80,7 @@ class HubSource:
             if config is None:
                 raise
             self._unreachable = error
-            self.commit, self.files = config.parent.name, {path.name for path in config.parent.iterdir()}
+            self.commit, self.files = config.parent.name, _files_in(config.parent)
             say(f"The hub cannot be reached ({error.cause}); using the files of {repo_id} that were downloaded before.")
 
     def fetch(self, file: str) -> Path:

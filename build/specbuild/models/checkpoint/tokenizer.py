@@ -1,19 +1,32 @@
 """A checkpoint's tokenizer files, and the token map that they hold."""
 
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-
-import tokenizers
+from typing import Any
 
 from specserve.extras import install_command
-from specserve.runtime.text.tokenizer import read_chat_template, read_special_tokens
+from specserve.runtime.text.tokenizer_files import (
+    TEMPLATE_FILE,
+    TOOL_TEMPLATE_FILE,
+    load_tokenizer,
+    read_chat_template,
+    read_special_tokens,
+)
 
 from ...errors import RecipeError
 from ...store.cache import Cache, read_json
 from .sources import Source
 
-_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+_SETTINGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.json",
+    TEMPLATE_FILE,
+    TOOL_TEMPLATE_FILE,
+)
 _OLDER_FORMATS = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
 
 
@@ -24,6 +37,7 @@ class TokenizerFiles:
     added_ids: frozenset[int]
     eos_id: int | None
     chat_template: str | None
+    backend: Any = field(default=None, compare=False, repr=False)  # the tokenizer itself
 
 
 def fetch_tokenizer(source: Source, cache: Cache, trust_remote_code: bool) -> TokenizerFiles:
@@ -34,7 +48,7 @@ def fetch_tokenizer(source: Source, cache: Cache, trust_remote_code: bool) -> To
         folder = _converted(source, cache, trust_remote_code)
         files = {name: folder / name for name in ("tokenizer.json", *_SETTINGS) if (folder / name).exists()}
     try:
-        backend = tokenizers.Tokenizer.from_str(files["tokenizer.json"].read_text(encoding="utf-8-sig"))
+        backend = load_tokenizer(folder)
         eos, template = read_special_tokens(folder).get("eos_token"), read_chat_template(folder)
     except Exception as error:  # tokenizers raises no narrower type
         raise RecipeError(f"Cannot read the tokenizer of {source.name}: {error}. Download it again.") from error
@@ -44,6 +58,7 @@ def fetch_tokenizer(source: Source, cache: Cache, trust_remote_code: bool) -> To
         added_ids=frozenset(backend.get_added_tokens_decoder()),
         eos_id=backend.token_to_id(eos) if eos else None,
         chat_template=template,
+        backend=backend,
     )
 
 
@@ -63,6 +78,8 @@ def _converted(source: Source, cache: Cache, trust_remote_code: bool) -> Path:
         try:
             tokenizer = AutoTokenizer.from_pretrained(paths[0].parent, trust_remote_code=trust_remote_code)
             tokenizer.save_pretrained(out)
+            if "chat_template.json" in names:  # It is a processor's file, which a tokenizer does not save.
+                shutil.copyfile(paths[names.index("chat_template.json")], out / "chat_template.json")
             tokenizer.backend_tokenizer.save(str(out / "tokenizer.json"))
         except Exception as error:
             if not trust_remote_code and any("auto_map" in read_json(path) for path in paths if "config" in path.name):

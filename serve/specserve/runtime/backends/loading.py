@@ -24,8 +24,10 @@ def load_generator(
     """`triton` is the `triton_python_backend_utils` module. An in-process backend does not need it."""
     backend, serving = backend_named(manifest.backend), Serving(root, manifest, triton, on_fallback)
     source: TokenSource = _local_source(serving) if backend.in_process else backend.loader().load_source(serving)
-    tokenizer = Tokenizer(root / manifest.tokenizer)
-    generator = TextGenerator(tokenizer, source, manifest.target.max_seq_len, manifest.end_ids, backend.check_options)
+    tokenizer, target = Tokenizer(root / manifest.tokenizer, manifest.chat), manifest.target
+    generator = TextGenerator(
+        tokenizer, source, target.max_seq_len, manifest.end_ids, backend.check_options, target.vocab_size
+    )
     generator.exact = bool(backend.exact) or (isinstance(source, LocalSource) and source.exact)
     return generator
 

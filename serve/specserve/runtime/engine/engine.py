@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from ..api.errors import ServerError
-from ..api.tokens import TokenRequest, matching_prefix
+from ..api.tokens import Logprobs, TokenRequest, matching_prefix
 from ..speculation.cost import CostCurve
 from ..speculation.interfaces import Candidates, Draft, Verdict
 from ..speculation.plan import DraftPlan
@@ -17,6 +17,7 @@ from .runner import NOT_FINITE, Drafting, Mask, Output, Row, Runner, Segment
 from .scheduler import Scheduler
 
 _CHAINS = [range(ROOT, length - 1) for length in range(33)]  # the parents of a chain of each length
+_SCORED_ROWS = 64  # of a prompt in one pass. Each takes a whole row of logits.
 
 
 class LocalEngine:
@@ -56,15 +57,20 @@ class LocalSession:
         self._slot: Slot | None = None  # It is taken at first use, because a draft model may never be called.
         self._agreed = 0  # The slot is known to match the sequence up to here.
         self._ends_banned_below = request.min_length if request.end_ids else 0
+        self._penalty_start = request.penalty_start
+        self._reuses_prefix, self._cached_tokens = request.options.reuse_prefix, 0
 
     async def draft(self, tokens: Sequence[int], plan: DraftPlan) -> Draft:
         slot, new = self._roll_back(tokens)
         drafted: list[int] = []
         confidences: list[float] = []
+        constraint = self._request.constraint
         while plan.goes_on(confidences) and not self._request.end_ids.intersection(drafted[-1:]):
-            row = _finite((await self._run(slot, drafted[-1:] or new, Tree(), candidates=1)).rows[0])
-            drafted.append(row.token)
-            confidences.append(row.candidates[0][1])
+            row = _finite((await self._run(slot, new, Tree(), candidates=1, drafted=drafted)).rows[0])
+            forced = constraint.forced([*drafted, row.token], plan.max_tokens - len(drafted) - 1) if constraint else []
+            new = [row.token, *forced]
+            drafted += new
+            confidences += [row.candidates[0][1], *[1.0] * len(forced)]
         return Draft(drafted, confidences)
 
     async def expand(self, tokens: Sequence[int], tree: Tree, rows: int, count: int) -> list[Candidates]:
@@ -85,6 +91,19 @@ class LocalSession:
             new = verdict.tokens
             yield verdict
 
+    async def score(self, tokens: Sequence[int], alternatives: int) -> AsyncGenerator[list[Logprobs], None]:
+        """Each row's mask allows only the prompt's next token, so that is the one whose log probability it gives."""
+        self._reuses_prefix = False
+        slot, _ = self._roll_back(tokens)
+        for start in range(0, len(tokens) - 1, _SCORED_ROWS):
+            following = tokens[start + 1 : start + 1 + _SCORED_ROWS]
+            masks = np.zeros((len(following), self._engine.vocab_size), np.bool_)
+            masks[range(len(following)), following] = True
+            given = tokens[start : start + len(following)]
+            segment = Segment(slot.index, start, given, len(given), masks=list(masks), logprobs=alternatives)
+            output = await self._engine.scheduler.run(self._engine.queue, slot, segment)
+            yield [_finite(row).logprobs for row in output.rows]
+
     async def catch_up(self, tokens: Sequence[int], steps: int) -> "tuple[Slot, Drafting]":
         slot, new = self._roll_back(tokens)
         if len(new) > 2:  # After a round whose tokens were all accepted, a draft lacks two.
@@ -101,6 +120,7 @@ class LocalSession:
             new = await self._prefill(slot, new)
         segment = self._segment(slot, [new[0]] * (1 + draft.steps), 1 + draft.steps, len(tokens))
         segment.parents, segment.draft = _CHAINS[draft.steps], draft
+        segment.logprobs = self._request.options.logprobs
         output = await self._engine.scheduler.run(self._engine.queue, slot, segment)
         drafted, accepted = output.drafted, 0
         for row in output.rows:
@@ -111,7 +131,8 @@ class LocalSession:
         slot.tokens += tokens
         draft_slot.tokens += draft.segment.tokens
         draft_slot.tokens += tokens[: draft.steps - 1]  # The draft never computed its last token.
-        return Draft(drafted), Verdict([*tokens, _finite(row).token])
+        logprobs = () if segment.logprobs is None else [_finite(each).logprobs for each in output.rows[: accepted + 1]]
+        return Draft(drafted), Verdict([*tokens, _finite(row).token], (), logprobs, self._cached_tokens)
 
     def close(self) -> None:
         if self._slot:
@@ -124,9 +145,10 @@ class LocalSession:
         """
         if self._slot is None:
             self._engine.queue.check_answering()
-            slots, prefix = self._engine.slots, tokens if self._request.options.reuse_prefix else ()
+            slots, prefix = self._engine.slots, tokens if self._reuses_prefix else ()
             longest = self._request.max_length
             self._slot = slots.borrow(longest) if self._request.is_probe else slots.acquire(prefix, longest)
+            self._cached_tokens = min(len(self._slot.tokens), len(tokens) - 1, len(self._request.prompt))
         cached, agreed = self._slot.tokens, self._agreed
         if len(cached) >= len(tokens) or cached[agreed:] != tokens[agreed : len(cached)]:
             # The next pass overwrites the KV of the tokens that are cut.
@@ -136,7 +158,8 @@ class LocalSession:
 
     async def _verify(self, slot: Slot, new: Sequence[int], proposal: Tree) -> Verdict:
         """Follow the target's own choices down the tree. The first that the tree lacks is the bonus token."""
-        output = await self._run(slot, new, proposal)
+        wanted = self._request.options.logprobs
+        output = await self._run(slot, new, proposal, logprobs=wanted)
         tree_start = len(slot.tokens)
         path, tokens = [ROOT], [_finite(output.rows[0]).token]
         while (node := proposal.child(path[-1], tokens[-1])) is not None:
@@ -147,20 +170,34 @@ class LocalSession:
             self._engine.runner.keep(slot.index, tree_start, [tree_start + node for node in path[1:]])
         slot.tokens.extend(tokens[:-1])
         states = output.hidden_states
-        return Verdict(tokens, states and states[: len(new)] + [states[len(new) + node] for node in path[1:]])
+        states = states and states[: len(new)] + [states[len(new) + node] for node in path[1:]]
+        logprobs = () if wanted is None else [_finite(output.rows[1 + node]).logprobs for node in path]
+        return Verdict(tokens, states, logprobs, self._cached_tokens)
 
     async def _run(
-        self, slot: Slot, new: Sequence[int], proposal: Tree, candidates: int = 0, computed: int = 0
+        self,
+        slot: Slot,
+        new: Sequence[int],
+        proposal: Tree,
+        candidates: int = 0,
+        computed: int = 0,
+        logprobs: int | None = None,
+        drafted: Sequence[int] = (),
     ) -> Output:
         """Add `new` and then the proposal to the slot, apart from the nodes that are `computed` already.
 
-        Return a row for the last new token, if there is one, and for each node that is added.
+        Return a row for the last new token, if there is one, and for each node that is added. The last tokens before
+        the proposal may be `drafted` ones, which are not part of the output yet.
         """
         nodes = proposal.tokens
         rows = bool(new) + len(nodes) - computed
         segment = self._segment(slot, [*new, *nodes[computed:]], rows, len(slot.tokens) + len(new))
         segment.start += computed
         segment.parents, segment.candidates, segment.hidden_layers = proposal.parents, candidates, self._hidden_layers
+        segment.logprobs = logprobs
+        if constraint := self._request.constraint:
+            paths = [drafted] * bool(new) + [proposal.tokens_to(node) for node in range(computed, len(nodes))]
+            segment.masks = [self._fitted(constraint.mask(path)) for path in paths]
         if computed and self._request.options.penalized:
             segment.cached = slot.tokens + nodes[:computed]
         return await self._engine.scheduler.run(self._engine.queue, slot, segment)
@@ -174,7 +211,17 @@ class LocalSession:
         """A segment that follows what the slot holds. The sequence, without any proposal, is `length` long."""
         request, cached = self._request, slot.tokens
         masks = [self._without_end_tokens] * rows if length < self._ends_banned_below and rows else ()
-        return Segment(slot.index, len(cached), tokens, rows, (), cached, request.options, request.seed, masks)
+        segment = Segment(slot.index, len(cached), tokens, rows, (), cached, request.options, request.seed, masks)
+        segment.penalty_start = self._penalty_start
+        return segment
+
+    def _fitted(self, mask: Mask) -> Mask | None:
+        """A draft's vocabulary may be padded otherwise than the target's, or lack every token that is allowed."""
+        size = self._engine.vocab_size
+        if len(mask) == size:
+            return mask
+        fitted = np.pad(mask[:size], (0, max(0, size - len(mask))))
+        return fitted if fitted.any() else None
 
     @cached_property
     def _without_end_tokens(self) -> Mask:

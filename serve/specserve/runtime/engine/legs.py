@@ -30,7 +30,12 @@ async def in_legs(loop: SpeculativeLoop, request: TokenRequest) -> AsyncGenerato
                 yield replace(chunk, finish_reason=None) if goes_on else chunk
         if not goes_on:
             return
-        options = replace(request.options, min_tokens=max(0, request.options.min_tokens - len(made)), reuse_prefix=True)
-        prompt = [*request.prompt, *made]
-        request = replace(request, prompt=prompt, options=options, max_tokens=request.max_tokens - len(made))
+        min_tokens = max(0, request.options.min_tokens - len(made))
+        request = replace(
+            request,
+            prompt=[*request.prompt, *made],
+            options=replace(request.options, min_tokens=min_tokens, reuse_prefix=True, prompt_logprobs=None),
+            max_tokens=request.max_tokens - len(made),
+            resumed=request.resumed + len(made),
+        )
         await Requeue(first_leg(request).max_length)

@@ -4,13 +4,10 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from ..api.options import Options
+from ..api.tokens import Mask as Mask
 from ..speculation.tree import ROOT
 
-Mask = NDArray[np.bool_]  # for each token of the vocabulary, whether it may be chosen
 NOT_FINITE = -1  # the token of a row whose logits hold a NaN or allow nothing; it fails only that row's request
 _DECODE_TOKENS = 16  # A segment with up to this many tokens beyond its rows is still scheduled as decoding.
 
@@ -40,6 +37,7 @@ class Segment:
 
     # With this, the last tokens are only placeholders for those that a draft chooses. Such a segment is never split.
     draft: "Drafting | None" = None
+    penalty_start: int = 0  # The presence and frequency penalties count only the tokens from this position on.
 
     @property
     def end(self) -> int:

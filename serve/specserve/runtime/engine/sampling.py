@@ -36,27 +36,39 @@ def sample_rows(segment: Segment, logits: Logits) -> list[Row | None]:
         if segment.options.penalized:
             tokens = [*segment.cached[: segment.start], *segment.tokens]
             context = tokens[:trunk] + [tokens[node] for node in lineage]
-        scores = shaped_scores(logits[index], segment.options, context, segment.masks[index] if segment.masks else None)
+        mask = segment.masks[index] if segment.masks else None
+        scores = shaped_scores(logits[index], segment.options, context, mask, segment.penalty_start)
         if not segment.options.greedy:
             scores += gumbel_noise(segment.seed, trunk + len(lineage), len(scores))
         rows[entry] = _row(segment, logits[index], scores)
     return list(rows.values())
 
 
-def shaped_scores(logits: Logits, options: Options, context: Sequence[int], mask: Mask | None) -> Logits:
-    """Apply the options in TensorRT-LLM's order: temperature, then the penalties, then top-k and top-p."""
-    if options.effective_temperature == 1 and options.greedy and not options.penalized and mask is None:
-        return logits
-    scores = logits / np.float32(options.effective_temperature)
+def shaped_scores(
+    logits: Logits, options: Options, context: Sequence[int], mask: Mask | None, penalty_start: int = 0
+) -> Logits:
+    """Apply the options in TensorRT-LLM's order: the bias, the temperature, the penalties, the mask, and the cuts."""
+    scores = logits
+    if options.biases:
+        biases = {
+            token: bias for token, bias in options.biases.items() if token < len(logits)
+        }  # A draft may lack some.
+        scores = logits.copy()
+        scores[list(biases)] += np.array(list(biases.values()), np.float32)
+    if options.effective_temperature != 1 or not options.greedy or options.penalized:
+        scores = scores / np.float32(options.effective_temperature)
     if options.penalized:
-        seen, counts = np.unique(context, return_counts=True)
+        seen = np.unique(context)
         values = scores[seen]
-        values = np.where(values < 0, values * options.repetition_penalty, values / options.repetition_penalty)
-        scores[seen] = values - options.presence_penalty - options.frequency_penalty * counts.astype(np.float32)
+        scores[seen] = np.where(values < 0, values * options.repetition_penalty, values / options.repetition_penalty)
+        seen, counts = np.unique(np.array(context[penalty_start:], int), return_counts=True)
+        scores[seen] = scores[seen] - options.presence_penalty - options.frequency_penalty * counts.astype(np.float32)
     if mask is not None:
-        scores[~mask] = -np.inf
+        scores = np.where(mask, scores, np.float32(-np.inf))
     if not options.greedy and (options.top_k or options.nucleus < 1):
         scores[scores < _cutoff(scores, options.top_k, options.nucleus)] = -np.inf
+    if not options.greedy and options.min_p:
+        scores[scores < scores.max() + np.float32(math.log(options.min_p))] = -np.inf
     return scores
 
 

@@ -60,6 +60,7 @@ class ModelDrafter:
         self._round_session = cast(RoundSession, self._session)  # if the engine runs rounds
         self._overall, self._by_confidence = Acceptance(history.overall), Acceptance(history.by_confidence)
         self._calibration, self._end_ids = Calibration(history.for_trees), request.end_ids
+        self._constraint = request.constraint
         self._context: list[int] = []  # the sequence, as far as the draft model has been given it
         self._draft = _NO_DRAFT
         self._growth: Growth | None = None
@@ -158,7 +159,7 @@ class ModelDrafter:
     async def _grow(self, tree: Tree, plan: TreePlan, depth: int) -> None:
         shared = self._model.vocab_size
         leaves = self._end_ids.union(token for token in tree.tokens if token >= shared)
-        growth = self._growth = Growth(tree, self.source, plan, depth, self._calibration, leaves)
+        growth = self._growth = Growth(tree, self.source, plan, depth, self._calibration, leaves, self._constraint)
         while growth.waiting:
             rows = await self._session.expand(self._context, growth.expanded, growth.waiting, CANDIDATES)
             growth.add([[candidate for candidate in row if candidate[0] < shared] for row in rows])

@@ -7,7 +7,9 @@ much as its chance exceeds the bar, which is what it would take to get a place a
 from collections.abc import Collection, Sequence
 
 from ..api.results import DraftSource
+from ..api.tokens import Constraint
 from .calibration import Calibration, Estimate
+from .constrained import add_forced
 from .interfaces import Candidates
 from .plan import TreePlan
 from .policy import best_count
@@ -27,11 +29,12 @@ class Growth:
         depth: int,
         calibration: Calibration,
         leaves: Collection[int],
+        constraint: Constraint | None = None,
     ) -> None:
         """`tree` may hold other drafters' nodes already. Tokens in `leaves` are never expanded."""
         self.expanded = Tree()  # the nodes that the draft model has been given, in that order
         self._tree, self._source, self._plan, self._depth = tree, source, plan, depth
-        self._calibration, self._leaves = calibration, leaves
+        self._calibration, self._leaves, self._constraint = calibration, leaves, constraint
         self._given = {ROOT: ROOT}  # from a node of the tree to its index in `expanded`
         self._estimates: dict[int, Estimate] = {}
         self._depths = {ROOT: 0}
@@ -51,6 +54,7 @@ class Growth:
 
     def add(self, rows: Sequence[Candidates]) -> None:
         """Take the results of a pass, and choose the nodes for the next."""
+        known = len(self._tree)
         for parent, candidates in zip(self._waiting, rows, strict=True):
             if not candidates:
                 continue
@@ -59,6 +63,8 @@ class Growth:
                 index = self._tree.add(token, parent, self._source, 0)
                 self._depths[index] = self._depths[parent] + 1
                 self._rates[index] = rate
+        if self._constraint:
+            self._add_forced(self._constraint, known)
         for index, node in enumerate(self._tree.nodes):
             node.chance = self._chance(node.parent) * self._rates[index]
         self._waiting = []
@@ -72,6 +78,13 @@ class Growth:
                 self._calibration.observe(estimate, token)
                 hits.append(token == estimate.favourite)
         return hits
+
+    def _add_forced(self, constraint: Constraint, first: int) -> None:
+        known = len(self._tree)
+        add_forced(self._tree, constraint, self._depth, first)
+        for index, node in enumerate(self._tree.nodes[known:], known):
+            self._depths[index], self._rates[index] = self._depths[node.parent] + 1, 1.0
+            self._proposed[node.parent] = {node.token: 1.0}
 
     def _chance(self, node: int) -> float:
         return 1.0 if node == ROOT else self._tree.nodes[node].chance

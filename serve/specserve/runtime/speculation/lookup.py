@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from ..api.results import DraftSource
-from ..api.tokens import TokenRequest
+from ..api.tokens import Constraint, TokenRequest
 from .acceptance import Acceptance, Predictor
 from .drafters import outcomes
 from .interfaces import Verdict
@@ -22,36 +22,44 @@ class PromptLookup:
         self._by_match_length = {greedy: Predictor(priors) for greedy in (True, False)}
 
     def open(self, request: TokenRequest) -> "LookupDrafter":
-        return LookupDrafter(Acceptance(self._by_match_length[request.options.greedy]))
+        return LookupDrafter(Acceptance(self._by_match_length[request.options.greedy]), request.constraint)
 
 
 class LookupDrafter:
     source: DraftSource = "lookup"
     hidden_layers: Sequence[int] = ()
 
-    def __init__(self, acceptance: Acceptance) -> None:
-        self._acceptance = acceptance
+    def __init__(self, acceptance: Acceptance, constraint: Constraint | None = None) -> None:
+        self._acceptance, self._constraint = acceptance, constraint
         self._index = SuffixLookup()
         self._found: list[int] = []
-        self._kinds: list[int] = []  # for each token found, the length of the match before it, less one
+        # For each token found, the length of the match before it, less one. It is None if a grammar forces the token.
+        self._kinds: list[int | None] = []
 
     def offer(self, tokens: Sequence[int], max_tokens: int, load: float | None) -> FreeOffer | None:
         self._found, length = self._index.propose(tokens, max_tokens)
         self._kinds = [min(length + offset, LONGEST_MATCH) - 1 for offset in range(len(self._found))]
-        return FreeOffer(self.source, list(map(self._acceptance.chance, self._kinds))) if self._found else None
+        if constraint := self._constraint:
+            self._found = found = self._found[: constraint.legal_length(self._found)]
+            self._kinds = [None if constraint.forced(found[:i]) else self._kinds[i] for i in range(len(found))]
+        return FreeOffer(self.source, self._rates()) if self._found else None
 
     async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> None:
-        tree.add_chain(self._found[: plan.max_tokens], self.source, map(self._acceptance.chance, self._kinds))
+        tree.add_chain(self._found[: plan.max_tokens], self.source, self._rates())
 
     def observe(self, verdict: Verdict) -> None:
         """Compare the tokens that it found with the target's, even if the plan did not propose them."""
         if self._found:
             for hit, kind in zip(outcomes(self._found, verdict.tokens), self._kinds, strict=False):
-                self._acceptance.observe(hit, kind)
+                if kind is not None:
+                    self._acceptance.observe(hit, kind)
             self._found = []
 
     def close(self) -> None:
         self._acceptance.close()
+
+    def _rates(self) -> list[float]:
+        return [1.0 if kind is None else self._acceptance.chance(kind) for kind in self._kinds]
 
 
 class SuffixLookup:

@@ -1,25 +1,24 @@
 """The speculation loop: plan, propose, verify, commit. It is the same for every engine."""
 
-import functools
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack, aclosing, closing
 from typing import cast
 
 from ..api.errors import ServerError, UnsupportedOption
 from ..api.manifest import Manifest
-from ..api.results import DraftNode, DraftSource, FinishReason, Round
-from ..api.tokens import TokenChunk, TokenRequest
+from ..api.tokens import Constraint, TokenChunk, TokenRequest
+from .constrained import add_forced, legal_part
 from .draft_model import DraftModel, ModelDrafter
 from .drafters import Drafter, DraftMethod
-from .interfaces import Engine, RoundSession, Session, Verdict
+from .interfaces import Engine, RoundSession, ScoringSession, Session, Verdict
 from .lookup import PromptLookup
 from .plan import Plan
 from .planner import Planner
 from .policy import worth_verifying
-from .tree import ROOT, Tree
+from .sequence import OutputSequence
+from .tree import Tree
 
 _SEEDED_DRAFT_LENGTH = 4
-_chain = functools.cache(Round)  # There are few different ones, and finding one is faster than making it.
 
 
 class SpeculativeLoop:
@@ -47,11 +46,24 @@ class SpeculativeLoop:
         return self._rounds(request, self._fixed_length(request))
 
     async def _rounds(self, request: TokenRequest, length: int | None) -> AsyncGenerator[TokenChunk, None]:
-        sequence, plan = _Sequence(request), None
+        sequence, plan, options, constraint = OutputSequence(request), None, request.options, request.constraint
+        jumps = constraint and length != 0 and options.logprobs is None  # A log probability needs its token's row.
         with ExitStack() as stack:
             drafters, target = self._open(request, self._methods if length != 0 else (), stack)
-            model, whole, steps = self._whole_round_drafter(drafters), cast(RoundSession, target), 0
-            while not sequence.finish_reason:
+            if options.prompt_logprobs is not None:
+                scores = cast(ScoringSession, target).score(request.prompt, options.prompt_logprobs)
+                async with aclosing(scores):
+                    async for logprobs in scores:
+                        yield TokenChunk([], prompt_logprobs=logprobs)
+            # A mask depends on the tokens before it, so under a grammar the host must see each draft as it is made.
+            model = None if constraint else self._whole_round_drafter(drafters)
+            whole, steps = cast(RoundSession, target), 0
+            while True:
+                if jumps:
+                    sequence.take_forced()
+                if sequence.finish_reason:  # It has ended without a pass.
+                    yield sequence.commit(Verdict([]), Tree())
+                    return
                 if not (plan and len(sequence.tokens) < plan.holds_until and self._planner.keeps(plan)):
                     plan = self._plan(drafters, sequence, length, plan)
                     steps = _whole_round_length(plan, model) if model else 0
@@ -62,15 +74,17 @@ class SpeculativeLoop:
                         yield sequence.commit_chain(result[1], model.source, drafted=result[0])
                     else:
                         plan = None
-                    continue
-                proposal = await _propose(drafters, sequence.tokens, plan)
-                async with aclosing(_verify(target, sequence, proposal, plan)) as verdicts:
-                    async for verdict in verdicts:
-                        for drafter in drafters:
-                            drafter.observe(verdict)
-                        yield sequence.commit(verdict, proposal)
-                        if sequence.finish_reason:
-                            break
+                else:
+                    proposal = await _propose(drafters, sequence.tokens, plan, constraint)
+                    async with aclosing(_verify(target, sequence, proposal, plan)) as verdicts:
+                        async for verdict in verdicts:
+                            for drafter in drafters:
+                                drafter.observe(verdict)
+                            yield sequence.commit(verdict, proposal)
+                            if sequence.finish_reason or (jumps and constraint and constraint.forced()):
+                                break
+                if sequence.finish_reason:
+                    return
 
     def _open(
         self, request: TokenRequest, methods: Sequence[DraftMethod], stack: ExitStack
@@ -89,7 +103,9 @@ class SpeculativeLoop:
         models = [each for each in drafters if isinstance(each, ModelDrafter) and each.runs_rounds]
         return models[0] if models and self._target.runs_rounds else None
 
-    def _plan(self, drafters: list[Drafter], sequence: "_Sequence", length: int | None, previous: Plan | None) -> Plan:
+    def _plan(
+        self, drafters: list[Drafter], sequence: OutputSequence, length: int | None, previous: Plan | None
+    ) -> Plan:
         if length is None:
             return self._planner.adaptive(drafters, sequence.tokens, sequence.room, sequence.remaining, previous)
         return self._planner.fixed(drafters, sequence.tokens, sequence.room, length)
@@ -120,15 +136,22 @@ def _whole_round_length(plan: Plan, model: ModelDrafter) -> int:
     return draft.max_tokens if draft and len(plan.drafts) == 1 and draft.max_tokens <= plan.max_nodes else 0
 
 
-async def _propose(drafters: Sequence[Drafter], tokens: Sequence[int], plan: Plan) -> Tree:
+async def _propose(
+    drafters: Sequence[Drafter], tokens: Sequence[int], plan: Plan, constraint: Constraint | None
+) -> Tree:
     tree = Tree()
     by_source = {drafter.source: drafter for drafter in drafters}
     for source, draft in plan.drafts.items():
         await by_source[source].propose(tree, tokens, draft)
+        if constraint:
+            tree = legal_part(tree, constraint)
+            add_forced(tree, constraint, plan.max_depth or plan.max_nodes)
     return worth_verifying(tree, plan) if tree else tree
 
 
-async def _verify(target: Session, sequence: "_Sequence", proposal: Tree, plan: Plan) -> AsyncGenerator[Verdict, None]:
+async def _verify(
+    target: Session, sequence: OutputSequence, proposal: Tree, plan: Plan
+) -> AsyncGenerator[Verdict, None]:
     """Verify the proposal and yield its verdict. If it is empty, decode plainly and yield verdicts as they come."""
     length = len(sequence.tokens)
     if proposal:
@@ -139,49 +162,3 @@ async def _verify(target: Session, sequence: "_Sequence", proposal: Tree, plan: 
                 yield verdict
     if len(sequence.tokens) == length:
         raise ServerError("The target engine returned no token. See the server's log.")
-
-
-class _Sequence:
-    """The prompt and the output so far, and the rules that end it."""
-
-    def __init__(self, request: TokenRequest) -> None:
-        self.tokens = list(request.prompt)
-        self.finish_reason: FinishReason | None = None
-        self.remaining = request.max_tokens
-        self._banned, self._end_ids = request.options.min_tokens, request.end_ids
-        # How many tokens the next round may produce. End tokens are banned for a whole round or not at all, so no
-        # round may cross `min_length`.
-        self.room = min(self._banned or self.remaining, self.remaining)
-
-    def commit(self, verdict: Verdict, proposal: Tree) -> TokenChunk:
-        kept, used = self._extend(verdict)
-        verified = _round(proposal, proposal.path(verdict.tokens[:used])) if proposal.nodes else None
-        return TokenChunk(kept, self.finish_reason, verified)
-
-    def commit_chain(self, verdict: Verdict, source: DraftSource, drafted: int) -> TokenChunk:
-        kept, used = self._extend(verdict)
-        return TokenChunk(kept, self.finish_reason, _chain(source, drafted, min(used, len(verdict.tokens) - 1)))
-
-    def _extend(self, verdict: Verdict) -> tuple[list[int], int]:
-        """Return the tokens that join the sequence, and how many of the verdict's were used, with any end token."""
-        kept = verdict.tokens[: self.room]
-        used = len(kept)
-        if not self._end_ids.isdisjoint(kept):
-            used = next(count for count, token in enumerate(kept, 1) if token in self._end_ids)
-            kept, self.finish_reason = kept[: used - 1], "stop"
-        self.tokens += kept
-        self.remaining -= len(kept)
-        self._banned -= len(kept)
-        self.room = self._banned if 0 < self._banned < self.remaining else self.remaining
-        if not (self.remaining or self.finish_reason):
-            self.finish_reason = "length"
-        return kept, used
-
-
-def _round(proposal: Tree, path: Sequence[int]) -> Round:
-    nodes = proposal.nodes
-    source = nodes[path[-1] if path else 0].source
-    if all(node.parent == ROOT + index and node.source == source for index, node in enumerate(nodes)):
-        return Round(source, len(nodes), len(path))
-    tree = tuple(DraftNode(node.parent, node.source, index in path) for index, node in enumerate(nodes))
-    return Round(source, len(nodes), len(path), tree=tree)

@@ -61,6 +61,14 @@ class Tree:
             path.append(node)
         return path[1:]
 
+    def tokens_to(self, index: int) -> list[int]:
+        """The tokens of a node's ancestors and of the node, in order."""
+        tokens = []
+        while index != ROOT:
+            tokens.append(self.nodes[index].token)
+            index = self.nodes[index].parent
+        return tokens[::-1]
+
     def likeliest(self, max_branches: int, max_depth: int | None = None) -> list[int]:
         """The nodes from the likeliest down, without those that would make too many branches, or too long a one.
 

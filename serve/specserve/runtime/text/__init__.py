@@ -1,1 +1,1 @@
-"""Text in and text out: the chat template, tokenizing, limits, detokenizing and stop strings."""
+"""Text in and text out: chat templates, tokenizing, grammars, detokenizing, stop strings, reasoning and tool calls."""

@@ -1,6 +1,7 @@
 """Renders a checkpoint's chat template."""
 
 import json
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -26,12 +27,14 @@ class ChatTemplate:
             raise_exception=_refuse,
             strftime_now=lambda pattern: datetime.now().strftime(pattern),
         )
+        self.source = source
         self._template = environment.from_string(source)
 
-    def render(self, messages: list[Message]) -> str:
+    def render(self, messages: list[Message], variables: Mapping[str, Any] | None = None) -> str:
+        usual = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
-        except (TemplateError, TypeError, ValueError, LookupError) as error:
+            return self._template.render({**usual, **(variables or {}), "messages": messages})
+        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
             raise InvalidRequest(
                 f"messages: the model's chat template refused them: {error}", param="messages"
             ) from error

@@ -7,12 +7,10 @@ _REPLACEMENT = "\ufffd"
 
 
 class Detokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self._backend = backend
-        # SentencePiece drops the space before the first word that it decodes. Output continues a
-        # prompt, so decode it as the continuation of a word.
-        self._anchor: list[int] = backend.encode("a", add_special_tokens=False).ids
-        self._restart()
+    def __init__(self, backend: tokenizers.Tokenizer, continues: bool = True, skip_special_tokens: bool = True) -> None:
+        """SentencePiece drops the space before a text's first word. Output that `continues` a text keeps it."""
+        self._backend, self._skips = backend, skip_special_tokens
+        self._restart(continues)
 
     def add(self, token: int) -> str:
         """Return the text that this token completes, which may be none."""
@@ -23,7 +21,7 @@ class Detokenizer:
             # With byte fallback, a stray byte turns the characters before it into U+FFFD too,
             # and the stream refuses to take back what it has already given out.
             text = self._decode_held()
-            self._restart()
+            self._restart(continues=True)
         if text is None:
             return ""
         self._held.clear()
@@ -33,12 +31,13 @@ class Detokenizer:
         """Return what is held back at the end, without a character that was cut short."""
         return self._decode_held().rstrip(_REPLACEMENT)
 
-    def _restart(self) -> None:
+    def _restart(self, continues: bool) -> None:
+        self._anchor: list[int] = self._backend.encode("a", add_special_tokens=False).ids if continues else []
         self._held: list[int] = []
-        self._stream = DecodeStream(skip_special_tokens=True)
+        self._stream = DecodeStream(skip_special_tokens=self._skips)
         for token in self._anchor:
             self._stream.step(self._backend, token)
 
     def _decode_held(self) -> str:
         anchor = self._backend.decode(self._anchor)
-        return str(self._backend.decode(self._anchor + self._held)[len(anchor) :])
+        return str(self._backend.decode(self._anchor + self._held, self._skips)[len(anchor) :])

@@ -2,17 +2,21 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 
 from ..api.errors import ContextLengthExceeded, InvalidRequest, ServerError
 from ..api.options import Options
 from ..api.results import Chunk, Speculation, Usage
-from ..api.tokens import TokenChunk, TokenRequest, TokenSource
-from .detokenizer import Detokenizer
+from ..api.tokens import TokenRequest, TokenSource
+from .grammars import Grammars
 from .messages import Message
-from .stop import StopScanner
-from .tokenizer import Tokenizer
+from .parsing.answer import AnswerLayout
+from .tokenizer import EncodedPrompt, Tokenizer
+from .vocabulary import Vocabulary
+from .writer import ChunkWriter
+
+MAX_TOKENIZED = 2**18  # Tokenizing takes this many tokens even where the context is shorter.
 
 
 class TextGenerator:
@@ -25,100 +29,104 @@ class TextGenerator:
         max_seq_len: int,
         end_ids: Iterable[int],
         check_options: Callable[[Options], None] = lambda _: None,
+        vocab_size: int | None = None,
     ) -> None:
+        """`vocab_size` is the model's, which may be padded beyond the tokenizer's."""
         self._check_options = check_options
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._source = source
         self._max_seq_len = max_seq_len
         self._end_ids = frozenset(end_ids)
+        self._vocabulary = Vocabulary(tokenizer.backend)
+        size = vocab_size or tokenizer.backend.get_vocab_size()
+        markers = tokenizer.chat.markers if tokenizer.chat else []
+        self.grammars = Grammars(self._vocabulary, size, tokenizer.controls, markers, self._end_ids)
 
     async def generate(
         self, prompt: str | list[Message], options: Options, echo: bool = False, is_probe: bool = False
     ) -> AsyncGenerator[Chunk, None]:
         """Yield a chunk for each round. With `echo`, the text starts with the prompt."""
         self._check_options(options)
-        ids = await asyncio.to_thread(self._encode, prompt, options.input_ids)
+        encoded = await asyncio.to_thread(self.tokenizer.encode_request, prompt, options, self._max_seq_len - 1)
+        end_ids = self._end_ids_for(options, encoded)
+        constraint, layout = await self.grammars.constrain(options, _layout(encoded), end_ids)
         request = TokenRequest(
-            prompt=ids,
+            prompt=encoded.ids,
             options=options,
-            max_tokens=min(options.max_tokens, self._max_seq_len - len(ids)),
-            end_ids=self._end_ids_for(options),
+            max_tokens=min(options.max_tokens, self._max_seq_len - len(encoded.ids)),
+            end_ids=end_ids,
             # A fresh seed fits a double, so that it survives being read from JSON.
             seed=secrets.randbits(53) if options.seed is None else options.seed,
             is_probe=is_probe,
+            constraint=constraint,
         )
         lead = ""
         if echo:
-            lead = prompt if isinstance(prompt, str) and not options.input_ids else self._tokenizer.backend.decode(ids)
-        writer = _ChunkWriter(request, Detokenizer(self._tokenizer.backend), lead)
+            is_text = isinstance(prompt, str) and not options.input_ids
+            lead = str(prompt) if is_text else self.tokenizer.backend.decode(encoded.ids, options.skip_special_tokens)
+        # A form may begin with a space, so under one the first token keeps its own.
+        continues = encoded.continues or bool(options.grammar_options)
+        writer = ChunkWriter(request, self._vocabulary, self.tokenizer.controls, layout, continues, lead)
         last = None
         async with aclosing(self._source.generate(request)) as rounds:
             async for tokens in rounds:
-                last = writer.add(tokens)
-                if last.finish_reason:
+                if (last := writer.add(tokens)) and last.finish_reason:
                     break
-                yield last
+                if last:
+                    yield last
         if last is None or not last.finish_reason:
             raise ServerError("The engine stopped before the answer was complete. See the server's log.")
         yield last  # The source is closed first, so its request has already finished or been cancelled.
 
+    async def run_task(self, task: str, prompt: str | list[Message], options: Options) -> Chunk:
+        """Tokenize the prompt, or detokenize `input_ids`. No model runs."""
+        text, ids = await asyncio.to_thread(self._tokenize if task == "tokenize" else self._detokenize, prompt, options)
+        return Chunk(text, ids, "stop", Usage(len(ids), 0), Speculation(), 0, prompt_tokens=len(ids))
+
     def close(self) -> None:
         self._source.close()
+        self.grammars.close()
 
-    def _encode(self, prompt: str | list[Message], input_ids: Sequence[int]) -> list[int]:
-        limit = self._max_seq_len - 1
-        ids = [] if input_ids and prompt == "" else self._tokenizer.encode(prompt, limit)
-        if len(ids) + len(input_ids) > limit:
-            raise ContextLengthExceeded(
-                f"With input_ids the prompt has {len(ids) + len(input_ids)} tokens, "
-                f"but this server takes 1 to {limit}. "
-                "Shorten it, or build with a larger limits.max_seq_len.",
-                param="input_ids",
-            )
-        return [*ids, *map(int, input_ids)]
-
-    def _end_ids_for(self, options: Options) -> frozenset[int]:
-        if options.end_id is None:
-            return self._end_ids
-        if options.end_id == -1:
-            return frozenset()
-        if self._tokenizer.backend.id_to_token(options.end_id) is None:
+    def _tokenize(self, prompt: str | list[Message], options: Options) -> tuple[str, list[int]]:
+        limit = max(MAX_TOKENIZED, self._max_seq_len)
+        if prompt == "" and not options.input_ids:
+            adds = options.add_special_tokens is not False
+            return "", list(self.tokenizer.backend.encode("", add_special_tokens=adds).ids)
+        try:
+            return "", self.tokenizer.encode_request(prompt, options, limit).ids
+        except ContextLengthExceeded as error:
             raise InvalidRequest(
-                f"end_id is {options.end_id}, which is not a token of this model. "
-                f"Leave it out to stop at the model's own end tokens, {sorted(self._end_ids)}.",
-                param="end_id",
+                f"{error.param} has more than {limit} tokens. Tokenize it in parts.", param=error.param
+            ) from error
+
+    def _detokenize(self, _: object, options: Options) -> tuple[str, list[int]]:
+        for token in set(options.input_ids):
+            self._check_token(token, "input_ids holds", "Remove it.")
+        # The batch call is the one that releases the GIL.
+        return self.tokenizer.backend.decode_batch([list(options.input_ids)], options.skip_special_tokens)[0], []
+
+    def _end_ids_for(self, options: Options, prompt: EncodedPrompt) -> frozenset[int]:
+        for token in options.stop_token_ids:
+            self._check_token(token, "stop_token_ids holds", "Remove it.")
+        ends = set(map(int, options.stop_token_ids))
+        if options.end_id is None:
+            calls = prompt.chat.calls if prompt.chat and prompt.tools.functions else None
+            after_call = self.tokenizer.controls.ids.get(calls.end_token) if calls else None
+            ends |= self._end_ids if after_call is None else {*self._end_ids, after_call}
+        elif options.end_id != -1:
+            advice = f"Leave it out to stop at the model's own end tokens, {sorted(self._end_ids)}."
+            self._check_token(options.end_id, "end_id is", advice)
+            ends.add(options.end_id)
+        return frozenset(ends)
+
+    def _check_token(self, token: int, subject: str, advice: str) -> None:
+        if self.tokenizer.backend.id_to_token(token) is None:
+            raise InvalidRequest(
+                f"{subject} {token}, which is not a token of this model. {advice}", param=subject.split()[0]
             )
-        return frozenset([options.end_id])
 
 
-class _ChunkWriter:
-    """Turns rounds into chunks, as if their tokens had come one at a time."""
-
-    def __init__(self, request: TokenRequest, detokenizer: Detokenizer, lead: str) -> None:
-        self._request = request
-        self._detokenizer = detokenizer
-        self._stops = StopScanner(request.options.stop)
-        self._lead = lead
-        self._length = 0
-        self._speculation = Speculation()
-
-    def add(self, chunk: TokenChunk) -> Chunk:
-        if chunk.round:
-            self._speculation += Speculation(1, chunk.round.drafted, chunk.round.accepted)
-        first, text, self._lead = not self._length, self._lead, ""
-        kept, ends = [], []
-        for token in chunk.tokens:
-            kept.append(token)
-            text += self._stops.add(self._detokenizer.add(token))
-            ends.append(len(text))
-            if self._stops.stopped:
-                break
-        self._length += len(kept)
-        checked = chunk.round and chunk.round.with_text(ends)
-        if chunk.finish_reason and not self._stops.stopped:
-            text += self._stops.add(self._detokenizer.flush()) + self._stops.flush()
-        reason = "stop" if self._stops.stopped else chunk.finish_reason
-        if reason is None:
-            return Chunk(text, kept, round=checked, prompt_tokens=len(self._request.prompt) if first else None)
-        usage = Usage(len(self._request.prompt), self._length)
-        return Chunk(text, kept, reason, usage, self._speculation, self._request.seed, checked, usage.prompt_tokens)
+def _layout(prompt: EncodedPrompt) -> AnswerLayout:
+    chat = prompt.chat
+    calls = chat.calls if chat and prompt.tools.functions else None
+    return AnswerLayout(chat.reasoning if chat else None, calls, prompt.tools, prompt.stage)

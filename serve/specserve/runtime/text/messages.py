@@ -1,5 +1,6 @@
-"""Checks chat messages."""
+"""Checks chat messages, and brings the many forms in which clients replay them to one."""
 
+import json
 from typing import Any
 
 from ..api.errors import InvalidRequest, brief
@@ -9,49 +10,108 @@ Message = dict[str, Any]
 MAX_MESSAGES = 10_000
 MAX_DEPTH = 32
 
+_ROLES = {"developer": "system", "function": "tool"}
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by a part's type
+
 
 def check_messages(messages: object) -> list[Message]:
     """Return the messages with content that came as text parts joined into one string."""
+    return [message | {"content": text_of(message)} for message in read_messages(messages)]
+
+
+def read_messages(messages: object) -> list[Message]:
+    """Content is then a string or text parts, and a call's arguments are an object unless their text is not one."""
     if not isinstance(messages, list) or not 0 < len(messages) <= MAX_MESSAGES:
         raise InvalidRequest(
             f"messages is {brief(messages)}, but must be a list of 1 to {MAX_MESSAGES} objects "
             'such as {"role": "user", "content": "Hello"}.',
             param="messages",
         )
-    _check_values(messages, depth=0)
-    return [_checked(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    check_values(messages, "messages")
+    read = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    _link_results(read)
+    return read
 
 
-def _checked(message: object, where: str) -> Message:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str) or not message["role"]:
-        raise InvalidRequest(f'{where} is {brief(message)}, but must be an object with a "role" string.', param=where)
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise InvalidRequest(
-            f"{where}.content is {brief(content)}, but must be a string or a list of text parts.",
-            param=f"{where}.content",
-        )
-    return {**message, "content": content}
+def text_of(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
-
-
-def _check_values(value: object, depth: int) -> None:
-    if depth > MAX_DEPTH:
-        raise InvalidRequest(f"messages is nested more than {MAX_DEPTH} levels deep. Flatten it.", param="messages")
-    if isinstance(value, (list, dict)):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            _check_values(item, depth + 1)
-    elif isinstance(value, str) and not value.isascii():
+def check_values(value: object, name: str, max_depth: int = MAX_DEPTH) -> None:
+    """Refuse JSON data that a template or a tokenizer would fail on."""
+    level = [value]
+    for _ in range(max_depth + 1):
         try:
-            value.encode()
+            "".join([item for item in level if isinstance(item, str)]).encode()
         except UnicodeEncodeError as error:
-            raise InvalidRequest(
-                "messages holds a lone surrogate, which is not valid Unicode.", param="messages"
-            ) from error
+            raise InvalidRequest(f"{name} holds a lone surrogate, which is not valid Unicode.", param=name) from error
+        inner = [item for each in level if isinstance(each, (list, dict)) for item in each]
+        if not (level := inner + [item for each in level if isinstance(each, dict) for item in each.values()]):
+            return
+    raise InvalidRequest(f"{name} is nested more than {max_depth} levels deep. Flatten it.", param=name)
+
+
+def _message(given: object, where: str) -> Message:
+    if not isinstance(given, dict) or not isinstance(given.get("role"), str) or not given["role"]:
+        raise InvalidRequest(f'{where} is {brief(given)}, but must be an object with a "role" string.', param=where)
+    # Clients send back whole replies, whose empty fields a template would take for tool calls.
+    message = {key: value for key, value in given.items() if value not in (None, [])}
+    role = message["role"] = _ROLES.get(given["role"], given["role"])
+    if "function_call" in message:
+        message.setdefault("tool_calls", [{"function": message.pop("function_call")}])
+    if "tool_calls" in message:
+        calls = message["tool_calls"] if isinstance(message["tool_calls"], list) else [None]
+        message["tool_calls"] = [_call(call, f"{where}.tool_calls", index) for index, call in enumerate(calls)]
+    if reasoning := next((message[key] for key in _REASONING_KEYS if isinstance(message.get(key), str)), ""):
+        message["reasoning_content"] = reasoning
+    may_be_empty = role in ("assistant", "tool") or "tool_calls" in message or given.get("content") == []
+    content = message.get("content", message.get("refusal", "") if may_be_empty else None)
+    return message | {"content": _content(content, f"{where}.content")}
+
+
+def _content(content: Any, where: str) -> str | list[dict[str, str]]:
+    if isinstance(content, str):
+        return content
+    parts = content if isinstance(content, list) else [None]
+    texts = [part.get(_TEXT_KEYS.get(str(part.get("type")))) if isinstance(part, dict) else None for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise InvalidRequest(f"{where} is {brief(content)}, but must be a string or a list of text parts.", param=where)
+    return [{"type": "text", "text": str(text)} for text in texts]
+
+
+def _call(call: Any, where: str, index: int) -> dict[str, Any]:
+    function = call.get("function") or call.get("custom") or call if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise InvalidRequest(
+            f"{where} holds {brief(call)}, but must be a list of objects such as "
+            '{"id": "1", "type": "function", "function": {"name": "clock", "arguments": "{}"}}.',
+            param=where,
+        )
+    arguments = {"input": function.get("input")} if call.get("custom") else _arguments(function.get("arguments"))
+    identity = str(call.get("id") or f"{where}[{index}]")
+    return {"id": identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _arguments(given: Any) -> dict[str, Any] | str:
+    if not given or isinstance(given, dict):
+        return given or {}
+    text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+    try:
+        check_values(parsed := json.loads(text), "arguments")
+    except (ValueError, RecursionError, InvalidRequest):  # A model may have written them badly, or been cut short.
+        return text
+    return parsed if isinstance(parsed, dict) else text
+
+
+def _link_results(messages: list[Message]) -> None:
+    """Some templates know a result by its call's id, and others by its function's name, so each gets both."""
+    calls: dict[str, str] = {}  # names by id, of the latest calls that have no result yet
+    for message in messages:
+        if "tool_calls" in message:
+            calls = {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
+        elif message["role"] == "tool" and (calls or "tool_call_id" in message):
+            identity = message["tool_call_id"] = str(message.get("tool_call_id") or next(iter(calls), ""))
+            if identity in calls:
+                message.setdefault("name", calls.pop(identity))

@@ -1,139 +1,109 @@
-"""From a prompt to token ids, using a checkpoint's tokenizer files as they are."""
+"""From a prompt to token ids, within a limit."""
 
-import json
-import re
-import secrets
-from functools import cached_property
-from itertools import pairwise
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import tokenizers
 
 from ..api.errors import ContextLengthExceeded, InvalidRequest, UnsupportedOption
-from .chat import ChatTemplate
-from .messages import Message, check_messages
+from ..api.manifest import ChatSettings
+from ..api.options import OPTIONS, Options
+from .controls import ControlTokens, token_ids
+from .conversation import ChatFormat
+from .formats import Stage
+from .messages import Message, read_messages, text_of
+from .tokenizer_files import load_tokenizer, read_chat_template, read_chat_templates, read_special_tokens
+from .tools import ToolUse, read_tools
+
+__all__ = ["EncodedPrompt", "Tokenizer", "read_chat_template", "read_special_tokens"]
 
 _CHARACTERS_PER_TOKEN = 8  # a first guess, generous for prose
-_SLICE = 2**14
 _SHORTEN = "Shorten it, or build with a larger limits.max_seq_len."
+_CHAT_OPTIONS = ("tools", "chat_template_kwargs", "reasoning_effort", "add_generation_prompt", "continue_final_message")
+
+
+@dataclass(frozen=True)
+class EncodedPrompt:
+    ids: list[int]
+    tools: ToolUse
+    chat: ChatFormat | None = None  # None for raw text, whose answer is never parsed
+    stage: Stage = "answer"
+    continues: bool = True  # whether the answer goes on from other text
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "tokenizer.json"
-        self.backend = self._load()
-        source = read_chat_template(folder)
-        self._template = ChatTemplate(source, read_special_tokens(folder)) if source else None
-        added = self.backend.get_added_tokens_decoder().values()
-        controls = sorted((token.content for token in added if token.special), key=len, reverse=True)
-        self._control = "|".join(map(re.escape, controls)) or "(?!)"
-        self._starts = re.compile(f"(?={self._control})")
+    def __init__(self, folder: Path, settings: ChatSettings | None = None) -> None:
+        self.backend = load_tokenizer(folder)
+        self.chat: ChatFormat | None = None
+        if sources := read_chat_templates(folder):
+            self.chat = ChatFormat(sources, read_special_tokens(folder), self.backend, settings or ChatSettings())
+        self.controls = self.chat.controls if self.chat else ControlTokens(self.backend)
         self._longest_token = max(map(len, self.backend.get_vocab()))
-        self._mark = f"\ue000{secrets.token_hex(8)}\ue001"
 
     def encode(self, prompt: str | list[Message], limit: int) -> list[int]:
         """Tokenize raw text, or messages under the chat template, into at most `limit` tokens."""
-        field = "text_input" if isinstance(prompt, str) else "messages"
-        text = prompt if isinstance(prompt, str) else self._render(prompt, limit)
-        if not text:
-            raise InvalidRequest(f"{field} is empty. Send the text that the model should continue.", param=field)
-        # Tokenize a prefix and keep doubling it, so that a huge prompt is refused without tokenizing all of it.
-        size = _CHARACTERS_PER_TOKEN * (limit + 64)
-        while True:
-            ids = self._encode_raw(text[:size]) if isinstance(prompt, str) else self._encode_chat(text[:size])
-            if size >= len(text) or len(ids) > limit + 64:
-                break
-            size *= 2
-        if not 0 < len(ids) <= limit:
-            raise (ContextLengthExceeded if ids else InvalidRequest)(
-                f"{field} has {'about ' * (size < len(text))}{len(ids) * max(len(text), size) // size} tokens, "
-                f"but this server takes 1 to {limit}. {_SHORTEN}",
-                param=field,
-            )
-        return ids
+        return self.encode_request(prompt, Options(), limit).ids
 
-    def _render(self, messages: list[Message], limit: int) -> str:
-        if self._template is None:
+    def encode_request(self, prompt: str | list[Message], options: Options, limit: int) -> EncodedPrompt:
+        """The same, with the options that shape a prompt."""
+        tools, more = read_tools(options), list(map(int, options.input_ids))
+        if isinstance(prompt, str):
+            return EncodedPrompt(_extended(self._raw(prompt, options, limit), more, limit), tools)
+        if (chat := self.chat) is None:
             raise UnsupportedOption(
                 "messages needs a chat template, and this model has none. "
                 "Send raw text instead (a str to the client, or --raw).",
                 param="messages",
             )
-        messages = check_messages(messages)
-        if (size := sum(len(message["content"]) for message in messages)) > max(limit * self._longest_token, 2**20):
+        messages = read_messages(prompt)
+        if (size := sum(len(text_of(message)) for message in messages)) > max(limit * self._longest_token, 2**20):
             raise ContextLengthExceeded(
                 f"messages has {size} characters, but this server takes 1 to {limit} tokens. {_SHORTEN}",
                 param="messages",
             )
-        return self._template.render(self._break_controls(messages))
+        text, stage = chat.render(messages, options, tools)
+        ids = _within(
+            limit, text, "messages", lambda part: chat.controls.encode(part, bool(options.add_special_tokens))
+        )
+        ids = _extended(ids, more, limit)
+        stage = chat.stage_after(self.backend.decode(more, skip_special_tokens=False), stage)
+        continues = bool(more or (options.continue_final_message and text_of(messages[-1])))
+        return EncodedPrompt(ids, tools, chat, stage, continues)
 
-    def _break_controls(self, value: Any) -> Any:
-        """Put a mark inside each control token that a message spells out, so that it cannot forge a turn."""
-        if isinstance(value, str):
-            # A slice at a time, since a search holds the GIL and every other request waits.
-            cuts = [
-                match.start() + 1
-                for start in range(0, len(value), _SLICE)
-                for match in self._starts.finditer(value, start, start + _SLICE + self._longest_token)
-                if match.start() < start + _SLICE
-            ]
-            return self._mark.join(value[a:b] for a, b in pairwise([0, *cuts, len(value)]))
-        if isinstance(value, list):
-            return [self._break_controls(item) for item in value]
-        if isinstance(value, dict):
-            return {self._break_controls(key): self._break_controls(item) for key, item in value.items()}
-        return value
+    def _raw(self, text: str, options: Options, limit: int) -> list[int]:
+        for name in _CHAT_OPTIONS:
+            if getattr(options, name) not in (OPTIONS[name].default, "[]", "{}", "none"):
+                raise InvalidRequest(f"{name} needs the chat template. Send messages, and not raw text.", param=name)
+        if options.input_ids and not text:
+            return []
+        if options.add_special_tokens is False:
+            return _within(limit, text, "text_input", lambda part: token_ids(self.backend, part))
+        return _within(limit, text, "text_input", self._encode_raw)
 
     def _encode_raw(self, text: str) -> list[int]:
-        return _ids(self.backend, text, add_special_tokens=True)
-
-    def _encode_chat(self, text: str) -> list[int]:
-        if self._mark not in text:
-            return _ids(self.backend, text)
-        ids: list[int] = []
-        for index, piece in enumerate(re.split(f"({self._control})", text)):
-            ids += _ids(self.backend if index % 2 else self._literal, piece.replace(self._mark, ""))
-        return ids
-
-    @cached_property
-    def _literal(self) -> tokenizers.Tokenizer:
-        """The same tokenizer, reading control tokens as ordinary text."""
-        literal = self._load()
-        literal.encode_special_tokens = True
-        return literal
-
-    def _load(self) -> tokenizers.Tokenizer:
-        backend = tokenizers.Tokenizer.from_str(self._path.read_text(encoding="utf-8-sig"))
-        backend.no_truncation()  # fine-tuned checkpoints often keep their training settings
-        backend.no_padding()
-        return backend
+        return token_ids(self.backend, text, add_special_tokens=True)
 
 
-def _ids(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
-    # The batch call is the one that releases the GIL.
-    return list(backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
+def _within(limit: int, text: str, field: str, encode: Callable[[str], list[int]]) -> list[int]:
+    """Tokenize a prefix and keep doubling it, so that a huge prompt is refused without tokenizing all of it."""
+    if not text:
+        raise InvalidRequest(f"{field} is empty. Send the text that the model should continue.", param=field)
+    size = _CHARACTERS_PER_TOKEN * (limit + 64)
+    while len(ids := encode(text[:size])) <= limit + 64 and size < len(text):
+        size *= 2
+    if not 0 < len(ids) <= limit:
+        raise (ContextLengthExceeded if ids else InvalidRequest)(
+            f"{field} has {'about ' * (size < len(text))}{len(ids) * max(len(text), size) // size} tokens, "
+            f"but this server takes 1 to {limit}. {_SHORTEN}",
+            param=field,
+        )
+    return ids
 
 
-def read_chat_template(folder: Path) -> str | None:
-    if (folder / "chat_template.jinja").is_file():
-        return (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
-    template = _read_json(folder / "tokenizer_config.json").get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    return str(template) if template else None
-
-
-def read_special_tokens(folder: Path) -> dict[str, str]:
-    """`bos_token`, `eos_token` and the like, by name."""
-    found = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        for key, value in _read_json(folder / name).items():
-            text = value.get("content") if isinstance(value, dict) else value
-            if key.endswith("_token") and isinstance(text, str):
-                found[key] = text
-    return found
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+def _extended(ids: list[int], input_ids: list[int], limit: int) -> list[int]:
+    if len(ids) + len(input_ids) > limit:
+        raise ContextLengthExceeded(
+            f"With input_ids the prompt has {len(ids) + len(input_ids)} tokens, "
+            f"but this server takes 1 to {limit}. {_SHORTEN}",
+            param="input_ids",
+        )
+    return ids + input_ids

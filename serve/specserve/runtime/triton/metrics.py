@@ -12,6 +12,7 @@ from ..api.results import Chunk
 OUTCOMES = (
     "stop",
     "length",
+    "tool_calls",
     "invalid_request",
     "overloaded",
     "unavailable",

@@ -37,6 +37,7 @@ class PublicModel:
         self._metrics = Metrics(triton, manifest.name, instance)
         self._gate = Gate(manifest.slots, -(-manifest.max_queue // manifest.instances), self._metrics.set_load)
         self._generator = load_generator(root, manifest, triton, self._metrics.count_fallback)
+        self._generator.grammars.warm_up()
         self._sampling_defaults = manifest.sampling_defaults
         self._last_token = 0.0
         gc.freeze()  # Otherwise each full collection would walk all of the libraries' objects, and stall every request.
@@ -67,7 +68,7 @@ class PublicModel:
             last = self._triton.InferenceResponse(error=self._triton.TritonError(write_error(error)))
             outcome = error.code.lower()
         try:
-            if not is_probe:
+            if outcome and not is_probe:  # Tokenizing has no outcome unless it fails.
                 self._metrics.record(tally, outcome)
         finally:
             # The final flag is sent with a response, because most gRPC clients never see a flag on its own.
@@ -110,6 +111,9 @@ class PublicModel:
     async def _answer(
         self, request: WireRequest, sender: Any, tally: Tally, responder: Responder, is_probe: bool
     ) -> None:
+        if request.task != "generate":
+            responder.add(await self._generator.run_task(request.task, request.prompt, request.options))
+            return
         answer = self._generator.generate(request.prompt, request.options, request.echo, is_probe)
         async with aclosing(answer) as chunks:
             async for chunk in chunks:

@@ -23,6 +23,7 @@ _CHECKED = (
     Options(temperature=1.5, top_p=0.3),
     Options(temperature=2, top_k=20, top_p=0.5),
     Options(temperature=0.7, repetition_penalty=1.5, presence_penalty=0.5, frequency_penalty=1),
+    Options(temperature=3, min_p=0.5, logit_bias='{"0": 9, "1": -9}', frequency_penalty=2, penalize_prompt=False),
 )
 
 
@@ -50,6 +51,7 @@ class EagerSampler:
             segment = Segment(0, len(context) - count, context[-count:], count, cached=context, options=options)
             masks = [logits[0] < logits[0].max(), None][:count]
             segment = replace(segment, seed=2**64 - 1 - number, masks=masks, logprobs=1)
+            segment.penalty_start = 0 if options.penalize_prompt else len(context) // 2
             (output,) = self([segment], torch.from_numpy(logits).to(self._device.place))
             for ours, hosts in zip(output.rows, sample_rows(segment, logits), strict=True):
                 assert ours

@@ -1,5 +1,6 @@
 """The device's sampler, which both runners use on a GPU. Only tokens come back to the host, and never logits."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 import triton
 
-from ...api.options import Options
+from ...api.options import MAX_BIASES, Options
 from ...engine.runner import NOT_FINITE, Row, Segment
 from . import sampler_kernels as kernels
 from .device import Device
@@ -34,10 +35,11 @@ class Sampler:
         self.max_rows, self.vocab_size = max_rows, vocab_size
         self._given = device.mirror(settings=(slots, kernels.SETTINGS.size // 4), flags=(max_rows,))
         self._masks = device.mirror(torch.uint8, bits=(max_rows, -(-vocab_size // 8)))
+        self._biases = device.mirror(pairs=(slots, MAX_BIASES, 2))  # a token, and the bits of its bias
         self._found = device.mirror(torch.float32, confidences=(max_rows,))
         self._scores, self._noisy = (torch.zeros(max_rows, vocab_size, device=device.place) for _ in range(2))
-        self._options: list[Options | None] = [None] * slots  # and the seeds, as the device has them
-        self._seeds = [0] * slots
+        self._options: list[Options | None] = [None] * slots  # and these two, as the device has them
+        self._seeds, self._penalty_starts = [0] * slots, [0] * slots
         self._has_flags = False
         self._logprobs: dict[int, list[Any]] = {}  # by slot
 
@@ -46,10 +48,12 @@ class Sampler:
         flags, changed = self._given.on_host["flags"], self._has_flags
         if self._has_flags:
             flags[:], self._has_flags = 0, False
-        row = masked_rows = 0
+        row, masked_rows, has_biases = 0, 0, False
         for segment in segments:
-            if segment.options is not self._options[segment.slot] or segment.seed != self._seeds[segment.slot]:
-                self._write_settings(segment)
+            slot = segment.slot
+            is_same = segment.seed == self._seeds[slot] and segment.penalty_start == self._penalty_starts[slot]
+            if not (is_same and segment.options is self._options[slot]):
+                has_biases |= self._write_settings(segment)
                 changed = True
             if segment.candidates:
                 flags[row : row + segment.logit_rows] = kernels.WANTS_CONFIDENCE.value
@@ -61,6 +65,8 @@ class Sampler:
             row += segment.logit_rows
         if changed:
             self._given.send()
+        if has_biases:
+            self._biases.send()
         if masked_rows:
             self._masks.send(masked_rows * self._masks.on_host["bits"].shape[1])
 
@@ -71,7 +77,9 @@ class Sampler:
         block, groups = min(_ROW_BLOCK, whole), min(_SCORE_BLOCK, whole) // 8
         described = rows.extent, rows.owners, rows.lengths, settings
         kernels.count_context[(len(logits),)](
-            *described, rows.history, rows.history.stride(0), self._noisy, vocab, block, num_warps=16
+            *(*described, rows.history, rows.history.stride(0), self._noisy),
+            *(self._biases.on_device["pairs"], self._scores, vocab, block, MAX_BIASES),
+            num_warps=16,
         )
         kernels.score[len(logits), triton.cdiv(vocab, 8 * groups)](
             *(*described, flags, masks, masks.stride(0), logits, logits.stride(0), self._scores, self._noisy),
@@ -113,15 +121,26 @@ class Sampler:
             rows.append(Row(token) if token == NOT_FINITE else Row(token, candidates, logprobs))
         return rows
 
-    def _write_settings(self, segment: Segment) -> None:
+    def _write_settings(self, segment: Segment) -> bool:
+        """Return whether it has biases."""
         options, slot = segment.options, segment.slot
-        self._options[slot], self._seeds[slot] = options, segment.seed
-        top_k, top_p = (0, 1.0) if options.greedy else (options.top_k, options.nucleus)
+        self._options[slot], self._seeds[slot], self._penalty_starts[slot] = (
+            options,
+            segment.seed,
+            segment.penalty_start,
+        )
+        top_k, top_p, min_p = (0, 1.0, 0) if options.greedy else (options.top_k, options.nucleus, options.min_p)
+        biases = {token: bias for token, bias in options.biases.items() if token < self.vocab_size}
+        if biases:
+            pairs = self._biases.on_host["pairs"][slot, : len(biases)]
+            pairs[:, 0], pairs[:, 1] = list(biases), np.array(list(biases.values()), np.float32).view(np.int32)
         kernels.SETTINGS.pack_into(
             *(self._given.on_host["settings"][slot], 0, segment.seed, not options.greedy, options.penalized),
             *(top_k if top_k < self.vocab_size else 0, top_p, options.effective_temperature),
             *(options.repetition_penalty, options.presence_penalty, options.frequency_penalty),
+            *(math.log(min_p) if min_p else -math.inf, segment.penalty_start, len(biases), 0),
         )
+        return bool(biases)
 
     def _write_masks(self, segment: Segment, first: int) -> None:
         bits, flags, previous = self._masks.on_host["bits"], self._given.on_host["flags"], None

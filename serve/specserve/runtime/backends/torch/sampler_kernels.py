@@ -8,10 +8,11 @@ from triton.language import constexpr, tensor
 
 from ...engine.runner import NOT_FINITE
 
-# A slot's sampling settings are these 32-bit words, and the kernels find each by its number.
-SETTINGS = struct.Struct("=Q3i5f")
+# A slot's sampling settings are these 32-bit words, and the kernels find each by its number. The last is padding.
+SETTINGS = struct.Struct("=Q3i6f3i")
 _SEED, _IS_SAMPLED, _IS_PENALIZED, _TOP_K = constexpr(0), constexpr(2), constexpr(3), constexpr(4)
 _TOP_P, _TEMPERATURE, _REPETITION, _PRESENCE, _FREQUENCY = (constexpr(word) for word in range(5, 10))
+_LOG_MIN_P, _PENALTY_START, _BIASES = (constexpr(word) for word in range(10, 13))
 _WORDS = constexpr(SETTINGS.size // 4)
 
 HAS_MASK, WANTS_CONFIDENCE = constexpr(1), constexpr(2)  # a row's flags
@@ -22,9 +23,12 @@ _INFINITY = constexpr(float("inf"))
 @triton.jit(do_not_specialize=["capacity"])
 def count_context(
     extent: tensor, owners: tensor, lengths: tensor, settings: tensor, history: tensor, capacity: tensor,
-    counts: tensor, VOCAB: constexpr, BLOCK: constexpr,
+    counts: tensor, biases: tensor, offsets: tensor, VOCAB: constexpr, BLOCK: constexpr, MAX_BIASES: constexpr,
 ) -> None:  # fmt: skip
-    """How often each token came before a row that has penalties."""
+    """Spread a row's penalties and biases over the vocabulary, if it has any.
+
+    A token's count is how often it came from the penalties' start on, plus a half if it came before that.
+    """
     row, lane = tl.program_id(0), tl.arange(0, BLOCK)
     if row < tl.load(extent):
         slot = tl.load(owners + row)
@@ -32,10 +36,23 @@ def count_context(
             for first in range(0, VOCAB, BLOCK):
                 tl.store(counts + row * VOCAB + first + lane, 0.0, mask=first + lane < VOCAB)
             tl.debug_barrier()
-            length = tl.load(lengths + row)
-            for first in range(0, length, BLOCK):
+            length, start = tl.load(lengths + row), tl.load(settings + slot * _WORDS + _PENALTY_START)
+            start = tl.minimum(start, length)
+            for first in range(0, start, BLOCK):
+                token = tl.load(history + slot * capacity + first + lane, mask=first + lane < start, other=0)
+                tl.store(counts + row * VOCAB + token, 0.5, mask=first + lane < start)
+            tl.debug_barrier()
+            for first in range(start, length, BLOCK):
                 token = tl.load(history + slot * capacity + first + lane, mask=first + lane < length, other=0)
                 tl.atomic_add(counts + row * VOCAB + token, 1.0, mask=first + lane < length, sem="relaxed")
+        biased = tl.load(settings + slot * _WORDS + _BIASES)
+        if biased != 0:
+            for first in range(0, VOCAB, BLOCK):
+                tl.store(offsets + row * VOCAB + first + lane, 0.0, mask=first + lane < VOCAB)
+            tl.debug_barrier()
+            entry = tl.arange(0, MAX_BIASES)
+            pairs = biases + (slot * MAX_BIASES + entry) * 2
+            tl.store(offsets + row * VOCAB + tl.load(pairs), _number(pairs + 1), mask=entry < biased)
 
 
 @triton.jit(do_not_specialize=["logit_width"])
@@ -43,7 +60,10 @@ def score(
     extent: tensor, owners: tensor, lengths: tensor, settings: tensor, flags: tensor, masks: tensor, mask_width: tensor,
     logits: tensor, logit_width: tensor, scores: tensor, noisy: tensor, VOCAB: constexpr, GROUPS: constexpr,
 ) -> None:  # fmt: skip
-    """Apply the temperature, the penalties and the mask, and add the noise. `noisy` holds the counts until then."""
+    """Apply the bias, the temperature, the penalties and the mask, and add the noise.
+
+    Until then, `scores` holds the biases and `noisy` the counts.
+    """
     row = tl.program_id(0)
     if row < tl.load(extent):
         own = settings + tl.load(owners + row) * _WORDS
@@ -52,11 +72,16 @@ def score(
         token = group * 8 + member
         place, exists = row * VOCAB + token, token < VOCAB
         values = tl.load(logits + row * logit_width + token, mask=exists, other=0).to(tl.float32)
+        if tl.load(own + _BIASES) != 0:
+            values += tl.load(scores + place, mask=exists, other=0)
+            tl.debug_barrier()
         values = tl.math.div_rn(values, _number(own + _TEMPERATURE))
         if tl.load(own + _IS_PENALIZED) != 0:
             seen, repetition = tl.load(noisy + place, mask=exists, other=0), _number(own + _REPETITION)
             lowered = tl.where(values < 0, values * repetition, tl.math.div_rn(values, repetition))
-            values = tl.where(seen > 0, lowered - _number(own + _PRESENCE) - _number(own + _FREQUENCY) * seen, values)
+            values = tl.where(seen > 0, lowered, values)
+            charged = values - _number(own + _PRESENCE) - _number(own + _FREQUENCY) * tl.floor(seen)
+            values = tl.where(seen >= 1, charged, values)
             tl.debug_barrier()  # No count may be overwritten before every thread has read its own.
         if (tl.load(flags + row) & HAS_MASK) != 0:
             allowed = tl.load(masks + row * mask_width + group, mask=group * 8 < VOCAB, other=0).to(tl.int32)
@@ -72,7 +97,7 @@ def choose(
     extent: tensor, owners: tensor, settings: tensor, flags: tensor, scores: tensor, noisy: tensor, chosen: tensor,
     confidences: tensor, VOCAB: constexpr, BLOCK: constexpr,
 ) -> None:  # fmt: skip
-    """Take the best noisy score among the tokens that top-k and top-p keep. Neither needs a sort."""
+    """Take the best noisy score among the tokens that top-k, top-p and min-p keep. None needs a sort."""
     row = tl.program_id(0)
     if row < tl.load(extent):
         own = settings + tl.load(owners + row) * _WORDS
@@ -82,6 +107,9 @@ def choose(
         if top_k > 0:
             floor = _kth_largest(scores, top_k, VOCAB, BLOCK)
         token, best, peak = _winner(scores, noisy, floor, bar, VOCAB, BLOCK)
+        lowest = tl.maximum(floor, peak + _number(own + _LOG_MIN_P))
+        if (lowest > floor) & (token != _NOT_FINITE):
+            token, best, peak = _winner(scores, noisy, lowest, bar, VOCAB, BLOCK)
         if (top_p < 1) & (token != _NOT_FINITE):
             whole, above_floor = _mass_above(scores, floor, peak, VOCAB, BLOCK)
             whole += tl.maximum(top_k - above_floor, 0) * tl.exp(floor - peak)  # The k-th may have equals.
@@ -89,7 +117,7 @@ def choose(
             # If the winner is outside the nucleus, so is every token that is no likelier. The race goes on above it.
             while (likelier > 0) & (likelier >= top_p * whole):
                 bar = tl.load(scores + token)
-                token, best, peak = _winner(scores, noisy, floor, bar, VOCAB, BLOCK)
+                token, best, peak = _winner(scores, noisy, lowest, bar, VOCAB, BLOCK)
                 likelier, _ = _mass_above(scores, tl.load(scores + token), peak, VOCAB, BLOCK)
         tl.store(chosen + tl.load(extent + 1) + row, token)
         if (tl.load(flags + row) & WANTS_CONFIDENCE) != 0:
@@ -97,7 +125,7 @@ def choose(
             for first in range(0, VOCAB, BLOCK):
                 value = _block(scores, first + lane, VOCAB)
                 share = tl.exp(_block(noisy, first + lane, VOCAB) - best)
-                shares += tl.where((value >= floor) & (value > bar), share, 0.0)
+                shares += tl.where((value >= lowest) & (value > bar), share, 0.0)
             tl.store(confidences + row, 1 / tl.maximum(tl.sum(shares), 1.0))
 
 

@@ -1,0 +1,101 @@
+"""The target's chat template, with the recipe's `chat` applied, and what may be wrong with it."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from jinja2 import TemplateSyntaxError
+
+from specserve import InvalidRequest
+from specserve.runtime.api.manifest import ChatSettings
+from specserve.runtime.text.chat import ChatTemplate
+from specserve.runtime.text.conversation import ChatFormat
+from specserve.runtime.text.tokenizer_files import read_chat_templates, read_special_tokens
+
+from ..errors import Finding
+from ..recipe.schema import Chat
+from .checkpoint import Checkpoint
+
+
+class ChatPlan:
+    def __init__(self, target: Checkpoint, section: Chat) -> None:
+        self.target, self.section = target, section
+        self.settings = ChatSettings(section.template_kwargs, section.tool_format, section.reasoning_format)
+        folder = target.tokenizer.files["tokenizer.json"].parent
+        self.sources = {"default": section.template} if section.template else read_chat_templates(folder)
+        self.special_tokens = read_special_tokens(folder)
+
+    @cached_property
+    def fault(self) -> str | None:
+        """Why a template does not compile."""
+        try:
+            for source in self.sources.values():
+                ChatTemplate(source, self.special_tokens)
+        except TemplateSyntaxError as error:
+            return f"{str(error).rstrip('.')} (line {error.lineno})"
+        except (SyntaxError, RecursionError) as error:  # Jinja writes Python, which has limits of its own.
+            return str(error)
+        return None
+
+    @cached_property
+    def format(self) -> ChatFormat | None:
+        """As the server will have it."""
+        if not self.sources or self.fault:
+            return None
+        return ChatFormat(self.sources, self.special_tokens, self.target.tokenizer.backend, self.settings)
+
+    @property
+    def format_names(self) -> dict[str, str | None]:
+        found = {"tool_format": self.format.calls, "reasoning_format": self.format.reasoning} if self.format else {}
+        return {key: each.name if each else None for key, each in found.items()}
+
+
+def check_chat(chat: ChatPlan) -> Iterator[Finding]:
+    target = chat.target
+    name = "chat.template" if chat.section.template else f"The chat template of {target.name}"
+    if not chat.sources and chat.settings != ChatSettings():
+        yield Finding("error", f"`chat` is set, but {target.name} has no chat template.", "Name one as chat.template.")
+    elif not chat.sources:
+        yield Finding("note", f"{target.name} has no chat template, so it will take raw text only.")
+    elif chat.fault:
+        yield Finding("error", f"{name} does not compile: {chat.fault}.", "Mend it.")
+    if chat.format is None:
+        return
+    if chat.format.calls is None and chat.section.tool_format == "auto" and chat.format.shows_tools:
+        yield Finding(
+            "note",
+            f"{name} takes tools, but in a format that is not known, so requests with tools will be refused.",
+            "If it is one of the known formats after all, name it as chat.tool_format.",
+        )
+    for variable in chat.settings.template_kwargs:
+        if not any(variable in source for source in chat.sources.values()):
+            yield Finding(
+                "warning",
+                f"chat.template_kwargs sets {variable!r}, which the template never reads.",
+                "Check its spelling.",
+            )
+    closers = _ends_of_turn(chat)
+    if closers and target.end_ids and not set(closers) & set(target.end_ids):
+        yield Finding(
+            "warning",
+            f"{name} ends an answer with {target.tokenizer.tokens[closers[0]]!r} (id {closers[0]}), "
+            f"but its end tokens are {target.end_ids}, so chat answers may run on to max_tokens.",
+            f"Add {closers[0]} to eos_token_id in its generation_config.json.",
+        )
+
+
+def _ends_of_turn(chat: ChatPlan) -> list[int]:
+    """The added tokens that follow an answer. A template may close the last turn otherwise than an earlier one."""
+    template, tokenizer = ChatTemplate(chat.sources["default"], chat.special_tokens), chat.target.tokenizer
+    turns = [{"role": role, "content": text} for role, text in (("user", "A"), ("assistant", "ANSWER"), ("user", "B"))]
+    closers = []
+    for count in (2, 3):
+        try:
+            text = template.render(
+                turns[:count], {**chat.settings.template_kwargs, "add_generation_prompt": count == 3}
+            )
+        except InvalidRequest:
+            continue
+        after = text.partition("ANSWER")[2].lstrip()
+        found = [token for token in tokenizer.added_ids if after.startswith(tokenizer.tokens[token])]
+        closers += sorted(found, key=lambda token: len(tokenizer.tokens[token]))[-1:]
+    return closers

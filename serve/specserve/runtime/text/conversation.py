@@ -1,0 +1,153 @@
+"""From messages, tools and a request's chat options to the text of a prompt."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import tokenizers
+
+from ..api.errors import InvalidRequest, UnsupportedOption
+from ..api.manifest import ChatSettings
+from ..api.options import Options
+from ..api.results import ModelInfo
+from .chat import ChatTemplate
+from .controls import ControlTokens
+from .formats import CHANNELS, RESERVED_VARIABLES, Stage, reasoning_format, tool_format
+from .history import fitted, plainer_forms, with_content_fitted, with_tools_described
+from .messages import Message, check_values, text_of
+from .tools import ToolUse
+from .traits import Traits, find_traits
+
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+_CHANNEL_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # gpt-oss has only three.
+
+
+class ChatFormat:
+    """A model's chat templates, with the formats of its reasoning and its tool calls."""
+
+    def __init__(
+        self,
+        sources: Mapping[str, str],
+        special_tokens: dict[str, str],
+        backend: tokenizers.Tokenizer,
+        settings: ChatSettings,
+    ) -> None:
+        self._defaults = settings.template_kwargs
+        templates = {name: ChatTemplate(source, special_tokens) for name, source in sources.items()}
+        self._templates = {name: (each, find_traits(each, self._defaults)) for name, each in templates.items()}
+        evidence = "\n".join(f"{template.source}\n{traits.sample}" for template, traits in self._templates.values())
+        self.calls = tool_format(settings.tool_format, evidence)
+        has_think_token = backend.token_to_id("<think>") in backend.get_added_tokens_decoder()
+        self.reasoning = reasoning_format(settings.reasoning_format, evidence + "<think>" * has_think_token)
+        self.shows_tools = any(traits.shows_tools for _, traits in self._templates.values())
+        self.markers = [marker for each in (self.calls, self.reasoning) if each for marker in each.markers]
+        self.controls = ControlTokens(backend, "\n".join([evidence, *self.markers]))
+
+    def describe(self, info: ModelInfo) -> ModelInfo:
+        calls, reasoning = self.calls, self.reasoning
+        return replace(
+            info, tool_format=calls.name if calls else None, reasoning_format=reasoning.name if reasoning else None
+        )
+
+    def render(self, messages: list[Message], options: Options, tools: ToolUse) -> tuple[str, Stage]:
+        """The text is for `controls.encode`."""
+        template, traits = self._templates["tool_use" if tools.shown and "tool_use" in self._templates else "default"]
+        variables = self._variables(options, template.source)
+        messages = fitted(list(map(self._escaped, messages)), traits, self.calls)
+        if tools.shown:
+            if self.calls is None:
+                raise UnsupportedOption(
+                    "tools is set, but this model's format for tool calls is not known. "
+                    "Name it as chat.tool_format in the recipe, or leave tools out.",
+                    param="tools",
+                )
+            if traits.shows_tools:
+                variables["tools"] = self.controls.escape(tools.shown)
+            else:
+                messages = with_tools_described(messages, self.controls.escape(tools.shown), self.calls)
+        if options.continue_final_message:
+            return self._continued(template, traits, messages, variables), self.stage_after(text_of(messages[-1]))
+        text = _rendered(template, traits, messages, variables)
+        if (
+            not (self.reasoning and text.rstrip().endswith(self.reasoning.markers[:2]))
+            or self.reasoning.name == CHANNELS
+        ):
+            return text, "start"
+        if text.rstrip().endswith(self.reasoning.closer):
+            return text, "answer"
+        if options.reasoning_effort == "none":  # The template has no switch, and has opened the reasoning itself.
+            return f"{text}\n{self.reasoning.closer}\n\n", "answer"
+        return text, "reasoning"
+
+    def stage_after(self, said: str, stage: Stage = "start") -> Stage:
+        """Where an answer stands once it has gone on from `stage` with this text."""
+        if not said or not self.reasoning:
+            return "answer" if said else stage
+        is_open = stage == "reasoning" or (stage == "start" and said.lstrip().startswith(self.reasoning.opener))
+        return "reasoning" if is_open and self.reasoning.closer not in said else "answer"
+
+    def _escaped(self, message: Message) -> Message:
+        # A client may replay an answer with its reasoning still in it, and templates look for the tags to drop it.
+        is_own = message["role"] == "assistant" and self.reasoning and self.reasoning.name != CHANNELS
+        content = self.controls.escape(message["content"], self.reasoning.markers if self.reasoning and is_own else ())
+        if isinstance(content, list):  # A template may join the parts with nothing between them.
+            content = [part | {"text": self.controls.seal(part["text"])} for part in content]
+        escaped: Message = self.controls.escape(message | {"content": None})
+        return escaped | {"content": content}
+
+    def _variables(self, options: Options, source: str) -> dict[str, Any]:
+        given = json.loads(options.chat_template_kwargs or "{}")
+        check_values(given, "chat_template_kwargs")
+        for name in given.keys() & set(RESERVED_VARIABLES):
+            raise InvalidRequest(
+                f"chat_template_kwargs sets {name}, which the request itself decides. Leave it out.",
+                param="chat_template_kwargs",
+            )
+        opens_turn = options.add_generation_prompt is not False and not options.continue_final_message
+        effort = self._effort_variables(options.reasoning_effort, source) if options.reasoning_effort else {}
+        return {**self._defaults, **effort, **self.controls.escape(given), "add_generation_prompt": opens_turn}
+
+    def _effort_variables(self, effort: str, source: str) -> dict[str, Any]:
+        has_channels = self.reasoning and self.reasoning.name == CHANNELS
+        values: dict[str, Any] = dict.fromkeys(_THINKING_SWITCHES, effort != "none")
+        values["reasoning_effort"] = _CHANNEL_EFFORTS.get(effort, effort) if has_channels else effort
+        # A name within quotes or after a dot is a message's key, and not a variable.
+        used = {name: value for name, value in values.items() if re.search(rf"(?<![\w.'\"]){name}\b", source)}
+        if not used and effort != "none" and not self.reasoning:
+            raise UnsupportedOption(
+                f"reasoning_effort is {effort!r}, but this model does not reason. Leave it out.",
+                param="reasoning_effort",
+            )
+        return used
+
+    def _continued(self, template: ChatTemplate, traits: Traits, messages: list[Message], variables: Any) -> str:
+        """Cut the prompt where the last message's text ends. A space after the tag shows if the template trims it."""
+        tag = self.controls.mark[::-1]
+        last = messages[-1] | {"content": f"{text_of(messages[-1])}{tag} "}
+        text, found, rest = _rendered(template, traits, [*messages[:-1], last], variables).rpartition(tag)
+        if not found:
+            raise InvalidRequest(
+                "continue_final_message is set, but the chat template leaves the last message's text out. "
+                "End with a message that has only text.",
+                param="continue_final_message",
+            )
+        return text if rest.startswith(" ") else text.rstrip()
+
+
+def _rendered(template: ChatTemplate, traits: Traits, messages: list[Message], variables: dict[str, Any]) -> str:
+    def render(form: list[Message]) -> str:
+        return template.render([with_content_fitted(message, traits) for message in form], variables)
+
+    try:
+        return render(messages)
+    except InvalidRequest:
+        if variables.get("tools"):  # Some templates fail on a function without these two keys.
+            usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
+            variables = variables | {"tools": [t | {"function": usual | t["function"]} for t in variables["tools"]]}
+        for form in (messages, *plainer_forms(messages)):
+            with suppress(InvalidRequest):
+                return render(form)
+        raise

@@ -1,0 +1,152 @@
+"""Writes the grammar of a whole answer in llguidance's Lark: free reasoning, and then calls or text of some form.
+
+With the reasoning inside the grammar, nothing else needs to know at which token the form begins to apply.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...api.errors import InvalidRequest
+from ...api.options import MAX_GRAMMAR_LENGTH, Options
+from ..formats import CHANNELS, REASONING_FORMATS, ReasoningFormat, ToolFormat
+from ..messages import check_values
+from ..parsing.answer import AnswerLayout
+from ..tools import MAX_SCHEMA_DEPTH
+
+GAP = 2  # Models put up to this many newlines between their reasoning and their answer.
+
+_ANYTHING = "/(?s:.*)/"
+# With one fixed layout, keys and punctuation are forced and so cost no round, and whitespace cannot run on for ever.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NO_ARGUMENTS = {"additionalProperties": False}
+_LIKE_A_BARE_CALL = r'/\s*\{\s*"(name|type|parameters|arguments)"(?s:.*)/'
+# llguidance's lexer takes the longest lexeme and never goes back. So JSON that we write is cut as its own JSON is,
+# or it could not stand beside a schema that begins alike.
+_JSON_LEXEMES = re.compile(r'("[^"]*"|[{}\[\]]|[,:] )')
+
+
+@dataclass(frozen=True)
+class Form:
+    """A grammar that came from the user."""
+
+    param: str
+    label: str  # how an error names it
+    body: str  # what may stand after a rule's colon
+    lark: str = ""  # If it is a whole grammar already, this is it.
+
+    @property
+    def alone(self) -> str:
+        return self.lark or f"start: {self.body}"
+
+
+def answer_form(options: Options) -> Form | None:
+    if options.json_schema is not None:
+        check_values(schema := json.loads(options.json_schema), "json_schema", MAX_SCHEMA_DEPTH)
+        return Form("json_schema", "json_schema", _json(schema))
+    if options.regex is not None:
+        from llguidance import regex_to_lark
+
+        return Form("regex", "regex", f"/{regex_to_lark(options.regex, '')}/" if options.regex else '""')
+    if options.grammar is not None:
+        return Form("grammar", "grammar", f"%lark {{\n{options.grammar}\n}}", options.grammar or " ")
+    if (size := sum(map(len, options.choice))) > MAX_GRAMMAR_LENGTH:
+        raise InvalidRequest(f"choice has {size} characters; send at most {MAX_GRAMMAR_LENGTH}.", param="choice")
+    if options.choice:  # As one terminal they are one lexeme, of which the parser takes any number.
+        return Form("choice", "choice", f"CHOICE\nCHOICE: {' | '.join(map(_literal, options.choice))}")
+    return None
+
+
+def argument_forms(layout: AnswerLayout) -> dict[str, Form]:
+    """By function. Where the model may choose not to call, only a strict function is held to its schema."""
+    forms = {}
+    for name, function in layout.tools.functions.items():
+        is_held = layout.tools.required or function.get("strict")
+        schema = {"type": "object"} | ((function.get("parameters") or _NO_ARGUMENTS) if is_held else {})
+        if schema["type"] != "object":
+            raise InvalidRequest(f"tools has {name}, whose parameters must have the type object.", param="tools")
+        forms[name] = Form("tools", f"tools has {name}, whose schema", _json(schema))
+    return forms
+
+
+class LarkWriter:
+    def __init__(self, layout: AnswerLayout, marker_ids: Mapping[str, int]) -> None:
+        """`marker_ids` has the markers that are tokens."""
+        self._layout, self._marker_ids = layout, marker_ids
+        self._markers = [marker for each in (layout.reasoning, layout.calls) if each for marker in each.markers]
+        self._rules: list[str] = []
+
+    def write(self, answer: Form | None, arguments: Mapping[str, Form]) -> str:
+        layout, calls = self._layout, self._layout.calls
+        reasoning = REASONING_FORMATS[CHANNELS] if layout.has_channels else layout.reasoning
+        reasoning = None if layout.stage == "answer" else reasoning
+        if answer and not (reasoning or calls):
+            return answer.alone
+        lead, choices = self._spell(reasoning.answer_opener if reasoning else ""), []
+        if calls:
+            self._write_calls(calls, arguments)
+        if not layout.tools.required:
+            choices.append(f"{lead} {self._rule('answer', answer.body) if answer else self._free_text(calls)}")
+        if calls and calls.opener and not (answer or layout.tools.required):
+            choices.append(f"{self._text_until(calls.opener, 'preamble')} calls")
+        elif calls:
+            tag = self._marker_ids.get(calls.markers[0]) if calls.name != CHANNELS else None
+            choices.append(f"{self._spell(calls.opener) or (f'<[{tag}]>?' if tag is not None else '')} calls")
+        thinking = self._reasoning(reasoning) if reasoning else ""
+        return "\n".join([f"start: {thinking} ({' | '.join(choices)})", f"TEXT: {_ANYTHING}", *self._rules])
+
+    def _reasoning(self, reasoning: ReasoningFormat) -> str:
+        gap = GAP if self._layout.gap is None else self._layout.gap
+        rest = self._text_until(reasoning.closer, "reasoning")
+        # Free text may begin with newlines itself.
+        is_free = self._layout.gap is None and not self._layout.tools.required and self._layout.calls
+        if gap and not reasoning.answer_opener and not (is_free and self._layout.calls and self._layout.calls.opener):
+            rest += f" /\\n{{1,{gap}}}/?"
+        return rest if self._layout.stage == "reasoning" else f"({self._spell(reasoning.opener)} {rest})?"
+
+    def _free_text(self, calls: ToolFormat | None) -> str:
+        if calls and not calls.opener and calls.name != CHANNELS:
+            return f"{self._rule('NO_CALL', f'TEXT & ~{_LIKE_A_BARE_CALL}')}?"
+        return "TEXT?"
+
+    def _write_calls(self, calls: ToolFormat, arguments: Mapping[str, Form]) -> None:
+        heads = [
+            f"{self._spell(calls.head_for(name))} {self._rule(f'arguments_{index}', form.body)}"
+            for index, (name, form) in enumerate(arguments.items())
+        ]
+        self._rule("call", f"({' | '.join(heads)}) {self._spell(calls.tail)}")
+        more = f"({self._spell(calls.between)} call)*" if calls.between and self._layout.tools.parallel else ""
+        self._rule("calls", f"{self._spell(calls.before)} call {more} {self._spell(calls.after)}")
+
+    def _text_until(self, ending: str, name: str) -> str:
+        """Any text, up to the first place where this ending begins."""
+        marker = next(marker for marker in self._markers if ending.startswith(marker))
+        if marker in self._marker_ids:
+            return f"TEXT? {self._spell(ending)}"
+        self._rule(f"{name}[lazy]", f"TEXT {_literal(marker)}")
+        return f"{name} {self._spell(ending.removeprefix(marker))}"
+
+    def _spell(self, text: str) -> str:
+        pieces = re.split(f"({'|'.join(map(re.escape, self._markers))})", text)
+        lexemes = [
+            part for piece in pieces for part in ([piece] if piece in self._markers else _JSON_LEXEMES.split(piece))
+        ]
+        ids = self._marker_ids
+        return " ".join(f"<[{ids[each]}]>" if each in ids else _literal(each) for each in lexemes if each)
+
+    def _rule(self, name: str, body: str) -> str:
+        self._rules.append(f"{name}: {body}")
+        return name
+
+
+def _json(schema: dict[str, Any]) -> str:
+    own = schema.get("x-guidance", {})
+    if isinstance(own, dict) and not own.keys() & {*_JSON_LAYOUT, "whitespace_pattern"}:
+        schema = schema | {"x-guidance": _JSON_LAYOUT | own}
+    return f"%json {json.dumps(schema, ensure_ascii=False)}"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -1,0 +1,107 @@
+"""One request's place in its grammar, and the masks of the paths that drafts try from there."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...api.errors import InvalidRequest
+from ...api.tokens import Mask, matching_prefix
+from .compiler import cause
+
+_MAX_MASK_SECONDS = 0.25  # of CPU time. Every other request waits while a mask is made.
+
+Path = tuple[int, ...]
+
+
+class GrammarConstraint:
+    """Legal means in the mask. llguidance takes forced text in any tokens, but its mask has only the usual ones."""
+
+    def __init__(self, start: Any, lark: str, param: str, size: int, own_end: int, end_ids: frozenset[int]) -> None:
+        """`start` is a shared matcher that is never moved. `own_end` is the one end token that it knows."""
+        self.lark, self.param = lark, param
+        self._start, self._size, self._own_end, self._end_ids = start, size, own_end, end_ids
+        self._ends = [token for token in end_ids if token < size]
+        self._matcher = start.deep_copy()
+        self._output: list[int] = []
+        self._ahead: Path = ()  # the path that the matcher has consumed beyond the output
+        self._masks: dict[Path, Mask] = {}  # The draft's masks serve the target too.
+        self._faults: dict[Path, str] = {}
+
+    def mask(self, path: Sequence[int] = ()) -> Mask:
+        path = tuple(path)
+        if path and path[-1] in self._end_ids:  # Nothing follows an end token, so its row is never used.
+            path = path[:-1]
+        if path not in self._masks:
+            self._masks[path] = self._compute(path)
+        return self._masks[path]
+
+    def legal_length(self, tokens: Sequence[int]) -> int:
+        for count, token in enumerate(tokens):
+            if not (0 <= token < self._size and self.mask(tokens[:count])[token]):
+                return count
+            if token in self._end_ids:
+                return count + 1
+        return len(tokens)
+
+    def forced(self, path: Sequence[int] = (), most: int = 1) -> list[int]:
+        found: list[int] = []
+        while len(found) < most and self._end_ids.isdisjoint(path[-1:]):
+            mask = self.mask([*path, *found])
+            token = int(mask.argmax())
+            if token in self._end_ids or mask[token + 1 :].any():
+                break
+            found.append(token)
+        return found
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        path, count = tuple(tokens), len(tokens)
+        self.mask(path)
+        if path in self._faults:
+            raise self._failure(self._faults[path])
+        self._move_to(path)
+        self._output += path
+        self._ahead = ()
+        self._masks = {key[count:]: mask for key, mask in self._masks.items() if key[:count] == path}
+        self._faults = {key[count:]: fault for key, fault in self._faults.items() if key[:count] == path}
+
+    @property
+    def is_complete(self) -> bool:
+        mask = self.mask()
+        return bool(mask.argmax() in self._end_ids and np.count_nonzero(mask) == np.count_nonzero(mask[self._ends]))
+
+    def _compute(self, path: Path) -> Mask:
+        started, matcher = time.thread_time(), self._move_to(path)
+        if matcher.is_stopped():
+            mask = np.zeros(self._size, np.bool_)
+        else:
+            bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            mask = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+            mask[self._own_end] = False
+        if time.thread_time() - started > _MAX_MASK_SECONDS:
+            raise self._failure(f"one token's mask took more than {_MAX_MASK_SECONDS:g} s")
+        if matcher.is_accepting() and not matcher.is_error():
+            mask[self._ends] = True
+        elif matcher.is_error() or not mask.any():
+            # Only a draft may have gone this way, so the request fails only if its output does too.
+            self._faults[path] = cause(matcher.get_error()) or "no token can follow"
+            self._matcher, self._ahead = self._start.deep_copy(), ()
+            self._matcher.consume_tokens(self._output)
+            mask[:] = False
+            mask[self._ends] = True
+        return mask
+
+    def _move_to(self, path: Path) -> Any:
+        shared = matching_prefix(self._ahead, path)
+        if shared < len(self._ahead):
+            self._matcher.rollback(len(self._ahead) - shared)
+        for token in path[shared:]:
+            self._matcher.consume_token(token)
+        self._ahead = path
+        return self._matcher
+
+    def _failure(self, reason: str) -> InvalidRequest:
+        return InvalidRequest(
+            f"{self.param} could not be followed to its end: {reason}. Simplify it.", param=self.param
+        )

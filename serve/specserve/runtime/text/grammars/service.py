@@ -1,0 +1,127 @@
+"""Gives a request its constraint. Grammars are compiled on a thread of their own, and the latest are kept."""
+
+import asyncio
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from ...api.errors import InvalidRequest, UnsupportedOption
+from ...api.options import Options
+from ...api.tokens import Constraint
+from ..controls import ControlTokens
+from ..parsing.answer import AnswerLayout
+from ..vocabulary import Vocabulary
+from .lark import GAP, Form, LarkWriter, answer_form, argument_forms
+
+if TYPE_CHECKING:
+    from .compiler import Compiler
+
+_CACHED = 64
+_POSITION = re.compile(r"(at )?\d+\(\d+\): ")
+
+
+class Grammars:
+    def __init__(
+        self, vocabulary: Vocabulary, size: int, controls: ControlTokens, markers: Sequence[str], end_ids: Iterable[int]
+    ) -> None:
+        self._vocabulary, self._size, self._end_ids = vocabulary, size, [token for token in end_ids if token < size]
+        self._reserved = {text: token for text, token in controls.ids.items() if token < size}
+        self._marker_ids = {marker: self._reserved[marker] for marker in markers if marker in self._reserved}
+        # With a thread of its own, a slow grammar holds up only other new grammars.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="grammars")
+        self._cache: OrderedDict[str, Any] = OrderedDict()  # a matcher, or the text of why there is none
+        self._caching = threading.Lock()
+        self._is_installed = find_spec("llguidance") is not None
+
+    def warm_up(self) -> None:
+        """Indexing a large vocabulary holds the GIL for about a second, so a server does it before it serves."""
+        if self._is_installed:
+            _ = self._compiler
+
+    async def constrain(
+        self, options: Options, layout: AnswerLayout, end_ids: frozenset[int]
+    ) -> tuple[Constraint | None, AnswerLayout]:
+        """The constraint, if the request needs one, and the layout that its answer then has."""
+        tools = layout.tools
+        if not (options.grammar_options or tools.required or tools.has_strict):
+            return None, layout
+        param = "tools" if tools.required or not options.grammar_options else options.grammar_options[0]
+        self._check(options, param, end_ids)
+        from .matcher import GrammarConstraint
+
+        answer, arguments = await asyncio.to_thread(lambda: (answer_form(options), argument_forms(layout)))
+        if answer:
+            matcher = await self._matcher(answer.alone, answer)
+            begins_with_newline = not options.json_schema and self._compiler.may_begin_with_newline(matcher)
+            layout = replace(layout, gap=0 if begins_with_newline else GAP)
+        lark = LarkWriter(layout, self._marker_ids).write(answer, arguments)
+        try:
+            matcher = await self._matcher(lark, Form(param, f"{param}, as a whole,", ""))
+        except InvalidRequest:
+            for form in arguments.values():  # If one function is at fault, the error names it.
+                await self._matcher(form.alone, form)
+            raise
+        known = self._size, self._compiler.end_id, end_ids
+        return await asyncio.to_thread(GrammarConstraint, matcher, lark, param, *known), layout
+
+    def close(self) -> None:
+        if "_compiler" in vars(self):
+            with suppress(RuntimeError):  # The interpreter is ending, and the trial's process ends with it.
+                self._thread.submit(self._compiler.close)
+        self._thread.shutdown()
+
+    def _check(self, options: Options, param: str, end_ids: frozenset[int]) -> None:
+        if not self._is_installed:
+            raise UnsupportedOption(f"{param} needs the llguidance package on the server. Install it.", param=param)
+        if options.min_tokens:
+            raise UnsupportedOption(
+                f"min_tokens is {options.min_tokens}, but {param} decides where this answer may end. Leave it out.",
+                param="min_tokens",
+            )
+        if not any(token < self._size for token in end_ids):
+            raise UnsupportedOption(
+                f"{param} needs an end token, and this request has none. Do not ignore the model's, or name one.",
+                param=param,
+            )
+
+    async def _matcher(self, lark: str, form: Form) -> Any:
+        if (found := self._cached(lark)) is None:
+            found = await asyncio.get_running_loop().run_in_executor(self._thread, self._compile, lark)
+        if isinstance(found, str):
+            reason = found if form.lark else _POSITION.sub("", found)  # A place in our own Lark would only mislead.
+            raise InvalidRequest(f"{form.label} {reason}", param=form.param)
+        return found
+
+    def _cached(self, lark: str) -> Any:
+        with self._caching:
+            if lark in self._cache:
+                self._cache.move_to_end(lark)
+            return self._cache.get(lark)
+
+    def _compile(self, lark: str) -> Any:
+        from .compiler import BadGrammar
+
+        if (found := self._cached(lark)) is not None:  # A request that came just before had the same one.
+            return found
+        try:
+            found = self._compiler.compile(lark)
+        except BadGrammar as error:
+            found = str(error)
+        with self._caching:
+            self._cache[lark] = found
+            if len(self._cache) > _CACHED:
+                self._cache.popitem(last=False)
+        return found
+
+    @cached_property
+    def _compiler(self) -> "Compiler":
+        from .compiler import Compiler
+
+        return Compiler(self._vocabulary, self._size, self._reserved, self._end_ids)

@@ -1,0 +1,130 @@
+"""Reads tool calls that are JSON objects, alone or in a list, or a name followed by its arguments."""
+
+import json
+from collections.abc import Callable
+
+from ..formats import ToolFormat
+from ..tools import ToolUse
+from .parts import Parts
+from .reader import Reader, Reading
+
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_OTHER_KEYS = ("name", "id", "type")
+
+
+class CallReader:
+    """A call begins once its function is known and its arguments open. Until then, it may turn out to be text."""
+
+    def __init__(
+        self, reader: Reader, parts: Parts, tools: ToolUse, calls: ToolFormat, marked: Callable[[str], str]
+    ) -> None:
+        self._reader, self._parts, self._tools, self._format = reader, parts, tools, calls
+        self.opener = marked(calls.opener or calls.markers[0])
+        self._markers = list(map(marked, calls.markers))
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self._parts.calls) and not self._tools.parallel
+
+    def read(self) -> Reading[None]:
+        """Read one opener and its calls. Whatever is read and is no call is given back as text."""
+        reader, before = self._reader, self._parts.calls
+        reader.record = []
+        yield from reader.take(self.opener)
+        yield from reader.spaces()
+        if self._format.name == "mistral" and (yield from reader.peek()) not in "[{":
+            yield from self._named_call()
+        else:
+            yield from self._objects()
+        if self._parts.calls > before and not reader.record and not self.is_done:
+            yield from self._closer()
+        self._parts.text("".join(reader.record))
+        reader.record = None
+
+    def _objects(self) -> Reading[None]:
+        reader = self._reader
+        in_list = yield from reader.take("[" if self._format.opener else "")
+        while (yield from self._object()):
+            self._forget()
+            if self.is_done:
+                return
+            yield from reader.spaces()
+            if not (yield from reader.take(",", ";")) and (yield from reader.peek()) != "{":
+                yield from reader.take("]" if in_list else "")
+                self._forget()
+                return
+
+    def _object(self) -> Reading[bool]:
+        reader, values, has_begun = self._reader, dict[str, str](), False
+        yield from reader.spaces()
+        if not (yield from reader.take("{")):
+            return False
+        while (key := (yield from self._string())) in (*_ARGUMENT_KEYS, *_OTHER_KEYS):
+            yield from reader.spaces()
+            if not (yield from reader.take(":")):
+                break
+            yield from reader.spaces()
+            opens_arguments = key in _ARGUMENT_KEYS and (yield from reader.peek()) == "{"
+            if opens_arguments and "name" in values and not has_begun:
+                has_begun = yield from self._stream(values["name"])
+            elif (value := (yield from self._raw() if opens_arguments else self._string())) is not None:
+                values["arguments" if key in _ARGUMENT_KEYS else str(key)] = value
+                if key == "name" and value not in self._tools.functions:
+                    break
+            else:
+                break
+            yield from reader.spaces()
+            if (yield from reader.take("}")):
+                return has_begun or self._whole(values)
+            if not (yield from reader.take(",")):
+                break
+        return has_begun
+
+    def _whole(self, values: dict[str, str]) -> bool:
+        """The arguments came before the name, or as a string, or not at all."""
+        if "name" not in values or not (self._format.opener or "arguments" in values):
+            return False
+        self._parts.start_call(values["name"])
+        self._parts.arguments(values.get("arguments", "{}"))
+        return True
+
+    def _named_call(self) -> Reading[None]:
+        reader, name = self._reader, list[str]()
+        found = yield from reader.until([*self._markers, "{", "\n"], name.append)
+        if (yield from reader.take(self._markers[1])):  # The model's own id for the call is not used.
+            found = yield from reader.until([self._markers[0], self._markers[2], "{"], len)
+        if found and (function := "".join(name).strip()) in self._tools.functions:
+            yield from reader.take(self._markers[2])
+            yield from reader.spaces()
+            if (yield from reader.peek()) == "{":
+                yield from self._stream(function)
+                self._forget()
+
+    def _stream(self, name: str) -> Reading[bool]:
+        self._parts.start_call(name)
+        yield from self._reader.json_value(self._parts.arguments, self._markers)
+        return True
+
+    def _closer(self) -> Reading[None]:
+        if self._format.after.endswith(self._format.markers[-1]):
+            yield from self._reader.spaces()
+            if (yield from self._reader.take(self._markers[-1])):
+                self._forget()
+
+    def _raw(self) -> Reading[str | None]:
+        pieces: list[str] = []
+        return "".join(pieces) if (yield from self._reader.json_value(pieces.append, self._markers)) else None
+
+    def _string(self) -> Reading[str | None]:
+        yield from self._reader.spaces()
+        if (yield from self._reader.peek()) != '"' or (text := (yield from self._raw())) is None:
+            return None
+        try:
+            # An escape in it could spell half of a character, which nothing could send on.
+            return str(json.loads(text, strict=False)).encode(errors="replace").decode()
+        except ValueError:
+            return None
+
+    def _forget(self) -> None:
+        """What has been read so far belongs to a call."""
+        self._reader.record = []

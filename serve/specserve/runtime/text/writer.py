@@ -1,0 +1,135 @@
+"""Turns rounds of tokens into chunks of an answer, as if the tokens had come one at a time."""
+
+from dataclasses import replace
+
+from ..api.results import Chunk, FinishReason, Speculation, TokenLogprob, ToolCall, Usage
+from ..api.tokens import TokenChunk, TokenRequest
+from .controls import ControlTokens
+from .detokenizer import Detokenizer
+from .parsing.answer import AnswerLayout, AnswerParser
+from .parsing.parts import Piece
+from .stop import StopScanner
+from .vocabulary import Vocabulary
+
+_FIRST_SURROGATE, _SURROGATES = 0xD800, 0x800
+
+
+class Marks:
+    """The control tokens that a parser or a stop string looks for, each as one lone surrogate.
+
+    Decoded text never holds one, so text that merely spells such a token cannot be taken for it.
+    """
+
+    def __init__(self, controls: ControlTokens, texts: list[str], hidden: set[str]) -> None:
+        """`hidden` are the tokens that are left out of the text where they mean nothing."""
+        found = list(dict.fromkeys(token for text in texts for token in controls.pattern.findall(text)))[:_SURROGATES]
+        self._pattern = controls.pattern
+        self._marks = {token: chr(_FIRST_SURROGATE + index) for index, token in enumerate(found)}
+        self.by_id = {controls.ids[token]: mark for token, mark in self._marks.items()}
+        self.spellings = {ord(mark): "" if token in hidden else token for token, mark in self._marks.items()}
+
+    def marked(self, text: str) -> str:
+        return self._pattern.sub(lambda match: self._marks.get(match[0], match[0]), text)
+
+
+class ChunkWriter:
+    def __init__(
+        self,
+        request: TokenRequest,
+        vocabulary: Vocabulary,
+        controls: ControlTokens,
+        layout: AnswerLayout,
+        continues: bool,
+        lead: str,
+    ) -> None:
+        """The text starts with `lead`. If it `continues` other text, its first word keeps the space before it."""
+        options = request.options
+        self._request, self._vocabulary, self._lead = request, vocabulary, lead
+        self._detokenizer = Detokenizer(vocabulary.backend, continues, options.skip_special_tokens)
+        markers = [marker for each in (layout.reasoning, layout.calls) if each for marker in each.markers]
+        hidden = controls.special if options.skip_special_tokens else set()
+        self._marks = Marks(controls, [*markers, *options.stop], hidden)
+        self._parser = AnswerParser(layout, self._marks.marked, self._marks.spellings) if markers else None
+        # A stop string applies to the answer's text. One that holds markup is also looked for before parsing.
+        markup = [stop for stop in options.stop if controls.pattern.search(stop) or any(m in stop for m in markers)]
+        self._markup_stops, self._stops = StopScanner(list(map(self._marks.marked, markup))), StopScanner(options.stop)
+        self._length = self._reasoning_tokens = 0
+        self._cached_tokens: int | None = None
+        self._speculation = Speculation()
+        self._prompt_logprobs: list[TokenLogprob] = []
+        if options.prompt_logprobs is not None:
+            self._prompt_logprobs.append(vocabulary.unpredicted(request.prompt[0]))
+
+    def add(self, chunk: TokenChunk) -> Chunk | None:
+        """Return None for a chunk that has only log probabilities of the prompt. They go out with the first token."""
+        self._prompt_logprobs += map(self._vocabulary.described, chunk.prompt_logprobs)
+        if chunk.prompt_logprobs and not (chunk.tokens or chunk.finish_reason):
+            return None
+        if chunk.round:
+            self._speculation += Speculation(1, chunk.round.drafted, chunk.round.accepted)
+        if self._cached_tokens is None:
+            self._cached_tokens = chunk.cached_tokens
+        is_first, whole, ends = not self._length, Piece(text=self._lead), []
+        for token in chunk.tokens:
+            self._write(self._marks.by_id.get(token) or self._detokenizer.add(token), whole)
+            ends.append(len(whole.text))
+            if self._has_stopped:
+                break
+        reason = self._finish(chunk.finish_reason, whole)
+        self._length += len(ends)
+        written = Chunk(
+            whole.text,
+            chunk.tokens[: len(ends)],
+            round=chunk.round and chunk.round.with_text(ends),
+            prompt_tokens=len(self._request.prompt) if is_first or reason else None,
+            reasoning=whole.reasoning,
+            tool_calls=whole.tool_calls,
+            logprobs=list(map(self._vocabulary.described, chunk.logprobs[: len(ends)])),
+            prompt_logprobs=self._prompt_logprobs,
+        )
+        self._lead, self._prompt_logprobs = "", []
+        if reason is None:
+            return written
+        usage = Usage(len(self._request.prompt), self._length, self._cached_tokens, self._reasoning_tokens)
+        return replace(
+            written, finish_reason=reason, usage=usage, speculation=self._speculation, seed=self._request.seed
+        )
+
+    @property
+    def _has_stopped(self) -> bool:
+        return self._stops.stopped or self._markup_stops.stopped or bool(self._parser and self._parser.is_done)
+
+    def _write(self, text: str, whole: Piece) -> None:
+        """Add one token's text."""
+        was_reasoning = self._parser and self._parser.is_reasoning
+        self._parse(self._markup_stops.add(text), whole)
+        self._reasoning_tokens += bool(self._parser and (was_reasoning or self._parser.is_reasoning))
+
+    def _parse(self, text: str, whole: Piece, is_last: bool = False) -> None:
+        if self._parser is None:
+            whole.text += self._stops.add(text.translate(self._marks.spellings))
+            return
+        piece = self._parser.feed(text, is_last)
+        whole.reasoning += piece.reasoning
+        whole.text += self._stops.add(piece.text)
+        for call in piece.tool_calls:
+            _append(whole.tool_calls, call)
+
+    def _finish(self, reason: FinishReason | None, whole: Piece) -> FinishReason | None:
+        """If the answer is over, write what was held back, and say why it ended."""
+        if not (reason or self._has_stopped):
+            return None
+        stopped = self._has_stopped
+        if not self._stops.stopped:
+            rest = "" if stopped else self._markup_stops.add(self._detokenizer.flush()) + self._markup_stops.flush()
+            self._parse(rest, whole, is_last=True)
+            whole.text += self._stops.flush()
+        if not (stopped or self._stops.stopped or reason == "stop"):
+            return reason
+        return "tool_calls" if self._parser and self._parser.has_calls else "stop"
+
+
+def _append(calls: list[ToolCall], piece: ToolCall) -> None:
+    if calls and calls[-1].index == piece.index:
+        piece = replace(piece, arguments=calls.pop().arguments + piece.arguments)
+    calls.append(piece)
