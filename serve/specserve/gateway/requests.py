@@ -10,7 +10,7 @@ from .bodies import ChatBody, StreamOptions, TextBody, validated
 from .errors import ApiError
 from .fields import HINTS, Json, Lacking, screened
 from .formats import FORMAT_FIELDS, set_format
-from .settings import AS_MUCH_AS_FITS, SHARED_FIELDS, Settings, honours, read_settings
+from .settings import AS_MUCH_AS_FITS, SHARED_FIELDS, Settings, read_settings
 from .tools import LEGACY_TOOL_FIELDS, NO_CALL_NEEDED, TOOL_FIELDS, set_legacy_tools, set_tools
 
 MAX_CHOICES = 32  # prompts times n
@@ -79,7 +79,7 @@ def read_completion(body: object, chat: bool, info: ModelInfo | None = None) -> 
     streaming = validated(StreamOptions, read.stream_options)
     if chat and read.echo:
         raise ApiError(400, "echo is only for /v1/completions. Leave it out.", "echo", "unsupported_parameter")
-    prompts = [read_messages(given["messages"], info)] if chat else _prompts(given["prompt"])
+    prompts = [read_messages(given["messages"])] if chat else _prompts(given["prompt"])
     if not 1 <= read.n * len(prompts) <= MAX_CHOICES:
         raise ApiError(
             400, f"n is {read.n} for {len(prompts)} prompts, but a request makes 1 to {MAX_CHOICES} choices.", "n"
@@ -106,13 +106,14 @@ def read_completion(body: object, chat: bool, info: ModelInfo | None = None) -> 
     )
 
 
-def read_messages(messages: list[Json], info: ModelInfo | None) -> list[Json]:
-    # Clients send back whole replies, whose null fields a chat template would take for tool calls.
-    kept = [{key: value for key, value in message.items() if value not in (None, [])} for message in messages]
-    if honours(info, "chat_template_kwargs"):
-        return kept
-    # A server of release 0.1 hands any role to the template as it is.
+def read_messages(messages: list[Json]) -> list[Json]:
+    """A server of release 0.1 hands its template any role, and null fields, which a template takes for tool calls."""
+    kept = [{key: value for key, value in message.items() if _says_something(key, value)} for message in messages]
     return [message | {"role": "system"} if message.get("role") == "developer" else message for message in kept]
+
+
+def _says_something(key: str, value: object) -> bool:
+    return value is not None and (value != [] or key == "content")
 
 
 def _set_logprobs(settings: Settings, given: Json, chat: bool) -> None:

@@ -20,7 +20,7 @@ async def tokenize(client: AsyncClient, body: object, info: ModelInfo) -> Json:
     read = validated(TokenizeBody, given)
     if (read.prompt is None) == (read.messages is None):
         raise ApiError(400, "Send either prompt or messages, and not both.", "prompt")
-    prompt: Prompt = read_messages(read.messages or [], info) if read.prompt is None else read.prompt
+    prompt: Prompt = read_messages(read.messages or []) if read.prompt is None else read.prompt
     settings = Settings(plain_options(given, info))
     set_tools(settings, given)
     with in_own_words({"task": "/tokenize"}):
