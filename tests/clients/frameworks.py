@@ -97,7 +97,9 @@ async def main():
     failures = 0
     for client, (run, settings) in CLIENTS.items():
         for case, (typed, tools) in CASES.items():
-            if run is langchain and typed and tools:
+            # LangChain's two helpers do not combine. Pydantic AI makes the output a second tool, and a scripted
+            # model cannot tell when it is time for that one.
+            if typed and tools and (run is langchain or (run is pydantic and MODEL == "forecaster")):
                 continue
             for stream in (False, True):
                 faults = [

@@ -16,14 +16,16 @@ CHECKS = ["scripted", "lm-eval", "real"]
 NO_TELEMETRY = {
     **dict.fromkeys(("OPENAI_AGENTS_DISABLE_TRACING", "HF_HUB_DISABLE_TELEMETRY", "HF_DATASETS_OFFLINE"), "1"),
     **dict.fromkeys(("LANGSMITH_TRACING", "LANGCHAIN_TRACING_V2", "LOGFIRE_SEND_TO_LOGFIRE"), "false"),
-    "DO_NOT_TRACK": "1", "OTEL_SDK_DISABLED": "true", "WANDB_MODE": "disabled",
+    "DO_NOT_TRACK": "1",
+    "OTEL_SDK_DISABLED": "true",
+    "WANDB_MODE": "disabled",
 }
 
 
 @contextmanager
-def served(folder, target, draft=None):
+def served(folder, name, target, draft):
     """Yields the clients' environment variables. Any key of the user's own is kept out of them."""
-    recipe = write_recipe(folder, target, draft, limits={"max_seq_len": 2048})
+    recipe = write_recipe(folder, target, draft, name=name, limits={"max_seq_len": 2048})
     key = {"SPECSERVE_API_KEY": "local", "OPENAI_API_KEY": "local"}
     with serving(recipe, "--openai-port", 0, env=os.environ | key) as server:
         url = f"http://{server.address('OpenAI')}/v1"
@@ -32,14 +34,14 @@ def served(folder, target, draft=None):
 
 def passes(check, folder, python, tries):
     target, draft, program, arguments = {
-        "scripted": (folder / "forecaster", None, "frameworks.py", ["tiny", "1"]),
+        "scripted": (folder / "forecaster", None, "frameworks.py", ["forecaster", "1"]),
         "lm-eval": ({"model": SMALL, "quantization": "none"}, None, "scoring.py", [SMALL]),
-        "real": (LARGE, SMALL, "frameworks.py", ["tiny", str(tries)]),
+        "real": (LARGE, SMALL, "frameworks.py", ["smollm2", str(tries)]),
     }[check]
     if check == "scripted":
         write_forecaster(target)
     print(f"== {check}", flush=True)
-    with served(folder, target, draft) as variables:
+    with served(folder, "forecaster" if check == "scripted" else "smollm2", target, draft) as variables:
         command = [python, Path(__file__).with_name(program), *arguments]
         return subprocess.run(command, env=variables, cwd=folder).returncode == 0
 

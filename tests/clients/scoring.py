@@ -13,8 +13,16 @@ import lm_eval
 MODEL = sys.argv[1]
 TOLERANCE = 0.05  # in the log-likelihood of an answer. The cpu backend's KV cache is float16.
 CAPITALS = {
-    "France": "Paris", "Japan": "Tokyo", "Iceland": "Reykjavík", "Australia": "Canberra", "Türkiye": "Ankara",
-    "Canada": "Ottawa", "Colombia": "Bogotá", "Mongolia": "Ulaanbaatar", "Moldova": "Chișinău", "Peru": "Lima",
+    "France": "Paris",
+    "Japan": "Tokyo",
+    "Iceland": "Reykjavík",
+    "Australia": "Canberra",
+    "Türkiye": "Ankara",
+    "Canada": "Ottawa",
+    "Colombia": "Bogotá",
+    "Mongolia": "Ulaanbaatar",
+    "Moldova": "Chișinău",
+    "Peru": "Lima",
 }
 
 

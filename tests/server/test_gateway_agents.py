@@ -171,6 +171,14 @@ def test_logprobs_are_the_clients_in_a_chat_and_over_an_echoed_prompt(api, serve
     assert (alone.choices[0].text, alone.usage.total_tokens) == ("é It rains", len(ids))
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_scored_prompt_is_followed_by_one_entry_even_if_that_is_the_end_token(api, temperature):
+    lm_evals = {"prompt": ["It rains", "It rains in Oslo."], "echo": True, "logprobs": 1, "max_tokens": 1}
+    choices = api.completions.create(model="tiny", temperature=temperature, **lm_evals).choices
+    assert [choice.logprobs.tokens[1:] for choice in choices] == [[" in Oslo."], [" in Oslo.", "<|end|>"]]
+    assert (choices[1].text, choices[1].finish_reason) == (ANSWER, "stop")
+
+
 def test_penalty_counts_prompt_only_over_grpc(api, server):
     prompt = " in Oslo.It rains"
     answer = api.completions.create(model="tiny", prompt=prompt, presence_penalty=100, max_tokens=1)

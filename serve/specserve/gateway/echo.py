@@ -1,8 +1,9 @@
-"""The parts of a completion that need the server's tokenizer and not its model."""
+"""What an echoed prompt needs beyond one call to the model."""
 
 from dataclasses import replace
 
 from ..client import AsyncClient
+from ..runtime.api.errors import InvalidRequest
 from ..runtime.api.results import Chunk, Usage
 from .fields import Json
 from .requests import Choice, Completion
@@ -30,3 +31,19 @@ async def empty_answer(client: AsyncClient, choice: Choice) -> Chunk:
     options: Json = choice.options | {"max_tokens": 1}
     tokens = await client.tokenize(choice.prompt, **options)
     return Chunk("", finish_reason="length", usage=Usage(len(tokens), 0))
+
+
+async def with_end_token(client: AsyncClient, choice: Choice, chunk: Chunk) -> Chunk:
+    """Evaluators such as lm-eval ask for one token after a scored prompt, and then drop the last entry unseen.
+
+    An end token is no part of an answer. So where it came first, it is drawn again as an ordinary one, for its entry.
+    """
+    if not (chunk.prompt_logprobs and chunk.finish_reason == "stop" and not chunk.token_ids):
+        return chunk
+    options: Json = choice.options | {"max_tokens": 1, "end_id": -1, "prompt_logprobs": None, "stop_token_ids": None}
+    if options["temperature"]:
+        options["seed"] = chunk.seed
+    try:
+        return replace(chunk, logprobs=(await client.generate(choice.prompt, **options)).logprobs)
+    except InvalidRequest:  # Under a grammar, an end token cannot be an ordinary one.
+        return chunk

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from ..client import AsyncClient
 from ..runtime.api.errors import SpecserveError
 from ..runtime.api.results import Chunk
-from .echo import empty_answer, needs_no_model
+from .echo import empty_answer, needs_no_model, with_end_token
 from .errors import ApiError, translated
 from .fields import Json
 from .middleware import request_id
@@ -105,7 +105,7 @@ class Exchange(Response):
             for index, choice in waiting:
                 async with aclosing(self._chunks(choice)) as chunks:
                     async for chunk in chunks:
-                        self._response.add(index, chunk)
+                        self._response.add(index, await with_end_token(self._client, choice, chunk))
                         if self._request.stream:
                             await write(b"".join(self._response.events(index)))
 

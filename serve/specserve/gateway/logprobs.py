@@ -60,7 +60,7 @@ class Columns:
 
 
 class TextTokens:
-    """Picks the tokens of an answer's text from among those of its reasoning, its calls and its end."""
+    """Picks the tokens of an answer's text from among those of its reasoning and its calls."""
 
     def __init__(self) -> None:
         self._tokens: list[TokenLogprob] = []
