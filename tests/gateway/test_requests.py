@@ -180,6 +180,7 @@ def web():
         (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
         (RESPONSES, {"input": [{"id": "msg_1"}]}, "input[0].type"),
         (RESPONSES, {"input": []}, "input"),
+        (RESPONSES, {"max_tokens": 1}, "max_tokens"),
         (RESPONSES, {"max_output_tokens": -1}, "max_output_tokens"),
         (RESPONSES, {"reasoning": {"effort": "some"}}, "reasoning.effort"),
         (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": 1}}}, "text.format.schema"),

@@ -51,6 +51,8 @@ def translated(error: SpecserveError, names: Mapping[str, str] | None = None) ->
         message, names = str(error), {**_RENAMED, **(names or {})}
         if error.param and message.startswith(error.param):
             message = _renamed(message, names)
+        if "json_schema" in names and error.param != "json_schema":  # It is named as the cause of another's refusal.
+            message = message.replace(" json_schema ", f" {names['json_schema']} ")
         return ApiError(400, message, error.param and _renamed(error.param, names), _CODES.get(error.reason))
     if isinstance(error, Overloaded):
         return ApiError(429, str(error), code="rate_limit_exceeded")

@@ -10,7 +10,7 @@ from .bodies import ChatBody, StreamOptions, TextBody, validated
 from .errors import ApiError
 from .fields import HINTS, Json, Lacking, screened
 from .formats import FORMAT_FIELDS, set_format
-from .settings import AS_MUCH_AS_FITS, SHARED_FIELDS, Settings, read_settings
+from .settings import AS_MUCH_AS_FITS, SHARED_FIELDS, Settings, check_wants_tokens, read_settings
 from .tools import LEGACY_TOOL_FIELDS, NO_CALL_NEEDED, TOOL_FIELDS, set_legacy_tools, set_tools
 
 MAX_CHOICES = 32  # prompts times n
@@ -87,6 +87,8 @@ def read_completion(body: object, chat: bool, info: ModelInfo | None = None) -> 
     settings = read_settings(given, info, AS_MUCH_AS_FITS if chat else 16)
     if read.max_completion_tokens is not None:
         settings.set("max_tokens", read.max_completion_tokens, "max_completion_tokens")
+    if chat:
+        check_wants_tokens(settings)
     set_format(settings, given, given.get("response_format"), "response_format")
     set_tools(settings, given)
     legacy_functions = set_legacy_tools(settings, given)

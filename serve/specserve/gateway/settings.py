@@ -5,7 +5,7 @@ from typing import Any
 
 from ..runtime.api.options import GRAMMAR_OPTIONS, OPTIONS
 from ..runtime.api.results import ModelInfo
-from .fields import Json
+from .fields import Json, invalid
 
 AS_MUCH_AS_FITS = 2**31 - 1
 
@@ -60,6 +60,12 @@ def read_settings(given: Json, info: ModelInfo | None, max_tokens: int) -> Setti
     if given.get("ignore_eos"):
         settings.set("end_id", -1, "ignore_eos")
     return settings
+
+
+def check_wants_tokens(settings: Settings) -> None:
+    """Only /v1/completions can score a prompt and write nothing."""
+    if (limit := settings.options["max_tokens"]) == 0:
+        raise invalid(settings.names.get("max_tokens", "max_tokens"), limit, "a whole number from 1")
 
 
 def plain_options(given: Json, info: ModelInfo | None) -> Json:

@@ -7,17 +7,25 @@ from ..bodies import ResponsesBody, validated
 from ..fields import HINTS, Json, Lacking, listed, present, screened, string, unsupported
 from ..formats import FORMAT_FIELDS, set_format
 from ..requests import Choice, Completion, read_messages
-from ..settings import AS_MUCH_AS_FITS, SHARED_FIELDS, Settings, read_settings
+from ..settings import AS_MUCH_AS_FITS, SHARED_FIELDS, Settings, check_wants_tokens, read_settings
 from ..tools import TOOL_FIELDS, check_is_function, set_tools
 from .items import History
 
 _FIELDS = {
-    *(HINTS | SHARED_FIELDS | FORMAT_FIELDS | TOOL_FIELDS) - {"max_tokens", "reasoning_effort"},
+    *(HINTS | SHARED_FIELDS | FORMAT_FIELDS | TOOL_FIELDS),
     *ResponsesBody.model_fields,
     *("input", "max_output_tokens", "text", "reasoning", "stream_options"),
     *("max_tool_calls", "storage_routing", "access_programs", "image"),  # These only tune what we do not have.
 }
+_CHATS_FIELDS = {
+    "messages": "input",
+    "max_tokens": "max_output_tokens",
+    "max_completion_tokens": "max_output_tokens",
+    "reasoning_effort": "reasoning.effort",
+    "response_format": "text.format",
+}
 _LACKING: Lacking = {
+    **dict.fromkeys(_CHATS_FIELDS, ()),
     "previous_response_id": (),
     "conversation": (),
     "prompt": (),
@@ -28,6 +36,7 @@ _LACKING: Lacking = {
     "truncation": ("disabled",),
 }
 _ADVICE = {
+    **{theirs: f"On this route, send {ours}." for theirs, ours in _CHATS_FIELDS.items()},
     **dict.fromkeys(("previous_response_id", "conversation"), "Nothing is stored, so send the whole history as input."),
     "prompt": "Nothing is stored, so send the text as instructions.",
     "background": "Nothing is stored, so wait for the answer, or stream it.",
@@ -60,6 +69,7 @@ def read_request(body: object, info: ModelInfo | None = None) -> tuple[Completio
     settings = read_settings(given | effort, info, AS_MUCH_AS_FITS)
     settings.names |= history.names | {"reasoning_effort": "reasoning.effort"}
     settings.set("max_tokens", given.get("max_output_tokens", AS_MUCH_AS_FITS), "max_output_tokens")
+    check_wants_tokens(settings)
     set_format(settings, given, text.get("format"), "text.format")
     _set_tools(settings, given)
     _set_logprobs(settings, read)
