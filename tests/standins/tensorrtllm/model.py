@@ -71,7 +71,8 @@ class TritonPythonModel:
         self.role = config["name"].rpartition("_")[2]
         self.decoupled = config["model_transaction_policy"]["decoupled"]
         self.exclude_input = parameters.get("exclude_input_in_output") == "true"
-        self.width, self.logits_dtype = -(-model["vocab_size"] // ranks) * ranks, model["logits_dtype"]
+        self.vocab_size, self.logits_dtype = model["vocab_size"], model["logits_dtype"]
+        self.width = -(-self.vocab_size // ranks) * ranks
         self.sleep = json.loads(os.environ.get("STANDIN_SLEEP", "{}")).get(self.role)
         windows = [int(size) for size in parameters.get("max_attention_window_size", "").split(",") if size]
         self.model = open_engine(folder, Path(tempfile.mkdtemp(dir=CONTROL)), SLOTS, windows)
@@ -114,10 +115,13 @@ class TritonPythonModel:
 
     def generate(self, request_id, inputs, stopped):
         """Yield each step's tokens, and whether more will follow."""
-        given = {name: value.item() for name, value in inputs.items() if value.size == 1 and "_ids" not in name}
+        from decoder import Decoder, scalars
+
+        given = scalars(inputs)
         tokens, drafts, draft_logits = self.checked(inputs)
         shape = draft_logits is not None and list(draft_logits.shape)
-        self.log(id=request_id, **given, largest_id=max(tokens), drafts=drafts, draft_logits=shape)
+        vectors = sorted({"embedding_bias", "bad_words_list"} & inputs.keys())
+        self.log(id=request_id, **given, largest_id=max(tokens), drafts=drafts, draft_logits=shape, vectors=vectors)
         fault = CONTROL / f"{self.role}.fault"
         fault = fault.read_text() if fault.exists() else None
         require(fault != "error", "CUDA error: an illegal memory access")
@@ -135,15 +139,14 @@ class TritonPythonModel:
             time.sleep(self.sleep)
             yield [65] * count, False
             return
-        banned = self.banned(inputs)
-        random = np.random.default_rng(given.get("seed", 0))  # afresh for every request
+        decoder = Decoder(inputs, self.vocab_size, self.width, self.logits_dtype)
         with self.free:
             with self.lock:
                 slot = self.pool.acquire(tokens)
             try:
                 for step in range(1 if drafts else count):  # with drafts there is one step, whatever was asked
                     rows = self.forward(slot, tokens + drafts, len(drafts) + 1)
-                    made = self.decide(rows, tokens, drafts, draft_logits, given, banned, random)[:count]
+                    made = decoder.decide(rows, tokens, drafts, draft_logits)[:count]
                     if given.get("end_id", -1) in made:  # never returned, and no reason is given
                         yield made[: made.index(given["end_id"])], False
                         return
@@ -168,13 +171,6 @@ class TritonPythonModel:
             require(logits.dtype == self.logits_dtype, "draft_logits has the wrong type")
         return tokens, drafts, logits
 
-    def banned(self, inputs):
-        if "bad_words_list" not in inputs:
-            return []
-        words, offsets = inputs["bad_words_list"][0].tolist()
-        require(offsets == list(range(1, len(words) + 1)), "the stand-in takes one-token words only")
-        return words
-
     def forward(self, slot, tokens, rows):
         from specserve.runtime.api.tokens import matching_prefix
         from specserve.runtime.engine.runner import Segment
@@ -185,22 +181,6 @@ class TritonPythonModel:
             slot.tokens, slot.touched = list(tokens), max(slot.touched, len(tokens))
         return logits
 
-    def decide(self, rows, context, drafts, draft_logits, given, banned, random):
-        made = []
-        for position, logits in enumerate(rows):
-            target = distribution(logits, context + made, given, banned)
-            draft = drafts[position] if position < len(drafts) else None
-            if draft is not None and draft_logits is not None:
-                proposed = softmax(draft_logits[0, position].astype(np.float64))[: len(target)]  # no temperature
-                accepted = target[draft] > random.random() * proposed[draft]
-                target = np.maximum(target - proposed, 0)
-            else:  # by ids alone: after a mismatch it draws again from everything, which is biased
-                accepted = draft is not None and random.choice(len(target), p=target) == draft
-            if not accepted:
-                return [*made, int(random.choice(len(target), p=target / target.sum()))]
-            made.append(draft)
-        raise AssertionError("the last row has no draft")
-
     def response(self, tokens):
         ids, length = np.array([[tokens]], np.int32), np.array([[len(tokens)]], np.int32)
         return pb.InferenceResponse([pb.Tensor("output_ids", ids), pb.Tensor("sequence_length", length)])
@@ -209,28 +189,3 @@ class TritonPythonModel:
         if self.sleep is None:
             with (CONTROL / f"{self.role}.log").open("a") as log:
                 log.write(json.dumps(facts) + "\n")
-
-
-def softmax(scores):
-    weights = np.exp(scores - scores.max())
-    return weights / weights.sum()
-
-
-def distribution(logits, context, given, banned):
-    temperature, top_k, top_p = given.get("temperature", 1), given.get("runtime_top_k"), given.get("runtime_top_p", 0)
-    require(temperature >= 0 and top_p <= 1 and (top_k or 0) >= 0, "bad sampling option")
-    if temperature == 0:  # greedy only if a top-k was sent
-        temperature, top_k = 1, top_k if top_k is None else 1
-    if not top_k and top_p <= 0:  # greedy whatever the temperature
-        top_k = 1
-    scores, counts = logits.astype(np.float64) / temperature, np.bincount(context, minlength=len(logits))
-    repetition = given.get("repetition_penalty", 1)
-    penalized = np.where(scores < 0, scores * repetition, scores / repetition) - given.get("presence_penalty", 0)
-    scores = np.where(counts > 0, penalized - given.get("frequency_penalty", 0) * counts, scores)
-    scores[banned] = -np.inf
-    order = np.argsort(-scores, kind="stable")[: min(top_k, 1024) if top_k else None]
-    chances = softmax(scores[order])
-    chances[np.cumsum(chances) - chances >= (top_p if top_p > 0 else 2)] = 0
-    result = np.zeros(len(scores))
-    result[order] = chances / chances.sum()
-    return result

@@ -1,10 +1,11 @@
 """The `tensorrtllm` Triton model around an engine."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from specserve.gpus import gpu_named
 from specserve.launch.preflight import LOGITS_TYPES
 from specserve.runtime.api.manifest import EngineEntry, TensorRtEngine
+from specserve.runtime.backends.tensorrt import TensorRtSettings
 
 from ...store.cache import Entry
 from ...store.output import Staging
@@ -48,4 +49,5 @@ def install_engine(
         logits_dtype=built.facts["logits_dtype"],
         bytes_per_gpu=int(footprint(engine).weights),
     )
-    return replace(engine.model.manifest_entry(path), tensorrt=details)
+    settings = TensorRtSettings(takes_bias=built.facts["vocab_size"] == built.padded_vocab_size)
+    return replace(engine.model.manifest_entry(path), tensorrt=details, settings=asdict(settings))

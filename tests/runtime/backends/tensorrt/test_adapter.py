@@ -1,5 +1,6 @@
 """What the loop sends to the engines, and how it copes with them, on a real Triton server."""
 
+import re
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from support.metrics import metric
 
 PROMPT = "Once upon a time"
 FIXED = {"max_tokens": 24, "end_id": -1}
+PATTERN = "[a-z]{3}-[0-9]{2,9}"
 
 
 @pytest.fixture(scope="module")
@@ -56,14 +58,19 @@ def test_without_speculation_there_is_one_streaming_call_and_no_draft(client, ma
     assert machine.calls("draft") == []
 
 
-def test_the_plain_runs_of_a_request_that_may_speculate_do_not_stream(tmp_path, tiny_target):
+def test_plain_runs_that_may_speculate_do_not_stream_and_the_engine_takes_a_bias(tmp_path, tiny_target):
     with GpuMachine(tmp_path / "machine").active() as machine:
         repository = build_repository(tmp_path, tiny_target, backend="tensorrt")
         with serving(repository) as server, Client(server.url, timeout=60) as client:
             plain = client.generate("Why?", draft_tokens=0, **FIXED)
             machine.calls("target")
             assert client.generate("Why?", **FIXED).token_ids == plain.token_ids
-        calls = [call for call in machine.calls("target") if "id" in call]
+            calls = [call for call in machine.calls("target") if "id" in call]
+            assert client.generate("Why?", logit_bias='{"7": 100}', **FIXED).token_ids == [7] * 24
+            attracted = client.generate("Why?", presence_penalty=-100, penalize_prompt=False, **FIXED)
+            assert attracted.token_ids == plain.token_ids[:1] * 24
+            assert re.fullmatch(PATTERN, client.generate("Why?", regex=PATTERN, temperature=1).text)
+        assert {name for call in machine.calls("target") for name in call["vectors"]} == {"embedding_bias"}
     assert not any(call.get("streaming") for call in calls)
     assert calls[0]["request_output_len"] == 1
     assert max(call["request_output_len"] for call in calls if not call["drafts"]) > 1
@@ -96,11 +103,29 @@ def test_a_temperature_alone_is_sent_with_a_top_p_and_greedy_needs_no_logits(cli
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"top_k": 1100}, "at most 1024"), ({"reuse_prefix": False}, "reuse")]
+    ("options", "message"),
+    [
+        ({"top_k": 1100}, "at most 1024"),
+        ({"reuse_prefix": False}, "reuse"),
+        ({"min_p": 0.5}, "^min_p is 0.5"),
+        ({"logprobs": 0}, "^logprobs is 0"),
+        ({"prompt_logprobs": 0}, "^prompt_logprobs is 0"),
+        ({"logit_bias": '{"7": 1}'}, "^logit_bias .* 2 GPUs do not split"),
+    ],
 )
 def test_what_the_engine_would_ignore_is_refused(client, options, message):
     with pytest.raises(InvalidRequest, match=message):
         client.generate(PROMPT, temperature=1, **options)
+
+
+def test_a_grammar_bans_tokens_where_the_engine_takes_no_bias_and_streams_nothing(client, machine):
+    plain, drafted = (client.generate(PROMPT, regex=PATTERN, draft_tokens=count) for count in (0, 3))
+    assert re.fullmatch(PATTERN, plain.text)
+    assert (drafted.text, drafted.finish_reason) == (plain.text, "stop")
+    calls = [call for call in machine.calls("target") if "id" in call]
+    assert {name for call in calls for name in call["vectors"]} == {"bad_words_list"}
+    assert any(call["drafts"] for call in calls)
+    assert not any(call.get("streaming") for call in calls)
 
 
 @pytest.mark.parametrize(("role", "fault"), [("target", "drop drafts"), ("draft", "error"), ("draft", "hang")])

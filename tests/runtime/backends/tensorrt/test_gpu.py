@@ -1,5 +1,6 @@
 """The real thing, wherever TensorRT-LLM and a GPU exist: `pytest -m gpu`."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,6 +18,7 @@ pytestmark = [
 ]
 PAIR = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = [{"role": "user", "content": "What is the capital of France? Describe it briefly."}]
+PATTERN = r"[0-9]{3}: [A-Z][a-z]{2,12}\."
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +56,12 @@ def test_sampling_has_the_same_distribution_with_and_without_speculation(client)
     assert chi2_contingency([[answers[side::2].count(answer) for answer in common] for side in (0, 1)]).pvalue > 1e-3
 
 
+@pytest.mark.parametrize("options", [{}, {"temperature": 1}, {"presence_penalty": 1, "penalize_prompt": False}])
+def test_the_engine_takes_a_grammars_mask_and_a_bias(client, options):
+    assert re.fullmatch(PATTERN, client.generate(CHAT, regex=PATTERN, **options).text)
+    assert client.generate(CHAT, logit_bias='{"100": 100}', max_tokens=8, **options).token_ids == [100] * 8
+
+
 def test_the_llmapi_backend_passes_verify_against_its_target_alone(tmp_path):
     keys = {"backend": "llmapi", "limits": {"max_seq_len": 1024}}
     speculative = build_repository(tmp_path / "speculative", *PAIR, **keys)
@@ -62,4 +70,5 @@ def test_the_llmapi_backend_passes_verify_against_its_target_alone(tmp_path):
         reply = client.generate(CHAT, max_tokens=48)
         assert "Paris" in reply.text
         assert reply.speculation.accepted
+        assert re.fullmatch(PATTERN, client.generate(CHAT, regex=PATTERN).text)
         cli("verify", "--url", server.url, "--baseline-url", baseline.url)

@@ -1,5 +1,7 @@
 """The `tensorrt` backend: TensorRT-LLM engines, called through Triton's `tensorrtllm` backend."""
 
+from dataclasses import dataclass
+
 from ..record import USUAL_OPTIONS, Backend
 
 # These three hold for anything that runs on TensorRT-LLM.
@@ -14,7 +16,10 @@ BACKEND = Backend(
     name="tensorrt",
     image="specserve:gpu",
     quantizations=QUANTIZATIONS,
-    options=(*USUAL_OPTIONS, "min_tokens"),  # TensorRT-LLM cannot turn prefix reuse off for one request.
+    # The Triton backend has no input for min_p or for turning prefix reuse off, and a target that takes drafts writes
+    # no log probabilities. `bias.check_bias` refuses the last two on some engines.
+    options=(*USUAL_OPTIONS, "min_tokens", "logit_bias", "penalize_prompt"),
+    doubtful_options=("logit_bias", "penalize_prompt"),
     device="gpu",
     needs=(*NEEDS, "engines", "tensorrtllm backend"),
     model_keys=MODEL_KEYS,
@@ -23,3 +28,12 @@ BACKEND = Backend(
     builds_engines=True,
     max_instances=16,
 )
+
+
+@dataclass(frozen=True)
+class TensorRtSettings:
+    """The manifest's settings for an engine."""
+
+    # Upstream wants `embedding_bias` as wide as the engine's vocabulary, and copies it to a row that is padded to a
+    # multiple of the ranks. Where those differ, any bias is an error, in a step that other requests share.
+    takes_bias: bool = False

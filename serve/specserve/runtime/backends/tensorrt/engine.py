@@ -3,17 +3,22 @@
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 
+from ...api.errors import ServerError
 from ...api.manifest import EngineEntry
 from ...api.tokens import TokenRequest
 from ...speculation.cost import CostCurve
 from ...speculation.interfaces import Candidates, Draft, Verdict
 from ...speculation.plan import DraftPlan
 from ...speculation.tree import Tree
-from . import requests
+from . import TensorRtSettings, requests
+from .bias import Bias
 from .bls import EngineModel
+from .pace import Pace
 
 # A first guess at a step, until one has been measured: a fixed part, and reading the weights once.
 _STEP_SECONDS, _BYTES_PER_SECOND = 0.001, 1.5e12
@@ -32,6 +37,7 @@ class BlsEngine:
         self.vocab_size = entry.vocab_size
         self.max_seq_len = entry.max_seq_len
         self.details = entry.tensorrt
+        self.takes_bias = entry.settings_as(TensorRtSettings).takes_bias
         self.cost = CostCurve(_STEP_SECONDS + self.details.bytes_per_gpu / _BYTES_PER_SECOND, knee=200)
         self._model = model
         self._replicas = replicas
@@ -61,36 +67,112 @@ class BlsEngine:
 
 
 class BlsSession:
+    """A call has one bias for all its tokens, and so no grammar. Its tokens are kept for as long as that is right.
+
+    The first token that the grammar forbids is drawn again, under the mask. A legal token then comes with the chance
+    p + (1 - Z) p / Z = p / Z, where Z is the chance of all legal ones, which is the masked distribution.
+    """
+
     def __init__(self, engine: BlsEngine, request: TokenRequest) -> None:
         self._engine = engine
         self._request = request
+        self._bias = Bias(request, engine.details, engine.takes_bias)
+        self._pace = Pace(engine.plain_run)
         self._seen = 0
 
     async def draft(self, tokens: Sequence[int], plan: DraftPlan) -> Draft:
-        tensors = requests.generation(self._request, self._engine.details, tokens, plan.max_tokens, greedy=True)
-        return Draft([token async for part in self._call(tensors, tokens, rows=1) for token in part])
+        request, details = self._request, self._engine.details
+        tensors = requests.generation(request, details, tokens, plan.max_tokens, greedy=True)
+        made = await self._fetch(tensors | self._bias.tensors(tokens), tokens)
+        if request.constraint and made:
+            mask = request.constraint.mask()[: self._engine.vocab_size]
+            if mask.any() and not (made[0] < len(mask) and mask[made[0]]):
+                # With nothing left to propose, the loop would decode a whole run without speculating.
+                tensors = requests.generation(request, details, tokens, 1, greedy=True)
+                made = await self._fetch(tensors | self._bias.tensors(tokens, mask), tokens)
+        return Draft(made)
 
     async def expand(self, tokens: Sequence[int], tree: Tree, rows: int, count: int) -> list[Candidates]:
         raise NotImplementedError("A TensorRT-LLM engine drafts only chains.")
 
     async def verify(self, tokens: Sequence[int], proposal: Tree) -> Verdict:
         tensors = requests.verification(self._request, self._engine.details, tokens, proposal.tokens)
-        return Verdict([token async for part in self._call(tensors, tokens, rows=len(proposal) + 1) for token in part])
+        made = await self._fetch(tensors | self._bias.tensors(tokens), tokens, rows=len(proposal) + 1)
+        return Verdict((await self._sift(tokens, made))[0])
 
     async def decode(self, tokens: Sequence[int], count: int) -> AsyncGenerator[Verdict, None]:
-        request, options = self._request, self._request.options
-        # A streaming call beside another call can deadlock Triton (see watchdog.py), so a short run is fetched whole.
-        streaming = count > self._engine.plain_run
-        if not streaming and not self._seen and options.draft_tokens != 0:
-            count = 1  # The first token is fetched alone, so that it is not delayed by the rest of the run.
-        tensors = requests.generation(request, self._engine.details, tokens, count, options.greedy)
-        tensors["streaming"] = requests.scalar(streaming, np.bool_)
-        async with aclosing(self._call(tensors, tokens, rows=1)) as parts:
+        in_runs = self._request.constraint or self._bias.expires
+        async with aclosing((self._runs if in_runs else self._stream)(tokens, count)) as parts:
             async for part in parts:
                 yield Verdict(part)
 
     def close(self) -> None:
         """Between calls, the engine holds nothing for a request."""
+
+    def _stream(self, tokens: Sequence[int], count: int) -> AsyncGenerator[list[int], None]:
+        # A streaming call beside another call can deadlock Triton (see watchdog.py), so a short run is fetched whole.
+        streaming = count > self._engine.plain_run
+        if not streaming and not self._seen and self._request.options.draft_tokens != 0:
+            count = 1  # The first token is fetched alone, so that it is not delayed by the rest of the run.
+        tensors = self._generation(tokens, count) | {"streaming": requests.scalar(streaming, np.bool_)}
+        return self._call(tensors, tokens, rows=1)
+
+    async def _runs(self, tokens: Sequence[int], count: int) -> AsyncGenerator[list[int], None]:
+        """Decode in short calls that are fetched whole, because the end of any call may have to be thrown away."""
+        constraint, end = self._request.constraint, len(tokens) + count
+        while (start := len(tokens)) < end:
+            length = min(self._pace.length, end - start)
+            if constraint and length == 1:
+                kept, sound = [await self._draw_masked(tokens, [])], 1
+            else:
+                kept, sound = await self._sift(tokens, await self._fetch(self._generation(tokens, length), tokens))
+            self._pace.observe(length, sound)
+            yield kept
+            # To go on, the caller must have added just those tokens. It needs no call for any that are forced.
+            if not kept or len(tokens) != start + len(kept) or (constraint and constraint.forced()):
+                return
+
+    async def _sift(self, tokens: Sequence[int], made: list[int]) -> tuple[list[int], int]:
+        """Return the tokens to commit from an unmasked call's, and how many of them are that call's own."""
+        made = made[: self._bias.holds_for(tokens, made)]
+        if not (constraint := self._request.constraint):
+            return made, len(made)
+        ends, size = self._request.end_ids, self._engine.vocab_size
+        text = list(takewhile(lambda token: token < size and token not in ends, made))
+        path = text[: constraint.legal_length(text)]
+        if len(path) == len(made):
+            return made, len(made)
+        if (following := made[len(path)]) in ends and constraint.mask(path)[following]:
+            return [*path, following], len(path) + 1
+        return [*path, await self._draw_masked(tokens, path)], len(path)
+
+    async def _draw_masked(self, tokens: Sequence[int], path: list[int]) -> int:
+        request, context = self._request, [*tokens, *path]
+        assert request.constraint
+        mask = request.constraint.mask(path)
+        legal = np.count_nonzero(mask)
+        if legal == 1 or legal == sum(mask[token] for token in request.end_ids if token < len(mask)):
+            return int(mask.argmax())  # There is no choice, or every choice ends the answer.
+        # A sampler whose sums round badly takes its last candidate, and in float16 a tiny temperature can push legal
+        # scores down to the masked ones. Neither can happen at temperature 0.
+        for options in (request.options, replace(request.options, temperature=0.0)):
+            attempt = replace(request, options=options)
+            tensors = requests.masked_token(attempt, self._engine.details, context)
+            made = await self._fetch(tensors | self._bias.tensors(context, mask, options), context)
+            if made and made[0] < len(mask) and mask[made[0]]:
+                return made[0]
+        raise ServerError(
+            f"The target engine chose no token that {request.constraint.param} allows. "
+            "Its logits may not be finite. Try smaller penalties, or see the server's log."
+        )
+
+    def _generation(self, tokens: Sequence[int], count: int) -> requests.Tensors:
+        request = self._request
+        tensors = requests.generation(request, self._engine.details, tokens, count, request.options.greedy)
+        return tensors | self._bias.tensors(tokens)
+
+    async def _fetch(self, tensors: requests.Tensors, tokens: Sequence[int], rows: int = 1) -> list[int]:
+        return [token async for part in self._call(tensors, tokens, rows) for token in part]
 
     def _call(self, tensors: requests.Tensors, tokens: Sequence[int], rows: int) -> AsyncGenerator[list[int], None]:
         unseen, self._seen = len(tokens) - self._seen, len(tokens)

@@ -8,6 +8,7 @@ from ...api.manifest import EngineEntry
 from ...api.tokens import TokenChunk, TokenRequest
 from ...speculation.loop import SpeculativeLoop
 from ..record import Serving
+from .bias import check_bias
 from .bls import EngineModel
 from .engine import BlsEngine
 from .watchdog import Watchdog
@@ -16,13 +17,15 @@ from .watchdog import Watchdog
 class BlsSource:
     """Runs each request's loop on the event loop. The engines do their own batching."""
 
-    def __init__(self, loop: SpeculativeLoop, slots: int) -> None:
+    def __init__(self, loop: SpeculativeLoop, slots: int, target: BlsEngine) -> None:
         self._loop = loop
+        self._target = target
         self._slots = asyncio.Semaphore(slots)
         self._watchdog = Watchdog()
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenChunk, None]:
         chunks = self._loop.generate(request)  # A bad request is refused here, before it waits for a slot.
+        check_bias(request, self._target.details, self._target.takes_bias)
         async with self._slots, aclosing(chunks):
             async for chunk in chunks:
                 yield chunk
@@ -42,4 +45,5 @@ def load_source(serving: Serving) -> BlsSource:
     # After the draft has timed out once, other requests skip it for a while instead of each waiting for it.
     draft = connect(manifest.draft, manifest.draft_timeout, manifest.engine_timeout) if manifest.draft else None
     target = connect(manifest.target, manifest.engine_timeout, cooldown=0)
-    return BlsSource(SpeculativeLoop.for_repository(manifest, target, draft, serving.on_fallback), manifest.slots)
+    loop = SpeculativeLoop.for_repository(manifest, target, draft, serving.on_fallback)
+    return BlsSource(loop, manifest.slots, target)

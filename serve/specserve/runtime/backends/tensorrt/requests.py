@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ...api.errors import UnsupportedOption
 from ...api.manifest import TensorRtEngine
@@ -47,10 +47,25 @@ def generation(
         for name in ("repetition_penalty", "presence_penalty", "frequency_penalty"):
             tensors[name] = scalar(getattr(options, name), np.float32)
     # The engine's own min_tokens would restart in each round, and knows only one end token.
-    banned = sorted(token for token in request.end_ids if token < engine.padded_vocab_size)
-    if banned and len(tokens) < request.min_length:
-        tensors["bad_words_list"] = np.array([[banned, range(1, len(banned) + 1)]], np.int32)
+    ends = sorted(token for token in request.end_ids if token < engine.padded_vocab_size)
+    if ends and len(tokens) < request.min_length:
+        tensors |= ban(ends)
     return tensors
+
+
+def masked_token(request: TokenRequest, engine: TensorRtEngine, tokens: Sequence[int]) -> Tensors:
+    """Ask for one token, which may replace one that a grammar did not allow.
+
+    The seed that drew that one would give the same random number, which is known to have chosen an illegal token.
+    """
+    tensors = generation(request, engine, tokens, 1, request.options.greedy)
+    tensors["seed"] = scalar(_round_seed(request.seed, f"{engine.triton_model} masked", len(tokens)), np.uint64)
+    return tensors
+
+
+def ban(tokens: ArrayLike) -> Tensors:
+    words = np.asarray(tokens)
+    return {"bad_words_list": np.array([[words, np.arange(1, len(words) + 1)]], np.int32)}
 
 
 def verification(
