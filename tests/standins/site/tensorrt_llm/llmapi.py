@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from . import guided
 from .contract import CONTRACT, fault, record
 
 _RELEASE = version("tensorrt_llm")
@@ -29,11 +30,17 @@ def _settings(name, renamed=None, more=()):
 
 
 _LATER = ["allow_advanced_sampling", "enable_penalty"] * _NEWER
-_OLDER_NAME = {"speculative_model": "speculative_model_dir"} if "+older-names" in _RELEASE else {}
+_OLDER_NAME = {"speculative_model": "speculative_model_dir"} if "older-names" in _RELEASE else {}
 DraftTargetDecodingConfig = _settings("DraftTargetDecodingConfig", _OLDER_NAME, _LATER)
-if not _NEWER and "+no-switch" not in _RELEASE:
+if not _NEWER and "no-switch" not in _RELEASE:
     DraftTargetDecodingConfig._allow_greedy_draft_tokens = True  # private, so the constructor does not take it
 KvCacheConfig, SamplingParams, _Arguments = map(_settings, ("KvCacheConfig", "SamplingParams", "LLM"))
+GuidedDecodingParams = _settings("GuidedDecodingParams")
+if _NEWER:
+    SamplingParams.logprobs_mode = "raw"
+    SamplingParams.params_imply_greedy_decoding = staticmethod(lambda *, temperature, top_p, top_k, min_p=None: None)
+else:
+    SamplingParams.params_imply_greedy_decoding = staticmethod(lambda *, temperature, top_p, top_k: None)
 if _RELEASE.startswith("2."):
     SADecodingConfig = _settings("DraftTargetDecodingConfig", more=_LATER)
 else:
@@ -58,7 +65,15 @@ class LLM:
         assert not config or (config.max_draft_len > 0 and args.disable_overlap_scheduler)
         assert getattr(config, "max_matching_ngram_size", 1), "the default of 0 never drafts"
         assert getattr(config, "is_public_pool", False) is False, "the default shares text between requests"
-        self.target = _Model(args.model)
+        self.target, self.tokenizer, self.stored = _Model(args.model), None, []
+        if args.guided_decoding_backend:
+            assert args.guided_decoding_backend == "llguidance"
+            assert not args.skip_tokenizer_init, "the worker needs the tokenizer"
+            if "no-guide" in _RELEASE:
+                cause = ValueError("Guided decoding is not supported for speculative decoding mode: DRAFT_TARGET.")
+                raise RuntimeError("Executor worker returned error") from cause
+            self.tokenizer = guided.load_tokenizer(args.tokenizer or args.model, self.target.width)
+        self.one_engine = _NEWER and config and not hasattr(config, "max_matching_ngram_size")
         draft = config and (config.given.get("speculative_model") or config.given.get("speculative_model_dir"))
         self.draft = _Model(draft) if draft else None
         assert not draft or self.draft.width == self.target.width
@@ -75,69 +90,107 @@ class LLM:
             raise ValueError("tokenizer is required")
         if not (params.top_p is None or 0 < params.top_p <= 1) or (params.top_k or 0) < 0:
             raise ValueError("bad sampling option")
-        record("llm", request=params.given)
-        return _Result(self, inputs, params)
+        assert params.embedding_bias is None, "it fails a batch whose last request has none"
+        assert params.prompt_logprobs is None, "the stand-in has none"
+        if self.one_engine and params.logprobs is not None:
+            raise RequestError("The following output options are not supported with speculative decoding: logprobs.")
+        if self.one_engine and params.min_p and not _RELEASE.startswith("2."):
+            raise RequestError("min_p is not supported with one-model speculative decoding.")
+        record("llm", request={name: getattr(value, "given", value) for name, value in params.given.items()})
+        result = _Result(self, inputs, params)
+        if self.args.kv_cache_config.enable_block_reuse:
+            result.found = int(np.cumprod([a == b for a, b in zip(self.stored, inputs[:-1], strict=False)]).sum())
+            self.stored = inputs
+        return result
 
     def shutdown(self):
         record("llm", shutdown=True)
 
     def steps(self, tokens, params):
-        """Like the real one, it ignores what it does not implement: a seed, min_tokens, and on 1.2 the penalties."""
+        """Yield each step's tokens and their log probabilities.
+
+        Like the real one, it ignores what it does not implement: a seed, min_tokens, a grammar if it has no backend for
+        them, and on 1.2 min_p and the penalties.
+        """
         config, random, start = self.args.speculative_config, np.random.default_rng(), len(tokens)
         sampled = params.temperature and params.top_k != 1 and getattr(config, "allow_advanced_sampling", True)
         penalized = _NEWER and getattr(config, "enable_penalty", True) and params.repetition_penalty
+        cuts = params.top_k, params.top_p, _NEWER and params.min_p
         target, draft = self.target.session(), self.draft and self.draft.session()
         rejecting = draft and sampled and not _NEWER
+        guide = self.tokenizer and params.guided_decoding and guided.Guide(self.tokenizer, params.guided_decoding)
+
+        def masks(drafts):
+            return guide.masks(drafts) if guide and fault("llm") != "unguided" else [True] * (len(drafts) + 1)
+
         while True:
             drafts, proposed = [], []
             while draft and start < len(tokens) and len(drafts) < config.max_draft_len:
-                scores = draft(tokens + drafts, 1)[0].astype(np.float64)
+                scores = guided.masked(draft(tokens + drafts, 1)[0].astype(np.float64), masks(drafts)[-1])
                 if rejecting and not getattr(config, "_allow_greedy_draft_tokens", True):
-                    proposed.append(_chances(scores / params.temperature, params.top_k, params.top_p))
+                    proposed.append(_chances(scores / params.temperature, *cuts))
                     drafts.append(int(random.choice(len(scores), p=proposed[-1])))
                 else:  # 1.2 takes the softmax for the distribution of a draft that was greedy, which is its bias
                     proposed.append(_chances(scores, 0, 1) if rejecting else None)
                     drafts.append(int(scores.argmax()))
             if config and not draft and start < len(tokens) and tokens[-1] in tokens[:-1]:  # a lookup of one token
                 drafts = tokens[tokens.index(tokens[-1]) + 1 :][: config.max_draft_len]
-            made = []
-            for scores, drafted in zip(target(tokens + drafts, len(drafts) + 1), [*drafts, None], strict=True):
-                scores = scores.astype(np.float64) / (params.temperature or 1)
+            made, logprobs, rows = [], [], target(tokens + drafts, len(drafts) + 1)
+            for logits, mask, drafted in zip(rows, masks(drafts), [*drafts, None], strict=True):
+                logits = guided.masked(logits.astype(np.float64), mask)  # in place, so it is in the log probabilities
+                scores = logits / (params.temperature or 1)
                 if penalized:
-                    counts = np.bincount(tokens + made, minlength=len(scores))
-                    scaled = np.where(
-                        scores < 0, scores * params.repetition_penalty, scores / params.repetition_penalty
+                    scores = logits = _penalized(
+                        scores, tokens + made, min(params.prompt_ignore_length or 0, start), params
                     )
-                    scores = np.where(
-                        counts, scaled - params.presence_penalty - params.frequency_penalty * counts, scores
-                    )
-                chances = _chances(scores, params.top_k, params.top_p) if sampled else None
+                chances = _chances(scores, *cuts) if sampled else None
+                token = int(random.choice(len(scores), p=chances) if sampled else scores.argmax())
+                logprobs.append(_logprobs(logits, token, params.logprobs))  # before rejection sampling
                 if rejecting and drafted is not None:
-                    theirs = proposed[len(made)]
-                    if random.random() * theirs[drafted] < chances[drafted]:
-                        made.append(drafted)
-                        continue
-                    chances, drafted = np.maximum(chances - theirs, 0), None
-                made.append(int(random.choice(len(scores), p=chances / chances.sum()) if sampled else scores.argmax()))
-                if made[-1] != drafted:
+                    theirs, token = proposed[len(made)], drafted
+                    if random.random() * theirs[drafted] >= chances[drafted]:
+                        chances, drafted = np.maximum(chances - theirs, 0), None
+                        token = int(random.choice(len(scores), p=chances / chances.sum()))
+                made.append(token)
+                if token != drafted:
                     break
             tokens = tokens + made
-            yield made
+            yield made, logprobs
+            for token in made if guide else ():
+                guide.accept(token)
 
 
-def _chances(scores, top_k, top_p):
+def _penalized(scores, context, ignored, params):
+    repetition, counts = params.repetition_penalty, np.bincount(context[ignored:], minlength=len(scores))
+    scores = scores.copy()
+    scores[context] = np.where(scores < 0, scores * repetition, scores / repetition)[context]
+    return scores - params.presence_penalty * (counts > 0) - params.frequency_penalty * counts
+
+
+def _chances(scores, top_k, top_p, min_p=None):
     order, chances = np.argsort(-scores)[: top_k or None], np.zeros(len(scores))
     kept = np.exp(scores[order] - scores.max())
+    kept[kept < (min_p or 0)] = 0
     kept /= kept.sum()
     chances[order] = np.where(np.cumsum(kept) - kept < top_p, kept, 0)
     return chances / chances.sum()
+
+
+def _logprobs(logits, token, count):
+    """1.2 gives only the likeliest, and nothing for a count of 0."""
+    if count is None or not (count or _NEWER):
+        return None
+    values = logits - np.logaddexp.reduce(logits)
+    ids = [*np.argsort(-values)[:count].tolist(), *[token] * _NEWER]
+    return {each: SimpleNamespace(logprob=float(values[each])) for each in ids}
 
 
 class _Result:
     """Every item is this one object. Left unread or dropped, it runs on until it is aborted."""
 
     def __init__(self, llm, tokens, params):
-        self.finished, self.outputs = False, [SimpleNamespace(token_ids=[], finish_reason=None)]
+        self.finished, self.outputs = False, [SimpleNamespace(token_ids=[], logprobs=[], finish_reason=None)]
+        self.cached_tokens = self.found = 0
         self._params, self._aborted = params, threading.Event()
         self._loop, self._queue = asyncio.get_running_loop(), asyncio.Queue()
         room = min(params.max_tokens or 32, llm.args.max_seq_len - len(tokens))
@@ -154,11 +207,14 @@ class _Result:
         assert asyncio.get_running_loop() is self._loop
         if self.finished:
             raise StopAsyncIteration
-        made, reason = await self._queue.get()
-        self.finished = bool(reason)
+        made, logprobs, reason = await self._queue.get()
+        self.finished, self.cached_tokens = bool(reason), self.found
+        if isinstance(reason, Exception):
+            raise RequestError(str(reason))
         if reason == "error":
             raise RequestError("CUDA error: an illegal memory access (/opt/tensorrt_llm/py_executor.py:1)")
         self.outputs[0].token_ids += made
+        self.outputs[0].logprobs += [entry for entry in logprobs[: len(made)] if entry]
         self.outputs[0].finish_reason = reason
         return self
 
@@ -166,7 +222,14 @@ class _Result:
         params, reason = self._params, None
         ends = [] if params.ignore_eos else [params.end_id, *(params.stop_token_ids or ())]
         while not reason:
-            made = next(steps)[:room]
+            try:
+                made, logprobs = next(steps)
+                if params.guided_decoding and fault("llm") == "bad grammar":
+                    raise ValueError("Guided decoding error: LLGuidance matcher error: Too many items")
+            except Exception as error:  # A matcher's error ends only its own request.
+                self._loop.call_soon_threadsafe(self._queue.put_nowait, ([], [], error))
+                return
+            made = made[:room]
             room -= len(made)
             if fault("llm") == "hang":
                 self._aborted.wait(60)
@@ -176,7 +239,7 @@ class _Result:
                 made, reason = [], fault("llm") or "cancelled"
             elif not room:
                 reason = "length"
-            self._loop.call_soon_threadsafe(self._queue.put_nowait, (made, reason))
+            self._loop.call_soon_threadsafe(self._queue.put_nowait, (made, logprobs, reason))
             time.sleep(0)  # the real one is another process, and holds no GIL of ours
 
 

@@ -10,7 +10,13 @@ BACKEND = Backend(
     name="llmapi",
     image="specserve:llmapi",
     quantizations=QUANTIZATIONS,
-    options=USUAL_OPTIONS,  # `arguments.check_options` refuses some values of these too.
+    # Upstream's logit bias fails a whole batch whose last request has none. For a prompt's log probabilities it holds
+    # the logits of the whole prompt, which the memory plan has no room for, and skips any prefix that is cached.
+    options=(*USUAL_OPTIONS, "min_p", "penalize_prompt", "logprobs"),
+    doubtful_options=(
+        *("seed", "draft_tokens", "min_p", "logprobs"),
+        *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    ),
     device="gpu",
     needs=(*NEEDS, "TensorRT-LLM", "openai"),
     model_keys=MODEL_KEYS,

@@ -1,6 +1,7 @@
 """The arguments for TensorRT-LLM's `LLM`. Field names differ between releases, so they are read from its classes."""
 
 from importlib.metadata import version
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,13 @@ def samples_with_bias(arguments: dict[str, Any]) -> bool:
     return with_draft and version("tensorrt_llm").startswith("1.2.") and not hasattr(config, _GREEDY_DRAFTS)
 
 
+def has_common_sampler(speculation: Any) -> bool:
+    """Whether tokens are chosen as without speculation. Modes that run in one engine have a sampler that does less."""
+    if isinstance(speculation, llmapi.DraftTargetDecodingConfig):
+        return version("tensorrt_llm").startswith("1.2.")
+    return speculation is None or isinstance(speculation, getattr(llmapi, "NGramDecodingConfig", ()))
+
+
 def check_options(options: Options, draft_length: int, biased: bool = False) -> None:
     """Refuse what TensorRT-LLM would accept and then ignore, or get wrong."""
     if biased and not options.greedy:
@@ -81,7 +89,10 @@ def check_options(options: Options, draft_length: int, biased: bool = False) -> 
             f"but the llmapi backend drafts {draft_length} for every request. Leave it out.",
             param="draft_tokens",
         )
-    lacking = {"seed": options.seed is not None and not options.greedy}
+    lacking = {
+        "seed": options.seed is not None and not options.greedy,
+        "min_p": options.min_p > 0 and not options.greedy and not _knows_min_p(),
+    }
     if "enable_penalty" not in llmapi.DraftTargetDecodingConfig.model_fields:
         lacking |= {name: value != getattr(Options, name) for name, value in _penalties(options).items()}
     for name in (name for name, asked in lacking.items() if asked):
@@ -95,6 +106,15 @@ def check_options(options: Options, draft_length: int, biased: bool = False) -> 
 def sampling_params(request: TokenRequest) -> Any:
     options, ends = request.options, sorted(request.end_ids)
     sampling = {"temperature": options.temperature, "top_k": options.top_k, "top_p": options.nucleus}
+    if options.min_p:
+        sampling["min_p"] = options.min_p
+    extras: dict[str, Any] = _penalties(options) if options.penalized else {}
+    if options.penalized and request.penalty_start:  # Every release that has the penalties has this too.
+        extras["prompt_ignore_length"] = request.penalty_start
+    if options.logprobs is not None:
+        extras["logprobs"] = max(options.logprobs, 1)  # For 1.2, 0 means none at all.
+    if request.constraint:
+        extras["guided_decoding"] = llmapi.GuidedDecodingParams(grammar=request.constraint.lark)
     return SamplingParams(
         max_tokens=request.max_tokens,
         end_id=ends[0] if ends else 0,  # Without a tokenizer, TensorRT-LLM requires an end id.
@@ -103,8 +123,14 @@ def sampling_params(request: TokenRequest) -> Any:
         include_stop_str_in_output=True,  # Otherwise it removes tokens that it has already streamed.
         detokenize=False,
         **({"temperature": 0.0, "top_k": 1} if options.greedy else sampling),
-        **(_penalties(options) if options.penalized else {}),
+        **extras,
     )
+
+
+def _knows_min_p() -> bool:
+    """Every release has the field. The change that made the sampler read it also made it a reason to sample."""
+    is_greedy = getattr(SamplingParams, "params_imply_greedy_decoding", None)
+    return is_greedy is not None and "min_p" in signature(is_greedy).parameters
 
 
 def _penalties(options: Options) -> dict[str, float]:

@@ -4,17 +4,19 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tensorrt_llm import LLM
-
-from ...api.errors import ServerError
+from ...api.errors import ServerError, SpecserveError, UnsupportedOption
 from ...api.manifest import Manifest
+from ...api.options import Options
 from ...api.results import DraftSource, FinishReason, Round
 from ...api.tokens import TokenChunk, TokenRequest
 from .arguments import check_options, llm_arguments, samples_with_bias, sampling_params
+from .guidance import Guidance, Watch
+from .logprobs import check_logprobs, read_logprobs
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +27,9 @@ class LlmApiSource:
     def __init__(self, root: Path, manifest: Manifest) -> None:
         arguments = llm_arguments(root, manifest)
         self._biased = samples_with_bias(arguments)
-        self._llm = LLM(**arguments)
+        self._speculation = arguments.get("speculative_config")
+        self._guidance = Guidance(root, manifest)
+        self._llm = self._guidance.load(arguments)
         self._manifest = manifest
         self._draft_length = manifest.info(chat=False).max_draft_tokens or 0
         self._draft_source: DraftSource = "model" if manifest.draft else "lookup"
@@ -35,18 +39,23 @@ class LlmApiSource:
     async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenChunk, None]:
         request.check_vocabulary(self._manifest.target.vocab_size)
         check_options(request.options, self._draft_length, self._biased)
+        check_logprobs(request, self._speculation)
+        watch = await asyncio.to_thread(self._guidance.watch, request.constraint) if request.constraint else None
+        if watch:
+            request = replace(request, end_ids=request.end_ids | {watch.end_id})
         async with self._slots:
-            # `streaming` must go by keyword: the third position is another argument's.
-            result = self._llm.generate_async(
-                list(request.prompt), sampling_params=sampling_params(request), streaming=True
-            )
+            result = self._submit(request)
             try:
                 steps, seen, chunk = aiter(result), 0, TokenChunk([])
                 while not chunk.finish_reason:
                     # This is the same object each time, with more tokens.
-                    output = (await self._next(steps)).outputs[0]
+                    output = (await self._next(steps, request)).outputs[0]
                     new = list(output.token_ids[seen : request.max_tokens])
-                    chunk = self._chunk(request, new, seen, output.finish_reason)
+                    chunk = self._chunk(request, new, seen, output.finish_reason, watch)
+                    if request.options.logprobs is not None:
+                        chunk = _with_logprobs(chunk, output.logprobs[seen:], request.options)
+                    if not seen:
+                        chunk = replace(chunk, cached_tokens=getattr(result, "cached_tokens", None))
                     seen += len(new)
                     if new or chunk.finish_reason:
                         yield chunk
@@ -59,8 +68,18 @@ class LlmApiSource:
         stopping = threading.Thread(target=self._llm.shutdown, daemon=True)
         stopping.start()
         stopping.join(_SHUTDOWN_SECONDS)
+        self._guidance.close()
 
-    async def _next(self, steps: Any) -> Any:
+    def _submit(self, request: TokenRequest) -> Any:
+        try:
+            # `streaming` must go by keyword: the third position is another argument's.
+            return self._llm.generate_async(
+                list(request.prompt), sampling_params=sampling_params(request), streaming=True
+            )
+        except Exception as error:
+            raise _failure(request, error) from error
+
+    async def _next(self, steps: Any, request: TokenRequest) -> Any:
         """A dead worker sends no error, so it is a failure if no request at all has had an answer for the timeout."""
         step, timeout = asyncio.ensure_future(anext(steps, None)), self._manifest.engine_timeout
         try:
@@ -70,15 +89,17 @@ class LlmApiSource:
         finally:
             step.cancel()
         if step.exception() or step.result() is None:
-            log.error("TensorRT-LLM failed: %s", step.exception() or "its stream ended early")
-            raise ServerError("TensorRT-LLM failed. See the server's log.")
+            raise _failure(request, step.exception() or "its stream ended early")
         self._last_heard = time.monotonic()
         return step.result()
 
-    def _chunk(self, request: TokenRequest, new: list[int], seen: int, their_reason: str | None) -> TokenChunk:
+    def _chunk(
+        self, request: TokenRequest, new: list[int], seen: int, their_reason: str | None, watch: Watch | None
+    ) -> TokenChunk:
         end = next((i for i, token in enumerate(new) if token in request.end_ids), None)
         reason: FinishReason | None = None
-        if end is not None:
+        is_complete = watch and watch.follow(new[:end], [] if end is None else [new[end]])
+        if is_complete or end is not None:
             reason = "stop"
         elif seen + len(new) == request.max_tokens or their_reason == "length":
             reason = "length"
@@ -92,3 +113,27 @@ class LlmApiSource:
             accepted = min(len(new) - 1, self._draft_length, len(new) if end is None else end + 1)
             checked = Round(self._draft_source, self._draft_length, accepted)
         return TokenChunk(new[:end], reason, checked)
+
+
+def _with_logprobs(chunk: TokenChunk, entries: Sequence[Any], options: Options) -> TokenChunk:
+    if len(entries) < len(chunk.tokens):
+        raise ServerError("TensorRT-LLM gave fewer log probabilities than tokens. Leave logprobs out.")
+    pairs = zip(chunk.tokens, entries, strict=False)
+    return replace(chunk, logprobs=[read_logprobs(*pair, options.logprobs or 0, options.greedy) for pair in pairs])
+
+
+def _failure(request: TokenRequest, cause: object) -> SpecserveError:
+    """Upstream's message may hold the server's paths, so it goes only to the log."""
+    log.error("TensorRT-LLM failed: %s", cause)
+    if request.constraint and "Guided decoding error" in str(cause):
+        param = request.constraint.param
+        return UnsupportedOption(
+            f"TensorRT-LLM could not follow the grammar of {param}. Simplify it, or see the server's log.", param=param
+        )
+    if request.options.min_p and "min_p" in str(cause):
+        return UnsupportedOption(
+            f"min_p is {request.options.min_p:g}, which the llmapi backend cannot honour while this TensorRT-LLM "
+            "speculates. Leave it out, or use a later release.",
+            param="min_p",
+        )
+    return ServerError("TensorRT-LLM failed. See the server's log.")

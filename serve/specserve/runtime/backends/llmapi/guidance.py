@@ -1,0 +1,111 @@
+"""Grammars, through TensorRT-LLM's guided decoding with llguidance."""
+
+import json
+import logging
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer
+from tensorrt_llm import LLM
+
+from ...api.errors import ServerError, UnsupportedOption
+from ...api.manifest import Manifest
+from ...api.tokens import Constraint
+from ...text.grammars.compiler import cause
+from ...text.tokenizer import Tokenizer
+from ...text.tokenizer_files import read_chat_template, read_special_tokens
+
+log = logging.getLogger(__name__)
+
+
+class Guidance:
+    """Upstream builds its matchers from a transformers tokenizer, and lets them end with that one's eos_token alone.
+
+    It gets a tokenizer that is written here, since a checkpoint's own may need remote code or name another end token.
+    """
+
+    def __init__(self, root: Path, manifest: Manifest) -> None:
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._tokenizer: LLTokenizer | None = None  # the same as upstream's, or None if there can be no grammars
+        try:
+            self._write_tokenizer(root / manifest.tokenizer, manifest)
+        except (OSError, ValueError) as error:
+            self._give_up(error)
+
+    def load(self, arguments: dict[str, Any]) -> Any:
+        """Make the LLM, with guided decoding unless its release, its model or its way of speculating has none."""
+        if self._folder:
+            guided = {"tokenizer": self._folder.name, "guided_decoding_backend": "llguidance"}
+            try:
+                return LLM(**arguments | guided | {"skip_tokenizer_init": False})
+            except Exception as error:
+                # A worker's error comes as the cause of a general one.
+                if not any(word in f"{error} {error.__cause__}".lower() for word in ("guided", "llguid", "tokenizer")):
+                    raise
+                self._give_up(error.__cause__ or error)
+        return LLM(**arguments)
+
+    def watch(self, constraint: Constraint) -> "Watch":
+        """Compile the grammar as upstream will. An LLM without guided decoding would ignore it."""
+        if self._tokenizer is None:
+            raise UnsupportedOption(
+                f"{constraint.param} needs a grammar, and TensorRT-LLM has no guided decoding for this model. "
+                "See the server's log, or use another backend.",
+                param=constraint.param,
+            )
+        return Watch(self._tokenizer, constraint)
+
+    def close(self) -> None:
+        if self._folder:
+            self._folder.cleanup()
+
+    def _write_tokenizer(self, source: Path, manifest: Manifest) -> None:
+        ours, size = Tokenizer(source, manifest.chat), manifest.target.vocab_size
+        description = json.loads(ours.backend.to_str())
+        added = description["added_tokens"] = [each for each in description["added_tokens"] if each["id"] < size]
+        for each in added:  # Free text must not match a marker, such as the one that ends the reasoning.
+            each["special"] |= each["content"] in ours.controls.ids
+        ends = {each["content"]: each["id"] for each in added if each["id"] in manifest.end_ids}
+        if not ends:
+            raise ValueError(f"None of the end tokens {manifest.end_ids} is one of the tokenizer's added tokens.")
+        # Where a grammar could end or go on, the model must be able to say so with the token that ends its turns.
+        template, named = read_chat_template(source) or "", read_special_tokens(source).get("eos_token")
+        end, text = max(ends, key=lambda each: (each in template, each == named)), json.dumps(description)
+        self._tokenizer = LLTokenizer(text, n_vocab=size, eos_token=ends[end])
+        self._folder = tempfile.TemporaryDirectory(prefix="specserve-tokenizer-")
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end}
+        Path(self._folder.name, "tokenizer.json").write_text(text)
+        Path(self._folder.name, "tokenizer_config.json").write_text(json.dumps(settings))
+
+    def _give_up(self, error: BaseException) -> None:
+        log.warning("Grammars will be refused, because TensorRT-LLM cannot guide this model: %s", error)
+        self.close()
+        self._folder = self._tokenizer = None
+
+
+class Watch:
+    """Follows one answer, because upstream decodes on without a mask if a matcher fails inside a CUDA graph.
+
+    The request's own constraint would not do, since it may cut forced text into other tokens than upstream does.
+    """
+
+    def __init__(self, tokenizer: LLTokenizer, constraint: Constraint) -> None:
+        self.end_id: int = tokenizer.eos_token
+        self._param = constraint.param
+        self._matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(constraint.lark), log_level=0)
+        if self._matcher.is_error():
+            raise UnsupportedOption(
+                f"{self._param} cannot be used by TensorRT-LLM: {cause(self._matcher.get_error())}. "
+                "Leave that part out, or use another backend.",
+                param=self._param,
+            )
+
+    def follow(self, tokens: list[int], end: Sequence[int]) -> bool:
+        """Check the next tokens, and the end token if one came after them. Return whether the grammar is complete."""
+        matcher = self._matcher
+        is_legal = not tokens or matcher.try_consume_tokens(tokens) == len(tokens)
+        if not is_legal or (end and not matcher.is_accepting() and not matcher.validate_tokens(list(end))):
+            raise ServerError(f"TensorRT-LLM's answer broke the grammar of {self._param}. See the server's log.")
+        return matcher.is_stopped() and matcher.is_accepting()

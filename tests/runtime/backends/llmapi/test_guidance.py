@@ -1,0 +1,58 @@
+"""The tokenizer that upstream's guided decoding is given, read as the stand-in reads it."""
+
+import runpy
+import sys
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+
+from specserve import UnsupportedOption
+from specserve.runtime.api.manifest import ChatSettings
+from support.checkpoints import END, EOT, byte_tokenizer, sentencepiece_tokenizer, write_tokenizer
+from support.machines import STANDINS
+
+GUIDED = runpy.run_path(str(STANDINS / "site/tensorrt_llm/guided.py"))
+TEMPLATE = "{% for m in messages %}[THINK][/THINK]{{ m.content }}<|eot|>{% endfor %}"
+CLOSER = 260
+
+
+@pytest.fixture
+def guidance(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "tensorrt_llm", SimpleNamespace(LLM=dict))  # Loading returns its arguments.
+    kind = runpy.run_module("specserve.runtime.backends.llmapi.guidance")["Guidance"]
+
+    def make(tokenizer, size, end_ids):
+        write_tokenizer(tmp_path, tokenizer, TEMPLATE)
+        target = SimpleNamespace(vocab_size=size)
+        return closing(
+            kind(tmp_path, SimpleNamespace(tokenizer=".", chat=ChatSettings(), end_ids=end_ids, target=target))
+        )
+
+    return make
+
+
+def test_a_marker_that_is_not_special_ends_free_text_and_the_templates_end_token_ends_the_grammar(guidance):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["[THINK]", "[/THINK]", "<beyond the model>"])
+    with guidance(tokenizer, CLOSER + 1, [END, EOT]) as made:
+        theirs = GUIDED["load_tokenizer"](made.load({})["tokenizer"], CLOSER + 1)
+    lark = f'start: /(?s:.*)/ <[{CLOSER}]> "a"'
+    guide, a = GUIDED["Guide"](theirs, SimpleNamespace(given=["grammar"], grammar=lark)), tokenizer.token_to_id("a")
+    free, _, answer, end = (mask.nonzero()[0].tolist() for mask in guide.masks([a, CLOSER, a]))
+    assert ([token for token in free if token > 255], answer, end) == ([CLOSER], [a], [EOT])
+
+
+def test_a_sentencepiece_model_gets_grammars_and_one_that_upstream_cannot_compile_is_refused(guidance):
+    tokenizer = sentencepiece_tokenizer(["yes"])
+    with guidance(tokenizer, tokenizer.get_vocab_size(), [tokenizer.token_to_id("<|end|>")]) as made:
+        watch = made.watch(SimpleNamespace(lark='start: " yes"', param="choice"))
+        assert watch.follow(tokenizer.encode("yes").ids, [])
+        with pytest.raises(UnsupportedOption, match=r"^grammar cannot be used by TensorRT-LLM: .*nothing"):
+            made.watch(SimpleNamespace(lark="start: <nothing>", param="grammar"))
+
+
+def test_a_model_with_no_end_token_for_a_matcher_is_loaded_as_before(guidance, caplog):
+    with guidance(byte_tokenizer(), 264, []) as made:
+        assert made.load({"skip_tokenizer_init": True}) == {"skip_tokenizer_init": True}
+    assert "Grammars will be refused" in caplog.text
