@@ -132,7 +132,7 @@ class Json(Text):
         except RecursionError:
             return "is nested too deeply. Flatten it."
         except ValueError as error:
-            return f"is {brief(value)}, but must be {expected}: {error}."
+            return f"is {brief(value)}, but must be {expected}{'' if value.isidentifier() else f': {error}'}."
         return self.data_fault(data) if isinstance(data, self.kind) else f"is {brief(data)}, but must be {expected}."
 
     def data_fault(self, data: Any) -> str | None:

@@ -25,6 +25,7 @@ class Constraint(Protocol):
 
     lark: str  # the whole grammar in llguidance's Lark, for a backend that does its own masking
     param: str  # the option that it came from, for errors
+    is_slow: bool  # Its latest mask took so long that drafts, which need one for each token, would hold others up.
 
     def mask(self, path: Sequence[int] = ()) -> Mask:
         """The tokens that may follow the path. There is at least one, and an end token only if the grammar can end."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import repeat, takewhile
 from typing import cast
 
+from ..api.errors import InvalidRequest
 from ..api.results import DraftSource
 from ..api.tokens import TokenRequest
 from .acceptance import Acceptance, Predictor
@@ -97,6 +98,8 @@ class ModelDrafter:
         try:
             if plan.max_tokens:
                 await (self._grow(tree, plan.tree, plan.max_tokens) if plan.tree else self._add_chain(tree, plan))
+        except InvalidRequest:
+            raise  # The request's grammar is at fault, and not the draft model.
         except Exception as error:
             self._fail(error)
 

@@ -64,7 +64,9 @@ class SpeculativeLoop:
                 if sequence.finish_reason:  # It has ended without a pass.
                     yield sequence.commit(Verdict([]), Tree())
                     return
-                if not (plan and len(sequence.tokens) < plan.holds_until and self._planner.keeps(plan)):
+                if constraint and constraint.is_slow:
+                    plan = Plan()
+                elif not (plan and len(sequence.tokens) < plan.holds_until and self._planner.keeps(plan)):
                     plan = self._plan(drafters, sequence, length, plan)
                     steps = _whole_round_length(plan, model) if model else 0
                 if model and steps:

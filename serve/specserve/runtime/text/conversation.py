@@ -116,9 +116,9 @@ class ChatFormat:
         values["reasoning_effort"] = _CHANNEL_EFFORTS.get(effort, effort) if has_channels else effort
         # A name within quotes or after a dot is a message's key, and not a variable.
         used = {name: value for name, value in values.items() if re.search(rf"(?<![\w.'\"]){name}\b", source)}
-        if not used and effort != "none" and not self.reasoning:
+        if not used and effort != "none":
             raise UnsupportedOption(
-                f"reasoning_effort is {effort!r}, but this model does not reason. Leave it out.",
+                f"reasoning_effort is {effort!r}, but the chat template has no such setting. Leave it out.",
                 param="reasoning_effort",
             )
         return used
@@ -147,6 +147,8 @@ def _rendered(template: ChatTemplate, traits: Traits, messages: list[Message], v
         if variables.get("tools"):  # Some templates fail on a function without these two keys.
             usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
             variables = variables | {"tools": [t | {"function": usual | t["function"]} for t in variables["tools"]]}
+        elif traits.needs_tools:
+            variables = variables | {"tools": []}
         for form in (messages, *plainer_forms(messages)):
             with suppress(InvalidRequest):
                 return render(form)

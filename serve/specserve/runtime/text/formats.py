@@ -93,7 +93,7 @@ _TOOL_SIGNS = {
     "mistral": r"\[TOOL_CALLS\]",
     "none": r"<function=|<arg_key>",
     "hermes": r'<tool_call>(\s|\\n)*\{\s*\\?"(name|arguments)\\?"',
-    "smollm2": r"<tool_call>\s*\[|named SmolLM, trained",
+    "smollm2": r"<tool_call>\s*\[|named SmolLM, trained by Hugging Face<",
     "llama3": r'\{"name": "probe", "parameters": \{"key"',
 }
 _REASONING_SIGNS = {CHANNELS: r"<\|channel\|>(analysis|final)", "mistral": r"\[THINK\]", "think": r"</?think>"}

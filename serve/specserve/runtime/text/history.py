@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-from .formats import CHANNELS, ToolFormat
+from .formats import CHANNELS, TOOL_FORMATS, ToolFormat
 from .messages import Message, text_of
 from .traits import Traits
 
+_BLANK = " "  # for a turn that only keeps the order. Some templates refuse an empty one.
 _INSTRUCTIONS = """You have access to the following functions:
 <tools>{tools}</tools>
 
@@ -23,7 +24,7 @@ Once a function has returned its result, or if no function is needed, answer the
 def fitted(messages: list[Message], traits: Traits, calls: ToolFormat | None) -> list[Message]:
     if calls and calls.between is None and traits.shows_calls:
         messages = _one_call_at_a_time(messages)
-    if traits.drops_later_system:
+    if traits.has_one_system:
         messages = _with_one_system_message(messages)
     messages = [_with_calls_fitted(message, traits, calls) for message in messages]
     if calls and not (traits.shows_calls or traits.knows_results):
@@ -50,10 +51,17 @@ def with_content_fitted(message: Message, traits: Traits) -> Message:
 
 
 def plainer_forms(messages: list[Message]) -> Iterator[list[Message]]:
-    """The same conversation for templates that insist on alternating turns, and then for those with no system role."""
+    """The same conversation for a template that refused it, with as little changed as possible first."""
+    yield from _in_alternating_turns(messages)
+    written = [_with_calls_written(message, TOOL_FORMATS["hermes"]) for message in messages]
+    yield from _in_alternating_turns(_with_results_as_turns(written))  # for one that knows nothing of tools
+
+
+def _in_alternating_turns(messages: list[Message]) -> Iterator[list[Message]]:
+    """With the system message on its own, and then as the start of the user's."""
     messages = _with_one_system_message(messages)
     system, turns = (messages[:1], messages[1:]) if messages[0]["role"] == "system" else ([], messages)
-    opening = [] if turns and turns[0]["role"] == "user" else [{"role": "user", "content": ""}]
+    opening = [{"role": "user", "content": _BLANK}] if not turns or turns[0]["role"] == "assistant" else []
     yield system + _alternating(opening + turns)
     if system:
         yield _alternating([system[0] | {"role": "user"}, *turns])
@@ -62,8 +70,7 @@ def plainer_forms(messages: list[Message]) -> Iterator[list[Message]]:
 def _with_calls_fitted(message: Message, traits: Traits, calls: ToolFormat | None) -> Message:
     message, made = dict(message), message.get("tool_calls", [])
     if calls and made and not traits.shows_calls:
-        written = calls.write(call["function"] for call in message.pop("tool_calls"))
-        return message | {"content": "\n".join(filter(None, (text_of(message), written)))}
+        return _with_calls_written(message, calls)
     if made:
         message["tool_calls"] = [
             call | {"id": _id(call["id"], calls), "function": _function(call["function"], traits)} for call in made
@@ -75,6 +82,14 @@ def _with_calls_fitted(message: Message, traits: Traits, calls: ToolFormat | Non
         if "reasoning_content" in message and not (made and text_of(message)):
             message["thinking"] = message["reasoning_content"]
     return message
+
+
+def _with_calls_written(message: Message, calls: ToolFormat) -> Message:
+    if "tool_calls" not in message:
+        return message
+    message = dict(message)
+    written = calls.write(call["function"] for call in message.pop("tool_calls"))
+    return message | {"content": "\n".join(filter(None, (text_of(message), written)))}
 
 
 def _function(function: dict[str, Any], traits: Traits) -> dict[str, Any]:
@@ -130,7 +145,7 @@ def _alternating(messages: list[Message]) -> list[Message]:
     turns: list[Message] = []
     for role, group in groupby(messages, lambda message: message["role"]):
         if role == "user" and turns and turns[-1]["role"] == "tool":
-            turns.append({"role": "assistant", "content": ""})
+            turns.append({"role": "assistant", "content": _BLANK})
         run = list(group)
         turns += run if role == "tool" else [_merged(run)]
     return turns

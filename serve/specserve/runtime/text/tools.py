@@ -84,8 +84,8 @@ def _chosen(choices: list[Any], functions: dict[str, dict[str, Any]]) -> dict[st
         name = function.get("name") if isinstance(function, dict) else None
         if not isinstance(name, str) or name not in functions:
             raise InvalidRequest(
-                f"tool_choice names {brief(name or choice)}, which is not among the tools, {brief(list(functions))}. "
-                'Name one as {"type": "function", "function": {"name": NAME}}.',
+                f"tool_choice names {brief(name or choice)}, which is not among the tools. "
+                f"Name one of {brief(list(functions))}.",
                 param="tool_choice",
             )
         chosen[name] = functions[name]

@@ -20,10 +20,11 @@ class Traits:
     text_roles: frozenset[str]  # whose content may be a string
     part_roles: frozenset[str]  # whose content may be a list of parts
     shows_tools: bool
+    needs_tools: bool  # It fails unless they are a list, if only an empty one.
     takes_object_arguments: bool
     takes_text_arguments: bool
     knows_results: bool
-    drops_later_system: bool
+    has_one_system: bool  # It would silently lose one of two system messages.
     sample: str  # its rendering of a conversation with a call
 
     @property
@@ -49,20 +50,18 @@ def find_traits(template: ChatTemplate, variables: Mapping[str, Any]) -> Traits:
         return render(messages) or render(messages, _TOOLS)
 
     roles = "system", "user", "assistant", "tool"
-    with_parts = {role: with_content(role, _PARTS) for role in roles}
     sample, with_text = (render(_with_call(each), _TOOLS) for each in ({"key": "SEEN"}, '{"key": "SEEN"}'))
-    later = render([_turn("system"), _turn("user"), _turn("assistant"), _turn("system", "SEEN"), _turn("user")])
+    later = render([_turn("system", "SEEN_ONE"), _turn("user"), _turn("system", "SEEN_TWO"), _turn("user")])
     return Traits(
         text_roles=frozenset(role for role in roles if "SEEN" in with_content(role, "SEEN")),
         # A template that only prints the list shows its keys too.
-        part_roles=frozenset(
-            role for role, text in with_parts.items() if re.search(r"SEEN_ONE\s*SEEN_TWO", text) is not None
-        ),
+        part_roles=frozenset(role for role in roles if re.search(r"SEEN_ONE\s*SEEN_TWO", with_content(role, _PARTS))),
         shows_tools="SEEN_TOOL" in render([_turn("user")], _TOOLS),
+        needs_tools=not render([_turn("user")]) and bool(render([_turn("user")], [])),
         takes_object_arguments=bool(re.search(r"SEEN(?!_TOOL)", sample)) and "{'key': 'SEEN'}" not in sample,
         takes_text_arguments='{"key": "SEEN"}' in with_text,
         knows_results=bool(re.search(r"""["']tool["']""", template.source)),
-        drops_later_system=bool(later) and "SEEN" not in later,
+        has_one_system=bool(later) and not ("SEEN_ONE" in later and "SEEN_TWO" in later),
         sample=sample,
     )
 

@@ -17,14 +17,17 @@ from ..parsing.answer import AnswerLayout
 from ..tools import MAX_SCHEMA_DEPTH
 
 GAP = 2  # Models put up to this many newlines between their reasoning and their answer.
+# Where a terminal swallows the start of the next one, llguidance would look for the end of the forced text for ever.
+# Only a grammar that a user wrote in Lark can have such terminals.
+NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 
 _ANYTHING = "/(?s:.*)/"
 # With one fixed layout, keys and punctuation are forced and so cost no round, and whitespace cannot run on for ever.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_ARGUMENTS = {"additionalProperties": False}
 _LIKE_A_BARE_CALL = r'/\s*\{\s*"(name|type|parameters|arguments)"(?s:.*)/'
-# llguidance's lexer takes the longest lexeme and never goes back. So JSON that we write is cut as its own JSON is,
-# or it could not stand beside a schema that begins alike.
+# llguidance's lexer takes the longest lexeme and never goes back. So where a call stands beside a schema that may begin
+# alike, its JSON is cut into the same lexemes as the schema's.
 _JSON_LEXEMES = re.compile(r'("[^"]*"|[{}\[\]]|[,:] )')
 
 
@@ -51,7 +54,8 @@ def answer_form(options: Options) -> Form | None:
 
         return Form("regex", "regex", f"/{regex_to_lark(options.regex, '')}/" if options.regex else '""')
     if options.grammar is not None:
-        return Form("grammar", "grammar", f"%lark {{\n{options.grammar}\n}}", options.grammar or " ")
+        lark = options.grammar + NO_FORCING
+        return Form("grammar", "grammar", f"%lark {{\n{lark}}}", lark)
     if (size := sum(map(len, options.choice))) > MAX_GRAMMAR_LENGTH:
         raise InvalidRequest(f"choice has {size} characters; send at most {MAX_GRAMMAR_LENGTH}.", param="choice")
     if options.choice:  # As one terminal they are one lexeme, of which the parser takes any number.
@@ -86,7 +90,7 @@ class LarkWriter:
             return answer.alone
         lead, choices = self._spell(reasoning.answer_opener if reasoning else ""), []
         if calls:
-            self._write_calls(calls, arguments)
+            self._write_calls(calls, arguments, beside_json=answer is not None)
         if not layout.tools.required:
             choices.append(f"{lead} {self._rule('answer', answer.body) if answer else self._free_text(calls)}")
         if calls and calls.opener and not (answer or layout.tools.required):
@@ -111,9 +115,9 @@ class LarkWriter:
             return f"{self._rule('NO_CALL', f'TEXT & ~{_LIKE_A_BARE_CALL}')}?"
         return "TEXT?"
 
-    def _write_calls(self, calls: ToolFormat, arguments: Mapping[str, Form]) -> None:
+    def _write_calls(self, calls: ToolFormat, arguments: Mapping[str, Form], beside_json: bool) -> None:
         heads = [
-            f"{self._spell(calls.head_for(name))} {self._rule(f'arguments_{index}', form.body)}"
+            f"{self._spell(calls.head_for(name), beside_json)} {self._rule(f'arguments_{index}', form.body)}"
             for index, (name, form) in enumerate(arguments.items())
         ]
         self._rule("call", f"({' | '.join(heads)}) {self._spell(calls.tail)}")
@@ -128,11 +132,12 @@ class LarkWriter:
         self._rule(f"{name}[lazy]", f"TEXT {_literal(marker)}")
         return f"{name} {self._spell(ending.removeprefix(marker))}"
 
-    def _spell(self, text: str) -> str:
-        pieces = re.split(f"({'|'.join(map(re.escape, self._markers))})", text)
-        lexemes = [
-            part for piece in pieces for part in ([piece] if piece in self._markers else _JSON_LEXEMES.split(piece))
-        ]
+    def _spell(self, text: str, as_json: bool = False) -> str:
+        lexemes = re.split(f"({'|'.join(map(re.escape, self._markers))})", text)
+        if as_json:
+            lexemes = [
+                part for each in lexemes for part in ([each] if each in self._markers else _JSON_LEXEMES.split(each))
+            ]
         ids = self._marker_ids
         return " ".join(f"<[{ids[each]}]>" if each in ids else _literal(each) for each in lexemes if each)
 

@@ -9,8 +9,12 @@ import numpy as np
 from ...api.errors import InvalidRequest
 from ...api.tokens import Mask, matching_prefix
 from .compiler import cause
+from .lark import NO_FORCING
+from .tokens import GrammarTokens
 
-_MAX_MASK_SECONDS = 0.25  # of CPU time. Every other request waits while a mask is made.
+# Every other request waits while a mask is made. Both of these are CPU time.
+_SLOW_MASK_SECONDS = 0.01
+_MAX_ROUND_SECONDS = 0.5  # for all the masks between two tokens of the output
 
 Path = tuple[int, ...]
 
@@ -18,16 +22,17 @@ Path = tuple[int, ...]
 class GrammarConstraint:
     """Legal means in the mask. llguidance takes forced text in any tokens, but its mask has only the usual ones."""
 
-    def __init__(self, start: Any, lark: str, param: str, size: int, own_end: int, end_ids: frozenset[int]) -> None:
-        """`start` is a shared matcher that is never moved. `own_end` is the one end token that it knows."""
+    def __init__(self, start: Any, lark: str, param: str, tokens: GrammarTokens, end_ids: frozenset[int]) -> None:
+        """`start` is a shared matcher that is never moved."""
         self.lark, self.param = lark, param
-        self._start, self._size, self._own_end, self._end_ids = start, size, own_end, end_ids
-        self._ends = [token for token in end_ids if token < size]
+        self._start, self._tokens, self._size, self._end_ids = start, tokens, len(tokens.tokens), end_ids
+        self._ends, self._narrows = [token for token in end_ids if token < self._size], NO_FORCING in lark
         self._matcher = start.deep_copy()
         self._output: list[int] = []
         self._ahead: Path = ()  # the path that the matcher has consumed beyond the output
         self._masks: dict[Path, Mask] = {}  # The draft's masks serve the target too.
         self._faults: dict[Path, str] = {}
+        self._seconds, self.is_slow = 0.0, False
 
     def mask(self, path: Sequence[int] = ()) -> Mask:
         path = tuple(path)
@@ -53,6 +58,8 @@ class GrammarConstraint:
             if token in self._end_ids or mask[token + 1 :].any():
                 break
             found.append(token)
+            if self.is_slow:
+                break
         return found
 
     def advance(self, tokens: Sequence[int]) -> None:
@@ -62,7 +69,7 @@ class GrammarConstraint:
             raise self._failure(self._faults[path])
         self._move_to(path)
         self._output += path
-        self._ahead = ()
+        self._ahead, self._seconds = (), 0.0
         self._masks = {key[count:]: mask for key, mask in self._masks.items() if key[:count] == path}
         self._faults = {key[count:]: fault for key, fault in self._faults.items() if key[:count] == path}
 
@@ -73,14 +80,13 @@ class GrammarConstraint:
 
     def _compute(self, path: Path) -> Mask:
         started, matcher = time.thread_time(), self._move_to(path)
-        if matcher.is_stopped():
-            mask = np.zeros(self._size, np.bool_)
-        else:
-            bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-            mask = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
-            mask[self._own_end] = False
-        if time.thread_time() - started > _MAX_MASK_SECONDS:
-            raise self._failure(f"one token's mask took more than {_MAX_MASK_SECONDS:g} s")
+        mask = self._tokens.mask(matcher)
+        if self._narrows:
+            self._tokens.narrow(mask, matcher)
+        seconds = time.thread_time() - started
+        self._seconds, self.is_slow = self._seconds + seconds, seconds > _SLOW_MASK_SECONDS
+        if self._seconds > _MAX_ROUND_SECONDS:
+            raise self._failure(f"the masks of one round took more than {_MAX_ROUND_SECONDS:g} s")
         if matcher.is_accepting() and not matcher.is_error():
             mask[self._ends] = True
         elif matcher.is_error() or not mask.any():

@@ -68,8 +68,7 @@ class Grammars:
             for form in arguments.values():  # If one function is at fault, the error names it.
                 await self._matcher(form.alone, form)
             raise
-        known = self._size, self._compiler.end_id, end_ids
-        return await asyncio.to_thread(GrammarConstraint, matcher, lark, param, *known), layout
+        return await asyncio.to_thread(GrammarConstraint, matcher, lark, param, self._compiler.tokens, end_ids), layout
 
     def close(self) -> None:
         if "_compiler" in vars(self):

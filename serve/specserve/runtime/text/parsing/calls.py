@@ -28,7 +28,7 @@ class CallReader:
 
     def read(self) -> Reading[None]:
         """Read one opener and its calls. Whatever is read and is no call is given back as text."""
-        reader, before = self._reader, self._parts.calls
+        reader = self._reader
         reader.record = []
         yield from reader.take(self.opener)
         yield from reader.spaces()
@@ -36,7 +36,7 @@ class CallReader:
             yield from self._named_call()
         else:
             yield from self._objects()
-        if self._parts.calls > before and not reader.record and not self.is_done:
+        if not reader.record and not self.is_done:
             yield from self._closer()
         self._parts.text("".join(reader.record))
         reader.record = None
@@ -44,6 +44,10 @@ class CallReader:
     def _objects(self) -> Reading[None]:
         reader = self._reader
         in_list = yield from reader.take("[" if self._format.opener else "")
+        yield from reader.spaces()
+        if in_list and (yield from reader.take("]")):  # SmolLM2 says so that it needs no function.
+            self._forget()
+            return
         while (yield from self._object()):
             self._forget()
             if self.is_done:

@@ -1,0 +1,49 @@
+"""The real text layer, over tokens that a test dictates or over scripted runners."""
+
+import asyncio
+
+from specserve import Reply
+from specserve.client import check_request
+from specserve.runtime.api.tokens import TokenChunk
+from specserve.runtime.text.generator import TextGenerator
+
+HI = [{"role": "user", "content": "Hi"}]
+ZONE = {"type": "object", "properties": {"zone": {"type": "string", "maxLength": 3}}, "required": ["zone"]}
+CLOCK = {"type": "function", "function": {"name": "clock", "parameters": ZONE | {"additionalProperties": False}}}
+PING = {"type": "function", "function": {"name": "clock.ping"}}
+
+
+class Dictation:
+    """A token source that yields the rounds that it is given."""
+
+    rounds, finish_reason = ([],), "stop"
+
+    async def generate(self, request):
+        self.request = request
+        for tokens in self.rounds[:-1]:
+            yield TokenChunk(tokens)
+        yield TokenChunk(self.rounds[-1], self.finish_reason)
+
+    def close(self):
+        pass
+
+
+def chunks_of(generator, prompt=HI, **options):
+    async def collect():
+        return [chunk async for chunk in generator.generate(*check_request(prompt, options))]
+
+    return asyncio.run(collect())
+
+
+def reply_of(generator, prompt=HI, **options):
+    return Reply.from_chunks(chunks_of(generator, prompt, **options))
+
+
+def dictated(tokenizer, *rounds, finish_reason="stop"):
+    source = Dictation()
+    source.rounds, source.finish_reason = rounds or ([],), finish_reason
+    return TextGenerator(tokenizer, source, 4096, [tokenizer.backend.token_to_id("<|end|>")])
+
+
+def calls_of(reply):
+    return [(call.name, call.arguments) for call in reply.tool_calls]
