@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from specbuild.recipe.quantization import SCHEMES
-from specbuild.recipe.schema import Limits, ModelSpec, Recipe, Speculation
+from specbuild.recipe.schema import Chat, Limits, ModelSpec, Recipe, Speculation
 from specbuild.store.templates import read_config
 from specserve.cli import main
 from specserve.client import GenerateOptions
@@ -14,7 +14,7 @@ from support.cli_reference import PAGE, reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SECTIONS = {"limits": Limits, "speculation": Speculation}
+SECTIONS = {"chat": Chat, "limits": Limits, "speculation": Speculation}
 
 
 def first_column(page):

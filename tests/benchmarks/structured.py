@@ -60,6 +60,27 @@ class Ticket(Record):
     wants_refund: bool
 
 
+class Employee(Record):
+    full_name: str
+    department: str
+    job_title: str
+    office_location: str
+
+
+class Roster(Record):
+    employees: list[Employee]
+
+
+class ActionItem(Record):
+    owner: str
+    task: str
+    deadline: str
+
+
+class Minutes(Record):
+    action_items: list[ActionItem]
+
+
 # The people and firms here are made up.
 TEXTS = {
     Contact: [
@@ -93,6 +114,22 @@ TEXTS = {
         "from the box. Could you just send a spare lace?",
         "Hello. The PixelView 27 monitor from order 882031 shows a thin green line down the left side of the screen. "
         "Please tell me how to arrange a repair.",
+    ],
+    Roster: [
+        "Name | Department | Title | Office\nAmara Singh | Finance | Financial Controller | Dublin\nLeo Marchetti | "
+        "Engineering | Site Reliability Engineer | Milan\nSofia Berg | Marketing | Content Strategist | Oslo",
+        "Three people start this month. Daniel Reyes will be an account executive in Sales, based in Madrid. Grace "
+        "Liu joins Legal in Singapore as a contracts counsel, and Omar Farouk joins Support in Cairo as a team lead.",
+        "- Ines Duarte, Product Designer, Design (Lisbon)\n- Karl Weber, Payroll Specialist, Human Resources "
+        "(Munich)\n- Joy Mensah, Security Analyst, Information Technology (Accra)",
+    ],
+    Minutes: [
+        "Decisions: Laura will update the onboarding guide for new contractors by Friday. Ben is to renew the "
+        "support contract with the hosting provider before the end of May. Chen will book the venue next week.",
+        "We agreed that Marta migrates the billing database to the new cluster by 12 June, and that Idris writes "
+        "the incident report for last week's outage by Wednesday.",
+        "Action: Paul to send the revised floor plan to the landlord (Monday). Action: Anika to collect three quotes "
+        "for the lift repair (end of the month). Action: Tom to order new access badges (tomorrow).",
     ],
 }
 SCHEMAS = {kind.__name__: kind.model_json_schema() for kind in TEXTS}
@@ -145,5 +182,5 @@ with Client(sys.argv[1]) as client:
     if "--speculation-only" not in sys.argv:
         # The report's ratio is its first contender's rate over the other's, which here is the cost of the grammar.
         free = contender(client, answers, constrained=False, draft_tokens=0)
-        level = summarize(1, measure({SPECULATIVE: free, PLAIN: plain}, PROMPTS * 3, 1))
+        level = summarize(1, measure({SPECULATIVE: free, PLAIN: plain}, PROMPTS * 2, 1))
         print(f"A plain step under a schema takes {ratio(level['runs'][PLAIN])} the time of one without")

@@ -3,13 +3,17 @@
 import asyncio
 import json
 import queue
+import random
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 
+import jsonschema
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
+from scipy.special import log_softmax
 from tritonclient.utils import np_to_triton_dtype
 
 from specserve import (
@@ -31,6 +35,7 @@ from support.checkpoints import byte_tokenizer
 from support.commands import build_repository, cli, http, serving
 from support.distribution import answer_probabilities, p_value
 from support.machines import machine_for
+from support.schemas import random_schema
 from support.scripted import greedy_oracle
 from support.scripted import request as token_request
 
@@ -351,10 +356,11 @@ def test_upstreams_example_request_works_over_http(server, client):
 @pytest.mark.parametrize(
     ("extra", "name"),
     [
-        ({"guided_decoding_guide_type": "json"}, "guided_decoding_guide_type"),
+        ({"guided_decoding_guide_type": "ebnf_grammar"}, "guided_decoding_guide_type"),
         ({"bad_words": ["x"]}, "bad_words"),
         ({"beam_width": 2}, "beam_width"),
-        ({"return_log_probs": True}, "return_log_probs"),
+        ({"return_context_logits": True}, "return_context_logits"),
+        ({"task": "embed"}, "task"),
         ({"length_penalty": 0.5}, "length_penalty"),
         ({"lora_task_id": 1}, "lora_task_id"),
         ({"temprature": 1}, "temprature"),
@@ -366,6 +372,49 @@ def test_what_we_cannot_honour_is_refused_by_name(server, extra, name):
     error = json.loads(post(server, "generate", {"text_input": PROMPT, **extra}))["error"]
     assert error.startswith("INVALID_REQUEST: ")
     assert name in error
+
+
+def test_answers_fit_random_schemas_and_are_the_same_with_drafts_and_without(server, client):
+    finished = 0
+    for seed in range(6 if server.backend == "cpu" else 1):
+        schema = random_schema(random.Random(seed)) if server.backend == "cpu" else {"enum": [[1], {"a": "é"}]}
+        options = {"json_schema": schema, "max_tokens": 120, **({"temperature": 1, "seed": seed} if seed % 2 else {})}
+        first, *others = (client.generate(CHAT, draft_tokens=k, **options) for k in (None, 0, 3)[: 1 + 2 * server.ours])
+        assert all(other.token_ids == first.token_ids for other in others)
+        if first.finish_reason == "stop":
+            jsonschema.validate(json.loads(first.text), schema)
+            finished += 1
+    assert finished >= (4 if server.backend == "cpu" else 1)
+    guided = {"text_input": PROMPT, "guided_decoding_guide_type": "regex", "guided_decoding_guide": "[0-9]{3}"}
+    assert re.fullmatch("[0-9]{3}", json.loads(post(server, "generate", guided))["text_output"])
+
+
+def test_log_probabilities_are_the_targets_own_or_are_refused(server, client, target_logits):
+    options = {"max_tokens": 5, "end_id": -1, "logprobs": 2, "prompt_logprobs": 2}
+    if "prompt_logprobs" not in client.describe().options:
+        with pytest.raises(UnsupportedOption, match="logprobs is 2"):
+            client.generate(PROMPT, **options)
+        return
+    reply = client.generate(PROMPT, **options)
+    tokens, (first, *entries) = PROMPT_IDS + reply.token_ids, reply.prompt_logprobs + reply.logprobs
+    assert [each.token_id for each in (first, *entries)] == tokens
+    assert (first.text, first.bytes, first.logprob) == ("O", [79], None)
+    for position, entry in enumerate(entries, 1):
+        row = log_softmax(target_logits(tokens[:position]))
+        expected = [row[entry.token_id], *np.sort(row)[:-3:-1]]
+        assert [each.logprob for each in (entry, *entry.top)] == pytest.approx(expected, abs=0.01)
+    assert Reply.from_chunks(list(client.stream(PROMPT, **options))).prompt_logprobs == reply.prompt_logprobs
+    body = {"text_input": PROMPT, "max_tokens": 5, "end_id": -1, "return_log_probs": True}
+    upstream, values = json.loads(post(server, "generate", body)), [each.logprob for each in reply.logprobs]
+    assert [*upstream["output_log_probs"], upstream["cum_log_probs"]] == pytest.approx([*values, sum(values)], abs=0.01)
+
+
+def test_tokenizing_runs_no_model_and_has_a_limit_of_its_own(client):
+    assert (client.tokenize(PROMPT), client.tokenize(""), client.detokenize([])) == (PROMPT_IDS, [], "")
+    assert client.detokenize(client.tokenize(CHAT)) == "<|start|>user\nHello<|end|><|start|>assistant\n"
+    assert len(client.tokenize("a" * 33000)) == 33000
+    with pytest.raises(InvalidRequest, match="input_ids holds 9999, which is not a token"):
+        client.detokenize([9999])
 
 
 def test_plain_tritonclient_works_with_upstreams_tensors(server, client):

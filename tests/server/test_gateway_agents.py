@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from clients.forecaster import ANSWER, ARGUMENTS, REASONING, write_forecaster
 from specserve import Client
-from support.commands import build_repository, http, serving
+from support.commands import build_repository, cli, http, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the package says so of /v1/completions
 
@@ -64,6 +64,18 @@ def respond(api, stream, **request):
         return api.responses.parse(model="tiny", **request)
     with api.responses.stream(model="tiny", **request) as events:
         return events.get_final_response()
+
+
+def test_generate_and_chat_print_reasoning_apart_and_take_schemas_and_tools(server, tmp_path):
+    (tmp_path / "schema.json").write_text(json.dumps(Forecast.model_json_schema()), "utf-16")
+    typed = cli("generate", "Hi", "--url", server.url, "--json-schema", tmp_path / "schema.json")
+    assert Forecast.model_validate_json(typed.stdout)
+    called = cli("generate", "Hi", "--url", server.url, "--tools", json.dumps(TOOLS), "--tool-choice", "auto")
+    assert json.loads(called.stdout)["function"] == CALL["function"]
+    assert called.stderr.startswith(f"{REASONING}\n")
+    assert cli("chat", "--url", server.url, "--grammar", 'start: "Sun"', stdin="Hi\n").stdout == "Sun\n"
+    for flags, message in [(["--tools", "tools.json"], "Cannot read 'tools.json'"), (["--logprobs", 1], "--json")]:
+        assert message in cli("generate", "Hi", "--url", server.url, *flags, status=2).stderr
 
 
 def test_parse_gets_a_typed_object_on_both_apis(api):

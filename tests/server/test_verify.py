@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from specserve.verify.gaps import logit_gap
+from specserve.verify.gaps import gap_between, logit_gap
 from specserve.verify.sampled import p_value
 from support.commands import cli, serving
 
@@ -56,7 +56,8 @@ def test_a_sound_server_passes(tiny_repository):
     assert [check["status"] for check in report["checks"]] == ["pass"] * 6
 
 
-def test_an_off_by_one_in_acceptance_is_a_bug_with_its_first_position(tiny_repository, tmp_path):
+def test_an_off_by_one_in_acceptance_is_a_bug_with_its_first_position(tiny_repository, tmp_path, monkeypatch):
+    monkeypatch.delattr("specserve.verify.greedy.logit_gap")  # This server gives log probabilities, so none is sampled.
     output = verify(broken(tiny_repository, tmp_path, "off by one"), "--samples", 0, status=1)
     assert "BUG      greedy, alone" in output
     assert ": position " in output
@@ -87,6 +88,12 @@ def test_the_gap_between_two_logits_tells_a_near_tie_from_a_bug(gap, is_tie):
     found, verdict = logit_gap(draw, 0, 1)
     assert verdict == is_tie
     assert math.isclose(found, gap, abs_tol=0.1 if is_tie else 1)
+
+
+def test_log_probabilities_give_the_gap_at_once_and_a_tie_must_be_for_first_place():
+    logprobs = {0: -1.0, 1: -1.25, 2: -3.0, 3: -3.125}
+    gaps = [gap_between(logprobs, *pair) for pair in ((1, 0), (0, 2), (2, 3), (0, 9))]
+    assert gaps == [(0.25, True), (2.0, False), (0.125, False), (None, False)]
 
 
 def test_the_test_of_sampling_is_calibrated():

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,10 @@ from hypothesis import strategies as st
 from specserve.runtime.api.errors import ServerError
 from specserve.runtime.engine.pages import PageTables
 from specserve.runtime.speculation import planner
+from specserve.runtime.text.generator import TextGenerator
+from specserve.runtime.text.tokenizer import Tokenizer
+from support.answers import reply_of
+from support.checkpoints import END, write_tokenizer
 from support.scripted import ScriptedRunner, Stack, chaotic, greedy_oracle, joined, request
 
 TARGET = chaotic(0)
@@ -127,6 +132,34 @@ def test_requests_that_ask_for_all_that_fits_run_together_and_give_way_as_they_g
     assert asyncio.run(serve()) == Stack(ScriptedRunner(TARGET)).run_together(asked[:3])
     assert max(map(len, stack.target.runner.passes)) == 4
     assert stack.target.queue.promised_pages == 0
+
+
+def test_legs_and_whole_rounds_keep_log_probabilities_and_the_penalties_start():
+    options = {"logprobs": 1, "prompt_logprobs": 0, "frequency_penalty": 2, "penalize_prompt": False}
+    asked = request([3, 1, 1], max_tokens=25, draft_tokens=3, **options)
+
+    async def results(stack):
+        chunks = [chunk async for chunk in stack.source.generate(asked)]
+        return [
+            [each for c in chunks for each in getattr(c, name)] for name in ("tokens", "logprobs", "prompt_logprobs")
+        ]
+
+    stack = stack_of(pages=16)
+    assert asyncio.run(results(stack)) == asyncio.run(results(Stack(ScriptedRunner(TARGET))))
+    assert stack.scheduler.is_short_of_pages
+    assert stack.target.runner.rounds
+
+
+def test_under_a_grammar_rounds_go_step_by_step_and_legs_keep_its_place(tmp_path):
+    tokenizer, rule = Tokenizer(write_tokenizer(tmp_path)), chaotic(0, 259)
+    stack = Stack(RoundRunner(rule, 16, vocab_size=259), RoundRunner(rule, 16, vocab_size=259))
+    generator = TextGenerator(tokenizer, stack.source, 64, [END])
+    replies = [reply_of(generator, "Hi", regex="([a-z]{3}, ){6}", draft_tokens=length) for length in (0, 4, None)]
+    generator.close()
+    assert re.fullmatch("([a-z]{3}, ){6}", replies[0].text)
+    assert [(reply.text, reply.finish_reason) for reply in replies] == [(replies[0].text, "stop")] * 3
+    assert replies[1].speculation.accepted == replies[1].speculation.drafted > 20
+    assert not stack.target.runner.rounds
 
 
 def test_a_round_is_reported_as_it_would_be_step_by_step():

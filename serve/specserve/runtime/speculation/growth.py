@@ -63,10 +63,10 @@ class Growth:
                 index = self._tree.add(token, parent, self._source, 0)
                 self._depths[index] = self._depths[parent] + 1
                 self._rates[index] = rate
-        if self._constraint:
-            self._add_forced(self._constraint, known)
         for index, node in enumerate(self._tree.nodes):
             node.chance = self._chance(node.parent) * self._rates[index]
+        if self._constraint:
+            self._add_forced(self._constraint, known)
         self._waiting = []
         self._choose(self._plan.pass_price)
 

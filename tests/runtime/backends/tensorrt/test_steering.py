@@ -53,7 +53,7 @@ def fond_of_one(context):
 class Rule:
     """A constraint whose mask is a function of the output."""
 
-    lark, param, is_complete = "", "regex", False
+    lark, param, is_complete, is_slow = "", "regex", False, False
 
     def __init__(self, allowed):
         self.allowed, self.output = allowed, []

@@ -46,6 +46,10 @@ def both(on_device, segments, logits):
         {"temperature": 1e-4, "top_p": 0.9},
         {"repetition_penalty": 1.4, "presence_penalty": -0.5, "frequency_penalty": 0.7},
         {"temperature": 0.5, "repetition_penalty": 0.8, "frequency_penalty": -0.2},
+        {"temperature": 6, "min_p": 0.6},
+        {"temperature": 6, "min_p": 0.5, "top_k": 30, "top_p": 0.8},
+        {"temperature": 2, "logit_bias": '{"0": 14, "1002": 13.5, "5000000": 9}', "repetition_penalty": 1.1},
+        {"repetition_penalty": 1.1, "presence_penalty": 1, "frequency_penalty": 2, "penalize_prompt": False},
     ],
     ids=str,
 )
@@ -56,6 +60,7 @@ def test_it_chooses_the_hosts_tokens(on_device, options):
     logits = (np.round(4 * usual + random.standard_normal((ROWS + 1, VOCAB))) / 4).astype(np.float32)
     tokens = np.argsort(-usual)[random.integers(0, 8, 600)].tolist()
     asked = {"cached": tokens, "options": Options(**options), "seed": int(random.integers(2**63)) * 2 + 1}
+    asked["penalty_start"] = 0 if asked["options"].penalize_prompt else 600 - ROWS - 2
     segments = [Segment(2, 600 - ROWS - 1, tokens[-ROWS - 1 :], ROWS, **asked), Segment(0, 0, [1], 1)]
     ours, hosts = both(on_device, segments, logits)
     assert [row.token for row in ours] == [row.token for row in hosts]
