@@ -111,6 +111,12 @@ def test_no_form_that_openai_takes_is_refused_or_loses_its_text(family, name, hi
     assert [number for number in range(1, 6) if f"SEEN{number}" not in text] == []
 
 
+def test_only_a_model_that_we_instruct_is_shown_the_schema_and_only_after_a_result(family):
+    options, asked = {"tools": [CLOCK], "json_schema": {"title": "SEEN"}}, [("smollm2", HI), ("qwen", round_trip())]
+    assert not any("SEEN" in prompt(family(name), messages, **options) for name, messages in asked)
+    assert "</tool_response>\nNow give" in prompt(family("smollm2"), round_trip(), **options)
+
+
 def test_a_template_gets_arguments_and_content_in_the_form_that_it_reads(tmp_path):
     def rendered(template, messages):
         return prompt(Tokenizer(write_tokenizer(tmp_path, template=template)), messages)

@@ -16,7 +16,7 @@ from ..api.results import ModelInfo
 from .chat import ChatTemplate
 from .controls import ControlTokens
 from .formats import CHANNELS, RESERVED_VARIABLES, Stage, reasoning_format, tool_format
-from .history import fitted, plainer_forms, with_content_fitted, with_tools_described
+from .history import fitted, plainer_forms, with_content_fitted, with_schema_requested, with_tools_described
 from .messages import Message, check_values, text_of
 from .tools import ToolUse
 from .traits import Traits, find_traits
@@ -56,6 +56,7 @@ class ChatFormat:
         """The text is for `controls.encode`."""
         template, traits = self._templates["tool_use" if tools.shown and "tool_use" in self._templates else "default"]
         variables = self._variables(options, template.source)
+        ends_with_result = messages[-1]["role"] == "tool"
         messages = fitted(list(map(self._escaped, messages)), traits, self.calls)
         if tools.shown:
             if self.calls is None:
@@ -68,6 +69,8 @@ class ChatFormat:
                 variables["tools"] = self.controls.escape(tools.shown)
             else:
                 messages = with_tools_described(messages, self.controls.escape(tools.shown), self.calls)
+                if ends_with_result and options.json_schema and not tools.required:
+                    messages = with_schema_requested(messages, self.controls.escape(options.json_schema))
         if options.continue_final_message:
             return self._continued(template, traits, messages, variables), self.stage_after(text_of(messages[-1]))
         text = _rendered(template, traits, messages, variables)

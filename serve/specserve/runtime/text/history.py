@@ -41,6 +41,12 @@ def with_tools_described(messages: list[Message], tools: list[Any], calls: ToolF
     return [{"role": "system", "content": text}, *messages]
 
 
+def with_schema_requested(messages: list[Message], schema: str) -> list[Message]:
+    """Our instructions ask for plain words after a result. Where a schema forbids those, the model would call again."""
+    request = f"{text_of(messages[-1])}\nNow give your answer as JSON that fits this schema: {schema}"
+    return [*messages[:-1], messages[-1] | {"content": request}]
+
+
 def with_content_fitted(message: Message, traits: Traits) -> Message:
     role, content = message["role"], message["content"]
     if role not in traits.part_roles:
