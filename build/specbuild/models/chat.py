@@ -9,6 +9,7 @@ from specserve import InvalidRequest
 from specserve.runtime.api.manifest import ChatSettings
 from specserve.runtime.text.chat import ChatTemplate
 from specserve.runtime.text.conversation import ChatFormat
+from specserve.runtime.text.formats import CHANNELS
 from specserve.runtime.text.tokenizer_files import read_chat_templates, read_special_tokens
 
 from ..errors import Finding
@@ -20,9 +21,9 @@ class ChatPlan:
     def __init__(self, target: Checkpoint, section: Chat) -> None:
         self.target, self.section = target, section
         self.settings = ChatSettings(section.template_kwargs, section.tool_format, section.reasoning_format)
-        folder = target.tokenizer.files["tokenizer.json"].parent
-        self.sources = {"default": section.template} if section.template else read_chat_templates(folder)
-        self.special_tokens = read_special_tokens(folder)
+        self.folder = target.tokenizer.files["tokenizer.json"].parent
+        self.sources = {"default": section.template} if section.template else read_chat_templates(self.folder)
+        self.special_tokens = read_special_tokens(self.folder)
 
     @cached_property
     def fault(self) -> str | None:
@@ -65,6 +66,13 @@ def check_chat(chat: ChatPlan) -> Iterator[Finding]:
             "note",
             f"{name} takes tools, but in a format that is not known, so requests with tools will be refused.",
             "If it is one of the known formats after all, name it as chat.tool_format.",
+        )
+    if CHANNELS in (names := set(chat.format_names.values())) and names - {CHANNELS, None}:
+        yield Finding(
+            "error",
+            "Tool calls are {tool_format} and reasoning is {reasoning_format}, but gpt-oss's channels mix with no "
+            "other format.".format(**chat.format_names),
+            "Make chat.tool_format and chat.reasoning_format agree, or set one to none.",
         )
     for variable in chat.settings.template_kwargs:
         if not any(variable in source for source in chat.sources.values()):

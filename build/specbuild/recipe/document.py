@@ -1,6 +1,8 @@
 """A YAML file as plain data, with the line of every key."""
 
+import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,7 @@ from ..errors import RecipeError
 KeyPath = tuple[str | int, ...]
 
 _MAX_NODES, _MAX_DEPTH = 10_000, 12  # anchors can make a small file expand without end
+_UNTYPED = ("chat", "template_kwargs")  # No schema knows the types of a template's variables, so YAML's own apply.
 
 
 @dataclass
@@ -31,12 +34,12 @@ class Document:
 
 def read_document(path: Path) -> Document:
     try:
-        text = read_text(path)
+        written = read_text(path)
     except OSError as error:
         raise RecipeError(f"Cannot read the recipe {path}: {error.strerror}.") from error
     # YAML forbids tabs where editors put them, and web pages indent with no-break spaces.
-    level = min(map(len, re.findall(r"(?m)^[ \xa0]+(?=\w)", text)), default=4)  # a tab is one level of this file's
-    text = re.sub(r"(?m)^[ \t\xa0]+", lambda indent: " " * len(indent[0].expandtabs(level)), text)
+    level = min(map(len, re.findall(r"(?m)^[ \xa0]+(?=\w)", written)), default=4)  # a tab is one level of this file's
+    text = re.sub(r"(?m)^[ \t\xa0]+", lambda indent: " " * len(indent[0].expandtabs(level)), written)
     text = re.sub(r"(?m)(?<=:)[\t\xa0]+|[ \t\xa0]*\t[ \t]*(?=#|$)|[ \xa0]+$", " ", text)
     document = Document()
     try:
@@ -51,6 +54,11 @@ def read_document(path: Path) -> Document:
         ) from error
     except (yaml.YAMLError, RecursionError) as error:
         raise RecipeError(f"{path} is not a YAML text file: {error}") from error
+    # A template's whitespace is part of the prompt, so it is taken from the file as written, if that can be read.
+    with suppress(yaml.YAMLError, LookupError, TypeError):
+        if text != written and "template" in document.data["chat"]:
+            root = yaml.compose(written, yaml.SafeLoader)
+            document.data["chat"]["template"] = _plain(root, (), Document())["chat"]["template"]
     return document
 
 
@@ -58,7 +66,7 @@ def _plain(node: yaml.Node, path: KeyPath, document: Document) -> Any:
     if len(path) > _MAX_DEPTH or len(document.lines) > _MAX_NODES:
         raise yaml.MarkedYAMLError(None, None, "it is too large or too deeply nested", node.start_mark)
     if isinstance(node, yaml.ScalarNode):
-        return None if _is_null(node) else node.value
+        return None if _is_null(node) else _typed(node) if path[:2] == _UNTYPED else node.value
     if isinstance(node, yaml.SequenceNode):
         document.lines.update({(*path, i): item.start_mark.line + 1 for i, item in enumerate(node.value)})
         return [_plain(item, (*path, i), document) for i, item in enumerate(node.value)]
@@ -79,6 +87,17 @@ def _plain(node: yaml.Node, path: KeyPath, document: Document) -> Any:
         document.lines[(*path, name)] = line
         own[name] = _plain(value, (*path, name), document)
     return merged | own
+
+
+def _typed(node: yaml.ScalarNode) -> Any:
+    """A switch, or a number as JSON writes it. A date, a time of day and 007 stay text."""
+    kind = node.tag.rpartition(":")[2]
+    with suppress(KeyError, ValueError):
+        if kind == "bool":
+            return yaml.SafeLoader.bool_values[node.value.lower()]
+        if kind in ("int", "float"):
+            return json.loads(node.value)
+    return node.value
 
 
 def _is_null(node: yaml.Node) -> bool:

@@ -196,7 +196,7 @@ class Chat(_Section):
     def _plain_variables(cls, value: dict[str, Any]) -> dict[str, Any]:
         if reserved := sorted(value.keys() & set(RESERVED_VARIABLES)):
             raise ValueError(f"sets {reserved[0]}, which each request decides. Remove it")
-        return dict(json.loads(json.dumps(value, default=str)))  # YAML reads an unquoted date as an object.
+        return dict(json.loads(json.dumps(value, default=str)))  # The manifest stores them as JSON.
 
 
 class Recipe(_Section):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import fmean
 
 from specserve import InvalidRequest
@@ -122,9 +121,9 @@ class Tuner:
         return self._backend.plans_rounds
 
     def _requests(self, prompts: Sequence[Prompt]) -> list[TokenRequest]:
-        target, options = self._plan.target, self._settings.options
-        tokenizer = Tokenizer(Path(target.checkpoint.tokenizer.files["tokenizer.json"]).parent)
-        raw = self._settings.raw or target.checkpoint.tokenizer.chat_template is None
+        target, options, chat = self._plan.target, self._settings.options, self._plan.chat
+        tokenizer = Tokenizer(chat.folder, chat.settings, chat.sources)
+        raw = self._settings.raw or not chat.sources
         end_ids, requests, refusal = frozenset(target.checkpoint.end_ids), [], None
         for seed, prompt in enumerate(prompts):
             try:

@@ -36,6 +36,7 @@ def test_check_says_which_formats_it_found_or_was_given(tmp_path):
     [
         (TEMPLATE, {"template": "{{ a }}\n{% for %}"}, 1, "chat.template does not compile"),
         (None, {"tool_format": "hermes"}, 1, "Name one as chat.template"),
+        (TEMPLATE, {"tool_format": "gpt-oss", "reasoning_format": "think"}, 1, "mix with no other format"),
         (TEMPLATE, {"template_kwargs": {"enable_thinkin": False}}, 0, "which the template never reads"),
     ],
 )
@@ -73,6 +74,22 @@ def test_a_template_file_reads_the_same_however_it_was_saved_and_goes_into_a_dep
         assert load_recipe(recipe).chat.template == template
     (config,) = (each for each in yaml.safe_load_all(cli("deploy", recipe).stdout) if each["kind"] == "ConfigMap")
     assert yaml.safe_load(config["data"]["recipe.yaml"])["chat"]["template"] == template
+
+
+def test_variables_keep_their_types_and_a_template_its_whitespace_in_a_recipe_and_its_deployment(tmp_path):
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text(
+        "backend: cpu\ntarget: {model: org/model}\nchat:\n  template: |\n    User:\t{{ messages }}  \n    \tNext\n"
+        "  template_kwargs: {a: false, b: True, c: 'false', d: [3, 0.5, null], e: 2025-01-31, f: 007, g: 1:30}\n"
+    )
+    chat = load_recipe(recipe).chat
+    assert chat.template == "User:\t{{ messages }}  \n\tNext\n"
+    assert json.dumps(list(chat.template_kwargs.values())) == (
+        '[false, true, "false", [3, 0.5, null], "2025-01-31", "007", "1:30"]'
+    )
+    (config,) = (each for each in yaml.safe_load_all(cli("deploy", recipe).stdout) if each["kind"] == "ConfigMap")
+    recipe.write_text(config["data"]["recipe.yaml"])
+    assert load_recipe(recipe).chat == chat
 
 
 def test_a_repository_keeps_the_template_its_variables_the_formats_and_the_models_defaults(tmp_path):

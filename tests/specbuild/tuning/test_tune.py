@@ -77,6 +77,12 @@ def test_it_chooses_between_drafts_and_says_no_to_random_weights(tmp_path, tiny_
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_prompts_are_rendered_with_the_recipes_template_and_variables(tmp_path, tiny_target):
+    chat = {"template": "{{ 'x' * length }}", "template_kwargs": {"length": 100}}
+    recipe = write_recipe(tmp_path, tiny_target, chat=chat, limits={"max_seq_len": 64})
+    assert "messages has 100 tokens" in cli("tune", recipe, *SMALL, "--cost-ratio", 0.05, status=2).stderr
+
+
 def test_costs_are_measured_here_by_default(tmp_path, tiny_target):
     """A draft as dear as its target, and never right, cannot pay on any machine."""
     recipe = write_recipe(tmp_path, tiny_target, write_checkpoint(tmp_path / "random", seed=5))

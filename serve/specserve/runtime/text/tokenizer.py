@@ -1,6 +1,6 @@
 """From a prompt to token ids, within a limit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,10 +31,13 @@ class EncodedPrompt:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, settings: ChatSettings | None = None) -> None:
+    def __init__(
+        self, folder: Path, settings: ChatSettings | None = None, templates: Mapping[str, str] | None = None
+    ) -> None:
+        """`templates` take the place of the folder's own."""
         self.backend = load_tokenizer(folder)
         self.chat: ChatFormat | None = None
-        if sources := read_chat_templates(folder):
+        if sources := templates or read_chat_templates(folder):
             self.chat = ChatFormat(sources, read_special_tokens(folder), self.backend, settings or ChatSettings())
         self.controls = self.chat.controls if self.chat else ControlTokens(self.backend)
         self._longest_token = max(map(len, self.backend.get_vocab()))

@@ -197,6 +197,15 @@ def test_sentencepiece_adds_no_space_to_forced_text_and_drops_none(tmp_path):
     talker.generator.close()
 
 
+def test_a_schema_may_free_its_layout_or_skip_what_cannot_be_enforced(model):
+    def text(says, **settings):
+        schema = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True, **settings}}
+        return model("qwen").reply("Hi", says=f"{says}<|eot|>", json_schema=schema, max_tokens=12).text
+
+    assert text("[1,\n2 ]", whitespace_flexible=True) == "[1,\n2 ]"
+    assert text("[1,\n2 ]", whitespace_flexible=False).startswith("[1, 2")
+
+
 def references(count):
     links = {str(index): {"$ref": f"#/$defs/{index + 1}"} for index in range(count)}
     return {"$ref": "#/$defs/0", "$defs": links | {str(count): {"type": "null"}}}
@@ -216,6 +225,9 @@ def references(count):
         ({"regex": "a(?=b)"}, "regex", "look-around"),
         ({"grammar": "start: b\n\nb: c"}, "grammar", 'at 3.*unknown name: "c"'),
         ({"grammar": 'start: a "x"\na[stop="b"]: /.*/'}, "grammar", "cannot be rolled back"),
+        ({"grammar": "start: a\na[temperature=0.5]: /.*/"}, "grammar", "uses temperature="),
+        ({"regex": "a\\\\\\"}, "regex", "lone backslash"),
+        ({"json_schema": {"x-guidance": {"item_separator": ",+"}}}, "json_schema", "may only set whitespace_flexible"),
         ({"choice": []}, "choice", "is empty"),
         ({"regex": "a", "choice": ["a"]}, "choice", "an answer has one form"),
         ({"regex": "a", "min_tokens": 1}, "min_tokens", "decides where"),

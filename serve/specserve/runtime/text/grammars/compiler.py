@@ -12,7 +12,12 @@ from .trial import Trial
 
 # They bound the work of one mask, which is done between two passes. The others keep llguidance's defaults.
 _LIMITS: dict[str, Any] = {"max_lexer_states": 50_000}
-_NO_ROLLBACK = re.compile(r"(?m)^[ \t]*[\w?!-]+[ \t]*\[[^\]\n]*\b(stop|max_tokens)[ \t]*=")
+_REFUSED_ATTRIBUTES = {
+    "stop": "cannot be rolled back after a draft. Use [lazy]",
+    "max_tokens": "cannot be rolled back after a draft. Bound the length in a regular expression",
+    "temperature": "applies to the whole answer here. Set it in the request",
+}
+_REFUSED = re.compile(rf"(?m)^[ \t]*[\w?!-]+[ \t]*\[[^\]\n]*\b({'|'.join(_REFUSED_ATTRIBUTES)})[ \t]*=")
 
 
 class BadGrammar(Exception):
@@ -40,8 +45,8 @@ class Compiler:
             matcher.compute_bitmask()
         if matcher.is_error():
             raise BadGrammar(f"cannot be used: {cause(matcher.get_error())}. Mend it, or leave that part out.")
-        if _NO_ROLLBACK.search(lark):
-            raise BadGrammar("uses stop= or max_tokens=, which cannot be rolled back after a draft. Use [lazy].")
+        if found := _REFUSED.search(lark):
+            raise BadGrammar(f"uses {found[1]}=, which {_REFUSED_ATTRIBUTES[found[1]]}.")
         return matcher
 
     def may_begin_with_newline(self, matcher: Any) -> bool:

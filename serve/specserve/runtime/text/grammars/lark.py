@@ -24,6 +24,8 @@ NO_FORCING = '\n%llguidance {"no_forcing": true}\n'
 _ANYTHING = "/(?s:.*)/"
 # With one fixed layout, keys and punctuation are forced and so cost no round, and whitespace cannot run on for ever.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance's other settings are regular expressions, which could make such terminals too.
+_SCHEMA_SWITCHES = ("whitespace_flexible", "lenient", "coerce_one_of")
 _NO_ARGUMENTS = {"additionalProperties": False}
 _LIKE_A_BARE_CALL = r'/\s*\{\s*"(name|type|parameters|arguments)"(?s:.*)/'
 # llguidance's lexer takes the longest lexeme and never goes back. So where a call stands beside a schema that may begin
@@ -48,10 +50,12 @@ class Form:
 def answer_form(options: Options) -> Form | None:
     if options.json_schema is not None:
         check_values(schema := json.loads(options.json_schema), "json_schema", MAX_SCHEMA_DEPTH)
-        return Form("json_schema", "json_schema", _json(schema))
+        return Form("json_schema", "json_schema", _json(schema, "json_schema"))
     if options.regex is not None:
         from llguidance import regex_to_lark
 
+        if (len(options.regex) - len(options.regex.rstrip("\\"))) % 2:  # regex_to_lark would drop it.
+            raise InvalidRequest("regex ends with a lone backslash. Double it, or leave it out.", param="regex")
         return Form("regex", "regex", f"/{regex_to_lark(options.regex, '')}/" if options.regex else '""')
     if options.grammar is not None:
         lark = options.grammar + NO_FORCING
@@ -71,7 +75,7 @@ def argument_forms(layout: AnswerLayout) -> dict[str, Form]:
         schema = {"type": "object"} | ((function.get("parameters") or _NO_ARGUMENTS) if is_held else {})
         if schema["type"] != "object":
             raise InvalidRequest(f"tools has {name}, whose parameters must have the type object.", param="tools")
-        forms[name] = Form("tools", f"tools has {name}, whose schema", _json(schema))
+        forms[name] = Form("tools", f"tools has {name}, whose schema", _json(schema, "tools"))
     return forms
 
 
@@ -146,11 +150,16 @@ class LarkWriter:
         return name
 
 
-def _json(schema: dict[str, Any]) -> str:
+def _json(schema: dict[str, Any], param: str) -> str:
     own = schema.get("x-guidance", {})
-    if isinstance(own, dict) and not own.keys() & {*_JSON_LAYOUT, "whitespace_pattern"}:
-        schema = schema | {"x-guidance": _JSON_LAYOUT | own}
-    return f"%json {json.dumps(schema, ensure_ascii=False)}"
+    if not isinstance(own, dict) or not all(key in _SCHEMA_SWITCHES and isinstance(own[key], bool) for key in own):
+        raise InvalidRequest(
+            f"{param} has the x-guidance {json.dumps(own)[:100]}, which may only set {', '.join(_SCHEMA_SWITCHES)} "
+            "to true or false. Leave the rest out.",
+            param=param,
+        )
+    settings = own if own.get("whitespace_flexible") else _JSON_LAYOUT | own
+    return f"%json {json.dumps(schema | {'x-guidance': settings}, ensure_ascii=False)}"
 
 
 def _literal(text: str) -> str:
