@@ -56,8 +56,7 @@ def read_document(path: Path) -> Document:
         raise RecipeError(f"{path} is not a YAML text file: {error}") from error
     # A template's whitespace is part of the prompt, so it is taken from the file as written, if that can be read.
     with suppress(yaml.YAMLError, LookupError, TypeError):
-        if text != written and "template" in document.data["chat"]:
-            root = yaml.compose(written, yaml.SafeLoader)
+        if text != written and "template" in document.data["chat"] and (root := yaml.compose(written, yaml.SafeLoader)):
             document.data["chat"]["template"] = _plain(root, (), Document())["chat"]["template"]
     return document
 
