@@ -31,6 +31,7 @@ IMAGE_PINS = [
     "ml_dtypes",
     "sentencepiece",
     "nvidia-ml-py>=13",
+    "llguidance==0.7.29",
 ]
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -122,7 +123,7 @@ def image(tmp_path_factory):
     )
     if found.returncode:
         pytest.skip("needs Python 3.12 with a shared libpython")
-    folder, tools = tmp_path_factory.mktemp("image"), ["pip", "ml_dtypes", "pytest", "pytest-timeout", "hypothesis"]
+    folder, tools = tmp_path_factory.mktemp("image"), ["pip", "pytest", "pytest-timeout", "hypothesis", "jsonschema"]
     python = environment(folder / "venv", found.stdout.strip(), *IMAGE_PINS, *tools)
     # Only its tritonserver is wanted. The real image has neither this package nor the tritonclient that it needs.
     run(python, "-m", "pip", "install", "--no-compile", "--no-deps", "-t", folder / "triton", "nvidia-pytriton==0.7.0")

@@ -271,6 +271,7 @@ def test_bad_requests_are_refused_by_name(client, prompt, options, message):
         ("", {}, InvalidRequest, "text_input"),
         (PROMPT, {"end_id": 999}, InvalidRequest, "end_id"),
         (PROMPT, {"top_p": 2}, InvalidRequest, "top_p"),
+        (PROMPT, {"choice": []}, InvalidRequest, "choice"),
         (PROMPT, {"beam_width": 2}, UnsupportedOption, "beam_width"),
     ],
 )

@@ -94,11 +94,21 @@ def test_the_indexes_come_on_every_response_that_asks_for_them(server):
     assert "batch_index" not in unasked
 
 
+def test_log_probabilities_are_streamed_with_their_running_sum(server):
+    responses = send(server, ["cum_log_probs", "output_log_probs"], stream=TRUE, return_log_probs=TRUE)
+    with Client(server.url) as client:
+        expected = [each.logprob for each in client.generate(PROMPT, max_tokens=16, logprobs=0).logprobs]
+    streamed = []
+    for response in responses:
+        streamed += response.as_numpy("output_log_probs")[0, 0].tolist()
+        assert response.as_numpy("cum_log_probs").tolist() == [[pytest.approx(sum(streamed), abs=1e-3)]]
+    assert streamed == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("name", "value", "outputs"),
     [
         ("return_perf_metrics", TRUE, [*PERF_OUTPUTS, "acceptance_rate", "total_draft_tokens"]),
-        ("return_log_probs", TRUE, ["cum_log_probs", "output_log_probs"]),
         ("return_context_logits", TRUE, ["context_logits"]),
         ("return_generation_logits", TRUE, ["generation_logits"]),
         ("num_return_sequences", np.array([[2]], np.int32), ["sequence_index"]),

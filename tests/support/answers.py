@@ -3,7 +3,7 @@
 import asyncio
 
 from specserve import Reply
-from specserve.client import check_request
+from specserve.runtime.api.options import OPTIONS, Options
 from specserve.runtime.api.tokens import TokenChunk
 from specserve.runtime.text.generator import TextGenerator
 
@@ -28,9 +28,16 @@ class Dictation:
         pass
 
 
+def options_of(given):
+    """Options as a client converts them. The client itself needs gRPC, which the GPU image's tests do not have."""
+    return Options(
+        **{name: OPTIONS[name].type.from_caller(value) for name, value in given.items() if value is not None}
+    )
+
+
 def chunks_of(generator, prompt=HI, **options):
     async def collect():
-        return [chunk async for chunk in generator.generate(*check_request(prompt, options))]
+        return [chunk async for chunk in generator.generate(prompt, options_of(options))]
 
     return asyncio.run(collect())
 

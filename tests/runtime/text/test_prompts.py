@@ -5,10 +5,9 @@ import json
 import pytest
 
 from specserve import InvalidRequest, UnsupportedOption
-from specserve.client import check_request
 from specserve.runtime.api.manifest import ChatSettings
 from specserve.runtime.text.tokenizer import Tokenizer
-from support.answers import CLOCK, HI, PING
+from support.answers import CLOCK, HI, PING, options_of
 from support.checkpoints import TEMPLATE, write_tokenizer
 from support.templates import FAMILIES
 
@@ -16,7 +15,7 @@ WITH_TOOLS = [name for name in FAMILIES if name != "r1"]
 
 
 def encoded(tokenizer, messages=HI, **options):
-    return tokenizer.encode_request(*check_request(messages, options), 9999)
+    return tokenizer.encode_request(messages, options_of(options), 9999)
 
 
 def prompt(tokenizer, messages=HI, **options):

@@ -13,12 +13,11 @@ import pytest
 from pydantic import BaseModel
 
 from specserve import InvalidRequest, Reply
-from specserve.client import check_request
 from specserve.runtime.api.options import Options
 from specserve.runtime.text.generator import TextGenerator
 from specserve.runtime.text.grammars import compiler, matcher, trial
 from specserve.runtime.text.tokenizer import Tokenizer
-from support.answers import CLOCK, HI, PING, ZONE, calls_of, chunks_of, dictated, reply_of
+from support.answers import CLOCK, HI, PING, ZONE, calls_of, chunks_of, dictated, options_of, reply_of
 from support.checkpoints import sentencepiece_tokenizer, write_tokenizer
 from support.schemas import random_schema
 from support.scripted import ScriptedRunner, Stack
@@ -51,7 +50,7 @@ class Model:
 
     def chunks(self, prompt=HI, says="", **options):
         shaping = {name: options[name] for name in ("tools", "tool_choice") if name in options}
-        self.start = len(self.tokenizer.encode_request(*check_request(prompt, shaping), 2047).ids)
+        self.start = len(self.tokenizer.encode_request(prompt, options_of(shaping), 2047).ids)
         self.script = self.tokenizer.backend.encode(says, add_special_tokens=False).ids if says else []
         return chunks_of(self.generator, prompt, **{"max_tokens": 150, **options})
 
@@ -228,7 +227,6 @@ def references(count):
         ({"grammar": "start: a\na[temperature=0.5]: /.*/"}, "grammar", "uses temperature="),
         ({"regex": "a\\\\\\"}, "regex", "lone backslash"),
         ({"json_schema": {"x-guidance": {"item_separator": ",+"}}}, "json_schema", "may only set whitespace_flexible"),
-        ({"choice": []}, "choice", "is empty"),
         ({"regex": "a", "choice": ["a"]}, "choice", "an answer has one form"),
         ({"regex": "a", "min_tokens": 1}, "min_tokens", "decides where"),
         ({"regex": "a", "end_id": -1}, "regex", "needs an end token"),
@@ -252,10 +250,12 @@ def test_compiling_is_bounded_cached_and_off_the_event_loop(family, monkeypatch)
     monkeypatch.setattr(
         compiler.Compiler, "compile", lambda *given: threads.append(threading.current_thread()) or compile_one(*given)
     )
-    generator, wide = dictated(family("llama3")), {"properties": {str(number): {} for number in range(9000)}}
+    generator = dictated(family("llama3"))
+    # Showing that no two of these patterns overlap takes llguidance many seconds, and little memory.
+    slow = {"patternProperties": {f"^(a|b)*a(a|b){{12}}x{number}$": {} for number in range(300)}}
     for _ in range(2):
         with pytest.raises(InvalidRequest, match=r"too costly: compiling it takes more than 0\.1 s"):
-            reply_of(generator, json_schema=wide)
+            reply_of(generator, json_schema=slow)
         reply_of(generator, regex="a*")
     generator.close()
     assert len(threads) == 2
