@@ -145,9 +145,9 @@ def machine(tmp_path, image):
 
 def test_the_runtimes_own_tests_pass_under_the_gpu_images_pins(image):
     source = {**os.environ, "PYTHONPATH": str(ROOT / "serve")}
-    # The policy's long simulations are left out; the loop's tests run the same code. So are the in-process engine
-    # and trees, which neither backend of that image has.
-    unused = ["engine", *(f"speculation/test_{name}.py" for name in ("planner", "growth", "trees"))]
+    # The long tests of the loop and the policy are left out; those of grammars run the same code. So are the
+    # in-process engine and trees, which neither backend of that image has.
+    unused = ["engine", *(f"speculation/test_{name}.py" for name in ("loop", "planner", "growth", "trees"))]
     chosen = ["tests/runtime", *(f"--ignore=tests/runtime/{name}" for name in unused)]
     # Of the backends' tests, only the watchdog's can run without the build.
     others = [path for path in ROOT.glob("tests/runtime/backends/**/test_*.py") if path.stem != "test_watchdog"]

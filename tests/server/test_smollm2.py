@@ -71,10 +71,9 @@ def test_the_gpu_repository_serves_the_same_text_over_stand_in_engines(tmp_path,
     with GpuMachine(tmp_path / "machine").active():
         repository = build_repository(tmp_path, TARGET, DRAFT, backend="tensorrt")
         with serving(repository) as server, Client(server.url) as client:
-            for question, (_, expected) in zip(QUESTIONS[:2], reference[2], strict=False):
-                for length in (0, 3, None):
-                    reply = client.generate(chat(question), max_tokens=10, draft_tokens=length)  # Stand-ins are slow.
-                    assert reply.token_ids == expected[:10]
+            for index, length in ((0, 0), (0, 3), (1, 3), (1, None)):  # Stand-ins are slow, so these are few and short.
+                reply = client.generate(chat(QUESTIONS[index]), max_tokens=10, draft_tokens=length)
+                assert reply.token_ids == reference[2][index][1][:10]
 
 
 def test_int8_stays_close_to_float32(int8_repository, reference):
