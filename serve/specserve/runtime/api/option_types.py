@@ -1,6 +1,7 @@
 """The types that a request option can have. Each checks a value, and names the Triton data type that carries it."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -128,7 +129,7 @@ class Json(Text):
         if value in self.words or len(value) > self.max_length:
             return super().fault(value)
         try:
-            data = json.loads(value)
+            data = json.loads(value, parse_float=_finite, parse_constant=_finite)
         except RecursionError:
             return "is nested too deeply. Flatten it."
         except ValueError as error:
@@ -141,7 +142,7 @@ class Json(Text):
     def from_caller(self, value: Any) -> Any:
         data = value.model_json_schema() if hasattr(value, "model_json_schema") else value
         try:
-            return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False, allow_nan=False)
+            return data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
         except (TypeError, ValueError):
             return value  # `fault` refuses it.
         except RecursionError:
@@ -170,6 +171,12 @@ class Biases(Json):
     def from_caller(self, value: Any) -> Any:
         is_map = isinstance(value, Mapping)  # Its ids may be numpy's, which JSON does not take as keys.
         return super().from_caller({str(token): bias for token, bias in value.items()} if is_map else value)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{brief(text)} is not a finite number, so leave it out")
+    return number
 
 
 def _is_a(expected: type, kind: type) -> bool:

@@ -217,6 +217,8 @@ def references(count):
         ({"json_schema": {"type": "text"}}, "json_schema", "Invalid type: text"),
         ({"json_schema": {"$ref": "#/missing"}}, "json_schema", "missing"),
         ({"json_schema": {"type": "string", "minLength": 3, "maxLength": 2}}, "json_schema", "Unsatisfiable"),
+        ({"json_schema": {"maximum": float("inf")}}, "json_schema", "'Infinity' is not a finite number"),
+        ({"json_schema": '{"maximum": 1e999}'}, "json_schema", "'1e999' is not a finite number"),
         ({"json_schema": "{type"}, "json_schema", "must be a JSON object"),
         ({"json_schema": {"const": "x" * 2**17}}, "json_schema", "send at most 131072"),
         ({"json_schema": references(3000)}, "json_schema", "too costly: its rules or references are nested"),
