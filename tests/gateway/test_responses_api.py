@@ -106,6 +106,19 @@ def test_logprobs_are_those_of_the_text_alone():
             assert found == [("Yes", -1), (", s", -1), ("ir", -1)]
 
 
+def test_logprobs_leave_out_a_call_that_repeats_the_text_or_lies_within_it():
+    chunks = finished(
+        Chunk("Oslo", logprobs=[token("Oslo")]),
+        Chunk(
+            "", tool_calls=[ToolCall("one", "weather", '{"city": "Oslo"}')], logprobs=[token('{"city": "Oslo"}', -5)]
+        ),
+        Chunk(".", logprobs=[token(".")]),
+    )
+    with canned(chunks) as web:
+        output = web.api.responses.create(**ASK, tools=[{"type": "function", **FUNCTION}], top_logprobs=1).output
+    assert [[each.token for each in item.content[0].logprobs] for item in output[::2]] == [["Oslo"], ["."]]
+
+
 def test_a_stream_that_breaks_fails_and_the_package_raises():
     with canned([Chunk("Hel"), Unavailable("gone")]) as web:
         with pytest.raises(openai.APIError, match="No model server"):

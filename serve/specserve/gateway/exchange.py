@@ -112,7 +112,7 @@ class Exchange(Response):
         await _until_one(asyncio.FIRST_EXCEPTION, *(work() for _ in self._request.choices[:_CHOICES_AT_ONCE]))
 
     def _chunks(self, choice: Choice) -> AsyncGenerator[Chunk, None]:
-        if self._request.stream and not needs_no_model(choice):
+        if (self._request.stream or self._request.needs_order) and not needs_no_model(choice):
             return self._client.stream(choice.prompt, **choice.options)
         return self._one_chunk(choice)
 

@@ -67,6 +67,7 @@ class Completion:
     echo: bool = False
     logprobs: bool = False
     legacy_functions: bool = False
+    needs_order: bool = False  # Even a whole answer is read as a stream, which shows where its calls lie in its text.
 
 
 def read_completion(body: object, chat: bool, info: ModelInfo | None = None) -> Completion:

@@ -153,6 +153,23 @@ def test_a_stop_string_cuts_the_answer_and_the_reasoning_only_at_markup(family, 
     assert (reply.reasoning, reply.text) == (reasoning, text)
 
 
+def test_text_that_might_have_begun_a_stop_string_comes_before_the_call(family):
+    tokenizer = family("qwen")
+    tokens = tokenizer.backend.encode(f"Wait.<tool_call>{CALL}</tool_call>").ids
+    chunks = chunks_of(dictated(tokenizer, *([token] for token in tokens)), tools=TOOLS, stop="...")
+    first_call = next(index for index, chunk in enumerate(chunks) if chunk.tool_calls)
+    assert "".join(chunk.text for chunk in chunks[: first_call + 1]) == "Wait."
+
+
+def test_a_required_call_that_is_cut_short_leaves_no_markup_in_the_text(family):
+    tokenizer = family("smollm2")
+    for written in ("<tool_", '<tool_call>[{"name": "clock",'):
+        generator = dictated(tokenizer, tokenizer.backend.encode(written).ids, finish_reason="length")
+        reply = reply_of(generator, tools=TOOLS, tool_choice="required")
+        generator.close()
+        assert (reply.text, reply.tool_calls, reply.finish_reason) == ("", [], "length")
+
+
 def test_a_continued_message_goes_on_from_where_it_stands(family):
     tokenizer = family("qwen")
     generator = dictated(tokenizer, tokenizer.backend.encode("so</think>Yes").ids)

@@ -83,6 +83,7 @@ def read_request(body: object, info: ModelInfo | None = None) -> tuple[Completio
         running_usage=False,
         names=settings.names,
         logprobs="logprobs" in settings.options,
+        needs_order={"logprobs", "tools"} <= settings.options.keys(),
     )
     return chat, {
         "instructions": read.instructions,

@@ -67,6 +67,8 @@ def _message(given: object, where: str) -> Message:
     if reasoning := next((message[key] for key in _REASONING_KEYS if isinstance(message.get(key), str)), ""):
         message["reasoning_content"] = reasoning
     may_be_empty = role in ("assistant", "tool") or "tool_calls" in message or given.get("content") == []
+    if "audio" in message and "content" not in message:
+        raise InvalidRequest(f"{where} is audio, which is not supported. Send its transcript as content.", param=where)
     content = message.get("content", message.get("refusal", "") if may_be_empty else None)
     return message | {"content": _content(content, f"{where}.content")}
 

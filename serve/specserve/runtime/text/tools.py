@@ -13,6 +13,12 @@ MAX_TOOLS = 512
 MAX_SCHEMA_DEPTH = 100
 
 _NAME = re.compile(r"[\w.:/-]{1,128}")
+_FIELDS = {
+    "parameters": (dict, "a JSON Schema object"),
+    "description": (str, "a string"),
+    "strict": (bool, "true or false"),
+}
+_OTHER_APIS_SCHEMAS = ("input_schema", "inputSchema")  # Anthropic's and MCP's
 _EXAMPLE = '{"type": "function", "function": {"name": "clock", "parameters": {"type": "object"}}}'
 
 
@@ -70,7 +76,12 @@ def _tool(tool: Any, where: str) -> dict[str, Any]:
             param="tools",
         )
     function = {key: value for key, value in function.items() if value is not None and key != "type"}
-    for key, kind, meaning in (("parameters", dict, "a JSON Schema object"), ("description", str, "a string")):
+    beside = [key for key in _FIELDS if "function" in tool and tool.get(key) not in (None, function.get(key))]
+    if beside:
+        raise InvalidRequest(f"{where} has {beside[0]} beside its function. Move it inside.", param="tools")
+    if foreign := [key for key in _OTHER_APIS_SCHEMAS if key in tool | function and "parameters" not in function]:
+        raise InvalidRequest(f"{where} has {foreign[0]}. Send it as the function's parameters.", param="tools")
+    for key, (kind, meaning) in _FIELDS.items():
         if not isinstance(function.get(key, kind()), kind):
             raise InvalidRequest(f"{where} has {key} {brief(function[key])}, which must be {meaning}.", param="tools")
     # A template writes the keys in the order that they came in.

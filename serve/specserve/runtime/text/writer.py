@@ -53,7 +53,7 @@ class ChunkWriter:
         # A stop string applies to the answer's text. One that holds markup is also looked for before parsing.
         markup = [stop for stop in options.stop if controls.pattern.search(stop) or any(m in stop for m in markers)]
         self._markup_stops, self._stops = StopScanner(list(map(self._marks.marked, markup))), StopScanner(options.stop)
-        self._length = self._reasoning_tokens = 0
+        self._length = self._reasoning_tokens = self._calls = 0
         self._cached_tokens: int | None = None
         self._speculation = Speculation()
         self._prompt_logprobs: list[TokenLogprob] = []
@@ -113,6 +113,9 @@ class ChunkWriter:
         whole.reasoning += piece.reasoning
         whole.text += self._stops.add(piece.text)
         for call in piece.tool_calls:
+            if call.index == self._calls:  # No stop string spans a call, so the text before it is complete.
+                whole.text += self._stops.flush()
+                self._calls += 1
             _append(whole.tool_calls, call)
 
     def _finish(self, reason: FinishReason | None, whole: Piece) -> FinishReason | None:

@@ -48,7 +48,10 @@ class AnswerParser:
         self.is_done = next(self._steps, True) is True
         if is_last:
             self._parts.finish()
-        return self._parts.take()
+        piece = self._parts.take()
+        if self._layout.tools.required:  # The grammar allows no text, so any is the start of a call that was cut short.
+            piece.text = ""
+        return piece
 
     def _answer(self) -> Reading[None]:
         reader, parts, layout = self._reader, self._parts, self._layout
