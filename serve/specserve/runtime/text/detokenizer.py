@@ -27,9 +27,9 @@ class Detokenizer:
         self._held.clear()
         return str(text)
 
-    def flush(self) -> str:
-        """Return what is held back at the end, without a character that was cut short."""
-        return self._decode_held().rstrip(_REPLACEMENT)
+    def flush(self, is_whole: bool = False) -> str:
+        """Return what is held back at the end, without a character that was cut short, unless the text `is_whole`."""
+        return self._decode_held().rstrip("" if is_whole else _REPLACEMENT)
 
     def _restart(self, continues: bool) -> None:
         self._anchor: list[int] = self._backend.encode("a", add_special_tokens=False).ids if continues else []

@@ -124,7 +124,8 @@ class ChunkWriter:
             return None
         stopped = self._has_stopped
         if not self._stops.stopped:
-            rest = "" if stopped else self._markup_stops.add(self._detokenizer.flush()) + self._markup_stops.flush()
+            held = self._detokenizer.flush(is_whole=reason == "stop" and bool(self._request.options.grammar_options))
+            rest = "" if stopped else self._markup_stops.add(held) + self._markup_stops.flush()
             self._parse(rest, whole, is_last=True)
             whole.text += self._stops.flush()
         if not (stopped or self._stops.stopped or reason == "stop"):

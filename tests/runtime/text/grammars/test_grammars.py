@@ -103,7 +103,7 @@ class Pet(BaseModel):
         ({"regex": ""}, lambda text: text == ""),
         ({"regex": r"\n\n x"}, lambda text: text == "\n\n x"),
         ({"choice": ['a"\\\n', "<|end|>", "<think>"]}, ['a"\\\n', "<|end|>", "<think>"].__contains__),
-        ({"choice": ["</think><tool_call>"]}, "</think><tool_call>".__eq__),
+        ({"choice": ["</think><tool_call>\ufffd"]}, "</think><tool_call>\ufffd".__eq__),
         ({"grammar": 'start: "(" start ")" | /[xy]/ // }'}, lambda text: re.fullmatch(r"\(*[xy]\)*", text)),
         ({"json_schema": {"type": "object"}, "logit_bias": {92: 3}}, lambda text: isinstance(json.loads(text), dict)),
         ({"json_schema": Pet, "logit_bias": {92: 9}}, Pet.model_validate_json),
@@ -180,6 +180,18 @@ def test_a_strict_tool_or_a_form_leaves_the_choice_between_a_call_and_text(model
     assert reply(f'{lead}{{"name": "<tool_call"}}', json_schema=named).text == '{"name": "<tool_call"}'
 
 
+def test_beside_a_strict_tool_llamas_json_stays_text_unless_it_is_a_call(model):
+    def reply(says):
+        strict = [CLOCK["function"] | {"strict": True}, {"name": "a/b.c-d"}]
+        return Reply.from_chunks(model("llama3").chunks(says=f"{says}<|eot|>", tools=strict))
+
+    for text in ('{"name": "Ann", "age": 31}', '{"type": "cat"}', '{"name": "a/bXc-d"}'):
+        assert reply(text).text == text
+    rest = '"name": "clock", "parameters": {"zone": 5}}'
+    jsonschema.validate(json.loads(reply('{"type": "function", ' + rest).tool_calls[0].arguments), ZONE)
+    assert not reply('{"id": "1", ' + rest).tool_calls
+
+
 def test_parallel_calls_can_be_required(model):
     talker = model("qwen")
     says = talker.tokenizer.chat.calls.write([{"name": "clock.ping", "arguments": {}}] * 2) + "<|eot|>"
@@ -222,10 +234,12 @@ def references(count):
         ({"json_schema": "{type"}, "json_schema", "must be a JSON object"),
         ({"json_schema": {"const": "x" * 2**17}}, "json_schema", "send at most 131072"),
         ({"json_schema": references(3000)}, "json_schema", "too costly: its rules or references are nested"),
+        ({"json_schema": {"items": {"enum": [1, 2**53 + 1]}}}, "json_schema", "9007199254740993, which is beyond"),
         ({"regex": "(a"}, "regex", "unclosed group"),
         ({"regex": "a(?=b)"}, "regex", "look-around"),
         ({"grammar": "start: b\n\nb: c"}, "grammar", 'at 3.*unknown name: "c"'),
         ({"grammar": 'start: a "x"\na[stop="b"]: /.*/'}, "grammar", "cannot be rolled back"),
+        ({"grammar": 'start: %lark { start[stop="b"]: /.*/\n}'}, "grammar", "cannot be rolled back"),
         ({"grammar": "start: a\na[temperature=0.5]: /.*/"}, "grammar", "uses temperature="),
         ({"regex": "a\\\\\\"}, "regex", "lone backslash"),
         ({"json_schema": {"x-guidance": {"item_separator": ",+"}}}, "json_schema", "may only set whitespace_flexible"),
@@ -273,6 +287,24 @@ def test_a_grammar_that_never_ends_or_has_a_slow_mask_does_not_hang_the_server(m
     monkeypatch.setattr(matcher, "_MAX_ROUND_SECONDS", -1)
     with pytest.raises(InvalidRequest, match="regex could not be followed to its end: the masks of one round took"):
         talker.reply("Hi", regex="a+")
+
+
+def test_the_lexers_limit_does_not_add_up_over_tokens_drafts_or_requests(family, monkeypatch):
+    monkeypatch.setitem(compiler._LIMITS, "max_lexer_states", 150)
+    renewals, renewed = [], compiler.CompiledGrammar.renewed_matcher
+    monkeypatch.setattr(compiler.CompiledGrammar, "renewed_matcher", lambda self: renewals.append(1) or renewed(self))
+    talker, pattern = Model(family("llama3")), "[a-h]*a[a-h]{9}!"  # It has a state for each pattern of ten letters.
+    for seed in range(3):
+        reply = talker.reply("Hi", regex=pattern, temperature=9, seed=seed, max_tokens=60, logit_bias={0: -99})
+        assert re.fullmatch("[a-h]{60}" if reply.finish_reason == "length" else pattern, reply.text)
+    talker.generator.close()
+    assert renewals
+
+
+def test_a_grammar_that_no_token_can_begin_is_an_error_and_not_an_empty_answer(model, monkeypatch):
+    monkeypatch.setattr(compiler.GrammarTokens, "mask", lambda self, _: np.zeros(len(self.tokens), np.bool_))
+    with pytest.raises(InvalidRequest, match="regex could not be followed to its end: no token can follow"):
+        model("qwen").chunks("Hi", regex="a")
 
 
 def test_requests_with_different_grammars_share_passes(model):

@@ -1,7 +1,8 @@
 """Compiles grammars with llguidance, for one vocabulary."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -17,11 +18,32 @@ _REFUSED_ATTRIBUTES = {
     "max_tokens": "cannot be rolled back after a draft. Bound the length in a regular expression",
     "temperature": "applies to the whole answer here. Set it in the request",
 }
-_REFUSED = re.compile(rf"(?m)^[ \t]*[\w?!-]+[ \t]*\[[^\]\n]*\b({'|'.join(_REFUSED_ATTRIBUTES)})[ \t]*=")
+_REFUSED = re.compile(rf"(?m)(?:^|%lark\s*\{{)[ \t]*[\w?!-]+[ \t]*\[[^\]\n]*\b({'|'.join(_REFUSED_ATTRIBUTES)})[ \t]*=")
 
 
 class BadGrammar(Exception):
     """Its message is the rest of a sentence about the grammar."""
+
+
+class CompiledGrammar:
+    """Copies of a matcher share its lexer's states, and so its limit on them. Once that is spent, all of them fail."""
+
+    def __init__(self, build: Callable[[], Any], newline: list[int]) -> None:
+        self._build, self._start = build, build()
+        if not self._start.is_error():
+            self._start.compute_bitmask()
+        if self._start.is_error():
+            raise BadGrammar(f"cannot be used: {cause(self._start.get_error())}. Mend it, or leave that part out.")
+        self.may_begin_with_newline = bool(self.matcher().validate_tokens(newline))
+
+    def matcher(self) -> Any:
+        """At the grammar's start."""
+        return self._start.deep_copy()
+
+    def renewed_matcher(self) -> Any:
+        """With a new lexer, which later requests get too."""
+        self._start = self._build()
+        return self.matcher()
 
 
 class Compiler:
@@ -35,22 +57,15 @@ class Compiler:
         self._tokenizer = LLTokenizer(TokenizerWrapper(self.tokens))
         self._trial = Trial(size, reserved, _LIMITS)
 
-    def compile(self, lark: str) -> Any:
-        """A matcher at the grammar's start."""
+    def compile(self, lark: str) -> CompiledGrammar:
         grammar = LLMatcher.grammar_from_lark(lark)
         if fault := self._trial.fault(grammar):
             raise BadGrammar(f"is too costly: {fault}. Simplify it.")
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(**_LIMITS))
-        if not matcher.is_error():
-            matcher.compute_bitmask()
-        if matcher.is_error():
-            raise BadGrammar(f"cannot be used: {cause(matcher.get_error())}. Mend it, or leave that part out.")
+        build = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=LLParserLimits(**_LIMITS))
+        compiled = CompiledGrammar(build, self.tokens(b"\n"))
         if found := _REFUSED.search(lark):
             raise BadGrammar(f"uses {found[1]}=, which {_REFUSED_ATTRIBUTES[found[1]]}.")
-        return matcher
-
-    def may_begin_with_newline(self, matcher: Any) -> bool:
-        return bool(matcher.deep_copy().validate_tokens(self.tokens(b"\n")))
+        return compiled
 
     def close(self) -> None:
         self._trial.close()

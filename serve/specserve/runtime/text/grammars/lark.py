@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...api.errors import InvalidRequest
+from ...api.errors import InvalidRequest, brief
 from ...api.options import MAX_GRAMMAR_LENGTH, Options
 from ..formats import CHANNELS, REASONING_FORMATS, ReasoningFormat, ToolFormat
 from ..messages import check_values
@@ -27,7 +27,9 @@ _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separ
 # llguidance's other settings are regular expressions, which could make such terminals too.
 _SCHEMA_SWITCHES = ("whitespace_flexible", "lenient", "coerce_one_of")
 _NO_ARGUMENTS = {"additionalProperties": False}
-_LIKE_A_BARE_CALL = r'/\s*\{\s*"(name|type|parameters|arguments)"(?s:.*)/'
+# The start of what the parser would take for one of Llama's calls, which have no opener.
+_LIKE_A_BARE_CALL = r'/\s*\{\s*("(id|type)"\s*:\s*"[^"]*"\s*,\s*)*"(name"\s*:\s*"(NAMES)|parameters|arguments)"(?s:.*)/'
+_TYPED_CALL = '{"type": "function", '  # Llama begins some calls so.
 # llguidance's lexer takes the longest lexeme and never goes back. So where a call stands beside a schema that may begin
 # alike, its JSON is cut into the same lexemes as the schema's.
 _JSON_LEXEMES = re.compile(r'("[^"]*"|[{}\[\]]|[,:] )')
@@ -116,14 +118,17 @@ class LarkWriter:
 
     def _free_text(self, calls: ToolFormat | None) -> str:
         if calls and not calls.opener and calls.name != CHANNELS:
-            return f"{self._rule('NO_CALL', f'TEXT & ~{_LIKE_A_BARE_CALL}')}?"
+            names = "|".join(re.sub("[./]", r"\\\g<0>", name) for name in self._layout.tools.functions)
+            return self._rule("NO_CALL", f"TEXT & ~{_LIKE_A_BARE_CALL.replace('NAMES', names)}") + "?"
         return "TEXT?"
 
     def _write_calls(self, calls: ToolFormat, arguments: Mapping[str, Form], beside_json: bool) -> None:
-        heads = [
-            f"{self._spell(calls.head_for(name), beside_json)} {self._rule(f'arguments_{index}', form.body)}"
-            for index, (name, form) in enumerate(arguments.items())
-        ]
+        heads = []
+        for index, (name, form) in enumerate(arguments.items()):
+            head, rule = calls.head_for(name), self._rule(f"arguments_{index}", form.body)
+            heads.append(f"{self._spell(head, beside_json)} {rule}")
+            if calls.name == "llama3" and not self._layout.tools.required:
+                heads.append(f"{self._spell(_TYPED_CALL + head[1:], beside_json)} {rule}")
         self._rule("call", f"({' | '.join(heads)}) {self._spell(calls.tail)}")
         more = f"({self._spell(calls.between)} call)*" if calls.between and self._layout.tools.parallel else ""
         self._rule("calls", f"{self._spell(calls.before)} call {more} {self._spell(calls.after)}")
@@ -159,7 +164,20 @@ def _json(schema: dict[str, Any], param: str) -> str:
             param=param,
         )
     settings = own if own.get("whitespace_flexible") else _JSON_LAYOUT | own
-    return f"%json {json.dumps(schema | {'x-guidance': settings}, ensure_ascii=False)}"
+    text = json.dumps(schema | {"x-guidance": settings}, ensure_ascii=False)
+    json.loads(text, object_hook=lambda part: _check_constants(part, param))
+    return f"%json {text}"
+
+
+def _check_constants(schema: dict[str, Any], param: str) -> None:
+    """llguidance reads numbers as doubles, and would write the nearest one."""
+    listed = schema["enum"] if isinstance(schema.get("enum"), list) else []
+    for value in (schema.get("const"), *listed):
+        if isinstance(value, int) and abs(value) > 2**53:
+            raise InvalidRequest(
+                f"{param} has the constant {brief(value)}, which is beyond 2^53 and would be rounded. Use a string.",
+                param=param,
+            )
 
 
 def _literal(text: str) -> str:

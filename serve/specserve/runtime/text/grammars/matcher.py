@@ -8,7 +8,7 @@ import numpy as np
 
 from ...api.errors import InvalidRequest
 from ...api.tokens import Mask, matching_prefix
-from .compiler import cause
+from .compiler import CompiledGrammar, cause
 from .lark import NO_FORCING
 from .tokens import GrammarTokens
 
@@ -22,17 +22,19 @@ Path = tuple[int, ...]
 class GrammarConstraint:
     """Legal means in the mask. llguidance takes forced text in any tokens, but its mask has only the usual ones."""
 
-    def __init__(self, start: Any, lark: str, param: str, tokens: GrammarTokens, end_ids: frozenset[int]) -> None:
-        """`start` is a shared matcher that is never moved."""
+    def __init__(
+        self, grammar: CompiledGrammar, lark: str, param: str, tokens: GrammarTokens, end_ids: frozenset[int]
+    ) -> None:
         self.lark, self.param = lark, param
-        self._start, self._tokens, self._size, self._end_ids = start, tokens, len(tokens.tokens), end_ids
+        self._grammar, self._tokens, self._size, self._end_ids = grammar, tokens, len(tokens.tokens), end_ids
         self._ends, self._narrows = [token for token in end_ids if token < self._size], NO_FORCING in lark
-        self._matcher = start.deep_copy()
+        self._matcher = grammar.matcher()
         self._output: list[int] = []
         self._ahead: Path = ()  # the path that the matcher has consumed beyond the output
         self._masks: dict[Path, Mask] = {}  # The draft's masks serve the target too.
         self._faults: dict[Path, str] = {}
         self._seconds, self.is_slow = 0.0, False
+        self.advance(())  # A grammar that cannot even begin fails here.
 
     def mask(self, path: Sequence[int] = ()) -> Mask:
         path = tuple(path)
@@ -79,11 +81,14 @@ class GrammarConstraint:
         return bool(mask.argmax() in self._end_ids and np.count_nonzero(mask) == np.count_nonzero(mask[self._ends]))
 
     def _compute(self, path: Path) -> Mask:
-        started, matcher = time.thread_time(), self._move_to(path)
-        mask = self._tokens.mask(matcher)
-        if self._narrows:
-            self._tokens.narrow(mask, matcher)
-        seconds = time.thread_time() - started
+        started, mask = time.thread_time(), self._mask_after(path)
+        if (
+            self._matcher.is_error()
+        ):  # Other requests or rejected drafts may be the cause, so only a new lexer can tell.
+            self._matcher, self._ahead = self._grammar.renewed_matcher(), ()
+            self._matcher.consume_tokens(self._output)
+            mask = self._mask_after(path)
+        matcher, seconds = self._matcher, time.thread_time() - started
         self._seconds, self.is_slow = self._seconds + seconds, seconds > _SLOW_MASK_SECONDS
         if self._seconds > _MAX_ROUND_SECONDS:
             raise self._failure(f"the masks of one round took more than {_MAX_ROUND_SECONDS:g} s")
@@ -92,10 +97,14 @@ class GrammarConstraint:
         elif matcher.is_error() or not mask.any():
             # Only a draft may have gone this way, so the request fails only if its output does too.
             self._faults[path] = cause(matcher.get_error()) or "no token can follow"
-            self._matcher, self._ahead = self._start.deep_copy(), ()
-            self._matcher.consume_tokens(self._output)
             mask[:] = False
             mask[self._ends] = True
+        return mask
+
+    def _mask_after(self, path: Path) -> Mask:
+        mask = self._tokens.mask(matcher := self._move_to(path))
+        if self._narrows:
+            self._tokens.narrow(mask, matcher)
         return mask
 
     def _move_to(self, path: Path) -> Any:

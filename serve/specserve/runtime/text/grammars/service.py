@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ...api.errors import InvalidRequest, UnsupportedOption
 from ...api.options import Options
@@ -21,7 +21,7 @@ from ..vocabulary import Vocabulary
 from .lark import GAP, Form, LarkWriter, answer_form, argument_forms
 
 if TYPE_CHECKING:
-    from .compiler import Compiler
+    from .compiler import CompiledGrammar, Compiler
 
 _CACHED = 64
 _POSITION = re.compile(r"(at )?\d+\(\d+\): ")
@@ -36,7 +36,9 @@ class Grammars:
         self._marker_ids = {marker: self._reserved[marker] for marker in markers if marker in self._reserved}
         # With a thread of its own, a slow grammar holds up only other new grammars.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="grammars")
-        self._cache: OrderedDict[str, Any] = OrderedDict()  # a matcher, or the text of why there is none
+        self._cache: OrderedDict[str, CompiledGrammar | str] = (
+            OrderedDict()
+        )  # a grammar, or the text of why there is none
         self._caching = threading.Lock()
         self._is_installed = find_spec("llguidance") is not None
 
@@ -58,17 +60,17 @@ class Grammars:
 
         answer, arguments = await asyncio.to_thread(lambda: (answer_form(options), argument_forms(layout)))
         if answer:
-            matcher = await self._matcher(answer.alone, answer)
-            begins_with_newline = not options.json_schema and self._compiler.may_begin_with_newline(matcher)
+            grammar = await self._grammar(answer.alone, answer)
+            begins_with_newline = not options.json_schema and grammar.may_begin_with_newline
             layout = replace(layout, gap=0 if begins_with_newline else GAP)
         lark = LarkWriter(layout, self._marker_ids).write(answer, arguments)
         try:
-            matcher = await self._matcher(lark, Form(param, f"{param}, as a whole,", ""))
+            grammar = await self._grammar(lark, Form(param, f"{param}, as a whole,", ""))
         except InvalidRequest:
             for form in arguments.values():  # If one function is at fault, the error names it.
-                await self._matcher(form.alone, form)
+                await self._grammar(form.alone, form)
             raise
-        return await asyncio.to_thread(GrammarConstraint, matcher, lark, param, self._compiler.tokens, end_ids), layout
+        return await asyncio.to_thread(GrammarConstraint, grammar, lark, param, self._compiler.tokens, end_ids), layout
 
     def close(self) -> None:
         if "_compiler" in vars(self):
@@ -90,7 +92,7 @@ class Grammars:
                 param=param,
             )
 
-    async def _matcher(self, lark: str, form: Form) -> Any:
+    async def _grammar(self, lark: str, form: Form) -> "CompiledGrammar":
         if (found := self._cached(lark)) is None:
             found = await asyncio.get_running_loop().run_in_executor(self._thread, self._compile, lark)
         if isinstance(found, str):
@@ -98,13 +100,13 @@ class Grammars:
             raise InvalidRequest(f"{form.label} {reason}", param=form.param)
         return found
 
-    def _cached(self, lark: str) -> Any:
+    def _cached(self, lark: str) -> "CompiledGrammar | str | None":
         with self._caching:
             if lark in self._cache:
                 self._cache.move_to_end(lark)
             return self._cache.get(lark)
 
-    def _compile(self, lark: str) -> Any:
+    def _compile(self, lark: str) -> "CompiledGrammar | str":
         from .compiler import BadGrammar
 
         if (found := self._cached(lark)) is not None:  # A request that came just before had the same one.
