@@ -74,4 +74,5 @@ class Compiler:
 def cause(error: str) -> str:
     """llguidance's message goes on to quote the grammar and its own state."""
     first = error.partition("\n")[0].replace("failed to compile JSON schema: ", "")
+    first = first.replace("NoExtensionBias", "no token can follow")
     return first.rstrip(".")[:300] + (f" ({found[1]})" if (found := re.search("\nerror: (.+)", error)) else "")
