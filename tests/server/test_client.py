@@ -16,6 +16,7 @@ import tritonclient.grpc as triton
 from scipy.special import log_softmax
 from tritonclient.utils import np_to_triton_dtype
 
+from specbuild import LocalClient
 from specserve import (
     AsyncClient,
     Client,
@@ -71,12 +72,16 @@ def client(server):
 
 
 @pytest.fixture(scope="module")
-def target_logits(server, tiny_repository, tiny_target, tmp_path_factory):
-    if server.backend not in INT8:
-        tiny_repository = build_repository(
-            tmp_path_factory.mktemp("float"), {"model": str(tiny_target), "quantization": "none"}
-        )
-    model = CpuRunner(tiny_repository / "tiny/1/target", 256, 1, exact=True)
+def cpu_twin(server, tiny_repository, tiny_target, tmp_path_factory):
+    """A cpu repository of the server's target, at the same precision."""
+    if server.backend in INT8:
+        return tiny_repository
+    return build_repository(tmp_path_factory.mktemp("float"), {"model": str(tiny_target), "quantization": "none"})
+
+
+@pytest.fixture(scope="module")
+def target_logits(cpu_twin):
+    model = CpuRunner(cpu_twin / "tiny/1/target", 256, 1, exact=True)
     return lambda context: model.forward([Segment(0, 0, context, 1)])[0][0]
 
 
@@ -170,9 +175,15 @@ def fit_of_samples(server, target_logits, options):
 
 
 @pytest.mark.parametrize("options", SAMPLINGS)
-def test_sampled_answers_follow_the_targets_distribution(server, target_logits, options):
-    if server.backend in ("torch", "llmapi") and "top_k" not in options:
-        pytest.skip("The sampler is cpu's or the stand-in's, and the other case shows that every option reaches it.")
+def test_sampled_answers_follow_the_targets_distribution(server, client, cpu_twin, target_logits, options):
+    if server.backend == "torch":  # It has cpu's sampler, so every draw must be the same.
+        with LocalClient(cpu_twin) as twin:
+            for seed in range(16):
+                asked = {"max_tokens": 3, "end_id": -1, "seed": seed, "draft_tokens": 2, **options}
+                assert client.generate(PROMPT, **asked).token_ids == twin.generate(PROMPT, **asked).token_ids
+        return
+    if server.backend != "cpu" and "top_k" not in options:
+        pytest.skip("The sampler is the stand-in's, and the other case shows that every option reaches it.")
     assert fit_of_samples(server, target_logits, options) > (1e-3 if server.ours else 1e-6)  # llmapi has no seeds
     if server.backend == "tensorrt" and "top_k" in options:  # and they would not, without the logits that we send
         with server.machine.fault("target", "ids only"):

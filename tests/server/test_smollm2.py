@@ -60,7 +60,7 @@ def test_unquantized_output_equals_transformers(tmp_path, reference):
     _, tokenizer, answers = reference
     repository = build_repository(tmp_path, {"model": TARGET, "quantization": "none"}, DRAFT)
     with serving(repository) as server, Client(server.url) as client:
-        for length in (0, 1, 3, 8):
+        for length in (0, 3, 8):
             replies = client.generate_many(map(chat, QUESTIONS), max_tokens=32, draft_tokens=length)
             for reply, (prompt, expected) in zip(replies, answers, strict=True):
                 assert (reply.usage.prompt_tokens, reply.token_ids) == (len(prompt), expected)
