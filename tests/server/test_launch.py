@@ -16,6 +16,8 @@ import psutil
 import pytest
 
 from specserve import Client, Unavailable
+from specserve.launch.endpoints import Endpoints, LaunchError
+from specserve.launch.server import Server
 from support.commands import FREE_PORTS, cli, serving, write_recipe
 from support.machines import install_triton
 
@@ -80,6 +82,16 @@ def test_a_crash_ends_serve_and_cuts_streams_with_an_error(tiny_repository, vict
         assert f"Triton {message}" in server.stderr
     assert_gone(processes)
     assert not any(region.exists() for region in regions)
+
+
+def test_a_triton_that_is_killed_with_the_lock_is_named_though_python_aborts(tiny_repository):
+    with Server(tiny_repository, Endpoints(grpc_port=0, http_port=0, metrics_port=0)) as server:
+        server.wait_until_ready()
+        server.process.kill()
+        server.process.wait()
+        server._log.lock_was_abandoned = True  # Whether Python gets to log this is a race.
+        with pytest.raises(LaunchError, match="Triton was killed by SIGKILL"):
+            server.check_alive()
 
 
 def test_a_python_process_that_dies_with_tritons_lock_is_named_though_triton_aborts(tiny_repository):

@@ -28,6 +28,7 @@ _POLL_SECONDS = 0.05
 _SCAN_SECONDS = 1.0
 _EXIT_SECONDS = 10
 _STACK_BYTES = 64 * 2**20
+_KILLED = -signal.SIGKILL, 128 + signal.SIGKILL  # The second is how mpirun reports it.
 
 
 class Server:
@@ -108,7 +109,8 @@ class Server:
             return
         self._kill_all()
         reason = self._log.reason()
-        if status is None or self._log.lock_was_abandoned:
+        # If one dies with their lock, the other aborts. So Python died first, unless Triton was killed.
+        if status is None or (self._log.lock_was_abandoned and status not in _KILLED):
             how = "lost the model's Python process (out of memory, or deadlocked?)"
         else:
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
