@@ -40,9 +40,13 @@ class ToolFormat:
     after: str = ""
     end_token: str = ""  # It follows a call, and not every checkpoint lists it among its end tokens.
     has_short_ids: bool = False  # A call's id must be nine letters and digits.
+    other_heads: tuple[str, ...] = ()  # The model writes these too.
 
     def head_for(self, name: str) -> str:
         return self.head.replace(_NAME, name)
+
+    def heads_for(self, name: str) -> list[str]:
+        return [head.replace(_NAME, name) for head in (self.head, *self.other_heads)]
 
     def write(self, functions: Iterable[dict[str, Any]]) -> str:
         def call(name: str, arguments: Any) -> str:
@@ -63,7 +67,11 @@ TOOL_FORMATS = {
         ToolFormat(
             "hermes", _TAGS[0], _TAGS, before="\n", between="\n</tool_call>\n<tool_call>\n", after="\n</tool_call>"
         ),
-        ToolFormat("llama3", "", ("<|python_tag|>",), '{"name": "NAME", "parameters": ', end_token="<|eom_id|>"),
+        ToolFormat(
+            *("llama3", "", ("<|python_tag|>",), '{"name": "NAME", "parameters": '),
+            end_token="<|eom_id|>",
+            other_heads=('{"type": "function", "name": "NAME", "parameters": ',),
+        ),
         ToolFormat(
             "mistral", "[TOOL_CALLS]", _MISTRAL_MARKERS, before="[", between=", ", after="]", has_short_ids=True
         ),

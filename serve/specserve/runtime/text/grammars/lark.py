@@ -29,7 +29,6 @@ _SCHEMA_SWITCHES = ("whitespace_flexible", "lenient", "coerce_one_of")
 _NO_ARGUMENTS = {"additionalProperties": False}
 # The start of what the parser would take for one of Llama's calls, which have no opener.
 _LIKE_A_BARE_CALL = r'/\s*\{\s*("(id|type)"\s*:\s*"[^"]*"\s*,\s*)*"(name"\s*:\s*"(NAMES)|parameters|arguments)"(?s:.*)/'
-_TYPED_CALL = '{"type": "function", '  # Llama begins some calls so.
 # llguidance's lexer takes the longest lexeme and never goes back. So where a call stands beside a schema that may begin
 # alike, its JSON is cut into the same lexemes as the schema's.
 _JSON_LEXEMES = re.compile(r'("[^"]*"|[{}\[\]]|[,:] )')
@@ -125,10 +124,10 @@ class LarkWriter:
     def _write_calls(self, calls: ToolFormat, arguments: Mapping[str, Form], beside_json: bool) -> None:
         heads = []
         for index, (name, form) in enumerate(arguments.items()):
-            head, rule = calls.head_for(name), self._rule(f"arguments_{index}", form.body)
-            heads.append(f"{self._spell(head, beside_json)} {rule}")
-            if calls.name == "llama3" and not self._layout.tools.required:
-                heads.append(f"{self._spell(_TYPED_CALL + head[1:], beside_json)} {rule}")
+            rule = self._rule(f"arguments_{index}", form.body)
+            # With one spelling, more of a required call is forced.
+            spellings = [calls.head_for(name)] if self._layout.tools.required else calls.heads_for(name)
+            heads += [f"{self._spell(head, beside_json)} {rule}" for head in spellings]
         self._rule("call", f"({' | '.join(heads)}) {self._spell(calls.tail)}")
         more = f"({self._spell(calls.between)} call)*" if calls.between and self._layout.tools.parallel else ""
         self._rule("calls", f"{self._spell(calls.before)} call {more} {self._spell(calls.after)}")

@@ -82,9 +82,8 @@ class GrammarConstraint:
 
     def _compute(self, path: Path) -> Mask:
         started, mask = time.thread_time(), self._mask_after(path)
-        if (
-            self._matcher.is_error()
-        ):  # Other requests or rejected drafts may be the cause, so only a new lexer can tell.
+        if self._matcher.is_error():
+            # Other requests or rejected drafts may be the cause, so only a new lexer can tell.
             self._matcher, self._ahead = self._grammar.renewed_matcher(), ()
             self._matcher.consume_tokens(self._output)
             mask = self._mask_after(path)

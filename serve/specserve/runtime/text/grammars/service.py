@@ -36,9 +36,7 @@ class Grammars:
         self._marker_ids = {marker: self._reserved[marker] for marker in markers if marker in self._reserved}
         # With a thread of its own, a slow grammar holds up only other new grammars.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="grammars")
-        self._cache: OrderedDict[str, CompiledGrammar | str] = (
-            OrderedDict()
-        )  # a grammar, or the text of why there is none
+        self._cache: OrderedDict[str, CompiledGrammar | str] = OrderedDict()  # A string says why it failed.
         self._caching = threading.Lock()
         self._is_installed = find_spec("llguidance") is not None
 
