@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
@@ -65,6 +66,7 @@ class GpuMachine:
     def __init__(self, folder, version="1.2.1", gpus=(H100, H100), driver="590.44.01"):
         self.folder, self.control = folder, folder / "control"
         self.control.mkdir(parents=True)
+        self._lines_read = Counter()
         shutil.copytree(_kernels().name, self.control / FOLDER)  # beside the engines that the stand-ins unpack
         self.fit(version, gpus, driver)
         write_script(folder / "bin/trtllm-build", f'exec {sys.executable} {STANDINS / "trtllm_build.py"} "$@"')
@@ -114,8 +116,9 @@ class GpuMachine:
             (self.control / f"{name}.fault").unlink()
 
     def calls(self, name):
-        """What a stand-in has been asked since the last time: convert, build, target, draft or llm."""
+        """What a stand-in has been asked since the last time: convert, build, target, draft, stop or llm."""
         path = self.control / f"{name}.log"
-        lines = path.read_text().splitlines() if path.exists() else []
-        path.unlink(missing_ok=True)
+        # The stand-in may be writing, so the file is left alone and an unfinished line waits for the next time.
+        lines = path.read_text().split("\n")[self._lines_read[name] : -1] if path.exists() else []
+        self._lines_read[name] += len(lines)
         return [json.loads(line) for line in lines]

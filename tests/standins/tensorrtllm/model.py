@@ -85,7 +85,7 @@ class TritonPythonModel:
             sender = request.get_response_sender()
             if "stop" in inputs and inputs["stop"].item():
                 self.running.get(request.request_id(), threading.Event()).set()
-                self.log(stop=request.request_id())
+                self.log("stop", id=request.request_id())  # It may come after its caller has gone on to other calls.
                 sender.send(pb.InferenceResponse([]), flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
                 continue
             self.running[request.request_id()] = threading.Event()
@@ -108,7 +108,6 @@ class TritonPythonModel:
                     held = []
             last = self.response(held)
         except Exception as error:
-            self.log(error=repr(error))
             last = pb.InferenceResponse(error=pb.TritonError(f"{error!r} (/opt/tensorrt_llm/executorImpl.cpp:1)"))
         del self.running[request.request_id()]
         sender.send(last, flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
@@ -121,7 +120,8 @@ class TritonPythonModel:
         tokens, drafts, draft_logits = self.checked(inputs)
         shape = draft_logits is not None and list(draft_logits.shape)
         vectors = sorted({"embedding_bias", "bad_words_list"} & inputs.keys())
-        self.log(id=request_id, **given, largest_id=max(tokens), drafts=drafts, draft_logits=shape, vectors=vectors)
+        facts = {"largest_id": max(tokens), "drafts": drafts, "draft_logits": shape, "vectors": vectors}
+        self.log(self.role, id=request_id, **given, **facts)
         fault = CONTROL / f"{self.role}.fault"
         fault = fault.read_text() if fault.exists() else None
         require(fault != "error", "CUDA error: an illegal memory access")
@@ -185,7 +185,7 @@ class TritonPythonModel:
         ids, length = np.array([[tokens]], np.int32), np.array([[len(tokens)]], np.int32)
         return pb.InferenceResponse([pb.Tensor("output_ids", ids), pb.Tensor("sequence_length", length)])
 
-    def log(self, **facts):
+    def log(self, name, **facts):
         if self.sleep is None:
-            with (CONTROL / f"{self.role}.log").open("a") as log:
+            with (CONTROL / f"{name}.log").open("a") as log:
                 log.write(json.dumps(facts) + "\n")

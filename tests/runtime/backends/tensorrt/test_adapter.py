@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -14,7 +13,7 @@ from specserve.runtime.api.manifest import Manifest
 from support.checkpoints import byte_tokenizer, write_checkpoint
 from support.commands import build_repository, cli, serving
 from support.machines import GpuMachine
-from support.metrics import metric
+from support.metrics import eventually, metric
 
 PROMPT = "Once upon a time"
 FIXED = {"max_tokens": 24, "end_id": -1}
@@ -53,7 +52,7 @@ def client(server, machine):
 
 def test_without_speculation_there_is_one_streaming_call_and_no_draft(client, machine):
     assert len(list(client.stream(PROMPT, draft_tokens=0, **FIXED))) == 24
-    (call,) = (call for call in machine.calls("target") if "id" in call)
+    (call,) = machine.calls("target")
     assert (call["streaming"], call["request_output_len"], call["runtime_top_k"]) == (True, 24, 1)
     assert machine.calls("draft") == []
 
@@ -65,7 +64,7 @@ def test_plain_runs_that_may_speculate_do_not_stream_and_the_engine_takes_a_bias
             plain = client.generate("Why?", draft_tokens=0, **FIXED)
             machine.calls("target")
             assert client.generate("Why?", **FIXED).token_ids == plain.token_ids
-            calls = [call for call in machine.calls("target") if "id" in call]
+            calls = machine.calls("target")
             assert client.generate("Why?", logit_bias='{"7": 100}', **FIXED).token_ids == [7] * 24
             attracted = client.generate("Why?", presence_penalty=-100, penalize_prompt=False, **FIXED)
             assert attracted.token_ids == plain.token_ids[:1] * 24
@@ -86,7 +85,7 @@ def test_a_repository_whose_runtime_streams_every_plain_run_gets_a_warning(repos
 def test_every_option_reaches_the_engine_with_a_fresh_seed_for_each_round_and_model(client, machine):
     penalties = {"repetition_penalty": 1.25, "presence_penalty": 0.5, "frequency_penalty": 0.25}
     client.generate(f"{PROMPT}<tool>", temperature=0.75, top_k=40, top_p=0.5, seed=7, **penalties, **FIXED)
-    verified, drafted = ([call for call in machine.calls(role) if "id" in call] for role in ("target", "draft"))
+    verified, drafted = machine.calls("target"), machine.calls("draft")
     expected = {"temperature": 0.75, "runtime_top_k": 40, "runtime_top_p": 0.5, **penalties}
     assert all(call.items() >= expected.items() and "end_id" not in call for call in verified)
     assert all(call.items() >= {"runtime_top_k": 1, **penalties}.items() for call in drafted)
@@ -122,7 +121,7 @@ def test_a_grammar_bans_tokens_where_the_engine_takes_no_bias_and_streams_nothin
     plain, drafted = (client.generate(PROMPT, regex=PATTERN, draft_tokens=count) for count in (0, 3))
     assert re.fullmatch(PATTERN, plain.text)
     assert (drafted.text, drafted.finish_reason) == (plain.text, "stop")
-    calls = [call for call in machine.calls("target") if "id" in call]
+    calls = machine.calls("target")
     assert {name for call in calls for name in call["vectors"]} == {"bad_words_list"}
     assert any(call["drafts"] for call in calls)
     assert not any(call.get("streaming") for call in calls)
@@ -138,7 +137,7 @@ def test_dropped_drafts_and_a_broken_draft_do_not_change_the_answer(client, serv
         if fault == "hang":  # each of the two instances waits for it once
             for _ in range(3):
                 assert client.generate(PROMPT, draft_tokens=3, **FIXED).token_ids == expected
-            assert len([call for call in machine.calls("draft") if "id" in call]) <= 2
+            assert len(machine.calls("draft")) <= 2
 
 
 @pytest.mark.parametrize(("fault", "message"), [("error", "tiny_target failed"), ("hang", "no answer in 4 s")])
@@ -166,11 +165,17 @@ def test_eight_requests_are_in_the_engine_at_once(client, machine):
 def test_leaving_a_plain_stream_stops_the_request_in_the_engine(client, machine):
     for _ in client.stream(PROMPT, draft_tokens=0, max_tokens=8000, end_id=-1):
         break
-    calls, deadline = [], time.monotonic() + 20
-    while not any(call.get("stop") == first["id"] for first in calls if "id" in first for call in calls):
-        assert time.monotonic() < deadline
-        calls += machine.calls("target")
-        time.sleep(0.05)
+    (call,) = machine.calls("target")
+    eventually(lambda: {"id": call["id"]} in machine.calls("stop"))
+
+
+@pytest.mark.parametrize("draft_tokens", [0, 2])
+def test_a_call_that_has_given_all_its_tokens_is_not_stopped(client, machine, draft_tokens):
+    for count in [3, 17] * 10:  # Without drafts, the longer answer is streamed.
+        client.generate(PROMPT, draft_tokens=draft_tokens, max_tokens=count, end_id=-1)
+    finished = {call["id"] for call in machine.calls("target")}
+    assert len(finished) >= 20
+    assert not finished & {stop["id"] for stop in machine.calls("stop")}
 
 
 @pytest.mark.parametrize("draft_tokens", [0, 8, None])

@@ -67,6 +67,7 @@ class EngineModel:
 
     def _run(self, call: "_Call", tensors: Tensors) -> None:
         last: _Item = None
+        awaited = tensors["request_output_len"].item() if tensors.get("streaming") else 0
         try:
             for response in self._execute(tensors, call.id):
                 self._last_heard = time.monotonic()
@@ -79,6 +80,8 @@ class EngineModel:
                 outputs = {tensor.name(): tensor.as_numpy() for tensor in response.output_tensors()}
                 # A stream may end with an empty response.
                 if outputs and (length := outputs["sequence_length"].item()):
+                    awaited -= length
+                    call.over = awaited <= 0  # The caller may leave before the stream's end, and need stop nothing.
                     call.deliver(outputs["output_ids"][0, 0, :length].tolist())
         except Exception as error:
             last = error
