@@ -9,7 +9,7 @@ import signal
 import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -139,6 +139,21 @@ def test_a_port_in_use_is_named(tiny_repository, flag):
         message = cli("serve", tiny_repository, *FREE_PORTS, flag, port, status=1).stderr
     assert f"Port {port} on 127.0.0.1 is already in use" in message
     assert flag in message
+
+
+def test_chosen_ports_are_kept_from_other_programs_until_the_server_has_ended(tiny_repository):
+    def is_free(protocol):
+        with socket.socket() as other, suppress(OSError):
+            other.bind(("127.0.0.1", getattr(server.endpoints, f"{protocol}_port")))
+            return True
+        return False
+
+    server = Server(tiny_repository, Endpoints(grpc_port=0, http_port=0, metrics_port=0, openai_port=0))
+    assert not any(map(is_free, ["grpc", "http", "metrics", "openai"]))
+    with server:
+        assert server.wait_until_ready()
+        assert not is_free("openai")  # The gateway listens only once Triton is ready.
+    assert is_free("openai")
 
 
 def test_bad_arguments_are_explained(tmp_path, tiny_repository):

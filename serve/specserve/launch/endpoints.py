@@ -3,7 +3,8 @@
 import errno
 import ipaddress
 import socket
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,6 +29,15 @@ class Endpoints:
 
     def claimed(self) -> "Endpoints":
         """Check that every port is free, and choose a free one for each that is 0."""
+        with self.reserved() as endpoints:
+            return endpoints
+
+    @contextmanager
+    def reserved(self) -> Iterator["Endpoints"]:
+        """Like `claimed`, but keep the ports bound, so that Linux gives them to no program that asks for a free one.
+
+        These sockets never listen, so Triton and the gateway, which set SO_REUSEADDR, can still bind the same ports.
+        """
         asked = [self._port(protocol) for protocol in self._protocols]
         if twice := [port for port in asked if port and asked.count(port) > 1]:
             raise LaunchError(f"Port {twice[0]} is given twice. Each protocol needs its own.")
@@ -38,7 +48,7 @@ class Endpoints:
                 listener = held.enter_context(socket.socket(family))
                 changes[f"{protocol}_host" if protocol in ("http", "metrics") else "host"] = address
                 changes[f"{protocol}_port"] = _bind(listener, address, self._port(protocol), protocol)
-        return replace(self, **changes)
+            yield replace(self, **changes)
 
     def host_of(self, protocol: str) -> str:
         return str(getattr(self, f"{protocol}_host", None) or self.host)

@@ -47,7 +47,8 @@ class Server:
         self.security = security or Security()
         self.security.check()
         check_servable(root, self.manifest, checksums)
-        self.endpoints = endpoints.claimed()
+        self._ports = ExitStack()
+        self.endpoints = self._ports.enter_context(endpoints.reserved())
         self._verbose = verbose
         self._dead_stubs: set[int] = set()
         self._next_scan = 0.0
@@ -55,6 +56,7 @@ class Server:
 
     def __enter__(self) -> "Server":
         with ExitStack() as stack:
+            stack.push(self._ports)
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="specserve-", dir=_plain_temp())))
             triton = launch_command(
                 self.manifest.backend, self.manifest.gpus, self.endpoints, scratch, self._shm_prefix, self.security
