@@ -116,7 +116,7 @@ class GpuMachine:
             (self.control / f"{name}.fault").unlink()
 
     def calls(self, name):
-        """What a stand-in has been asked since the last time: convert, build, target, draft, stop or llm."""
+        """What a stand-in has been asked since the last time: convert, build, target, draft, stop, error or llm."""
         path = self.control / f"{name}.log"
         # The stand-in may be writing, so the file is left alone and an unfinished line waits for the next time.
         lines = path.read_text().split("\n")[self._lines_read[name] : -1] if path.exists() else []

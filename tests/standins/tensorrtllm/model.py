@@ -108,6 +108,7 @@ class TritonPythonModel:
                     held = []
             last = self.response(held)
         except Exception as error:
+            self.log("error", role=self.role, error=repr(error))
             last = pb.InferenceResponse(error=pb.TritonError(f"{error!r} (/opt/tensorrt_llm/executorImpl.cpp:1)"))
         del self.running[request.request_id()]
         sender.send(last, flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)

@@ -46,7 +46,7 @@ def server(repository):
 @pytest.fixture
 def client(server, machine):
     with Client(server.url, timeout=60) as client:
-        machine.calls("target"), machine.calls("draft")
+        machine.calls("target"), machine.calls("draft"), machine.calls("error")
         yield client
 
 
@@ -55,6 +55,7 @@ def test_without_speculation_there_is_one_streaming_call_and_no_draft(client, ma
     (call,) = machine.calls("target")
     assert (call["streaming"], call["request_output_len"], call["runtime_top_k"]) == (True, 24, 1)
     assert machine.calls("draft") == []
+    assert machine.calls("error") == []  # A call that an engine refuses is in no other log.
 
 
 def test_plain_runs_that_may_speculate_do_not_stream_and_the_engine_takes_a_bias(tmp_path, tiny_target):
