@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from specserve.integrity import record_files
 from specserve.progress import say
 from specserve.runtime.backends import BACKENDS
 
-from .backends.builder import Builder, builder_for
-from .backends.support import check_support
+from .backends.builder import Builder, HeadBuilder, builder_for
+from .backends.support import check_head_support, check_support
 from .errors import Finding, RecipeError, refuse_errors
-from .models.plan import Role, check_plan, check_weight_files, make_plan
+from .models.heads import HeadPlan, check_fetched_head, check_head_folder
+from .models.plan import ModelPlan, Role, check_plan, check_weight_files, make_plan
 from .recipe import Recipe
 from .repository import write_repository
 from .store.cache import Cache, Entry
@@ -33,12 +34,14 @@ class Build:
 
     def findings(self) -> list[Finding]:
         """All that can be learned of the recipe without weights or a GPU."""
-        weights = [finding for model in self.plan.models for finding in check_weight_files(model)]
-        return list(dict.fromkeys([*check_plan(self.plan), *self.builder.check(building=True), *weights]))
+        stored: list[ModelPlan | HeadPlan] = [*self.plan.models, *filter(None, [self.plan.head])]
+        weights = [finding for each in stored for finding in check_weight_files(each)]
+        return self._with_common([*self.builder.check(building=True), *weights])
 
     def dry_run(self, out: Path, stage: Stage = "repository") -> Report:
         self._check(out, self.builder.check(building=True))
         steps = [step for model in self.plan.models for step in self.builder.describe(model, stage == "checkpoints")]
+        steps += [f"# {self._own_head.label}: link, copy or convert its config and weights"] if self._own_head else []
         return self._report(out, steps=steps)
 
     def run(self, out: Path, stage: Stage = "repository") -> Report:
@@ -51,9 +54,16 @@ class Build:
     def _make(self, out: Path, stage: Stage) -> Report:
         make = self.builder.convert if stage == "checkpoints" else self.builder.engine
         made: dict[Role, Entry] = {}
+
+        def record(role: Role, label: str, entry: Entry) -> None:
+            made[role] = entry
+            say(f"{'Reused' if entry.hit else 'Built'} the {label} ({entry.key})")
+
+        if head := self._own_head:  # It is first because it is small, and its tensors may yet be refused.
+            refuse_errors(check_fetched_head(head))
+            record("draft", head.label, cast(HeadBuilder, self.builder).head_files(head))
         for model in self.plan.models:
-            entry = made[model.role] = make(model)
-            say(f"{'Reused' if entry.hit else 'Built'} the {model.label} ({entry.key})")
+            record(model.role, model.label, make(model))
         if stage == "repository":
             write_repository(self.plan, self.builder, made, out)
         else:
@@ -66,8 +76,11 @@ class Build:
 
     def adopt_engines(self, folders: Mapping[Role, Path], out: Path) -> Report:
         """Write a repository for engines that were built earlier or elsewhere."""
-        if ("draft" in folders) != bool(self.plan.draft):
+        if ("draft" in folders) != bool(self.plan.draft or self._own_head):
             raise RecipeError("Give --draft-engine if the recipe has a draft, and only then.")
+        refuse_errors(check_head_support(self.plan))
+        if self._own_head:
+            check_head_folder(self._own_head, folders["draft"])
         if BACKENDS[backend := self.plan.recipe.backend].builds_engines:
             refuse_errors(finding for model in self.plan.models for finding in check_support(model, backend))
         self.plan = self.builder.adopt(folders)
@@ -84,8 +97,16 @@ class Build:
         """The builder's name in release 0.1."""
         return self.builder
 
+    @property
+    def _own_head(self) -> HeadPlan | None:
+        """The head, if it has files apart from the target's."""
+        return self.plan.head if self.plan.head and self.plan.head.shape else None
+
+    def _with_common(self, more: Iterable[Finding]) -> list[Finding]:
+        return list(dict.fromkeys([*check_plan(self.plan), *check_head_support(self.plan), *more]))
+
     def _check(self, out: Path, more: Iterable[Finding]) -> None:
-        findings = list(dict.fromkeys([*check_plan(self.plan), *more]))
+        findings = self._with_common(more)
         refuse_errors(findings)
         for finding in findings:
             say(finding.labelled)

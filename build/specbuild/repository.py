@@ -2,7 +2,9 @@
 
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import specserve
 from specserve import runtime
@@ -10,7 +12,7 @@ from specserve.runtime.api.manifest import EngineEntry, Manifest
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.text.tokenizer_files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE
 
-from .backends.builder import Builder
+from .backends.builder import Builder, HeadBuilder
 from .models.generation_defaults import generation_defaults
 from .models.plan import Plan, Role
 from .store.cache import Entry
@@ -24,6 +26,11 @@ RUNTIME_NAME = "_specserve_runtime"
 def write_repository(plan: Plan, backend: Builder, engines: Mapping[Role, Entry], out: Path) -> None:
     with replacing(out) as staging:
         manifest = _manifest(plan, backend.install(engines, staging), backend.instances)
+        if head := plan.head:
+            path = f"{manifest.name}/1/head" if head.shape else None
+            if path:
+                staging.add(engines["draft"], path)
+            manifest = replace(manifest, head=head.manifest_entry(path, cast(HeadBuilder, backend).head_settings(head)))
         _write_public_model(plan, manifest, staging.root)
         staging.manifest = manifest.to_json()
 

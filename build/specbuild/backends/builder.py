@@ -3,11 +3,12 @@
 import importlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from specserve.runtime.api.manifest import EngineEntry
 
 from ..errors import Finding
+from ..models.heads import HeadPlan
 from ..models.plan import ModelPlan, Plan, Role
 from ..store.cache import Cache, Entry
 from ..store.output import Staging
@@ -35,6 +36,14 @@ class Builder(Protocol):
 
     def install(self, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
         """Put the engines, and any Triton models that run them, into a repository."""
+
+
+class HeadBuilder(Builder, Protocol):
+    """The builder of a backend whose record lists a head among its `draft_methods`."""
+
+    def head_files(self, head: HeadPlan) -> Entry: ...
+
+    def head_settings(self, head: HeadPlan) -> dict[str, Any]: ...
 
 
 def builder_for(plan: Plan, cache: Cache) -> Builder:

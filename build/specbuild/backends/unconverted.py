@@ -13,11 +13,13 @@ from specserve.gpus import Gpu, visible_gpus
 from specserve.runtime.api.manifest import EngineEntry
 
 from ..errors import RecipeError
-from ..models.checkpoint import Checkpoint
+from ..models.checkpoint import Checkpoint, CheckpointFiles
 from ..models.checkpoint.quantization import MODELOPT_FILE
+from ..models.heads import HeadPlan
 from ..models.memory import planned_gpu
 from ..models.plan import ModelPlan, Plan, Role
 from ..models.spellings import settle_config
+from ..recipe import ModelSpec
 from ..store.cache import Cache, Entry, read_json, write_json
 from ..store.output import Staging
 from .builder import install_in_process
@@ -46,13 +48,21 @@ class UnconvertedBuilder(ABC):
         return self.engine(model)
 
     def engine(self, model: ModelPlan) -> Entry:
-        checkpoint, source = model.checkpoint, model.checkpoint.source
-        small = [name for name in _SETTINGS if name in source.files] + [checkpoint.index_file] * bool(
-            checkpoint.weight_index
-        )
-        small += [name for name in sorted(source.files) if name.endswith(".py") and model.spec.trust_remote_code]
+        return self._copied(model.checkpoint, model.spec, _settled_files(model.checkpoint))
 
-        settled = _settled_files(checkpoint)
+    def head_files(self, head: HeadPlan) -> Entry:
+        """The files of a head that has its own, as the backend loads them."""
+        return self._copied(head.checkpoint, head.spec, {})
+
+    def head_settings(self, head: HeadPlan) -> dict[str, Any]:
+        return {}
+
+    def _copied(self, checkpoint: CheckpointFiles, spec: ModelSpec, settled: Mapping[str, dict[str, Any]]) -> Entry:
+        """The checkpoint's config and weights, with the `settled` files in place of its own."""
+        source = checkpoint.source
+        small = [name for name in _SETTINGS if name in source.files]
+        small += [checkpoint.index_file] if checkpoint.weight_index else []
+        small += [name for name in sorted(source.files) if name.endswith(".py") and spec.trust_remote_code]
 
         def build(folder: Path) -> None:
             for name in (*small, *checkpoint.weight_files):
@@ -60,7 +70,7 @@ class UnconvertedBuilder(ABC):
                 if not destination.resolve().is_relative_to(folder.resolve()):
                     raise RecipeError(f"The index of {checkpoint.name} names {name}, which is outside it.")
                 destination.parent.mkdir(parents=True, exist_ok=True)
-                if not model.spec.is_local:
+                if not spec.is_local:
                     # A hard link is safe only for the hub's cache, since users may edit their own files.
                     with suppress(OSError):
                         os.link(path, destination)

@@ -39,6 +39,8 @@ def check(recipe: Path, gpu: str | None, backend: str | None, as_json: bool) -> 
                 f"quantization {model.quantization}, up to {model.max_seq_len} of context, "
                 f"ends at {checkpoint.end_ids}."
             )
+        if head := build.plan.head:
+            click.echo(f"The {head.label}: {head.summary}.")
         if formats:
             calls, reasoning = (name or "none" for name in formats.values())
             click.echo(f"Its format for tool calls is {calls}, and for reasoning {reasoning}.")

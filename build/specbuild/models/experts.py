@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..errors import Finding
 from .checkpoint import Checkpoint
-from .plan import ModelPlan
+from .model_plan import ModelPlan
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 from ..errors import RecipeError
 from .architecture import family_of
 from .families import FAMILIES, decoder_config
-from .plan import ModelPlan
+from .model_plan import ModelPlan
 
 # The keys, and the values under which they change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -64,7 +64,7 @@ def unreadable(model: ModelPlan, backend: str, families: Collection[str]) -> Ref
     return None
 
 
-def unusual_keys(config: dict[str, Any], keys: Collection[str]) -> Iterator[str]:
+def unusual_keys(config: dict[str, Any], keys: Collection[str] = tuple(_NEUTRAL)) -> Iterator[str]:
     for key in keys:
         if config.get(key) is not None and config[key] not in _NEUTRAL[key]:
             yield f"{key} = {str(config[key])[:80]}"

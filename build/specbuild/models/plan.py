@@ -1,60 +1,24 @@
 """A recipe with its checkpoints opened, its defaults filled in and its faults found. No weights yet."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Literal
 
-from specserve.runtime.api.manifest import EngineEntry
 from specserve.runtime.backends import BACKENDS
 
 from ..errors import Finding, RecipeError, listed
-from ..recipe import ModelSpec, Recipe
+from ..recipe import Recipe
 from ..store.cache import Cache
-from .architecture import Architecture, read_architecture
 from .chat import ChatPlan, check_chat
-from .checkpoint import Checkpoint, open_checkpoint
+from .checkpoint import Checkpoint, open_source
 from .generation_defaults import check_generation_defaults
+from .heads import HeadPlan, check_head, open_head, plan_head, plan_mtp, refuse_head_as_target, with_draft_length
+from .model_plan import ModelPlan, Role
 from .pair import check_pair
 
-Role = Literal["target", "draft"]
+__all__ = ["ModelPlan", "Plan", "Role", "check_plan", "check_weight_files", "make_plan"]
 
 _DEFAULT_MAX_SEQ_LEN = 4096
-
-
-@dataclass(frozen=True)
-class ModelPlan:
-    role: Role
-    spec: ModelSpec
-    checkpoint: Checkpoint
-    quantization: str
-    max_seq_len: int
-    built_limits: Mapping[str, int] = field(default_factory=dict)  # of an engine that exists already
-
-    @property
-    def label(self) -> str:
-        return f"{self.role} {self.checkpoint.name}"
-
-    @property
-    def fp8_kv_cache(self) -> bool:
-        """On TensorRT-LLM, a checkpoint that was calibrated for one keeps it."""
-        stored = self.checkpoint.quantization
-        return self.spec.kv_cache_quantization == "fp8" or bool(stored and stored.kv_cache == "FP8")
-
-    @cached_property
-    def architecture(self) -> Architecture:
-        return read_architecture(self.checkpoint.config, self.checkpoint.name)
-
-    def manifest_entry(self, path: str) -> EngineEntry:
-        return EngineEntry(
-            model=Path(self.spec.model).name if self.spec.is_local else self.spec.model,
-            revision=self.checkpoint.source.commit,
-            path=path,
-            quantization=self.quantization,
-            vocab_size=self.checkpoint.vocab_size,
-            max_seq_len=self.max_seq_len,
-        )
 
 
 @dataclass(frozen=True)
@@ -62,6 +26,7 @@ class Plan:
     recipe: Recipe
     target: ModelPlan
     draft: ModelPlan | None
+    head: HeadPlan | None = None  # The recipe's `draft` is a model or a head, so a plan never has both.
 
     @property
     def models(self) -> list[ModelPlan]:
@@ -73,29 +38,38 @@ class Plan:
 
 
 def make_plan(recipe: Recipe, cache: Cache) -> Plan:
-    specs: dict[Role, ModelSpec | None] = {"target": recipe.target, "draft": recipe.draft}
-    models: dict[Role, ModelPlan] = {}
-    problems = []
-    for role, spec in specs.items():
-        if spec is None:
-            continue
-        try:
-            checkpoint = open_checkpoint(spec, cache, pickles=BACKENDS[recipe.backend].loads_with_transformers)
-        except RecipeError as error:
-            problems.append(f"{role}: {error}")
-            continue
-        context = checkpoint.context_length or _DEFAULT_MAX_SEQ_LEN
-        if "target" in models:
-            length = min(models["target"].max_seq_len, spec.max_seq_len or context)
-        else:
-            length = recipe.limits.max_seq_len or spec.max_seq_len or min(context, _DEFAULT_MAX_SEQ_LEN)
-        quantization = spec.quantization or BACKENDS[recipe.backend].quantizations[0]
-        if quantization == "none" and checkpoint.quantization:
-            quantization = checkpoint.quantization.name
-        models[role] = ModelPlan(role, spec, checkpoint, quantization, length)
-    if problems:
+    target = draft = head = None
+    problems, pickles = [], BACKENDS[recipe.backend].loads_with_transformers
+    try:
+        source = open_source(recipe.target, cache)
+        refuse_head_as_target(source)
+        target = _model_plan("target", recipe, Checkpoint(source, cache, recipe.target.trust_remote_code, pickles))
+    except RecipeError as error:
+        problems.append(f"target: {error}")
+    try:
+        if (spec := recipe.draft) and spec.method == "mtp":
+            head = plan_mtp(spec, target) if target else None
+        elif spec and (found := open_head(source := open_source(spec, cache), spec.method)):
+            head = plan_head(spec, found, target) if target else None
+        elif spec:
+            draft = _model_plan("draft", recipe, Checkpoint(source, cache, spec.trust_remote_code, pickles), target)
+    except RecipeError as error:
+        problems.append(f"draft: {error}")
+    if problems or target is None:
         raise RecipeError(listed(problems))
-    return Plan(recipe, models["target"], models.get("draft"))
+    return Plan(with_draft_length(recipe, head) if head else recipe, target, draft, head)
+
+
+def _model_plan(role: Role, recipe: Recipe, checkpoint: Checkpoint, target: ModelPlan | None = None) -> ModelPlan:
+    spec, context = getattr(recipe, role), checkpoint.context_length or _DEFAULT_MAX_SEQ_LEN
+    if target:
+        length = min(target.max_seq_len, spec.max_seq_len or context)
+    else:
+        length = recipe.limits.max_seq_len or spec.max_seq_len or min(context, _DEFAULT_MAX_SEQ_LEN)
+    quantization = spec.quantization or BACKENDS[recipe.backend].quantizations[0]
+    if quantization == "none" and checkpoint.quantization:
+        quantization = checkpoint.quantization.name
+    return ModelPlan(role, spec, checkpoint, quantization, length)
 
 
 def check_plan(plan: Plan) -> Iterator[Finding]:
@@ -105,6 +79,8 @@ def check_plan(plan: Plan) -> Iterator[Finding]:
         yield Finding("error", f"The {backend.name} backend runs no draft model.", "Remove `draft`.")
     if plan.draft:
         yield from check_pair(plan.target.checkpoint, plan.draft.checkpoint)
+    if plan.head:
+        yield from check_head(plan.head, plan.target, plan.recipe)
     yield from _check_lengths(plan)
     yield from _check_text(plan.target.checkpoint)
     yield from check_chat(plan.chat)
@@ -118,7 +94,7 @@ def check_plan(plan: Plan) -> Iterator[Finding]:
         )
 
 
-def check_weight_files(model: ModelPlan) -> Iterator[Finding]:
+def check_weight_files(model: ModelPlan | HeadPlan) -> Iterator[Finding]:
     try:
         model.checkpoint.weight_files  # noqa: B018
     except RecipeError as error:
@@ -138,8 +114,9 @@ def _check_lengths(plan: Plan) -> Iterator[Finding]:
                 f"{key} is {model.spec.max_seq_len or limit}, but the context of {model.label} is {context} tokens.",
                 f"Set it to {context} or less.",
             )
-    if plan.draft and plan.draft.max_seq_len < plan.target.max_seq_len:
-        yield Finding("note", f"Past {plan.draft.max_seq_len} tokens, a request goes on without the draft model.")
+    if (draft := plan.draft or plan.head) and draft.max_seq_len < plan.target.max_seq_len:
+        kind = "head" if plan.head else "draft model"
+        yield Finding("note", f"Past {draft.max_seq_len} tokens, a request goes on without the {kind}.")
 
 
 def _check_text(target: Checkpoint) -> Iterator[Finding]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ..recipe.quantization import SCHEMES
 from .checkpoint import Checkpoint
 from .experts import Experts, experts_of
-from .plan import ModelPlan
+from .model_plan import ModelPlan
 
 _UNGATED = ("gpt_neox", "phi", "starcoder2", "persimmon", "nemotron")
 # These tie their embeddings, which configs saved by transformers 4 do not say.

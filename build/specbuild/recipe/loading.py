@@ -83,7 +83,8 @@ def _explained(error: Mapping[str, Any]) -> str:
             return f"backend is missing. Add it, as one of: {', '.join(get_args(BackendName))}."
         return f"{key} is missing. Add it. {_section_at(path[:-1]).model_fields[path[-1]].description}"
     if error["type"] == "model_type":
-        first = next(iter(_section_at(path).model_fields))
+        fields = _section_at(path).model_fields
+        first = max(fields, key=lambda name: fields[name].is_required())
         return f"{key} is {value}, but must be a section. Put its keys, such as `{first}:`, indented below it."
     if error["type"] == "value_error":
         return f"{key}: {value} {error['ctx']['error']}."

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from specserve.gpus import KNOWN_GPUS, gpu_named, nearest_gpu
 from specserve.runtime.backends import BACKENDS
@@ -40,6 +40,10 @@ class _Section(BaseModel):
 
 
 class ModelSpec(_Section):
+    # It comes first because the check of `model` needs it.
+    method: Literal["auto", "model", "eagle3", "dflash", "mtp"] = Field(
+        default="auto", description="For a draft: its kind. By default its checkpoint tells. mtp needs no model."
+    )
     model: str = Field(description="A Hugging Face hub id, or a folder relative to the recipe.")
     revision: str | None = Field(default=None, description="A branch, tag or commit of a hub model.")
     quantization: str | None = Field(default=None, description="`none` keeps the checkpoint's own numbers.")
@@ -71,12 +75,26 @@ class ModelSpec(_Section):
         return Path(self.model).is_absolute()
 
     @property
+    def short_name(self) -> str:
+        """The hub id, or the folder's name without this machine's path."""
+        return Path(self.model).name if self.is_local else self.model
+
+    @property
     def ranks(self) -> int:
         return len(self.gpus) if self.gpus else self.tensor_parallel
+
+    @model_validator(mode="before")
+    @classmethod
+    def _mtp_has_no_model(cls, data: Any) -> Any:
+        return {"model": "", **data} if isinstance(data, dict) and data.get("method") == "mtp" else data
 
     @field_validator("model")
     @classmethod
     def _find_model(cls, value: str, info: ValidationInfo) -> str:
+        if info.data.get("method") == "mtp":
+            if value:
+                raise ValueError("is not used with `method: mtp`, whose head is inside the target. Remove it")
+            return value
         path = _beside_recipe(value, info)
         if value and (_is_elsewhere(path, info) or path.is_dir()):
             return str(path.absolute())
@@ -204,7 +222,9 @@ class Recipe(_Section):
     name: str | None = Field(default=None, description="The Triton model that clients call. By default the target's.")
     backend: BackendName = Field(description="What runs the models.")
     target: ModelSpec = Field(description="The model whose answers are served.")
-    draft: ModelSpec | None = Field(default=None, description="A small model with the same tokenizer.")
+    draft: ModelSpec | None = Field(
+        default=None, description="A small model with the same tokenizer, or a trained head."
+    )
     speculation: Speculation = Speculation()
     limits: Limits = Limits()
     chat: Chat = Chat()
@@ -231,6 +251,13 @@ class Recipe(_Section):
     def _known_version(cls, value: int) -> int:
         if value != 1:
             raise ValueError("is not a format that this release reads. Write 1, or upgrade specserve")
+        return value
+
+    @field_validator("target")
+    @classmethod
+    def _target_has_no_method(cls, value: ModelSpec) -> ModelSpec:
+        if value.method != "auto":
+            raise ValueError(f"has `method: {value.method}`, which only a draft takes. Move it under `draft`")
         return value
 
     @field_validator("gpu")

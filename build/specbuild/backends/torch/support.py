@@ -10,7 +10,7 @@ from ...models.checkpoint.quantization import StoredQuantization
 from ...models.families import FAMILIES
 from ...models.features import Refusal
 from ...models.fitness import unfit_for_speculation
-from ...models.plan import ModelPlan
+from ...models.plan import ModelPlan, Plan
 
 
 def refusals(model: ModelPlan) -> Iterator[Refusal]:
@@ -30,6 +30,11 @@ def refusals(model: ModelPlan) -> Iterator[Refusal]:
         stored.algorithm or "quantization_config" not in checkpoint.text_config
     ):
         yield Refusal(f"is quantized by {stored.label}, which transformers does not read")
+
+
+def head_refusals(plan: Plan) -> Iterator[Refusal]:
+    """It computes all that a head's shape can describe."""
+    yield from ()
 
 
 def _is_known(model: ModelPlan) -> bool:

@@ -13,7 +13,7 @@ from specserve.runtime.text.tokenizer_files import TOOL_TEMPLATE_FILE
 from ...errors import RecipeError
 from ...store.cache import Cache, read_json
 from .hub import HubUnreachable, Result, ask_hub
-from .tensors import StoredSize, size_of_files
+from .tensors import StoredSize, shapes_in, size_of_files
 
 
 class Source(Protocol):
@@ -28,6 +28,9 @@ class Source(Protocol):
 
     def size(self, files: Sequence[str]) -> StoredSize:
         """Of the checkpoint's safetensors files, found without downloading them."""
+
+    def shapes(self, files: Sequence[str]) -> dict[str, tuple[int, ...]]:
+        """Of the tensors in those files, found without downloading them. It is empty if that cannot be done."""
 
     def lacks(self, what: str, advice: str) -> RecipeError:
         """The error for something that is not among `files`."""
@@ -55,6 +58,9 @@ class FolderSource:
 
     def size(self, files: Sequence[str]) -> StoredSize:
         return size_of_files(map(self.fetch, files))
+
+    def shapes(self, files: Sequence[str]) -> dict[str, tuple[int, ...]]:
+        return shapes_in(map(self.fetch, files))
 
     def lacks(self, what: str, advice: str) -> RecipeError:
         return RecipeError(f"{self.name} has no {what}. {advice}")
@@ -101,6 +107,15 @@ class HubSource:
         sizes = [file.size or 0 for file in self._info.siblings or () if file.rfilename in files]
         counted = self._info.safetensors  # by the hub, from the files' headers
         return StoredSize(counted.total if counted else None, sum(sizes) if all(sizes) else None)
+
+    def shapes(self, files: Sequence[str]) -> dict[str, tuple[int, ...]]:
+        if all(map(self._downloaded, files)):
+            return shapes_in(map(self.fetch, files))
+        try:
+            headers = [hub.parse_safetensors_file_metadata(self.name, file, revision=self.commit) for file in files]
+        except Exception:  # A mirror may serve no byte ranges. The tensors are then checked once they are fetched.
+            return {}
+        return {name: tuple(info.shape) for header in headers for name, info in header.tensors.items()}
 
     def lacks(self, what: str, advice: str) -> RecipeError:
         if error := self._unreachable:

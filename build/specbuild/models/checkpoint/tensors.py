@@ -18,6 +18,7 @@ FLOATS = ("F32", "F16", "BF16", "F64")
 class TensorInfo:
     dtype: str  # as safetensors names it, such as BF16 or F8_E4M3
     elements: int
+    shape: tuple[int, ...] = ()
 
     @property
     def bytes(self) -> int:
@@ -48,8 +49,12 @@ def read_tensors(paths: Iterable[Path]) -> dict[str, TensorInfo]:
         with open_safetensors(path) as file:
             for name in file.keys():  # noqa: SIM118  It is no dict.
                 part = file.get_slice(name)
-                tensors[name] = TensorInfo(part.get_dtype(), math.prod(part.get_shape()))
+                tensors[name] = TensorInfo(part.get_dtype(), math.prod(part.get_shape()), tuple(part.get_shape()))
     return tensors
+
+
+def shapes_in(paths: Iterable[Path]) -> dict[str, tuple[int, ...]]:
+    return {name: info.shape for name, info in read_tensors(paths).items()}
 
 
 def is_weight(name: str) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .errors import SpecserveError
+from .heads import HeadEntry
 from .results import ModelInfo
 
 FILE_NAME = "manifest.json"
@@ -81,6 +82,7 @@ class Manifest:
     sampling_defaults: str = "specserve"
     chat: ChatSettings = field(default_factory=ChatSettings)
     generation_defaults: dict[str, float] = field(default_factory=dict)  # the checkpoint's, as request options
+    head: HeadEntry | None = None  # A repository has a draft model or a head, never both.
 
     @property
     def engines(self) -> list[EngineEntry]:
@@ -105,7 +107,7 @@ class Manifest:
         return min(self.max_batch_size, 2 * -(-self.max_batch_size // self.instances))
 
     def info(self, chat: bool) -> ModelInfo:
-        most = self.max_draft_tokens if self.draft or self.prompt_lookup else 0
+        most = self.max_draft_tokens if self.draft or self.head or self.prompt_lookup else 0
         target = self.target
         return ModelInfo(
             *(self.name, self.backend, target.model, chat, target.max_seq_len, most, self.max_batch_size),

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any, Literal
 
 from ..api.errors import UnsupportedOption, brief
+from ..api.heads import HeadMethod
 from ..api.manifest import Manifest
 from ..api.options import GRAMMAR_OPTIONS, OPTIONS, Options
 from ..api.results import DraftSource, ModelInfo
@@ -41,7 +42,7 @@ class Backend:
     options: tuple[str, ...]
     device: Literal["cpu", "gpu", "any"]
     needs: tuple[str, ...]  # what `specserve doctor` must find, apart from Triton
-    draft_methods: tuple[DraftSource, ...] = ("model", "lookup")
+    draft_methods: tuple[DraftSource | HeadMethod, ...] = ("model", "lookup")
     # The options that it takes with some values or releases only. A checkpoint's defaults for them are not used.
     doubtful_options: tuple[str, ...] = ()
     model_keys: tuple[str, ...] = ()  # the keys of `target` and `draft` that not every backend has
@@ -79,8 +80,8 @@ class Backend:
     def loader(self) -> ModuleType:
         """Its `loading` module, which imports its libraries.
 
-        An in-process backend has `load_runner(folder, entry, slots, exact)` there. Any other has
-        `load_source(serving)`.
+        An in-process backend has `load_runner(folder, entry, slots, exact)` there. If it runs heads, that also takes
+        `taps`, and there is `load_head(folder, entry, target)`. Any other backend has `load_source(serving)`.
         """
         return importlib.import_module(f"..{self.name}.loading", __name__)
 

@@ -12,6 +12,7 @@ BACKEND = Backend(
     options=IN_PROCESS_OPTIONS,
     device="any",
     needs=("torch", "[torch]", "protobuf"),
+    draft_methods=("model", "lookup", "eagle3", "dflash"),
     model_keys=("dtype", "gpus", "device", "compile", "runner"),
     modules=("torch", "transformers", "accelerate"),
     in_process=True,

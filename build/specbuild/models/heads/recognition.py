@@ -1,0 +1,90 @@
+"""Tells a head from a language model by its small files. A head has no tokenizer, and may call itself a Llama."""
+
+from typing import Any, Literal, cast
+
+from specserve.runtime.api.errors import brief
+from specserve.runtime.api.heads import HEAD_NAMES
+
+from ...errors import RecipeError
+from ..checkpoint import CheckpointFiles
+from ..checkpoint.sources import Source
+from ..config_types import check_types
+
+Config = dict[str, Any]
+Method = Literal["eagle3", "dflash"]
+
+_METHODS = ("eagle3", "dflash")
+_OTHER_KINDS = {
+    "eagle": "EAGLE-1 or EAGLE-2",
+    "medusa": "Medusa",
+    "dspark": "DSpark",
+    "dflash2": "DFlash 2",
+    "peagle": "P-EAGLE",
+    "mtp": "MTP in a checkpoint of its own",
+    "mlp_speculator": "an MLP speculator",
+}
+# The first that fits decides, because the later kinds extend the earlier ones and keep their keys.
+_TELLING_KEYS = {
+    "medusa": ("medusa_num_heads",),
+    "mlp_speculator": ("n_predict",),
+    "dspark": ("markov_rank",),
+    "dflash2": ("conv_kernel_size", "selector_rank"),
+    "dflash": ("dflash_config", "num_target_layers"),
+    "eagle3": ("draft_vocab_size", "eagle_config"),
+}
+_TELLING_NAMES = ("medusa", "dspark", "dflash2", "dflash", "peagle", "eagle3", "eagle")
+
+
+class HeadCheckpoint(CheckpointFiles):
+    def __init__(self, source: Source, method: Method) -> None:
+        super().__init__(source, pickles=True)  # The first EAGLE-3 heads were published only as pickles.
+        self.method = method
+        self.config = self.read_json("config.json")
+        self.layout: Literal["original", "speculators"] = (
+            "speculators" if "speculators_model_type" in self.config else "original"
+        )
+
+
+def open_head(source: Source, method: str) -> HeadCheckpoint | None:
+    """Return None for a draft model. `method` is the recipe's."""
+    kind = _kind_of(CheckpointFiles(source))
+    if kind and kind not in _METHODS:
+        raise RecipeError(
+            f"{source.name} is a draft head of a kind that specserve does not run: "
+            f"{_OTHER_KINDS.get(kind) or brief(kind)}. Choose an EAGLE-3 or a DFlash head, or a draft model."
+        )
+    if kind and method not in ("auto", kind):
+        raise RecipeError(
+            f"draft.method is {method}, but the checkpoint of {source.name} is that of a head for "
+            f"{HEAD_NAMES[kind]}. Remove the key, or set it to {kind}."
+        )
+    return HeadCheckpoint(source, cast(Method, kind or method)) if (kind or method) in _METHODS else None
+
+
+def refuse_head_as_target(source: Source) -> None:
+    """A whole model may hold a head's keys too, but then it has a tokenizer."""
+    if "tokenizer.json" not in source.files and _kind_of(CheckpointFiles(source)):
+        raise RecipeError(
+            f"{source.name} is a draft head, which cannot answer on its own. "
+            "Put it in draft.model, and the model that it was trained for in target.model."
+        )
+
+
+def _kind_of(files: CheckpointFiles) -> str | None:
+    config = files.read_json("config.json")
+    check_types(config, files.name)
+    if kind := config.get("speculators_model_type"):
+        return str(kind)
+    inner = config.get("dflash_config")
+    keys = {key for key, value in (config | (inner if isinstance(inner, dict) else {})).items() if value}
+    classes = " ".join(config.get("architectures") or ()).lower()
+    by_key = next((kind for kind, telling in _TELLING_KEYS.items() if keys.intersection(telling)), None)
+    by_name = next((kind for kind in _TELLING_NAMES if kind in classes), None)
+    if by_key == "eagle3" and by_name not in (None, "eagle"):  # Most later kinds trim the vocabulary too.
+        return by_name
+    if by_key or by_name or config.get("num_hidden_layers") != 1:
+        return by_key or by_name
+    names = [name.removeprefix("model.") for name in files.tensor_shapes]
+    if any(name.startswith("midlayer.") or name == "layers.0.hidden_norm.weight" for name in names):
+        return "eagle3"
+    return "eagle" if "fc.weight" in names else None

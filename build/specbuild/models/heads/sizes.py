@@ -1,0 +1,26 @@
+"""How much memory a head takes, and how much of it a pass reads."""
+
+import math
+
+from specserve.runtime.api.heads import DRAFT_IDS, EMBEDDINGS, LM_HEAD, HeadShape
+
+from ..sizes import Sizes
+from .plan import HeadPlan
+
+
+def head_sizes(shape: HeadShape) -> Sizes:
+    """Its table is the LM head alone, because a pass reads only a few rows of the embeddings."""
+    counts = {name: math.prod(size) for name, size in shape.tensors().items()}
+    layers = sum(count for name, count in counts.items() if name not in (EMBEDDINGS, LM_HEAD, DRAFT_IDS))
+    return Sizes(shape.layers, shape.heads, shape.kv_heads, shape.head_size, layers, counts[LM_HEAD])
+
+
+def own_parameters(head: HeadPlan) -> int:
+    """Those that it does not share with the target. Where its tensors cannot be read, it may have them all."""
+    assert head.shape
+    shapes, stored = head.shape.tensors(), {name.removeprefix("model.") for name in head.checkpoint.tensor_shapes}
+    shared = [name for name in (EMBEDDINGS, LM_HEAD) if stored and name not in stored]
+    is_trimmed = head.shape.draft_vocab_size < head.shape.vocab_size
+    return sum(
+        math.prod(size) for name, size in shapes.items() if name not in shared or (name == LM_HEAD and is_trimmed)
+    )

@@ -1,0 +1,123 @@
+"""A trained draft head, described in the same terms whatever the layout of its checkpoint."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+HeadMethod = Literal["eagle3", "dflash", "mtp"]
+HEAD_NAMES: dict[str, str] = {"eagle3": "EAGLE-3", "dflash": "DFlash", "mtp": "MTP"}
+
+EMBEDDINGS, LM_HEAD, DRAFT_IDS = "embed_tokens.weight", "lm_head.weight", "d2t"
+# Training leaves these in some checkpoints, and drafting has no use for them.
+_UNUSED = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight", "rotary_emb.inv_freq")
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    """All that is needed to compute an EAGLE-3 or a DFlash head from its weights."""
+
+    method: Literal["eagle3", "dflash"]
+    # The target's layers whose input it reads, in the order in which it joins them. Layer 0 takes the embeddings.
+    taps: list[int]
+    target_hidden_size: int
+    vocab_size: int  # the target's
+    draft_vocab_size: int  # how many of the target's tokens it can draft
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    windows: list[int | None]  # each layer's sliding window
+    norm_epsilon: float
+    inverse_frequencies: list[float]
+    rotary_scale: float = 1.0
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+
+    # These are EAGLE-3's, under the names that speculators gives them.
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
+
+    # And these are DFlash's.
+    block_size: int = 0
+    mask_token_id: int = 0
+    sample_from_anchor: bool = False
+    sliding_window_non_causal: bool = False
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+    @property
+    def block_tokens(self) -> int | None:
+        """How many tokens one pass drafts, or None if it takes a pass for each."""
+        return self.block_size - (not self.sample_from_anchor) if self.block_size else None
+
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each of its tensors, by the name that `tensor_name` gives it."""
+        width, joined = self.hidden_size, len(self.taps) * self.target_hidden_size
+        norms = {"norm": width, "hidden_norm" if self.method == "dflash" else "layers.0.hidden_norm": width}
+        norms |= {"input_norm": joined} if self.norm_before_fc else {}
+        norms |= {f"fc_norm.{tap}": self.target_hidden_size for tap in range(len(self.taps) * self.fc_norm)}
+        shapes: dict[str, tuple[int, ...]] = {f"{name}.weight": (size,) for name, size in norms.items()}
+        shapes |= {"fc.weight": (width, joined), DRAFT_IDS: (self.draft_vocab_size,)}
+        shapes |= {EMBEDDINGS: (self.vocab_size, width), LM_HEAD: (self.draft_vocab_size, width)}
+        for layer in range(self.layers):
+            shapes |= {f"layers.{layer}.{name}": shape for name, shape in self._layer_tensors(layer)}
+        return shapes
+
+    def faults(self, stored: Shapes) -> Iterator[str]:
+        """How a checkpoint's tensors differ from this description. Each is a clause, such as "lacks fc.weight"."""
+        found = {name: tuple(shape) for stored_name, shape in stored.items() if (name := tensor_name(stored_name))}
+        expected = self.tensors()
+        optional = {EMBEDDINGS, LM_HEAD} if self.hidden_size == self.target_hidden_size else set()  # The target's do.
+        optional |= {DRAFT_IDS} if self.draft_vocab_size == self.vocab_size else set()
+        for name, shape in expected.items():
+            if name in found and found[name] != shape:
+                yield f"has {name} in the shape {list(found[name])}, where its config means {list(shape)}"
+            elif name not in found and name not in optional:
+                yield f"lacks the tensor {name}"
+        for name in sorted(found.keys() - expected.keys()):
+            yield f"has the tensor {name!r}, for which its config has no place"
+
+    def _layer_tensors(self, layer: int) -> Iterator[tuple[str, tuple[int, ...]]]:
+        width, inner = self.hidden_size, self.intermediate_size
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        inputs = 2 * width if self.method == "eagle3" and layer == 0 else width  # an embedding beside a state
+        attention = {"q": (queries, inputs), "k": (keys, inputs), "v": (keys, inputs), "o": (width, queries)}
+        mlp = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
+        for part, matrices, has_bias in (("self_attn", attention, self.attention_bias), ("mlp", mlp, self.mlp_bias)):
+            for name, shape in matrices.items():
+                yield f"{part}.{name}_proj.weight", shape
+                if has_bias:
+                    yield f"{part}.{name}_proj.bias", shape[:1]
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            yield f"{name}.weight", (width,)
+        for name in ("q_norm", "k_norm") if self.qk_norm else ():
+            yield f"self_attn.{name}.weight", (self.head_size,)
+
+
+@dataclass(frozen=True)
+class HeadEntry:
+    """The manifest's record of a head."""
+
+    model: str  # the hub id or the folder's name, for people
+    revision: str | None
+    method: HeadMethod
+    path: str | None  # from the repository's root; an MTP head has none, since it is inside the target
+    shape: HeadShape | None  # of any head but MTP
+    max_seq_len: int
+    settings: dict[str, Any] = field(default_factory=dict)  # the backend's own
+
+
+def tensor_name(stored: str) -> str | None:
+    """The name that speculators gives a tensor of any layout, or None if drafting does not use the tensor."""
+    name = stored.removeprefix("model.")
+    if name.endswith(_UNUSED):
+        return None
+    return "layers.0." + name.removeprefix("midlayer.") if name.startswith("midlayer.") else name
