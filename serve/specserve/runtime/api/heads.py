@@ -1,5 +1,6 @@
 """A trained draft head, described in the same terms whatever the layout of its checkpoint."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -120,4 +121,7 @@ def tensor_name(stored: str) -> str | None:
     name = stored.removeprefix("model.")
     if name.endswith(_UNUSED):
         return None
+    if numbered := re.fullmatch(r"midlayer\.(\d+)\.(.+)", name):  # TensorRT-LLM's layout for several layers
+        layer, rest = numbered.groups()
+        return f"layers.{layer}.{rest if layer == '0' else rest.replace('hidden_norm', 'input_layernorm')}"
     return "layers.0." + name.removeprefix("midlayer.") if name.startswith("midlayer.") else name
