@@ -1,26 +1,33 @@
 """The llmapi backend's checks and settings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from specserve.gpus import Gpu
 from specserve.runtime.backends.llmapi import LlmApiSettings
 
-from ...errors import Finding
+from ...errors import Finding, RecipeError
 from ...models.experts import check_expert_parallel
 from ...models.fitness import has_untrusted_code
+from ...models.heads import HeadPlan
 from ...models.lengths import check_longrope, check_window
 from ...models.memory import CUDA_BYTES, GIB, TOKENS_PER_BLOCK, Footprint, MemoryPlan, plan_memory
-from ...models.plan import ModelPlan, Plan
+from ...models.plan import ModelPlan, Plan, Role
 from ...models.sizes import gpu_bytes_per_weight, sizes_of
 from ...recipe.quantization import SCHEMES, Scheme
-from ...store.cache import Cache
+from ...store.cache import Cache, Entry, read_json
 from ..support import check_support
 from ..unconverted import UnconvertedBuilder
+from .head_layout import converted_head, head_config
+from .head_memory import head_footprint
+from .heads import check_head, settings_of
 
 _STEP_TOKENS = 8192  # upstream's default
+# A step of more tokens is bound by arithmetic. Recent GPUs do 150 to 400 operations in the time that a byte takes.
+_VERIFIED_TOKENS = 256
 _WORKSPACE_BYTES = CUDA_BYTES + GIB  # activations and CUDA graphs, as an estimate
 _TESTED_TARGETS = ("LlamaForCausalLM", "Qwen3ForCausalLM")
 _MXFP4 = Scheme("MXFP4", 0.53, "Hopper or Blackwell", (range(90, 1000),))
@@ -42,6 +49,7 @@ class LlmApiBuilder(UnconvertedBuilder):
             yield from _check_quantization(model, gpu)
         yield from check_expert_parallel(self._plan.target, len(self.gpus))
         yield from self._check_pair()
+        yield from check_head(self._plan, len(self.gpus))
         if (asked := self._plan.recipe.limits.max_num_tokens) and asked < self._least_step_tokens:
             message = (
                 f"limits.max_num_tokens is {asked}, "
@@ -57,11 +65,34 @@ class LlmApiBuilder(UnconvertedBuilder):
             gpus=self.gpus,
             expert_parallel=model.spec.expert_parallel,
             trust_remote_code=model.spec.trust_remote_code,
-            max_num_tokens=self._plan.recipe.limits.max_num_tokens or max(_STEP_TOKENS, self._least_step_tokens),
+            max_num_tokens=self._step_tokens,
             kv_cache_tokens=self._memory.kv_tokens["target"],
             kv_cache_dtype="fp8" if model.spec.kv_cache_quantization == "fp8" else "auto",
+            verified_tokens=_VERIFIED_TOKENS,
         )
         return asdict(settings)
+
+    def head_files(self, head: HeadPlan) -> Entry:
+        config = head_config(head, self._plan.target)
+        if head.checkpoint.weight_files[0].endswith(".bin"):  # Upstream reads a pickle, as weights only.
+            return self._copied(head.checkpoint, head.spec, {"config.json": config})
+        return converted_head(head, config, self._cache)
+
+    def head_settings(self, head: HeadPlan) -> dict[str, Any]:
+        return asdict(settings_of(head, self._plan))
+
+    def adopt(self, folders: Mapping[Role, Path]) -> Plan:
+        head = self._plan.head
+        if head and head.shape and read_json(folders["draft"] / "config.json") != head_config(head, self._plan.target):
+            raise RecipeError(
+                f"{folders['draft']} does not hold the {head.label} in the layout that TensorRT-LLM reads. "
+                "Make it with `specserve engines`."
+            )
+        return super().adopt(folders)
+
+    @property
+    def _step_tokens(self) -> int:
+        return self._plan.recipe.limits.max_num_tokens or max(_STEP_TOKENS, self._least_step_tokens)
 
     @property
     def _least_step_tokens(self) -> int:
@@ -73,9 +104,9 @@ class LlmApiBuilder(UnconvertedBuilder):
     @cached_property
     def _memory(self) -> MemoryPlan:
         recipe, target, ranks, parts = self._plan.recipe, self._plan.target, len(self.gpus), []
-        tokens = (
-            -(-(target.max_seq_len + recipe.speculation.max_draft_tokens) // TOKENS_PER_BLOCK) + 1
-        ) * TOKENS_PER_BLOCK
+        # With the overlap scheduler, a request holds room for two drafts, and one engine keeps a third in reserve.
+        drafts = recipe.speculation.max_draft_tokens * (1 if self._plan.draft else 3)
+        tokens = (-(-(target.max_seq_len + drafts) // TOKENS_PER_BLOCK) + 1) * TOKENS_PER_BLOCK
         for model in self._plan.models:
             sizes = sizes_of(model.checkpoint)
             in_fp8 = model.fp8_kv_cache or target.spec.kv_cache_quantization == "fp8"
@@ -84,6 +115,8 @@ class LlmApiBuilder(UnconvertedBuilder):
             parts.append(
                 Footprint(model.role, self.gpus, weights, _WORKSPACE_BYTES * (model is target), max(kv, 1), tokens)
             )
+        if self._plan.head:
+            parts.append(head_footprint(self._plan.head, self._plan, parts[0], self._step_tokens))
         return plan_memory(parts, recipe.limits.max_batch_size, self._planned(self.gpus[0])[1], server_gpu=self.gpus[0])
 
     def _check_pair(self) -> Iterator[Finding]:

@@ -1,11 +1,8 @@
-"""Which checkpoints TensorRT-LLM's LLM API loads, and computes as their configs say."""
+"""Which checkpoints and heads TensorRT-LLM's LLM API loads, and computes as their configs say."""
 
-import re
 from collections.abc import Iterator
-from importlib import metadata
-from pathlib import Path
 
-from specserve.gpus import TARGETED_RELEASE, has_llm_api, tensorrt_llm_version
+from specserve.runtime.backends.llmapi.releases import TARGETED
 
 from ...models.architecture import family_of, rope_parameters
 from ...models.checkpoint.quantization import StoredQuantization
@@ -14,17 +11,10 @@ from ...models.features import Refusal, unusual_keys
 from ...models.fitness import unfit_for_speculation
 from ...models.plan import ModelPlan
 from ...models.rope import unsupported_rope
+from .heads import head_refusals, release_here
 
-# The text models in the registry of the targeted release, for a machine that has none to ask.
-_REGISTERED = frozenset(
-    f"{name}ForCausalLM"
-    for name in (
-        *("DeciLM", "DeepseekV3", "DeepseekV32", "Exaone4", "ExaoneMoE", "Gemma3", "Glm4Moe", "GptOss"),
-        *("HunYuanDenseV1", "HunYuanMoEV1", "Llama", "MiniMaxM2", "Mistral", "MistralLarge3", "Mixtral"),
-        *("Nemotron", "NemotronH", "Phi3", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "Qwen3Next"),
-        *("SeedOss", "Starcoder2"),
-    )
-)
+__all__ = ["head_refusals", "refusals"]
+
 _MODELOPT_ALGORITHMS = (
     *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_BLOCK_SCALES", "fp8_pb_wo", "NVFP4", "W4A16_AWQ", "W4A8_AWQ"),
     *("W8A16", "W4A16", "W4A8_NVFP4_FP8", "W4A8_MXFP4_FP8", "W4A8_MXFP4_MXFP8", "W4A16_MXFP4", "MIXED_PRECISION"),
@@ -40,14 +30,14 @@ _NORMALIZES_EXPERTS = {"qwen2_moe": False, "qwen3_moe": True}  # whatever norm_t
 
 def refusals(model: ModelPlan) -> Iterator[Refusal]:
     checkpoint = model.checkpoint
-    release, registered = _registry()
+    release = release_here() or TARGETED
     if unfit := list(unfit_for_speculation(model)):
         yield from unfit
     elif "vision_config" in checkpoint.config or checkpoint.architecture.endswith("ForConditionalGeneration"):
         yield Refusal("is multimodal, and the LLM API would want its image processor too")
-    elif checkpoint.architecture not in registered:
+    elif checkpoint.architecture not in release.architectures:
         yield Refusal(
-            f"is a {checkpoint.architecture}, which the LLM API lacks in TensorRT-LLM {release}",
+            f"is a {checkpoint.architecture}, which the LLM API lacks in TensorRT-LLM {release.version}",
             "If a later release has it, run this command where that release is installed.",
         )
     else:
@@ -58,17 +48,6 @@ def refusals(model: ModelPlan) -> Iterator[Refusal]:
             f"is quantized by {stored.label}, which the LLM API does not load",
             "It loads Model Optimizer's exports, MXFP4, and FP8 with a scale for each channel or block of 128.",
         )
-
-
-def _registry() -> tuple[str, frozenset[str]]:
-    """The release and its model classes. They are read from its source, because importing it needs a GPU."""
-    version = tensorrt_llm_version()
-    if version and has_llm_api(version):
-        folder = Path(str(metadata.distribution("tensorrt_llm").locate_file("tensorrt_llm/_torch/models")))
-        source = b"".join(file.read_bytes() for file in folder.rglob("*.py"))
-        if names := re.findall(rb"""@register_auto_model\(\s*["'](\w+)""", source):
-            return version, frozenset(name.decode() for name in names)
-    return TARGETED_RELEASE, _REGISTERED
 
 
 def _ignored_features(model: ModelPlan) -> Iterator[str]:

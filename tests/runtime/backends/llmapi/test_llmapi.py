@@ -13,6 +13,7 @@ from specserve import Client, InvalidRequest, ServerError, UnsupportedOption
 from specserve.runtime.api.manifest import Manifest
 from support.checkpoints import END, EOT, START, write_checkpoint
 from support.commands import FREE_PORTS, build_repository, cli, serving, write_recipe
+from support.llmapi_heads import write_head, write_target
 from support.machines import GpuMachine
 from support.metrics import eventually, metric
 
@@ -71,7 +72,8 @@ def assert_same_logprobs(client, reference, **options):
 def test_it_loads_on_the_recipes_gpus_and_counts_drafts(deployment):
     machine, server, client = deployment
     (loaded,) = (call for call in machine.calls("llm") if "gpus" in call)
-    assert (loaded["gpus"], set(loaded["speculation"])) == ("1", {"max_draft_len", "speculative_model"})
+    assert loaded["gpus"] == "1"
+    assert set(loaded["speculation"]) == {"max_draft_len", "speculative_model", "allow_advanced_sampling"}
     made = client.generate(PROMPT, **FIXED).speculation
     assert made.accepted + made.rounds + 1 == 24
     assert metric(server, "accepted_tokens_total", source="model") == made.accepted > 0
@@ -174,15 +176,15 @@ def test_bench_and_verify_ask_for_a_server_of_the_target_alone_which_takes_more_
     ("version", "with_draft", "fields"),
     [
         ("1.2.1", False, {"max_matching_ngram_size", "is_public_pool"}),
-        ("1.3.0", True, {"speculative_model", "allow_advanced_sampling", "enable_penalty"}),
-        ("2.0.0", False, {"allow_advanced_sampling", "enable_penalty"}),
+        ("1.3.0", True, {"speculative_model", "enable_penalty"}),
+        ("2.0.0", False, {"enable_global_pool", "enable_penalty"}),
     ],
 )
 def test_each_release_gets_its_own_field_names_and_options(
     tmp_path, tiny_target, tiny_draft, reference, version, with_draft, fields
 ):
     with served(tmp_path, version, tiny_target, with_draft and tiny_draft) as (machine, _, client):
-        assert set(machine.calls("llm")[0]["speculation"]) == {"max_draft_len", *fields}
+        assert set(machine.calls("llm")[0]["speculation"]) == {"max_draft_len", "allow_advanced_sampling", *fields}
         greedy = client.generate(PROMPT, **FIXED).token_ids
         assert client.generate(PROMPT, temperature=5, **FIXED).token_ids != greedy
         chunks = list(client.stream(PROMPT, max_tokens=200, end_id=-1))
@@ -204,6 +206,17 @@ def test_each_release_gets_its_own_field_names_and_options(
             assert client.generate(PROMPT, temperature=5, min_p=1, **FIXED).token_ids == greedy
 
 
+def test_a_head_of_speculators_drafts_for_a_server_that_answers_as_its_target_does(tmp_path):
+    target = write_target(tmp_path / "target")
+    with LocalClient(write_recipe(tmp_path, {"model": str(target), "quantization": "none"})) as reference:
+        expected = reference.generate(PROMPT, **FIXED).token_ids
+    with served(tmp_path, "1.2.1", target, write_head(tmp_path / "head", "eagle3", "speculators")) as (_, _, client):
+        reply = client.generate(PROMPT, **FIXED)
+        assert reply.token_ids == expected
+        assert reply.speculation.drafted == 3 * reply.speculation.rounds > reply.speculation.accepted > 0
+        assert re.fullmatch(PATTERN, client.generate(PROMPT, regex=PATTERN, max_tokens=40).text.rstrip())
+
+
 def test_an_older_release_or_too_few_gpus_is_refused_before_loading(machine, tmp_path, tiny_target):
     repository = build_repository(tmp_path, {"model": str(tiny_target), "tensor_parallel": 2}, backend="llmapi")
     machine.fit("1.2.1", gpus=())
@@ -218,7 +231,11 @@ def test_a_checkpoint_of_transformers_5_keeps_its_rope_and_what_an_early_release
     )
     with LocalClient(write_recipe(tmp_path, {"model": str(model), "quantization": "none"})) as reference:
         expected = reference.generate(PROMPT, **FIXED).token_ids
-    with served(tmp_path, "1.2.1+older-names.no-switch.no-guide", model, tiny_draft) as (machine, _, client):
+    with served(tmp_path, "1.2.1+older-names.no-switch.no-guide.greedy-heads", model, tiny_draft) as (
+        machine,
+        _,
+        client,
+    ):
         assert set(machine.calls("llm")[0]["speculation"]) == {"max_draft_len", "speculative_model_dir"}
         assert client.generate(PROMPT, **FIXED).token_ids == expected
         with pytest.raises(InvalidRequest, match=r"temperature is 0.7, but TensorRT-LLM 1.2 samples with a bias"):

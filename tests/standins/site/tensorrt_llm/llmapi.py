@@ -5,50 +5,45 @@ import json
 import os
 import threading
 import time
-from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
-from . import guided
-from .contract import CONTRACT, fault, record
+from . import guided, heads
+from .contract import fault, record
+from .speculation import CLASSES, NEWER, RELEASE, settings
 
-_RELEASE = version("tensorrt_llm")
-_NEWER = not _RELEASE.startswith("1.2")
-
-
-def _settings(name, renamed=None, more=()):
-    fields = [(renamed or {}).get(field, field) for field in CONTRACT["llm_api"][name]] + list(more)
-
-    def initialize(self, **keywords):
-        if unknown := set(keywords) - set(fields):
-            raise ValueError(f"{name}: extra inputs are not permitted: {sorted(unknown)}")
-        vars(self).update(dict.fromkeys(fields) | keywords, given=keywords)
-
-    return type(name, (), {"__init__": initialize, "model_fields": dict.fromkeys(fields)})
-
-
-_LATER = ["allow_advanced_sampling", "enable_penalty"] * _NEWER
-_OLDER_NAME = {"speculative_model": "speculative_model_dir"} if "older-names" in _RELEASE else {}
-DraftTargetDecodingConfig = _settings("DraftTargetDecodingConfig", _OLDER_NAME, _LATER)
-if not _NEWER and "no-switch" not in _RELEASE:
-    DraftTargetDecodingConfig._allow_greedy_draft_tokens = True  # private, so the constructor does not take it
-KvCacheConfig, SamplingParams, _Arguments = map(_settings, ("KvCacheConfig", "SamplingParams", "LLM"))
-GuidedDecodingParams = _settings("GuidedDecodingParams")
-if _NEWER:
+globals().update(CLASSES)
+KvCacheConfig, SamplingParams, _Arguments = map(settings, ("KvCacheConfig", "SamplingParams", "LLM"))
+GuidedDecodingParams = settings("GuidedDecodingParams")
+if NEWER:
     SamplingParams.logprobs_mode = "raw"
     SamplingParams.params_imply_greedy_decoding = staticmethod(lambda *, temperature, top_p, top_k, min_p=None: None)
 else:
     SamplingParams.params_imply_greedy_decoding = staticmethod(lambda *, temperature, top_p, top_k: None)
-if _RELEASE.startswith("2."):
-    SADecodingConfig = _settings("DraftTargetDecodingConfig", more=_LATER)
-else:
-    NGramDecodingConfig = _settings("NGramDecodingConfig", more=_LATER)
 
 
 class RequestError(RuntimeError):
     pass
+
+
+def _plain(value):
+    return sorted(value) if isinstance(value, set) else getattr(value, "given", value)
+
+
+def _check_speculation(config, args):
+    """Upstream takes all of these, and then does harm."""
+    assert config.one_engine or args.disable_overlap_scheduler
+    if config.kind == "NGram":
+        assert config.max_matching_ngram_size, "the default of 0 never drafts"
+        assert config.is_public_pool is False, "the default shares text between requests"
+    for each in (config, config.given.get("sa_config")):
+        assert not getattr(each, "enable_global_pool", None), "it shares text between requests"
+    assert not config.given.get("use_relaxed_acceptance_for_thinking"), "it accepts tokens that the target would not"
+    if config.kind == "DraftTarget" and not NEWER:
+        backs_off = config.max_concurrency or config.draft_len_schedule
+        assert not backs_off, "rejection sampling would check the padding of a draft that was cut"
 
 
 class LLM:
@@ -62,22 +57,31 @@ class LLM:
         assert args.tensor_parallel_size <= len(visible.split(","))
         assert args.kv_cache_config.max_tokens >= args.max_seq_len
         assert args.kv_cache_config.dtype in ("auto", "fp8")
-        assert not config or (config.max_draft_len > 0 and args.disable_overlap_scheduler)
-        assert getattr(config, "max_matching_ngram_size", 1), "the default of 0 never drafts"
-        assert getattr(config, "is_public_pool", False) is False, "the default shares text between requests"
+        self.kind, self.one_engine, self.running = config and config.kind, config and config.one_engine, set()
+        if config:
+            _check_speculation(config, args)
         self.target, self.tokenizer, self.stored = _Model(args.model), None, []
         if args.guided_decoding_backend:
             assert args.guided_decoding_backend == "llguidance"
             assert not args.skip_tokenizer_init, "the worker needs the tokenizer"
-            if "no-guide" in _RELEASE:
+            if "no-guide" in RELEASE:
                 cause = ValueError("Guided decoding is not supported for speculative decoding mode: DRAFT_TARGET.")
                 raise RuntimeError("Executor worker returned error") from cause
             self.tokenizer = guided.load_tokenizer(args.tokenizer or args.model, self.target.width)
-        self.one_engine = _NEWER and config and not hasattr(config, "max_matching_ngram_size")
-        draft = config and (config.given.get("speculative_model") or config.given.get("speculative_model_dir"))
-        self.draft = _Model(draft) if draft else None
-        assert not draft or self.draft.width == self.target.width
-        record("llm", gpus=visible, speculation=config and config.given, kv=args.kv_cache_config.given)
+        head = heads.load(config, self.target.config, args) if self.one_engine else None
+        self.draft = _Model(config.path) if self.kind == "DraftTarget" else None
+        assert not self.draft or self.draft.width == self.target.width
+        given = config and {name: _plain(value) for name, value in config.given.items()}
+        overlap = not args.disable_overlap_scheduler
+        record(
+            "llm",
+            gpus=visible,
+            kind=self.kind,
+            speculation=given,
+            head=head,
+            kv=args.kv_cache_config.given,
+            overlap=overlap,
+        )
 
     def generate_async(self, inputs, sampling_params=None, lora_request=None, *, streaming=False):
         params = sampling_params
@@ -92,11 +96,14 @@ class LLM:
             raise ValueError("bad sampling option")
         assert params.embedding_bias is None, "it fails a batch whose last request has none"
         assert params.prompt_logprobs is None, "the stand-in has none"
+        assert NEWER or not (self.one_engine and params.logprobs), "1.2 asserts this in the executor's own loop"
         if self.one_engine and params.logprobs is not None:
             raise RequestError("The following output options are not supported with speculative decoding: logprobs.")
-        if self.one_engine and params.min_p and not _RELEASE.startswith("2."):
+        if NEWER and self.one_engine and params.min_p and not RELEASE.startswith("2."):
             raise RequestError("min_p is not supported with one-model speculative decoding.")
-        record("llm", request={name: getattr(value, "given", value) for name, value in params.given.items()})
+        if NEWER and self.one_engine and params.repetition_penalty and not self.args.speculative_config.enable_penalty:
+            raise RequestError("The penalties require 'enable_penalty: true' with one-model speculative decoding.")
+        record("llm", request={name: _plain(value) for name, value in params.given.items()})
         result = _Result(self, inputs, params)
         if self.args.kv_cache_config.enable_block_reuse:
             result.found = int(np.cumprod([a == b for a, b in zip(self.stored, inputs[:-1], strict=False)]).sum())
@@ -107,17 +114,19 @@ class LLM:
         record("llm", shutdown=True)
 
     def steps(self, tokens, params):
-        """Yield each step's tokens and their log probabilities.
+        """Yield each step's tokens, their log probabilities, and how many tokens it drafted.
 
         Like the real one, it ignores what it does not implement: a seed, min_tokens, a grammar if it has no backend for
         them, and on 1.2 min_p and the penalties.
         """
         config, random, start = self.args.speculative_config, np.random.default_rng(), len(tokens)
-        sampled = params.temperature and params.top_k != 1 and getattr(config, "allow_advanced_sampling", True)
-        penalized = _NEWER and getattr(config, "enable_penalty", True) and params.repetition_penalty
-        cuts = params.top_k, params.top_p, _NEWER and params.min_p
+        can_sample = NEWER or not self.one_engine or config.given.get("allow_advanced_sampling")
+        sampled = params.temperature and params.top_k != 1 and can_sample
+        penalized = NEWER and params.repetition_penalty
+        cuts = params.top_k, params.top_p, NEWER and params.min_p
         target, draft = self.target.session(), self.draft and self.draft.session()
-        rejecting = draft and sampled and not _NEWER
+        head = self.kind in ("Eagle", "Eagle3", "MTP", "DFlash") and self.target.session()
+        rejecting = draft and sampled and not NEWER
         guide = self.tokenizer and params.guided_decoding and guided.Guide(self.tokenizer, params.guided_decoding)
 
         def masks(drafts):
@@ -125,7 +134,8 @@ class LLM:
 
         while True:
             drafts, proposed = [], []
-            while draft and start < len(tokens) and len(drafts) < config.max_draft_len:
+            length = config.draft_length(len(self.running)) if config and start < len(tokens) else 0
+            while draft and len(drafts) < length:
                 scores = guided.masked(draft(tokens + drafts, 1)[0].astype(np.float64), masks(drafts)[-1])
                 if rejecting and not getattr(config, "_allow_greedy_draft_tokens", True):
                     proposed.append(_chances(scores / params.temperature, *cuts))
@@ -133,8 +143,12 @@ class LLM:
                 else:  # 1.2 takes the softmax for the distribution of a draft that was greedy, which is its bias
                     proposed.append(_chances(scores, 0, 1) if rejecting else None)
                     drafts.append(int(scores.argmax()))
-            if config and not draft and start < len(tokens) and tokens[-1] in tokens[:-1]:  # a lookup of one token
-                drafts = tokens[tokens.index(tokens[-1]) + 1 :][: config.max_draft_len]
+            while head and len(drafts) < min(length, 2):  # In place of a head, the target makes two good guesses.
+                drafts.append(int(head(tokens + drafts, 1)[0].argmax()))
+            if self.kind in ("NGram", "SA") and tokens[-1] in tokens[:-1]:  # a lookup of one token
+                drafts = tokens[tokens.index(tokens[-1]) + 1 :][:length]
+            if self.one_engine:
+                drafts += [0] * (length - len(drafts))
             made, logprobs, rows = [], [], target(tokens + drafts, len(drafts) + 1)
             for logits, mask, drafted in zip(rows, masks(drafts), [*drafts, None], strict=True):
                 logits = guided.masked(logits.astype(np.float64), mask)  # in place, so it is in the log probabilities
@@ -155,7 +169,7 @@ class LLM:
                 if token != drafted:
                     break
             tokens = tokens + made
-            yield made, logprobs
+            yield made, logprobs, len(drafts)
             for token in made if guide else ():
                 guide.accept(token)
 
@@ -178,10 +192,10 @@ def _chances(scores, top_k, top_p, min_p=None):
 
 def _logprobs(logits, token, count):
     """1.2 gives only the likeliest, and nothing for a count of 0."""
-    if count is None or not (count or _NEWER):
+    if count is None or not (count or NEWER):
         return None
     values = logits - np.logaddexp.reduce(logits)
-    ids = [*np.argsort(-values)[:count].tolist(), *[token] * _NEWER]
+    ids = [*np.argsort(-values)[:count].tolist(), *[token] * NEWER]
     return {each: SimpleNamespace(logprob=float(values[each])) for each in ids}
 
 
@@ -191,10 +205,15 @@ class _Result:
     def __init__(self, llm, tokens, params):
         self.finished, self.outputs = False, [SimpleNamespace(token_ids=[], logprobs=[], finish_reason=None)]
         self.cached_tokens = self.found = 0
-        self._params, self._aborted = params, threading.Event()
+        self._params, self._aborted, self._running = params, threading.Event(), llm.running
+        self._running.add(self)
+        if NEWER:
+            self.spec_dec_totals = None  # (accepted, drafted), once anything has been drafted
         self._loop, self._queue = asyncio.get_running_loop(), asyncio.Queue()
         room = min(params.max_tokens or 32, llm.args.max_seq_len - len(tokens))
-        threading.Thread(target=self._work, args=(llm.steps(tokens, params), room), daemon=True).start()
+        threading.Thread(
+            target=self._work, args=(llm.steps(tokens, params), room), name="LLM step", daemon=True
+        ).start()
 
     def abort(self):
         record("llm", abort=True)
@@ -207,7 +226,10 @@ class _Result:
         assert asyncio.get_running_loop() is self._loop
         if self.finished:
             raise StopAsyncIteration
-        made, logprobs, reason = await self._queue.get()
+        made, logprobs, drafted, reason = await self._queue.get()
+        if NEWER and drafted:
+            before = self.spec_dec_totals or (0, 0)
+            self.spec_dec_totals = before[0] + max(len(made) - 1, 0), before[1] + drafted
         self.finished, self.cached_tokens = bool(reason), self.found
         if isinstance(reason, Exception):
             raise RequestError(str(reason))
@@ -223,11 +245,12 @@ class _Result:
         ends = [] if params.ignore_eos else [params.end_id, *(params.stop_token_ids or ())]
         while not reason:
             try:
-                made, logprobs = next(steps)
+                made, logprobs, drafted = next(steps)
                 if params.guided_decoding and fault("llm") == "bad grammar":
                     raise ValueError("Guided decoding error: LLGuidance matcher error: Too many items")
             except Exception as error:  # A matcher's error ends only its own request.
-                self._loop.call_soon_threadsafe(self._queue.put_nowait, ([], [], error))
+                self._running.discard(self)
+                self._loop.call_soon_threadsafe(self._queue.put_nowait, ([], [], 0, error))
                 return
             made = made[:room]
             room -= len(made)
@@ -239,7 +262,9 @@ class _Result:
                 made, reason = [], fault("llm") or "cancelled"
             elif not room:
                 reason = "length"
-            self._loop.call_soon_threadsafe(self._queue.put_nowait, (made, logprobs, reason))
+            if reason:
+                self._running.discard(self)
+            self._loop.call_soon_threadsafe(self._queue.put_nowait, (made, logprobs, drafted, reason))
             time.sleep(0)  # the real one is another process, and holds no GIL of ours
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ...api.heads import HeadShape
 from ..record import USUAL_OPTIONS, Backend
 from ..tensorrt import MODEL_KEYS, NEEDS, QUANTIZATIONS
 
@@ -19,6 +20,7 @@ BACKEND = Backend(
     ),
     device="gpu",
     needs=(*NEEDS, "TensorRT-LLM", "openai"),
+    draft_methods=("model", "lookup", "eagle3", "dflash", "mtp"),
     model_keys=MODEL_KEYS,
     in_nvidia_image=True,
     plans_rounds=False,
@@ -36,3 +38,17 @@ class LlmApiSettings:
     kv_cache_tokens: int
     kv_cache_dtype: Literal["auto", "fp8"]
     expert_parallel: int = 1
+    verified_tokens: int | None = None  # Drafts are cut to keep a step within this. With None, they never are.
+
+
+@dataclass(frozen=True)
+class HeadSettings:
+    """The manifest's settings for a head."""
+
+    longest_draft: int | None = None  # if the head itself has a limit
+    fits_target_cache: bool = True  # whether its layers can be further layers of the target's KV cache
+
+
+def captured_layers(shape: HeadShape) -> list[int]:
+    """Upstream names the layer whose output is read, which is one before the layer that takes it in."""
+    return [tap - 1 for tap in shape.taps]

@@ -1,6 +1,5 @@
 """The arguments for TensorRT-LLM's `LLM`. Field names differ between releases, so they are read from its classes."""
 
-from importlib.metadata import version
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -12,12 +11,11 @@ from ...api.manifest import Manifest
 from ...api.options import Options
 from ...api.tokens import TokenRequest
 from . import LlmApiSettings
-
-_NGRAM_SIZE = 4
-_GREEDY_DRAFTS = "_allow_greedy_draft_tokens"
+from .speculation import Speculation
 
 
-def llm_arguments(root: Path, manifest: Manifest) -> dict[str, Any]:
+def llm_arguments(root: Path, manifest: Manifest, speculation: Speculation | None = None) -> dict[str, Any]:
+    speculation = speculation or Speculation(root, manifest)
     settings = manifest.target.settings_as(LlmApiSettings)
     cache = {"max_tokens": settings.kv_cache_tokens, "dtype": settings.kv_cache_dtype}
     arguments = {
@@ -28,65 +26,28 @@ def llm_arguments(root: Path, manifest: Manifest) -> dict[str, Any]:
         "max_batch_size": manifest.max_batch_size,
         "max_seq_len": manifest.target.max_seq_len,
         "max_num_tokens": settings.max_num_tokens,
-        # Upstream tests a draft model only without block reuse.
-        "kv_cache_config": llmapi.KvCacheConfig(**cache, enable_block_reuse=not manifest.draft),
+        "kv_cache_config": llmapi.KvCacheConfig(**cache, enable_block_reuse=speculation.reuses_blocks),
     }
     if settings.expert_parallel > 1:
         arguments["moe_expert_parallel_size"] = settings.expert_parallel
-    if config := _speculative_config(root, manifest):
-        arguments |= {"speculative_config": config, "disable_overlap_scheduler": True}
+    if speculation.config is not None:
+        arguments["speculative_config"] = speculation.config
+        arguments["disable_overlap_scheduler"] = not speculation.overlaps_steps
     return arguments
 
 
-def _speculative_config(root: Path, manifest: Manifest) -> Any:
-    fields: dict[str, Any]
-    if manifest.draft:
-        kind = llmapi.DraftTargetDecodingConfig
-        name = "speculative_model" if "speculative_model" in kind.model_fields else "speculative_model_dir"
-        fields = {name: str((root / manifest.draft.path).absolute())}
-    elif not manifest.prompt_lookup:
-        return None
-    elif hasattr(llmapi, "NGramDecodingConfig"):
-        # A public pool would draft one request's text for another.
-        kind, fields = llmapi.NGramDecodingConfig, {"max_matching_ngram_size": _NGRAM_SIZE, "is_public_pool": False}
-    else:
-        kind, fields = llmapi.SADecodingConfig, {}
-    # In releases that have these switches, leaving them off makes sampled requests greedy or drops their penalties.
-    fields |= {name: True for name in ("allow_advanced_sampling", "enable_penalty") if name in kind.model_fields}
-    config = kind(max_draft_len=manifest.max_draft_tokens, **fields)
-    if manifest.draft and hasattr(config, _GREEDY_DRAFTS):
-        # 1.2 drafts greedily and then accepts as if it had sampled, which favours the draft's tokens heavily.
-        # With this off the draft does sample, at the cost of a launch for each of its tokens.
-        setattr(config, _GREEDY_DRAFTS, False)
-    return config
-
-
-def samples_with_bias(arguments: dict[str, Any]) -> bool:
-    """TensorRT-LLM 1.2 samples with a bias when it has a draft model. Only some of its releases can turn that off."""
-    config = arguments.get("speculative_config")
-    with_draft = isinstance(config, llmapi.DraftTargetDecodingConfig)
-    return with_draft and version("tensorrt_llm").startswith("1.2.") and not hasattr(config, _GREEDY_DRAFTS)
-
-
-def has_common_sampler(speculation: Any) -> bool:
-    """Whether tokens are chosen as without speculation. Modes that run in one engine have a sampler that does less."""
-    if isinstance(speculation, llmapi.DraftTargetDecodingConfig):
-        return version("tensorrt_llm").startswith("1.2.")
-    return speculation is None or isinstance(speculation, getattr(llmapi, "NGramDecodingConfig", ()))
-
-
-def check_options(options: Options, draft_length: int, biased: bool = False) -> None:
+def check_options(options: Options, draft_length: int, sampling_fault: str = "", backs_off: bool = False) -> None:
     """Refuse what TensorRT-LLM would accept and then ignore, or get wrong."""
-    if biased and not options.greedy:
+    if sampling_fault and not options.greedy:
         raise UnsupportedOption(
-            f"temperature is {options.temperature:g}, but TensorRT-LLM 1.2 samples with a bias when it has "
-            "a draft model. Use temperature 0, a later release, or `backend: tensorrt`.",
+            f"temperature is {options.temperature:g}, but {sampling_fault}. "
+            "Use temperature 0, a later release, or another backend.",
             param="temperature",
         )
-    if options.draft_tokens not in (None, draft_length):
+    if options.draft_tokens is not None and (backs_off or options.draft_tokens != draft_length):
         raise UnsupportedOption(
-            f"draft_tokens is {options.draft_tokens}, "
-            f"but the llmapi backend drafts {draft_length} for every request. Leave it out.",
+            f"draft_tokens is {options.draft_tokens}, but the llmapi backend drafts {draft_length} for every request"
+            f"{', and fewer under load' * backs_off}. Leave it out.",
             param="draft_tokens",
         )
     lacking = {

@@ -3,15 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tensorrt_llm import SamplingParams, llmapi
+from tensorrt_llm import SamplingParams
 
 from ...api.errors import ServerError, UnsupportedOption
 from ...api.tokens import Logprobs, TokenRequest
-from .arguments import has_common_sampler
+from .speculation import Speculation
 
 
-def check_logprobs(request: TokenRequest, speculation: Any) -> None:
-    """`speculation` is the LLM's speculative_config, or None."""
+def check_logprobs(request: TokenRequest, speculation: Speculation) -> None:
     if request.options.logprobs is not None and (obstacle := _obstacle(request, speculation)):
         raise UnsupportedOption(
             f"logprobs is {request.options.logprobs}, but on the llmapi backend {obstacle}", param="logprobs"
@@ -28,9 +27,9 @@ def read_logprobs(token: int, entries: Mapping[int, Any], alternatives: int, gre
     raise ServerError(f"TensorRT-LLM gave no log probability for token {token}. Leave logprobs out.")
 
 
-def _obstacle(request: TokenRequest, speculation: Any) -> str | None:
+def _obstacle(request: TokenRequest, speculation: Speculation) -> str | None:
     options = request.options
-    if not has_common_sampler(speculation):
+    if speculation.in_one_engine:
         return (
             "this TensorRT-LLM gives none while it speculates. "
             "Leave it out, or build with no draft and with prompt_lookup: false."
@@ -41,7 +40,7 @@ def _obstacle(request: TokenRequest, speculation: Any) -> str | None:
     if options.penalized:
         return "they would come after the penalties. Leave it out, or the penalties."
     # Rejection sampling replaces the token whose log probability was recorded.
-    with_draft = isinstance(speculation, llmapi.DraftTargetDecodingConfig)
+    with_draft = speculation.source == "model"
     if not options.greedy and (with_draft or not hasattr(SamplingParams, "logprobs_mode")):
         return "this TensorRT-LLM gives none for a sampled token. Use temperature 0, or another backend."
     return None

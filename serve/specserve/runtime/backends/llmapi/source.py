@@ -12,11 +12,12 @@ from typing import Any
 from ...api.errors import ServerError, SpecserveError, UnsupportedOption
 from ...api.manifest import Manifest
 from ...api.options import Options
-from ...api.results import DraftSource, FinishReason, Round
+from ...api.results import FinishReason, Round
 from ...api.tokens import TokenChunk, TokenRequest
-from .arguments import check_options, llm_arguments, samples_with_bias, sampling_params
+from .arguments import check_options, llm_arguments, sampling_params
 from .guidance import Guidance, Watch
 from .logprobs import check_logprobs, read_logprobs
+from .speculation import Speculation
 
 log = logging.getLogger(__name__)
 
@@ -25,33 +26,35 @@ _SHUTDOWN_SECONDS = 4
 
 class LlmApiSource:
     def __init__(self, root: Path, manifest: Manifest) -> None:
-        arguments = llm_arguments(root, manifest)
-        self._biased = samples_with_bias(arguments)
-        self._speculation = arguments.get("speculative_config")
+        self._speculation = Speculation(root, manifest)
+        arguments = llm_arguments(root, manifest, self._speculation)
         self._guidance = Guidance(root, manifest)
         self._llm = self._guidance.load(arguments)
         self._manifest = manifest
-        self._draft_length = manifest.info(chat=False).max_draft_tokens or 0
-        self._draft_source: DraftSource = "model" if manifest.draft else "lookup"
         self._slots = asyncio.Semaphore(manifest.slots)
+        self._running = 0
         self._last_heard = 0.0
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenChunk, None]:
         request.check_vocabulary(self._manifest.target.vocab_size)
-        check_options(request.options, self._draft_length, self._biased)
-        check_logprobs(request, self._speculation)
+        speculation = self._speculation
+        check_options(request.options, speculation.length, speculation.sampling_fault, bool(speculation.schedule))
+        check_logprobs(request, speculation)
         watch = await asyncio.to_thread(self._guidance.watch, request.constraint) if request.constraint else None
         if watch:
             request = replace(request, end_ids=request.end_ids | {watch.end_id})
         async with self._slots:
             result = self._submit(request)
+            self._running += 1
             try:
-                steps, seen, chunk = aiter(result), 0, TokenChunk([])
+                steps, seen, counted, chunk = aiter(result), 0, 0, TokenChunk([])
                 while not chunk.finish_reason:
                     # This is the same object each time, with more tokens.
                     output = (await self._next(steps, request)).outputs[0]
                     new = list(output.token_ids[seen : request.max_tokens])
-                    chunk = self._chunk(request, new, seen, output.finish_reason, watch)
+                    drafted = self._drafted(result, counted)
+                    counted += drafted
+                    chunk = self._chunk(request, new, seen, drafted, output.finish_reason, watch)
                     if request.options.logprobs is not None:
                         chunk = _with_logprobs(chunk, output.logprobs[seen:], request.options)
                     if not seen:
@@ -60,6 +63,7 @@ class LlmApiSource:
                     if new or chunk.finish_reason:
                         yield chunk
             finally:
+                self._running -= 1
                 if not result.finished:
                     result.abort()
 
@@ -93,8 +97,21 @@ class LlmApiSource:
         self._last_heard = time.monotonic()
         return step.result()
 
+    def _drafted(self, result: Any, counted: int) -> int:
+        """How many tokens the last step drafted. Where a release keeps no totals, assume all that the load allowed."""
+        if not hasattr(result, "spec_dec_totals"):
+            return self._speculation.length_for(self._running)
+        _, total = result.spec_dec_totals or (0, 0)
+        return int(total) - counted
+
     def _chunk(
-        self, request: TokenRequest, new: list[int], seen: int, their_reason: str | None, watch: Watch | None
+        self,
+        request: TokenRequest,
+        new: list[int],
+        seen: int,
+        drafted: int,
+        their_reason: str | None,
+        watch: Watch | None,
     ) -> TokenChunk:
         end = next((i for i, token in enumerate(new) if token in request.end_ids), None)
         reason: FinishReason | None = None
@@ -107,11 +124,10 @@ class LlmApiSource:
             reason = "stop"
         elif their_reason:
             raise ServerError(f"TensorRT-LLM ended the request early, as {their_reason}.")
-        # Each response after the first is one step. 1.2 leaves its own counts at zero, so assume a full draft.
         checked = None
-        if self._draft_length and seen and new:
-            accepted = min(len(new) - 1, self._draft_length, len(new) if end is None else end + 1)
-            checked = Round(self._draft_source, self._draft_length, accepted)
+        if seen and new:  # Each response after the first is one step.
+            accepted = min(len(new) - 1, self._speculation.length, len(new) if end is None else end + 1)
+            checked = Round(self._speculation.source, max(drafted, accepted), accepted) if drafted or accepted else None
         return TokenChunk(new[:end], reason, checked)
 
 
