@@ -54,7 +54,7 @@ class InstantEngine:
     def __init__(self, seconds):
         self.cost, self.random = CostCurve(seconds, knee=16), np.random.default_rng(0)
 
-    def open(self, request, hidden_layers=()):
+    def open(self, request):
         return self
 
     async def draft(self, tokens, plan):

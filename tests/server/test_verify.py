@@ -11,7 +11,7 @@ from specserve.verify.gaps import gap_between, logit_gap
 from specserve.verify.sampled import p_value
 from support.commands import cli, serving
 
-VERDICT = "        states = output.hidden_states\n"
+VERDICT = "        states = HiddenStates(slot.index, len(slot.tokens)) if self._engine.runner.taps else None\n"
 ROW = "        rows[entry] = _row(segment, logits[index], scores)\n"
 BUGS = {
     # The first wrong draft is kept.

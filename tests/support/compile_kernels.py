@@ -47,7 +47,7 @@ def runner_for(config, int8):
     with torch.device("meta"):
         settings = transformers.AutoConfig.for_model(**config, num_hidden_layers=1)
         model = transformers.AutoModelForCausalLM.from_config(settings, dtype=getattr(torch, config["dtype"]))
-    return FastRunner(model, EmptyDevice(torch.device("meta")), 4096, 36, 8192, int8)
+    return FastRunner(model, EmptyDevice(torch.device("meta")), 4096, 36, 8192, int8, taps=[0, 1] * int8)
 
 
 def main(sms, everything):

@@ -32,5 +32,5 @@ def exact_logits(model, tokens):
     return copy.deepcopy(model).float()(torch.tensor([tokens]), use_cache=False).logits[0]
 
 
-def fast_runner(model, max_seq_len=128, slots=4, kv_tokens=10**6, int8=False, device=None):
-    return FastRunner(model, device or device_for(PLACE), max_seq_len, slots, kv_tokens, int8)
+def fast_runner(model, max_seq_len=128, slots=4, kv_tokens=10**6, int8=False, device=None, taps=()):
+    return FastRunner(model, device or device_for(PLACE), max_seq_len, slots, kv_tokens, int8, taps)

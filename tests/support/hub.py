@@ -51,6 +51,8 @@ class _Handler(BaseHTTPRequestHandler):
         if repo in self.server.tokens and token != self.server.tokens[repo]:
             return self._send(403 if token else 401, **{"X-Error-Code": "GatedRepo"})
         data = (folder / file[3]).read_bytes()
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self._send(206, data[int(span[1]) : int(span[2]) + 1])
         if self.command == "GET":
             self.server.downloads.append(f"{repo}/{file[3]}")
         return self._send(200, data, ETag=f'"{hashlib.sha256(data).hexdigest()}"', **{"X-Repo-Commit": _commit(folder)})

@@ -1,16 +1,17 @@
 """Runners whose logits a test chooses, under the real scheduler, engine, loop and policy."""
 
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 
 from specserve.runtime.api.options import Options
 from specserve.runtime.api.tokens import TokenRequest
 from specserve.runtime.engine.engine import LocalEngine
+from specserve.runtime.engine.head_engine import HeadEngine
 from specserve.runtime.engine.host_runner import HostRunner
 from specserve.runtime.engine.scheduler import Scheduler
 from specserve.runtime.engine.source import LocalSource
+from specserve.runtime.speculation.draft_head import DraftHead
 from specserve.runtime.speculation.draft_model import DraftModel
 from specserve.runtime.speculation.lookup import PromptLookup
 from specserve.runtime.speculation.loop import SpeculativeLoop
@@ -30,12 +31,6 @@ class ScriptedRunner(HostRunner):
         self.max_branches, self.paths_moved = max_branches, 0
         self.cache = [[] for _ in range(slots)]
         self.passes = []  # for each, how many tokens of each sequence it computed
-
-    def run(self, segments):
-        outputs = super().run([replace(segment, hidden_layers=()) for segment in segments])
-        for segment, output in zip(segments, outputs, strict=True):
-            output.hidden_states.extend(self.cache[segment.slot][segment.start :] if segment.hidden_layers else ())
-        return outputs
 
     def forward(self, segments):
         assert len({segment.slot for segment in segments}) == len(segments)
@@ -93,7 +88,10 @@ class Stack:
     def __init__(self, target, draft=None, *, prompt_lookup=True, methods=(), engine=LocalEngine, **settings):
         self.scheduler, self.fallbacks = Scheduler(target.slots, settings.pop("max_num_tokens", None)), []
         methods = list(methods)
-        if draft:
+        if draft and draft.is_head:
+            self.draft = HeadEngine(draft, self.scheduler, getattr(draft, "timeout", None))
+            methods.append(DraftHead(self.draft, draft.block_tokens, lambda: self.fallbacks.append(1)))
+        elif draft:
             self.draft = LocalEngine(draft, self.scheduler, getattr(draft, "timeout", None))
             methods.append(DraftModel(self.draft, target.vocab_size, lambda: self.fallbacks.append(1)))
         self.target = engine(target, self.scheduler, getattr(target, "timeout", None))

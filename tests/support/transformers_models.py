@@ -39,6 +39,7 @@ def write_model(folder, kind, seed=0, **config):
     return model.eval()
 
 
-def load(folder, slots=3, **settings):
+def load(folder, slots=3, taps=(), **settings):
     defaults = {"dtype": "float32", "device": "auto", "gpus": None, "compile": False, "trust_remote_code": False}
-    return TorchRunner(folder, EngineEntry("tiny", None, ".", "none", 264, 128, settings=defaults | settings), slots)
+    entry = EngineEntry("tiny", None, ".", "none", 264, 128, settings=defaults | settings)
+    return TorchRunner(folder, entry, slots, taps)

@@ -7,11 +7,17 @@ import click
 
 from specserve.commands.options import print_json
 from specserve.progress import say
+from specserve.runtime.api.heads import HEAD_NAMES
 
 
 @click.command()
 @click.option("--target", required=True, help="The model to serve: a hub id or a folder.")
-@click.option("--draft", help="A small model with the same tokenizer.")
+@click.option("--draft", help="A small model with the same tokenizer, or a trained head.")
+@click.option(
+    "--method",
+    type=click.Choice(["model", *HEAD_NAMES]),
+    help="What --draft is. A head makes the default backend one that runs it. mtp needs no --draft.",
+)
 @click.option("--backend", help="By default tensorrt or llmapi where TensorRT-LLM is installed, else cpu.")
 @click.option("--gpu", help="The GPU to plan for, such as H100.")
 @click.option(
@@ -22,16 +28,21 @@ from specserve.progress import say
     help="The file to write, or - to print it.",
 )
 @click.option("--force", is_flag=True, help="Replace the file if it exists.")
-def init(target: str, draft: str | None, backend: str | None, gpu: str | None, out: Path, force: bool) -> None:
+def init(
+    target: str, draft: str | None, backend: str | None, gpu: str | None, out: Path, force: bool, method: str | None
+) -> None:
     """Write a short recipe, and its JSON Schema for editors.
 
     \b
       specserve init --target HuggingFaceTB/SmolLM2-1.7B-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct
+      specserve init --target Qwen/Qwen3-8B --draft z-lab/Qwen3-8B-DFlash-b16 --method dflash
     """
     from ..recipe.starter import SCHEMA_FILE, schema_text, starter_recipe
 
     printing, out = str(out) == "-", out.expanduser()
-    text = starter_recipe(target, draft, backend, gpu, folder=out.absolute().parent, with_schema=not printing)
+    text = starter_recipe(
+        target, draft, backend, gpu, folder=out.absolute().parent, with_schema=not printing, method=method
+    )
     if printing:
         click.echo(text, nl=False)
         return

@@ -14,19 +14,18 @@ from .options import RECIPE, backend_option, gpu_option
 if TYPE_CHECKING:
     from ..tuning.tuner import GivenCosts
 
-_LONGEST = 10
 _ENGINES = sorted(name for name, backend in BACKENDS.items() if backend.in_process)
 
 
 @click.command()
 @click.argument("recipe", type=RECIPE, required=False)
 @prompt_options(limit=24)
-@click.option("--draft", "drafts", multiple=True, help="Another candidate: a hub id or a folder. May be repeated.")
+@click.option("--draft", "drafts", multiple=True, help="Another draft model or head to rank. May be repeated.")
 @click.option("--max-tokens", default=64, show_default=True, type=click.IntRange(2), help="For each answer.")
 @click.option("--temperature", default=0.0, show_default=True, help="0 is greedy.")
 @click.option("--top-k", default=0, help="Sample from this many of the likeliest tokens.")
 @click.option("--top-p", default=1.0, help="Sample from the likeliest tokens with this much probability.")
-@click.option("--draft-tokens", type=click.IntRange(1, 32), help=f"Judge this one length, not all up to {_LONGEST}.")
+@click.option("--draft-tokens", type=click.IntRange(1, 32), help="Judge this one length, not a range of them.")
 @gpu_option
 @backend_option
 @click.option(
@@ -42,10 +41,10 @@ _ENGINES = sorted(name for name, backend in BACKENDS.items() if backend.in_proce
 def tune(plot: Path | None, as_json: bool, **arguments: Any) -> None:
     """Predict what speculation will gain, before building.
 
-    Exits with status 1 if no draft model will pay.
+    Exits with status 1 if no draft model or head will pay.
 
     \b
-      specserve tune recipe.yaml --prompts mine.jsonl --draft org/another-draft
+      specserve tune recipe.yaml --prompts mine.jsonl --draft org/a-small-model --draft org/an-eagle3-head
       specserve tune recipe.yaml --prompts mine.jsonl --gpu H100
       specserve tune --acceptance 0.5 --cost-ratio 0.4
     """
@@ -93,9 +92,9 @@ def _run(
     from specserve.runtime.api.options import Options
 
     from ..recipe import load_recipe
-    from ..tuning.tuner import Settings, Tuner, assumed_report
+    from ..tuning.tuner import USUAL_LONGEST, Settings, Tuner, assumed_report
 
-    lengths = [draft_tokens] if draft_tokens else range(1, _LONGEST + 1)
+    lengths = [draft_tokens] if draft_tokens else []
     if acceptance is not None and prompts:
         raise click.UsageError("--prompts measures the acceptance rate, and --acceptance assumes it. Drop one.")
     if costs and gpu:
@@ -103,7 +102,13 @@ def _run(
     if recipe is None:
         if acceptance is None or costs is None:
             raise click.UsageError("Give a RECIPE, or --acceptance with --cost-ratio.")
-        return assumed_report(acceptance, lengths, {"source": "given"}, costs.table(drafts or ["the draft"]), True)
+        return assumed_report(
+            acceptance,
+            lengths or range(1, USUAL_LONGEST + 1),
+            {"source": "given"},
+            costs.table(drafts or ["the draft"]),
+            True,
+        )
     chosen = choose_prompts(prompts, limit)
     settings = Settings(lengths, Options(**sampling), raw, engine, costs)
     tuner = Tuner(load_recipe(recipe, backend, gpu), drafts, settings)

@@ -8,7 +8,8 @@ from typing import Any
 import yaml
 
 from specserve.gpus import has_engines, tensorrt_llm_version
-from specserve.runtime.backends import default_backend
+from specserve.runtime.api.heads import HEAD_NAMES
+from specserve.runtime.backends import BACKENDS, default_backend
 
 from .loading import parse_recipe
 from .schema import QUANTIZATIONS, ModelSpec, Recipe
@@ -18,7 +19,9 @@ SCHEMA_FILE = "specserve.schema.json"
 
 def recipe_schema() -> dict[str, Any]:
     schema = Recipe.model_json_schema()
-    keys = schema["$defs"]["ModelSpec"]["properties"]
+    section = schema["$defs"]["ModelSpec"]
+    keys, mtp = section["properties"], {"properties": {"method": {"const": "mtp"}}, "required": ["method"]}
+    section["anyOf"] = [{"required": section.pop("required")}, mtp]
     # What the loader also takes: one value for a list, and a commit that YAML would read as a number.
     for key, kinds in (("gpus", ["integer", "string"]), ("build_flags", ["string"]), ("revision", ["number"])):
         keys[key] = {"description": keys[key].pop("description"), "anyOf": [keys[key], {"type": kinds}]}
@@ -31,11 +34,19 @@ def schema_text() -> str:
 
 
 def starter_recipe(
-    target: str, draft: str | None, backend: str | None, gpu: str | None, folder: Path, with_schema: bool
+    target: str,
+    draft: str | None,
+    backend: str | None,
+    gpu: str | None,
+    folder: Path,
+    with_schema: bool,
+    method: str | None = None,
 ) -> str:
     """`folder` is where the recipe will be kept."""
     models = {role: {"model": model} for role, model in (("target", target), ("draft", draft)) if model is not None}
-    recipe = parse_recipe({"backend": backend or _likely_backend(gpu), "gpu": gpu, **models})
+    if method:
+        models["draft"] = {**models.get("draft", {}), "method": method}
+    recipe = parse_recipe({"backend": backend or _likely_backend(gpu, method or "model"), "gpu": gpu, **models})
     quantizations = QUANTIZATIONS[recipe.backend]
     lines = [
         *([f"# yaml-language-server: $schema={SCHEMA_FILE}"] if with_schema else []),
@@ -47,13 +58,17 @@ def starter_recipe(
         f"  model: {_located(recipe.target, target, folder)}",
         f"  # quantization: {quantizations[0]}  # one of {', '.join(quantizations)}",
     ]
-    if recipe.draft and draft:
-        lines += ["draft:  # it must share the target's tokenizer", f"  model: {_located(recipe.draft, draft, folder)}"]
+    if recipe.draft:
+        lines += ["draft:", *([f"  method: {method}"] if method else [])]
+        lines += [f"  model: {_located(recipe.draft, draft, folder)}"] if draft else []
     else:
         lines += ["# draft:  # without one, drafts are copied from the request's own text", "#   model: org/name"]
     lines += [
+        "  # A draft is a small model with the target's tokenizer, or a head that was trained for the target.",
+        *(f"  # {name} heads run on {' and '.join(_backends_for(key))}." for key, name in HEAD_NAMES.items()),
         "speculation:",
-        f"  max_draft_tokens: {recipe.speculation.max_draft_tokens}  # `specserve tune` suggests one",
+        f"  # max_draft_tokens: {recipe.speculation.max_draft_tokens}  # `specserve tune` suggests one",
+        "  prompt_lookup: true  # also draft by copying from the request's own text",
         "limits:",
         f"  max_batch_size: {recipe.limits.max_batch_size}  # requests that run at once",
         "  # max_seq_len: 4096  # prompt plus output",
@@ -61,9 +76,15 @@ def starter_recipe(
     return "\n".join(lines) + "\n"
 
 
-def _likely_backend(gpu: str | None) -> str:
-    version = tensorrt_llm_version()
-    return default_backend(gpu=bool(version or gpu), engines=not version or has_engines(version))
+def _likely_backend(gpu: str | None, method: str) -> str:
+    version, able = tensorrt_llm_version(), _backends_for(method)
+    usual = default_backend(gpu=bool(version or gpu), engines=not version or has_engines(version))
+    # An in-process backend runs a head on any machine and any release.
+    return usual if usual in able else max(able, key=lambda name: BACKENDS[name].in_process)
+
+
+def _backends_for(method: str) -> list[str]:
+    return [name for name, backend in BACKENDS.items() if method in backend.draft_methods]
 
 
 def _located(spec: ModelSpec, typed: str, folder: Path) -> str:

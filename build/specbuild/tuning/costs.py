@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from specserve.gpus import Gpu
+from specserve.runtime.api.heads import HeadShape
 
 from ..backends.torch.runners import fast_obstacle
+from ..models.heads.sizes import head_sizes
 from ..models.plan import ModelPlan
-from ..models.sizes import gpu_bytes_per_weight, sizes_of
+from ..models.sizes import Sizes, gpu_bytes_per_weight, sizes_of
 
 LOADS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _WHOLE_ROUND_SECONDS = 0.3e-3  # on the host, where both models are on the torch backend's fast runner
@@ -36,9 +38,11 @@ class Costs:
     target: StepCost
     draft: StepCost | None  # None where proposals are free
     overhead: float = 0.0  # of a round with a proposal, outside the engines
+    block_tokens: int | None = None  # how many tokens one step of the draft gives, if it is a head that drafts blocks
 
     def round(self, drafted: int, requests: int = 1) -> float:
-        drafting = drafted * self.draft(requests) if self.draft else 0.0
+        steps = min(drafted, 1) if self.block_tokens else drafted
+        drafting = steps * self.draft(requests, self.block_tokens or 1) if self.draft else 0.0
         return self.target(requests, drafted + 1) + drafting + (self.overhead if drafted else 0.0)
 
 
@@ -64,8 +68,10 @@ _OUTLOOKS = (
 
 
 def estimated_costs(
-    target: ModelPlan, draft: ModelPlan | None, gpu: Gpu, context: float, on_torch: bool
+    target: ModelPlan, draft: ModelPlan | HeadShape | None, gpu: Gpu, context: float, on_torch: bool
 ) -> list[Costs]:
+    if isinstance(draft, HeadShape):
+        return [_with_head(target, draft, gpu, context, outlook, on_torch) for outlook in _OUTLOOKS]
     whole_rounds = on_torch and not any(fast_obstacle(model, gpu) for model in (target, draft) if model)
     return [
         Costs(
@@ -77,22 +83,37 @@ def estimated_costs(
     ]
 
 
-def _roofline(model: ModelPlan, gpu: Gpu, context: float, outlook: _Assumptions, on_torch: bool) -> StepCost:
-    """A pass reads every weight that it uses once, until arithmetic takes longer than that.
+def _with_head(
+    target: ModelPlan, head: HeadShape, gpu: Gpu, context: float, outlook: _Assumptions, on_torch: bool
+) -> Costs:
+    """On torch a head is launched from Python, and the rest of its step costs about as much as one more layer."""
+    sizes, ranks = head_sizes(head), 1 if on_torch else target.spec.ranks
+    floor = (sizes.layers + 1) * outlook.eager_layer_seconds if on_torch else 0.0
+    step = _step_cost(sizes, 2, context * sizes.kv_bytes_per_token(2), ranks, floor, gpu, outlook)
+    return Costs(_roofline(target, gpu, context, outlook, on_torch), step, _WHOLE_ROUND_SECONDS, head.block_tokens)
 
-    In a mixture of experts each further row activates more experts, so verifying a draft is not nearly free.
-    """
+
+def _roofline(model: ModelPlan, gpu: Gpu, context: float, outlook: _Assumptions, on_torch: bool) -> StepCost:
     sizes = sizes_of(model.checkpoint)
     ranks = 1 if on_torch else model.spec.ranks  # split by layers, GPUs take turns
     is_eager = on_torch and not model.spec.compile and fast_obstacle(model, gpu)
     floor = sizes.layers * outlook.eager_layer_seconds if is_eager else 0.0
+    kv_bytes = context * sizes.kv_bytes_per_token(1 if model.fp8_kv_cache else 2, latent=not on_torch)
+    return _step_cost(sizes, gpu_bytes_per_weight(model), kv_bytes, ranks, floor, gpu, outlook)
+
+
+def _step_cost(
+    sizes: Sizes, bytes_per_weight: float, kv_bytes: float, ranks: int, floor: float, gpu: Gpu, outlook: _Assumptions
+) -> StepCost:
+    """A pass reads every weight that it uses once, until arithmetic takes longer than that.
+
+    In a mixture of experts each further row activates more experts, so verifying a draft is not nearly free.
+    """
     bytes_per_second = ranks * gpu.gb_per_second * 1e9 * outlook.bandwidth
-    layer_bytes, table_bytes = sizes.layer_bytes(gpu_bytes_per_weight(model)), 2 * sizes.table_parameters
+    layer_bytes, table_bytes = sizes.layer_bytes(bytes_per_weight), 2 * sizes.table_parameters
     active = sizes.layer_parameters * sizes.share_touched(1) + sizes.table_parameters
     per_row = 2 * active / (ranks * gpu.teraflops * 1e12 * outlook.arithmetic)
-    per_request = (
-        context * sizes.kv_bytes_per_token(1 if model.fp8_kv_cache else 2, latent=not on_torch) / bytes_per_second
-    )
+    per_request = kv_bytes / bytes_per_second
     fixed = per_request + sizes.layers * outlook.layer_seconds
 
     def seconds(count: int) -> float:

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from specserve.figures import gain, literal, print_all, shown, table
+from specserve.runtime.api.heads import HEAD_NAMES
 
 from .costs import LOADS
-from .prediction import WORTHWHILE, Figures
+from .prediction import WORTHWHILE, Figures, best_speedup
 
 _SOURCES = {
     "measured": "Costs were measured on this machine, and extrapolated from 4 requests to higher loads.",
@@ -19,11 +20,11 @@ def print_report(report: Figures) -> None:
     summary = table(
         "source of drafts", "acceptance", "ms a step\ndraft, target", "best\nlength", "speed-up (range)", "gain ends at"
     )
-    for row in candidates:
+    for row in sorted(candidates, key=best_speedup, reverse=True):
         steps = f"{row['draft_ms']:.1f}, {row['target_ms']:.1f}"
         speedup = gain(row["speedup"], row["speedup_range"])
         summary.add_row(
-            row["name"], shown(row["acceptance"], ".0%"), steps, str(row["best_length"]), speedup, _end(row)
+            _named(row), shown(row["acceptance"], ".0%"), steps, str(row["best_length"]), speedup, _end(row)
         )
     lengths = table("draft length", *(row["name"] for row in candidates))
     for rows in zip(*(row["lengths"] for row in candidates), strict=True):
@@ -63,6 +64,11 @@ def _candidates(report: Figures) -> list[Figures]:
     return [*report["drafts"], *filter(None, [report["lookup"]])]
 
 
+def _named(row: Figures) -> str:
+    method = HEAD_NAMES.get(row.get("method", ""))
+    return f"{row['name']} ({method})" if method else str(row["name"])
+
+
 def _trees(row: Figures) -> str:
     trees = row["trees"]
     return (
@@ -82,7 +88,8 @@ def _verdict(report: Figures) -> str:
     verdict, lookup = report["verdict"], report["lookup"]
     length = f"speculation.max_draft_tokens: {verdict['max_draft_tokens']}"
     if verdict["best_draft"]:
-        return f"Yes: use {verdict['best_draft']} as the draft, with {length}."
+        best = next(row for row in report["drafts"] if row["name"] == verdict["best_draft"])
+        return f"Yes: use {_named(best)} as the draft, with {length}."
     words = []
     if report["drafts"]:
         best = max(row["speedup"] for row in report["drafts"])

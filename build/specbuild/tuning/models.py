@@ -1,15 +1,17 @@
 """Loads a recipe's models into this process, on whichever engine can run them here."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from specserve.extras import missing_modules, require_extra
 from specserve.gpus import visible_gpus
 from specserve.runtime.backends import BACKENDS
-from specserve.runtime.backends.loading import load_runner
+from specserve.runtime.backends.loading import load_head, load_runner
 from specserve.runtime.engine.runner import Runner
 
-from ..backends.builder import builder_for
-from ..backends.support import check_support
+from ..backends.builder import HeadBuilder, builder_for
+from ..backends.support import check_head_support, check_support
 from ..backends.unconverted import UnconvertedBuilder
 from ..errors import refuse_errors
 from ..models.plan import ModelPlan, Plan, check_weight_files, make_plan
@@ -19,7 +21,7 @@ from ..store.cache import Cache
 from .timing import BATCH
 
 _LARGE = 4e9  # parameters; a larger model is better loaded as it is, perhaps onto a GPU, than converted first
-_KEPT_KEYS = {"model", "revision", "max_seq_len", "trust_remote_code"}
+_KEPT_KEYS = {"method", "model", "revision", "max_seq_len", "trust_remote_code"}
 
 
 def choose_engine(plans: list[Plan]) -> str:
@@ -33,6 +35,7 @@ def choose_engine(plans: list[Plan]) -> str:
     def drawbacks(name: str) -> tuple[bool, ...]:
         converts, missing = BACKENDS[name].builds_engines, bool(missing_modules(name))
         refuses = converts and any(True for model in models for _ in check_support(model, name))
+        refuses |= any(plan.head.method not in BACKENDS[name].draft_methods for plan in plans if plan.head)
         # A small model is worth converting, and a large one is not. If an extra must be installed first, the
         # converting engine is preferred at any size, because its extra is the lighter one.
         wrong_for_size = converts == (large and not missing)
@@ -64,10 +67,17 @@ def on_engine(plan: Plan, engine: str, cache: Cache) -> Plan:
     return make_plan(Recipe.model_copy(recipe, update=changes), cache)
 
 
-def load(plan: Plan, model: ModelPlan, cache: Cache) -> Runner:
+def load(plan: Plan, model: ModelPlan, cache: Cache, taps: Sequence[int] = ()) -> Runner:
     builder = builder_for(plan, cache)
     require_extra(plan.recipe.backend, f"Running the {model.label} here")
     refuse_errors([*builder.check(building=True), *check_weight_files(model)])
     settings = builder.settings(model) if isinstance(builder, UnconvertedBuilder) else {}
     entry = replace(model.manifest_entry("."), settings=settings)
-    return load_runner(plan.recipe.backend, builder.engine(model).path, entry, BATCH, model.role == "target")
+    return load_runner(plan.recipe.backend, builder.engine(model).path, entry, BATCH, model.role == "target", taps)
+
+
+def load_plans_head(plan: Plan, target: Runner, cache: Cache) -> Runner:
+    assert plan.head
+    refuse_errors([*check_head_support(plan), *check_weight_files(plan.head)])
+    files = cast(HeadBuilder, builder_for(plan, cache)).head_files(plan.head)
+    return load_head(plan.recipe.backend, files.path, plan.head.manifest_entry(".", {}), target)

@@ -55,7 +55,8 @@ def predict(workloads: dict[int, Workload], costs: Sequence[Costs], knows_load: 
     }
     return {
         "target_ms": 1000 * costs[0].target(),
-        "draft_ms": 1000 * costs[0].draft() if costs[0].draft else 0.0,
+        "draft_ms": 1000 * costs[0].draft(1, costs[0].block_tokens or 1) if costs[0].draft else 0.0,
+        "block_tokens": costs[0].block_tokens,
         "lengths": lengths,
         "trees": None,
         "best_length": best["length"],
@@ -114,6 +115,7 @@ def verdict(drafts: Sequence[Figures], lookup: Figures | None, adapts: bool) -> 
     elif chosen:
         floor = chosen["speedup"] * (_NEARLY_BEST if adapts else 1)
         most = max(row["length"] for row in chosen["lengths"] if row["speedup"] >= floor)
+        most = min(most, chosen.get("block_tokens") or most)
     return {
         "pays": bool(paying) if drafts else lookup_pays,
         "best_draft": chosen["name"] if chosen and paying else None,

@@ -1,30 +1,26 @@
 """Measures what rounds cost on this machine, through the engine that would serve them."""
 
-import time
 from collections import defaultdict
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from specserve.progress import track
-from specserve.runtime.engine.engine import LocalEngine, LocalSession
+from specserve.runtime.engine.engine import LocalEngine
+from specserve.runtime.engine.head_engine import HeadEngine
 from specserve.runtime.engine.runner import Runner
 from specserve.runtime.engine.scheduler import Scheduler
-from specserve.runtime.speculation.plan import DraftPlan
-from specserve.runtime.speculation.tree import Tree
 
 from ..errors import RecipeError
 from .costs import Costs, StepCost
+from .probes import DRAFT_STEPS, HeadProbe, Probe, Timings
 from .traces import Answer
 
 BATCH = 4  # requests in the passes from which the cost under load is extrapolated
-_SAMPLES, _REPEATS, _DRAFT_STEPS = 4, 3, 3
+_SAMPLES, _REPEATS = 4, 3
 _TREE_ROWS = (12, 16, 24)
-
-Timings = dict[tuple[int, int], list[float]]  # (requests, rows for each) -> seconds
 
 
 def measured_costs(
@@ -35,11 +31,14 @@ def measured_costs(
     places = [(answer, len(answer.request.prompt) + i) for answer in answers for i in range(len(answer.tokens))]
     places.sort(key=lambda place: place[1])
     chosen = [places[(2 * n + 1) * len(places) // (2 * _SAMPLES)] for n in range(_SAMPLES)]
-    models: list[tuple[str | None, Runner]] = [(None, target), *drafts.items()]
-    timings = _time_all(dict(models), chosen, longest)
-    steps = {name: _variants(measured) for name, measured in timings.items()}
+    runners: dict[str | None, Runner] = {None: target} | dict(drafts)
+    timings = _time_all(runners, chosen, longest)
+    steps = {name: _variants(measured, runners[name].is_head) for name, measured in timings.items()}
     return {
-        name: [Costs(ours, theirs if name else None) for ours, theirs in zip(steps[None], steps[name], strict=True)]
+        name: [
+            Costs(ours, theirs if name else None, 0.0, runners[name].block_tokens)
+            for ours, theirs in zip(steps[None], steps[name], strict=True)
+        ]
         for name in timings
     }
 
@@ -48,12 +47,14 @@ def _time_all(
     runners: Mapping[str | None, Runner], places: Sequence[tuple[Answer, int]], longest: int
 ) -> dict[str | None, Timings]:
     scheduler = Scheduler(max_running=BATCH)
-    engines = {name: LocalEngine(runner, scheduler) for name, runner in runners.items()}
+    engines = {
+        name: (HeadEngine if runner.is_head else LocalEngine)(runner, scheduler) for name, runner in runners.items()
+    }
     timings: dict[str | None, Timings] = {name: defaultdict(list) for name in runners}
     sizes = list(range(1, longest + 2))
     if runners[None].max_branches > 1:  # A tree may have more nodes than any chain.
         sizes += [rows for rows in _TREE_ROWS if sizes[-1] < rows < runners[None].max_seq_len]
-    most_rows = max(sizes[-1], _DRAFT_STEPS + 1)
+    most_rows = max(sizes[-1], DRAFT_STEPS + 1)
     longest_sequence = max(length for _, length in places) + most_rows
     for name, engine in engines.items():
         if not engine.queue.has_room_for(longest_sequence, count=BATCH):
@@ -65,12 +66,16 @@ def _time_all(
     rehearsals = 2 if any(runner.on_gpu for runner in runners.values()) else 0
     for answer, length in track(places, "Timing this machine"):
         with ExitStack() as stack:
-            probes = {}
+            probes: dict[str | None, Probe] = {}
             for name, engine in engines.items():
                 tokens = answer.sequence[: max(1, min(length, engine.max_seq_len - most_rows))]
                 request = replace(answer.request, end_ids=frozenset())  # An end token would cut a draft short.
                 sessions = [stack.enter_context(closing(engine.open(request))) for _ in range(BATCH)]
-                probes[name] = _Probe(scheduler, sessions, [t % engine.vocab_size for t in tokens], timings[name])
+                if isinstance(engine, HeadEngine):
+                    block = longest if engine.runner.block_tokens else None
+                    probes[name] = HeadProbe(probes[None], sessions, tokens, block, timings[name])
+                else:
+                    probes[name] = Probe(scheduler, sessions, [t % engine.vocab_size for t in tokens], timings[name])
             for repeat in range(-rehearsals, _REPEATS):
                 for name, probe in probes.items():  # They take turns, so that a drifting machine treats them alike.
                     probe.recording = repeat >= 0
@@ -79,49 +84,22 @@ def _time_all(
     return timings
 
 
-class _Probe:
-    """Several sessions of one engine, all at the same context."""
-
-    def __init__(self, scheduler: Scheduler, sessions: list[LocalSession], tokens: list[int], timings: Timings) -> None:
-        self.recording = True
-        self._scheduler, self._sessions, self._tokens, self._timings = scheduler, sessions, tokens, timings
-        for session in sessions:  # The first prefills, and the others copy its KV.
-            scheduler.complete(self._verify(session, rows=1))
-
-    def time_verifying(self, sizes: Sequence[int]) -> None:
-        for rows in sizes:
-            self._time(rows, [self._verify(self._sessions[0], rows)])
-
-    def time_drafting(self) -> None:
-        self._time(1, [self._sessions[0].draft(self._tokens, DraftPlan(_DRAFT_STEPS))], steps=_DRAFT_STEPS)
-
-    def time_batches(self) -> None:
-        for rows in (1, _DRAFT_STEPS):
-            self._time(rows, [self._verify(session, rows) for session in self._sessions])
-
-    def _verify(self, session: LocalSession, rows: int) -> Coroutine[Any, Any, object]:
-        chain = Tree()
-        chain.add_chain(self._tokens[-1:] * (rows - 1), "model", [1.0] * rows)
-        return session.verify(self._tokens, chain)
-
-    def _time(self, rows: int, requests: Sequence[Coroutine[Any, Any, object]], steps: int = 1) -> None:
-        started = time.perf_counter()
-        self._scheduler.complete(*requests)
-        if self.recording:
-            self._timings[len(requests), rows].append((time.perf_counter() - started) / steps)
-
-
-def _variants(timings: Timings) -> list[StepCost]:
+def _variants(timings: Timings, of_head: bool) -> list[StepCost]:
     grids = {shape: np.reshape(seconds, (-1, _REPEATS)) for shape, seconds in timings.items()}
     typical = {shape: float(np.median(grid, axis=1).mean()) for shape, grid in grids.items()}
     repeats = [{shape: float(grid[:, n].mean()) for shape, grid in grids.items()} for n in range(_REPEATS)]
-    return [_fitted(seconds) for seconds in (typical, *repeats)]
+    return [(_by_requests if of_head else _fitted)(seconds) for seconds in (typical, *repeats)]
+
+
+def _by_requests(seconds: Mapping[tuple[int, int], float]) -> StepCost:
+    """A head's step always has the same rows for each request, so its cost is given by requests alone."""
+    return StepCost((1, 2), (seconds[1, 1],) * 2, max(0.0, seconds[BATCH, 1] - seconds[1, 1]) / (BATCH - 1))
 
 
 def _fitted(seconds: Mapping[tuple[int, int], float]) -> StepCost:
     """One request's curve as measured, continued at the slope that the batches show."""
     rows = sorted(count for requests, count in seconds if requests == 1)
     curve = [seconds[1, count] for count in rows]
-    slope = max(0.0, seconds[BATCH, _DRAFT_STEPS] - seconds[BATCH, 1]) / (BATCH * (_DRAFT_STEPS - 1))
+    slope = max(0.0, seconds[BATCH, DRAFT_STEPS] - seconds[BATCH, 1]) / (BATCH * (DRAFT_STEPS - 1))
     alone = StepCost([*rows, rows[-1] + 1], [*curve, curve[-1] + slope])
     return replace(alone, per_request=max(0.0, seconds[BATCH, 1] - alone(BATCH)) / (BATCH - 1))

@@ -10,11 +10,14 @@ from dataclasses import dataclass, replace
 
 from specserve.runtime.api.tokens import TokenRequest, matching_prefix
 from specserve.runtime.engine.engine import LocalEngine
+from specserve.runtime.engine.head_engine import HeadEngine
 from specserve.runtime.engine.host_runner import HostRunner, with_a_row
 from specserve.runtime.engine.runner import Runner, Segment
 from specserve.runtime.engine.sampling import Logits
 from specserve.runtime.engine.scheduler import Scheduler
+from specserve.runtime.speculation.interfaces import HiddenStates
 from specserve.runtime.speculation.lookup import SuffixLookup
+from specserve.runtime.speculation.tree import Tree
 
 _CHUNK = 256  # tokens in a pass, which bounds its memory
 
@@ -76,6 +79,32 @@ def replay_model(draft: Runner, answer: Answer, shares_noise: bool) -> Trace:
     for position in reversed(range(len(hits))):
         right[position] = hits[position] * (right[position + 1] + 1)
     return Trace([max(0, len(hits) - position) for position in range(len(answer.tokens))], right[:-1])
+
+
+def replay_head(head: Runner, target: Runner, answer: Answer, longest: int, shares_noise: bool) -> Trace:
+    """A head's guess depends on where its draft began, so it drafts from each position, up to its first miss."""
+    request, sequence, scheduler = answer.request, answer.sequence, Scheduler(max_running=1)
+    asked = request if shares_noise else replace(request, options=replace(request.options, temperature=0))
+    heads, targets = HeadEngine(head, scheduler), LocalEngine(target, scheduler)
+    offered, right = [0] * len(answer.tokens), [0] * len(answer.tokens)
+
+    async def replay() -> None:
+        with closing(targets.open(request)) as reader, closing(heads.open(asked)) as session:
+            states = (await reader.verify(sequence[:-1], Tree())).hidden_states
+            assert states
+            for length in range(len(request.prompt) + 1, min(len(sequence), head.max_seq_len)):
+                position = length - len(request.prompt)  # The first token comes before any hidden states.
+                session.follow(HiddenStates(states.slot, length - 1))
+                room = min(len(sequence), head.max_seq_len) - length
+                offered[position] = min(longest, session.reach(length), room)
+                async with aclosing(session.guesses(sequence[:length], offered[position])) as guesses:
+                    async for token, _ in guesses:
+                        if token != sequence[length + right[position]]:
+                            break
+                        right[position] += 1
+
+    scheduler.complete(replay())
+    return Trace(offered, right)
 
 
 def replay_lookup(answer: Answer, longest: int) -> Trace:

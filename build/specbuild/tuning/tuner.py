@@ -1,6 +1,6 @@
 """A run of `tune`: answer the prompts once, replay every candidate, price the rounds, and judge."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -8,12 +8,14 @@ from specserve import InvalidRequest
 from specserve.bench.prompts import Prompt
 from specserve.gpus import Gpu, gpu_named, visible_gpus
 from specserve.progress import say, track
+from specserve.runtime.api.heads import HeadShape
 from specserve.runtime.api.options import Options
 from specserve.runtime.api.tokens import TokenRequest
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.engine.runner import Runner
 from specserve.runtime.text.tokenizer import Tokenizer
 
+from ..backends.support import check_head_support
 from ..errors import RecipeError, refuse_errors
 from ..models.plan import Plan, check_plan, make_plan
 from ..recipe import Recipe, parse_recipe
@@ -22,12 +24,14 @@ from . import models
 from .costs import Costs, estimated_costs, given_step
 from .prediction import Figures, Workload, acceptance_of, predict, verdict, with_trees
 from .timing import measured_costs
-from .traces import Answer, Trace, answer, replay_lookup, replay_model
+from .traces import Answer, Trace, answer, replay_head, replay_lookup, replay_model
 from .trees import replay_trees
 
 FORMAT, VERSION = "specserve-tune", 1
 LOOKUP = "prompt lookup"
 
+USUAL_LONGEST, _LONGEST = 10, 32  # draft lengths
+_NO_MTP = "tune cannot replay an MTP head, because only TensorRT-LLM runs one."
 _USUAL_CONTEXT = 500  # tokens, where there are no prompts to tell
 
 CostTable = dict[str | None, list[Costs]]  # by draft; None is prompt lookup
@@ -39,7 +43,7 @@ class GivenCosts:
     draft_ms: Sequence[float]  # one for all candidates, or one for each
     verify_ms: float = 0.0  # for each drafted token
 
-    def table(self, names: Sequence[str]) -> CostTable:
+    def table(self, names: Sequence[str], heads: Mapping[str, HeadShape] | None = None) -> CostTable:
         if names and len(self.draft_ms) not in (1, len(names)):
             raise RecipeError(
                 f"There are {len(names)} drafts, so give one draft cost, or one for each: {', '.join(names)}."
@@ -48,12 +52,16 @@ class GivenCosts:
         each_row = self.verify_ms / self.target_ms  # A further row is taken to cost a draft the same share of a step.
         steps = [given_step(ms / 1000, each_row * ms / 1000) for ms in self.draft_ms]
         drafts = dict(zip(names, steps * len(names), strict=False))
-        return {None: [Costs(target, None)], **{name: [Costs(target, step)] for name, step in drafts.items()}}
+        table: CostTable = {name: [Costs(target, step)] for name, step in drafts.items()}
+        for name, shape in (heads or {}).items():
+            if block := shape.block_tokens:  # Its given step is that of a whole block.
+                table[name] = [Costs(target, given_step(drafts[name]()), block_tokens=block)]
+        return {None: [Costs(target, None)], **table}
 
 
 @dataclass(frozen=True)
 class Settings:
-    lengths: Sequence[int]
+    lengths: Sequence[int]  # With none, they go up to the usual longest, or to the largest block of a head.
     options: Options = field(default_factory=Options)
     raw: bool = False
     engine: str | None = None
@@ -67,18 +75,18 @@ class Tuner:
         self._settings = settings
         self._backend = BACKENDS[recipe.backend]
         self._plan = make_plan(recipe, self._cache)
-        specs = [parse_recipe({"backend": recipe.backend, "target": {"model": name}}).target for name in drafts]
-        if recipe.draft:  # a candidate is run as the recipe's own draft would be
-            specs = [
-                recipe.draft.model_copy(update={"model": spec.model, "revision": None, "trust_remote_code": False})
-                for spec in specs
-            ]
-        others = [make_plan(recipe.model_copy(update={"draft": spec}), self._cache) for spec in specs]
-        self._pairs: dict[str, Plan] = {}
-        for plan in (self._plan, *others):
-            refuse_errors(check_plan(plan))
-            if plan.draft:
-                self._pairs.setdefault(plan.draft.checkpoint.name, plan)
+        self._pairs: dict[str, Plan] = {}  # by the name of the draft model or head
+        for plan in (self._plan, *(self._with_candidate(recipe, name) for name in drafts)):
+            refuse_errors([*check_plan(plan), *check_head_support(plan)])
+            if plan.head and not plan.head.shape:
+                if not drafts:
+                    raise RecipeError(f"{_NO_MTP} Serve the recipe and run `specserve bench`, or pass --draft.")
+                say(f"{_NO_MTP} Compare the others with it by `specserve bench`.")
+            elif candidate := plan.draft or plan.head:
+                self._pairs.setdefault(candidate.checkpoint.name, plan)
+        self._heads = {name: plan.head.shape for name, plan in self._pairs.items() if plan.head and plan.head.shape}
+        blocks = [shape.block_tokens or 0 for shape in self._heads.values()]
+        self._lengths = settings.lengths or range(1, min(max([USUAL_LONGEST, *blocks]), _LONGEST) + 1)
 
     def from_acceptance(self, acceptance: float) -> Figures:
         """Needs no weights and runs nothing."""
@@ -86,22 +94,25 @@ class Tuner:
             raise RecipeError("--acceptance is a draft model's, and the recipe has none. Add one, or pass --draft.")
         described, costs = self._costs_in_advance(engine=None, context=_USUAL_CONTEXT)
         assert costs
-        return assumed_report(acceptance, self._settings.lengths, described, costs, self._adapts)
+        return assumed_report(acceptance, self._lengths, described, costs, self._adapts)
 
     def from_prompts(self, prompts: Sequence[Prompt]) -> Figures:
-        engine = self._settings.engine or models.choose_engine([self._plan, *self._pairs.values()])
+        engine = self._settings.engine or models.choose_engine([self._first_plan, *self._pairs.values()])
+        self._check_engine(engine)
         requests = self._requests(prompts)
         context = fmean(len(request.prompt) + request.max_tokens / 2 for request in requests)
         described, costs = self._costs_in_advance(engine, context)
         with self._cache.leasing():
-            target = self._load(self._plan, engine, draft=False)
+            plan = models.on_engine(self._first_plan, engine, self._cache)
+            taps = [tap for shape in self._heads.values() for tap in shape.taps]
+            target = models.load(plan, plan.target, self._cache, taps)
             answers = [answer(target, request) for request in track(requests, f"Running the target on {engine}")]
-            drafts = {name: self._load(plan, engine, draft=True) for name, plan in self._pairs.items()}
-        traces = self._replay(drafts, answers)
-        costs = costs or measured_costs(target, drafts, answers, max(self._settings.lengths))
+            drafts = {name: self._load(plan, engine, target) for name, plan in self._pairs.items()}
+        traces = self._replay(target, drafts, answers)
+        costs = costs or measured_costs(target, drafts, answers, max(self._lengths))
         rows = [self._candidate(name, replayed, costs[name], described) for name, replayed in traces.items()]
         if engine == self._plan.recipe.backend and target.max_branches > 1:
-            depth, lookup = max(self._settings.lengths), self._plan.recipe.speculation.prompt_lookup
+            depth, lookup = max(self._lengths), self._plan.recipe.speculation.prompt_lookup
             for index, (name, draft) in enumerate(track(list(drafts.items()), "Replaying trees")):
                 replays = replay_trees(target, draft, answers, costs[name][0], depth, lookup)
                 rows[index] = with_trees(rows[index], replays, costs[name], rows[-1]["speedup"] if lookup else 1)
@@ -119,6 +130,27 @@ class Tuner:
     @property
     def _adapts(self) -> bool:
         return self._backend.plans_rounds
+
+    @property
+    def _first_plan(self) -> Plan:
+        """The recipe's, unless its head cannot run here."""
+        return next(iter(self._pairs.values()), self._plan)
+
+    def _with_candidate(self, recipe: Recipe, name: str) -> Plan:
+        """A draft model is run as the recipe's own would be. A head has no such settings."""
+        spec = parse_recipe({"backend": recipe.backend, "target": {"model": name}}).target
+        plan = make_plan(recipe.model_copy(update={"draft": spec}), self._cache)
+        if not (plan.draft and self._plan.draft):
+            return plan
+        spec = self._plan.draft.spec.model_copy(
+            update={"model": spec.model, "revision": None, "trust_remote_code": False}
+        )
+        return make_plan(recipe.model_copy(update={"draft": spec}), self._cache)
+
+    def _check_engine(self, engine: str) -> None:
+        for name, shape in self._heads.items():
+            if shape.method not in BACKENDS[engine].draft_methods:
+                raise RecipeError(f"--engine is {engine}, which cannot run the head {name}. Leave it out.")
 
     def _requests(self, prompts: Sequence[Prompt]) -> list[TokenRequest]:
         target, options, chat = self._plan.target, self._settings.options, self._plan.chat
@@ -138,21 +170,31 @@ class Tuner:
             raise RecipeError(f"The target can take none of the prompts: {refusal}")
         return requests
 
-    def _load(self, plan: Plan, engine: str, draft: bool) -> Runner:
+    def _load(self, plan: Plan, engine: str, target: Runner) -> Runner:
         plan = models.on_engine(plan, engine, self._cache)
-        return models.load(plan, plan.models[-1 if draft else 0], self._cache)
+        if plan.draft:
+            return models.load(plan, plan.draft, self._cache)
+        return models.load_plans_head(plan, target, self._cache)
 
-    def _replay(self, drafts: dict[str, Runner], answers: list[Answer]) -> dict[str | None, list[Trace]]:
+    def _replay(
+        self, target: Runner, drafts: dict[str, Runner], answers: list[Answer]
+    ) -> dict[str | None, list[Trace]]:
+        def replay(name: str, draft: Runner, made: Answer) -> Trace:
+            if draft.is_head:
+                longest = max(self._lengths)
+                return replay_head(draft, target, made, longest, self._backend.in_process)
+            return replay_model(draft, made, self._backend.in_process)
+
         traces: dict[str | None, list[Trace]] = {
-            name: [replay_model(draft, made, self._backend.in_process) for made in track(answers, f"Replaying {name}")]
+            name: [replay(name, draft, made) for made in track(answers, f"Replaying {name}")]
             for name, draft in drafts.items()
         }
-        return traces | {None: [replay_lookup(made, max(self._settings.lengths)) for made in answers]}
+        return traces | {None: [replay_lookup(made, max(self._lengths)) for made in answers]}
 
     def _costs_in_advance(self, engine: str | None, context: float) -> tuple[Figures, CostTable | None]:
         """Where the costs come from, and the costs themselves unless they are to be measured."""
         if given := self._settings.given:
-            return {"source": "given"}, given.table(list(self._pairs))
+            return {"source": "given"}, given.table(list(self._pairs), self._heads)
         recipe = self._plan.recipe
         is_here = not recipe.gpu or (
             self._backend.device != "cpu" and gpu_named(recipe.gpu) in [gpu_named(g.name) for g in visible_gpus()]
@@ -160,7 +202,7 @@ class Tuner:
         if is_here and engine == recipe.backend:
             return {"source": "measured"}, None
         gpu = self._gpu()
-        pairs = [(None, None), *((name, plan.draft) for name, plan in self._pairs.items())]
+        pairs = [(None, None), *((name, plan.draft or self._heads[name]) for name, plan in self._pairs.items())]
         costs = {
             name: estimated_costs(self._plan.target, draft, gpu, context, self._backend.loads_with_transformers)
             for name, draft in pairs
@@ -177,20 +219,22 @@ class Tuner:
         return gpu
 
     def _candidate(self, name: str | None, traces: list[Trace], costs: list[Costs], described: Figures) -> Figures:
-        workloads = {length: Workload.replayed(traces, length) for length in self._settings.lengths}
+        workloads = {length: Workload.replayed(traces, length) for length in self._lengths}
         figures = predict(workloads, costs, knows_load=described["source"] != "given")
-        return {"name": name or LOOKUP, "acceptance": acceptance_of(traces), **figures}
+        method = "lookup" if name is None else self._heads[name].method if name in self._heads else "model"
+        return {"name": name or LOOKUP, "method": method, "acceptance": acceptance_of(traces), **figures}
 
 
 def assumed_report(
     acceptance: float, lengths: Sequence[int], described: Figures, costs: CostTable, adapts: bool
 ) -> Figures:
-    workloads = {length: Workload.assumed(acceptance, length) for length in lengths}
-    rows = [
-        {"name": name, "acceptance": acceptance, **predict(workloads, variants, described["source"] != "given")}
-        for name, variants in costs.items()
-        if name
-    ]
+    rows = []
+    for name, variants in costs.items():
+        most = variants[0].block_tokens or max(lengths)
+        workloads = {length: Workload.assumed(acceptance, min(length, most)) for length in lengths}
+        if name:
+            figures = predict(workloads, variants, described["source"] != "given")
+            rows.append({"name": name, "acceptance": acceptance, **figures})
     return _report({"acceptance": acceptance}, described, rows, None, adapts)
 
 

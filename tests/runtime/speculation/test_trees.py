@@ -36,8 +36,8 @@ def branches(tree):
 class Proposing:
     """A draft method, and its drafter, that proposes the given trees in turn and records what it observes."""
 
-    def __init__(self, proposals, source="model", hidden_layers=()):
-        self.proposals, self.source, self.hidden_layers = proposals, source, hidden_layers
+    def __init__(self, proposals, source="model"):
+        self.proposals, self.source = proposals, source
         self.verdicts = []
 
     def open(self, request):
@@ -95,7 +95,8 @@ def test_output_with_any_trees_is_that_of_plain_decoding(sampling):
 @given(tree=trees(), prompt=st.lists(tokens, min_size=1, max_size=5), most=st.sampled_from([None, 3]))
 def test_a_verdict_is_the_longest_right_path_and_the_bonus_token_and_only_that_path_keeps_its_kv(tree, prompt, most):
     stack, asked = Stack(target := runner(), max_num_tokens=most), request(prompt, max_tokens=16)
-    (verdict,) = stack.scheduler.complete(stack.target.open(asked, hidden_layers=[1]).verify(prompt, tree))
+    target.taps = [1]
+    (verdict,) = stack.scheduler.complete(stack.target.open(asked).verify(prompt, tree))
 
     spelled = {ROOT: ()}
     for index, node in enumerate(tree.nodes):
@@ -106,7 +107,7 @@ def test_a_verdict_is_the_longest_right_path_and_the_bonus_token_and_only_that_p
 
     kept = [*prompt, *plain[:accepted]]
     contexts = [tuple(kept[:length]) for length in range(1, len(kept) + 1)]
-    assert target.cache[0][: len(kept)] == verdict.hidden_states == contexts
+    assert target.cache[verdict.hidden_states.slot][: verdict.hidden_states.length] == contexts
 
 
 @pytest.mark.parametrize("cancelled", [False, True])
@@ -123,14 +124,6 @@ def test_a_half_computed_tree_is_never_taken_for_a_prefix(cancelled):
         first.cancel()
     asked = request([0, 1, 2, 3, 7], max_tokens=3, draft_tokens=0)
     assert stack.run(asked)[:2] == greedy_oracle(target.rule, asked)
-
-
-@given(proposals=st.lists(trees(), min_size=1, max_size=3), length=st.integers(1, 90))
-def test_a_drafter_observes_the_hidden_state_of_every_new_position_once_and_in_order(proposals, length):
-    drafter, prompt = Proposing(proposals, hidden_layers=[2]), [n % VOCABULARY for n in range(length)]
-    sequence = prompt + eager(runner(), drafter, max_num_tokens=32).run(request(prompt, max_tokens=15))[0]
-    observed = [state for verdict in drafter.verdicts for state in verdict.hidden_states]
-    assert observed == [tuple(sequence[:end]) for end in range(1, len(sequence))]
 
 
 def test_two_drafters_add_to_one_tree_and_the_round_credits_the_one_that_was_right():

@@ -30,7 +30,7 @@ def check(tmp_path, draft, target=None, spec=None, status=0, **keys):
         ("eagle3", {"model_type": "qwen3"}, {}, "q_norm and k_norm"),
         ("eagle3", WINDOW, {}, "sliding_window = 2048"),
         ("eagle3", {}, {"eagle_aux_hidden_state_layer_ids": [0, 3, 5]}, "embeddings (layer 0)"),
-        ("eagle3", {}, {"eagle_aux_hidden_state_layer_ids": [5, 3, 2]}, "not in ascending order"),
+        ("eagle3", {"hidden_act": "gelu"}, {}, "hidden_act = gelu"),
         ("eagle3", {}, {"eagle_aux_hidden_state_layer_ids": [5]}, "one tap"),
         ("dflash", {}, {"sample_from_anchor": True}, "sample_from_anchor"),
         ("dflash", {}, {"draft_vocab_size": 100}, "draft_vocab_size = 100"),

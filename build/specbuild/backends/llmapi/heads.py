@@ -76,8 +76,8 @@ def _unimplemented(head: HeadPlan, shape: HeadShape, plan: Plan) -> Iterator[Ref
 
     if 0 in shape.taps:
         yield refusal("a tap on the target's embeddings (layer 0)")
-    if shape.taps != sorted(set(shape.taps)):
-        yield refusal(f"taps that are not in ascending order ({shape.taps})")
+    if shape.activation != "silu":
+        yield refusal(f"hidden_act = {shape.activation}")
     yield from map(refusal, _dflash_features(head, shape) if head.method == "dflash" else _eagle_features(head, shape))
     window = min(filter(None, shape.windows), default=plan.target.max_seq_len)
     if window < plan.target.max_seq_len and (head.method != "dflash" or shape.sliding_window_non_causal):

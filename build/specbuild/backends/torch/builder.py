@@ -6,11 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from specserve.gpus import Gpu
+from specserve.runtime.backends.torch import heads
 from specserve.runtime.backends.torch.fast import PAGE, workspace_bytes
 from specserve.runtime.engine.pages import pages_for
 
 from ...errors import Finding
 from ...models.fitness import has_untrusted_code
+from ...models.heads.sizes import head_sizes, own_parameters
 from ...models.lengths import check_longrope
 from ...models.memory import CUDA_BYTES, Footprint, MemoryPlan, host_memory, plan_memory
 from ...models.plan import ModelPlan
@@ -32,7 +34,10 @@ class TorchBuilder(UnconvertedBuilder):
             yield from check_runner(model, self._gpu, self._is_on_gpu(model))
             yield from self._check_expansion(model)
         yield from self._memory.findings
-        if on_cpu := {model.role: _on_cpu(model) for model in self._plan.models if not self._is_on_gpu(model)}:
+        on_cpu = {model.role: _on_cpu(model) for model in self._plan.models if not self._is_on_gpu(model)}
+        if on_cpu and (head := self._head_footprint(_cpu_bytes(self._plan.target))):
+            on_cpu["draft"] = head.weights, head.kv_per_sequence
+        if on_cpu:
             yield host_memory(on_cpu, self._plan.recipe.limits.max_batch_size)
 
     def settings(self, model: ModelPlan) -> dict[str, Any]:
@@ -51,7 +56,8 @@ class TorchBuilder(UnconvertedBuilder):
             return MemoryPlan({}, [])
         paged = not any(fast_obstacle(model, self._gpu) for model in models)
         sequences = self._plan.recipe.limits.max_batch_size
-        return plan_memory(list(map(self._footprint, models)), sequences, self._planned(0)[1], paged)
+        parts = [*map(self._footprint, models), *filter(None, [self._head_footprint(_gpu_bytes(self._plan.target))])]
+        return plan_memory(parts, sequences, self._planned(0)[1], paged)
 
     def _is_on_gpu(self, model: ModelPlan) -> bool:
         spec = model.spec
@@ -61,7 +67,7 @@ class TorchBuilder(UnconvertedBuilder):
 
     def _footprint(self, model: ModelPlan) -> Footprint:
         spec, sizes, stored = model.spec, sizes_of(model.checkpoint), model.checkpoint.quantization
-        each = 2 if (model.checkpoint.dtype if spec.dtype == "auto" else spec.dtype) in ("float16", "bfloat16") else 4
+        each = _gpu_bytes(model)
         kv = max(sizes.kv_bytes_per_token(each) // spec.ranks, 1)
         if not fast_obstacle(model, self._gpu):
             hidden, inner = (model.checkpoint.setting(key) or 0 for key in ("hidden_size", "intermediate_size"))
@@ -73,15 +79,35 @@ class TorchBuilder(UnconvertedBuilder):
             weights = sizes.weight_bytes(stored.bits / 8, each)
         return Footprint(model.role, spec.gpus or [0], weights / spec.ranks, CUDA_BYTES, kv, model.max_seq_len + 1)
 
+    def _head_footprint(self, each: int) -> Footprint | None:
+        """It is on the target's first GPU. The hidden states that the target keeps for it count as its KV cache."""
+        head, target = self._plan.head, self._plan.target
+        if not (head and (shape := head.shape)):
+            return None
+        kv = head_sizes(shape).kv_bytes_per_token(each) + len(shape.taps) * shape.target_hidden_size * each
+        workspace = heads.workspace_bytes(shape, self._plan.recipe.limits.max_batch_size, head.max_seq_len, each)
+        gpus, tokens = (target.spec.gpus or [0])[:1], pages_for(target.max_seq_len, PAGE) * PAGE
+        return Footprint("draft", gpus, own_parameters(head) * each, workspace, kv, tokens)
+
     def _check_expansion(self, model: ModelPlan) -> Iterator[Finding]:
         stored = model.checkpoint.quantization
         if stored and self._is_on_gpu(model) and not stays_quantized(stored, self._gpu):
             yield Finding("note", f"transformers would expand the {stored.name} weights of the {model.label} here.")
 
 
+def _gpu_bytes(model: ModelPlan) -> int:
+    """Of each number that the model computes with."""
+    dtype = model.checkpoint.dtype if model.spec.dtype == "auto" else model.spec.dtype
+    return 2 if dtype in ("float16", "bfloat16") else 4
+
+
+def _cpu_bytes(model: ModelPlan) -> int:
+    return 4 if model.spec.dtype in ("auto", "float32") else 2
+
+
 def _on_cpu(model: ModelPlan) -> tuple[float, float]:
     """The bytes of its weights, and of one full-length KV cache."""
-    sizes, each = sizes_of(model.checkpoint), 4 if model.spec.dtype in ("auto", "float32") else 2
+    sizes, each = sizes_of(model.checkpoint), _cpu_bytes(model)
     weights = replace(sizes, stored_layer_bytes=None).weight_bytes(each, each)
     return weights, sizes.kv_bytes_per_token(each) * model.max_seq_len
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
-from specserve.runtime.api.heads import HeadShape
+from specserve.runtime.api.heads import HeadShape, weight_files
 
 from ...errors import Finding, RecipeError
 from ...recipe import ModelSpec, Recipe
@@ -42,7 +42,7 @@ def check_fetched_head(head: HeadPlan) -> Iterator[Finding]:
 
 def check_head_folder(head: HeadPlan, folder: Path) -> None:
     """Raise unless a folder that was made earlier or elsewhere holds this head."""
-    weights = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
+    weights = weight_files(folder)
     if not (weights and (folder / "config.json").is_file()) or list(_check_files(head, weights)):
         raise RecipeError(
             f"{folder} does not hold the config and weights of the {head.label}. Make it with `specserve engines`."
@@ -70,8 +70,8 @@ def _misfits(head: HeadPlan, shape: HeadShape, target: ModelPlan) -> Iterator[st
         yield f"has draft_vocab_size = {shape.draft_vocab_size}, which is more than the target's {shape.vocab_size}"
     if head.config.target_layers not in (None, layers):
         yield f"is for a target of {head.config.target_layers} layers, but the {target.label} has {layers}"
-    elif not all(0 <= tap < layers for tap in shape.taps):
-        yield f"reads the input of the layers {shape.taps}, but those of the {target.label} are 0 to {layers - 1}"
+    elif not all(0 <= tap <= layers for tap in shape.taps):
+        yield f"reads the input of the layers {shape.taps}, counted from 0, but the {target.label} has {layers} layers"
 
 
 def _check_name(head: HeadPlan, target: ModelPlan) -> Iterator[Finding]:

@@ -1,45 +1,54 @@
 """Reads a head's config.json, in its original layout or that of speculators, into one description."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import Any, get_args
 
 from specserve.runtime.api.errors import brief
-from specserve.runtime.api.heads import HeadShape
+from specserve.runtime.api.heads import Activation, HeadShape
 
 from ...errors import RecipeError, listed
-from ..architecture import Architecture, read_architecture, rope_parameters
-from ..features import unusual_keys
-from ..rope import inverse_frequencies, rotary_scale, unsupported_rope
+from ..architecture import Architecture, read_architecture
+from ..rope import inverse_frequencies, rotary_scale
 from ..spellings import settle_config
 from .recognition import Config, HeadCheckpoint
+from .taps import TAP_KEYS, read_taps
+from .variants import variant_features
 
-# Each key that lists tapped layers, and what to add to its ids to get the layers whose input is read.
-_TAP_KEYS = {"eagle_aux_hidden_state_layer_ids": 0, "aux_hidden_state_layer_ids": 0, "target_layer_ids": 1}
 _FLAGS = {
     "eagle3": ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"),
     "dflash": ("sample_from_anchor", "sliding_window_non_causal"),
 }
 _SECTIONS = ("dflash_config", "eagle_config")  # In the original layouts, these hold the method's own keys.
-_READ_KEYS = ("draft_vocab_size", "target_hidden_size", "block_size", "mask_token_id", "num_target_layers")
-_HARMLESS_KEYS = (
-    *("architectures", "auto_map", "dtype", "torch_dtype", "model_type", "transformers_version", "return_dict"),
-    *("speculators_config", "speculators_model_type", "speculators_version", "transformer_layer_config"),
-    *("embed_requires_grad", "tie_word_embeddings", "use_cache", "use_aux_hidden_state"),
+_READ_KEYS = (
+    "draft_vocab_size",
+    "target_hidden_size",
+    "block_size",
+    "mask_token_id",
+    "num_target_layers",
+    "hidden_act",
 )
-_LAYER_FAMILIES = ("llama", "qwen3")
+_CAUSAL_KEYS = ("is_causal", "causal")  # DFlash's
+# A flat config often keeps its target's model_type, though the head's layers are a Llama's.
+_LLAMA_LIKE = ("llama", "mistral", "qwen2", "phi3")
 _MOST_LAYERS, _LARGEST_BLOCK, _LARGEST_HEAD = 64, 256, 1024
 
 
 class HeadConfig:
     def __init__(self, checkpoint: HeadCheckpoint) -> None:
-        self._name, self._method, stored = checkpoint.name, checkpoint.method, checkpoint.config
-        is_nested = checkpoint.layout == "speculators"
-        # The config of its decoder layers, as if they were a language model's.
-        self.layers = settle_config(
-            self._section(stored, "transformer_layer_config") if is_nested else stored, self._name
+        self._checkpoint, self._name, self._method = checkpoint, checkpoint.name, checkpoint.method
+        self._is_flat = checkpoint.layout == "original"
+        self._stored = stored = _without_nulls(checkpoint.config)
+        layers = (
+            stored if self._is_flat else {"model_type": "qwen3"} | self._section(stored, "transformer_layer_config")
         )
+        # Given a rope for each kind of layer, speculators uses that of the sliding layers in all of them.
+        if rope := self._section(self._section(layers, "rope_parameters"), "sliding_attention"):
+            layers = layers | {"rope_parameters": rope}
+        # The config of its decoder layers, as if they were a language model's.
+        self.layers = settle_config({"model_type": "llama"} | layers, self._name)
         sections = {key: value for name in _SECTIONS for key, value in self._section(stored, name).items()}
         self._own = stored | sections
-        self._particular = self._own if is_nested else sections  # A key here that we do not know is the method's.
+        self._particular = sections if self._is_flat else self._own
 
     @property
     def target_layers(self) -> int | None:
@@ -49,24 +58,19 @@ class HeadConfig:
     @property
     def target_name(self) -> str | None:
         verifier = self._section(self._section(self._own, "speculators_config"), "verifier")
-        return str(verifier.get("name_or_path") or "") or None
+        return str(verifier.get("name_or_path") or self._own.get("target_model_name_or_path") or "") or None
 
     def shape(self, target_layers: int) -> HeadShape:
         if features := list(self._unimplemented()):
-            raise RecipeError(
-                listed(
-                    f"{self._name} has {feature}, which specserve does not implement in a head. "
-                    "Choose another head, or upgrade specserve."
-                    for feature in features
-                )
-            )
+            advice = "which specserve does not implement in a head. Choose another head, or upgrade specserve."
+            raise RecipeError(listed(f"{self._name} has {feature}, {advice}" for feature in dict.fromkeys(features)))
         layers = self._architecture()
-        flags = {flag: self._flag(flag) for flag in _FLAGS[self._method]}
+        flags: Config = {flag: self._flag(flag) for flag in _FLAGS[self._method]}
         if flags.get("norm_before_fc") and flags.get("fc_norm"):
             raise RecipeError(f"{self._name} sets both norm_before_fc and fc_norm, which exclude each other. Keep one.")
         return HeadShape(
             method=self._method,
-            taps=self._taps(target_layers, layers.layers),
+            taps=read_taps(self._checkpoint, target_layers, layers.layers),
             target_hidden_size=self._number("target_hidden_size", layers.hidden_size),
             vocab_size=layers.vocab_size,
             draft_vocab_size=self._number("draft_vocab_size", layers.vocab_size),
@@ -79,33 +83,32 @@ class HeadConfig:
             norm_epsilon=layers.norm_epsilon,
             inverse_frequencies=inverse_frequencies(layers.rope, layers.head_size),
             rotary_scale=rotary_scale(layers.rope),
+            activation=self._activation,
             attention_bias=layers.qkv_bias,
-            mlp_bias=layers.mlp_bias,
-            qk_norm=layers.qk_norm or self._method == "dflash",
-            **(flags | self._block()),
+            mlp_bias=layers.mlp_bias and self._method != "dflash",
+            qk_norm=self._has_qk_norm(layers),
+            **(flags | (self._block(layers) if self._method == "dflash" else {})),
         )
 
+    @property
+    def _activation(self) -> Any:
+        named = self.layers.get("hidden_act", "silu")
+        return "silu" if named == "swish" else named
+
     def _unimplemented(self) -> Iterator[str]:
-        config = self.layers
-        if config.get("model_type", "llama") not in _LAYER_FAMILIES:
-            yield f"layers of the model_type {brief(config['model_type'])}"
+        if self.layers["model_type"] not in ("qwen3", *(_LLAMA_LIKE if self._is_flat else ["llama"])):
+            yield f"layers of the model_type {brief(self.layers['model_type'])}"
             return
-        yield from unusual_keys(config)
-        yield from unsupported_rope(rope_parameters(config))
-        for kind in sorted(set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention"}):
-            yield f"layer_types = {brief(kind)}"
-        if self._own.get("quantization_config"):
-            yield "quantized weights (quantization_config)"
-        if self._own.get("use_aux_hidden_state") is False:
-            yield "use_aux_hidden_state = false"
-        known = {*_TAP_KEYS, *_FLAGS[self._method], *_READ_KEYS, *_HARMLESS_KEYS, "quantization_config"}
-        for key, value in self._particular.items():
-            if value and key not in known and not key.startswith("_"):
-                yield f"the key {brief(key)} = {brief(value)}"
+        if self._activation not in get_args(Activation):
+            yield f"hidden_act = {brief(self._activation)}"
+        read = {*TAP_KEYS, *_FLAGS[self._method], *_READ_KEYS, *(_CAUSAL_KEYS if self._method == "dflash" else ())}
+        yield from variant_features(self._own | self.layers | self._particular, self._particular, read)
+        if "mask_embedding.pt" in self._checkpoint.source.files:
+            yield "an embedding of its own for the mask token (mask_embedding.pt)"
 
     def _architecture(self) -> Architecture:
         """Its windows are not used, because a head takes them from layer_types whatever its family."""
-        config = {"model_type": "llama", **self.layers}
+        config = self.layers | ({} if self.layers["model_type"] == "qwen3" else {"model_type": "llama"})
         if isinstance(count := config.get("num_hidden_layers"), int) and count > _MOST_LAYERS:
             raise self._damaged("num_hidden_layers", count, f"at most {_MOST_LAYERS}")
         layers = read_architecture(config, self._name)
@@ -115,55 +118,54 @@ class HeadConfig:
             raise self._damaged("head_dim", layers.head_size, f"an even number up to {_LARGEST_HEAD}")
         return layers
 
+    def _has_qk_norm(self, layers: Architecture) -> bool:
+        if self._method == "eagle3" and self._is_flat and (stored := self._checkpoint.tensor_shapes):
+            return any("q_norm" in name for name in stored)
+        return layers.qk_norm or self._method == "dflash"
+
     def _windows(self, layers: int) -> list[int | None]:
-        kinds, window = self.layers.get("layer_types") or ["full_attention"] * layers, self.layers.get("sliding_window")
+        """Without layer_types, a sliding_window is only left over from the target's config."""
+        kinds, window = self.layers.get("layer_types") or (), self.layers.get("sliding_window")
+        if not (window and "sliding_attention" in kinds):
+            return [None] * layers
         if len(kinds) != layers:
             raise self._damaged("layer_types", kinds, f"as long as num_hidden_layers, which is {layers}")
-        return [window or None if kind == "sliding_attention" else None for kind in kinds]
+        if type(window) is not int or window < 2:
+            raise self._damaged("sliding_window", window, "a whole number from 2 up")
+        return [window if kind == "sliding_attention" else None for kind in kinds]
 
-    def _taps(self, target_layers: int, layers: int) -> list[int]:
-        for key, shift in _TAP_KEYS.items():
-            if not (ids := self._own.get(key)):
-                continue
-            if not isinstance(ids, list) or not all(type(each) is int for each in ids):
-                raise self._damaged(key, ids, "a list of layers")
-            return [each + shift for each in ids]
-        return _usual_taps(self._method, target_layers, layers)
-
-    def _block(self) -> Config:
-        if self._method != "dflash":
-            return {}
+    def _block(self, layers: Architecture) -> Config:
         size, mask = self._own.get("block_size"), self._own.get("mask_token_id")
         if type(size) is not int or not 2 <= size <= _LARGEST_BLOCK:
             raise self._damaged("block_size", size, f"a whole number from 2 to {_LARGEST_BLOCK}")
-        if type(mask) is not int or not 0 <= mask < self.layers["vocab_size"]:
+        if type(mask) is not int or not 0 <= mask < layers.vocab_size:
             raise self._damaged("mask_token_id", mask, "the id of a token")
-        return {"block_size": size, "mask_token_id": mask}
+        block: Config = {"block_size": size, "mask_token_id": mask, "window_moves": self._is_flat}
+        if key := next((key for key in _CAUSAL_KEYS if key in self._own), None):
+            if self._flag(key) and not all(self._windows(layers.layers)):
+                raise self._damaged(key, True, "false, since specserve has causal blocks only in sliding layers")
+            block["sliding_window_non_causal"] = not self._flag(key)
+        return block
 
     def _number(self, key: str, default: int) -> int:
-        if (value := self._own.get(key)) is not None and (type(value) is not int or value < 1):
+        if type(value := self._own.get(key, default)) is not int or (key in self._own and value < 1):
             raise self._damaged(key, value, "a positive integer")
-        return value or default
+        return value
 
     def _flag(self, key: str) -> bool:
-        if not isinstance(value := self._own.get(key), bool | None):
+        if not isinstance(value := self._own.get(key, False), bool):
             raise self._damaged(key, value, "true or false")
-        return bool(value)
+        return value
 
     def _section(self, config: Config, key: str) -> Config:
         if not isinstance(value := config.get(key) or {}, dict):
             raise self._damaged(key, value, "an object")
-        return value
+        return _without_nulls(value)
 
     def _damaged(self, key: str, value: object, kind: str) -> RecipeError:
         return RecipeError(f"{key} is {brief(value)} in the config.json of {self._name}; it must be {kind}.")
 
 
-def _usual_taps(method: str, target_layers: int, layers: int) -> list[int]:
-    """What each method's own code reads when the config names no layers."""
-    if method == "eagle3":
-        return [2, target_layers // 2, target_layers - 3]
-    outputs: Sequence[float] = [target_layers // 2]
-    if layers > 1:
-        outputs = [1 + index * (target_layers - 4) / (layers - 1) for index in range(layers)]
-    return [round(layer) + 1 for layer in outputs]
+def _without_nulls(config: Config) -> Config:
+    """Some exporters write null for every key that they lack."""
+    return {key: value for key, value in config.items() if value is not None}

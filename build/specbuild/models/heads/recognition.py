@@ -23,16 +23,17 @@ _OTHER_KINDS = {
     "mtp": "MTP in a checkpoint of its own",
     "mlp_speculator": "an MLP speculator",
 }
-# The first that fits decides, because the later kinds extend the earlier ones and keep their keys.
-_TELLING_KEYS = {
+# A kind is known by one of these keys, or by its name in the class. The first that fits decides, because a kind that
+# extends another keeps its keys.
+_SIGNS = {
     "medusa": ("medusa_num_heads",),
     "mlp_speculator": ("n_predict",),
     "dspark": ("markov_rank",),
-    "dflash2": ("conv_kernel_size", "selector_rank"),
-    "dflash": ("dflash_config", "num_target_layers"),
-    "eagle3": ("draft_vocab_size", "eagle_config"),
+    "dflash2": ("selector_rank", "conv_group_size"),
+    "dflash": ("dflash_config",),
+    "peagle": (),
+    "eagle3": ("eagle_config",),
 }
-_TELLING_NAMES = ("medusa", "dspark", "dflash2", "dflash", "peagle", "eagle3", "eagle")
 
 
 class HeadCheckpoint(CheckpointFiles):
@@ -47,7 +48,7 @@ class HeadCheckpoint(CheckpointFiles):
 
 def open_head(source: Source, method: str) -> HeadCheckpoint | None:
     """Return None for a draft model. `method` is the recipe's."""
-    kind = _kind_of(CheckpointFiles(source))
+    kind = _kind_of(files := CheckpointFiles(source))
     if kind and kind not in _METHODS:
         raise RecipeError(
             f"{source.name} is a draft head of a kind that specserve does not run: "
@@ -57,6 +58,11 @@ def open_head(source: Source, method: str) -> HeadCheckpoint | None:
         raise RecipeError(
             f"draft.method is {method}, but the checkpoint of {source.name} is that of a head for "
             f"{HEAD_NAMES[kind]}. Remove the key, or set it to {kind}."
+        )
+    if not kind and method == "auto" and _may_be_a_head(files):
+        raise RecipeError(
+            f"{source.name} has one layer and no tokenizer, and its tensors cannot be read without fetching them. "
+            "If it is an EAGLE-3 head, set draft.method to eagle3. If it is a model, put its tokenizer beside it."
         )
     return HeadCheckpoint(source, cast(Method, kind or method)) if (kind or method) in _METHODS else None
 
@@ -70,6 +76,13 @@ def refuse_head_as_target(source: Source) -> None:
         )
 
 
+def _may_be_a_head(files: CheckpointFiles) -> bool:
+    has_tokenizer = any(name.startswith(("tokenizer", "vocab")) for name in files.source.files)
+    return (
+        not has_tokenizer and files.read_json("config.json").get("num_hidden_layers") == 1 and not files.tensor_shapes
+    )
+
+
 def _kind_of(files: CheckpointFiles) -> str | None:
     config = files.read_json("config.json")
     check_types(config, files.name)
@@ -78,13 +91,14 @@ def _kind_of(files: CheckpointFiles) -> str | None:
     inner = config.get("dflash_config")
     keys = {key for key, value in (config | (inner if isinstance(inner, dict) else {})).items() if value}
     classes = " ".join(config.get("architectures") or ()).lower()
-    by_key = next((kind for kind, telling in _TELLING_KEYS.items() if keys.intersection(telling)), None)
-    by_name = next((kind for kind in _TELLING_NAMES if kind in classes), None)
-    if by_key == "eagle3" and by_name not in (None, "eagle"):  # Most later kinds trim the vocabulary too.
-        return by_name
-    if by_key or by_name or config.get("num_hidden_layers") != 1:
-        return by_key or by_name
+    for kind, telling in _SIGNS.items():
+        if keys.intersection(telling) or kind in classes:
+            return kind
+    if "draft_vocab_size" in keys:  # Most later kinds trim the vocabulary too, so this sign comes last.
+        return "eagle3"
+    if config.get("num_hidden_layers") != 1:
+        return None
     names = [name.removeprefix("model.") for name in files.tensor_shapes]
     if any(name.startswith("midlayer.") or name == "layers.0.hidden_norm.weight" for name in names):
         return "eagle3"
-    return "eagle" if "fc.weight" in names else None
+    return "eagle" if "fc.weight" in names or "eagle" in classes else None

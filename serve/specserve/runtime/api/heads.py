@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 HeadMethod = Literal["eagle3", "dflash", "mtp"]
+Activation = Literal["silu", "gelu", "gelu_pytorch_tanh"]
 HEAD_NAMES: dict[str, str] = {"eagle3": "EAGLE-3", "dflash": "DFlash", "mtp": "MTP"}
 
 EMBEDDINGS, LM_HEAD, DRAFT_IDS = "embed_tokens.weight", "lm_head.weight", "d2t"
@@ -20,7 +22,8 @@ class HeadShape:
     """All that is needed to compute an EAGLE-3 or a DFlash head from its weights."""
 
     method: Literal["eagle3", "dflash"]
-    # The target's layers whose input it reads, in the order in which it joins them. Layer 0 takes the embeddings.
+    # The target's layers whose input it reads, in ascending order. Layer 0 takes the embeddings,
+    # and the number after the last layer stands for the input of the final norm.
     taps: list[int]
     target_hidden_size: int
     vocab_size: int  # the target's
@@ -34,6 +37,7 @@ class HeadShape:
     norm_epsilon: float
     inverse_frequencies: list[float]
     rotary_scale: float = 1.0
+    activation: Activation = "silu"
     attention_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
@@ -49,6 +53,7 @@ class HeadShape:
     mask_token_id: int = 0
     sample_from_anchor: bool = False
     sliding_window_non_causal: bool = False
+    window_moves: bool = False  # A window is counted back from each row of the block, and not from its first.
 
     @property
     def layers(self) -> int:
@@ -125,3 +130,9 @@ def tensor_name(stored: str) -> str | None:
         layer, rest = numbered.groups()
         return f"layers.{layer}.{rest if layer == '0' else rest.replace('hidden_norm', 'input_layernorm')}"
     return "layers.0." + name.removeprefix("midlayer.") if name.startswith("midlayer.") else name
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Those of a head that has been built, or copied from a build."""
+    patterns = ("model.safetensors", "*.safetensors", "pytorch_model*.bin")
+    return next((found for pattern in patterns if (found := sorted(folder.glob(pattern)))), [])

@@ -1,13 +1,15 @@
 """Loads a repository: its backend's models, the speculation loop over them, and its tokenizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..api.heads import HeadEntry
 from ..api.manifest import EngineEntry, Manifest
 from ..api.tokens import TokenSource
 from ..api.wire import MAX_PROBES
 from ..engine.engine import LocalEngine
+from ..engine.head_engine import HeadEngine
 from ..engine.runner import Runner
 from ..engine.scheduler import Scheduler
 from ..engine.source import LocalSource
@@ -32,9 +34,18 @@ def load_generator(
     return generator
 
 
-def load_runner(backend: str, folder: Path, entry: EngineEntry, slots: int, exact: bool) -> Runner:
-    """Load one model of an in-process backend."""
-    runner: Runner = backend_named(backend).loader().load_runner(folder, entry, slots, exact)
+def load_runner(
+    backend: str, folder: Path, entry: EngineEntry, slots: int, exact: bool, taps: Sequence[int] = ()
+) -> Runner:
+    """Load one model of an in-process backend. Only a backend that runs heads takes `taps`."""
+    tapping = {"taps": sorted(set(taps))} if taps else {}
+    runner: Runner = backend_named(backend).loader().load_runner(folder, entry, slots, exact, **tapping)
+    return runner
+
+
+def load_head(backend: str, folder: Path, entry: HeadEntry, target: Runner) -> Runner:
+    """`target` must keep at least the taps that the head reads."""
+    runner: Runner = backend_named(backend).loader().load_head(folder, entry, target)
     return runner
 
 
@@ -43,14 +54,22 @@ def _local_source(serving: Serving) -> LocalSource:
     scheduler = Scheduler(manifest.slots, manifest.max_num_tokens)
     slots = manifest.slots + MAX_PROBES * backend_named(manifest.backend).paged_kv
 
-    def load(entry: EngineEntry, exact: bool, timeout: float) -> LocalEngine:
-        runner = load_runner(manifest.backend, serving.root / entry.path, entry, slots, exact)
-        engine = LocalEngine(runner, scheduler, timeout)
-        engine.warm_up()
-        return engine
+    def load(entry: EngineEntry, exact: bool, taps: Sequence[int] = ()) -> Runner:
+        return load_runner(manifest.backend, serving.root / entry.path, entry, slots, exact, taps)
 
     # The draft is added first, so that the scheduler serves it first. Its rounding cannot change the output.
-    draft = load(manifest.draft, exact=False, timeout=manifest.draft_timeout) if manifest.draft else None
-    target = load(manifest.target, exact=True, timeout=manifest.engine_timeout)
+    draft, head, timeout = None, manifest.head, manifest.draft_timeout
+    if manifest.draft:
+        draft = LocalEngine(load(manifest.draft, exact=False), scheduler, timeout)
+    runner = load(manifest.target, exact=True, taps=head.shape.taps if head and head.shape else ())
+    if head and head.shape and head.path:
+        head_runner = load_head(manifest.backend, serving.root / head.path, head, runner)
+        draft = HeadEngine(head_runner, scheduler, timeout)
+    target = LocalEngine(runner, scheduler, manifest.engine_timeout)
+    if isinstance(draft, HeadEngine):
+        draft.warm_up_after(runner)
+    elif draft:
+        draft.warm_up()
+    target.warm_up()
     loop = SpeculativeLoop.for_repository(manifest, target, draft, serving.on_fallback)
-    return LocalSource(loop, scheduler, target.runner.exact)
+    return LocalSource(loop, scheduler, runner.exact)

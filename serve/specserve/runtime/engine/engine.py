@@ -9,7 +9,7 @@ import numpy as np
 from ..api.errors import ServerError
 from ..api.tokens import Logprobs, TokenRequest, matching_prefix
 from ..speculation.cost import CostCurve
-from ..speculation.interfaces import Candidates, Draft, Verdict
+from ..speculation.interfaces import Candidates, Draft, HiddenStates, Verdict
 from ..speculation.plan import DraftPlan
 from ..speculation.tree import ROOT, Tree
 from .kv_cache import Slot, SlotPool
@@ -47,13 +47,13 @@ class LocalEngine:
                 self.cost.observe(rows, time.perf_counter() - started)
         self.runner.release(0)
 
-    def open(self, request: TokenRequest, hidden_layers: Sequence[int] = ()) -> "LocalSession":
-        return LocalSession(self, request, hidden_layers)
+    def open(self, request: TokenRequest) -> "LocalSession":
+        return LocalSession(self, request)
 
 
 class LocalSession:
-    def __init__(self, engine: LocalEngine, request: TokenRequest, hidden_layers: Sequence[int]) -> None:
-        self._engine, self._request, self._hidden_layers = engine, request, hidden_layers
+    def __init__(self, engine: LocalEngine, request: TokenRequest) -> None:
+        self._engine, self._request = engine, request
         self._slot: Slot | None = None  # It is taken at first use, because a draft model may never be called.
         self._agreed = 0  # The slot is known to match the sequence up to here.
         self._ends_banned_below = request.min_length if request.end_ids else 0
@@ -66,7 +66,7 @@ class LocalSession:
         confidences: list[float] = []
         constraint = self._request.constraint
         while plan.goes_on(confidences) and not self._request.end_ids.intersection(drafted[-1:]):
-            row = _finite((await self._run(slot, new, Tree(), candidates=1, drafted=drafted)).rows[0])
+            row = finite((await self._run(slot, new, Tree(), candidates=1, drafted=drafted)).rows[0])
             forced = constraint.forced([*drafted, row.token], plan.max_tokens - len(drafted) - 1) if constraint else []
             new = [row.token, *forced]
             drafted += new
@@ -79,7 +79,7 @@ class LocalSession:
         else:
             assert self._slot
             output = await self._run(self._slot, (), tree, count, computed=len(tree) - rows)
-        return [_finite(row).candidates for row in output.rows]
+        return [finite(row).candidates for row in output.rows]
 
     async def verify(self, tokens: Sequence[int], proposal: Tree) -> Verdict:
         return await self._verify(*self._roll_back(tokens), proposal)
@@ -102,7 +102,7 @@ class LocalSession:
             given = tokens[start : start + len(following)]
             segment = Segment(slot.index, start, given, len(given), masks=list(masks), logprobs=alternatives)
             output = await self._engine.scheduler.run(self._engine.queue, slot, segment)
-            yield [_finite(row).logprobs for row in output.rows]
+            yield [finite(row).logprobs for row in output.rows]
 
     async def catch_up(self, tokens: Sequence[int], steps: int) -> "tuple[Slot, Drafting]":
         slot, new = self._roll_back(tokens)
@@ -131,8 +131,8 @@ class LocalSession:
         slot.tokens += tokens
         draft_slot.tokens += draft.segment.tokens
         draft_slot.tokens += tokens[: draft.steps - 1]  # The draft never computed its last token.
-        logprobs = () if segment.logprobs is None else [_finite(each).logprobs for each in output.rows[: accepted + 1]]
-        return Draft(drafted), Verdict([*tokens, _finite(row).token], (), logprobs, self._cached_tokens)
+        logprobs = () if segment.logprobs is None else [finite(each).logprobs for each in output.rows[: accepted + 1]]
+        return Draft(drafted), Verdict([*tokens, finite(row).token], None, logprobs, self._cached_tokens)
 
     def close(self) -> None:
         if self._slot:
@@ -161,17 +161,16 @@ class LocalSession:
         wanted = self._request.options.logprobs
         output = await self._run(slot, new, proposal, logprobs=wanted)
         tree_start = len(slot.tokens)
-        path, tokens = [ROOT], [_finite(output.rows[0]).token]
+        path, tokens = [ROOT], [finite(output.rows[0]).token]
         while (node := proposal.child(path[-1], tokens[-1])) is not None:
             path.append(node)
-            tokens.append(_finite(output.rows[1 + node]).token)
+            tokens.append(finite(output.rows[1 + node]).token)
         in_place = path[1:] == list(range(len(path) - 1))  # This is always so for a chain.
         if not in_place:
             self._engine.runner.keep(slot.index, tree_start, [tree_start + node for node in path[1:]])
         slot.tokens.extend(tokens[:-1])
-        states = output.hidden_states
-        states = states and states[: len(new)] + [states[len(new) + node] for node in path[1:]]
-        logprobs = () if wanted is None else [_finite(output.rows[1 + node]).logprobs for node in path]
+        states = HiddenStates(slot.index, len(slot.tokens)) if self._engine.runner.taps else None
+        logprobs = () if wanted is None else [finite(output.rows[1 + node]).logprobs for node in path]
         return Verdict(tokens, states, logprobs, self._cached_tokens)
 
     async def _run(
@@ -193,8 +192,7 @@ class LocalSession:
         rows = bool(new) + len(nodes) - computed
         segment = self._segment(slot, [*new, *nodes[computed:]], rows, len(slot.tokens) + len(new))
         segment.start += computed
-        segment.parents, segment.candidates, segment.hidden_layers = proposal.parents, candidates, self._hidden_layers
-        segment.logprobs = logprobs
+        segment.parents, segment.candidates, segment.logprobs = proposal.parents, candidates, logprobs
         if constraint := self._request.constraint:
             paths = [drafted] * bool(new) + [proposal.tokens_to(node) for node in range(computed, len(nodes))]
             segment.masks = [self._fitted(constraint.mask(path)) for path in paths]
@@ -228,7 +226,7 @@ class LocalSession:
         return np.isin(np.arange(self._engine.vocab_size), list(self._request.end_ids), invert=True)
 
 
-def _finite(row: Row | None) -> Row:
+def finite(row: Row | None) -> Row:
     if row is None or row.token == NOT_FINITE:
         raise ServerError("The model's logits are not finite. Check its weights, or use bfloat16 or float32.")
     return row

@@ -20,8 +20,6 @@ class HostRunner(Runner):
         """Return a [logit_rows, vocab_size] array for each segment."""
 
     def run(self, segments: Sequence[Segment]) -> list[Output]:
-        if any(segment.hidden_layers for segment in segments):
-            raise NotImplementedError(f"{type(self).__name__} returns no hidden states.")
         logits = self.forward([with_a_row(segment) for segment in segments] if self.needs_a_row else segments)
         return [Output(sample_rows(segment, rows)) for segment, rows in zip(segments, logits, strict=True)]
 

@@ -5,6 +5,9 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 def pages_for(entries: int, page_size: int) -> int:
     return -(-entries // page_size)
@@ -49,6 +52,11 @@ class PageTables:
                     self._copy(shared, table[index])
                     self._users[shared] -= 1
             return list(table)
+
+    def places(self, slot: int, entries: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Where these entries of a slot lie, with all the pages laid end to end."""
+        pages = np.array(self._tables[slot], np.int64)[entries // self._size]
+        return np.asarray(pages * self._size + entries % self._size)
 
     def share(self, source: int, destination: int, length: int) -> list[int]:
         """Return the destination's pages."""

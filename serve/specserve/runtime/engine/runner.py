@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 from ..api.options import Options
 from ..api.tokens import Mask as Mask
@@ -33,11 +33,14 @@ class Segment:
     # A runner returns these only if they are asked for.
     candidates: int = 0
     logprobs: int | None = None  # how many alternatives to give beside the chosen token
-    hidden_layers: Sequence[int] = ()
 
     # With this, the last tokens are only placeholders for those that a draft chooses. Such a segment is never split.
     draft: "Drafting | None" = None
     penalty_start: int = 0  # The presence and frequency penalties count only the tokens from this position on.
+
+    # These two are for a head; see `head_engine.py`.
+    target_slot: int = 0  # where the target keeps the sequence's hidden states
+    block: int = 0  # With this, the one logit row stands for so many rows of a block, and `masks` are for those.
 
     @property
     def end(self) -> int:
@@ -67,6 +70,7 @@ class Segment:
         first = replace(
             self, tokens=self.tokens[:count], logit_rows=rows, parents=self.parents[:nodes], masks=self.masks[:rows]
         )
+        first.block = 0 if later else self.block
         cached = [*self.cached[: self.start], *first.tokens] if self.options.penalized else ()
         rest = replace(self, start=first.end, tokens=self.tokens[count:], cached=cached)
         return first, replace(rest, logit_rows=self.logit_rows - rows, masks=self.masks[rows:])
@@ -98,7 +102,6 @@ class Output:
 
     # A runner may give None for a node that cannot be accepted, because the row of its parent chose another token.
     rows: list[Row | None]
-    hidden_states: list[Any] = field(default_factory=list)  # a handle for each of the segment's tokens
     drafted: list[int] = field(default_factory=list)  # the tokens that took the places of the placeholders
 
 
@@ -118,6 +121,11 @@ class Runner(Protocol):
     max_branches: int
     on_gpu: bool
     exact: bool = False  # A token's logits are known to be the same bits whatever shares its pass.
+
+    # For a head, it keeps the input of these layers beside the KV of each token. Layer 0 takes the embeddings.
+    taps: Sequence[int] = ()
+    is_head: bool = False
+    block_tokens: int | None = None  # how many tokens a head drafts in one pass, if not one at a time
 
     # If the slots share too little memory for all to be full at once, it is this many pages of this many tokens.
     max_pages: int | None = None

@@ -193,7 +193,7 @@ class Scheduler:
             # A tree's nodes are not a sequence, so another request must never take them for a prefix.
             job.slot.tokens.extend(segment.tokens[: -len(segment.parents) or None])
             if job.output:
-                output = Output(job.output.rows + output.rows, job.output.hidden_states + output.hidden_states)
+                output = Output(job.output.rows + output.rows)
             job.output = output
             if segment is job.segment:
                 self._resume(self._take(job))
@@ -253,7 +253,7 @@ class Scheduler:
             cost = next(queue.cost for queue in self._queues if queue.runner is drafts[0].runner)
             cost.observe(round(sum(steps) / max(steps)), drafting / max(steps))
             seconds -= drafting
-        batch.queue.cost.observe(sum([len(segment.tokens) for segment in batch.segments]), seconds)
+        batch.queue.cost.observe(sum([len(segment.tokens) + segment.block for segment in batch.segments]), seconds)
 
     def _batch(self, queue: RunnerQueue, jobs: list[Job], chunk: int) -> Batch:
         """Jobs that `max_num_tokens` has no room for stay at the front of the queue."""

@@ -53,7 +53,6 @@ class ModelDrafter:
     """If the draft model fails, the request goes on without it."""
 
     source: DraftSource = "model"
-    hidden_layers: Sequence[int] = ()
 
     def __init__(self, model: DraftModel, request: TokenRequest, history: _History) -> None:
         self._model, self._history = model, history
@@ -148,7 +147,7 @@ class ModelDrafter:
         return 0 if self._failed or room < 0 else room
 
     def _fail(self, error: Exception) -> None:
-        log.error("The draft model failed; this request goes on without it.", exc_info=error)
+        log.error("The draft failed; this request goes on without it.", exc_info=error)
         self._failed = True
         self._model.on_failure()
 

@@ -14,9 +14,6 @@ class Drafter(Protocol):
     """One request's source of draft tokens. What it proposes can change the speed, but never the output."""
 
     source: DraftSource
-    # The layers of the target whose hidden states it observes. A verdict holds the layers that any of the
-    # request's drafters asked for, in ascending order.
-    hidden_layers: Sequence[int]
 
     def offer(self, tokens: Sequence[int], max_tokens: int, load: float | None) -> Offer | None:
         """Tell the policy what it can draft in this round, and at what cost. Return None if it has nothing.

@@ -19,13 +19,19 @@ class Draft:
 
 
 @dataclass(slots=True)
+class HiddenStates:
+    """Where a target keeps the hidden states of a sequence. They lie beside its KV, and never leave its device."""
+
+    slot: int
+    length: int  # It has them for this many tokens, from the first on.
+
+
+@dataclass(slots=True)
 class Verdict:
     """The tokens that the target chose in one verification, or in plain decoding."""
 
     tokens: list[int]  # the accepted path, and then the bonus token
-    # If they were asked for, the hidden states of each position that this call added to the KV cache. The last
-    # belongs to the token before the bonus token. Each is a handle of the runner's, and may be on its device.
-    hidden_states: Sequence[Any] = ()
+    hidden_states: HiddenStates | None = None  # up to the token before the bonus token, if the engine keeps any
     logprobs: Sequence[Logprobs] = ()  # for each token, if the request asks for them
     cached_tokens: int | None = None  # of the prompt, as the session's first call found them, if the engine says
 
@@ -75,6 +81,16 @@ class RoundSession(Session, Protocol):
         """A token of the draft is negative if the draft model could not choose one."""
 
 
+class HeadSession(Session, Protocol):
+    """The session of a trained head. It only drafts chains, and does so from the target's hidden states."""
+
+    def follow(self, states: HiddenStates) -> None:
+        """Take the states of the target's latest verdict."""
+
+    def reach(self, length: int) -> int:
+        """The most tokens that it can draft after a sequence of this length."""
+
+
 class Engine(Protocol):
     vocab_size: int
     max_seq_len: int
@@ -85,5 +101,4 @@ class Engine(Protocol):
     seed_fixes_text: bool  # whether a seed gives the same text at every draft length
     runs_rounds: bool  # whether its sessions are `RoundSession`s
 
-    def open(self, request: TokenRequest, hidden_layers: Sequence[int] = ()) -> Session:
-        """Verdicts will carry the states that enter `hidden_layers`, where layer 0 takes the embeddings."""
+    def open(self, request: TokenRequest) -> Session: ...

@@ -27,7 +27,6 @@ class PromptLookup:
 
 class LookupDrafter:
     source: DraftSource = "lookup"
-    hidden_layers: Sequence[int] = ()
 
     def __init__(self, acceptance: Acceptance, constraint: Constraint | None = None) -> None:
         self._acceptance, self._constraint = acceptance, constraint

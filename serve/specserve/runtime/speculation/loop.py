@@ -8,6 +8,7 @@ from ..api.errors import ServerError, UnsupportedOption
 from ..api.manifest import Manifest
 from ..api.tokens import Constraint, TokenChunk, TokenRequest
 from .constrained import add_forced, legal_part
+from .draft_head import DraftHead
 from .draft_model import DraftModel, ModelDrafter
 from .drafters import Drafter, DraftMethod
 from .interfaces import Engine, RoundSession, ScoringSession, Session, Verdict
@@ -36,7 +37,12 @@ class SpeculativeLoop:
     def for_repository(
         cls, manifest: Manifest, target: Engine, draft: Engine | None, on_fallback: Callable[[], None]
     ) -> "SpeculativeLoop":
-        methods: list[DraftMethod] = [DraftModel(draft, target.vocab_size, on_fallback)] if draft else []
+        """`draft` runs the repository's draft model or its head."""
+        methods: list[DraftMethod] = []
+        if draft and manifest.head and manifest.head.shape:
+            methods.append(DraftHead(draft, manifest.head.shape.block_tokens, on_fallback))
+        elif draft:
+            methods.append(DraftModel(draft, target.vocab_size, on_fallback))
         methods += [PromptLookup()] if manifest.prompt_lookup else []
         return cls(target, methods, manifest.max_draft_tokens, manifest.instances)
 
@@ -97,8 +103,7 @@ class SpeculativeLoop:
         self._planner.running += 1
         stack.callback(leave)
         drafters = [stack.enter_context(closing(method.open(request))) for method in methods]
-        hidden_layers = sorted({layer for drafter in drafters for layer in drafter.hidden_layers})
-        return drafters, stack.enter_context(closing(self._target.open(request, hidden_layers)))
+        return drafters, stack.enter_context(closing(self._target.open(request)))
 
     def _whole_round_drafter(self, drafters: Sequence[Drafter]) -> ModelDrafter | None:
         """The drafter whose rounds the two engines can run as one, if there is any."""

@@ -19,16 +19,17 @@ class FreeOffer:
 
 @dataclass
 class PaidOffer:
-    """From a drafter that must run a model for each token."""
+    """From a drafter that must run a model: once for each token, or once for a whole block."""
 
     source: DraftSource
     acceptance_rate: float  # for this request
     pooled_acceptance_rate: float  # for all recent requests
-    step_seconds: float  # to draft one token, at the current load
+    step_seconds: float  # to draft one token or one block, at the current load
     catch_up_seconds: float = 0.0  # to prefill the tokens that it has not seen, at the current load
     probe_seconds: float = 0.0  # to catch up and draft one token, with no other request running
     calibration: Sequence[float] = ()  # the acceptance rate for each band of confidence, if it gives confidences
     row_seconds: float | None = None  # for each further node in a step, if it can draft a tree
+    block_tokens: int | None = None  # how many tokens one step gives, if it drafts a block
 
 
 Offer = FreeOffer | PaidOffer

@@ -14,6 +14,8 @@ rates a1, a2, ... a chain of n tokens yields, counting the bonus token,
    exceeds that token's price, R (D + V(n + 1) - V(n)). Where both engines take branches, it grows a tree around
    the free tokens instead, by the same prices; see `growth.py`.
 4. The target verifies the n likeliest nodes, for the n that maximizes the sum of their chances minus R V(n).
+
+A head that drafts a block in one step pays D once, whatever n is. It drafts the whole block, and rule 4 cuts that.
 """
 
 import operator
@@ -82,6 +84,8 @@ def plan_round(
         return replace(plan, drafts={**whole, paid.source: DraftPlan(depth, tree=tree)}, prices=prices)
     # Free tokens that cannot pay for a round on their own may still be worth a branch beside the model's.
     drafts = free if max_branches > 1 else {}
+    if paid.block_tokens:
+        return replace(plan, drafts={paid.source: DraftPlan(min(depth, paid.block_tokens)), **drafts})
     if not paid.calibration:
         plan.drafts, plan.prices = {paid.source: DraftPlan(length), **drafts}, ()
         return plan
@@ -112,9 +116,9 @@ def _best_chain(offer: PaidOffer, verify_seconds: Vector, load: float, remaining
     pooled = offer.pooled_acceptance_rate
     rate, gain, chains = pooled + (offer.acceptance_rate - pooled) / load, 1.0, []
     plain, *verifying = verify_seconds.tolist()  # For so few numbers, plain Python is faster than numpy.
-    for length, seconds in enumerate(verifying, 1):
+    for length, seconds in enumerate(verifying[: offer.block_tokens], 1):
         gain += rate**length
-        chains.append(((seconds + length * offer.step_seconds) / gain, length))
+        chains.append(((seconds + (1 if offer.block_tokens else length) * offer.step_seconds) / gain, length))
     per_token, best = min(chains)
     return best, 1 / per_token, plain / (per_token + offer.catch_up_seconds / remaining)
 

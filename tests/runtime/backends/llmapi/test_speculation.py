@@ -234,15 +234,13 @@ def test_drafts_shrink_under_load_where_upstream_can_do_that_and_are_counted_so(
     draft = write_head(tmp_path / "head", method) if method == "eagle3" else method and tiny_draft
     source, _ = load(version, draft, change=with_budget(4), speculation={"max_draft_tokens": 3})
     assert [drafted(source, beside) for beside in range(len(loaded) + 1)] == [{3}, *loaded]
-    if loaded == [{3}]:
-        assert answer(source, draft_tokens=3)
-    else:
-        assert_refused(source, "draft_tokens", "fewer under load", draft_tokens=3)
+    assert answer(source, draft_tokens=3)
+    assert_refused(source, "draft_tokens", "every request" if loaded == [{3}] else "fewer under load", draft_tokens=2)
 
 
 def test_a_large_batch_backs_off_unless_its_repository_is_older_than_that(load):
     assert load("1.4.0", **BUSY)[1]["speculation"]["draft_len_schedule"] == {"28": 8, "51": 4, "64": 2}
-    assert answer(load("1.4.0", change=with_budget(None), **BUSY)[0], draft_tokens=8)
+    assert not load("1.4.0", change=with_budget(None), **BUSY)[1]["speculation"].get("draft_len_schedule")
 
 
 @pytest.mark.parametrize(

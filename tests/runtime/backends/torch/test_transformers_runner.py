@@ -80,28 +80,30 @@ def test_it_samples_on_the_device_what_the_host_would(tmp_path, monkeypatch):
     assert list(map(len, ours)) == [3, 0, 1]
 
 
-def test_a_mixed_pass_returns_transformers_tokens_and_the_hidden_states_that_are_asked_for(tmp_path):
+def test_a_mixed_pass_returns_transformers_tokens_and_keeps_the_hidden_states_of_its_taps(tmp_path):
     model, tokens = write_model(tmp_path, "mistral", **KINDS["mistral"]), list(range(40))
-    expected, runner = model(torch.tensor([tokens]), output_hidden_states=True), load(tmp_path)
+    expected, runner = model(torch.tensor([tokens]), output_hidden_states=True), load(tmp_path, taps=[0, 1, 2])
     runner.run([Segment(0, 0, tokens[:30], 0), Segment(2, 0, tokens[:5], 0)])
     decode, prefill, tapped = runner.run(
         [
             Segment(0, 30, tokens[30:31], 1),
             Segment(1, 0, tokens, 1),
-            Segment(2, 5, tokens[5:9], 2, hidden_layers=[0, 1]),
+            Segment(2, 5, tokens[5:9], 2),
         ]
     )
     chosen = [row.token for output in (decode, prefill, tapped) for row in output.rows]
     assert chosen == expected.logits[0, [30, 39, 7, 8]].argmax(-1).tolist()
-    assert decode.hidden_states == prefill.hidden_states == []
-    states = torch.stack(expected.hidden_states[:2], dim=2)[0, 5:9]
-    torch.testing.assert_close(torch.stack(tapped.hidden_states).cpu(), states, atol=1e-4, rtol=0)
+    runner.copy_prefix(0, 1, 31)
+    states = runner.hidden_states([(1, 29, 31), (2, 0, 9)]).cpu()
+    states[:, 2] = model.model.norm(states[:, 2])  # transformers gives the last state only after its norm.
+    wanted = torch.stack(expected.hidden_states, dim=2)[0, [29, 30, *range(9)]]
+    torch.testing.assert_close(states, wanted, atol=1e-4, rtol=0)
 
 
 def test_compiled_passes_give_the_same_logits_and_no_request_compiles_again(tmp_path, monkeypatch):
     monkeypatch.setattr("torch._inductor.config.cpp.simdlen", 1)  # Vector code takes much longer to compile.
     folder = write_checkpoint(tmp_path, num_hidden_layers=1)
-    eager, compiled = load(folder), load(folder, compile=True)
+    eager, compiled = load(folder, taps=[0, 1]), load(folder, taps=[0, 1], compile=True)
     passes = [
         [Segment(0, 0, list(range(70)), 1)],
         [Segment(1, 0, [5], 1)],
@@ -117,6 +119,8 @@ def test_compiled_passes_give_the_same_logits_and_no_request_compiles_again(tmp_
         for segments in passes:
             for ours, theirs in zip(compiled.forward(segments), eager.forward(segments), strict=True):
                 assert ours == pytest.approx(theirs, abs=1e-3)
+            spans = [(segment.slot, 0, segment.end) for segment in segments]
+            torch.testing.assert_close(compiled.hidden_states(spans), eager.hidden_states(spans), atol=1e-3, rtol=0)
     if torch.__version__ >= "2.13":  # 2.6 ties its graphs to more of the shape
         assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
 

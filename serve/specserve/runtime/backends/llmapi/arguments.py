@@ -44,7 +44,7 @@ def check_options(options: Options, draft_length: int, sampling_fault: str = "",
             "Use temperature 0, a later release, or another backend.",
             param="temperature",
         )
-    if options.draft_tokens is not None and (backs_off or options.draft_tokens != draft_length):
+    if options.draft_tokens not in (None, draft_length):
         raise UnsupportedOption(
             f"draft_tokens is {options.draft_tokens}, but the llmapi backend drafts {draft_length} for every request"
             f"{', and fewer under load' * backs_off}. Leave it out.",

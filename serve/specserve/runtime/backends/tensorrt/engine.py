@@ -43,9 +43,7 @@ class BlsEngine:
         self._replicas = replicas
         self._rows_in_flight = 0
 
-    def open(self, request: TokenRequest, hidden_layers: Sequence[int] = ()) -> "BlsSession":
-        if hidden_layers:
-            raise NotImplementedError("A TensorRT-LLM engine returns no hidden states.")
+    def open(self, request: TokenRequest) -> "BlsSession":
         requests.check_options(request.options, self.vocab_size)
         return BlsSession(self, request)
 

@@ -54,6 +54,15 @@ class KvStore:
                 self.buffers[key] = torch.zeros(shape, dtype=like.dtype, device=like.device)
         return self.buffers[key]
 
+    def write(self, key: tuple[int, int], new: Any, at: Placement) -> Any:
+        """Store a pass's [batch, heads, new tokens, head size], and return the whole buffer."""
+        buffer = self.buffer(key, new)
+        if at.slots is None:
+            buffer[at.slot : at.slot + 1, :, at.past : at.past + new.shape[2]] = new
+        else:
+            buffer[at.slots.to(buffer.device), :, at.writes.to(buffer.device)] = new.transpose(1, 2)
+        return buffer
+
     def copy_prefix(self, source: int, destination: int, length: int) -> None:
         for buffer in self.buffers.values() if length and source != destination else ():
             buffer[destination, :, :length] = buffer[source, :, :length]
@@ -86,13 +95,10 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
         return self._exchange(0, key_states), self._exchange(1, value_states)
 
     def _exchange(self, kind: int, new: Any) -> Any:
-        buffer, at = self._store.buffer((self._index, kind), new), self._placement
+        at = self._placement
+        buffer = self._store.write((self._index, kind), new, at)
         if at.slots is None:
-            whole = buffer[at.slot : at.slot + 1, :, : at.past + new.shape[2]]
-            whole[:, :, at.past :] = new
-            return whole
-        slots, writes, reads = (index.to(buffer.device) for index in (at.slots, at.writes, at.reads))
-        buffer[slots, :, writes] = new.transpose(1, 2)
+            return buffer[at.slot : at.slot + 1, :, : at.past + new.shape[2]]
         if at.owners is not None:
             return buffer[at.slot : at.slot + len(at.owners), :, : at.columns.shape[1]]
-        return buffer[slots, :, reads].transpose(1, 2)
+        return buffer[at.slots.to(buffer.device), :, at.reads.to(buffer.device)].transpose(1, 2)

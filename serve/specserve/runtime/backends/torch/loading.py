@@ -3,11 +3,13 @@
 import json
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ...api.heads import HeadEntry
 from ...api.manifest import EngineEntry
 from ...api.wire import MAX_PROBES
 from ...engine.pages import pages_for
@@ -17,12 +19,14 @@ from .checkpoint import ModelError, placing_of, read_causal_lm
 from .device import device_for
 from .fallback import FailedCheck, try_kernels
 from .fast import OLDEST_SM, PAGE, dtype_of, obstacle
+from .heads import TappedRunner
+from .heads.runner import HeadRunner
 from .runner import TorchRunner
 
 log = logging.getLogger(__name__)
 
 
-def load_runner(folder: Path, entry: EngineEntry, slots: int, exact: bool) -> Runner:
+def load_runner(folder: Path, entry: EngineEntry, slots: int, exact: bool, taps: Sequence[int] = ()) -> Runner:
     settings, config = entry.settings_as(TorchSettings), json.loads((folder / "config.json").read_bytes())
     int8 = entry.quantization == "int8" and not config.get("quantization_config")
     place = placing_of(entry)["device_map"]
@@ -32,7 +36,7 @@ def load_runner(folder: Path, entry: EngineEntry, slots: int, exact: bool) -> Ru
     is_expected = bool(reason)
     if not reason:
         model = read_causal_lm(folder, entry, dtype_of(config, settings), {"device_map": "cpu"})
-        made = try_kernels(lambda: _fast_runner(model, torch.device(place), entry, slots, int8))
+        made = try_kernels(lambda: _fast_runner(model, torch.device(place), entry, slots, int8, taps))
         if not isinstance(made, str):
             return made
         reason, model = made, None
@@ -42,14 +46,18 @@ def load_runner(folder: Path, entry: EngineEntry, slots: int, exact: bool) -> Ru
     if int8 or not is_expected:
         advice = "It has no int8, and so takes more memory" if int8 else "`runner: transformers` skips the attempt"
         log.warning(f"{refusal} The slower transformers runner serves it instead. {advice}.")
-    return TorchRunner(folder, entry, slots)
+    return TorchRunner(folder, entry, slots, taps)
 
 
-def _fast_runner(model: Any, place: Any, entry: EngineEntry, slots: int, int8: bool) -> Runner:
+def load_head(folder: Path, entry: HeadEntry, target: TappedRunner) -> Runner:
+    return HeadRunner(folder, entry, target)
+
+
+def _fast_runner(model: Any, place: Any, entry: EngineEntry, slots: int, int8: bool, taps: Sequence[int]) -> Runner:
     if place.type == "cuda" and (torch.version.hip or 10 * torch.cuda.get_device_capability(place)[0] < OLDEST_SM):
         raise FailedCheck(f"it needs an NVIDIA GPU from Ampere on, and this is a {torch.cuda.get_device_name(place)}")
     from .fast.checks import proven_runner
 
     kv_tokens = entry.settings_as(TorchSettings).kv_tokens or slots * pages_for(entry.max_seq_len, PAGE) * PAGE
     # A slot costs nothing while it is empty, so health probes get their own.
-    return proven_runner(model, device_for(place), entry.max_seq_len, slots + MAX_PROBES, kv_tokens, int8)
+    return proven_runner(model, device_for(place), entry.max_seq_len, slots + MAX_PROBES, kv_tokens, int8, taps)

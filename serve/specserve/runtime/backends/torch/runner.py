@@ -2,8 +2,7 @@
 
 import inspect
 import itertools
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,25 +13,24 @@ import torch
 from ...api.manifest import EngineEntry
 from ...engine.host_runner import HostRunner, with_a_row
 from ...engine.runner import Output, Segment
-from ...engine.sampling import Logits, sample_rows
+from ...engine.sampling import Logits
 from . import TorchSettings, compiling
 from .attention import IN_PLACE
 from .cache import KvStore, Placement
 from .checkpoint import ModelError, load_causal_lm
 from .device import device_for
-from .fallback import try_kernels
+from .fallback import DeviceSampler, try_sampler
+from .heads import Span
 from .rollback import RollbackTrial
-
-log = logging.getLogger(__name__)
 
 _COMPILED_WIDTH = 64  # A wider pass is a prefill, where arithmetic outweighs the launches that compiling saves.
 _SPARSEST = 4  # A batch that is spread over more slots than this for each of its rows is cheaper to copy than to read.
-_SAMPLED_ROWS = 64  # at once, on the device
+_TAPS = (-1, 0)  # Hidden states are cached as if they were the keys of one more layer, with a head for each tap.
 
 
 class TorchRunner(HostRunner):
-    def __init__(self, folder: Path, entry: EngineEntry, slots: int) -> None:
-        self._lm = load_causal_lm(folder, entry)
+    def __init__(self, folder: Path, entry: EngineEntry, slots: int, taps: Sequence[int] = ()) -> None:
+        self._lm, self.taps = load_causal_lm(folder, entry), taps
         self._name = f"{entry.model} ({type(self._lm).__name__})"
         self._layers = self._lm.config.get_text_config(decoder=True).num_hidden_layers
         self._accepts = set(inspect.signature(self._lm.forward).parameters)
@@ -47,8 +45,11 @@ class TorchRunner(HostRunner):
         self._store = KvStore(slots, entry.max_seq_len + 1)  # padding is written to the last position
         self._written = [0] * slots  # how far each slot has been written
         self._compiled: Any = None
-        self._sampler: Callable[[Sequence[Segment], Any], list[Output]] | None = None  # on the device
+        self._sampler: DeviceSampler | None = None
         self.reads_in_place = False
+        self._before_final_norm: Any = None
+        if self._layers in taps:
+            self._watch_final_norm()
         self._check_rollback()
         self.kv_bytes_per_token = self._store.bytes_per_token
         # A model that counts positions for itself cannot be padded, so its sequences run one at a time.
@@ -61,30 +62,21 @@ class TorchRunner(HostRunner):
             self.sample_on_device()
 
     def sample_on_device(self) -> None:
-        def checked() -> Any:
-            from .eager_sampler import EagerSampler
-            from .sampler import Sampler
+        self._sampler = try_sampler(device_for(self._lm.device), self, self._name)
 
-            device = device_for(self._lm.device)
-            sampler = Sampler(device, self.vocab_size, self.slots, _SAMPLED_ROWS)
-            (eager := EagerSampler(device, sampler, self.slots, self.max_seq_len)).check()
-            return eager
+    @property
+    def tables(self) -> tuple[Any, Any]:
+        return self._lm.get_input_embeddings().weight, self._lm.get_output_embeddings().weight
 
-        if isinstance(made := try_kernels(checked), str):
-            log.warning(f"{self._name} is sampled on the host, which is slower. On the GPU, {made}.")
-        else:
-            self._sampler = made
+    def hidden_states(self, spans: Sequence[Span]) -> Any:
+        buffer = self._store.buffers[_TAPS]
+        return torch.cat([buffer[slot, :, start:end] for slot, start, end in spans], dim=1).transpose(0, 1)
 
     def run(self, segments: Sequence[Segment]) -> list[Output]:
         """A batch is padded to its widest segment, so a prefill chunk is computed apart from the decode rows."""
-        decoding = [s for s in segments if not s.hidden_layers and not s.is_prefill]
+        decoding = [s for s in segments if not s.is_prefill]
         outputs = dict(zip((s.slot for s in decoding), self._sampled(decoding) if decoding else (), strict=True))
-        for segment in segments:
-            if segment.hidden_layers:
-                outputs[segment.slot] = self._with_hidden_states(segment)
-            elif segment.slot not in outputs:
-                (outputs[segment.slot],) = self._sampled([segment])
-        return [outputs[segment.slot] for segment in segments]
+        return [outputs.get(segment.slot) or self._sampled([segment])[0] for segment in segments]
 
     def forward(self, segments: Sequence[Segment]) -> list[Logits]:
         edges = np.cumsum([segment.logit_rows for segment in segments[:-1]], dtype=int)
@@ -106,10 +98,6 @@ class TorchRunner(HostRunner):
         logits = self._logits([with_a_row(segment) for segment in segments])
         if not all(segment.logit_rows for segment in segments):
             logits = logits[[bool(each.logit_rows) for each in segments for _ in range(each.logit_rows or 1)]]
-        return self._on_device(segments, logits)
-
-    def _on_device(self, segments: Sequence[Segment], logits: Any) -> list[Output]:
-        assert self._sampler
         # The kernels were compiled for float32 at the start. A model on several GPUs ends on its last one.
         return self._sampler(segments, logits[:, : self.vocab_size].to(self._lm.device, torch.float32))
 
@@ -122,27 +110,15 @@ class TorchRunner(HostRunner):
             return self._in_turn(segments)
 
     def _in_turn(self, segments: Sequence[Segment]) -> Any:
-        return torch.cat([self._alone(segment)[0] for segment in segments])
+        return torch.cat([self._alone(segment) for segment in segments])
 
-    def _alone(self, segment: Segment, **options: Any) -> tuple[Any, Any]:
-        """The segment's logits, and the model's whole output."""
+    def _alone(self, segment: Segment) -> Any:
         self._written[segment.slot] = max(self._written[segment.slot], segment.end)
         input_ids = torch.tensor([segment.tokens], device=self._lm.device)
-        options |= {"logits_to_keep": segment.logit_rows} if "logits_to_keep" in self._accepts else {}
+        options = {"logits_to_keep": segment.logit_rows} if "logits_to_keep" in self._accepts else {}
         placement, mask = Placement(segment.start, segment.slot), input_ids.new_ones(1, segment.end)
         output = self._call(placement, input_ids=input_ids, attention_mask=mask, **options)
-        return output.logits[0, -segment.logit_rows :], output
-
-    def _with_hidden_states(self, segment: Segment) -> Output:
-        """Each token's handle is a [layers, width] tensor that stays on the model's device."""
-        with torch.no_grad():
-            logits, output = self._alone(with_a_row(segment), output_hidden_states=True)
-        states = [output.hidden_states[layer][0].to(self._lm.device) for layer in segment.hidden_layers]
-        if self._sampler and segment.logit_rows:
-            rows = self._on_device([segment], logits)[0].rows
-        else:
-            rows = sample_rows(segment, self._to_numpy(logits))
-        return Output(rows, list(torch.stack(states, dim=1)))
+        return output.logits[0, -segment.logit_rows :]
 
     def _batched(self, segments: Sequence[Segment], compiled: bool = False) -> Any:
         """Each row is [padding, cached, new, padding], so that all the new tokens start in one column."""
@@ -189,10 +165,24 @@ class TorchRunner(HostRunner):
         inputs[self._cache_argument] = self._store.as_cache(self._layers, placement)
         if self.reads_in_place:
             inputs["placement"] = placement  # A model hands arguments that it does not know on to its attention.
-        return self._lm(**inputs, use_cache=True)
+        if not self.taps:
+            return self._lm(**inputs, use_cache=True)
+        output = self._lm(**inputs, use_cache=True, output_hidden_states=True)
+        inputs_of = [*output.hidden_states[: self._layers], self._before_final_norm]
+        states = [inputs_of[layer].to(self._lm.device) for layer in self.taps]
+        self._store.write(_TAPS, torch.stack(states, dim=1), placement)
+        return output
 
     def _to_numpy(self, logits: Any) -> Logits:
         return np.asarray(logits[:, : self.vocab_size].float().cpu().numpy())
+
+    def _watch_final_norm(self) -> None:
+        """The last of transformers' hidden states has been through that norm already."""
+        if not isinstance(norm := getattr(self._lm.get_decoder(), "norm", None), torch.nn.Module):
+            raise ModelError(
+                f"The head reads the input of a final norm, which {self._name} lacks. Choose another head."
+            )
+        norm.register_forward_pre_hook(lambda _, inputs: setattr(self, "_before_final_norm", inputs[0]))
 
     def _try_reading_in_place(self) -> None:
         """It stays off for a model that does more with the cached keys than hand them to its attention."""

@@ -1,7 +1,7 @@
 """Makes a fast runner, and proves it on the GPU that it will serve from. The checks take seconds."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,14 @@ _LAYERS = 2  # that are compared with transformers'
 _ERROR_RATIO = 2.0
 
 
-def proven_runner(model: Any, device: Device, max_seq_len: int, slots: int, kv_tokens: int, int8: bool) -> FastRunner:
+def proven_runner(
+    model: Any, device: Device, max_seq_len: int, slots: int, kv_tokens: int, int8: bool, taps: Sequence[int] = ()
+) -> FastRunner:
     """`model` is transformers' own. It may stay on the CPU, so that the GPU never holds the weights twice."""
     with device.current(), torch.no_grad():
         _check_logits(_first_layers(model), device, max_seq_len, int8)
         free_memory()
-        runner = FastRunner(model, device, max_seq_len, slots, kv_tokens, int8)
+        runner = FastRunner(model, device, max_seq_len, slots, kv_tokens, int8, taps)
         EagerSampler(device, runner.sampler, 1, max_seq_len).check()
         eager = list(runner.steps)
         runner.record_graphs()

@@ -1,5 +1,6 @@
 """A model's weights, KV cache and buffers on the device, and the kernels of one step in their order."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +27,16 @@ class _Layer:
 class Decoder:
     """Every buffer is made here, so a step allocates nothing and a lack of memory shows at the start."""
 
-    def __init__(self, model: Any, device: Device, max_seq_len: int, pages: int, max_rows: int, int8: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        device: Device,
+        max_seq_len: int,
+        pages: int,
+        max_rows: int,
+        int8: bool,
+        taps: Sequence[int] = (),
+    ) -> None:
         """`model` is transformers' own, on any device. Its layers are copied one at a time."""
         body, config, self._place, self._int8 = model.model, model.config, device.place, int8
         heads, kv_heads, size = (
@@ -41,6 +51,8 @@ class Decoder:
         self._layers = [self._layer(layer, config) for layer in body.layers]
         # The cache may take all that is left, so it comes after the weights, which need room as they are converted.
         self.cache = self._table.new_zeros(len(body.layers), 2, pages, kv_heads, PAGE, size)
+        self._taps, self.tapped = list(taps), self._table.new_zeros(pages, PAGE, len(taps), config.hidden_size)
+        self.tables = self._table, self._head.weight
 
         # transformers makes the table, so every kind of rope scaling means here what it means there.
         positions = torch.arange(max_seq_len, device=model.device)[None]
@@ -58,7 +70,9 @@ class Decoder:
         state, count = self._state[:rows], layout.rows
         normed, projected, attended, inner = (buffer[:rows] for buffer in self._buffers)
         layout.place(self._table, state)
-        for layer, cache in zip(self._layers, self.cache, strict=True):
+        for number, (layer, cache) in enumerate(zip(self._layers, self.cache, strict=True)):
+            if number in self._taps:
+                layout.store(state, self.tapped, self._taps.index(number))
             normalize(state, count, layer.input_gain, self._epsilon, normed)
             multiply(normed, count, layer.query_key_value, projected)
             self._attention(layer.attention, cache, layout, projected, attended)
@@ -66,12 +80,16 @@ class Decoder:
             normalize(state, count, layer.mlp_gain, self._epsilon, normed)
             multiply(normed, count, layer.gate_up, inner, gated=True)
             multiply(inner, count, layer.down, state, add=True)
+        if len(self._layers) in self._taps:
+            layout.store(state, self.tapped, len(self._taps) - 1)
         wanted, count = normed[: len(self.logits)], layout.sampled.extent
         normalize(state, count, self._final_gain, self._epsilon, wanted, layout.sources)
         multiply(wanted, count, self._head, self.logits)
 
     def copy_page(self, source: int, destination: int) -> None:
         self.cache[:, :, destination] = self.cache[:, :, source]
+        if self._taps:
+            self.tapped[destination] = self.tapped[source]
 
     def _layer(self, layer: Any, config: Any) -> _Layer:
         attention, mlp = layer.self_attn, layer.mlp

@@ -90,6 +90,14 @@ class Layout:
             *(width, triton.next_power_of_2(width)),
         )
 
+    def store(self, state: Any, pages: Any, tap: int) -> None:
+        """Keep each row of `state` at its token's place in `pages`, which is [pages, page size, taps, width]."""
+        _, page_size, taps, width = pages.shape
+        _store[(len(state),)](
+            *(self.rows, self.slots, self.positions, self.tables, self.tables.stride(0), state, pages, tap),
+            *(page_size, taps, width, triton.next_power_of_2(width)),
+        )
+
 
 @triton.jit
 def _place(
@@ -145,3 +153,16 @@ def _embed(
         token = tl.load(history + tl.load(slots + row) * capacity + tl.load(positions + row)).to(tl.int64)
         embedding = tl.load(table + token * WIDTH + lane, mask=lane < WIDTH, other=0)
         tl.store(state + row * WIDTH + lane, embedding.to(tl.float32), mask=lane < WIDTH)
+
+
+@triton.jit(do_not_specialize=["tap"])
+def _store(
+    rows: tensor, slots: tensor, positions: tensor, tables: tensor, table_width: tensor, state: tensor, pages: tensor,
+    tap: tensor, PAGE: constexpr, TAPS: constexpr, WIDTH: constexpr, BLOCK: constexpr,
+) -> None:  # fmt: skip
+    row, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    if row < tl.load(rows):
+        position = tl.load(positions + row)
+        page = tl.load(tables + tl.load(slots + row) * table_width + position // PAGE).to(tl.int64)
+        values = tl.load(state + row * WIDTH + lane, mask=lane < WIDTH, other=0)
+        tl.store(pages + ((page * PAGE + position % PAGE) * TAPS + tap) * WIDTH + lane, values, mask=lane < WIDTH)

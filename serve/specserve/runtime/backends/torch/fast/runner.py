@@ -5,9 +5,13 @@ from collections.abc import Callable, Generator, Sequence
 from operator import attrgetter
 from typing import Any, cast
 
+import numpy as np
+import torch
+
 from ....engine.pages import PageTables, pages_for
 from ....engine.runner import Drafting, Output, Runner, Segment
 from ..device import Device
+from ..heads import Span
 from ..passes import cut_into_passes, joined
 from ..sampler import Sampler
 from . import MAX_LOGIT_ROWS, MAX_ROWS, PAGE, QUERY_ROWS
@@ -24,16 +28,25 @@ class FastRunner(Runner):
     page_size = PAGE
     max_pages: int
 
-    def __init__(self, model: Any, device: Device, max_seq_len: int, slots: int, kv_tokens: int, int8: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        device: Device,
+        max_seq_len: int,
+        slots: int,
+        kv_tokens: int,
+        int8: bool,
+        taps: Sequence[int] = (),
+    ) -> None:
         """`model` is transformers' own, and may be dropped afterwards. Steps are eager until `record_graphs`."""
         self.vocab_size, self.max_seq_len, self.slots = len(model.lm_head.weight), max_seq_len, slots
         table_width = pages_for(max_seq_len, PAGE)
         # The checks at the start need a page beside one full sequence.
         self.max_pages = max(table_width + 1, min(pages_for(kv_tokens, PAGE), slots * table_width))
         self.max_rows = min(MAX_ROWS, 1 << (slots * max_seq_len - 1).bit_length())
-        self.device = device
-        self.decoder = Decoder(model, device, max_seq_len, self.max_pages, self.max_rows, int8)
-        self.idle_bytes = self.decoder.cache.nbytes  # The memory is set aside anyway.
+        self.device, self.taps = device, taps
+        self.decoder = Decoder(model, device, max_seq_len, self.max_pages, self.max_rows, int8, taps)
+        self.idle_bytes = self.decoder.cache.nbytes + self.decoder.tapped.nbytes  # The memory is set aside anyway.
         self.kv_bytes_per_token = self.idle_bytes // (self.max_pages * PAGE)
         self.pages = PageTables(slots, self.max_pages, PAGE, self.decoder.copy_page)
         piece_tokens = QUERY_ROWS // self.decoder.heads_in_a_group
@@ -71,6 +84,14 @@ class FastRunner(Runner):
             raise
         return outputs[0] if len(passes) == 1 else joined(passes, outputs)
 
+    @property
+    def tables(self) -> tuple[Any, Any]:
+        return self.decoder.tables
+
+    def hidden_states(self, spans: Sequence[Span]) -> Any:
+        places = np.concatenate([self.pages.places(slot, np.arange(start, end)) for slot, start, end in spans])
+        return self.decoder.tapped.flatten(0, 1)[torch.from_numpy(places).to(self.device.place)]
+
     def keep(self, slot: int, start: int, entries: Sequence[int]) -> None:
         raise NotImplementedError("The accepted part of a chain is already in place, so this is only for trees.")
 
@@ -92,8 +113,6 @@ class FastRunner(Runner):
             self.layout.take_drafted(drafter.layout)
         tokens: list[int] = []
         for segment in segments:
-            if segment.hidden_layers:
-                raise NotImplementedError("The fast runner returns no hidden states.")
             tokens += segment.tokens
             if draft := segment.draft:
                 first = -1 - MAX_LOGIT_ROWS - columns[draft.segment.slot]
@@ -114,7 +133,7 @@ class FastRunner(Runner):
         for segment in segments:
             first, end, draft = end, end + segment.logit_rows, segment.draft
             rows = self.sampler.rows(segment, first, chosen[first:end])
-            outputs.append(Output(rows, [], drafted[columns[draft.segment.slot]][: draft.steps] if draft else []))
+            outputs.append(Output(rows, drafted[columns[draft.segment.slot]][: draft.steps] if draft else []))
         return outputs
 
     def _draft(self, drafts: Sequence[Drafting]) -> None:

@@ -1,0 +1,119 @@
+"""The runner of a head. It reads the target's hidden states where they lie, and samples as the target does."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ....api.heads import DRAFT_IDS, HeadEntry
+from ....engine.kv_cache import IDLE_BYTES
+from ....engine.pages import pages_for
+from ....engine.runner import Output, Runner, Segment
+from ....engine.sampling import sample_rows
+from ..checkpoint import ModelError
+from ..device import device_for
+from ..fallback import DeviceSampler, try_sampler
+from ..fast import PAGE
+from . import GATHERED_TOKENS, MAX_ROWS, TappedRunner
+from .cache import HeadCache
+from .dflash import DFlash
+from .eagle3 import Eagle3
+from .layers import Layers
+from .weights import read_weights
+
+# The logit of a token that the head lacks. It is finite, because a grammar may allow only such tokens.
+_UNLISTED = -1e4
+
+
+class HeadRunner(Runner):
+    max_branches = 1
+    page_size = PAGE
+    is_head = True
+
+    def __init__(self, folder: Path, entry: HeadEntry, target: TappedRunner) -> None:
+        assert entry.shape
+        self._shape = shape = entry.shape
+        self._target, self._name = target, f"The head {entry.model}"
+        self.block_tokens = shape.block_tokens
+        self.vocab_size, self.max_seq_len, self.slots = shape.vocab_size, entry.max_seq_len, target.slots
+        self.max_pages = pages = self.slots * pages_for(self.max_seq_len, PAGE)
+        if target.max_pages is not None:
+            self.max_pages = pages = min(pages, target.max_pages * pages_for(target.page_size, PAGE))
+        try:
+            weights = read_weights(folder, entry.model, shape, target.tables)
+            layers = Layers(shape, weights)
+            self._cache = HeadCache(shape, self.slots, pages, layers.embeddings)
+        except torch.OutOfMemoryError as error:
+            raise ModelError(f"{self._name} does not fit. Lower limits.max_batch_size or max_seq_len.") from error
+        self._model = DFlash(layers, self._cache) if shape.block_size else Eagle3(layers, self._cache, self.slots)
+        self._draft_ids, self._place = weights.get(DRAFT_IDS), layers.embeddings.device
+        columns = [target.taps.index(tap) for tap in shape.taps]
+        self._columns = slice(None) if shape.taps == list(target.taps) else self._cache.on_device(columns)
+        self.on_gpu, self.kv_bytes_per_token = self._place.type == "cuda", self._cache.nbytes // (pages * PAGE)
+        self.idle_bytes = self._cache.nbytes if self.on_gpu else IDLE_BYTES
+        self._sampler: DeviceSampler | None = None
+        if self.on_gpu:
+            self.sample_on_device()
+
+    def sample_on_device(self) -> None:
+        self._sampler = try_sampler(device_for(self._place), self, self._name)
+
+    def run(self, segments: Sequence[Segment]) -> list[Output]:
+        outputs: dict[int, Output] = {}
+        for group in self._groups(segments):
+            logits = self.forward(group)
+            if wanted := [_as_rows(segment) for segment in group if segment.logit_rows]:
+                outputs |= zip([segment.slot for segment in wanted], self._sample(wanted, logits), strict=True)
+        return [outputs.get(segment.slot) or Output([]) for segment in segments]
+
+    def forward(self, segments: Sequence[Segment]) -> Any:
+        """The wanted rows of float32 logits over the target's vocabulary, if there are any. Nodes must come last."""
+        for segment in segments:
+            self._cache.tables.for_writing(segment.slot, segment.start, segment.end)
+        if not (segments := [segment for segment in segments if segment.end > 1]):  # Entry 0 is empty.
+            return None
+        entries = [np.arange(max(segment.start, 1), segment.end) for segment in segments]
+        spans = [(each.target_slot, max(each.start - 1, 0), each.end - 1) for each in segments if not each.parents]
+        with torch.no_grad():
+            taps = self._target.hidden_states(spans)[:, self._columns] if spans else None
+            logits = self._model(segments, entries, taps)
+        if logits is None or self._draft_ids is None:
+            return logits if logits is None else logits.float()
+        whole = torch.full((len(logits), self.vocab_size), _UNLISTED, device=self._place)
+        return whole.index_copy_(1, self._draft_ids, logits.float())
+
+    def keep(self, slot: int, start: int, entries: Sequence[int]) -> None:
+        raise NotImplementedError("A head drafts only chains, and keeps none of their entries.")
+
+    def copy_prefix(self, source: int, destination: int, length: int) -> None:
+        self._cache.tables.share(source, destination, length)
+
+    def release(self, slot: int) -> None:
+        self._cache.tables.release(slot)
+
+    def _groups(self, segments: Sequence[Segment]) -> Iterator[list[Segment]]:
+        """Segments that are computed together. They are padded to one length, so the memory for that is bounded."""
+        groups: list[list[Segment]] = [[segment] for segment in segments if segment.is_prefill] + [[]]
+        for segment in sorted([each for each in segments if not each.is_prefill], key=lambda each: each.end):
+            count = len(groups[-1]) + 1
+            if count * segment.end > GATHERED_TOKENS or count * (self._shape.block_size or 1) > MAX_ROWS:
+                groups.append([])
+            groups[-1].append(segment)
+        return (sorted(group, key=lambda each: bool(each.parents)) for group in groups if group)
+
+    def _sample(self, segments: Sequence[Segment], logits: Any) -> list[Output]:
+        if self._sampler:
+            return self._sampler(segments, logits)
+        shares = logits.cpu().split([segment.logit_rows for segment in segments])
+        return [Output(sample_rows(segment, rows.numpy())) for segment, rows in zip(segments, shares, strict=True)]
+
+
+def _as_rows(segment: Segment) -> Segment:
+    """A block as a sampler takes it. Its last token stands in for those that are yet to be chosen."""
+    if not segment.block:
+        return segment
+    tokens = [*segment.tokens, *[segment.tokens[-1]] * (segment.block - 1)]
+    return replace(segment, tokens=tokens, logit_rows=segment.block, block=0)

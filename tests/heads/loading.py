@@ -1,0 +1,36 @@
+"""Opens the stored heads as a build and a server would."""
+
+import json
+import shutil
+from pathlib import Path
+
+from specbuild.models.plan import make_plan
+from specbuild.recipe import parse_recipe
+from specbuild.store.cache import Cache
+
+FIXTURES = Path(__file__).parent / "fixtures"
+TARGET, TARGET_LAYERS = FIXTURES / "target", 8
+RANDOM = {folder.name: folder for folder in sorted((FIXTURES / "random").iterdir())}
+OVERFIT = FIXTURES / "overfit"
+ANSWERS = json.loads((OVERFIT / "answers.json").read_text())
+
+
+def plan_for(head, backend="torch", **keys):
+    recipe = {"backend": backend, "target": {"model": str(TARGET)}, "draft": {"model": str(head)}, **keys}
+    return make_plan(parse_recipe(recipe), Cache())
+
+
+def runner_for(head, target):
+    from specserve.runtime.backends.torch.heads.runner import HeadRunner
+
+    entry = plan_for(head, limits={"max_seq_len": target.max_seq_len}).head.manifest_entry(".", {})
+    return HeadRunner(head, entry, target)
+
+
+def changed(head, folder, layers=None, **keys):
+    """A copy with other keys in its config. `layers` are for the config of its decoder layers."""
+    shutil.copytree(head, folder)
+    config = json.loads((folder / "config.json").read_text()) | keys
+    config.get("transformer_layer_config", config).update(layers or {})
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

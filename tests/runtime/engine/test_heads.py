@@ -1,0 +1,121 @@
+"""The loop and the engine with a head, on scripted runners that check what each pass is given."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from specserve.runtime.engine.runner import Output
+from specserve.runtime.engine.sampling import sample_rows
+from support.scripted import ScriptedRunner, Stack, chaotic, contrary, greedy_oracle, request
+
+tokens = st.integers(0, 2)  # With so few, prompts often share a prefix.
+
+
+class ScriptedHead(ScriptedRunner):
+    """It guesses by `rule`. An entry is its whole context, and whether it was made from the target's states."""
+
+    is_head = True
+
+    def __init__(self, rule, target, block_tokens=None):
+        super().__init__(rule, slots=target.slots)
+        self.target, self.block_tokens, target.taps = target, block_tokens, [1]
+
+    def run(self, segments):
+        self.passes.append([len(segment.tokens) for segment in segments])
+        return [Output(self._rows(segment)) for segment in segments]
+
+    def _rows(self, segment):
+        entries = self.cache[segment.slot]
+        assert segment.start <= len(entries)
+        del entries[segment.start :]
+        assert all(from_target for _, from_target in entries[: segment.tree_start])
+        for token in segment.tokens:
+            before = entries[-1][0] if entries else ()
+            assert segment.parents or not before or self.target.cache[segment.target_slot][len(before) - 1] == before
+            entries.append(((*before, token), not segment.parents))
+        context, logits = list(entries[-1][0]), []
+        assert segment.block <= (self.block_tokens or 0)
+        for _ in range(segment.block or segment.logit_rows):
+            logits.append(self.rule(context))
+            context = [*context, int(np.argmax(logits[-1]))]
+        rows = replace(segment, tokens=[*segment.tokens, *context[len(entries) : -1]], logit_rows=len(logits))
+        return sample_rows(rows, np.array(logits, np.float32))
+
+
+def stack_with(guess=lambda rule: rule, block_tokens=None, **settings):
+    target = ScriptedRunner(chaotic(0))
+    return Stack(target, ScriptedHead(guess(target.rule), target, block_tokens), **settings)
+
+
+def with_costs(stack, head_seconds):
+    """The target's pass takes one second, and each further row a fiftieth."""
+    stack.target.cost.seconds = lambda rows: 1 + np.array(rows) / 50
+    stack.draft.cost.seconds = lambda rows: np.full(len(rows), head_seconds)
+    return stack
+
+
+@given(
+    prompts=st.lists(st.lists(tokens, min_size=1, max_size=40), min_size=1, max_size=7),
+    block=st.sampled_from([None, 1, 5]),
+    length=st.sampled_from([None, 1, 4]),
+    sampling=st.sampled_from([{}, {"temperature": 1.0, "seed": 3}, {"frequency_penalty": 0.5, "min_tokens": 5}]),
+    max_num_tokens=st.sampled_from([None, 2, 7]),
+)
+def test_a_head_always_reads_its_own_sequences_states_and_changes_no_text(
+    prompts, block, length, sampling, max_num_tokens
+):
+    def half_right(rule):
+        return lambda context: (rule if sum(context) % 3 else contrary(rule))(context)
+
+    stack = with_costs(stack_with(half_right, block, max_num_tokens=max_num_tokens), 0.05)
+    plain = Stack(ScriptedRunner(chaotic(0))).run_together(
+        [request(prompt, [7], max_tokens=12, draft_tokens=0, **sampling) for prompt in prompts]
+    )
+    for _ in range(2):
+        asked = [request(prompt, [7], max_tokens=12, draft_tokens=length, **sampling) for prompt in prompts]
+        assert stack.run_together(asked) == plain
+    assert not stack.fallbacks  # A failed check in the head's pass would be one.
+
+
+@pytest.mark.parametrize(("block", "passes"), [(None, [[31], [1], [1], [4], [1], [1]]), (5, [[31], [4]])])
+def test_a_round_refills_the_head_in_its_first_pass_and_a_known_prompt_is_not_computed_again(block, passes):
+    stack, asked = stack_with(block_tokens=block, prompt_lookup=False), request([1] * 30, max_tokens=9, draft_tokens=3)
+    _, _, chunks = stack.run(asked)
+    assert [(chunk.round.drafted, chunk.round.accepted) for chunk in chunks if chunk.round] == [(3, 3), (3, 3)]
+    assert stack.draft.runner.passes == passes
+    stack.draft.runner.passes.clear()
+    stack.run(asked)
+    assert stack.draft.runner.passes[0] == [1]
+
+
+def test_a_block_is_priced_once_so_it_pays_where_a_step_for_each_token_would_not():
+    def accepted(block):
+        stack = with_costs(stack_with(block_tokens=block, prompt_lookup=False), head_seconds=1.0)
+        return sum(chunk.round.accepted for chunk in stack.run(request([1], max_tokens=100))[2] if chunk.round)
+
+    assert accepted(8) > 70 > 10 > accepted(None)
+
+
+@pytest.mark.parametrize("block", [None, 8])
+def test_a_useless_head_is_soon_left_alone(block):
+    stack = with_costs(stack_with(contrary, block, prompt_lookup=False), head_seconds=0.2)
+    for _ in range(4):
+        stack.run(request([1], max_tokens=100))
+    stack.draft.runner.passes.clear()
+    stack.run(request([2], max_tokens=200))
+    assert 0 < 0.2 * len(stack.draft.runner.passes) < 0.02 * 200
+
+
+def test_lookup_drafts_beside_a_head_and_after_the_head_has_failed():
+    def broken(rule):
+        return lambda context: rule(context) if len(context) < 10 else 1 / 0
+
+    target = ScriptedRunner(lambda context: 9 * np.eye(12)[(context[-1] + 1) % 12])
+    stack, asked = Stack(target, ScriptedHead(broken(target.rule), target)), request([0], max_tokens=40, draft_tokens=2)
+    *answer, chunks = stack.run(asked)
+    assert tuple(answer) == greedy_oracle(target.rule, asked)
+    assert list(dict.fromkeys(chunk.round.source for chunk in chunks if chunk.round)) == ["model", "lookup"]
+    assert stack.fallbacks == [1]
