@@ -18,6 +18,7 @@ class ScriptedHead(ScriptedRunner):
     """It guesses by `rule`. An entry is its whole context, and whether it was made from the target's states."""
 
     is_head = True
+    trained_depth = 99  # From here on it is sure, and wrong.
 
     def __init__(self, rule, target, block_tokens=None):
         super().__init__(rule, slots=target.slots)
@@ -39,7 +40,8 @@ class ScriptedHead(ScriptedRunner):
         context, logits = list(entries[-1][0]), []
         assert segment.block <= (self.block_tokens or 0)
         for _ in range(segment.block or segment.logit_rows):
-            logits.append(self.rule(context))
+            depth = len(context) - segment.tree_start
+            logits.append(self.rule(context) if depth < self.trained_depth else -self.rule(context))
             context = [*context, int(np.argmax(logits[-1]))]
         rows = replace(segment, tokens=[*segment.tokens, *context[len(entries) : -1]], logit_rows=len(logits))
         return sample_rows(rows, np.array(logits, np.float32))
@@ -97,6 +99,17 @@ def test_a_block_is_priced_once_so_it_pays_where_a_step_for_each_token_would_not
         return sum(chunk.round.accepted for chunk in stack.run(request([1], max_tokens=100))[2] if chunk.round)
 
     assert accepted(8) > 70 > 10 > accepted(None)
+
+
+@pytest.mark.parametrize("block", [None, 8])
+def test_drafts_end_where_a_head_stops_being_right_however_sure_it_is(block):
+    stack = stack_with(lambda rule: lambda context: 99 * rule(context), block, prompt_lookup=False)
+    stack.draft.runner.trained_depth, stack.draft.cost.seconds = 3, lambda rows: np.full(len(rows), 0.1)
+    stack.target.cost.seconds = lambda rows: 1 + np.array(rows) / 10
+    stack.run(request([1], max_tokens=100))
+    rounds = [chunk.round for chunk in stack.run(request([2], max_tokens=200))[2] if chunk.round]
+    accepted, drafted = (sum(getattr(each, key) for each in rounds) for key in ("accepted", "drafted"))
+    assert accepted > 0.9 * drafted > 125
 
 
 @pytest.mark.parametrize("block", [None, 8])

@@ -1,40 +1,68 @@
-"""Drafting with a trained head. It is scored and priced as a draft model is, but it reads the target's states."""
+"""Drafting with a trained head. It is scored and priced much as a draft model is, but it reads the target's states."""
 
+import operator
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate
 from typing import cast
 
 from ..api.tokens import TokenRequest
+from .depths import DepthTrust
 from .draft_model import DraftModel, ModelDrafter
 from .interfaces import Engine, HeadSession, Verdict
-from .plan import PaidOffer
+from .plan import DraftPlan, PaidOffer
+from .tree import Tree
+
+# A head that was made for another target fails on every request, so a new one hopes for little more than the last.
+_ABOVE_POOLED = 1.25
 
 
 class DraftHead(DraftModel):
     def __init__(self, engine: Engine, block_tokens: int | None, on_failure: Callable[[], None] = lambda: None) -> None:
         super().__init__(engine, engine.vocab_size, on_failure)
         self.block_tokens = block_tokens
+        self._trust = {greedy: DepthTrust() for greedy in (True, False)}
 
     def open(self, request: TokenRequest) -> "HeadDrafter":
-        return HeadDrafter(self, request, self._histories[request.options.greedy])
+        drafter = HeadDrafter(self, request, self._histories[request.options.greedy])
+        drafter.trust = self._trust[request.options.greedy]
+        return drafter
 
 
 class HeadDrafter(ModelDrafter):
     _model: DraftHead
+    trust: DepthTrust
 
     def offer(self, tokens: Sequence[int], max_tokens: int, load: float | None) -> PaidOffer | None:
         """It has nothing until the target has read the prompt."""
         reach = cast(HeadSession, self._session).reach(len(tokens))
         offer = super().offer(tokens, max_tokens, load) if reach > 0 else None
-        if offer and load is not None and (block := self._model.block_tokens):
-            # A step's rows are the last round's tokens and the block.
+        if offer is None or load is None:
+            return offer
+        offer.acceptance_rate = min(offer.acceptance_rate, _ABOVE_POOLED * offer.pooled_acceptance_rate + 0.01)
+        if block := self._model.block_tokens:  # A step's rows are the last round's tokens and the block.
             unseen = len(tokens) - len(self._context)
             usual = min(unseen, max_tokens + 1) + min(block, max_tokens)
-            rows = load * usual, load * max(usual, unseen), unseen + 1
+            rows = load * usual, load * max(usual, unseen), max(usual, unseen)
             step, behind, offer.probe_seconds = self._model.engine.cost.seconds(rows).tolist()
             offer.block_tokens, offer.step_seconds, offer.catch_up_seconds = reach, step, behind - step
         return offer
+
+    async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> None:
+        if plan.thresholds:
+            trusted = list(accumulate(self.trust.factors(plan.max_tokens), operator.mul))[1:]
+            plan = replace(plan, thresholds=list(map(operator.truediv, plan.thresholds, trusted)))
+        await super().propose(tree, tokens, plan)
 
     def observe(self, verdict: Verdict) -> None:
         super().observe(verdict)
         if verdict.hidden_states:
             cast(HeadSession, self._session).follow(verdict.hidden_states)
+
+    def _rates(self, confidences: Sequence[float]) -> list[float]:
+        return list(map(operator.mul, super()._rates(confidences), self.trust.factors(len(confidences))))
+
+    def _calibrate(self, hits: Sequence[bool], confidences: Sequence[float]) -> None:
+        """The first token shows what a confidence is worth, and the later ones how that fades."""
+        self.trust.observe(hits, super()._rates(confidences))
+        super()._calibrate(hits[:1], confidences)

@@ -126,8 +126,7 @@ class ModelDrafter:
             self._overall.observe(hit)
             history.hits, history.trials = history.hits * decay + hit, history.trials * decay + 1
         if self._draft.confidences:
-            for hit, confidence in zip(hits, self._draft.confidences, strict=False):
-                self._by_confidence.observe(hit, band_of(confidence))
+            self._calibrate(hits, self._draft.confidences)
         self._draft, self._growth = _NO_DRAFT, None
 
     def close(self) -> None:
@@ -146,6 +145,13 @@ class ModelDrafter:
         room = self._model.engine.max_seq_len - len(tokens)
         return 0 if self._failed or room < 0 else room
 
+    def _rates(self, confidences: Sequence[float]) -> list[float]:
+        return [self._by_confidence.chance(band_of(confidence)) for confidence in confidences]
+
+    def _calibrate(self, hits: Sequence[bool], confidences: Sequence[float]) -> None:
+        for hit, confidence in zip(hits, confidences, strict=False):
+            self._by_confidence.observe(hit, band_of(confidence))
+
     def _fail(self, error: Exception) -> None:
         log.error("The draft failed; this request goes on without it.", exc_info=error)
         self._failed = True
@@ -155,8 +161,7 @@ class ModelDrafter:
         draft = await self._session.draft(self._context, plan)
         known = list(takewhile(lambda token: 0 <= token < self._model.vocab_size, draft.tokens[: plan.max_tokens]))
         self._draft = Draft(known, draft.confidences)
-        rates = [self._by_confidence.chance(band_of(confidence)) for confidence in draft.confidences]
-        tree.add_chain(known, self.source, rates or repeat(self._overall.chance()))
+        tree.add_chain(known, self.source, self._rates(draft.confidences) or repeat(self._overall.chance()))
 
     async def _grow(self, tree: Tree, plan: TreePlan, depth: int) -> None:
         shared = self._model.vocab_size
