@@ -93,6 +93,16 @@ def test_a_round_refills_the_head_in_its_first_pass_and_a_known_prompt_is_not_co
     assert stack.draft.runner.passes[0] == [1]
 
 
+def test_a_head_catches_up_on_a_long_prompt_between_two_passes_of_the_target():
+    stack, order = stack_with(prompt_lookup=False), []
+    for prompt in ([1] * 200, [2]):
+        stack.scheduler.add(stack.chunks(request(prompt, max_tokens=40, draft_tokens=1)))
+    while batch := stack.scheduler.schedule():
+        order.append("long" if batch.queue.runner.is_head and max(len(s.tokens) for s in batch.segments) > 8 else "")
+        stack.scheduler.finish(batch, batch.run())
+    assert order[order.index("long") :][:5] == ["long"] * 4 + [""]
+
+
 def test_a_block_is_priced_once_so_it_pays_where_a_step_for_each_token_would_not():
     def accepted(block):
         stack = with_costs(stack_with(block_tokens=block, prompt_lookup=False), head_seconds=1.0)

@@ -62,7 +62,8 @@ class Job:
     # The prefill with the lowest `due` goes first. It is the job's length plus the tokens that the scheduler had
     # prefilled when the job arrived. So a short prompt overtakes a long one, but later ones cannot do so for ever.
     due: int
-    is_prefill: bool  # the segment's, which every step asks of every job
+    # Whether it must wait for its turn at a round's one prefill chunk. A head catches up so cheaply that it never does.
+    is_prefill: bool
     output: Output | None = None
     runs_alone: bool = False  # This is set on a prefill whose mixed batch failed, so that it is retried alone.
 
@@ -147,7 +148,7 @@ class Scheduler:
         size = len(segment.tokens)
         if slot.touched < segment.start + size:  # It is counted now, because a pass that fails takes memory too.
             slot.touched = segment.start + size
-        return Job(queue, slot, segment, self._prefilled + size, segment.is_prefill)
+        return Job(queue, slot, segment, self._prefilled + size, segment.is_prefill and not queue.runner.is_head)
 
     def step(self) -> bool:
         """Run one pass on this thread. Return False if there was no work."""
@@ -199,7 +200,7 @@ class Scheduler:
                 self._resume(self._take(job))
             else:
                 job.segment = job.segment.split(len(segment.tokens))[1]
-                job.is_prefill = job.segment.is_prefill
+                job.is_prefill = job.is_prefill and job.segment.is_prefill
                 job.queue.jobs.append(job.queue.jobs.pop(job.queue.jobs.index(job)))
         self._observe_costs(batch)
 

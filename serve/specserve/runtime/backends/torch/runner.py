@@ -22,6 +22,7 @@ from .device import device_for
 from .fallback import DeviceSampler, try_sampler
 from .heads import Span
 from .rollback import RollbackTrial
+from .taps import Taps
 
 _COMPILED_WIDTH = 64  # A wider pass is a prefill, where arithmetic outweighs the launches that compiling saves.
 _SPARSEST = 4  # A batch that is spread over more slots than this for each of its rows is cheaper to copy than to read.
@@ -47,9 +48,7 @@ class TorchRunner(HostRunner):
         self._compiled: Any = None
         self._sampler: DeviceSampler | None = None
         self.reads_in_place = False
-        self._before_final_norm: Any = None
-        if self._layers in taps:
-            self._watch_final_norm()
+        self._taps = Taps(self._lm, self._name, self._layers, taps) if taps else None
         self._check_rollback()
         self.kv_bytes_per_token = self._store.bytes_per_token
         # A model that counts positions for itself cannot be padded, so its sequences run one at a time.
@@ -165,24 +164,13 @@ class TorchRunner(HostRunner):
         inputs[self._cache_argument] = self._store.as_cache(self._layers, placement)
         if self.reads_in_place:
             inputs["placement"] = placement  # A model hands arguments that it does not know on to its attention.
-        if not self.taps:
-            return self._lm(**inputs, use_cache=True)
-        output = self._lm(**inputs, use_cache=True, output_hidden_states=True)
-        inputs_of = [*output.hidden_states[: self._layers], self._before_final_norm]
-        states = [inputs_of[layer].to(self._lm.device) for layer in self.taps]
-        self._store.write(_TAPS, torch.stack(states, dim=1), placement)
+        output = self._lm(**inputs, use_cache=True)
+        if self._taps:
+            self._store.write(_TAPS, self._taps.take(), placement)
         return output
 
     def _to_numpy(self, logits: Any) -> Logits:
         return np.asarray(logits[:, : self.vocab_size].float().cpu().numpy())
-
-    def _watch_final_norm(self) -> None:
-        """The last of transformers' hidden states has been through that norm already."""
-        if not isinstance(norm := getattr(self._lm.get_decoder(), "norm", None), torch.nn.Module):
-            raise ModelError(
-                f"The head reads the input of a final norm, which {self._name} lacks. Choose another head."
-            )
-        norm.register_forward_pre_hook(lambda _, inputs: setattr(self, "_before_final_norm", inputs[0]))
 
     def _try_reading_in_place(self) -> None:
         """It stays off for a model that does more with the cached keys than hand them to its attention."""

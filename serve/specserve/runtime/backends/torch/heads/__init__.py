@@ -29,4 +29,4 @@ def workspace_bytes(shape: HeadShape, sequences: int, max_seq_len: int, each: in
     queries, logit_rows = shape.block_size or 1, min(MAX_ROWS, sequences * (shape.block_tokens or 1))
     attention = gathered * (4 * shape.kv_heads * shape.head_size + 3 * shape.heads * queries) * each
     row = 3 * shape.intermediate_size * each + 12 * len(shape.taps) * shape.target_hidden_size
-    return attention + MAX_ROWS * row + (8 * logit_rows + 1024) * shape.vocab_size
+    return attention + 2 * MAX_ROWS * row + (8 * logit_rows + 1024) * shape.vocab_size

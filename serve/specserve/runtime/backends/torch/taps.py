@@ -1,0 +1,34 @@
+"""Catches the states that enter some layers of a transformers model.
+
+Its own `output_hidden_states` would hold those of every layer until the pass ends, and gives the last one only normed.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from .checkpoint import ModelError
+
+
+class Taps:
+    def __init__(self, model: Any, name: str, layers: int, wanted: Sequence[int]) -> None:
+        decoder, self._place = model.get_decoder(), model.device
+        stacks = (each for each in decoder.modules() if isinstance(each, torch.nn.ModuleList) and len(each) == layers)
+        modules: list[Any] = [*next(stacks, [None] * layers), getattr(decoder, "norm", None)]
+        self._caught: list[Any] = [None] * len(wanted)
+        for column, layer in enumerate(wanted):
+            if modules[layer] is None:
+                raise ModelError(
+                    f"The head reads the input of layer {layer}, which cannot be found in {name}. Use a draft model."
+                )
+            modules[layer].register_forward_pre_hook(partial(self._catch, column), with_kwargs=True)
+
+    def take(self) -> Any:
+        """Those of the latest pass, as [batch, taps, tokens, width]."""
+        return torch.stack(self._caught, dim=1)
+
+    def _catch(self, column: int, _: Any, inputs: Sequence[Any], named: dict[str, Any]) -> None:
+        # It is copied, since a layer may add to its input in place.
+        self._caught[column] = (inputs[0] if inputs else named["hidden_states"]).to(self._place, copy=True)
