@@ -15,12 +15,12 @@ from specserve.runtime.backends import BACKENDS
 from specserve.runtime.engine.runner import Runner
 from specserve.runtime.text.tokenizer import Tokenizer
 
-from ..backends.support import check_head_support
-from ..errors import RecipeError, refuse_errors
-from ..models.plan import Plan, check_plan, make_plan
-from ..recipe import Recipe, parse_recipe
+from ..errors import RecipeError
+from ..models.plan import Plan, make_plan
+from ..recipe import Recipe
 from ..store.cache import Cache
 from . import models
+from .candidates import candidate_plans
 from .costs import Costs, estimated_costs, given_step
 from .prediction import Figures, Workload, acceptance_of, predict, verdict, with_trees
 from .timing import measured_costs
@@ -31,7 +31,6 @@ FORMAT, VERSION = "specserve-tune", 1
 LOOKUP = "prompt lookup"
 
 USUAL_LONGEST, _LONGEST = 10, 32  # draft lengths
-_NO_MTP = "tune cannot replay an MTP head, because only TensorRT-LLM runs one."
 _USUAL_CONTEXT = 500  # tokens, where there are no prompts to tell
 
 CostTable = dict[str | None, list[Costs]]  # by draft; None is prompt lookup
@@ -75,15 +74,7 @@ class Tuner:
         self._settings = settings
         self._backend = BACKENDS[recipe.backend]
         self._plan = make_plan(recipe, self._cache)
-        self._pairs: dict[str, Plan] = {}  # by the name of the draft model or head
-        for plan in (self._plan, *(self._with_candidate(recipe, name) for name in drafts)):
-            refuse_errors([*check_plan(plan), *check_head_support(plan)])
-            if plan.head and not plan.head.shape:
-                if not drafts:
-                    raise RecipeError(f"{_NO_MTP} Serve the recipe and run `specserve bench`, or pass --draft.")
-                say(f"{_NO_MTP} Compare the others with it by `specserve bench`.")
-            elif candidate := plan.draft or plan.head:
-                self._pairs.setdefault(candidate.checkpoint.name, plan)
+        self._pairs = candidate_plans(recipe, self._plan, drafts, self._cache)
         self._heads = {name: plan.head.shape for name, plan in self._pairs.items() if plan.head and plan.head.shape}
         blocks = [shape.block_tokens or 0 for shape in self._heads.values()]
         self._lengths = settings.lengths or range(1, min(max([USUAL_LONGEST, *blocks]), _LONGEST) + 1)
@@ -133,19 +124,8 @@ class Tuner:
 
     @property
     def _first_plan(self) -> Plan:
-        """The recipe's, unless its head cannot run here."""
+        """The recipe's, unless it has no draft that can run here."""
         return next(iter(self._pairs.values()), self._plan)
-
-    def _with_candidate(self, recipe: Recipe, name: str) -> Plan:
-        """A draft model is run as the recipe's own would be. A head has no such settings."""
-        spec = parse_recipe({"backend": recipe.backend, "target": {"model": name}}).target
-        plan = make_plan(recipe.model_copy(update={"draft": spec}), self._cache)
-        if not (plan.draft and self._plan.draft):
-            return plan
-        spec = self._plan.draft.spec.model_copy(
-            update={"model": spec.model, "revision": None, "trust_remote_code": False}
-        )
-        return make_plan(recipe.model_copy(update={"draft": spec}), self._cache)
 
     def _check_engine(self, engine: str) -> None:
         for name, shape in self._heads.items():
