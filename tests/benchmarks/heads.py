@@ -1,9 +1,12 @@
-"""What heads do on the torch backend, each against a server of the target alone, which keeps no hidden states.
+"""What heads do on the torch backend.
 
 PYTHONPATH=tests python tests/benchmarks/heads.py TARGET HEAD... [--answers FILE]
 
-Without --answers, this is `specserve bench` on the built-in prompts. With the answers.json that heads/make_overfit.py
-writes, it is the share of drafts that are accepted on those answers. Prompt lookup is off, so all drafts are the head's.
+Without --answers, this is `specserve bench` on the built-in prompts. It runs first against a server of the target alone,
+and then against the same server with speculation off, which is steadier but still keeps hidden states.
+
+With the answers.json that heads/make_overfit.py writes, it is the share of drafts that are accepted on those answers.
+Prompt lookup is off, so all drafts are the head's.
 """
 
 import argparse
@@ -34,6 +37,15 @@ def acceptance(url, answers):
     return found
 
 
+def speedups(url, baseline, concurrency):
+    report = json.loads(cli("bench", "--url", url, *baseline, "--concurrency", concurrency, "--json").stdout)
+    plain = {level["concurrency"]: level["runs"]["plain"] for level in report["levels"]}
+    return {
+        load: "{:.3f} ({:.3f} to {:.3f})".format(run["speedup"], *run["speedup_interval"])
+        for load, run in plain.items()
+    }
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("target")
@@ -47,8 +59,8 @@ def main():
                 if given.answers:
                     print(head, acceptance(server.url, json.loads(given.answers.read_text())), flush=True)
                 else:
-                    urls = "--url", server.url, "--baseline-url", plain.url
-                    print(head, cli("bench", *urls, "--concurrency", given.concurrency).stdout, sep="\n", flush=True)
+                    for name, baseline in (("the target alone", ["--baseline-url", plain.url]), ("itself", [])):
+                        print(head, "against", name, speedups(server.url, baseline, given.concurrency), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,16 @@
 """Our heads against the logits that `speculators` computed for the same weights. The taps are our own target's."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from heads import layouts
 from heads.loading import RANDOM, TARGET_LAYERS, changed, runner_for
+from specserve.runtime.api.options import Options
 from specserve.runtime.backends.torch.checkpoint import ModelError
+from specserve.runtime.engine.noise import gumbel_noise
 from specserve.runtime.engine.runner import Segment
 
 TARGET_SLOT = 2
@@ -95,6 +99,51 @@ def test_in_the_original_layout_each_row_of_a_block_has_a_window_of_its_own(tmp_
     torch.testing.assert_close(moving, torch.stack(fixed), atol=1e-5, rtol=0)
 
 
+def test_a_mixed_batch_gives_each_request_the_rows_that_it_gets_alone(tapped):
+    """One request is in the middle of a chain, one begins a round, and one reads its prompt."""
+    head, tokens = runner_for(RANDOM["eagle3-window"], tapped), list(range(60))
+    tapped.run([Segment(0, 0, tokens, 1)])
+    starts = [Segment(0, 0, tokens[:5], 1), Segment(1, 0, tokens[:30], 1)]
+    segments = [Segment(0, 5, [77], 1, [-1]), Segment(1, 30, tokens[30:33], 1), Segment(2, 0, tokens, 1)]
+
+    def rows(batches):
+        head.run(starts)
+        outputs = [each for batch in batches for each in head.run([replace(s, candidates=3) for s in batch])]
+        return torch.tensor([output.rows[0].candidates for output in outputs])
+
+    torch.testing.assert_close(rows([segments]), rows([[each] for each in segments]), atol=1e-5, rtol=0)
+
+
+def test_each_row_of_a_block_is_drawn_with_the_noise_of_its_own_position(tapped):
+    head, tokens, options = runner_for(RANDOM["dflash-plain"], tapped), list(range(20)), Options(temperature=30)
+    logits = our_logits(head, tapped, tokens).numpy()
+    segment = Segment(1, 7, tokens[7:], 1, options=options, seed=9, target_slot=TARGET_SLOT, block=3)
+    expected = [int((row / 30 + gumbel_noise(9, 20 + n, len(row))).argmax()) for n, row in enumerate(logits)]
+    assert [row.token for row in head.run([segment])[0].rows] == expected != logits.argmax(1).tolist()
+
+
+def test_a_trimmed_head_without_an_lm_head_takes_the_targets_rows(tmp_path, tapped):
+    head, tokens = changed(RANDOM["eagle3-plain"], tmp_path / "head"), list(range(20))
+    tensors = {name: tensor.clone() for name, tensor in load_file(head / "model.safetensors").items()}
+    tensors["lm_head.weight"] = tapped.tables[1].cpu()[tensors["t2d"]]
+    save_file(tensors, head / "model.safetensors")
+    stored = our_logits(runner_for(head, tapped), tapped, tokens)
+    save_file({name: each for name, each in tensors.items() if name != "lm_head.weight"}, head / "model.safetensors")
+    torch.testing.assert_close(our_logits(runner_for(head, tapped), tapped, tokens), stored, atol=1e-5, rtol=0)
+
+
+def test_only_the_original_dflash_takes_the_targets_embeddings_scaled(tmp_path, tapped, monkeypatch):
+    """z-lab's code calls the target's embedding layer, which on Gemma has a factor. speculators copies the weights."""
+    folders = RANDOM["dflash-plain"], layouts.original_dflash(RANDOM["dflash-plain"], tmp_path / "flat", TARGET_LAYERS)
+    own = changed(folders[0], tmp_path / "own")
+    scaled = {"embed_tokens.weight": 4 * tapped.tables[0].cpu()}
+    save_file(load_file(folders[0] / "model.safetensors") | scaled, own / "model.safetensors")
+    expected = [our_logits(runner_for(each, tapped), tapped, list(range(20))) for each in (folders[0], own)]
+    monkeypatch.setattr(tapped._lm.get_input_embeddings(), "embed_scale", torch.tensor(4.0), raising=False)
+    found = [our_logits(runner_for(each, tapped), tapped, list(range(20))) for each in folders]
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+
+
 class Payload:
     def __init__(self, path):
         self.path = path
@@ -112,6 +161,9 @@ def test_a_pickle_runs_no_code_and_its_tensors_are_checked_as_it_loads(tmp_path,
     assert not (tmp_path / "ran").exists()
     torch.save(tensors | {"fc.weight": torch.zeros(32, 160)}, head / "pytorch_model.bin")
     with pytest.raises(ModelError, match=r"fc.weight in the shape \[32, 160\], where its config means \[32, 96\]"):
+        runner_for(head, tapped)
+    torch.save(tensors | {"fc.weight": tensors["fc.weight"].to(torch.int8)}, head / "pytorch_model.bin")
+    with pytest.raises(ModelError, match="not quantized"):
         runner_for(head, tapped)
 
 

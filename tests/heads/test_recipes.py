@@ -12,6 +12,7 @@ import yaml
 from heads import layouts
 from heads.loading import RANDOM, TARGET, TARGET_LAYERS, changed, plan_for
 from specbuild.errors import RecipeError
+from specbuild.models.heads.sizes import own_parameters
 from specbuild.recipe import parse_recipe
 from specserve.runtime.api.manifest import Manifest
 from support.checkpoints import write_checkpoint
@@ -76,6 +77,7 @@ def test_a_head_that_calls_itself_a_llama_is_known_by_its_tensors_or_by_the_reci
         ("dflash", {"dflash_config": {"selector_rank": 8}}, "does not run: DFlash 2"),
         ("dflash", {"conv_kernel_size": 2}, "'conv_kernel_size' = 2"),
         ("dflash", {"dflash_config": {"mask_token_id": 1, "a_new_idea": 3}}, "'a_new_idea' = 3"),
+        ("dflash", {"use_swa": True}, "'use_swa' = True"),
         ("dflash", {"is_causal": True}, "is_causal is True"),
         ("dflash", {"dflash_config": {"mask_token_id": 1, "target_layer_ids": [1, 7]}}, "differs from one trainer"),
         ("dflash", {"dflash_config": {"mask_token_id": 1, "target_layer_ids": "1"}}, "a list of different layers"),
@@ -154,6 +156,11 @@ def test_the_memory_plan_counts_the_head_and_the_hidden_states_that_are_kept_for
     assert "draft weights 1.8 + draft KV cache 3.5" in output
 
 
+def test_a_head_has_its_own_copy_of_an_lm_head_that_is_on_another_gpu():
+    head = plan_for(DFLASH).head
+    assert own_parameters(head, is_split=True) - own_parameters(head, is_split=False) == 264 * 32
+
+
 def test_a_block_sets_the_draft_length_unless_the_recipe_does(tmp_path):
     head = changed(DFLASH, tmp_path / "head", block_size=16)
     manifest = Manifest.read(build_repository(tmp_path, TARGET, head, backend="torch"))
@@ -185,12 +192,22 @@ def test_a_head_on_the_hub_is_checked_against_its_tensors_without_fetching_them(
 
 
 @pytest.mark.parametrize(
-    ("arguments", "backend"), [(["--draft", EAGLE, "--method", "eagle3"], "torch"), (["--method", "mtp"], "llmapi")]
+    ("arguments", "backend"),
+    [
+        (["--draft", EAGLE], "torch"),
+        (["--draft", "org/Qwen3-DFlash-b16"], "torch"),
+        (["--draft", TARGET], "cpu"),
+        (["--method", "mtp"], "llmapi"),
+    ],
 )
 def test_init_chooses_a_backend_that_runs_the_head(arguments, backend):
     recipe = yaml.safe_load(cli("init", "--target", TARGET, *arguments, "--out", "-").stdout)
-    assert (recipe["backend"], parse_recipe(recipe).draft.method) == (backend, arguments[-1])
+    assert parse_recipe(recipe).backend == backend
     jsonschema.validate(recipe, json.loads(cli("schema").stdout))
+
+
+def test_serve_takes_a_head_without_a_recipe():
+    assert "DFlash head" in cli("serve", "--target", TARGET, "--draft", DFLASH, "--dry-run").stdout
 
 
 def test_pods_get_a_recipe_with_mtp_that_reads_the_same(tmp_path):

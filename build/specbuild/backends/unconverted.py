@@ -52,7 +52,7 @@ class UnconvertedBuilder(ABC):
 
     def head_files(self, head: HeadPlan) -> Entry:
         """The files of a head that has its own, as the backend loads them."""
-        return self._copied(head.checkpoint, head.spec, {})
+        return self._copied(head.checkpoint, head.spec.model_copy(update={"trust_remote_code": False}), {})
 
     def head_settings(self, head: HeadPlan) -> dict[str, Any]:
         return {}

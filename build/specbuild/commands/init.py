@@ -16,9 +16,12 @@ from specserve.runtime.api.heads import HEAD_NAMES
 @click.option(
     "--method",
     type=click.Choice(["model", *HEAD_NAMES]),
-    help="What --draft is. A head makes the default backend one that runs it. mtp needs no --draft.",
+    help="The kind of draft, if its checkpoint does not tell. mtp needs no --draft.",
 )
-@click.option("--backend", help="By default tensorrt or llmapi where TensorRT-LLM is installed, else cpu.")
+@click.option(
+    "--backend",
+    help="By default tensorrt or llmapi where TensorRT-LLM is installed, else cpu, or one that runs the head.",
+)
 @click.option("--gpu", help="The GPU to plan for, such as H100.")
 @click.option(
     "--out",
@@ -35,7 +38,7 @@ def init(
 
     \b
       specserve init --target HuggingFaceTB/SmolLM2-1.7B-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct
-      specserve init --target Qwen/Qwen3-8B --draft z-lab/Qwen3-8B-DFlash-b16 --method dflash
+      specserve init --target Qwen/Qwen3-8B --draft z-lab/Qwen3-8B-DFlash-b16
     """
     from ..recipe.starter import SCHEMA_FILE, schema_text, starter_recipe
 

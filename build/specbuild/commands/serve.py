@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("source", metavar="[DIR|RECIPE]", required=False, type=click.Path(exists=True, path_type=Path))
 @click.option("--target", help="Instead of a recipe: a hub id or folder to serve on the cpu backend.")
-@click.option("--draft", help="The draft model for --target.")
+@click.option("--draft", help="The draft model or head for --target.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--grpc-port", default=8001, type=PORT, show_default=True, help="0 picks a free port.")
 @click.option("--http-port", default=8000, type=PORT, show_default=True, help="0 picks a free port.")
@@ -143,9 +143,11 @@ def _repository(source: Path | None, target: str | None, draft: str | None) -> I
 
 def _build_for(recipe: Path | None, target: str | None, draft: str | None) -> "Build":
     from ..recipe import load_recipe, parse_recipe
+    from ..recipe.defaults import backend_for, likely_method
 
     models = {role: {"model": model} for role, model in (("target", target), ("draft", draft)) if model}
-    return start_build(load_recipe(recipe) if recipe else parse_recipe({"backend": default_backend(), **models}))
+    backend = backend_for(likely_method(draft), default_backend())
+    return start_build(load_recipe(recipe) if recipe else parse_recipe({"backend": backend, **models}))
 
 
 def _described(

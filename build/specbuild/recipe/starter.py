@@ -9,8 +9,9 @@ import yaml
 
 from specserve.gpus import has_engines, tensorrt_llm_version
 from specserve.runtime.api.heads import HEAD_NAMES
-from specserve.runtime.backends import BACKENDS, default_backend
+from specserve.runtime.backends import default_backend
 
+from .defaults import backend_for, backends_for, likely_method
 from .loading import parse_recipe
 from .schema import QUANTIZATIONS, ModelSpec, Recipe
 
@@ -46,7 +47,9 @@ def starter_recipe(
     models = {role: {"model": model} for role, model in (("target", target), ("draft", draft)) if model is not None}
     if method:
         models["draft"] = {**models.get("draft", {}), "method": method}
-    recipe = parse_recipe({"backend": backend or _likely_backend(gpu, method or "model"), "gpu": gpu, **models})
+    recipe = parse_recipe(
+        {"backend": backend or _likely_backend(gpu, method or likely_method(draft)), "gpu": gpu, **models}
+    )
     quantizations = QUANTIZATIONS[recipe.backend]
     lines = [
         *([f"# yaml-language-server: $schema={SCHEMA_FILE}"] if with_schema else []),
@@ -65,7 +68,7 @@ def starter_recipe(
         lines += ["# draft:  # without one, drafts are copied from the request's own text", "#   model: org/name"]
     lines += [
         "  # A draft is a small model with the target's tokenizer, or a head that was trained for the target.",
-        *(f"  # {name} heads run on {' and '.join(_backends_for(key))}." for key, name in HEAD_NAMES.items()),
+        *(f"  # {name} heads run on {' and '.join(backends_for(key))}." for key, name in HEAD_NAMES.items()),
         "speculation:",
         f"  # max_draft_tokens: {recipe.speculation.max_draft_tokens}  # `specserve tune` suggests one",
         "  prompt_lookup: true  # also draft by copying from the request's own text",
@@ -77,14 +80,8 @@ def starter_recipe(
 
 
 def _likely_backend(gpu: str | None, method: str) -> str:
-    version, able = tensorrt_llm_version(), _backends_for(method)
-    usual = default_backend(gpu=bool(version or gpu), engines=not version or has_engines(version))
-    # An in-process backend runs a head on any machine and any release.
-    return usual if usual in able else max(able, key=lambda name: BACKENDS[name].in_process)
-
-
-def _backends_for(method: str) -> list[str]:
-    return [name for name, backend in BACKENDS.items() if method in backend.draft_methods]
+    version = tensorrt_llm_version()
+    return backend_for(method, default_backend(gpu=bool(version or gpu), engines=not version or has_engines(version)))
 
 
 def _located(spec: ModelSpec, typed: str, folder: Path) -> str:

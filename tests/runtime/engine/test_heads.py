@@ -125,8 +125,7 @@ def test_drafts_end_where_a_head_stops_being_right_however_sure_it_is(block):
 @pytest.mark.parametrize("block", [None, 8])
 def test_a_useless_head_is_soon_left_alone(block):
     stack = with_costs(stack_with(contrary, block, prompt_lookup=False), head_seconds=0.2)
-    for _ in range(4):
-        stack.run(request([1], max_tokens=100))
+    stack.run(request([1], max_tokens=100))
     stack.draft.runner.passes.clear()
     stack.run(request([2], max_tokens=200))
     assert 0 < 0.2 * len(stack.draft.runner.passes) < 0.02 * 200

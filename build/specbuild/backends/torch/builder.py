@@ -87,7 +87,7 @@ class TorchBuilder(UnconvertedBuilder):
         kv = head_sizes(shape).kv_bytes_per_token(each) + len(shape.taps) * shape.target_hidden_size * each
         workspace = heads.workspace_bytes(shape, self._plan.recipe.limits.max_batch_size, head.max_seq_len, each)
         gpus, tokens = (target.spec.gpus or [0])[:1], pages_for(target.max_seq_len, PAGE) * PAGE
-        return Footprint("draft", gpus, own_parameters(head) * each, workspace, kv, tokens)
+        return Footprint("draft", gpus, own_parameters(head, target.spec.ranks > 1) * each, workspace, kv, tokens)
 
     def _check_expansion(self, model: ModelPlan) -> Iterator[Finding]:
         stored = model.checkpoint.quantization

@@ -13,7 +13,8 @@ from ..model_plan import ModelPlan
 from ..sizes import sizes_of
 from .plan import MTP_KEYS, HeadPlan
 
-_OWN_KEYS = ("method", "model", "revision", "max_seq_len")  # of the recipe's `draft`
+# Of the recipe's `draft`. A head's own code is never needed or run, so permission for that does no harm.
+_OWN_KEYS = ("method", "model", "revision", "max_seq_len", "trust_remote_code")
 _SHOWN_FAULTS = 3
 _RIGHT_HEAD = "Choose a head that was trained for this target."
 

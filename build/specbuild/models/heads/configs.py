@@ -140,7 +140,8 @@ class HeadConfig:
             raise self._damaged("block_size", size, f"a whole number from 2 to {_LARGEST_BLOCK}")
         if type(mask) is not int or not 0 <= mask < layers.vocab_size:
             raise self._damaged("mask_token_id", mask, "the id of a token")
-        block: Config = {"block_size": size, "mask_token_id": mask, "window_moves": self._is_flat}
+        block: Config = {"block_size": size, "mask_token_id": mask}
+        block |= dict.fromkeys(("scales_embeddings", "window_moves"), self._is_flat)  # speculators does neither.
         if key := next((key for key in _CAUSAL_KEYS if key in self._own), None):
             if self._flag(key) and not all(self._windows(layers.layers)):
                 raise self._damaged(key, True, "false, since specserve has causal blocks only in sliding layers")

@@ -15,12 +15,15 @@ def head_sizes(shape: HeadShape) -> Sizes:
     return Sizes(shape.layers, shape.heads, shape.kv_heads, shape.head_size, layers, counts[LM_HEAD])
 
 
-def own_parameters(head: HeadPlan) -> int:
-    """Those that it does not share with the target. Where its tensors cannot be read, it may have them all."""
+def own_parameters(head: HeadPlan, is_split: bool) -> int:
+    """Those that it does not share with the target. Where its tensors cannot be read, it may have them all.
+
+    It needs its own copy of the target's LM head if it takes only some rows, or if the target `is_split` over GPUs.
+    """
     assert head.shape
     shapes, stored = head.shape.tensors(), {name.removeprefix("model.") for name in head.checkpoint.tensor_shapes}
     shared = [name for name in (EMBEDDINGS, LM_HEAD) if stored and name not in stored]
-    is_trimmed = head.shape.draft_vocab_size < head.shape.vocab_size
+    is_copied = is_split or head.shape.draft_vocab_size < head.shape.vocab_size
     return sum(
-        math.prod(size) for name, size in shapes.items() if name not in shared or (name == LM_HEAD and is_trimmed)
+        math.prod(size) for name, size in shapes.items() if name not in shared or (name == LM_HEAD and is_copied)
     )

@@ -15,9 +15,12 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm"), (True,)),
     **dict.fromkeys(("next_layer_regular", "is_neox_style"), (True,)),
     **dict.fromkeys(("bias", "parallel_drafting", "attention_sink_bias", "add_swa_attention_sink_bias"), (False,)),
-    **dict.fromkeys(("parallel_draft_step", "input_embedding_scale", "output_multiplier"), (1,)),
+    **dict.fromkeys(
+        ("parallel_draft_step", "input_embedding_scale", "output_multiplier", "attention_value_scale"), (1,)
+    ),
     **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "n_routed_experts", "backbone_rotary_base"), (0,)),
-    **dict.fromkeys(("conv_kernel_size", "use_aux_norm"), (0,)),
+    **dict.fromkeys(("conv_kernel_size", "use_aux_norm", "use_swa", "zero_centered_gamma", "causal_head"), (0,)),
+    **dict.fromkeys(("dspark_target_layer_ids", "query_pre_attn_scalar"), ()),
     **dict.fromkeys(("mrope_section", "quantization_config"), ([], {})),
     "projector_type": ("dflash",),
     "attention_mode": ("gqa",),

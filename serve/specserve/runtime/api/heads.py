@@ -53,6 +53,7 @@ class HeadShape:
     mask_token_id: int = 0
     sample_from_anchor: bool = False
     sliding_window_non_causal: bool = False
+    scales_embeddings: bool = False  # It takes the target's embeddings with any factor that the target gives them.
     window_moves: bool = False  # A window is counted back from each row of the block, and not from its first.
 
     @property

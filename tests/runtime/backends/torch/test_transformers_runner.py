@@ -102,10 +102,10 @@ def test_a_mixed_pass_returns_transformers_tokens_and_keeps_the_hidden_states_of
 
 @pytest.mark.parametrize("kind", ["gpt2", "opt", "gemma2", "gpt_oss"])
 def test_taps_are_found_in_models_of_other_builds(tmp_path, kind):
-    model, runner = write_model(tmp_path, kind, **KINDS[kind]), load(tmp_path, taps=[0, 1])
+    model, runner = write_model(tmp_path, kind, **KINDS[kind]), load(tmp_path, taps=[0, 1, 2])
     runner.run([Segment(1, 0, TOKENS[:9], 1)])
     expected = torch.stack(model(torch.tensor([TOKENS[:9]]), output_hidden_states=True).hidden_states[:2], dim=2)[0]
-    torch.testing.assert_close(runner.hidden_states([(1, 0, 9)]).cpu(), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(runner.hidden_states([(1, 0, 9)])[:, :2].cpu(), expected, atol=1e-4, rtol=0)
 
 
 def test_compiled_passes_give_the_same_logits_and_no_request_compiles_again(tmp_path, monkeypatch):

@@ -67,6 +67,10 @@ class TorchRunner(HostRunner):
     def tables(self) -> tuple[Any, Any]:
         return self._lm.get_input_embeddings().weight, self._lm.get_output_embeddings().weight
 
+    @property
+    def embedding_scale(self) -> float:
+        return float(getattr(self._lm.get_input_embeddings(), "embed_scale", 1))
+
     def hidden_states(self, spans: Sequence[Span]) -> Any:
         buffer = self._store.buffers[_TAPS]
         return torch.cat([buffer[slot, :, start:end] for slot, start, end in spans], dim=1).transpose(0, 1)

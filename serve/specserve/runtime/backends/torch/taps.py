@@ -11,12 +11,15 @@ import torch
 
 from .checkpoint import ModelError
 
+_FINAL_NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm")
+
 
 class Taps:
     def __init__(self, model: Any, name: str, layers: int, wanted: Sequence[int]) -> None:
         decoder, self._place = model.get_decoder(), model.device
         stacks = (each for each in decoder.modules() if isinstance(each, torch.nn.ModuleList) and len(each) == layers)
-        modules: list[Any] = [*next(stacks, [None] * layers), getattr(decoder, "norm", None)]
+        norms = (getattr(decoder, each, None) for each in _FINAL_NORMS)
+        modules: list[Any] = [*next(stacks, [None] * layers), next(filter(None, norms), None)]
         self._caught: list[Any] = [None] * len(wanted)
         for column, layer in enumerate(wanted):
             if modules[layer] is None:

@@ -26,6 +26,7 @@ class FastRunner(Runner):
     on_gpu = True
     runs_rounds = True
     page_size = PAGE
+    embedding_scale = 1.0
     max_pages: int
 
     def __init__(

@@ -19,6 +19,10 @@ class TappedRunner(Runner, Protocol):
     def tables(self) -> tuple[Any, Any]:
         """The weights of its embeddings and of its LM head."""
 
+    @property
+    def embedding_scale(self) -> float:
+        """What its embedding layer multiplies those weights by, as Gemma's does."""
+
     def hidden_states(self, spans: Sequence[Span]) -> Any:
         """[tokens, taps, width] on its device, for one span after another."""
 

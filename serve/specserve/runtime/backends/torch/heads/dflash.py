@@ -12,7 +12,8 @@ from .layers import Layers
 
 
 class DFlash:
-    def __init__(self, layers: Layers, cache: HeadCache) -> None:
+    def __init__(self, layers: Layers, cache: HeadCache, embedding_scale: float) -> None:
+        self._embedding_scale = embedding_scale
         self._layers, self._cache, self._shape = layers, cache, layers.shape
 
     def __call__(self, segments: Sequence[Segment], entries: Sequence[Any], taps: Any) -> Any:
@@ -31,7 +32,7 @@ class DFlash:
         ends = np.array([segment.end for segment in segments])
         tokens = np.full((len(segments), shape.block_size), shape.mask_token_id)
         tokens[:, 0] = [segment.tokens[-1] for segment in segments]
-        state = layers.embeddings[cache.on_device(tokens)]
+        state = layers.embeddings[cache.on_device(tokens)] * self._embedding_scale
         rope = layers.rope(cache.on_device(ends[:, None] + np.arange(shape.block_size)))
         views = {window: self._view(segments, ends, window) for window in set(shape.windows)}
         for layer, window in enumerate(shape.windows):

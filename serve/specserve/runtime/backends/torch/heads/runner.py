@@ -48,7 +48,11 @@ class HeadRunner(Runner):
             self._cache = HeadCache(shape, self.slots, pages, layers.embeddings)
         except torch.OutOfMemoryError as error:
             raise ModelError(f"{self._name} does not fit. Lower limits.max_batch_size or max_seq_len.") from error
-        self._model = DFlash(layers, self._cache) if shape.block_size else Eagle3(layers, self._cache, self.slots)
+        is_scaled = shape.scales_embeddings and layers.embeddings is target.tables[0]
+        scale = target.embedding_scale if is_scaled else 1.0
+        self._model = (
+            DFlash(layers, self._cache, scale) if shape.block_size else Eagle3(layers, self._cache, self.slots)
+        )
         self._draft_ids, self._place = weights.get(DRAFT_IDS), layers.embeddings.device
         columns = [target.taps.index(tap) for tap in shape.taps]
         self._columns = slice(None) if shape.taps == list(target.taps) else self._cache.on_device(columns)

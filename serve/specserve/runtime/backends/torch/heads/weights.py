@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 from ....api.heads import DRAFT_IDS, EMBEDDINGS, LM_HEAD, HeadShape, tensor_name, weight_files
 from ..checkpoint import ModelError
 
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
 
 def read_weights(folder: Path, name: str, shape: HeadShape, tables: tuple[Any, Any]) -> dict[str, Any]:
     """The tensors, on the device and in the type of the target's `tables`, which stand in for any that it lacks.
@@ -21,6 +23,13 @@ def read_weights(folder: Path, name: str, shape: HeadShape, tables: tuple[Any, A
     embeddings, lm_head = tables
     named = {known: tensor for key, tensor in stored.items() if (known := tensor_name(key))}
     offsets = named.pop(DRAFT_IDS, None)
+    if packed := next((key for key, tensor in named.items() if tensor.dtype not in _FLOATS), None):
+        raise ModelError(f"{packed} of the head {name} is {named[packed].dtype}. Choose a head that is not quantized.")
+    if embeddings.shape[1] != shape.hidden_size and not named.keys() >= {EMBEDDINGS, LM_HEAD}:
+        raise ModelError(
+            f"The head {name} needs embeddings of width {shape.hidden_size}, but the target's have "
+            f"{embeddings.shape[1]}. Choose a head that has its own."
+        )
     weights = {key: tensor.to(embeddings.device, embeddings.dtype) for key, tensor in named.items()}
     ids = torch.arange(shape.draft_vocab_size) + (0 if offsets is None else offsets.long())
     if ids.min() < 0 or ids.max() >= shape.vocab_size or len(ids.unique()) < len(ids):
