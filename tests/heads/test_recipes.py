@@ -206,6 +206,12 @@ def test_init_chooses_a_backend_that_runs_the_head(arguments, backend):
     jsonschema.validate(recipe, json.loads(cli("schema").stdout))
 
 
+@pytest.mark.parametrize("draft", [{}, {"method": "eagle3"}])
+def test_an_editor_asks_for_the_model_of_any_other_draft(draft):
+    with pytest.raises(jsonschema.ValidationError, match="'model' is a required property"):
+        jsonschema.validate({"target": {"model": "org/model"}, "draft": draft}, json.loads(cli("schema").stdout))
+
+
 def test_serve_takes_a_head_without_a_recipe():
     assert "DFlash head" in cli("serve", "--target", TARGET, "--draft", DFLASH, "--dry-run").stdout
 

@@ -22,7 +22,7 @@ def recipe_schema() -> dict[str, Any]:
     schema = Recipe.model_json_schema()
     section = schema["$defs"]["ModelSpec"]
     keys, mtp = section["properties"], {"properties": {"method": {"const": "mtp"}}, "required": ["method"]}
-    section["anyOf"] = [{"required": section.pop("required")}, mtp]
+    section |= {"if": mtp, "else": {"required": section.pop("required")}}
     # What the loader also takes: one value for a list, and a commit that YAML would read as a number.
     for key, kinds in (("gpus", ["integer", "string"]), ("build_flags", ["string"]), ("revision", ["number"])):
         keys[key] = {"description": keys[key].pop("description"), "anyOf": [keys[key], {"type": kinds}]}
