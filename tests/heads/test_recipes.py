@@ -208,8 +208,9 @@ def test_init_chooses_a_backend_that_runs_the_head(arguments, backend):
 
 @pytest.mark.parametrize("draft", [{}, {"method": "eagle3"}])
 def test_an_editor_asks_for_the_model_of_any_other_draft(draft):
-    with pytest.raises(jsonschema.ValidationError, match="'model' is a required property"):
-        jsonschema.validate({"target": {"model": "org/model"}, "draft": draft}, json.loads(cli("schema").stdout))
+    validator = jsonschema.Draft202012Validator(json.loads(cli("schema").stdout))
+    (fault,) = validator.iter_errors({"backend": "torch", "target": {"model": "org/model"}, "draft": draft})
+    assert "'model' is a required property" in [reason.message for reason in fault.context]
 
 
 def test_serve_takes_a_head_without_a_recipe():
