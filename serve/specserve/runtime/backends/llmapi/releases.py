@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -86,6 +87,7 @@ def installed_release() -> Release:
     return found if found.architectures else replace(known, version=package.version)
 
 
+@cache  # One check asks several times, and this reads the source of every model.
 def read_release(version: str, package: Path) -> Release:
     def text(path: Path) -> str:
         return path.read_text(errors="replace") if path.is_file() else ""
