@@ -61,15 +61,13 @@ def _local_source(serving: Serving) -> LocalSource:
     draft, head, timeout = None, manifest.head, manifest.draft_timeout
     if manifest.draft:
         draft = LocalEngine(load(manifest.draft, exact=False), scheduler, timeout)
+        draft.warm_up()
     runner = load(manifest.target, exact=True, taps=head.shape.taps if head and head.shape else ())
     if head and head.shape and head.path:
         head_runner = load_head(manifest.backend, serving.root / head.path, head, runner)
         draft = HeadEngine(head_runner, scheduler, timeout)
-    target = LocalEngine(runner, scheduler, manifest.engine_timeout)
-    if isinstance(draft, HeadEngine):
         draft.warm_up_after(runner)
-    elif draft:
-        draft.warm_up()
+    target = LocalEngine(runner, scheduler, manifest.engine_timeout)
     target.warm_up()
     loop = SpeculativeLoop.for_repository(manifest, target, draft, serving.on_fallback)
     return LocalSource(loop, scheduler, runner.exact)
