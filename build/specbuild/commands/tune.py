@@ -7,6 +7,7 @@ import click
 
 from specserve.commands.options import Number, json_option, plot_option, print_json, prompt_options
 from specserve.extras import require_extra
+from specserve.runtime.api.options import MAX_DRAFT_TOKENS, Options
 from specserve.runtime.backends import BACKENDS
 
 from .options import RECIPE, backend_option, gpu_option
@@ -25,7 +26,9 @@ _ENGINES = sorted(name for name, backend in BACKENDS.items() if backend.in_proce
 @click.option("--temperature", default=0.0, show_default=True, help="0 is greedy.")
 @click.option("--top-k", default=0, help="Sample from this many of the likeliest tokens.")
 @click.option("--top-p", default=1.0, help="Sample from the likeliest tokens with this much probability.")
-@click.option("--draft-tokens", type=click.IntRange(1, 32), help="Judge this one length, not a range of them.")
+@click.option(
+    "--draft-tokens", type=click.IntRange(1, MAX_DRAFT_TOKENS), help="Judge this one length, not a range of them."
+)
 @gpu_option
 @backend_option
 @click.option(
@@ -89,7 +92,6 @@ def _run(
     **sampling: Any,
 ) -> dict[str, Any]:
     from specserve.bench.prompts import choose_prompts
-    from specserve.runtime.api.options import Options
 
     from ..recipe import load_recipe
     from ..tuning.tuner import USUAL_LONGEST, Settings, Tuner, assumed_report

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from specserve.gpus import KNOWN_GPUS, gpu_named, nearest_gpu
+from specserve.runtime.api.options import MAX_DRAFT_TOKENS
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.text.formats import REASONING_FORMATS, RESERVED_VARIABLES, TOOL_FORMATS
 from specserve.textfile import read_text
@@ -164,7 +165,9 @@ class ModelSpec(_Section):
 
 
 class Speculation(_Section):
-    max_draft_tokens: int = Field(default=8, ge=1, le=32, description="The most tokens that a round proposes in a row.")
+    max_draft_tokens: int = Field(
+        default=8, ge=1, le=MAX_DRAFT_TOKENS, description="The most tokens that a round proposes in a row."
+    )
     prompt_lookup: bool = Field(default=True, description="Also draft by copying from the request's own text.")
 
 

@@ -9,7 +9,7 @@ from specserve.bench.prompts import Prompt
 from specserve.gpus import Gpu, gpu_named, visible_gpus
 from specserve.progress import say, track
 from specserve.runtime.api.heads import HeadShape
-from specserve.runtime.api.options import Options
+from specserve.runtime.api.options import MAX_DRAFT_TOKENS, Options
 from specserve.runtime.api.tokens import TokenRequest
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.engine.runner import Runner
@@ -30,7 +30,7 @@ from .trees import replay_trees
 FORMAT, VERSION = "specserve-tune", 1
 LOOKUP = "prompt lookup"
 
-USUAL_LONGEST, _LONGEST = 10, 32  # draft lengths
+USUAL_LONGEST = 10  # draft length
 _USUAL_CONTEXT = 500  # tokens, where there are no prompts to tell
 
 CostTable = dict[str | None, list[Costs]]  # by draft; None is prompt lookup
@@ -77,7 +77,7 @@ class Tuner:
         self._pairs = candidate_plans(recipe, self._plan, drafts, self._cache)
         self._heads = {name: plan.head.shape for name, plan in self._pairs.items() if plan.head and plan.head.shape}
         blocks = [shape.block_tokens or 0 for shape in self._heads.values()]
-        self._lengths = settings.lengths or range(1, min(max([USUAL_LONGEST, *blocks]), _LONGEST) + 1)
+        self._lengths = settings.lengths or range(1, min(max([USUAL_LONGEST, *blocks]), MAX_DRAFT_TOKENS) + 1)
 
     def from_acceptance(self, acceptance: float) -> Figures:
         """Needs no weights and runs nothing."""
@@ -159,17 +159,18 @@ class Tuner:
     def _replay(
         self, target: Runner, drafts: dict[str, Runner], answers: list[Answer]
     ) -> dict[str | None, list[Trace]]:
-        def replay(name: str, draft: Runner, made: Answer) -> Trace:
+        longest = max(self._lengths)
+
+        def replay(draft: Runner, made: Answer) -> Trace:
             if draft.is_head:
-                longest = max(self._lengths)
                 return replay_head(draft, target, made, longest, self._backend.in_process)
             return replay_model(draft, made, self._backend.in_process)
 
         traces: dict[str | None, list[Trace]] = {
-            name: [replay(name, draft, made) for made in track(answers, f"Replaying {name}")]
+            name: [replay(draft, made) for made in track(answers, f"Replaying {name}")]
             for name, draft in drafts.items()
         }
-        return traces | {None: [replay_lookup(made, max(self._lengths)) for made in answers]}
+        return traces | {None: [replay_lookup(made, longest) for made in answers]}
 
     def _costs_in_advance(self, engine: str | None, context: float) -> tuple[Figures, CostTable | None]:
         """Where the costs come from, and the costs themselves unless they are to be measured."""
@@ -210,9 +211,9 @@ def assumed_report(
 ) -> Figures:
     rows = []
     for name, variants in costs.items():
-        most = variants[0].block_tokens or max(lengths)
-        workloads = {length: Workload.assumed(acceptance, min(length, most)) for length in lengths}
         if name:
+            most = variants[0].block_tokens or max(lengths)
+            workloads = {length: Workload.assumed(acceptance, min(length, most)) for length in lengths}
             figures = predict(workloads, variants, described["source"] != "given")
             rows.append({"name": name, "acceptance": acceptance, **figures})
     return _report({"acceptance": acceptance}, described, rows, None, adapts)

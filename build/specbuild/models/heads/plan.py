@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from specserve.runtime.api.heads import HEAD_NAMES, HeadEntry, HeadMethod, HeadShape
+from specserve.runtime.api.options import MAX_DRAFT_TOKENS
 from specserve.runtime.backends import BACKENDS
 
 from ...recipe import ModelSpec, Recipe
@@ -15,7 +16,6 @@ from .recognition import HeadCheckpoint
 
 MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 _FIXED_LENGTH = 3  # Heads that take a pass for each token are trained for about this many.
-_LONGEST_DRAFT = 32
 
 
 @dataclass(frozen=True)
@@ -68,5 +68,5 @@ def with_draft_length(recipe: Recipe, head: HeadPlan) -> Recipe:
         length = _FIXED_LENGTH
     if not length or "max_draft_tokens" in recipe.speculation.model_fields_set:
         return recipe
-    speculation = recipe.speculation.model_copy(update={"max_draft_tokens": min(length, _LONGEST_DRAFT)})
+    speculation = recipe.speculation.model_copy(update={"max_draft_tokens": min(length, MAX_DRAFT_TOKENS)})
     return recipe.model_copy(update={"speculation": speculation})

@@ -20,6 +20,7 @@ MAX_JSON_LENGTH = 2**20  # for tools, and for a template's variables
 MAX_CHOICE_STRINGS = 4096
 MAX_LOGPROBS = 20
 MAX_BIASES = 1024
+MAX_DRAFT_TOKENS = 32  # the most that a recipe may allow
 GRAMMAR_OPTIONS = ("json_schema", "regex", "grammar", "choice")
 REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _COLDEST = 1e-5  # A lower temperature could overflow the logits, so it counts as greedy.

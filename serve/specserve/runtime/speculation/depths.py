@@ -6,7 +6,8 @@ beyond those it may be sure and always wrong.
 
 from collections.abc import Sequence
 
-_DEEPEST = 32
+from ..api.options import MAX_DRAFT_TOKENS
+
 _PRIOR = 3.0  # tokens that went as expected
 _MEMORY = 0.995  # for each round. What is forgotten is tried again, so a depth that was given up can come back.
 
@@ -15,7 +16,7 @@ class DepthTrust:
     """A server's requests share it."""
 
     def __init__(self) -> None:
-        self._hits, self._expected = [0.0] * _DEEPEST, [0.0] * _DEEPEST
+        self._hits, self._expected = [0.0] * MAX_DRAFT_TOKENS, [0.0] * MAX_DRAFT_TOKENS
 
     def factors(self, count: int) -> list[float]:
         """For the first depths, the share of the expected acceptances that came about."""
