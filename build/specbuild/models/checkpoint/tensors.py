@@ -17,8 +17,11 @@ FLOATS = ("F32", "F16", "BF16", "F64")
 @dataclass(frozen=True)
 class TensorInfo:
     dtype: str  # as safetensors names it, such as BF16 or F8_E4M3
-    elements: int
-    shape: tuple[int, ...] = ()
+    shape: tuple[int, ...]
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def bytes(self) -> int:
@@ -49,7 +52,7 @@ def read_tensors(paths: Iterable[Path]) -> dict[str, TensorInfo]:
         with open_safetensors(path) as file:
             for name in file.keys():  # noqa: SIM118  It is no dict.
                 part = file.get_slice(name)
-                tensors[name] = TensorInfo(part.get_dtype(), math.prod(part.get_shape()), tuple(part.get_shape()))
+                tensors[name] = TensorInfo(part.get_dtype(), tuple(part.get_shape()))
     return tensors
 
 
