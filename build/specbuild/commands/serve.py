@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("source", metavar="[DIR|RECIPE]", required=False, type=click.Path(exists=True, path_type=Path))
-@click.option("--target", help="Instead of a recipe: a hub id or folder to serve on the cpu backend.")
+@click.option("--target", help="Instead of a recipe: a hub id or folder to serve on cpu, or on torch with a head.")
 @click.option("--draft", help="The draft model or head for --target.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--grpc-port", default=8001, type=PORT, show_default=True, help="0 picks a free port.")
