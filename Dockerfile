@@ -19,7 +19,7 @@ FROM python:3.12-slim-bookworm AS cpu
 COPY scripts/constraints.txt /tmp/constraints.txt
 COPY --from=wheel /wheel /tmp/wheel
 RUN wheel=$(ls /tmp/wheel/*.whl) \
-    && pip install --no-cache-dir --constraint /tmp/constraints.txt "${wheel}[cpu,openai]" \
+    && pip install --no-cache-dir --constraint /tmp/constraints.txt "${wheel}[cpu,openai,remote]" \
     && useradd --uid 1000 --no-create-home specserve \
     && install -d -o 1000 -g 1000 /data
 ENV HOME=/data SPECSERVE_CACHE=/data/cache HF_HOME=/data/huggingface
@@ -38,7 +38,7 @@ COPY --from=wheel /wheel /tmp/wheel
 RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/* \
     && wheel=$(ls /tmp/wheel/*.whl) \
     && python -c "import torch; print('torch==' + torch.__version__)" > /tmp/constraints.txt \
-    && pip install --no-cache-dir --constraint /tmp/constraints.txt "${wheel}[torch,openai]" \
+    && pip install --no-cache-dir --constraint /tmp/constraints.txt "${wheel}[torch,openai,remote]" \
     && useradd --uid 1000 --no-create-home specserve \
     && install -d -o 1000 -g 1000 /data
 ENV HOME=/data SPECSERVE_CACHE=/data/cache HF_HOME=/data/huggingface TORCHINDUCTOR_CACHE_DIR=/data/inductor
@@ -62,7 +62,7 @@ RUN wheel=$(ls /tmp/wheel/*.whl) \
     && pip list --format=freeze --exclude protobuf --exclude openai --exclude tritonclient --exclude grpcio \
         --exclude ml_dtypes --exclude sentencepiece > /tmp/constraints.txt \
     && pip install --no-cache-dir --constraint /tmp/constraints.txt \
-        "${wheel}[build,openai]" "protobuf>=6.33.5" "openai>=1.108.1,<3"
+        "${wheel}[build,openai,remote]" "protobuf>=6.33.5" "openai>=1.108.1,<3"
 # On an older driver, NVIDIA's entrypoint makes a link in the compat folder. Here it runs as user 1000.
 RUN install -d -o 1000 -g 1000 /data \
     && install -d -m 1777 /usr/local/cuda/compat \

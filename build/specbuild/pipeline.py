@@ -11,7 +11,7 @@ from specserve.runtime.backends import BACKENDS
 from .backends.builder import Builder, HeadBuilder, builder_for
 from .backends.support import check_head_support, check_support
 from .errors import Finding, RecipeError, refuse_errors
-from .models.heads import HeadPlan, check_fetched_head, check_head_folder
+from .models.heads import HeadPlan, check_head_folder
 from .models.plan import ModelPlan, Role, check_plan, check_weight_files, make_plan
 from .recipe import Recipe
 from .repository import write_repository
@@ -60,7 +60,6 @@ class Build:
             say(f"{'Reused' if entry.hit else 'Built'} the {label} ({entry.key})")
 
         if head := self._own_head:  # It is first because it is small, and its tensors may yet be refused.
-            refuse_errors(check_fetched_head(head))
             record("draft", head.label, cast(HeadBuilder, self.builder).head_files(head))
         for model in self.plan.models:
             record(model.role, model.label, make(model))

@@ -23,6 +23,8 @@ _COMMANDS = {
     "convert": "specbuild.commands.build",
     "engines": "specbuild.commands.build",
     "repo": "specbuild.commands.build",
+    "push": "specbuild.commands.ship",
+    "pull": "specbuild.commands.ship",
     "cache": "specbuild.commands.cache",
     "serve": "specbuild.commands.serve",
     "gateway": "specserve.commands.gateway",

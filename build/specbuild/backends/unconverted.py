@@ -12,10 +12,10 @@ from typing import Any
 from specserve.gpus import Gpu, visible_gpus
 from specserve.runtime.api.manifest import EngineEntry
 
-from ..errors import RecipeError
+from ..errors import RecipeError, refuse_errors
 from ..models.checkpoint import Checkpoint, CheckpointFiles
 from ..models.checkpoint.quantization import MODELOPT_FILE
-from ..models.heads import HeadPlan
+from ..models.heads import HeadPlan, check_fetched_head
 from ..models.memory import planned_gpu
 from ..models.plan import ModelPlan, Plan, Role
 from ..models.spellings import settle_config
@@ -52,7 +52,9 @@ class UnconvertedBuilder(ABC):
 
     def head_files(self, head: HeadPlan) -> Entry:
         """The files of a head that has its own, as the backend loads them."""
-        return self._copied(head.checkpoint, head.spec.model_copy(update={"trust_remote_code": False}), {})
+        entry = self._copied(head.checkpoint, head.spec.model_copy(update={"trust_remote_code": False}), {})
+        refuse_errors(check_fetched_head(head, entry.path))
+        return entry
 
     def head_settings(self, head: HeadPlan) -> dict[str, Any]:
         return {}

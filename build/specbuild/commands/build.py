@@ -22,13 +22,22 @@ if TYPE_CHECKING:
 
 _ENGINE = click.Path(exists=True, file_okay=False, path_type=Path)
 _dry_run_option = click.option("--dry-run", is_flag=True, help="Print the steps. Needs neither a GPU nor weights.")
+_remote_cache_option = click.option(
+    "--remote-cache", metavar="URL", help="Share built engines with other machines, through this place in a store."
+)
 
 
-def start_build(recipe: "Recipe") -> "Build":
+def start_build(recipe: "Recipe", remote_cache: str | None = None) -> "Build":
     require_extra("build", "Reading checkpoints", suggest=recipe.backend if BACKENDS[recipe.backend].modules else "")
     from ..pipeline import Build
 
-    return Build(recipe)
+    if not remote_cache:
+        return Build(recipe)
+    require_extra("remote", "--remote-cache")
+    from ..store.cache import Cache
+    from ..store.remote_cache import RemoteCache
+
+    return Build(recipe, Cache(remote=RemoteCache(remote_cache)))
 
 
 def _recipe_command(function: Callable[..., None]) -> click.Command:
@@ -46,6 +55,7 @@ def _recipe_command(function: Callable[..., None]) -> click.Command:
 
 @_recipe_command
 @_dry_run_option
+@_remote_cache_option
 def build(**arguments: Any) -> None:
     """Turn a recipe into a Triton model repository.
 
@@ -59,6 +69,7 @@ def build(**arguments: Any) -> None:
 
 @_recipe_command
 @_dry_run_option
+@_remote_cache_option
 def convert(**arguments: Any) -> None:
     """Stop after converting the checkpoints, into OUT/target and OUT/draft."""
     _run_to("checkpoints", **arguments)
@@ -66,6 +77,7 @@ def convert(**arguments: Any) -> None:
 
 @_recipe_command
 @_dry_run_option
+@_remote_cache_option
 def engines(**arguments: Any) -> None:
     """Stop after building the engines, into OUT/target and OUT/draft."""
     _run_to("engines", **arguments)
@@ -84,10 +96,10 @@ def repo(out: Path, target_engine: Path, draft_engine: Path | None, as_json: boo
     _print(open_build(**recipe).adopt_engines(folders, out.expanduser()), as_json, servable=True)
 
 
-def open_build(recipe: Path, backend: str | None, gpu: str | None) -> "Build":
+def open_build(recipe: Path, backend: str | None, gpu: str | None, remote_cache: str | None = None) -> "Build":
     from ..recipe import load_recipe
 
-    return start_build(load_recipe(recipe, backend, gpu))
+    return start_build(load_recipe(recipe, backend, gpu), remote_cache)
 
 
 def _run_to(stage: "Stage", out: Path, dry_run: bool, as_json: bool, **recipe: Any) -> None:

@@ -1,6 +1,7 @@
 """`specserve serve`."""
 
 import os
+import shlex
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from specserve.commands.gateway import (
 from specserve.commands.options import PORT
 from specserve.extras import require_extra
 from specserve.progress import say
+from specserve.references import is_url
 from specserve.runtime.backends import default_backend
 
 from .build import start_build
@@ -35,8 +37,13 @@ if TYPE_CHECKING:
     from ..pipeline import Build
 
 
+class _PathOrUrl(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return value if isinstance(value, str) and is_url(value) else super().convert(value, param, ctx)
+
+
 @click.command()
-@click.argument("source", metavar="[DIR|RECIPE]", required=False, type=click.Path(exists=True, path_type=Path))
+@click.argument("source", metavar="[DIR|RECIPE|URL]", required=False, type=_PathOrUrl(exists=True, path_type=Path))
 @click.option("--target", help="Instead of a recipe: a hub id or folder to serve on cpu, or on torch with a head.")
 @click.option("--draft", help="The draft model or head for --target.")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
@@ -57,7 +64,7 @@ if TYPE_CHECKING:
 @click.option("--dry-run", is_flag=True, help="Print the command instead of running it.")
 @click.option("--verbose", is_flag=True, help="Show all of Triton's log.")
 def serve(
-    source: Path | None,
+    source: Path | str | None,
     target: str | None,
     draft: str | None,
     secret_file: Path | None,
@@ -71,7 +78,8 @@ def serve(
 ) -> None:
     """Run Triton in the foreground until Ctrl-C.
 
-    DIR is a built model repository. A recipe, or --target, is built first.
+    DIR is a built model repository. A recipe, or --target, is built first. The URL of a pushed
+    repository is pulled into the cache first.
 
     \b
       specserve serve repo
@@ -131,7 +139,15 @@ def _run(server: "Server", api_key: str | None, drain_seconds: float, cors_origi
 
 
 @contextmanager
-def _repository(source: Path | None, target: str | None, draft: str | None) -> Iterator[Path]:
+def _repository(source: Path | str | None, target: str | None, draft: str | None) -> Iterator[Path]:
+    if isinstance(source, str):
+        require_extra("remote", "Serving from a store")
+        from ..store.cache import Cache
+        from ..store.transfer import pulled
+
+        with pulled(source, Cache()) as folder:
+            yield folder
+        return
     if source and source.is_dir():
         yield source
         return
@@ -151,13 +167,21 @@ def _build_for(recipe: Path | None, target: str | None, draft: str | None) -> "B
 
 
 def _described(
-    source: Path | None, target: str | None, draft: str | None, endpoints: "Endpoints", security: "Security"
+    source: Path | str | None, target: str | None, draft: str | None, endpoints: "Endpoints", security: "Security"
 ) -> str:
     from specserve.launch.command import as_shell, launch_command
     from specserve.runtime.api.manifest import Manifest
 
     with tempfile.TemporaryDirectory(prefix="specserve-") as scratch:
-        if source and source.is_dir():
+        if isinstance(source, str):
+            require_extra("remote", "Serving from a store")
+            from ..store.transfer import published
+
+            found, root = published(source), Path("repository")
+            manifest = Manifest.parse(found.content, found.reference)
+            steps = [shlex.join(["specserve", "pull", found.reference, "--out", str(root)])]
+            backend, gpus = manifest.backend, manifest.gpus
+        elif source and source.is_dir():
             manifest = Manifest.read(source)
             steps, root, backend, gpus = [], source.absolute(), manifest.backend, manifest.gpus
         else:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
@@ -18,7 +18,12 @@ from platformdirs import user_cache_path
 from specserve.integrity import FileRecords, record_files, sha256_of
 from specserve.progress import say
 
+if TYPE_CHECKING:
+    from .remote_cache import RemoteCache
+
 VERSION = 1
+
+Builds = Callable[[Path], FileRecords | None]  # It fills a folder, and may return the records that it already knows.
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,8 @@ class Entry:
 
 
 class Cache:
-    def __init__(self, root: Path | None = None) -> None:
+    def __init__(self, root: Path | None = None, remote: "RemoteCache | None" = None) -> None:
+        self._remote = remote
         default = os.environ.get("SPECSERVE_CACHE") or user_cache_path("specserve")
         self.root = Path(root or default).expanduser().absolute()
         self.entries = self.root / f"v{VERSION}"
@@ -51,25 +57,30 @@ class Cache:
     def path(self, key: str) -> Path:
         return self.entries / key / "files"
 
-    def get_or_build(self, label: str, inputs: Mapping[str, Any], build: Callable[[Path], None]) -> Entry:
-        """Return the entry for `inputs`, calling `build` on an empty folder if there is none."""
+    def get_or_build(self, label: str, inputs: Mapping[str, Any], build: Builds) -> Entry:
+        """Return the entry for `inputs`, calling `build` on an empty folder if neither cache has one."""
         key = self.key(inputs)
-        home = self.entries / key
         with waiting_lock(self._lock_path(key), f"Waiting for another build of {label}"):
-            if entry := self._lease(key):
-                return entry
-            shutil.rmtree(home, ignore_errors=True)  # what a killed build left
-            self.path(key).mkdir(parents=True)
-            try:
-                build(self.path(key))
-            except BaseException:
-                shutil.rmtree(home, ignore_errors=True)
-                raise
-            files = record_files(self.path(key))
-            times = {name: (self.path(key) / name).stat().st_mtime_ns for name in files}
-            record = {"version": VERSION, "label": label, "inputs": inputs, "files": files, "times": times}
-            write_json(home / "entry.json", record)  # This is written last, because it marks the entry as complete.
-        return Entry(key, self.path(key), files, hit=False)
+            entry = self._lease(key) or self._fill(key, label, inputs, build)
+            if self._remote:
+                self._remote.keep(key, entry.path, entry.files)
+        return entry
+
+    def _fill(self, key: str, label: str, inputs: Mapping[str, Any], build: Builds) -> Entry:
+        home, folder = self.entries / key, self.path(key)
+        shutil.rmtree(home, ignore_errors=True)  # what a killed build left
+        folder.mkdir(parents=True)
+        try:
+            fetched = self._remote.fetch(key, folder) if self._remote else None
+            known = build(folder) if fetched is None else fetched
+        except BaseException:
+            shutil.rmtree(home, ignore_errors=True)
+            raise
+        files = record_files(folder, known if isinstance(known, dict) else None)
+        times = {name: (folder / name).stat().st_mtime_ns for name in files}
+        record = {"version": VERSION, "label": label, "inputs": inputs, "files": files, "times": times}
+        write_json(home / "entry.json", record)  # This is written last, because it marks the entry as complete.
+        return Entry(key, folder, files, hit=fetched is not None)
 
     def find(self, inputs: Mapping[str, Any]) -> Entry | None:
         """Return the entry for `inputs` if there is one."""

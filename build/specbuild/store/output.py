@@ -3,19 +3,24 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from specserve.integrity import FileRecords, record_files, sha256_of
+from specserve.progress import say
 from specserve.runtime.api.manifest import FILE_NAME, STAGING
 
 from ..errors import RecipeError
-from .cache import Entry, waiting_lock, write_json
+from .cache import Entry, read_json, waiting_lock, write_json
 
 # Like STAGING it is inside the folder, which may be a mount point that cannot be renamed or written beside.
-_LOCK = ".specserve-lock"
+OWN_PREFIX = ".specserve-"
+_LOCK = f"{OWN_PREFIX}lock"
+# A pull gathers its files at the top of the folder, where Triton ignores files, so the old contents can be served.
+PART = f"{OWN_PREFIX}part-"
+_PULL_LOCK = f"{OWN_PREFIX}pull-lock"
 _LITTER = {"__pycache__", ".DS_Store", "lost+found"}
 
 
@@ -26,18 +31,19 @@ class Staging:
         self.root = root
         self.manifest: Mapping[str, Any] = {}
         self._known: FileRecords = {}
+        self._verbatim: bytes | None = None
 
     def add(self, entry: Entry, destination: str) -> None:
         """Hard-link a cache entry's files if possible. Files from elsewhere may be edited later, so they are copied."""
         for name, record in entry.files.items():
-            path = self.root / destination / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if entry.key:
-                with suppress(OSError):
-                    os.link(entry.path / name, path)
-            if not path.exists():
-                shutil.copyfile(entry.path / name, path)
+            link_or_copy(entry.path / name, self.root / destination / name, link=bool(entry.key))
             self._known[f"{destination}/{name}"] = record
+
+    def copy_of(self, manifest: bytes, files: Mapping[str, Path]) -> None:
+        """Stage files that were checked against a manifest, which is kept byte for byte."""
+        self._verbatim = manifest
+        for name, source in files.items():
+            link_or_copy(source, self.root / name)
 
     def replace(self, name: str, content: Mapping[str, Any]) -> None:
         """Write a JSON file in place of any that was added under that name."""
@@ -46,6 +52,21 @@ class Staging:
 
     def file_records(self) -> FileRecords:
         return record_files(self.root, self._known)
+
+    def write_manifest(self, path: Path) -> None:
+        if self._verbatim:
+            path.write_bytes(self._verbatim)
+        else:
+            write_json(path, {**self.manifest, "files": self.file_records()})
+
+
+def link_or_copy(source: Path, destination: Path, link: bool = True) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    if link:
+        with suppress(OSError):
+            os.link(source, destination)
+    if not destination.exists():
+        shutil.copyfile(source, destination)
 
 
 def check_output(folder: Path) -> None:
@@ -74,11 +95,12 @@ def replacing(folder: Path) -> Iterator[Staging]:
         staging.root.mkdir(parents=True)
         try:
             yield staging
-            write_json(area / "new.json", {**staging.manifest, "files": staging.file_records()})
+            staging.write_manifest(area / "new.json")
             _refuse_foreign_files(folder)
         except BaseException:
             shutil.rmtree(area, ignore_errors=True)
             raise
+        say_if_another_model(str(folder), read_json(folder / FILE_NAME), read_json(area / "new.json"))
         # The old manifest is removed first and the new one added last, so a killed swap leaves no manifest.
         if (folder / FILE_NAME).exists():
             (folder / FILE_NAME).replace(area / "old.json")
@@ -89,13 +111,44 @@ def replacing(folder: Path) -> Iterator[Staging]:
         shutil.rmtree(area)
 
 
+@contextmanager
+def gathering(folder: Path, files: FileRecords) -> Iterator[None]:
+    """Let one pull at a time keep PART files in the folder. If it fails, they stay for the next one."""
+    check_output(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with waiting_lock(folder / _PULL_LOCK, f"Waiting for another pull into {folder}"):
+        remove_parts(folder, keep={record["sha256"] for record in files.values()})
+        yield
+        remove_parts(folder)
+
+
+def remove_parts(folder: Path, keep: Container[str] = ()) -> None:
+    for part in folder.glob(f"{PART}*"):
+        if part.name.removeprefix(PART) not in keep:
+            part.unlink()
+
+
+def say_if_another_model(place: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """Compare two manifests."""
+    if (before := _model_in(old)) and (after := _model_in(new)) and before != after:
+        say(f"Warning: {place} held {before}. That is being replaced with a different model, {after}.")
+
+
+def _model_in(manifest: Mapping[str, Any]) -> str | None:
+    if not isinstance(target := manifest.get("target"), dict):
+        return None
+    revision = f"@{target['revision']}" if target.get("revision") else ""
+    return f"{manifest.get('name')!r} (target {str(target.get('model')) + revision!r})"
+
+
 def _locked(folder: Path) -> Any:
     return waiting_lock(folder / _LOCK, f"Waiting for another build into {folder}")
 
 
 def _contents(folder: Path) -> list[Path]:
-    own = {STAGING, _LOCK, *_LITTER}
-    return [entry for entry in folder.iterdir() if entry.name not in own] if folder.is_dir() else []
+    own = {STAGING, _LOCK, _PULL_LOCK, *_LITTER}
+    entries = folder.iterdir() if folder.is_dir() else ()
+    return [entry for entry in entries if entry.name not in own and not entry.name.startswith(PART)]
 
 
 def _remove_contents(folder: Path) -> None:
@@ -107,24 +160,28 @@ def _remove_contents(folder: Path) -> None:
 
 
 def _refuse_foreign_files(folder: Path) -> None:
+    for name, record in _listed_files(folder / FILE_NAME).items():
+        if name.endswith(".pbtxt") and (folder / name).is_file() and sha256_of(folder / name) != record["sha256"]:
+            raise RecipeError(f"{folder / name} was edited after it was built. Move it away, or name another --out.")
+    for path in unlisted_files(folder):
+        raise RecipeError(
+            f"--out {folder} holds {path.relative_to(folder)}, which specserve did not write, "
+            "so it was left alone. Name a new or empty folder, or move that away."
+        )
+
+
+def unlisted_files(folder: Path) -> Iterator[Path]:
+    """The files, folders and links that no build put there."""
     ours: set[Path] = set()
     for manifest in (folder / FILE_NAME, folder / STAGING / "old.json", folder / STAGING / "new.json"):
-        for name, record in _listed_files(manifest).items():
+        for name in _listed_files(manifest):
             ours.update([manifest, folder / name, *(folder / name).parents])
-            tunable = name.endswith(".pbtxt") and manifest.parent == folder and (folder / name).is_file()
-            if tunable and sha256_of(folder / name) != record["sha256"]:
-                raise RecipeError(
-                    f"{folder / name} was edited after it was built. Move it away, or name another --out."
-                )
     pending = _contents(folder)
     while pending:
         path = pending.pop()
         if path not in ours or path.is_symlink():
-            raise RecipeError(
-                f"--out {folder} holds {path.relative_to(folder)}, which specserve did not write, "
-                "so it was left alone. Name a new or empty folder, or move that away."
-            )
-        if path.is_dir():
+            yield path
+        elif path.is_dir():
             pending += [entry for entry in path.iterdir() if entry.name not in _LITTER]
 
 

@@ -10,7 +10,8 @@ from typing import Any
 from specserve.runtime.api.heads import EMBEDDINGS, LM_HEAD, HeadShape, tensor_name
 from specserve.runtime.backends.llmapi import captured_layers
 
-from ...models.heads import HeadPlan
+from ...errors import refuse_errors
+from ...models.heads import HeadPlan, check_fetched_head
 from ...models.plan import ModelPlan
 from ...store.cache import Cache, Entry, write_json
 
@@ -74,6 +75,7 @@ def _dflash_keys(shape: HeadShape) -> dict[str, Any]:
 def converted_head(head: HeadPlan, config: dict[str, Any], cache: Cache) -> Entry:
     def build(folder: Path) -> None:
         assert head.shape
+        refuse_errors(check_fetched_head(head))
         write_json(folder / "config.json", config)
         tensors = [tensor for path in head.checkpoint.fetch_weights() for tensor in _tensors(path, head.shape)]
         _write(folder / "model.safetensors", tensors)

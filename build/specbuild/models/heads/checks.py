@@ -36,9 +36,10 @@ def check_head(head: HeadPlan, target: ModelPlan, recipe: Recipe) -> Iterator[Fi
         yield Finding("note", message)
 
 
-def check_fetched_head(head: HeadPlan) -> Iterator[Finding]:
-    """Fetch its weights and check them. Only torch reads a pickle, so that is checked as the server loads it."""
-    yield from _check_files(head, head.checkpoint.fetch_weights())
+def check_fetched_head(head: HeadPlan, copy: Path | None = None) -> Iterator[Finding]:
+    """Check its weights, in a copy or else as fetched. Only torch reads a pickle, so the server checks that."""
+    files = head.checkpoint
+    yield from _check_files(head, [copy / name for name in files.weight_files] if copy else files.fetch_weights())
 
 
 def check_head_folder(head: HeadPlan, folder: Path) -> None:

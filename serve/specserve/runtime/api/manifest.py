@@ -122,8 +122,14 @@ class Manifest:
         path = root / FILE_NAME
         if not path.is_file():
             raise RepositoryError(f"{root} is not a finished model repository: it has no {FILE_NAME}. {_REBUILD}")
+        return cls.parse(path.read_bytes(), str(root))
+
+    @classmethod
+    def parse(cls, content: bytes, root: str) -> "Manifest":
+        """`root` names the repository in errors."""
+        path = f"{root}/{FILE_NAME}"
         try:
-            data = json.loads(path.read_bytes())
+            data = json.loads(content)
             if data["format"] != FORMAT:
                 raise RepositoryError(f"{root} holds {data['format']}, not a model repository. {_REBUILD}")
             if data["version"] > VERSION:
