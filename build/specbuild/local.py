@@ -19,6 +19,7 @@ from specserve.progress import say
 from specserve.runtime.api.manifest import Manifest
 from specserve.runtime.api.options import Options
 from specserve.runtime.backends import backend_named
+from specserve.unchanged import Unchanged
 
 from .errors import RecipeError
 from .outdated import outdated_warnings
@@ -32,7 +33,10 @@ class LocalClient(BlockingClient):
         """`source` is a recipe, as a file or as data, or a built repository."""
         self.timeout = Deadline(timeout).seconds
         with ExitStack() as stack:
-            self._load(_repository(source, stack))
+            root = _repository(source, stack)
+            # Loading reads or opens every file that will be needed, so a later build into the folder changes nothing.
+            with Unchanged(root).checked():
+                self._load(root)
             self._loop = asyncio.new_event_loop()
             self._thread = threading.Thread(target=self._loop.run_forever, name="specserve", daemon=True)
             self._thread.start()

@@ -5,24 +5,25 @@ import http.client
 import os
 import resource
 import secrets
-import shlex
 import signal
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from pathlib import Path
 
 from ..runtime.api.manifest import Manifest
 from ..runtime.triton.admission import CONTROL_VARIABLE
+from ..unchanged import Unchanged
 from .command import launch_command
 from .drain import is_idle, refuse_new_requests
 from .endpoints import Endpoints, LaunchError
 from .log import ServerLog
 from .preflight import check_servable
 from .processes import ending_with_us, session_processes
+from .scratch import scratch_folder
 from .security import Security
+from .snapshot import take_snapshot
 
 _POLL_SECONDS = 0.05
 _SCAN_SECONDS = 1.0
@@ -32,7 +33,7 @@ _KILLED = -signal.SIGKILL, 128 + signal.SIGKILL  # The second is how mpirun repo
 
 
 class Server:
-    """Triton on a model repository, for the length of a `with` block."""
+    """Triton on a snapshot of a model repository, for the length of a `with` block."""
 
     def __init__(
         self,
@@ -43,10 +44,12 @@ class Server:
         checksums: bool = True,
     ) -> None:
         self.root = root.resolve()
+        self._unchanged = Unchanged(self.root)
         self.manifest = Manifest.read(self.root)
         self.security = security or Security()
         self.security.check()
-        check_servable(root, self.manifest, checksums)
+        with self._unchanged.checked():
+            check_servable(root, self.manifest, checksums)
         self._ports = ExitStack()
         self.endpoints = self._ports.enter_context(endpoints.reserved())
         self._verbose = verbose
@@ -57,7 +60,9 @@ class Server:
     def __enter__(self) -> "Server":
         with ExitStack() as stack:
             stack.push(self._ports)
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="specserve-", dir=_plain_temp())))
+            scratch = stack.enter_context(scratch_folder())
+            with self._unchanged.checked():
+                take_snapshot(self.root, snapshot := scratch / "repository")
             triton = launch_command(
                 self.manifest.backend, self.manifest.gpus, self.endpoints, scratch, self._shm_prefix, self.security
             )
@@ -65,7 +70,7 @@ class Server:
             self.process = subprocess.Popen(
                 triton.command,
                 env={**os.environ, **triton.environment, CONTROL_VARIABLE: str(scratch)},
-                cwd=self.root,  # engine paths in the repository are relative to it
+                cwd=snapshot,  # engine paths in the repository are relative to it
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -85,8 +90,11 @@ class Server:
     def wait_until_ready(self, give_up: Callable[[], bool] = lambda: False) -> bool:
         """Return whether the model became ready before `give_up` said so. Loading has no time limit."""
         while not give_up():
-            self.check_alive()
-            if self._is_ready():
+            # Until it is ready, Triton reads the weights from the repository itself.
+            with nullcontext() if self._log.serving else self._unchanged.checked():
+                self.check_alive()
+                is_ready = self._is_ready()
+            if is_ready:
                 self._log.serving = True
                 return True
             time.sleep(_POLL_SECONDS)
@@ -166,9 +174,3 @@ def _prepare_child(tie_to_us: Callable[[], None] | None) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
     if soft < _STACK_BYTES:  # This includes "unlimited", which is -1 and gives a thread only 2 MiB.
         resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES if hard < 0 else min(hard, _STACK_BYTES), hard))
-
-
-def _plain_temp() -> str:
-    """A temporary folder whose name survives the shell through which Triton starts its Python."""
-    folder = tempfile.gettempdir()
-    return folder if shlex.quote(folder) == folder else "/tmp"
