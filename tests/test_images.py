@@ -46,7 +46,9 @@ class Container:
         return json.loads(*instructions("llmapi", "ENTRYPOINT"))
 
     def pod_commands(self, recipe, *options):
-        objects = {each["kind"]: each for each in yaml.safe_load_all(cli("deploy", recipe, *options).stdout)}
+        objects = {
+            each["kind"]: each for each in yaml.safe_load_all(cli("deploy", recipe, "--no-plan", *options).stdout)
+        }
         job, pod = (objects[kind]["spec"]["template"]["spec"] for kind in ("Job", "Deployment"))
         return [
             [

@@ -1,16 +1,27 @@
 """`specserve deploy`."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+from click.core import ParameterSource
 
 from specserve.commands.gateway import drain_option
+from specserve.extras import install_command, missing_modules, require_extra
 from specserve.progress import say
+from specserve.references import is_url
 from specserve.runtime.backends import BACKENDS
 
-from .options import RECIPE, backend_option
+from ..deploy.cluster import Cluster
+from ..deploy.quantities import bytes_in, in_gib
+from .options import backend_option, gpu_option
+
+if TYPE_CHECKING:
+    from ..deploy.documents import Object
+    from ..deploy.needs import Needs
+    from ..recipe import Recipe
 
 
 class _Matching(click.ParamType):  # type: ignore[type-arg]
@@ -23,16 +34,39 @@ class _Matching(click.ParamType):  # type: ignore[type-arg]
         return value
 
 
+class _Size(click.ParamType):  # type: ignore[type-arg]
+    name = "size"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if not bytes_in(value):
+            why = " Kubernetes has no unit K, and reads Ki as 1,024 bytes." if value.endswith("K") else ""
+            self.fail(f"{value!r} is not a size above zero, such as 200Gi.{why}", param, ctx)
+        return value
+
+
 _WORD = r"[a-z0-9]([-a-z0-9.]{0,61}[a-z0-9])?"
 _NAME = _Matching("name", _WORD, "a Kubernetes name: lower-case letters, digits, '-' and '.'")
-_SIZE = _Matching("size", r"\d+(\.\d+)?[KMGT]i?", "a size such as 200Gi")
+_SIZE = _Size()
 _LABEL = _Matching("key=value", r"\w[\w./-]*=[\w.-]{0,63}", "a label, as in nvidia.com/gpu.product=NVIDIA-L4")
 _MOUNT = _Matching("claim=folder", rf"{_WORD}=/[^:\n]+", "a volume claim and an absolute folder, as in models=/models")
+_TOLERATION = _Matching(
+    "taint",
+    r"\w[\w./-]*(=[\w.-]{0,63})?(:(NoSchedule|PreferNoSchedule|NoExecute))?",
+    "KEY[=VALUE][:EFFECT], as in dedicated=llm:NoSchedule. The effects are NoSchedule, PreferNoSchedule and NoExecute",
+)
+_PAIRS = ("node_selector", "mounts", "pod_labels", "pod_monitor_labels")
+_FOR_RECIPES = ("backend", "gpu", "plan", "storage_class", "hub_secret")
 
 
 @click.command()
-@click.argument("recipe", type=RECIPE)
+@click.argument("source", metavar="RECIPE|URL", type=click.Path(dir_okay=False))
 @backend_option
+@gpu_option
+@click.option(
+    "--plan/--no-plan",
+    default=True,
+    help="Read the recipe's checkpoints, to pin their revisions and to size the pods. On by default.",
+)
 @click.option(
     "--image",
     type=_Matching("image", r"\w[\w.:/@-]*", "an image"),
@@ -42,14 +76,26 @@ _MOUNT = _Matching("claim=folder", rf"{_WORD}=/[^:\n]+", "a volume claim and an 
 @click.option("--replicas", default=2, show_default=True, type=click.IntRange(1), help="The fewest pods.")
 @click.option("--max-replicas", type=click.IntRange(1), help="The most pods. By default four times the fewest.")
 @click.option("--cpus", default=4, show_default=True, type=click.IntRange(1), help="For each pod.")
-@click.option("--memory", type=_SIZE, help="To request for each pod.")
+@click.option("--memory", type=_SIZE, help="To request for each pod. By default an estimate.")
 @click.option(
-    "--storage", default="200Gi", show_default=True, type=_SIZE, help="The shared volume, for weights and engines."
+    "--storage",
+    default="200Gi",
+    type=_SIZE,
+    help="The shared volume: by default what the plan needs, and at least 200Gi. For a URL, each pod's own disk.",
 )
 @click.option("--storage-class", type=_NAME, help="One that allows ReadWriteMany.")
 @click.option("--node-selector", multiple=True, type=_LABEL, help="Use only such nodes. May be repeated.")
 @click.option(
-    "--mount", "mounts", multiple=True, type=_MOUNT, help="A volume with the recipe's folders. May be repeated."
+    "--toleration", "tolerations", multiple=True, type=_TOLERATION, help="KEY[=VALUE][:EFFECT]. May be repeated."
+)
+@click.option("--pod-label", "pod_labels", multiple=True, type=_LABEL, help="For every pod. May be repeated.")
+@click.option("--service-account", type=_NAME, help="The pods' identity, which may give them access to the store.")
+@click.option(
+    "--image-pull-secret", "image_pull_secrets", multiple=True, type=_NAME, help="For the registry. May be repeated."
+)
+@click.option("--store-secret", type=_NAME, help="For a URL: a Secret whose keys are the store's variables.")
+@click.option(
+    "--mount", "mounts", multiple=True, type=_MOUNT, help="A volume with folders that pods read. May be repeated."
 )
 @click.option("--secret", type=_NAME, help="A Secret whose key `secret` is the shared secret.")
 @click.option("--tls-secret", type=_NAME, help="A TLS Secret, with tls.crt and tls.key.")
@@ -62,25 +108,123 @@ _MOUNT = _Matching("claim=folder", rf"{_WORD}=/[^:\n]+", "a volume claim and an 
     help="A Secret whose key `token` is HF_TOKEN, if it exists.",
 )
 @click.option("--openai", is_flag=True, help="Also serve the OpenAI API, behind a Service of its own.")
+@click.option("--pod-monitor", is_flag=True, help="Add a PodMonitor, which needs the Prometheus Operator.")
+@click.option(
+    "--pod-monitor-label",
+    "pod_monitor_labels",
+    multiple=True,
+    type=_LABEL,
+    help="A label by which your Prometheus selects PodMonitors. May be repeated.",
+)
 @drain_option
-def deploy(recipe: Path, backend: str | None, **settings: Any) -> None:
-    """Print Kubernetes manifests that build a recipe and serve it.
+def deploy(source: str, backend: str | None, gpu: str | None, plan: bool, **settings: Any) -> None:
+    """Print Kubernetes manifests that serve a pushed repository, or that build a recipe and serve it.
 
     \b
+      specserve deploy s3://models/llama --image registry.example.com/specserve:gpu | kubectl apply -f -
       specserve deploy recipe.yaml --image registry.example.com/specserve:gpu | kubectl apply -f -
     """
-    from ..deploy.kubernetes import Cluster, Manifests, to_yaml
-    from ..recipe import load_recipe
+    from ..deploy.documents import to_yaml
 
     settings["max_replicas"] = settings["max_replicas"] or 4 * settings["replicas"]
-    settings |= {key: dict(pair.split("=", 1) for pair in settings[key]) for key in ("node_selector", "mounts")}
-    cluster, loaded = Cluster(**settings), load_recipe(recipe, backend, elsewhere=[*settings["mounts"].values()])
+    settings |= {key: dict(pair.split("=", 1) for pair in settings[key]) for key in _PAIRS}
+    cluster = Cluster(**settings)
     if cluster.max_replicas < cluster.replicas:
         raise click.UsageError(f"--max-replicas is {cluster.max_replicas}, below --replicas ({cluster.replicas}).")
     if cluster.mutual_tls and not cluster.tls_secret:
         raise click.UsageError("--mutual-tls needs --tls-secret.")
-    click.echo(to_yaml(Manifests(loaded, cluster).objects()), nl=False)
+    if cluster.pod_monitor_labels and not cluster.pod_monitor:
+        raise click.UsageError("--pod-monitor-label needs --pod-monitor.")
+    objects = _of_url(source, cluster) if is_url(source) else _of_recipe(Path(source), backend, gpu, plan, cluster)
+    click.echo(to_yaml(objects), nl=False)
     if not (cluster.secret or cluster.mutual_tls):
         say("Warning: Without --secret or --mutual-tls, anything in the cluster can use the model.")
-    if BACKENDS[loaded.backend].builds_on_gpu and not cluster.node_selector:
+
+
+def _of_url(url: str, cluster: Cluster) -> list["Object"]:
+    from specserve.runtime.api.manifest import Manifest
+
+    from ..deploy.needs import needs_of_manifest
+    from ..deploy.pushed import PushedManifests, check_reachable
+
+    if flags := _given(*_FOR_RECIPES):
+        raise click.UsageError(f"{flags[0]} is for a recipe, and a pushed repository is already built. Remove it.")
+    check_reachable(url, cluster)
+    require_extra("remote", "Deploying a pushed repository")
+    from ..store.transfer import published
+
+    found = published(url)
+    manifest = Manifest.parse(found.content, found.reference)
+    cluster = _sized(cluster, needs_of_manifest(manifest), least_disk=0)
+    say(f"Pods will serve {found.reference}")
+    if not (cluster.store_secret or cluster.service_account or found.reference.startswith("file:")):
+        say("Warning: Without --store-secret or --service-account, pods have only their node's access to the store.")
+    _warn_if_nodes_may_differ(manifest.backend, cluster)
+    return PushedManifests(found.reference, manifest, cluster).objects()
+
+
+def _of_recipe(path: Path, backend: str | None, gpu: str | None, plan: bool, cluster: Cluster) -> list["Object"]:
+    from ..deploy.kubernetes import Manifests
+    from ..deploy.recipe_files import recipe_files
+    from ..recipe import load_recipe
+
+    if cluster.store_secret:
+        raise click.UsageError("--store-secret is for a pushed repository. Give its URL, or see --hub-secret.")
+    recipe, needs = load_recipe(path, backend, gpu, elsewhere=[*cluster.mounts.values()]), None
+    recipe_files(recipe, cluster.mounts.values())  # A file that pods will lack is refused before the hub is asked.
+    if plan:
+        recipe, needs = _resolved(recipe, cluster)
+    if needs:
+        # A claim cannot shrink, so one that was made with the default size must never be asked to.
+        cluster = _sized(cluster, needs, least_disk=bytes_in(Cluster.storage) or 0)
+        if needs.build.gpus > needs.server.gpus:
+            say(
+                f"Warning: Calibration needs {needs.build.gpus} GPUs on one node, and a server only "
+                f"{needs.server.gpus}. The Job must find them free while the servers hold theirs and wait. "
+                "If the cluster has none to spare, build elsewhere, push, and deploy the URL."
+            )
+    _warn_if_nodes_may_differ(recipe.backend, cluster)
+    return Manifests(recipe, cluster, needs).objects()
+
+
+def _resolved(recipe: "Recipe", cluster: Cluster) -> tuple["Recipe", "Needs | None"]:
+    needs = None
+    if missing_modules("build"):
+        say(f"Warning: Reading the checkpoints needs the [build] extra. {install_command('build')}")
+    else:
+        from ..deploy.resolution import resolve
+
+        found = resolve(recipe, cluster.node_selector)
+        recipe, needs = found.recipe, found.needs
+        for finding in found.findings:
+            say(finding.labelled)
+    for role, spec in (("target", recipe.target), ("draft", recipe.draft)):
+        if spec and spec.model and not spec.is_local:
+            if re.fullmatch(r"[0-9a-f]{40}", spec.revision or ""):
+                say(f"The {role} {spec.model} is pinned to {spec.revision}.")
+            else:
+                say(f"Warning: The {role} {spec.model} is not pinned. Set {role}.revision to a commit.")
+    if not needs and len(_given("memory", "storage")) < 2:
+        say("Warning: Nothing is sized for these models. Pass --memory and --storage.")
+    return recipe, needs
+
+
+def _sized(cluster: Cluster, needs: "Needs", least_disk: float) -> Cluster:
+    """A size that was given is kept, with a warning if it looks too small."""
+    disk, memory = needs.disk or 0, max(needs.server.memory or 0, needs.build.memory or 0)
+    for name, size, needed in (("storage", cluster.storage, disk), ("memory", cluster.memory, memory)):
+        if size and _given(name) and (bytes_in(size) or 0) < needed:
+            say(f"Warning: --{name} is {size}, below the estimate of {in_gib(needed)}. Raise it, or leave it out.")
+    return cluster if _given("storage") else replace(cluster, storage=in_gib(max(disk, least_disk)))
+
+
+def _given(*names: str) -> list[str]:
+    """The flags of those options that do not have their value by default."""
+    context = click.get_current_context()
+    given = [name for name in names if context.get_parameter_source(name) is not ParameterSource.DEFAULT]
+    return ["/".join([*each.opts, *each.secondary_opts]) for each in context.command.params if each.name in given]
+
+
+def _warn_if_nodes_may_differ(backend: str, cluster: Cluster) -> None:
+    if BACKENDS[backend].builds_on_gpu and not cluster.node_selector:
         say("Warning: An engine runs only on the model of GPU that built it. If nodes differ, pass --node-selector.")

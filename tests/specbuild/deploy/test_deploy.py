@@ -1,9 +1,12 @@
 """`specserve deploy`, against Kubernetes' own schemas."""
 
+import json
 import os
+import random
 import shlex
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import kubernetes_validate
@@ -14,22 +17,17 @@ from specbuild.recipe import load_recipe
 from specserve.cli import main
 from specserve.runtime.triton.metrics import FAMILIES
 from support.commands import cli, write_recipe
+from support.manifests import by_kind, moved, pod_of
 
 EVERYTHING = (
     "--openai --secret s --tls-secret t --mutual-tls --namespace n --memory 64Gi --storage-class c "
-    "--node-selector a/b=1e3 --mount m=/models"
+    "--node-selector a/b=1e3 --mount m=/models --service-account sa --image-pull-secret pull "
+    "--toleration a=1:NoExecute --pod-label x/y=true"
 )
 
 
 def deploy(recipe, *options):
-    return {
-        (each["kind"], each["metadata"]["name"].endswith("-openai")): each
-        for each in yaml.safe_load_all(cli("deploy", recipe, *options).stdout)
-    }
-
-
-def pod_of(objects, kind="Deployment"):
-    return objects[kind, False]["spec"]["template"]["spec"]
+    return by_kind(cli("deploy", recipe, "--no-plan", *options).stdout)
 
 
 @pytest.mark.parametrize(("backend", "options"), [("tensorrt", EVERYTHING), ("cpu", "--replicas 1")])
@@ -82,8 +80,8 @@ def test_gpus_shared_memory_and_the_grace_period_follow_the_recipe(tmp_path):
             pod["terminationGracePeriodSeconds"],
         )
 
-    assert settings(8, 1, 30) == (1, "Memory", "512Mi", 50)
-    assert settings(64, 4, 120) == (4, "Memory", "3328Mi", 140)
+    assert settings(8, 1, 30) == (1, "Memory", "512Mi", 80)
+    assert settings(64, 4, 120) == (4, "Memory", "3328Mi", 170)
 
 
 def test_the_pods_read_the_same_recipe_and_another_recipe_gets_another_repository(tmp_path):
@@ -115,3 +113,121 @@ def test_a_job_and_a_pod_that_race_build_once(tmp_path, tiny_target):
     racers = [subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) for command in here]
     assert sorted(bool(racer.communicate(timeout=120)[0]) for racer in racers) == [False, True]
     assert [racer.returncode for racer in racers] == [0, 0]
+
+
+def test_every_pod_gets_the_account_the_pull_secrets_and_the_placement(tmp_path):
+    options = (
+        "--service-account llm --image-pull-secret a --image-pull-secret b --node-selector pool=gpu "
+        "--toleration dedicated=llm:NoExecute --toleration spot --pod-label team=x "
+        "--pod-label app.kubernetes.io/name=other"
+    )
+    objects = deploy(write_recipe(tmp_path, "org/big", backend="tensorrt"), *options.split())
+    for kind in ("Job", "Deployment"):
+        pod, labels = pod_of(objects, kind), objects[kind, False]["spec"]["template"]["metadata"]["labels"]
+        assert (pod["serviceAccountName"], pod["nodeSelector"]) == ("llm", {"pool": "gpu"})
+        assert pod["imagePullSecrets"] == [{"name": "a"}, {"name": "b"}]
+        assert pod["tolerations"] == [
+            {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"},
+            {"key": "dedicated", "operator": "Equal", "value": "llm", "effect": "NoExecute"},
+            {"key": "spot", "operator": "Exists"},
+        ]
+        assert (labels["team"], labels["app.kubernetes.io/name"]) == ("x", "specserve")
+
+
+def test_a_pod_monitor_scrapes_the_servers_in_place_of_the_annotations(tmp_path):
+    recipe = write_recipe(tmp_path, "org/big")
+    plain, objects = deploy(recipe), deploy(recipe, "--pod-monitor", "--pod-monitor-label", "release=prom")
+    assert ("PodMonitor", False) not in plain
+    assert plain["Deployment", False]["spec"]["template"]["metadata"]["annotations"]["prometheus.io/port"] == "8002"
+    monitor = objects["PodMonitor", False]
+    server, job = (objects[kind, False]["spec"]["template"]["metadata"] for kind in ("Deployment", "Job"))
+    selected = monitor["spec"]["selector"]["matchLabels"].items()
+    assert (selected <= server["labels"].items(), selected <= job["labels"].items()) == (True, False)
+    ports = {port["name"]: port["containerPort"] for port in pod_of(objects)["containers"][0]["ports"]}
+    assert [ports[endpoint["port"]] for endpoint in monitor["spec"]["podMetricsEndpoints"]] == [8002]
+    assert server["labels"][monitor["spec"]["jobLabel"]] == "specserve"
+    assert monitor["metadata"]["labels"]["release"] == "prom"
+    assert "annotations" not in server
+
+
+@pytest.mark.parametrize(
+    ("backend", "replicas", "surge", "unavailable"), [("tensorrt", 2, 0, 1), ("tensorrt", 1, 1, 0), ("cpu", 2, 1, 0)]
+)
+def test_a_rollout_keeps_a_pod_that_clients_can_find(tmp_path, backend, replicas, surge, unavailable):
+    objects = deploy(write_recipe(tmp_path, "org/big", backend=backend), "--replicas", replicas, "--drain-timeout", 90)
+    spec, pod = objects["Deployment", False]["spec"], pod_of(objects)
+    assert spec["strategy"]["rollingUpdate"] == {"maxSurge": surge, "maxUnavailable": unavailable}
+    unlisting = int(pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"][1])
+    dns_cache, lookup_interval, exit_seconds = 30, 60, 10
+    assert unlisting > dns_cache
+    assert spec["minReadySeconds"] + unlisting > dns_cache + lookup_interval
+    assert pod["terminationGracePeriodSeconds"] > unlisting + 90 + exit_seconds
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--storage 200K", "Kubernetes has no unit K"),
+        ("--memory 200K", "Kubernetes has no unit K"),
+        ("--storage 0Gi", "not a size above zero"),
+        ("--storage 200GB", "such as 200Gi"),
+        ("--toleration a:Never", "The effects are NoSchedule"),
+        ("--store-secret s", "is for a pushed repository"),
+        ("--pod-monitor-label a=b", "needs --pod-monitor"),
+    ],
+)
+def test_what_kubernetes_would_refuse_or_ignore_is_refused_first(tmp_path, options, message):
+    refusal = cli("deploy", write_recipe(tmp_path, "org/big"), "--no-plan", *options.split(), status=2)
+    assert message in refusal.stderr
+    assert not refusal.stdout
+
+
+def with_calibration(folder, text):
+    (folder / "texts.txt").write_text(text, encoding="utf-8")
+    target = {"model": "org/big", "quantization": "fp8", "calibration": "texts.txt"}
+    return write_recipe(folder, target, backend="tensorrt")
+
+
+def annotation_bytes(config_map):
+    """Of the copy that `kubectl apply` keeps, which Go's JSON writes."""
+    text = json.dumps(config_map, ensure_ascii=False)
+    return len(text.translate({ord(c): f"\\u{ord(c):04x}" for c in "<>&\u2028\u2029"}).encode())
+
+
+@pytest.mark.parametrize(("letters", "size"), [("abc d\n", 270_000), ('<é>&"\n ', 120_000), ("abcdefg \n", 899_000)])
+def test_a_large_calibration_file_fits_kubectl_apply_and_reaches_the_build_whole(tmp_path, letters, size):
+    text = "".join(random.Random(0).choices(letters, k=size))
+    printed = cli("deploy", with_calibration(tmp_path, text), "--no-plan").stdout
+    objects = list(yaml.load_all(printed, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+    maps = {each["metadata"]["name"]: each for each in objects if each["kind"] == "ConfigMap"}
+    assert max(map(annotation_bytes, maps.values())) < 256 * 1024
+    pod = next(each for each in objects if each["kind"] == "Job")["spec"]["template"]["spec"]
+    for folder in ("recipe-parts", "recipe", "data", "bin"):
+        (tmp_path / folder).mkdir()
+    (sources,) = (volume["projected"]["sources"] for volume in pod["volumes"] if "projected" in volume)
+    for name, part in (item for source in sources for item in maps[source["configMap"]["name"]]["data"].items()):
+        (tmp_path / "recipe-parts" / name).write_text(part, encoding="utf-8")
+    (tmp_path / "bin/specserve").symlink_to("/bin/true")
+    for _ in range(2):  # A container that is restarted finds its earlier files.
+        environment = {**os.environ, "PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
+        subprocess.run(moved(pod["containers"][0], tmp_path), env=environment, check=True)
+    assert Path(load_recipe(tmp_path / "recipe/recipe.yaml").target.calibration).read_text("utf-8") == text
+
+
+def test_a_calibration_file_that_is_too_large_is_refused_with_the_limit(tmp_path):
+    refusal = cli("deploy", with_calibration(tmp_path, "text\n" * 200_000), "--no-plan", status=2)
+    assert "at most 900000 bytes of texts. Put it on a volume" in refusal.stderr
+    assert not refusal.stdout
+
+
+def test_a_volume_that_ignores_fs_group_is_named_as_the_cause(tmp_path):
+    objects = deploy(write_recipe(tmp_path, "org/big"))
+    as_pod = {"user": 1000, "group": 1000, "extra_groups": []} if os.getuid() == 0 else {}
+    with tempfile.TemporaryDirectory() as root:  # Another user cannot enter pytest's folders.
+        Path(root).chmod(0o755)
+        Path(root, "data").mkdir(mode=0o755 if as_pod else 0o555)
+        for container in (pod_of(objects, "Job")["containers"][0], pod_of(objects)["initContainers"][0]):
+            done = subprocess.run(moved(container, root), capture_output=True, text=True, cwd=root, **as_pod)
+            assert done.returncode == 1
+            assert f"cannot write to the shared volume at {root}/data, which has owner {os.getuid()}," in done.stderr
+            assert "ignores the pod's fsGroup" in done.stderr

@@ -72,7 +72,9 @@ def test_a_template_file_reads_the_same_however_it_was_saved_and_goes_into_a_dep
     for name in ("mine.jinja", "mine.json"):
         recipe = write_recipe(tmp_path, "org/model", chat={"template": name})
         assert load_recipe(recipe).chat.template == template
-    (config,) = (each for each in yaml.safe_load_all(cli("deploy", recipe).stdout) if each["kind"] == "ConfigMap")
+    (config,) = (
+        each for each in yaml.safe_load_all(cli("deploy", recipe, "--no-plan").stdout) if each["kind"] == "ConfigMap"
+    )
     assert yaml.safe_load(config["data"]["recipe.yaml"])["chat"]["template"] == template
 
 
@@ -87,7 +89,9 @@ def test_variables_keep_their_types_and_a_template_its_whitespace_in_a_recipe_an
     assert json.dumps(list(chat.template_kwargs.values())) == (
         '[false, true, "false", [3, 0.5, null], "2025-01-31", "007", "1:30"]'
     )
-    (config,) = (each for each in yaml.safe_load_all(cli("deploy", recipe).stdout) if each["kind"] == "ConfigMap")
+    (config,) = (
+        each for each in yaml.safe_load_all(cli("deploy", recipe, "--no-plan").stdout) if each["kind"] == "ConfigMap"
+    )
     recipe.write_text(config["data"]["recipe.yaml"])
     assert load_recipe(recipe).chat == chat
 

@@ -1,0 +1,33 @@
+"""What a deployment needs to know about its cluster."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """What a deployment needs to know beside the recipe or the repository."""
+
+    image: str | None = None
+    namespace: str | None = None
+    replicas: int = 2
+    max_replicas: int = 8
+    cpus: int = 4
+    memory: str | None = None  # If it is given, it takes the place of the estimates.
+    storage: str = "200Gi"  # the shared volume for a recipe, or each pod's own disk for a pushed repository
+    storage_class: str | None = None
+    node_selector: Mapping[str, str] = field(default_factory=dict)
+    mounts: Mapping[str, str] = field(default_factory=dict)  # an existing claim -> its folder
+    secret: str | None = None
+    tls_secret: str | None = None
+    mutual_tls: bool = False
+    hub_secret: str = "huggingface"
+    openai: bool = False
+    drain_timeout: float = 30
+    store_secret: str | None = None  # Its keys become the variables of pods that pull a repository.
+    service_account: str | None = None
+    image_pull_secrets: Sequence[str] = ()
+    tolerations: Sequence[str] = ()  # each as KEY[=VALUE][:EFFECT]
+    pod_labels: Mapping[str, str] = field(default_factory=dict)
+    pod_monitor: bool = False
+    pod_monitor_labels: Mapping[str, str] = field(default_factory=dict)

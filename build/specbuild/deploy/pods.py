@@ -1,0 +1,140 @@
+"""Pod templates and their containers."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from specserve.access import SECRET_VARIABLE
+from specserve.runtime.backends.record import Backend
+
+from .cluster import Cluster
+from .documents import Object
+from .needs import Resources, shared_memory
+from .quantities import MIB, in_gib
+from .scripts import WITH_CUDA
+
+PORTS = {"grpc": 8001, "http": 8000, "metrics": 8002, "openai": 8080}
+DATA = "/data"
+
+# A pod that is told to stop serves on until it has left the cluster's DNS, which caches an answer for 30 seconds.
+_UNLISTING_SECONDS = 35
+_EXIT_SECONDS = 15  # after the drain
+_LOADING_SECONDS, _PROBE_SECONDS = 3600, 10
+_SECURITY = {
+    "runAsNonRoot": True,
+    "runAsUser": 1000,
+    "runAsGroup": 1000,
+    "fsGroup": 1000,
+    "fsGroupChangePolicy": "OnRootMismatch",
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+
+
+@dataclass(frozen=True)
+class Pods:
+    """Makes the pods of one deployment. Each has a volume `data`, which the caller supplies."""
+
+    name: str
+    cluster: Cluster
+    backend: Backend
+    instances: int
+
+    @property
+    def image(self) -> str:
+        return self.cluster.image or self.backend.image
+
+    def labels(self, component: str | None = None) -> dict[str, str]:
+        labels = {"name": "specserve", "instance": self.name, "component": component}
+        return {f"app.kubernetes.io/{key}": value for key, value in labels.items() if value}
+
+    def pod(self, component: str, gpus: int, volumes: Sequence[Object], **spec: object) -> Object:
+        cluster = self.cluster
+        shm = {"medium": "Memory", "sizeLimit": f"{shared_memory(self.instances, gpus) // MIB}Mi"}
+        tolerations = ["nvidia.com/gpu:NoSchedule"] * bool(gpus) + list(cluster.tolerations)
+        optional = {
+            "serviceAccountName": cluster.service_account,
+            "imagePullSecrets": [{"name": name} for name in dict.fromkeys(cluster.image_pull_secrets)],
+            "nodeSelector": dict(cluster.node_selector),
+            "tolerations": [_toleration(text) for text in dict.fromkeys(tolerations)],
+        }
+        spec |= {"volumes": [*volumes, {"name": "shm", "emptyDir": shm}], "securityContext": _SECURITY}
+        # Workload identity brings a token of its own. Service links would add variables whose names start like ours.
+        spec |= {"automountServiceAccountToken": False, "enableServiceLinks": False}
+        spec |= {key: value for key, value in optional.items() if value}
+        return {"metadata": {"labels": {**cluster.pod_labels, **self.labels(component)}}, "spec": spec}
+
+    def server_pod(self, server: Object, gpus: int, volumes: Sequence[Object], **spec: object) -> Object:
+        cluster = self.cluster
+        tls = [{"name": "tls", "secret": {"secretName": cluster.tls_secret}}] if cluster.tls_secret else []
+        grace = _UNLISTING_SECONDS + math.ceil(cluster.drain_timeout) + _EXIT_SECONDS
+        pod = self.pod(
+            "server", gpus, [*volumes, *tls], **spec, containers=[server], terminationGracePeriodSeconds=grace
+        )
+        if not cluster.pod_monitor:  # A Prometheus that followed both would count every request twice.
+            scrape = {"prometheus.io/scrape": "true", "prometheus.io/port": str(PORTS["metrics"])}
+            pod["metadata"]["annotations"] = scrape
+        return pod
+
+    def container(self, name: str, command: list[str], resources: Resources) -> Object:
+        cluster, gpus = self.cluster, resources.gpus
+        memory = cluster.memory or (resources.memory and in_gib(resources.memory))
+        wrapped = {"command": ["sh", "-c", WITH_CUDA, "with-cuda"], "args": command}
+        return {
+            "name": name,
+            "image": self.image,
+            **(wrapped if self.backend.in_nvidia_image else {"command": command}),
+            "resources": {
+                "requests": {"cpu": cluster.cpus} | ({"memory": memory} if memory else {}),
+                "limits": {"nvidia.com/gpu": gpus} if gpus else {"cpu": cluster.cpus},  # the quota sets the threads
+            },
+            "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+            "terminationMessagePolicy": "FallbackToLogsOnError",  # `kubectl describe` then shows why it failed
+            "volumeMounts": [{"name": "data", "mountPath": DATA}, {"name": "shm", "mountPath": "/dev/shm"}],
+        }
+
+    def server(self, source: str, resources: Resources, pulling_seconds: float = 0) -> Object:
+        cluster = self.cluster
+        command = ["specserve", "serve", source, "--host=0.0.0.0", "--http-host=127.0.0.1", "--metrics-host=0.0.0.0"]
+        command += [
+            f"--drain-timeout={cluster.drain_timeout:g}",
+            *[f"--openai-port={PORTS['openai']}"] * cluster.openai,
+        ]
+        health = ["specserve", "health", "--timeout=25"]
+        if cluster.tls_secret:
+            command += ["--tls-cert=/tls/tls.crt", "--tls-key=/tls/tls.key"]
+            command += ["--tls-client-ca=/tls/ca.crt"] * cluster.mutual_tls
+            health.append(f"--url=http://127.0.0.1:{PORTS['http']}")
+        server = self.container("server", command, resources)
+        server["volumeMounts"] += [{"name": "tls", "mountPath": "/tls", "readOnly": True}] * bool(cluster.tls_secret)
+        probe = {"exec": {"command": health}, "timeoutSeconds": 30}
+        attempts = math.ceil((_LOADING_SECONDS + pulling_seconds) / _PROBE_SECONDS)
+        return server | {
+            "env": [from_secret(SECRET_VARIABLE, cluster.secret, "secret")] if cluster.secret else [],
+            "ports": [
+                {"name": name, "containerPort": PORTS[name]}
+                for name in ("grpc", "metrics", *["openai"] * cluster.openai)
+            ],
+            "startupProbe": probe | {"periodSeconds": _PROBE_SECONDS, "failureThreshold": attempts},
+            "readinessProbe": probe | {"periodSeconds": _PROBE_SECONDS, "failureThreshold": 2},
+            "livenessProbe": probe | {"periodSeconds": 30, "failureThreshold": 4},
+            "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_UNLISTING_SECONDS)]}}},
+        }
+
+    def user_volumes(self) -> list[Object]:
+        claims = ({"claimName": claim, "readOnly": True} for claim in self.cluster.mounts)
+        return [{"name": f"models-{n}", "persistentVolumeClaim": claim} for n, claim in enumerate(claims)]
+
+    def user_mounts(self) -> list[Object]:
+        folders = self.cluster.mounts.values()
+        return [{"name": f"models-{n}", "mountPath": folder, "readOnly": True} for n, folder in enumerate(folders)]
+
+
+def from_secret(variable: str, secret: str, key: str, optional: bool = False) -> Object:
+    return {"name": variable, "valueFrom": {"secretKeyRef": {"name": secret, "key": key, "optional": optional}}}
+
+
+def _toleration(text: str) -> Object:
+    taint, _, effect = text.partition(":")
+    key, equals, value = taint.partition("=")
+    match = {"operator": "Equal", "value": value} if equals else {"operator": "Exists"}
+    return {"key": key, **match, **({"effect": effect} if effect else {})}

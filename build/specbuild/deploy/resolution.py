@@ -1,0 +1,82 @@
+"""Reads a recipe's checkpoints, to pin their revisions and to size the deployment. It downloads no weights."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import huggingface_hub as hub
+
+from specserve import SpecserveError
+from specserve.gpus import nearest_gpu
+
+from ..errors import Finding, RecipeError
+from ..models.checkpoint.hub import ask_hub
+from ..models.plan import Plan, make_plan
+from ..recipe import ModelSpec, Recipe
+from ..store.cache import Cache
+from .needs import Needs
+from .sizing import calibrated_models, needs_of_plan
+
+_PRODUCT_LABEL = "nvidia.com/gpu.product"
+_USUAL_GPU_GIB = 79
+
+
+@dataclass(frozen=True)
+class Resolution:
+    recipe: Recipe  # with a commit as the revision of each hub model that was found
+    needs: Needs | None  # if the checkpoints could be read
+    findings: list[Finding]
+
+
+def resolve(recipe: Recipe, node_selector: Mapping[str, str]) -> Resolution:
+    """The pods may have a token or a volume that this machine lacks, so what cannot be read is only a warning."""
+    memory_gib = _gpu_memory_gib(recipe, node_selector)
+    try:
+        plan = _plan(recipe)
+        needs = needs_of_plan(plan, memory_gib or _USUAL_GPU_GIB)
+    except (SpecserveError, OSError) as error:
+        commits = {role: _commit(spec) for role, spec in _specs(recipe).items()}
+        unread = Finding("warning", f"The checkpoints cannot be read here. {error}")
+        return Resolution(_pinned(recipe, commits), None, [unread])
+    findings = []
+    if calibrated_models(plan) and not memory_gib:
+        message = f"No GPU is named, so the calibration is sized for GPUs of {_USUAL_GPU_GIB} GiB."
+        findings.append(Finding("warning", message, "If yours differ, pass --gpu."))
+    parts = {"target": plan.target, "draft": plan.draft or plan.head}
+    commits = {role: part.checkpoint.source.commit for role, part in parts.items() if part}
+    return Resolution(_pinned(recipe, commits), needs, findings)
+
+
+def _plan(recipe: Recipe) -> Plan:
+    for role, spec in _specs(recipe).items():
+        if spec.is_local and not Path(spec.model).is_dir():
+            raise RecipeError(f"{role}.model is {spec.model}, which only the pods have.")
+    return make_plan(recipe, Cache())
+
+
+def _specs(recipe: Recipe) -> dict[str, ModelSpec]:
+    """Those that name a checkpoint, which an MTP head does not."""
+    return {role: spec for role, spec in (("target", recipe.target), ("draft", recipe.draft)) if spec and spec.model}
+
+
+def _commit(spec: ModelSpec) -> str | None:
+    """The hub tells the commit of a gated model even to those who may not read its files."""
+    if not spec.is_local:
+        info = partial(hub.model_info, spec.model, revision=spec.revision, timeout=30)
+        with suppress(SpecserveError):
+            return ask_hub(spec.model, spec.revision, info, patient=False).sha
+    return None
+
+
+def _pinned(recipe: Recipe, commits: Mapping[str, str | None]) -> Recipe:
+    specs = {role: spec for role, spec in _specs(recipe).items() if commits.get(role)}
+    return recipe.model_copy(update={r: spec.model_copy(update={"revision": commits[r]}) for r, spec in specs.items()})
+
+
+def _gpu_memory_gib(recipe: Recipe, node_selector: Mapping[str, str]) -> float | None:
+    """This machine's own GPUs say nothing about the cluster's."""
+    name = recipe.gpu or node_selector.get(_PRODUCT_LABEL)
+    gpu = nearest_gpu(name) if name else None
+    return recipe.gpu_memory_gib or (gpu.memory_gib if gpu else None)

@@ -1,0 +1,169 @@
+"""`specserve deploy RECIPE` pins what it finds on the hub, and sizes the pods from the plan."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+from huggingface_hub import constants, hf_api
+
+import specbuild
+from support.checkpoints import LLAMA_70B, write_checkpoint
+from support.commands import cli, write_recipe
+from support.hub import running_hub
+from support.manifests import by_kind, moved, pod_of
+
+LLAMA_70B_RECIPE = Path(specbuild.__file__).parent / "recipes/llama-3.3-70b-fp8.yaml"
+LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
+
+
+@pytest.fixture(scope="module")
+def _hub():
+    with running_hub() as hub:
+        yield hub
+
+
+@pytest.fixture
+def hub(_hub, tmp_path, monkeypatch):
+    """The hub's client reads its variables as it is imported, so its settings are changed in their place."""
+    settings = {
+        "ENDPOINT": _hub.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": _hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "hf"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(hf_api.api, "endpoint", _hub.url)
+    for record in (_hub.folders, _hub.tokens, _hub.downloads):
+        record.clear()
+    return _hub
+
+
+@pytest.fixture
+def llamas(hub, tmp_path):
+    for name, shape in (("3.3-70B", LLAMA_70B), ("3.2-1B", LLAMA_1B)):
+        config = {"num_key_value_heads": 8, **shape, "vocab_size": 128256, "torch_dtype": "bfloat16"}
+        hub.publish(f"meta-llama/Llama-{name}-Instruct", write_checkpoint(tmp_path / name, weights=False, **config))
+
+
+def deploy(recipe, *options):
+    done = cli("deploy", recipe, *options)
+    return by_kind(done.stdout), done.stderr
+
+
+def revisions(objects):
+    recipe = yaml.safe_load(objects["ConfigMap", False]["data"]["recipe.yaml"])
+    return [recipe[role].get("revision") for role in ("target", "draft") if role in recipe]
+
+
+def commit(repo, revision="main"):
+    return hf_api.model_info(repo, revision=revision).sha
+
+
+def requested(container):
+    """Its GPUs and its GiB of memory."""
+    resources = container["resources"]
+    return resources["limits"].get("nvidia.com/gpu", 0), int(resources["requests"]["memory"].removesuffix("Gi"))
+
+
+def volume(objects):
+    return objects["PersistentVolumeClaim", False]["spec"]["resources"]["requests"]["storage"]
+
+
+def test_revisions_are_pinned_and_a_new_commit_gets_a_new_repository(hub, tmp_path, tiny_target, tiny_draft):
+    hub.publish("org/big", tiny_target)
+    hub.publish("org/small", tiny_target)
+    hub.publish("org/small", tiny_draft, "v2")
+    recipe = write_recipe(tmp_path, "org/big", {"model": "org/small", "revision": "v2"})
+    objects, said = deploy(recipe)
+    assert revisions(objects) == [commit("org/big"), commit("org/small", "v2")]
+    assert f"The target org/big is pinned to {commit('org/big')}" in said
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+    assert volume(objects) == "200Gi"
+    assert deploy(recipe)[0] == objects
+    hub.publish("org/big", tiny_draft)
+    assert pod_of(deploy(recipe)[0])["containers"][0]["command"] != pod_of(objects)["containers"][0]["command"]
+
+
+def test_a_head_is_pinned_and_takes_no_gpu_from_a_target_on_the_cpu(hub, tmp_path):
+    fixtures = Path(__file__).parents[2] / "heads/fixtures"
+    hub.publish("org/big", fixtures / "target")
+    hub.publish("org/head", fixtures / "random/eagle3-plain")
+    objects, _ = deploy(write_recipe(tmp_path, {"model": "org/big", "device": "cpu"}, "org/head", backend="torch"))
+    assert revisions(objects) == [commit("org/big"), commit("org/head")]
+    assert requested(pod_of(objects)["containers"][0]) == (0, 3)
+
+
+def test_what_cannot_be_read_here_is_a_warning_and_the_rest_is_still_pinned(hub, tmp_path, tiny_draft):
+    hub.publish("org/gated", tiny_draft)
+    hub.tokens["org/gated"] = "only the cluster has this"
+    objects, said = deploy(write_recipe(tmp_path, "org/private", "org/gated"))
+    assert revisions(objects) == [None, commit("org/gated")]
+    assert "The target org/private is not pinned" in said
+    assert "Pass --memory and --storage" in said
+    objects, said = deploy(write_recipe(tmp_path, "/models/big", "org/gated"), "--mount", "models=/models")
+    assert revisions(objects) == [None, commit("org/gated")]
+    assert "target.model is /models/big, which only the pods have" in said
+
+
+def test_without_the_build_extra_it_warns_and_prints_the_manifests(tmp_path, monkeypatch):
+    monkeypatch.setattr("specserve.extras.find_spec", lambda _: None)
+    objects, said = deploy(write_recipe(tmp_path, "org/big"))
+    assert revisions(objects) == [None]
+    assert "needs the [build] extra" in said
+
+
+def test_the_70b_recipe_is_sized_from_its_plan(llamas):
+    objects, said = deploy(LLAMA_70B_RECIPE)
+    download, engines = 131.4, 66  # GiB of 70.6 billion weights in 16 bits, and in 8
+    assert 2 * (download + 2 * engines) < int(volume(objects).removesuffix("Gi")) < 700
+    gpus, memory = requested(pod_of(objects)["containers"][0])
+    assert (gpus, engines < memory < download) == (2, True)
+    for builder in (pod_of(objects, "Job")["containers"][0], pod_of(objects)["initContainers"][0]):
+        gpus, memory = requested(builder)
+        assert (gpus, download < memory < 160) == (2, True)
+    assert "sized for GPUs of 79 GiB" in said
+    objects, said = deploy(LLAMA_70B_RECIPE, "--storage", "200Gi", "--memory", "64Gi")
+    assert (volume(objects), requested(pod_of(objects)["containers"][0])) == ("200Gi", (2, 64))
+    assert "--storage is 200Gi, below the estimate" in said
+    assert "--memory is 64Gi, below the estimate" in said
+
+
+@pytest.fixture
+def on_one_gpu(llamas, tmp_path):
+    shutil.copy(LLAMA_70B_RECIPE.with_name("calibration.txt"), tmp_path)
+    target = yaml.safe_load(LLAMA_70B_RECIPE.read_text())["target"] | {"tensor_parallel": 1}
+    return write_recipe(tmp_path, target, backend="tensorrt")
+
+
+@pytest.mark.parametrize(
+    ("options", "gpus"),
+    [("--gpu H100", 2), ("--gpu B200", 1), ("--node-selector nvidia.com/gpu.product=NVIDIA-L40S", 4)],
+)
+def test_the_job_gets_the_gpus_that_calibration_needs_and_servers_keep_only_theirs(on_one_gpu, options, gpus):
+    objects, said = deploy(on_one_gpu, *options.split())
+    assert requested(pod_of(objects, "Job")["containers"][0])[0] == gpus
+    assert max(requested(each)[0] for each in pod_of(objects)["containers"] + pod_of(objects)["initContainers"]) == 1
+    assert (f"Calibration needs {gpus} GPUs" in said) == (gpus > 1)
+
+
+def test_a_pod_that_cannot_build_waits_for_the_job(on_one_gpu, tmp_path):
+    objects, _ = deploy(on_one_gpu)
+    kubernetes_validate.validate(objects["Deployment", False], "1.32", strict=True)
+    (tmp_path / "data").mkdir()
+    command = moved(pod_of(objects)["initContainers"][0], tmp_path)
+    repository = Path(moved(pod_of(objects, "Job")["containers"][0], tmp_path)[-1])
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as waiting:
+        try:
+            assert "needs 2 free GPUs" in waiting.stderr.readline()
+            with pytest.raises(subprocess.TimeoutExpired):
+                waiting.wait(0.2)
+            repository.mkdir()
+            (repository / "manifest.json").touch()
+            assert waiting.wait(20) == 0
+        finally:
+            waiting.kill()
