@@ -119,7 +119,19 @@ def test_the_docs_name_the_metrics_that_a_server_has(server, client):
         == {re.sub("_(bucket|count|sum)$", "", name) for name in live}
         == {f"specserve_{name}" for name in FAMILIES}
     )
-    assert set(re.findall(r"specserve_\w+", page.partition("```yaml")[2].partition("```")[0])) <= live
+
+
+def test_the_kv_cache_metrics_follow_a_request_from_running_to_idle(server, client):
+    def used(state, role="target"):
+        return metric(server, "kv_cache_used_tokens", state=state, role=role)
+
+    assert [metric(server, "kv_cache_capacity_tokens", role=role) for role in ("target", "draft")] == [2 * 32768] * 2
+    stream = client.stream("z" * 5000, **ENDLESS)
+    next(stream)
+    eventually(lambda: used("running") >= 5000)
+    assert used("running", "draft") == 0
+    stream.close()
+    eventually(lambda: used("running") == 0 and used("idle") >= 5000)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from specserve.runtime.engine.engine import LocalEngine
-from specserve.runtime.engine.kv_cache import SlotPool
+from specserve.runtime.engine.kv_cache import CacheUsage, SlotPool
 from specserve.runtime.engine.scheduler import Scheduler
 from specserve.runtime.speculation.loop import SpeculativeLoop
 from support.scripted import ScriptedRunner, Stack, chaotic, greedy_oracle, request
@@ -119,6 +119,19 @@ def test_a_prefix_is_copied_from_a_running_request_and_idle_memory_is_bounded():
     pool.release(first)
     pool.release(second)
     assert (first.touched, model.cache[first.index], second.touched) == (0, [], 300)
+
+
+@pytest.mark.parametrize(
+    ("max_pages", "page_size", "expected"), [(None, 1, CacheUsage(33, 5, 200)), (6, 16, CacheUsage(48, 16, 96))]
+)
+def test_usage_counts_whole_pages_and_leaves_health_probes_out(max_pages, page_size, expected):
+    model = ScriptedRunner(chaotic(0), slots=3, max_seq_len=100)
+    model.max_pages, model.page_size = max_pages, page_size
+    pool = SlotPool(model, spare=1)
+    running, finished, probe = pool.acquire([1]), pool.acquire([2]), pool.borrow()
+    running.touched, finished.touched, probe.touched = 33, 5, 2
+    pool.release(finished)
+    assert pool.usage() == expected
 
 
 @pytest.mark.parametrize("most", [2, 5, 12])

@@ -10,6 +10,7 @@ from ..api.tokens import TokenSource
 from ..api.wire import MAX_PROBES
 from ..engine.engine import LocalEngine
 from ..engine.head_engine import HeadEngine
+from ..engine.kv_cache import SlotPool
 from ..engine.runner import Runner
 from ..engine.scheduler import Scheduler
 from ..engine.source import LocalSource
@@ -21,11 +22,20 @@ from .record import Serving
 
 
 def load_generator(
-    root: Path, manifest: Manifest, triton: Any, on_fallback: Callable[[], None] = lambda: None
+    root: Path,
+    manifest: Manifest,
+    triton: Any,
+    on_fallback: Callable[[], None] = lambda: None,
+    on_cache: Callable[[str, SlotPool], None] = lambda *_: None,
 ) -> TextGenerator:
-    """`triton` is the `triton_python_backend_utils` module. An in-process backend does not need it."""
+    """`triton` is the `triton_python_backend_utils` module. An in-process backend does not need it.
+
+    `on_cache` is given each KV cache that is in this process, with its role: `target` or `draft`.
+    """
     backend, serving = backend_named(manifest.backend), Serving(root, manifest, triton, on_fallback)
-    source: TokenSource = _local_source(serving) if backend.in_process else backend.loader().load_source(serving)
+    source: TokenSource = (
+        _local_source(serving, on_cache) if backend.in_process else backend.loader().load_source(serving)
+    )
     tokenizer, target = Tokenizer(root / manifest.tokenizer, manifest.chat), manifest.target
     generator = TextGenerator(
         tokenizer, source, target.max_seq_len, manifest.end_ids, backend.check_options, target.vocab_size
@@ -49,7 +59,7 @@ def load_head(backend: str, folder: Path, entry: HeadEntry, target: Runner) -> R
     return runner
 
 
-def _local_source(serving: Serving) -> LocalSource:
+def _local_source(serving: Serving, on_cache: Callable[[str, SlotPool], None]) -> LocalSource:
     manifest = serving.manifest
     scheduler = Scheduler(manifest.slots, manifest.max_num_tokens)
     slots = manifest.slots + MAX_PROBES * backend_named(manifest.backend).paged_kv
@@ -69,5 +79,8 @@ def _local_source(serving: Serving) -> LocalSource:
         draft.warm_up_after(runner)
     target = LocalEngine(runner, scheduler, manifest.engine_timeout)
     target.warm_up()
+    on_cache("target", target.slots)
+    if draft:
+        on_cache("draft", draft.slots)
     loop = SpeculativeLoop.for_repository(manifest, target, draft, serving.on_fallback)
     return LocalSource(loop, scheduler, runner.exact)

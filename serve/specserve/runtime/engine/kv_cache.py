@@ -1,6 +1,6 @@
 """The slots of a KV cache. A new request gets the longest prefix that any slot holds, and so skips its prefill."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ..api.tokens import matching_prefix
@@ -19,6 +19,15 @@ class Slot:
     reserved: int = 0  # how long its running request may grow
 
 
+@dataclass(frozen=True)
+class CacheUsage:
+    """In tokens, rounded up to whole pages. A prefix that slots share is counted for each, as it is for admission."""
+
+    running: int  # held by running requests
+    idle: int  # kept from finished requests, and given up when the room is needed
+    capacity: int
+
+
 class SlotPool:
     def __init__(self, model: Runner, idle_bytes: int = IDLE_BYTES, spare: int = 0) -> None:
         """The last `spare` slots are kept empty, for health probes."""
@@ -28,6 +37,7 @@ class SlotPool:
         kept = model.slots - max(spare, 0)
         self._idle, self._spare = self._slots[:kept], self._slots[kept:]  # Idle slots are least recently used first.
         self._borrowed: dict[Slot, list[Slot]] = {}  # and the list that each came from
+        self._request_slots = self._slots[:kept]
 
     def acquire(self, tokens: Sequence[int], longest: int = 0) -> Slot:
         """Take an idle slot that holds the longest prefix of `tokens` that any slot has, with room for `longest`."""
@@ -69,6 +79,18 @@ class SlotPool:
             if sum(idle.touched for idle in self._idle) <= self._idle_tokens:
                 break
             self._clear(oldest)
+
+    def usage(self) -> CacheUsage:
+        """Health probes are left out."""
+        model, idle = self._model, set(self._idle)
+
+        def held(slots: Iterable[Slot]) -> int:
+            pages = sum(pages_for(min(slot.touched, model.max_seq_len), model.page_size) for slot in slots)
+            return pages * model.page_size
+
+        pages = len(self._request_slots) * pages_for(model.max_seq_len, model.page_size)
+        running = (slot for slot in self._request_slots if slot not in idle and slot not in self._borrowed)
+        return CacheUsage(held(running), held(idle), min(pages, model.max_pages or pages) * model.page_size)
 
     def _reserve(self, slot: Slot, longest: int) -> None:
         """Clear idle slots until every running request can reach its end. A shared page is counted for each slot."""

@@ -8,6 +8,7 @@ from collections import Counter
 from typing import Any
 
 from ..api.results import Chunk
+from ..engine.kv_cache import CacheUsage
 
 OUTCOMES = (
     "stop",
@@ -32,6 +33,8 @@ FAMILIES = {
     "draft_fallbacks_total": ("COUNTER", "Requests that went on without the draft model because it failed."),
     "running_requests": ("GAUGE", "Requests that are being answered."),
     "queue_depth": ("GAUGE", "Requests that wait for their turn."),
+    "kv_cache_used_tokens": ("GAUGE", "Tokens in a KV cache, by role and by whether their request is running or idle."),
+    "kv_cache_capacity_tokens": ("GAUGE", "Tokens that a KV cache can hold, by role."),
 }
 _BUCKETS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0]
 
@@ -78,7 +81,7 @@ class Metrics:
             for name, (kind, text) in FAMILIES.items()
         }
         self._series: dict[tuple[object, ...], Any] = {}
-        self._load: dict[str, int] = {}
+        self._gauges: dict[tuple[str, ...], int] = {}
         # A series that starts at 0 lets an alert see its first increase.
         for outcome in OUTCOMES:
             self._metric("requests_total", outcome=outcome)
@@ -86,10 +89,13 @@ class Metrics:
         self.set_load(0, 0)
 
     def set_load(self, running: int, waiting: int) -> None:
-        for name, value in (("running_requests", running), ("queue_depth", waiting)):
-            if self._load.get(name) != value:
-                self._load[name] = value
-                self._metric(name, worker=self._worker).set(value)
+        self._set("running_requests", running)
+        self._set("queue_depth", waiting)
+
+    def set_cache(self, role: str, usage: CacheUsage) -> None:
+        self._set("kv_cache_used_tokens", usage.running, role=role, state="running")
+        self._set("kv_cache_used_tokens", usage.idle, role=role, state="idle")
+        self._set("kv_cache_capacity_tokens", usage.capacity, role=role)
 
     def count_fallback(self) -> None:
         self._metric("draft_fallbacks_total").increment(1)
@@ -105,6 +111,12 @@ class Metrics:
             self._metric("time_per_token_seconds").observe((tally.last - tally.first) / later)
         for (name, source, label, value), count in tally.drafts.items():
             self._metric(name, source=source, **{label: str(value)}).increment(count)
+
+    def _set(self, name: str, value: int, **labels: str) -> None:
+        key = (name, *labels.values())
+        if self._gauges.get(key) != value:
+            self._gauges[key] = value
+            self._metric(name, worker=self._worker, **labels).set(value)
 
     def _metric(self, name: str, **labels: str) -> Any:
         key = (name, *labels.values())

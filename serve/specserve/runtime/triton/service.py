@@ -16,6 +16,7 @@ from ..api.wire import DESCRIBE_ID, HEALTH_CHECK_ID, LOG_PREFIX, WireRequest, re
 from ..api.wire_errors import write_error
 from ..backends.loading import load_generator
 from .admission import Gate
+from .cache_watch import CacheWatch
 from .metrics import Metrics, Tally
 from .responses import Responder
 
@@ -36,7 +37,8 @@ class PublicModel:
         manifest = Manifest.read(root)
         self._metrics = Metrics(triton, manifest.name, instance)
         self._gate = Gate(manifest.slots, -(-manifest.max_queue // manifest.instances), self._metrics.set_load)
-        self._generator = load_generator(root, manifest, triton, self._metrics.count_fallback)
+        self._caches = CacheWatch(self._metrics.set_cache)
+        self._generator = load_generator(root, manifest, triton, self._metrics.count_fallback, self._caches.add)
         self._generator.grammars.warm_up()
         self._sampling_defaults = manifest.sampling_defaults
         self._last_token = 0.0
@@ -47,6 +49,7 @@ class PublicModel:
         await asyncio.sleep(0.05)  # Triton leaks a call that returns before Triton has registered it.
 
     def close(self) -> None:
+        self._caches.close()
         self._generator.close()
 
     async def _serve(self, request: Any) -> None:
@@ -60,7 +63,7 @@ class PublicModel:
             if DESCRIBE_ID in ids:
                 last = self._description(request, parameters, sender)
             else:
-                with self._gate.probe() if is_probe else self._gate.request():
+                with self._gate.probe() if is_probe else self._gate.request(), self._caches.request():
                     last = await self._watch(request, parameters, sender, tally, is_probe)
             outcome = tally.finish_reason
         except Exception as caught:  # Triton would only log it, and the client would wait for ever

@@ -1,0 +1,48 @@
+"""Samples the in-process KV caches for the metrics, so that a round pays nothing for them."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ..engine.kv_cache import CacheUsage, SlotPool
+
+_SAMPLE_SECONDS = 0.2
+
+
+class CacheWatch:
+    def __init__(self, report: Callable[[str, CacheUsage], None]) -> None:
+        self._report = report
+        self._pools: dict[str, SlotPool] = {}
+        self._requests = 0
+        self._is_due = False
+
+    def add(self, role: str, pool: SlotPool) -> None:
+        self._pools[role] = pool
+        self._report(role, pool.usage())
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        """Sample for the length of the block, and then until every slot has been given back."""
+        self._requests += 1
+        self._schedule()
+        try:
+            yield
+        finally:
+            self._requests -= 1
+
+    def close(self) -> None:
+        self._pools = {}
+
+    def _schedule(self) -> None:
+        if self._pools and not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_later(_SAMPLE_SECONDS, self._sample)
+
+    def _sample(self) -> None:
+        self._is_due = False
+        usages = {role: pool.usage() for role, pool in self._pools.items()}
+        # A cancelled request keeps its slot until the pass that is running has ended.
+        if self._requests or any(usage.running for usage in usages.values()):
+            self._schedule()
+        for role, usage in usages.items():
+            self._report(role, usage)
