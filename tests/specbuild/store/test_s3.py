@@ -1,0 +1,277 @@
+"""Push, pull, serve and the remote cache, against a real S3 server."""
+
+import hashlib
+import json
+import os
+import random
+import resource
+import shutil
+import subprocess
+import uuid
+
+import pytest
+
+from specbuild.store.pieces import PIECE_BYTES
+from specserve import Client
+from specserve.integrity import record_files
+from specserve.launch.preflight import check_servable
+from specserve.runtime.api.manifest import Manifest
+from support.commands import SPECSERVE, build_repository, cli, serving, write_recipe
+from support.hub import running_hub
+from support.s3 import BUCKET, KEY, SECRET, environment, free_ports, running_s3, stalling
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with running_s3(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(server, monkeypatch):
+    for name, value in environment(server.endpoint).items():
+        monkeypatch.setenv(name, value)
+    return server
+
+
+@pytest.fixture
+def prefix():
+    return uuid.uuid4().hex
+
+
+@pytest.fixture
+def url(s3, prefix):
+    return f"s3://{BUCKET}/{prefix}"
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory, tiny_repository):
+    """The tiny repository, with a file of more pieces than travel at once."""
+    folder = shutil.copytree(tiny_repository, tmp_path_factory.mktemp("large") / "repo")
+    (folder / "tiny/1/large.bin").write_bytes(random.Random(0).randbytes(2**20 + 1) * 200)
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["files"]["tiny/1/large.bin"] = record_files(folder)["tiny/1/large.bin"]
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    return folder
+
+
+def contents(folder):
+    files = record_files(folder)
+    return {name: file for name, file in files.items() if not name.startswith(".specserve-") and ".pyc" not in name}
+
+
+def report(*arguments):
+    return json.loads(cli(*arguments, "--json").stdout)
+
+
+def assert_servable_copy(folder, original):
+    assert contents(folder) == contents(original)
+    check_servable(folder, Manifest.read(folder))
+
+
+def kill_midway(s3, *arguments):
+    with stalling(s3, 11 * PIECE_BYTES) as relay:
+        command = [*SPECSERVE, *map(str, arguments)]
+        with subprocess.Popen(command, env=os.environ | environment(relay.endpoint)) as process:
+            stalled = relay.stalled.wait(120)
+            process.kill()
+    assert stalled
+
+
+def test_a_pull_is_the_pushed_build_and_nothing_moves_twice(url, tiny_repository, tmp_path):
+    digest = hashlib.sha256((tiny_repository / "manifest.json").read_bytes()).hexdigest()
+    pushed = cli("push", tiny_repository, url)
+    assert pushed.stdout == f"{url}@sha256:{digest}\n"
+    assert f"Sending to {url}\n  " in pushed.stderr
+    assert report("pull", url, "--out", tmp_path / "out")["bytes_moved"] > 0
+    assert_servable_copy(tmp_path / "out", tiny_repository)
+    assert not list((tmp_path / "out").glob(".specserve-part-*"))
+    assert report("push", tmp_path / "out", url) | {"bytes": 0} == {
+        "version": 1,
+        "reference": pushed.stdout.strip(),
+        "bytes": 0,
+        "bytes_moved": 0,
+    }
+    assert report("pull", url, "--out", tmp_path / "out")["bytes_moved"] == 0
+
+
+def test_a_reference_outlives_a_push_of_another_model_which_says_so(url, tiny_repository, tiny_draft, tmp_path):
+    first = cli("push", tiny_repository, url).stdout.strip()
+    other = build_repository(tmp_path, tiny_draft)
+    said = "held 'tiny' (target 'tiny-target'). That is being replaced with a different model, 'tiny' (target 'tiny-dr"
+    assert said in cli("push", other, url).stderr
+    assert "Warning" not in cli("pull", first, "--out", tmp_path / "out").stderr
+    assert_servable_copy(tmp_path / "out", tiny_repository)
+    assert said in cli("pull", url, "--out", tmp_path / "out").stderr
+    assert_servable_copy(tmp_path / "out", other)
+
+
+def test_killed_transfers_leave_the_previous_copy_and_then_resume(s3, url, tiny_repository, large, tmp_path):
+    out = tmp_path / "out"
+    first = cli("push", tiny_repository, url).stdout
+    kill_midway(s3, "push", large, url)
+    assert cli("pull", url, "--out", out).stdout == first
+    assert 0 < report("push", large, url)["bytes_moved"] <= 200 * 2**20 - PIECE_BYTES + 200
+
+    kill_midway(s3, "pull", url, "--out", out)
+    assert_servable_copy(out, tiny_repository)
+    assert 0 < report("pull", url, "--out", out)["bytes_moved"] <= 200 * 2**20 - PIECE_BYTES + 200
+    assert_servable_copy(out, large)
+
+
+def test_a_first_push_that_was_killed_never_looks_finished(s3, url, large, tmp_path):
+    kill_midway(s3, "push", large, url)
+    assert f"No push to {url} has finished" in cli("pull", url, "--out", tmp_path / "out", status=1).stderr
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("kind", ["files", "manifests", "latest"])
+def test_a_flipped_bit_is_found_harms_nothing_and_can_be_mended(
+    kind, s3, url, prefix, tiny_repository, tiny_draft, tmp_path
+):
+    out = build_repository(tmp_path, tiny_draft, name="previous")
+    before = contents(out)
+    cli("push", tiny_repository, url)
+    weights = json.loads((tiny_repository / "manifest.json").read_text())["files"]["tiny/1/target/weights.bin"]
+    (key,) = [k for k in s3.sizes(prefix) if f"/{kind}" in k and (kind != "files" or weights["sha256"] in k)]
+    s3.flip_a_bit(key)
+    error = cli("pull", url, "--out", out, status=1).stderr
+    assert f"{'tiny/1/target/weights.bin' if kind == 'files' else 'The manifest'} in {url} is damaged" in error
+    assert "--overwrite" in error
+    assert contents(out) == before
+    cli("push", tiny_repository, url, "--overwrite")
+    cli("pull", url, "--out", out)
+    assert_servable_copy(out, tiny_repository)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A folder with room for 64 MiB, and what a command needs to meet that limit."""
+    (folder := tmp_path / "disk").mkdir()
+    if (
+        shutil.which("mount")
+        and not subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", folder]).returncode
+    ):
+        yield folder, {}
+        subprocess.run(["umount", folder], check=True)
+    else:  # Without the right to mount, the kernel's limit on a file's size refuses the same write.
+        yield folder, {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2**26, 2**26))}
+
+
+def test_a_full_disk_is_named_and_the_previous_copy_stays(url, tiny_repository, large, small_disk, tmp_path):
+    disk, limit = small_disk
+    cli("pull", cli("push", tiny_repository, url).stdout.strip(), "--out", disk / "out")
+    cli("push", large, url)
+    pull = subprocess.run([*SPECSERVE, "pull", url, "--out", disk / "out"], capture_output=True, text=True, **limit)
+    assert pull.returncode == 1
+    assert f"Cannot write to {disk / 'out'}: {'File too large' if limit else 'No space left on device'}." in pull.stderr
+    assert_servable_copy(disk / "out", tiny_repository)
+
+
+def test_credentials_come_from_a_profile_and_reach_no_message(s3, url, tiny_repository, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", f"wrong-{SECRET}")
+    monkeypatch.setenv("AWS_SESSION_TOKEN", f"token-{SECRET}")
+    refused = subprocess.run(
+        [*SPECSERVE, "pull", url, "--out", tmp_path / "o", "--debug"], capture_output=True, text=True
+    )
+    assert f"Cannot read from {url}: " in refused.stderr
+    assert SECRET not in refused.stderr
+    assert KEY not in refused.stderr
+
+    for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN", "ENDPOINT_URL", "ENDPOINT_URL_S3"):
+        monkeypatch.delenv(f"AWS_{name}")
+    profile = f"[profile ci]\naws_access_key_id={KEY}\naws_secret_access_key={SECRET}\nendpoint_url={s3.endpoint}\n"
+    (tmp_path / "config").write_text(profile)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    assert "no AWS credentials were found" in cli("push", tiny_repository, url, status=1).stderr
+    monkeypatch.setenv("AWS_PROFILE", "ci")
+    assert SECRET not in cli("push", tiny_repository, url).output
+
+
+def test_a_url_is_served_and_a_pinned_one_restarts_without_the_store(url, tiny_repository, cache_folder, monkeypatch):
+    reference = cli("push", tiny_repository, url).stdout.strip()
+    assert f"specserve pull {reference} --out repository" in cli("serve", url, "--dry-run").stdout
+    answers = []
+    for source in (tiny_repository, url, reference):
+        if source == reference:
+            monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "revoked")
+        with serving(source) as served, Client(served.url) as client:
+            answers.append(client.generate("Once upon", max_tokens=12).token_ids)
+    assert answers[0]
+    assert answers == [answers[0]] * 3
+    assert "repository" in cli("cache", "list").stdout
+
+
+def runner(tmp_path, name, recipe, url, **variables):
+    """A build on a machine with empty caches."""
+    home = tmp_path / name
+    env = os.environ | {"SPECSERVE_CACHE": str(home / "cache"), "HF_HOME": str(home / "hub"), **variables}
+    command = [*SPECSERVE, "build", recipe, "--out", home / "repo", "--remote-cache", url, "--json"]
+    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def finished(process):
+    out, error = process.communicate(timeout=240)
+    assert process.returncode == 0, error
+    return [engine["cache_hit"] for engine in json.loads(out)["engines"].values()], error
+
+
+def test_runners_may_race_and_a_fresh_one_then_builds_nothing(url, tiny_target, tiny_draft, tmp_path):
+    with running_hub() as hub:
+        hub.publish("org/target", tiny_target)
+        hub.publish("org/draft", tiny_draft)
+        recipe = write_recipe(tmp_path, "org/target", "org/draft")
+        for process in [runner(tmp_path, name, recipe, url, HF_ENDPOINT=hub.url) for name in "ab"]:
+            assert "Warning" not in finished(process)[1]
+        assert "org/target/model.safetensors" in hub.downloads
+        hub.downloads.clear()
+        hits, said = finished(runner(tmp_path, "fresh", recipe, url, HF_ENDPOINT=hub.url))
+    assert hits == [True, True]
+    assert "Compiling" not in said
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+    assert contents(tmp_path / "fresh/repo") == contents(tmp_path / "a/repo")
+
+
+@pytest.fixture
+def build(url, tiny_target, tmp_path, monkeypatch):
+    """Builds an engine on a fresh runner each time, and says whether it was a hit."""
+
+    def build(remote=url):
+        home = tmp_path / uuid.uuid4().hex
+        monkeypatch.setenv("SPECSERVE_CACHE", str(home / "cache"))
+        result = cli(
+            "engines", write_recipe(home, tiny_target), "--out", home / "out", "--remote-cache", remote, "--json"
+        )
+        return json.loads(result.stdout)["engines"]["target"]["cache_hit"], result.stderr, contents(home / "out")
+
+    return build
+
+
+@pytest.mark.parametrize("kind", ["files", "cache"])
+def test_a_damaged_entry_is_built_again_and_mended(kind, build, s3, prefix):
+    _, _, built = build()
+    sizes = s3.sizes(f"{prefix}/v1/{kind}")
+    s3.flip_a_bit(max(sizes, key=sizes.get))
+    hit, said, again = build()
+    assert (hit, again) == (False, built)
+    assert "It will be built again" in said
+    assert build()[::2] == (True, built)
+
+
+def test_an_unreachable_cache_is_one_warning(build, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{free_ports(1)[0]}")
+    hit, said, _ = build()
+    assert not hit
+    assert said.count("Warning") == 1
+    assert "going on without the remote cache" in said
+
+
+def test_a_runner_that_may_only_read_is_warned_and_still_gets_hits(build, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "reader")
+    assert "nothing more will be added to the remote cache" in build()[1]
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
+    assert not build()[0]
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "reader")
+    assert build()[0]
