@@ -3,8 +3,19 @@
 from ._async import AsyncClient
 from ._attempts import Deadline
 from ._blocking import BlockingClient
+from ._catalog import Catalog
+from ._channel import Tls
 from ._protocol import GenerateOptions, Prompt, check_request
-from ._replicas import Tls
 from ._sync import Client
 
-__all__ = ["AsyncClient", "BlockingClient", "Client", "Deadline", "GenerateOptions", "Prompt", "Tls", "check_request"]
+__all__ = [
+    "AsyncClient",
+    "BlockingClient",
+    "Catalog",
+    "Client",
+    "Deadline",
+    "GenerateOptions",
+    "Prompt",
+    "Tls",
+    "check_request",
+]

@@ -66,7 +66,7 @@ class AsyncClient(BaseClient):
         """The model's name, backend and limits."""
         attempts = self._attempts(None)
         while True:
-            await asyncio.sleep(attempts.pause)
+            await self._prepare(attempts)
             with attempts.next_replica() as replica:
                 request = service_pb2.ModelConfigRequest(name=await self._model_name(replica, attempts))
                 info = model_info((await replica.stub.ModelConfig(request, **self._within(attempts))).config)
@@ -90,6 +90,7 @@ class AsyncClient(BaseClient):
             attempts = self._attempts(remaining, retries=0)
             try:
                 while True:
+                    await self._prepare(attempts)
                     with attempts.next_replica() as replica:
                         request = service_pb2.ModelReadyRequest(name=await self._model_name(replica, attempts))
                         if (await replica.stub.ModelReady(request, **self._within(attempts))).ready:
@@ -103,10 +104,8 @@ class AsyncClient(BaseClient):
         raise self._never_ready(deadline, reason)
 
     async def close(self) -> None:
-        self._replicas.closed = True
-        for replica in self._replicas.all:
-            if replica.channel:
-                await replica.channel.close()
+        for channel in self._replicas.close():
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -120,8 +119,7 @@ class AsyncClient(BaseClient):
 
     async def _call(self, request: Any, attempts: Attempts) -> AsyncGenerator[Chunk, None]:
         while True:
-            if attempts.pause:
-                await asyncio.sleep(attempts.pause)
+            await self._prepare(attempts)
             with attempts.next_replica() as replica:
                 request.model_name = await self._model_name(replica, attempts)
                 call = replica.stub.ModelStreamInfer(iter([request]), **self._within(attempts))
@@ -140,15 +138,28 @@ class AsyncClient(BaseClient):
                     call.cancel()
                 raise cut_short(replica)
 
+    async def _prepare(self, attempts: Attempts) -> None:
+        for pause in attempts.pauses():
+            await asyncio.sleep(pause)
+        for channel in self._replicas.spent_channels():
+            await channel.close()
+
     async def _model_name(self, replica: Replica, attempts: Attempts) -> str:
         """Connect to the replica if need be, and ask it if the name is not yet known."""
+        self._connect(replica)
+        if self.model is None:
+            self.model = self._choose_model(replica, await self._ready_models(replica, attempts))
+        return self.model
+
+    def _connect(self, replica: Replica) -> None:
         if replica.stub is None:  # an asyncio channel belongs to the loop that made it
             replica.open(grpc.aio, self._tls)
-        if self.model is None:
-            stub, metadata = replica.stub, {}
-            index = await stub.RepositoryIndex(service_pb2.RepositoryIndexRequest(ready=True), **self._within(attempts))
-            for model in index.models:
-                request = service_pb2.ModelMetadataRequest(name=model.name)
-                metadata[model.name] = await stub.ModelMetadata(request, **self._within(attempts))
-            self.model = self._choose_model(replica, metadata)
-        return self.model
+
+    async def _ready_models(self, replica: Replica, attempts: Attempts) -> dict[str, Any]:
+        """The metadata of each, by name."""
+        stub, metadata = replica.stub, {}
+        index = await stub.RepositoryIndex(service_pb2.RepositoryIndexRequest(ready=True), **self._within(attempts))
+        for model in index.models:
+            request = service_pb2.ModelMetadataRequest(name=model.name)
+            metadata[model.name] = await stub.ModelMetadata(request, **self._within(attempts))
+        return metadata

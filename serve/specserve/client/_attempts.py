@@ -8,7 +8,15 @@ from contextlib import contextmanager
 
 import grpc
 
-from ..runtime.api.errors import DeadlineExceeded, InvalidRequest, ServerError, SpecserveError, Unavailable, brief
+from ..runtime.api.errors import (
+    DeadlineExceeded,
+    InvalidRequest,
+    Overloaded,
+    ServerError,
+    SpecserveError,
+    Unavailable,
+    brief,
+)
 from ._protocol import denial
 from ._replicas import Replica, Replicas
 
@@ -30,44 +38,72 @@ class Deadline:
 
 
 class Attempts:
-    """Use it in a loop: wait for `pause`, then try inside `with next_replica()`, which swallows retryable errors.
+    """In a loop, sleep through `pauses()`, then try inside `with next_replica()`, which swallows retryable errors.
 
     Every replica is tried once before a pause. `retries` is how many more times the whole list is tried.
     """
 
-    def __init__(self, replicas: Replicas, deadline: Deadline, retries: int) -> None:
+    def __init__(self, replicas: Replicas, deadline: Deadline, retries: int, model: str | None = None) -> None:
+        """With `model`, replicas that are known to serve only others are left out."""
         self.replicas = replicas
         self.deadline = deadline
         self.retries = retries
-        self.pause = 0.0
         self.started = False  # set once the caller has been given part of an answer
-        self._tried: set[Replica] = set()
+        self._model = model
+        self._pause = 0.0
+        self._failures: dict[Replica, SpecserveError] = {}  # in this round
         self._rounds = 0
+
+    def pauses(self) -> Iterator[float]:
+        """The pause between two rounds, and then any wait for a name's addresses."""
+        if self._pause:
+            yield self._pause
+        for pause in self.replicas.lookup_pauses(urgent=bool(self._pause)):
+            if not self.deadline.remaining:
+                raise DeadlineExceeded(
+                    f"Looking up {self.replicas.url} did not finish within {self.deadline.seconds:g} s. "
+                    "Check the name and the resolver, or raise timeout."
+                )
+            yield pause
 
     @contextmanager
     def next_replica(self) -> Iterator[Replica]:
         self.replicas.check_open()
-        replica, failed = self.replicas.take(self._tried), False
+        replica, began_at = self.replicas.take(self._failures, self._model), time.monotonic()
         try:
-            try:
+            with self.translating(replica):
                 yield replica
-            except grpc.RpcError as error:
-                raise self._translated(error, replica.url) from error
-        except Unavailable:
-            failed = True
-            if self.started or not self._plan_another(replica):
+        except SpecserveError as error:
+            if not (isinstance(error, Unavailable) or _lacks_model(error)):
                 raise
+            self.replicas.note_failure(replica, began_at, only_busy=isinstance(error, Overloaded))
+            if self.started:
+                raise
+            self._plan_another(replica, error)
+        else:
+            self.replicas.note_success(replica, began_at)
         finally:
-            self.replicas.give_back(replica, failed)
+            self.replicas.give_back(replica)
 
-    def _plan_another(self, failed: Replica) -> bool:
-        self._tried.add(failed)
-        self.pause = 0.0
-        if len(self._tried) == len(self.replicas.all):
-            self.pause = min(_FIRST_PAUSE * 2 ** min(self._rounds, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1)
-            self._tried.clear()
+    @contextmanager
+    def translating(self, replica: Replica) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            raise self._translated(error, replica.url) from error
+
+    def _plan_another(self, failed: Replica, error: SpecserveError) -> None:
+        """If there is to be no other try, raise the error of the replica that came nearest to serving the call."""
+        self._failures[failed], self._pause = error, 0.0
+        nearest = max(reversed(self._failures.values()), key=_nearness)
+        if all(replica in self._failures for replica in self.replicas.candidates(self._model)):
+            if _lacks_model(nearest):
+                raise nearest
+            self._pause = min(_FIRST_PAUSE * 2 ** min(self._rounds, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1)
+            self._failures.clear()
             self._rounds += 1
-        return self._rounds <= self.retries and self.pause < self.deadline.remaining
+        if self._rounds > self.retries or self._pause >= self.deadline.remaining:
+            raise nearest
 
     def _translated(self, error: grpc.RpcError, url: str) -> SpecserveError:
         code, details = error.code(), error.details() or ""
@@ -87,3 +123,12 @@ class Attempts:
                 f"{details}. Check model=, or leave it out if the server holds only one.", param="model"
             )
         return ServerError(f"{url} answered {code.name}: {details}")
+
+
+def _lacks_model(error: SpecserveError) -> bool:
+    return isinstance(error, InvalidRequest) and error.param == "model"
+
+
+def _nearness(error: SpecserveError) -> tuple[bool, bool, bool]:
+    was_reached = not isinstance(error.__cause__, grpc.RpcError)
+    return isinstance(error, Overloaded), isinstance(error, Unavailable), was_reached

@@ -11,7 +11,9 @@ from ..runtime.api.errors import DeadlineExceeded, InvalidRequest, Unavailable, 
 from ..runtime.api.results import Chunk, ModelInfo
 from ..runtime.backends import BACKENDS
 from ._attempts import Attempts, Deadline
-from ._replicas import DEFAULT_URL, Replica, Replicas, Tls
+from ._channel import Tls
+from ._replicas import Replica, Replicas
+from ._targets import DEFAULT_URL
 
 DEFAULT_TIMEOUT = 600.0
 READY_POLL_SECONDS = 0.1
@@ -40,8 +42,9 @@ class BaseClient:
         if isinstance(retries, bool) or not isinstance(retries, int) or retries < 0:
             raise InvalidRequest(f"retries is {brief(retries)}, but must be a whole number from 0.", param="retries")
         self._replicas = Replicas(url)
-        self.url = ",".join(replica.url for replica in self._replicas.all)
+        self.url = self._replicas.url
         self.model = model
+        self._route: str | None = None  # A Catalog sets the name or hub id by which replicas are chosen.
         self.timeout = Deadline(timeout).seconds
         self.retries = retries
         self._tls = Tls() if tls is True else tls or None
@@ -53,14 +56,14 @@ class BaseClient:
     def _attempts(self, timeout: float | None, retries: int | None = None) -> Attempts:
         self._replicas.check_open()
         deadline = Deadline(self.timeout if timeout is None else timeout)
-        return Attempts(self._replicas, deadline, self.retries if retries is None else retries)
+        return Attempts(self._replicas, deadline, self.retries if retries is None else retries, self._route)
 
     def _within(self, attempts: Attempts) -> dict[str, Any]:
         """The keywords of every call to a stub."""
         return {"timeout": attempts.deadline.remaining, "metadata": self._metadata}
 
     def _choose_model(self, replica: Replica, metadata: Mapping[str, Any]) -> str:
-        public = [name for name, model in metadata.items() if "messages" in (i.name for i in model.inputs)]
+        public = public_models(metadata)
         if len(public) > 1:
             raise InvalidRequest(
                 f"{replica.url} serves {', '.join(sorted(public))}. Choose one with model=.", param="model"
@@ -71,6 +74,11 @@ class BaseClient:
 
     def _never_ready(self, deadline: Deadline, reason: object) -> DeadlineExceeded:
         return DeadlineExceeded(f"{self.url} was not ready within {deadline.seconds:g} s. {reason}")
+
+
+def public_models(metadata: Mapping[str, Any]) -> list[str]:
+    """The names of those that take requests, as the engines behind them do not."""
+    return [name for name, model in metadata.items() if "messages" in (i.name for i in model.inputs)]
 
 
 def cut_short(replica: Replica) -> Unavailable:

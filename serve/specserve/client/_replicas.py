@@ -1,121 +1,154 @@
-"""The servers that a client talks to, and the gRPC channel to each."""
+"""The servers that a client talks to, and which of them gets the next request."""
 
-import os
-import re
+import math
 import threading
 import time
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-import grpc
 from tritonclient.grpc import service_pb2_grpc
 
-from ..runtime.api.errors import InvalidRequest, SpecserveError, brief
+from ..runtime.api.errors import SpecserveError, Unavailable
+from ..runtime.api.results import ModelInfo
+from ._channel import Tls, open_channel
+from ._lookup import Lookup
+from ._targets import Target, read_targets
 
-DEFAULT_URL = "127.0.0.1:8001"
-KEEPALIVE_SECONDS = 20  # the server allows pings twice as often
+LOOKUP_SECONDS = 5.0
 
-_URL = re.compile(r"(?:grpc://)?(\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::(\d{1,5}))?/?")
-_AVOID_SECONDS = 1.0
-
-Pem = str | os.PathLike[str] | bytes  # a file, or its contents
-
-
-@dataclass(frozen=True)
-class Tls:
-    """`ca` signs the server's certificate; by default gRPC's public roots do. `cert` and `key` are for mutual TLS."""
-
-    ca: Pem | None = None
-    cert: Pem | None = None
-    key: Pem | None = None
-    server_name: str | None = None  # the name in the certificate, where the address is another
-
-    def __repr__(self) -> str:
-        return f"Tls(server_name={self.server_name!r}, ...)"
-
-    def credentials(self) -> Any:
-        if (self.cert is None) != (self.key is None):
-            raise InvalidRequest("Mutual TLS needs both a certificate and its key. Give both, or neither.")
-        return grpc.ssl_channel_credentials(_pem(self.ca), _pem(self.key), _pem(self.cert))
-
-
-def _pem(source: Pem | None) -> bytes | None:
-    if source is None or isinstance(source, bytes):
-        return source
-    try:
-        data = Path(source).expanduser().read_bytes()
-    except OSError as error:
-        raise InvalidRequest(f"Cannot read {str(source).splitlines()[0]}: {error.strerror}. Name a PEM file.") from None
-    if b"-----BEGIN" not in data:
-        raise InvalidRequest(f"{source} is not in PEM format. Convert it with openssl.")
-    return data[data.index(b"-----BEGIN") :]
+_AFTER_FAILURE_SECONDS = 1.0  # A name is looked up again if one of its replicas fails and the answer is this old.
+_URGENT_SECONDS = 0.05  # This is the same for a call that has nowhere left to go.
+_PATIENCE_SECONDS = 1.0  # A call waits this long for a lookup, if it has an address to try without it.
+_POLL_SECONDS = 0.005
+_SHORTEST_AVOIDANCE, _LONGEST_AVOIDANCE = 1.0, 4.0
 
 
 class Replica:
-    def __init__(self, url: str) -> None:
-        match = _URL.fullmatch(url.strip()) if isinstance(url, str) else None
-        if not match or not 0 < int(match[2] or 1) < 2**16:
-            raise InvalidRequest(f"The url is {brief(url)}, but must be the gRPC HOST:PORT, as in {DEFAULT_URL}.")
-        self.url = f"{match[1]}:{match[2] or 8001}"
-        self.is_loopback = match[1] in ("localhost", "[::1]") or match[1].startswith("127.")
+    def __init__(self, target: Target, address: str | None = None, lookup: Lookup | None = None) -> None:
+        """One with a `lookup` and no `address` holds the place of a name that has never had an answer."""
+        self.target, self.address, self.lookup = target, address, lookup
+        self.url = f"{target.url} at {address}" if address else target.url
         self.channel: Any = None
         self.stub: Any = None
+        self.models: list[ModelInfo] | None = None  # what it last said that it serves, if a Catalog has asked
         self.in_flight = 0
-        self.avoided_until = 0.0
+        self.failed_at = -math.inf
+        self.avoidance = 0.0  # for how many seconds after `failed_at` the others are preferred
+
+    @property
+    def has_address(self) -> bool:
+        return self.lookup is None or self.address is not None
+
+    def may_serve(self, model: str | None) -> bool:
+        return not model or self.models is None or any(model in (info.name, info.target) for info in self.models)
 
     def open(self, api: Any, tls: Tls | None) -> None:
         """`api` is `grpc` or `grpc.aio`."""
-        options: list[tuple[str, object]] = [
-            ("grpc.max_send_message_length", -1),
-            ("grpc.max_receive_message_length", -1),
-            # gRPC's default backoff grows to two minutes, long after a restarted server is back.
-            ("grpc.initial_reconnect_backoff_ms", 100),
-            ("grpc.max_reconnect_backoff_ms", 1000),
-            ("grpc.use_local_subchannel_pool", 1),
-            # A name with several addresses, such as a headless Kubernetes Service, is several replicas.
-            ("grpc.lb_policy_name", "round_robin"),
-            ("grpc.dns_min_time_between_resolutions_ms", 1000),
-            ("grpc.keepalive_time_ms", 1000 * KEEPALIVE_SECONDS),
-            ("grpc.keepalive_timeout_ms", 1000 * KEEPALIVE_SECONDS),
-            ("grpc.http2.max_pings_without_data", 0),
-        ]
-        if self.is_loopback:
-            options.append(("grpc.enable_http_proxy", 0))
-        if tls and tls.server_name:
-            options.append(("grpc.ssl_target_name_override", tls.server_name))
-        self.channel = (
-            api.secure_channel(self.url, tls.credentials(), options) if tls else api.insecure_channel(self.url, options)
-        )
+        if self.lookup and not self.address:
+            raise Unavailable(f"Cannot reach {self.url}: its name has no address ({self.lookup.problem}). Check it.")
+        self.channel = open_channel(api, self.target, self.address, tls)
         # tritonclient's own wrapper allows one stream at a time; its generated stub does not mind.
         self.stub = service_pb2_grpc.GRPCInferenceServiceStub(self.channel)
 
 
 class Replicas:
-    """Hands out the replica with the fewest of this client's requests, and avoids one that has just failed."""
+    """Hands out the replica with the fewest of this client's requests, and avoids one that has just failed.
+
+    Each address behind a name is a replica. Names are looked up only while there are calls.
+    """
 
     def __init__(self, urls: str | Sequence[str]) -> None:
-        listed = urls.split(",") if isinstance(urls, str) else urls if isinstance(urls, Collection) and urls else [urls]
-        self.all = [Replica(url) for url in listed]  # type: ignore[arg-type]
+        targets = read_targets(urls)
+        self.url = ",".join(target.url for target in targets)
         self.closed = False
-        self._order = list(self.all)  # least recently taken first
+        self._lookups = {target: Lookup(target, self._replace) for target in targets if target.needs_lookup}
+        # The least recently taken is first.
+        self._current = [Replica(target, lookup=self._lookups.get(target)) for target in dict.fromkeys(targets)]
+        self._retired: list[Replica] = []  # Their addresses are gone, but their channels may still carry streams.
         self._lock = threading.RLock()  # an abandoned stream may be collected while it is held
 
     def check_open(self) -> None:
         if self.closed:
             raise SpecserveError("This client is closed. Make a new one.")
 
-    def take(self, tried: Collection[Replica]) -> Replica:
+    def candidates(self, model: str | None = None) -> list[Replica]:
+        """All but those that are known to serve only other models."""
+        with self._lock:
+            return [replica for replica in self._current if replica.may_serve(model)] or list(self._current)
+
+    def lookup_pauses(self, urgent: bool = False) -> Iterator[float]:
+        """Start the lookups that are due, and yield pauses to sleep for while one is worth waiting for.
+
+        A routine lookup is not. The first is, and so is one after an idle time, or for a caller that is `urgent`.
+        """
+        if not self._lookups:
+            return
+        with self._lock:
+            for lookup in self._lookups.values():
+                lookup.start_if_older(_URGENT_SECONDS if urgent else LOOKUP_SECONDS)
+        awaited = [
+            each for each in self._lookups.values() if urgent or each.started_at - each.finished_at > 2 * LOOKUP_SECONDS
+        ]
+        while running := [lookup for lookup in awaited if lookup.is_running]:
+            is_late = all(time.monotonic() - lookup.started_at > _PATIENCE_SECONDS for lookup in running)
+            if self.closed or (is_late and any(replica.has_address for replica in self.candidates())):
+                return
+            yield _POLL_SECONDS
+
+    def take(self, tried: Collection[Replica], model: str | None = None) -> Replica:
         with self._lock:
             now = time.monotonic()
-            replica = min(self._order, key=lambda r: (r in tried, r.avoided_until > now, r.in_flight))
-            self._order.remove(replica)
-            self._order.append(replica)
-            replica.in_flight += 1
+            replica = min(
+                self.candidates(model),
+                key=lambda r: (r in tried, now < r.failed_at + r.avoidance, r.models is None, r.in_flight),
+            )
+            self._current.remove(replica)
+            self._current.append(replica)
+            self.hold(replica)
             return replica
 
-    def give_back(self, replica: Replica, failed: bool) -> None:
+    def hold(self, replica: Replica) -> None:
+        """Its channel stays open until it is given back."""
+        with self._lock:
+            replica.in_flight += 1
+
+    def give_back(self, replica: Replica) -> None:
         with self._lock:
             replica.in_flight -= 1
-            replica.avoided_until = time.monotonic() + _AVOID_SECONDS if failed else 0.0
+
+    def note_success(self, replica: Replica, began_at: float) -> None:
+        """A server that drains finishes its older requests, so those say nothing of whether it takes new ones."""
+        with self._lock:
+            if began_at > replica.failed_at:
+                replica.avoidance = 0.0
+
+    def note_failure(self, replica: Replica, began_at: float, only_busy: bool = False) -> None:
+        """Requests that were running together count as one failure."""
+        with self._lock:
+            if only_busy or began_at > replica.failed_at:
+                doubled = 0.0 if only_busy else 2 * replica.avoidance
+                replica.avoidance = min(max(doubled, _SHORTEST_AVOIDANCE), _LONGEST_AVOIDANCE)
+            replica.failed_at = time.monotonic()
+            if replica.lookup and not self.closed:
+                replica.lookup.start_if_older(_AFTER_FAILURE_SECONDS)
+
+    def spent_channels(self) -> list[Any]:
+        """The channels of vanished addresses whose last stream has ended. The caller closes them."""
+        with self._lock:
+            spent = [replica for replica in self._retired if not replica.in_flight]
+            self._retired = [replica for replica in self._retired if replica not in spent]
+        return [replica.channel for replica in spent if replica.channel]
+
+    def close(self) -> list[Any]:
+        """Refuse further calls, and return every channel for the caller to close."""
+        with self._lock:
+            self.closed = True
+            return [replica.channel for replica in self._current + self._retired if replica.channel]
+
+    def _replace(self, target: Target, addresses: list[str]) -> None:
+        with self._lock:
+            before = {replica.address: replica for replica in self._current if replica.target == target}
+            gone = [replica for address, replica in before.items() if address not in addresses]
+            new = [Replica(target, address, self._lookups[target]) for address in addresses if address not in before]
+            self._current = [replica for replica in self._current if replica not in gone] + new
+            self._retired += gone

@@ -35,7 +35,7 @@ class Client(BaseClient, BlockingClient):
     def describe(self) -> ModelInfo:
         attempts = self._attempts(None)
         while True:
-            time.sleep(attempts.pause)
+            self._prepare(attempts)
             with attempts.next_replica() as replica:
                 request = service_pb2.ModelConfigRequest(name=self._model_name(replica, attempts))
                 info = model_info(replica.stub.ModelConfig(request, **self._within(attempts)).config)
@@ -55,6 +55,7 @@ class Client(BaseClient, BlockingClient):
             attempts = self._attempts(remaining, retries=0)
             try:
                 while True:
+                    self._prepare(attempts)
                     with attempts.next_replica() as replica:
                         request = service_pb2.ModelReadyRequest(name=self._model_name(replica, attempts))
                         if replica.stub.ModelReady(request, **self._within(attempts)).ready:
@@ -68,10 +69,8 @@ class Client(BaseClient, BlockingClient):
         raise self._never_ready(deadline, reason)
 
     def close(self) -> None:
-        self._replicas.closed = True
-        for replica in self._replicas.all:
-            if replica.channel:
-                replica.channel.close()
+        for channel in self._replicas.close():
+            channel.close()
 
     def _start(self, prompt: Prompt, options: GenerateOptions, stream: bool) -> Generator[Chunk, None, None]:
         return self._call(encode_request(prompt, options, stream), self._attempts(options.get("timeout")))
@@ -82,8 +81,7 @@ class Client(BaseClient, BlockingClient):
 
     def _call(self, request: Any, attempts: Attempts) -> Generator[Chunk, None, None]:
         while True:
-            if attempts.pause:
-                time.sleep(attempts.pause)
+            self._prepare(attempts)
             with attempts.next_replica() as replica:
                 request.model_name = self._model_name(replica, attempts)
                 call = replica.stub.ModelStreamInfer(iter([request]), **self._within(attempts))
@@ -100,6 +98,12 @@ class Client(BaseClient, BlockingClient):
                 finally:
                     call.cancel()
                 raise cut_short(replica)
+
+    def _prepare(self, attempts: Attempts) -> None:
+        for pause in attempts.pauses():
+            time.sleep(pause)
+        for channel in self._replicas.spent_channels():
+            channel.close()
 
     def _model_name(self, replica: Replica, attempts: Attempts) -> str:
         """Connect to the replica if need be, and ask it if the name is not yet known."""
