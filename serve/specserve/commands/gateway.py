@@ -87,6 +87,8 @@ def gateway(
 ) -> None:
     """Serve the OpenAI API in front of one or more servers.
 
+    If they serve different models, each request goes by its `model`. With --model, only that one is served.
+
     --tls-cert, --tls-key and --tls-client-ca are for its callers. The other TLS options are for the servers behind it.
 
     \b

@@ -25,10 +25,9 @@ from .middleware import WrappedApp, request_id
 from .requests import read_completion
 from .responses_api.answer import ItemResponse
 from .responses_api.request import read_request
+from .routing import router_for
 
 MAX_BODY_BYTES = 16 * 2**20
-
-_INFO_SECONDS = 60  # the replicas may be replaced by others
 
 
 def make_app(
@@ -37,7 +36,10 @@ def make_app(
     max_body_bytes: int = MAX_BODY_BYTES,
     cors_origins: Sequence[str] = (),
 ) -> Starlette:
-    """An ASGI app. It closes the client when it stops."""
+    """An ASGI app. It serves every model of the client's replicas, unless the client names one.
+
+    It closes the client when it stops.
+    """
     api = _Api(client, api_key, max_body_bytes)
 
     @asynccontextmanager
@@ -64,9 +66,8 @@ def make_app(
 
 class _Api:
     def __init__(self, client: AsyncClient, api_key: str | None, max_body_bytes: int) -> None:
-        self._client, self._api_key, self._max_body_bytes = client, api_key, max_body_bytes
-        self._info: ModelInfo | None = None
-        self._asked_at = self._checked_at = 0.0
+        self._router, self._api_key, self._max_body_bytes = router_for(client), api_key, max_body_bytes
+        self._checked_at = 0.0
         self._check: asyncio.Task[bool] | None = None
         self._created = int(time.time())
 
@@ -80,30 +81,34 @@ class _Api:
 
     async def _is_healthy(self) -> bool:
         try:
-            await self._client.check_health()
+            await self._router.check_health()
         except SpecserveError:
             return False
         return True
 
     async def models(self, request: Request) -> Response:
         self._authorize(request)
-        info = await self._model(request.path_params.get("name"))
+        if request.path_params:
+            _, info = await self._router.route(request.path_params["name"])
+            return JSONResponse(self._listed(info))
+        return JSONResponse({"object": "list", "data": [self._listed(info) for info in await self._router.models()]})
+
+    def _listed(self, info: ModelInfo) -> dict[str, Any]:
         model = {"id": info.name, "object": "model", "created": self._created, "owned_by": "specserve"}
-        model |= {"root": info.target, "max_model_len": info.max_seq_len}  # as vLLM has them
-        return JSONResponse(model if request.path_params else {"object": "list", "data": [model]})
+        return model | {"root": info.target, "max_model_len": info.max_seq_len}  # as vLLM has them
 
     async def complete(self, request: Request) -> Response:
-        body, info = await self._admit(request)
+        body, client, info = await self._admit(request)
         completion = read_completion(body, request.url.path.endswith("/chat/completions"), info)
         with in_own_words({"task": "echo", "skip_special_tokens": "echo"}):
-            completion = await with_leads(self._client, completion)
-        return Exchange(self._client, completion, completion.model or info.name)
+            completion = await with_leads(client, completion)
+        return Exchange(client, completion, completion.model or info.name)
 
     async def respond(self, request: Request) -> Response:
-        body, info = await self._admit(request)
+        body, client, info = await self._admit(request)
         chat, repeated = read_request(body, info)
         model = chat.model or info.name
-        return Exchange(self._client, chat, model, ItemResponse(chat, model, repeated))
+        return Exchange(client, chat, model, ItemResponse(chat, model, repeated))
 
     async def stored_response(self, request: Request) -> Response:
         self._authorize(request)
@@ -113,18 +118,19 @@ class _Api:
         )
 
     async def tokenize(self, request: Request) -> Response:
-        body, info = await self._admit(request)
-        return json_response(await tokens.tokenize(self._client, body, info))
+        body, client, info = await self._admit(request)
+        return json_response(await tokens.tokenize(client, body, info))
 
     async def detokenize(self, request: Request) -> Response:
-        body, _ = await self._admit(request)
-        return json_response(await tokens.detokenize(self._client, body))
+        body, client, _ = await self._admit(request)
+        return json_response(await tokens.detokenize(client, body))
 
-    async def _admit(self, request: Request) -> tuple[Any, ModelInfo]:
+    async def _admit(self, request: Request) -> tuple[Any, AsyncClient, ModelInfo]:
         self._authorize(request)
         body = await self._body(request)
         name = body.get("model") if isinstance(body, dict) else None
-        return body, await self._model(name if isinstance(name, str) else None)
+        client, info = await self._router.route(name if isinstance(name, str) else None)
+        return body, client, info
 
     def _authorize(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -147,16 +153,6 @@ class _Api:
             return json.loads(body)
         except (ValueError, RecursionError) as error:
             raise ApiError(400, f"The body is not valid JSON: {error}.") from error
-
-    async def _model(self, name: str | None) -> ModelInfo:
-        if self._info is None or time.monotonic() - self._asked_at > _INFO_SECONDS:
-            self._info, self._asked_at = await self._client.describe(), time.monotonic()
-        # TGI's clients send "tgi" whatever is served.
-        if name and name not in (self._info.name, self._info.target, "tgi"):
-            raise ApiError(
-                404, f"There is no model {brief(name)}. This server has {self._info.name}.", "model", "model_not_found"
-            )
-        return self._info
 
 
 def _on_error(request: Request, error: Exception) -> Response:

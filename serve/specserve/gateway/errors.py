@@ -47,6 +47,8 @@ def in_own_words(names: Mapping[str, str]) -> Iterator[None]:
 
 
 def translated(error: SpecserveError, names: Mapping[str, str] | None = None) -> ApiError:
+    if isinstance(error, InvalidRequest) and error.param == "model":
+        return ApiError(404, "No model server has this model now. See /v1/models.", "model", "model_not_found")
     if isinstance(error, InvalidRequest):
         message, names = str(error), {**_RENAMED, **(names or {})}
         if error.param and message.startswith(error.param):
