@@ -33,6 +33,15 @@ class Needs:
     disk: float | None = None  # the bytes of the shared volume, or of each pod's copy of a pushed repository
 
 
+@dataclass(frozen=True)
+class _Placement:
+    """The settings that a manifest may have for a model that runs in process."""
+
+    device: str = "auto"
+    gpus: list[int] | None = None
+    dtype: str = "auto"
+
+
 def shared_memory(instances: int, gpus: int) -> int:
     """Each instance, and each engine call that it makes, passes its tensors through /dev/shm."""
     return _SHM_EACH * (1 + instances) + _SHM_NCCL * (gpus > 1)
@@ -57,14 +66,15 @@ def needs_of_recipe(recipe: Recipe) -> Needs:
 
 def needs_of_manifest(manifest: Manifest) -> Needs:
     backend = backend_named(manifest.backend)
-    on_cpu = [entry for entry in manifest.engines if backend.device == "cpu" or entry.settings.get("device") == "cpu"]
-    placed = [gpu for entry in manifest.engines if entry not in on_cpu for gpu in entry.settings.get("gpus") or [0]]
+    placements = [(entry, entry.settings_as(_Placement)) for entry in manifest.engines]
+    on_cpu = [(entry, place) for entry, place in placements if backend.device == "cpu" or place.device == "cpu"]
+    placed = [gpu for entry, place in placements if (entry, place) not in on_cpu for gpu in place.gpus or [0]]
     gpus = max(manifest.gpus or placed, default=-1) + 1
     held = size = float(sum(record["size"] for record in manifest.files.values()))
-    for entry in on_cpu:
+    for entry, place in on_cpu:
         weights = _bytes_of(entry, manifest)
         # A checkpoint's own 16-bit weights are widened to 32 bits there.
-        widening = 1 if backend.builds_engines or entry.settings.get("dtype") in ("float16", "bfloat16") else 2
+        widening = 1 if backend.builds_engines or place.dtype in ("float16", "bfloat16") else 2
         # A manifest has no shapes. The KV cache of a token is near twice the square root of a model's size.
         cache = 2 * math.sqrt(weights) * entry.max_seq_len * manifest.max_batch_size
         held += (weights + cache) * widening - weights
