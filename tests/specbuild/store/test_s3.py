@@ -4,12 +4,16 @@ import hashlib
 import json
 import os
 import random
+import re
 import resource
 import shutil
 import subprocess
+import sys
 import uuid
+from pathlib import Path
 
 import pytest
+import yaml
 
 from specbuild.store.pieces import PIECE_BYTES
 from specserve import Client
@@ -275,3 +279,38 @@ def test_a_runner_that_may_only_read_is_warned_and_still_gets_hits(build, monkey
     assert not build()[0]
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "reader")
     assert build()[0]
+
+
+def test_the_documented_workflow_deploys_the_build_that_it_tested(url, tiny_target, tiny_draft, tmp_path):
+    page = (Path(__file__).parents[3] / "docs/shipping.md").read_text()
+    workflow = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    steps = {step["name"]: step["run"] for job in workflow["jobs"].values() for step in job["steps"] if "name" in step}
+    assert list(steps) == ["check", "build", "verify and bench", "push", "deploy"]
+    write_recipe(tmp_path, tiny_target, tiny_draft)
+    (port,), output = free_ports(1), tmp_path / "output"
+    env = (
+        os.environ
+        | workflow["env"]
+        | {"STORE": url, "SPECSERVE_URL": f"127.0.0.1:{port}", "GITHUB_OUTPUT": str(output)}
+    )
+    env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{env['PATH']}"
+    # There is no GPU or cluster here, the ports must be free ones, and a tiny pair's speed means nothing.
+    here = {
+        "with-cuda ": "",
+        "/data/repo &": f"/data/repo --grpc-port {port} --http-port 0 --metrics-port 0 &",
+        "/data/repo": "repo",
+        "specserve verify": "specserve verify --limit 2 --samples 0",
+        "--min-speedup 1.3": "--min-speedup 0.001 --limit 2 --max-tokens 8",
+        "kubectl apply -f -": "cat",
+    }
+    for name, script in steps.items():
+        for theirs, ours in here.items():
+            script = script.replace(theirs, ours)
+        if name == "deploy":
+            env["REFERENCE"] = output.read_text().strip().removeprefix("reference=")
+        done = subprocess.run(
+            ["bash", "-eo", "pipefail", "-c", script], cwd=tmp_path, env=env, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+    digest = hashlib.sha256((tmp_path / "repo/manifest.json").read_bytes()).hexdigest()
+    assert f"{url}/chat@sha256:{digest}" in done.stdout
