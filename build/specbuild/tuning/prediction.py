@@ -83,7 +83,7 @@ def with_trees(draft: Figures, replays: Sequence[Replay], costs: Sequence[Costs]
     """Add the figures for trees. They include prompt lookup's gain, so the draft pays only if it adds to that."""
     tokens, picks = np.array([replay.tokens for replay in replays]), _resamples(len(replays))
     times = [(tokens * variant.target(), np.array([each.seconds(variant) for each in replays])) for variant in costs]
-    speedup = float(times[0][0].sum() / times[0][1].sum())
+    speedup = replayed_speedup(replays, costs[0])
     low, high = np.percentile([plain[picks].sum(-1) / ours[picks].sum(-1) for plain, ours in times], [2.5, 97.5])
     rows = [count for replay in replays for count in replay.target_rows]
     trees = {
@@ -94,6 +94,10 @@ def with_trees(draft: Figures, replays: Sequence[Replay], costs: Sequence[Costs]
     }
     pays = speedup >= WORTHWHILE * max(1, without_draft) and bool(low >= 1)
     return draft | {"trees": trees, "pays": draft["pays"] or pays}
+
+
+def replayed_speedup(replays: Sequence[Replay], costs: Costs) -> float:
+    return sum(each.tokens for each in replays) * costs.target() / sum(each.seconds(costs) for each in replays)
 
 
 def best_speedup(candidate: Figures) -> float:

@@ -41,13 +41,16 @@ class Replay:
 
 
 def replay_trees(
-    target: Runner, draft: Runner, answers: Sequence[Answer], costs: Costs, depth: int, lookup: bool
+    target: Runner, draft: Runner | None, answers: Sequence[Answer], costs: Costs, depth: int, lookup: bool
 ) -> list[Replay]:
-    assert costs.draft
+    """Without a draft, this is prompt lookup under the same policy, which is what a draft has to beat."""
     scheduler, known = Scheduler(max_running=1), _KnownTarget(target, costs.target)
-    drafting = LocalEngine(draft, scheduler)
-    drafting.cost = _FixedCurve(costs.draft)
-    methods: list[DraftMethod] = [DraftModel(drafting, target.vocab_size), *[PromptLookup()] * lookup]
+    methods: list[DraftMethod] = [PromptLookup()] if lookup else []
+    if draft:
+        assert costs.draft
+        drafting = LocalEngine(draft, scheduler)
+        drafting.cost = _FixedCurve(costs.draft)
+        methods.insert(0, DraftModel(drafting, target.vocab_size))
     loop = SpeculativeLoop(cast(Engine, known), methods, depth)
 
     async def generate(request: TokenRequest) -> None:

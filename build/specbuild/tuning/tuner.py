@@ -22,7 +22,7 @@ from ..store.cache import Cache
 from . import models
 from .candidates import candidate_plans
 from .costs import Costs, estimated_costs, given_step
-from .prediction import Figures, Workload, acceptance_of, predict, verdict, with_trees
+from .prediction import Figures, Workload, acceptance_of, predict, replayed_speedup, verdict, with_trees
 from .timing import measured_costs
 from .traces import Answer, Trace, answer, replay_head, replay_lookup, replay_model
 from .trees import replay_trees
@@ -106,7 +106,9 @@ class Tuner:
             depth, lookup = max(self._lengths), self._plan.recipe.speculation.prompt_lookup
             for index, (name, draft) in enumerate(track(list(drafts.items()), "Replaying trees")):
                 replays = replay_trees(target, draft, answers, costs[name][0], depth, lookup)
-                rows[index] = with_trees(rows[index], replays, costs[name], rows[-1]["speedup"] if lookup else 1)
+                alone = replay_trees(target, None, answers, costs[name][0], depth, lookup) if lookup else []
+                without_draft = max(rows[-1]["speedup"], replayed_speedup(alone, costs[name][0])) if lookup else 1
+                rows[index] = with_trees(rows[index], replays, costs[name], without_draft)
         options = self._settings.options
         settings = {
             "target": self._plan.target.checkpoint.name,

@@ -77,6 +77,14 @@ def test_it_chooses_between_drafts_and_says_no_to_random_weights(tmp_path, tiny_
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_draft_gets_no_credit_for_what_lookup_gains_under_the_policy(tmp_path, tiny_target):
+    recipe = write_recipe(tmp_path, tiny_target, write_checkpoint(tmp_path / "random", seed=5))
+    report = tune(
+        recipe, "--limit", 3, "--max-tokens", 96, "--target-ms", 10, "--draft-ms", 10, "--verify-ms", 0, status=1
+    )
+    assert report["drafts"][0]["trees"]["speedup"] > 1.1 * max(1, report["lookup"]["speedup"])
+
+
 def test_prompts_are_rendered_with_the_recipes_template_and_variables(tmp_path, tiny_target):
     chat = {"template": "{{ 'x' * length }}", "template_kwargs": {"length": 100}}
     recipe = write_recipe(tmp_path, tiny_target, chat=chat, limits={"max_seq_len": 64})
