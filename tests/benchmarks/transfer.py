@@ -55,6 +55,7 @@ def main(repository, gigabytes, rounds):
         for number in range(rounds):
             for tool in ("specserve", "aws")[:: -1 if number % 2 else 1]:
                 with tempfile.TemporaryDirectory(dir=scratch) as data, running_s3(Path(data)) as s3:
+                    time.sleep(20)  # SeaweedFS holds writes back for its first 15 seconds.
                     out, sync = Path(data, "out"), ["aws", "s3", "sync", "--only-show-errors"]
                     ours = [*SPECSERVE, "push", source, url], [*SPECSERVE, "pull", url, "--out", out]
                     commands = ours if tool == "specserve" else ([*sync, source, url], [*sync, url, out])

@@ -72,7 +72,9 @@ def _azure(reference: Reference) -> Store:
         raise LookupError("no storage account is named")
     if not endpoint and (suffix := parts.get("endpointsuffix")):
         endpoint = f"https://{account}.blob.{suffix}"
-    options = _common(reference, endpoint) | ({"endpoint": endpoint} if endpoint else {})
+    options = _common(reference, endpoint)
+    if endpoint:
+        options["endpoint"] = endpoint
     if key := setting("accountkey", "KEY", "ACCOUNT_KEY"):
         options["account_key"] = key
     elif signature := setting("sharedaccesssignature", "SAS_TOKEN"):

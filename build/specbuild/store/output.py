@@ -10,13 +10,12 @@ from typing import Any
 
 from specserve.integrity import FileRecords, record_files, sha256_of
 from specserve.progress import say
-from specserve.runtime.api.manifest import FILE_NAME, STAGING
+from specserve.runtime.api.manifest import FILE_NAME, OWN_PREFIX, STAGING
 
 from ..errors import RecipeError
 from .cache import Entry, read_json, waiting_lock, write_json
 
 # Like STAGING it is inside the folder, which may be a mount point that cannot be renamed or written beside.
-OWN_PREFIX = ".specserve-"
 _LOCK = f"{OWN_PREFIX}lock"
 # A pull gathers its files at the top of the folder, where Triton ignores files, so the old contents can be served.
 PART = f"{OWN_PREFIX}part-"
@@ -87,10 +86,7 @@ def replacing(folder: Path) -> Iterator[Staging]:
     folder.mkdir(parents=True, exist_ok=True)
     area = folder / STAGING
     with _locked(folder):
-        if not (folder / FILE_NAME).exists():
-            # A swap was killed. Its files must go before the staging lists that mark them as ours.
-            _remove_contents(folder)
-        shutil.rmtree(area, ignore_errors=True)
+        _clear_remains(folder)
         staging = Staging(area / "new")
         staging.root.mkdir(parents=True)
         try:
@@ -117,6 +113,8 @@ def gathering(folder: Path, files: FileRecords) -> Iterator[None]:
     check_output(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with waiting_lock(folder / _PULL_LOCK, f"Waiting for another pull into {folder}"):
+        with _locked(folder):
+            _clear_remains(folder)
         remove_parts(folder, keep={record["sha256"] for record in files.values()})
         yield
         remove_parts(folder)
@@ -139,6 +137,13 @@ def _model_in(manifest: Mapping[str, Any]) -> str | None:
         return None
     revision = f"@{target['revision']}" if target.get("revision") else ""
     return f"{manifest.get('name')!r} (target {str(target.get('model')) + revision!r})"
+
+
+def _clear_remains(folder: Path) -> None:
+    if not (folder / FILE_NAME).exists():
+        # A swap was killed. Its files must go before the staging lists that mark them as ours.
+        _remove_contents(folder)
+    shutil.rmtree(folder / STAGING, ignore_errors=True)
 
 
 def _locked(folder: Path) -> Any:

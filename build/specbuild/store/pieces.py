@@ -17,12 +17,13 @@ from typing import Any, TypeVar
 from specserve import SpecserveError
 from specserve.integrity import FileRecords, sha256_of
 from specserve.progress import track
+from specserve.runtime.api.manifest import OWN_PREFIX
 
 from .bucket import Bucket, DamageError
-from .output import OWN_PREFIX, PART
+from .output import PART
 
 FOLDER = "v1"  # the version of everything that is written to a store
-PIECE_BYTES = 16 * 2**20  # part of that format
+PIECE_BYTES = 8 * 2**20  # part of that format
 _AT_ONCE = 8
 
 Item = TypeVar("Item")

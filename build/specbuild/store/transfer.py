@@ -12,6 +12,7 @@ from specserve.integrity import FileRecords, sha256_of
 from specserve.progress import say
 from specserve.references import Reference, UrlError
 from specserve.runtime.api.manifest import FILE_NAME, Manifest, RepositoryError
+from specserve.unchanged import Unchanged
 
 from .bucket import Bucket, DamageError, StoreError
 from .cache import Cache
@@ -66,8 +67,9 @@ def pull(url: str, out: Path) -> Published:
     with _advising():
         found = _read(bucket, reference)
         with gathering(out, found.files):
+            previous = Unchanged(out)  # Its files are reused, and a build may replace them meanwhile.
             copies, fetched = download(bucket, found.files, out)
-            with replacing(out) as staging:
+            with replacing(out) as staging, previous.checked():
                 staging.copy_of(found.content, copies)
     return replace(found, moved=fetched)
 

@@ -8,7 +8,7 @@ import os
 import shutil
 from pathlib import Path
 
-from ..runtime.api.manifest import STAGING
+from ..runtime.api.manifest import OWN_PREFIX, STAGING
 from .endpoints import LaunchError
 
 COPIED_BYTES = 64 * 2**20  # in all, with the smallest files first
@@ -38,7 +38,7 @@ def _mirror_folders(root: Path, snapshot: Path) -> list[tuple[int, Path]]:
     for parent, folders, names in os.walk(root, followlinks=True):
         folders[:] = set(folders) - _SKIPPED
         (snapshot / Path(parent).relative_to(root)).mkdir()
-        paths = [Path(parent, name) for name in names]
+        paths = [Path(parent, name) for name in names if not name.startswith(OWN_PREFIX)]
         files += [(path.stat().st_size, path.relative_to(root)) for path in paths if path.is_file()]
     return files
 

@@ -20,11 +20,14 @@ from specserve import Client
 from specserve.integrity import record_files
 from specserve.launch.preflight import check_servable
 from specserve.runtime.api.manifest import Manifest
+from support.checkpoints import write_checkpoint
 from support.commands import SPECSERVE, build_repository, cli, serving, write_recipe
 from support.hub import running_hub
 from support.s3 import BUCKET, KEY, SECRET, environment, free_ports, running_s3, stalling
 
 pytestmark = pytest.mark.slow
+
+PADDING = random.Random(0).randbytes(2**20 + 1)  # Its odd length makes every piece of its repetitions differ.
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +57,7 @@ def url(s3, prefix):
 def large(tmp_path_factory, tiny_repository):
     """The tiny repository, with a file of more pieces than travel at once."""
     folder = shutil.copytree(tiny_repository, tmp_path_factory.mktemp("large") / "repo")
-    (folder / "tiny/1/large.bin").write_bytes(random.Random(0).randbytes(2**20 + 1) * 200)
+    (folder / "tiny/1/large.bin").write_bytes(PADDING * 100)
     manifest = json.loads((folder / "manifest.json").read_text())
     manifest["files"]["tiny/1/large.bin"] = record_files(folder)["tiny/1/large.bin"]
     (folder / "manifest.json").write_text(json.dumps(manifest))
@@ -117,11 +120,11 @@ def test_killed_transfers_leave_the_previous_copy_and_then_resume(s3, url, tiny_
     first = cli("push", tiny_repository, url).stdout
     kill_midway(s3, "push", large, url)
     assert cli("pull", url, "--out", out).stdout == first
-    assert 0 < report("push", large, url)["bytes_moved"] <= 200 * 2**20 - PIECE_BYTES + 200
+    assert 0 < report("push", large, url)["bytes_moved"] <= len(PADDING) * 100 - PIECE_BYTES
 
     kill_midway(s3, "pull", url, "--out", out)
     assert_servable_copy(out, tiny_repository)
-    assert 0 < report("pull", url, "--out", out)["bytes_moved"] <= 200 * 2**20 - PIECE_BYTES + 200
+    assert 0 < report("pull", url, "--out", out)["bytes_moved"] <= len(PADDING) * 100 - PIECE_BYTES
     assert_servable_copy(out, large)
 
 
@@ -194,18 +197,29 @@ def test_credentials_come_from_a_profile_and_reach_no_message(s3, url, tiny_repo
     assert SECRET not in cli("push", tiny_repository, url).output
 
 
-def test_a_url_is_served_and_a_pinned_one_restarts_without_the_store(url, tiny_repository, cache_folder, monkeypatch):
+def answer(served):
+    with Client(served.url) as client:
+        return client.generate("Once upon", max_tokens=12, end_id=-1).token_ids
+
+
+def test_a_server_keeps_its_build_through_a_pull_and_through_a_restart_without_the_store(
+    url, tiny_repository, tmp_path, monkeypatch
+):
     reference = cli("push", tiny_repository, url).stdout.strip()
+    other = build_repository(tmp_path, write_checkpoint(tmp_path / "other", seed=5))
+    cli("push", other, f"{url}/other")
+    cli("pull", url, "--out", tmp_path / "out")
+    with serving(tmp_path / "out") as served:
+        assert len(expected := answer(served)) == 12
+        cli("pull", f"{url}/other", "--out", tmp_path / "out")
+        assert answer(served) == expected
     assert f"specserve pull {reference} --out repository" in cli("serve", url, "--dry-run").stdout
-    answers = []
-    for source in (tiny_repository, url, reference):
-        if source == reference:
-            monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "revoked")
-        with serving(source) as served, Client(served.url) as client:
-            answers.append(client.generate("Once upon", max_tokens=12).token_ids)
-    assert answers[0]
-    assert answers == [answers[0]] * 3
-    assert "repository" in cli("cache", "list").stdout
+    with serving(url) as served:
+        assert answer(served) == expected
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "revoked")
+    with serving(reference) as served:
+        assert answer(served) == expected
+    assert url in cli("cache", "list", "--json").stdout
 
 
 def runner(tmp_path, name, recipe, url, **variables):

@@ -8,9 +8,11 @@ import pytest
 
 from heads.loading import RANDOM, TARGET
 from specbuild.models.checkpoint import CheckpointFiles
+from specbuild.store import transfer
 from specbuild.store.bucket import _without_secrets
-from specserve.integrity import record_files
+from specserve.integrity import check_files, record_files
 from specserve.references import Reference
+from specserve.runtime.api.manifest import Manifest, RepositoryError
 from support.commands import build_repository, cli, write_recipe
 
 WEIGHTS = "tiny/1/target/weights.bin"
@@ -164,3 +166,30 @@ def test_a_remote_hit_reads_no_weights_on_any_backend(
         for folder in (tmp_path / "first", tmp_path / "pulled")
     )
     assert first == pulled
+
+
+def test_a_pull_finishes_after_a_swap_that_was_killed(repository, url, tiny_repository):
+    cli("push", repository, url)
+    (repository / ".specserve-staging").mkdir()
+    (repository / "manifest.json").rename(repository / ".specserve-staging/old.json")
+    cli("pull", url, "--out", repository)
+    assert record_files(repository)[WEIGHTS] == record_files(tiny_repository)[WEIGHTS]
+
+
+def test_a_pull_does_not_reuse_files_that_a_build_replaced_meanwhile(
+    tiny_target, tiny_draft, url, tmp_path, monkeypatch
+):
+    out = build_repository(tmp_path, tiny_target)
+    cli("push", out, url)
+    download = transfer.download
+
+    def overtaken(*arguments):
+        found = download(*arguments)
+        build_repository(tmp_path, tiny_draft)
+        return found
+
+    monkeypatch.setattr(transfer, "download", overtaken)
+    with pytest.raises(RepositoryError, match="was replaced"):
+        transfer.pull(url, out)
+    assert Manifest.read(out).target.model == "tiny-draft"
+    check_files(out, Manifest.read(out), checksums=True)

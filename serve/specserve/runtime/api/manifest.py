@@ -10,7 +10,8 @@ from .heads import HeadEntry
 from .results import ModelInfo
 
 FILE_NAME = "manifest.json"
-STAGING = ".specserve-staging"  # the folder in which a build prepares a repository's next contents
+OWN_PREFIX = ".specserve-"  # of the names that a build or a pull uses while it works
+STAGING = f"{OWN_PREFIX}staging"  # the folder in which a build prepares a repository's next contents
 FORMAT = "specserve-repository"
 VERSION = 1
 _REBUILD = "Write it with `specserve build RECIPE --out DIR`."
