@@ -1,6 +1,7 @@
 """Replicas behind one name, and several models behind one gateway. The servers are real, and the resolver is not."""
 
 import asyncio
+import gc
 import json
 import signal
 import socket
@@ -138,6 +139,8 @@ def test_a_rolling_replacement_of_both_replicas_fails_none_of_2000_requests(name
 
 
 def test_a_vanished_address_keeps_its_stream_and_is_closed_after_it(names, frequent_lookups, steady, other):
+    gc.collect()  # The finished calls of an earlier test's async client hold its sockets until they are collected.
+    assert not connected_hosts(steady.port)
     names["llm.test"] = ["127.0.0.1"]
     with Client(f"llm.test:{steady.port}", retries=0) as client:
         stream = client.stream("Hi", **SHORT | {"max_tokens": 300})

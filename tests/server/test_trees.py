@@ -10,8 +10,8 @@ from support.commands import serving
 FIXED_COSTS = """
 _load = _local_source
 
-def _local_source(serving):
-    source = _load(serving)
+def _local_source(*arguments):
+    source = _load(*arguments)
     for queue, seconds in zip(source._scheduler._queues, (0.01, 1)):
         queue.cost.seconds = lambda rows, seconds=seconds: __import__("numpy").full(len(rows), seconds)
     return source
