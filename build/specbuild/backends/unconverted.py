@@ -1,10 +1,7 @@
 """The builder for backends that need no conversion. It puts a checkpoint's own files into the repository."""
 
-import os
-import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +18,7 @@ from ..models.plan import ModelPlan, Plan, Role
 from ..models.spellings import settle_config
 from ..recipe import ModelSpec
 from ..store.cache import Cache, Entry, read_json, write_json
-from ..store.output import Staging
+from ..store.output import Staging, link_or_copy
 from .builder import install_in_process
 
 _SETTINGS = ("config.json", "generation_config.json", MODELOPT_FILE, "quant_cfg.json", "quantize_config.json")
@@ -71,13 +68,8 @@ class UnconvertedBuilder(ABC):
                 path, destination = source.fetch(name).resolve(), folder / name
                 if not destination.resolve().is_relative_to(folder.resolve()):
                     raise RecipeError(f"The index of {checkpoint.name} names {name}, which is outside it.")
-                destination.parent.mkdir(parents=True, exist_ok=True)
-                if not spec.is_local:
-                    # A hard link is safe only for the hub's cache, since users may edit their own files.
-                    with suppress(OSError):
-                        os.link(path, destination)
-                if not destination.exists():
-                    shutil.copyfile(path, destination)
+                # A hard link is safe only for the hub's cache, since users may edit their own files.
+                link_or_copy(path, destination, link=not spec.is_local)
             for name, content in settled.items():
                 write_json(folder / name, content)  # this replaces a link, and leaves the hub's file alone
 
