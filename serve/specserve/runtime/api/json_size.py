@@ -1,0 +1,37 @@
+"""Measures JSON without parsing it.
+
+Parsing holds the GIL from start to end, so a thread does not keep it from stalling an event loop. Its time and memory
+follow the number of values, and above all of lists and objects, far more than the number of bytes.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class JsonLimit:
+    values: int  # An object's keys count too.
+    strings: int
+    containers: int  # lists and objects
+
+    def excess(self, data: bytes) -> str | None:
+        """What UTF-8 JSON has too much of, such as "more than 8 strings". This takes a few passes over the bytes."""
+        quotes = data.count(b'"')
+        if quotes <= 2 * self.strings and not self._excess_of_marks(data):
+            return None  # It is within the limit even with the punctuation in its strings counted.
+        pieces = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * self.strings + 1)
+        if len(pieces) > 2 * self.strings + 1:
+            return f"more than {self.strings} strings"
+        return self._excess_of_marks(b'"'.join(pieces[::2]))
+
+    def _excess_of_marks(self, data: bytes) -> str | None:
+        containers = data.count(b"[") + data.count(b"{")
+        if containers > self.containers:
+            return f"more than {self.containers} lists and objects"
+        # Every value but the first follows one of these marks. An empty list or object counts twice.
+        if 1 + containers + data.count(b",") + data.count(b":") > self.values:
+            return f"more than {self.values} values"
+        return None
+
+
+# This fits the longest chat, with a tool call or a few parts in each of its messages.
+MESSAGES_LIMIT = JsonLimit(values=2**18, strings=2**18, containers=2**16)
