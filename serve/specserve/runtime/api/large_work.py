@@ -1,0 +1,40 @@
+"""Runs the work on large requests off the event loop, one job at a time.
+
+Every busy thread competes with the loop for the GIL, so several at once would starve it.
+"""
+
+import asyncio
+import itertools
+import queue
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+SMALL_BYTES = 2**15
+
+Result = TypeVar("Result")
+
+_thread = ThreadPoolExecutor(1, thread_name_prefix="large-work")
+_waiting: "queue.PriorityQueue[tuple[int, int, Callable[[], Any], Future[Any]]]" = queue.PriorityQueue()
+_arrivals = itertools.count()
+
+
+async def by_size(size: int, work: Callable[[], Result]) -> Result:
+    """`size` is about how many bytes the work covers. Small work is done at once, and the rest smallest first."""
+    if size <= SMALL_BYTES:
+        return work()
+    result: Future[Result] = Future()
+    _waiting.put((size, next(_arrivals), work, result))
+    _thread.submit(_run_smallest)
+    return await asyncio.wrap_future(result)
+
+
+def _run_smallest() -> None:
+    _, _, work, result = _waiting.get_nowait()
+    if result.set_running_or_notify_cancel():
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+        finally:
+            del result  # Otherwise an error's traceback would keep the request in a cycle until the next collection.
