@@ -99,7 +99,7 @@ def test_the_readme_works_as_written_from_a_wheel_without_torch(tmp_path, wheel,
     python = environment(venv, sys.executable, "-c", ROOT / "scripts/constraints.txt", f"{wheel}[cpu]")
     assert not has(python, "torch")
 
-    readme = (ROOT / "README.md").read_text().replace("1.7B-Instruct", "135M-Instruct")
+    readme = (ROOT / "README.md").read_text().split("## Quick start")[1].replace("1.7B-Instruct", "135M-Instruct")
     (tmp_path / "recipe.yaml").write_text(re.search(r"```yaml\n(.*?)```", readme, re.S)[1])
     lines = re.search(r"```sh\n(pip install .*?)```", readme, re.S)[1].splitlines()
     install, build, serve, generate = (shlex.split(line, comments=True) for line in lines)
