@@ -29,6 +29,11 @@ async def by_size(size: int, work: Callable[[], Result]) -> Result:
     return await asyncio.wrap_future(result)
 
 
+async def off_loop(size: int, work: Callable[[], Result]) -> Result:
+    """The same for work that would hold up the loop even when it is small, such as tokenizing."""
+    return await (asyncio.to_thread(work) if size <= SMALL_BYTES else by_size(size, work))
+
+
 def _run_smallest() -> None:
     _, _, work, result = _waiting.get_nowait()
     if result.set_running_or_notify_cancel():

@@ -1,20 +1,23 @@
 """The public model's tensors, as plain arrays: reading a request, and writing a response."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .errors import InvalidRequest, UnsupportedOption, brief
-from .options import OPTIONS, Option, Options
+from .json_size import MESSAGES_LIMIT, JsonLimit
+from .options import MAX_INPUT_IDS, OPTIONS, Option, Options
 from .results import Chunk, TokenLogprob, ToolCall
 
 Tensors = dict[str, NDArray[Any]]
 
 MAX_TEXT_BYTES = 16 * 2**20
+MAX_CHOICES = 32  # prompts times num_choices
+MAX_PROMPT_LOGPROBS = 2**19  # in all of a request's choices, with the alternatives
 HEALTH_CHECK_ID = "specserve-health"  # a request with this id is a probe
 # A request with this id runs no model. Its text is JSON: the fields of `ModelInfo` that only a running server knows.
 DESCRIBE_ID = "specserve-describe"
@@ -48,8 +51,9 @@ _INSTEAD = {
 }
 # Upstream's kinds of guide, each with our option for it.
 _GUIDES = {"json": "json_schema", "json_schema": "json_schema", "regex": "regex"}
-# A request has one prompt and one answer, so upstream's outputs that tell them apart are always 0.
-INDEX_OUTPUTS = {name: np.zeros((1, 1), np.int32) for name in ("batch_index", "sequence_index")}
+# Upstream's outputs that say which prompt a response is for, and which of that prompt's choices.
+INDEX_OUTPUTS = ("batch_index", "sequence_index")
+_PROMPTS_LIMIT = JsonLimit(values=MAX_INPUT_IDS, strings=MAX_CHOICES, containers=1 + MAX_CHOICES)
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,23 @@ class WireRequest:
     timeout: float | None = None
     task: str = "generate"
     upstream_logprobs: bool = False  # whether to write them as upstream's tensors too
+    prompts: tuple[str | list[int], ...] = ()  # Texts or token ids, which take the place of `prompt`.
+    num_choices: int = 1  # for each prompt
+
+    @property
+    def total_choices(self) -> int:
+        return self.num_choices * (len(self.prompts) or 1)
+
+    def each_prompt(self) -> Iterator[tuple[Any, Options]]:
+        for prompt in self.prompts or [self.prompt]:
+            is_ids = self.prompts and not isinstance(prompt, str)
+            yield ("", replace(self.options, input_ids=tuple(prompt))) if is_ids else (prompt, self.options)
+
+
+def request_bytes(tensors: Tensors) -> int:
+    """About how much there is to read. It takes little time however many strings a tensor has."""
+    strings = (each for each in tensors.values() if each.dtype == object and each.size <= 2**13)
+    return sum(each.nbytes for each in tensors.values()) + sum(len(item) for each in strings for item in each.flat)
 
 
 def read_request(
@@ -84,8 +105,9 @@ def read_request(
     task = _text(tensors["task"].item(), "task") if "task" in tensors else TASKS[0]
     if task not in TASKS:
         raise InvalidRequest(f"task is {brief(task)}, but must be one of {', '.join(TASKS)}.", param="task")
+    prompts = _prompts(tensors)
     return WireRequest(
-        prompt=_prompt(tensors),
+        prompt="" if prompts else _prompt(tensors),
         options=Options(**_guide(tensors) | values),
         stream=flag("stream"),
         echo=not flag("exclude_input_in_output", default=True),
@@ -94,6 +116,8 @@ def read_request(
         timeout=timeout,
         task=task,
         upstream_logprobs=flag("return_log_probs"),
+        prompts=prompts,
+        num_choices=_num_choices(tensors, len(prompts) or 1, task),
     )
 
 
@@ -146,15 +170,14 @@ def read_tool_calls(text: str) -> list[ToolCall]:
 
 def read_logprobs(text: str) -> list[TokenLogprob]:
     def read(each: dict[str, Any]) -> TokenLogprob:
-        return TokenLogprob(
-            each["token_id"], each["text"], each["bytes"], each["logprob"], list(map(read, each["top"]))
-        )
+        return TokenLogprob(each["token_id"], each["text"], each["bytes"], each["logprob"], each["top"])
 
-    return list(map(read, json.loads(text)))
+    return list(json.loads(text, object_hook=read))  # Other threads can run during the calls of a hook.
 
 
 def _json(items: list[Any]) -> str:
-    return json.dumps(items, default=vars, separators=(",", ":")) if items else ""
+    # The default is a Python function, because other threads cannot run during a call of `vars` itself.
+    return json.dumps(items, default=lambda each: vars(each), separators=(",", ":")) if items else ""
 
 
 def _guide(tensors: Tensors) -> dict[str, Any]:
@@ -207,15 +230,50 @@ def _prompt(tensors: Tensors) -> Any:
         raise InvalidRequest("Send exactly one of text_input (raw text) and messages (a JSON list).")
     if "text_input" in tensors:
         return _text(tensors["text_input"].item(), "text_input")
+    return _json_list(tensors, "messages", MESSAGES_LIMIT)
+
+
+def _prompts(tensors: Tensors) -> tuple[str | list[int], ...]:
+    if "prompts" not in tensors:
+        return ()
+    if others := sorted(tensors.keys() & {"text_input", "messages", "input_ids"}):
+        raise InvalidRequest(f"prompts and {others[0]} are both set. Send only one of them.", param="prompts")
+    prompts = _json_list(tensors, "prompts", _PROMPTS_LIMIT)
+    if not prompts or not all(isinstance(prompt, (str, list)) for prompt in prompts):
+        raise InvalidRequest(
+            f"prompts is {brief(prompts)}, but must hold texts or lists of token ids.", param="prompts"
+        )
     try:
-        messages = json.loads(_text(tensors["messages"].item(), "messages"))
+        "".join(prompt for prompt in prompts if isinstance(prompt, str)).encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest("prompts holds a lone surrogate, which is not valid Unicode.", param="prompts") from error
+    return tuple(prompts)
+
+
+def _num_choices(tensors: Tensors, prompts: int, task: str) -> int:
+    each = int(tensors["num_choices"].item()) if "num_choices" in tensors else 1
+    most = MAX_CHOICES if task == "generate" else 1
+    if not 1 <= each * prompts <= most:
+        raise InvalidRequest(
+            f"num_choices is {each} for {prompts} prompts, but a request to {task} makes 1 to {most} choices.",
+            param="num_choices",
+        )
+    return each
+
+
+def _json_list(tensors: Tensors, name: str, limit: JsonLimit) -> list[Any]:
+    text = _text(data := tensors[name].item(), name)
+    if excess := limit.excess(data):
+        raise InvalidRequest(f"{name} has {excess}. Send less.", param=name)
+    try:
+        items = json.loads(text)
     except RecursionError:
-        raise InvalidRequest("messages is nested too deeply. Flatten it.", param="messages") from None
+        raise InvalidRequest(f"{name} is nested too deeply. Flatten it.", param=name) from None
     except ValueError as error:
-        raise InvalidRequest(f"messages is not valid JSON: {error}.", param="messages") from error
-    if not isinstance(messages, list):
-        raise InvalidRequest(f"messages is {brief(messages)}, but must be a JSON list of messages.", param="messages")
-    return messages
+        raise InvalidRequest(f"{name} is not valid JSON: {error}.", param=name) from error
+    if not isinstance(items, list):
+        raise InvalidRequest(f"{name} is {brief(items)}, but must be a JSON list of {name}.", param=name)
+    return items
 
 
 def _text(data: bytes, name: str) -> str:

@@ -2,13 +2,16 @@
 
 import asyncio
 import secrets
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
+from dataclasses import dataclass, field
 
 from ..api.errors import ContextLengthExceeded, InvalidRequest, ServerError
 from ..api.options import Options
 from ..api.results import Chunk, Speculation, Usage
 from ..api.tokens import TokenRequest, TokenSource
+from ..api.wire import MAX_TEXT_BYTES
 from .grammars import Grammars
 from .messages import Message
 from .parsing.answer import AnswerLayout
@@ -17,6 +20,17 @@ from .vocabulary import Vocabulary
 from .writer import ChunkWriter
 
 MAX_TOKENIZED = 2**18  # Tokenizing takes this many tokens even where the context is shorter.
+
+
+@dataclass(frozen=True)
+class PreparedPrompt:
+    """A prompt that has been checked and tokenized. All of its choices share it."""
+
+    encoded: EncodedPrompt
+    options: Options
+    end_ids: frozenset[int]
+    lead: str  # what the text starts with
+    constraining: asyncio.Lock = field(default_factory=asyncio.Lock)  # Its choices take turns to set up a grammar.
 
 
 class TextGenerator:
@@ -46,27 +60,41 @@ class TextGenerator:
         self, prompt: str | list[Message], options: Options, echo: bool = False, is_probe: bool = False
     ) -> AsyncGenerator[Chunk, None]:
         """Yield a chunk for each round. With `echo`, the text starts with the prompt."""
+        prepared = await asyncio.to_thread(self.prepare, prompt, options, echo)
+        async with aclosing(self.answer(prepared, is_probe=is_probe)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    def prepare(self, prompt: str | list[Message], options: Options, echo: bool = False) -> PreparedPrompt:
+        """This takes time in proportion to the request, so it is called off the event loop."""
         self._check_options(options)
-        encoded = await asyncio.to_thread(self.tokenizer.encode_request, prompt, options, self._max_seq_len - 1)
-        end_ids = self._end_ids_for(options, encoded)
-        constraint, layout = await self.grammars.constrain(options, _layout(encoded), end_ids)
+        encoded = self.tokenizer.encode_request(prompt, options, self._max_seq_len - 1)
+        lead = ""
+        if echo:
+            is_text = isinstance(prompt, str) and not options.input_ids
+            lead = str(prompt) if is_text else self._decode(encoded.ids, options)
+        return PreparedPrompt(encoded, options, self._end_ids_for(options, encoded), lead)
+
+    async def answer(
+        self, prompt: PreparedPrompt, choice: int = 0, is_probe: bool = False
+    ) -> AsyncGenerator[Chunk, None]:
+        """Yield a chunk for each round. A choice's seed is the request's, plus its number among the prompt's."""
+        encoded, options = prompt.encoded, prompt.options
+        async with prompt.constraining:
+            constraint, layout = await self.grammars.constrain(options, _layout(encoded), prompt.end_ids)
         request = TokenRequest(
             prompt=encoded.ids,
             options=options,
             max_tokens=min(options.max_tokens, self._max_seq_len - len(encoded.ids)),
-            end_ids=end_ids,
+            end_ids=prompt.end_ids,
             # A fresh seed fits a double, so that it survives being read from JSON.
-            seed=secrets.randbits(53) if options.seed is None else options.seed,
+            seed=secrets.randbits(53) if options.seed is None else (options.seed + choice) % 2**64,
             is_probe=is_probe,
             constraint=constraint,
         )
-        lead = ""
-        if echo:
-            is_text = isinstance(prompt, str) and not options.input_ids
-            lead = str(prompt) if is_text else self.tokenizer.backend.decode(encoded.ids, options.skip_special_tokens)
         # A form may begin with a space, so under one the first token keeps its own.
         continues = encoded.continues or bool(options.grammar_options)
-        writer = ChunkWriter(request, self._vocabulary, self.tokenizer.controls, layout, continues, lead)
+        writer = ChunkWriter(request, self._vocabulary, self.tokenizer.controls, layout, continues, prompt.lead)
         last = None
         async with aclosing(self._source.generate(request)) as rounds:
             async for tokens in rounds:
@@ -79,8 +107,11 @@ class TextGenerator:
         yield last  # The source is closed first, so its request has already finished or been cancelled.
 
     async def run_task(self, task: str, prompt: str | list[Message], options: Options) -> Chunk:
+        return await asyncio.to_thread(self.task_result, task, prompt, options)
+
+    def task_result(self, task: str, prompt: str | list[Message], options: Options) -> Chunk:
         """Tokenize the prompt, or detokenize `input_ids`. No model runs."""
-        text, ids = await asyncio.to_thread(self._tokenize if task == "tokenize" else self._detokenize, prompt, options)
+        text, ids = self._tokenize(prompt, options) if task == "tokenize" else (self._detokenize(options), [])
         return Chunk(text, ids, "stop", Usage(len(ids), 0), Speculation(), 0, prompt_tokens=len(ids))
 
     def close(self) -> None:
@@ -99,11 +130,20 @@ class TextGenerator:
                 f"{error.param} has more than {limit} tokens. Tokenize it in parts.", param=error.param
             ) from error
 
-    def _detokenize(self, _: object, options: Options) -> tuple[str, list[int]]:
-        for token in set(options.input_ids):
+    def _detokenize(self, options: Options) -> str:
+        size = 0
+        for token, count in Counter(options.input_ids).items():
             self._check_token(token, "input_ids holds", "Remove it.")
+            size += count * len(self.tokenizer.backend.id_to_token(token))
+        if size > MAX_TEXT_BYTES:
+            raise InvalidRequest(
+                f"input_ids spells more than {MAX_TEXT_BYTES} bytes. Detokenize it in parts.", param="input_ids"
+            )
+        return self._decode(list(options.input_ids), options)
+
+    def _decode(self, ids: list[int], options: Options) -> str:
         # The batch call is the one that releases the GIL.
-        return self.tokenizer.backend.decode_batch([list(options.input_ids)], options.skip_special_tokens)[0], []
+        return str(self.tokenizer.backend.decode_batch([ids], options.skip_special_tokens)[0])
 
     def _end_ids_for(self, options: Options, prompt: EncodedPrompt) -> frozenset[int]:
         for token in options.stop_token_ids:

@@ -7,7 +7,7 @@ has requests, so the launcher can create the drain file and then wait for that l
 import fcntl
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from ..api.errors import Overloaded, Unavailable
@@ -38,6 +38,20 @@ class Gate:
             yield
         finally:
             self._count(-1)
+
+    @contextmanager
+    def places(self, choices: int) -> Iterator[list[ExitStack]]:
+        """For a request that has been admitted, a place for each choice that may run at once. Closing one frees it.
+
+        The first is the request's own. The rest are those that are free, but one slot is left to other callers.
+        """
+        free = self._slots + self._queue - self._requests
+        with ExitStack() as stack:
+            places = [stack.enter_context(ExitStack()) for _ in range(max(1, min(choices, self._slots - 1, 1 + free)))]
+            for place in places[1:]:
+                self._count(+1)
+                place.callback(self._count, -1)
+            yield places
 
     @contextmanager
     def probe(self) -> Iterator[None]:

@@ -40,10 +40,10 @@ _BUCKETS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5
 
 
 class Tally:
-    """What one request has done so far."""
+    """What one choice of a request has done so far."""
 
-    def __init__(self) -> None:
-        self.arrived = time.monotonic()
+    def __init__(self, arrived: float | None = None) -> None:
+        self.arrived = arrived or time.monotonic()
         self.first = self.last = 0.0
         self.prompt_tokens = self.first_tokens = self.tokens = 0
         self.drafts: Counter[tuple[str, str, str, int]] = (
