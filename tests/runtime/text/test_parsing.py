@@ -2,11 +2,13 @@
 
 import json
 import re
+import tracemalloc
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fuzz.long_answers import LONG_ANSWERS, parser_for
 from specserve import Reply
 from specserve.runtime.api.options import Options
 from specserve.runtime.text.parsing.answer import AnswerLayout, AnswerParser
@@ -28,6 +30,7 @@ CASES = [
     ("qwen", f'<tool_call>{{"name":"clock","arguments":{TRICKY}}}</tool_call> Done', "", "Done", [("clock", TRICKY)]),
     ("qwen", f'<tool_call>{{"arguments": {UTC}, "name": "clock"}}</tool_call>', "", "", BOTH[:1]),
     ("qwen", f'<tool_call>{{"name": "clock", "arguments": {json.dumps(UTC)}}}', "", "", BOTH[:1]),
+    ("qwen", f'<tool_call>{{"arguments": {json.dumps(TRICKY)}, "name": "clock"}}', "", "", [("clock", TRICKY)]),
     ("qwen", '<tool_call>{"name": "clock.ping"}</tool_call>', "", "", BOTH[1:]),
     ("qwen", '<tool_call>{"name": "clock", "arguments": {"zone": 1</tool_call>', "", "", [("clock", '{"zone": 1')]),
     ("qwen", 'A <tool_call>{"name": "other", "arguments": {}}</tool_call>', "", None, []),
@@ -40,6 +43,7 @@ CASES = [
     ("llama3", '{"name": "clock"}', "", None, []),
     ("llama3", f'Write {{"name": "clock", "parameters": {UTC}}}', "", None, []),
     ("mistral", f'[TOOL_CALLS] [{CALL[:-1]}, "id": "abcdefghi"}}, {PINGED}]', "", "", BOTH),
+    ("mistral", f'[TOOL_CALLS][{CALL[:-1]}, "index": 0, "id": ["}}"]}}, {PINGED[:-1]},}}]', "", "", BOTH),
     ("mistral", f"[{CALL}]", "", None, []),
     ("magistral", f"[THINK]Hmm[/THINK]So[TOOL_CALLS]clock[ARGS]{UTC}[TOOL_CALLS]clock.ping{{}}", "Hmm", "So", BOTH),
     ("magistral", f"[TOOL_CALLS]clock[CALL_ID]abcdefghi[ARGS]{UTC}", "", "", BOTH[:1]),
@@ -52,6 +56,7 @@ CASES = [
         BOTH[:1],
     ),
     ("gpt-oss", " to=functions.clock.ping<|channel|>commentary json<|message|>{}", "", "", BOTH[1:]),
+    ("gpt-oss", "<|channel|>commentary to=functions.other<|message|>{}", "", "to=functions.other {}", []),
     ("gpt-oss", "No header to=functions.clock", "", None, []),
     ("smollm2", f"<tool_call>[\n{CALL},\n{PINGED}\n]</tool_call>", "", "", BOTH),
     ("smollm2", "a <tool_ca b <", "", None, []),
@@ -99,6 +104,26 @@ def test_any_text_is_parsed_alike_however_it_is_cut(family, name, data):
     assert others == [whole, whole]
     if not whole[2] and not family(name).chat.reasoning and "[]" not in text:
         assert whole[1] == text  # What is no call is not lost.
+
+
+def test_an_opener_in_plain_text_is_not_taken_for_the_start_of_a_list(family):
+    found = parsed(family("mistral"), [f"[TOOL_CALLS][TOOL_CALLS][{CALL}]"])
+    assert found == ("", "[TOOL_CALLS]", {(0, "clock"): UTC})
+
+
+@pytest.mark.parametrize("name", LONG_ANSWERS)
+def test_the_next_token_of_a_long_answer_copies_nothing_that_came_before(name):
+    form, start, unit = LONG_ANSWERS[name]
+    parser, peaks = parser_for(form), []
+    for text in (start, *[unit * (500 // len(unit))] * 40):
+        parser.feed(text)
+    tracemalloc.start()
+    for character in unit * 3:
+        tracemalloc.reset_peak()
+        parser.feed(character)
+        peaks.append(tracemalloc.get_traced_memory()[1] - tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert max(peaks) < 5000  # The answer has 20,000 characters.
 
 
 def spelled(tokenizer, text):

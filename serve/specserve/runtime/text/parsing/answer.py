@@ -105,8 +105,10 @@ class AnswerParser:
 
     def _sink_for(self, header: str) -> Sink:
         words = header.replace(self._marked(CONSTRAIN), " ").split()
-        for name in self._layout.tools.functions:
-            if _RECIPIENT + name in words:
+        if recipient := next((word for word in words if word.startswith(_RECIPIENT)), None):
+            if (name := recipient.removeprefix(_RECIPIENT)) in self._layout.tools.functions:
                 self._parts.start_call(name)
                 return self._parts.arguments
+            self._parts.text(f"{recipient} ")  # A call of a function that the request does not have stays in the text.
+            return self._parts.text
         return self._parts.reasoning if "analysis" in words else self._parts.text

@@ -32,7 +32,9 @@ class CallReader:
         reader.record = []
         yield from reader.take(self.opener)
         yield from reader.spaces()
-        if self._format.name == "mistral" and (yield from reader.peek()) not in "[{":
+        # Where a marker is plain text, its bracket must not be taken for the start of a list.
+        has_no_json = (yield from reader.peek()) not in "[{" or (yield from reader.sees(*self._markers))
+        if self._format.name == "mistral" and has_no_json:
             yield from self._named_call()
         else:
             yield from self._objects()
@@ -59,7 +61,7 @@ class CallReader:
                 return
 
     def _object(self) -> Reading[bool]:
-        reader, values, has_begun = self._reader, dict[str, str](), False
+        reader, values = self._reader, dict[str, str]()
         yield from reader.spaces()
         if not (yield from reader.take("{")):
             return False
@@ -69,20 +71,29 @@ class CallReader:
                 break
             yield from reader.spaces()
             opens_arguments = key in _ARGUMENT_KEYS and (yield from reader.peek()) == "{"
-            if opens_arguments and "name" in values and not has_begun:
-                has_begun = yield from self._stream(values["name"])
-            elif (value := (yield from self._raw() if opens_arguments else self._string())) is not None:
-                values["arguments" if key in _ARGUMENT_KEYS else str(key)] = value
-                if key == "name" and value not in self._tools.functions:
-                    break
-            else:
+            if opens_arguments and "name" in values:
+                yield from self._stream(values["name"])
+                yield from self._end_of_object()
+                return True
+            value = yield from self._raw() if opens_arguments else self._string()
+            if value is None or (key == "name" and value not in self._tools.functions):
                 break
+            values["arguments" if key in _ARGUMENT_KEYS else str(key)] = value
             yield from reader.spaces()
             if (yield from reader.take("}")):
-                return has_begun or self._whole(values)
+                return self._whole(values)
             if not (yield from reader.take(",")):
                 break
-        return has_begun
+        return False
+
+    def _end_of_object(self) -> Reading[None]:
+        """Any keys after the arguments belong to the call, and are not used."""
+        reader = self._reader
+        yield from reader.spaces()
+        if (yield from reader.take("}", ",")) == ",":
+            yield from reader.spaces()
+            if (yield from reader.peek()) in ('"', "}"):
+                yield from reader.json_value(len, self._markers, depth=1)
 
     def _whole(self, values: dict[str, str]) -> bool:
         """The arguments came before the name, or as a string, or not at all."""
@@ -104,10 +115,9 @@ class CallReader:
                 yield from self._stream(function)
                 self._forget()
 
-    def _stream(self, name: str) -> Reading[bool]:
+    def _stream(self, name: str) -> Reading[None]:
         self._parts.start_call(name)
         yield from self._reader.json_value(self._parts.arguments, self._markers)
-        return True
 
     def _closer(self) -> Reading[None]:
         if self._format.after.endswith(self._format.markers[-1]):
@@ -125,7 +135,7 @@ class CallReader:
             return None
         try:
             # An escape in it could spell half of a character, which nothing could send on.
-            return str(json.loads(text, strict=False)).encode(errors="replace").decode()
+            return str(json.loads(self._parts.spelled(text), strict=False)).encode(errors="replace").decode()
         except ValueError:
             return None
 

@@ -23,41 +23,51 @@ class Parts:
         self._spellings, self._expects_calls, self._short_ids = spellings, expects_calls, short_ids
         self._piece, self._call = Piece(), ToolCall("", "", "")
         self._has_reasoning = self._has_text = self._follows_call = False
-        self._reasoning_space = self._text_space = ""
+        self._reasoning_space, self._text_space = list[str](), list[str]()
 
     def take(self) -> Piece:
         piece, self._piece = self._piece, Piece()
         return piece
 
+    def spelled(self, text: str) -> str:
+        return text.translate(self._spellings)
+
     def reasoning(self, text: str) -> None:
-        text = self._reasoning_space + text.translate(self._spellings)
-        text = text if self._has_reasoning else text.lstrip()
-        body = text.rstrip()
-        self._piece.reasoning += body
-        self._reasoning_space, self._has_reasoning = text[len(body) :], self._has_reasoning or bool(body)
+        text = self.spelled(text)
+        if body := _without_last_space(text if self._has_reasoning else text.lstrip(), self._reasoning_space):
+            self._piece.reasoning += body
+            self._has_reasoning = True
 
     def text(self, text: str) -> None:
-        text = self._text_space + text.translate(self._spellings)
-        body = text.rstrip() if self._expects_calls else text
-        self._piece.text += body.lstrip() if self._follows_call and not self._has_text else body
-        self._text_space = text[len(body) :]
-        if body:
+        text = self.spelled(text)
+        if body := _without_last_space(text, self._text_space) if self._expects_calls else text:
+            self._piece.text += body.lstrip() if self._follows_call and not self._has_text else body
             self._has_text, self._follows_call = True, False
 
     def start_call(self, name: str) -> None:
         identity = secrets.token_hex(5)[:9] if self._short_ids else f"call_{secrets.token_hex(12)}"
         self._call = ToolCall(identity, name, "", self.calls)
         self._piece.tool_calls.append(self._call)
-        self._text_space, self._follows_call = "", True
+        self._text_space, self._follows_call = [], True
         self.calls += 1
 
     def arguments(self, text: str) -> None:
         calls = self._piece.tool_calls
-        if text := text.translate(self._spellings):
+        if text := self.spelled(text):
             before = calls.pop().arguments if calls else ""
             calls.append(replace(self._call, arguments=before + text))
 
     def finish(self) -> None:
         if not self._follows_call:
-            self._piece.text += self._text_space
-        self._text_space = ""
+            self._piece.text += "".join(self._text_space)
+        self._text_space = []
+
+
+def _without_last_space(text: str, held: list[str]) -> str:
+    """Hold back the space that ends the text. What was held is not read again until more than space follows it."""
+    if not (body := text.rstrip()):
+        held.append(text)
+        return ""
+    before = "".join(held)
+    held[:] = [text[len(body) :]]
+    return before + body

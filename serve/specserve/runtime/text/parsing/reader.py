@@ -54,11 +54,12 @@ class Reader:
             sink(self._read(min((start_of_partial(self.unread, each) for each in markers), default=len(self.unread))))
             yield
 
-    def json_value(self, sink: Sink, enders: Sequence[str] = ()) -> Reading[bool]:
-        """Pass on one string, object or list. Return False if it is none, or the end or an ender cuts it short."""
-        if (yield from self.peek()) not in ('"', "{", "["):
-            return False
-        depth, in_string = 0, False
+    def json_value(self, sink: Sink, enders: Sequence[str], depth: int = 0) -> Reading[bool]:
+        """Pass on the string, object or list that comes next, or the rest of one that is open to this depth.
+
+        Return False if the end or an ender cuts it short.
+        """
+        in_string = False
         while (yield from self.peek()):
             if not in_string and (yield from self.sees(*enders)):
                 return False
