@@ -25,9 +25,10 @@ from specserve.commands.options import PORT
 from specserve.extras import require_extra
 from specserve.progress import say
 from specserve.references import is_url
-from specserve.runtime.backends import default_backend
+from specserve.terminal import output
 
 from .build import start_build
+from .options import ModelsPath, model_options, recipe_for, require_target
 
 if TYPE_CHECKING:
     from specserve.launch.endpoints import Endpoints
@@ -37,19 +38,20 @@ if TYPE_CHECKING:
     from ..pipeline import Build
 
 
-class _PathOrUrl(click.Path):
+class _PathOrUrl(ModelsPath):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         return value if isinstance(value, str) and is_url(value) else super().convert(value, param, ctx)
 
 
 @click.command()
 @click.argument("source", metavar="[DIR|RECIPE|URL]", required=False, type=_PathOrUrl(exists=True, path_type=Path))
-@click.option("--target", help="Instead of a recipe: a hub id or folder to serve on cpu, or on torch with a head.")
-@click.option("--draft", help="The draft model or head for --target.")
+@model_options
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--grpc-port", default=8001, type=PORT, show_default=True, help="0 picks a free port.")
-@click.option("--http-port", default=8000, type=PORT, show_default=True, help="0 picks a free port.")
-@click.option("--metrics-port", default=8002, type=PORT, show_default=True, help="0 picks a free port.")
+@click.option("--grpc-port", default=8001, type=PORT, show_default=True, help="The clients' port; 0 picks a free one.")
+@click.option("--http-port", default=8000, type=PORT, show_default=True, help="Triton's HTTP port; 0 picks a free one.")
+@click.option(
+    "--metrics-port", default=8002, type=PORT, show_default=True, help="The port for metrics; 0 picks a free one."
+)
 @click.option("--openai-port", type=PORT, help="Also serve the OpenAI API, on this port.")
 @click.option("--http-host", help="The address for Triton's HTTP. By default --host, or loopback with TLS.")
 @click.option("--metrics-host", help="The address for metrics. By default --host, or loopback with TLS.")
@@ -76,7 +78,7 @@ def serve(
     verbose: bool,
     **network: Any,
 ) -> None:
-    """Run Triton in the foreground until Ctrl-C.
+    """Serve a model with Triton, in the foreground until Ctrl-C.
 
     DIR is a built model repository. A recipe, or --target, is built first. The URL of a pushed
     repository is pulled into the cache first.
@@ -86,14 +88,16 @@ def serve(
       specserve serve --target HuggingFaceTB/SmolLM2-360M-Instruct --openai-port 8080
     """
     from specserve.launch.server import Server
+    from specserve.launch.signals import exiting_on_signals
 
     from ..outdated import outdated_warnings
 
-    if (source is None) == (target is None) or (draft and not target):
+    require_target(target, draft)
+    if (source is None) == (target is None):
         raise click.UsageError("Give either a repository or recipe, or --target with an optional --draft.")
     endpoints, security = _network(secret_file, **network)
     if dry_run:
-        click.echo(_described(source, target, draft, endpoints, security))
+        output(_described(source, target, draft, endpoints, security))
         return
     if endpoints.openai_port is not None:
         require_extra("openai", "--openai-port")
@@ -106,7 +110,7 @@ def serve(
     endpoints.claimed()  # a port in use should not be found only after a long build
     for warning in security.warnings(endpoints.beyond_loopback()):
         say(f"Warning: {warning}")
-    with _repository(source, target, draft) as root:
+    with exiting_on_signals(), _repository(source, target, draft) as root:
         server = Server(root, endpoints, verbose, security, checksums and root == source)
         for warning in outdated_warnings(root, server.manifest):
             say(warning)
@@ -135,7 +139,7 @@ def _run(server: "Server", api_key: str | None, drain_seconds: float, cors_origi
         from specserve.gateway.embedded import beside
 
         gateway, line = beside(server, api_key, cors_origins), f"{line}, OpenAI {urls('openai')}"
-    run_in_foreground(server, lambda: click.echo(line), drain_seconds, gateway)
+    run_in_foreground(server, lambda: output(line), drain_seconds, gateway)
 
 
 @contextmanager
@@ -151,19 +155,19 @@ def _repository(source: Path | str | None, target: str | None, draft: str | None
     if source and source.is_dir():
         yield source
         return
+    from specserve.launch.watcher import cleaned_if_killed
+
     build = _build_for(source, target, draft)
-    with build.cache.scratch() as folder:  # In the cache, the engines can be hard links, which take no room.
+    # In the cache, the engines can be hard links, which take no room.
+    with build.cache.scratch() as folder, cleaned_if_killed(folder.parent):
         build.run(folder)
         yield folder
 
 
 def _build_for(recipe: Path | None, target: str | None, draft: str | None) -> "Build":
-    from ..recipe import load_recipe, parse_recipe
-    from ..recipe.defaults import backend_for, likely_method
+    from ..recipe import load_recipe
 
-    models = {role: {"model": model} for role, model in (("target", target), ("draft", draft)) if model}
-    backend = backend_for(likely_method(draft), default_backend())
-    return start_build(load_recipe(recipe) if recipe else parse_recipe({"backend": backend, **models}))
+    return start_build(load_recipe(recipe) if recipe else recipe_for(target, draft))
 
 
 def _described(

@@ -1,7 +1,6 @@
 """The gateway of `serve --openai-port`, which is a client of the Triton beside it."""
 
 import datetime
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -26,12 +25,10 @@ def beside(
     """Call this before the server starts. Under mutual TLS, it makes a key for this run and has the server trust it."""
     security, endpoints = server.security, server.endpoints
     tls = Tls(security.cert, server_name=_name_in(security.cert)) if security.cert else None
-    folder = tempfile.TemporaryDirectory(prefix="specserve-")
     if tls and security.client_ca:
         cert, key = _self_signed()
-        tls, trusted = replace(tls, cert=cert, key=key), Path(folder.name, "clients.pem")
-        trusted.write_bytes(security.client_ca.read_bytes() + b"\n" + cert)
-        server.security = replace(security, client_ca=trusted)
+        tls = replace(tls, cert=cert, key=key)
+        server.trust(cert)
 
     @contextmanager
     def running() -> Iterator[Callable[[], None]]:
@@ -43,13 +40,13 @@ def beside(
             secret=security.secret,
             tls=tls or False,
         )
-        with folder, listen(endpoints.host, endpoints.openai_port or 0, "openai") as listener:
+        with listen(endpoints.host, endpoints.openai_port or 0, "openai") as listener:
             gateway = GatewayServer(make_app(client, api_key, cors_origins=cors_origins), listener, security)
             gateway.start()
             try:
                 yield gateway.check_alive
             finally:
-                gateway.stop()
+                gateway.stop(server.is_out_of_time)
 
     return running()
 

@@ -8,7 +8,7 @@ from ..progress import say
 from .server import Server
 from .signals import caught_signals, is_urgent
 
-_WATCH_SECONDS = 0.2
+_WATCH_SECONDS = 0.1
 
 Companion = AbstractContextManager[Callable[[], None]]  # runs while the server does, and gives a check that it is alive
 
@@ -28,4 +28,5 @@ def run_in_foreground(
                 time.sleep(_WATCH_SECONDS)
             deadline = time.monotonic() + drain_seconds
             if not server.drain(give_up=lambda: is_urgent(received) or time.monotonic() >= deadline):
+                server.kill()  # This comes before the companion stops, so that it can pass the error on to its callers.
                 say("Stopping with requests still running.")

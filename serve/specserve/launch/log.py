@@ -1,12 +1,14 @@
 """Reads Triton's output, and passes on only its warnings and errors."""
 
 import re
+import signal
 import sys
 import threading
 from collections import deque
 from typing import IO
 
 from ..runtime.api.wire import LOG_PREFIX
+from ..terminal import visible
 
 _RECORD = re.compile(r"([IWE])\d{4} [\d:.]+ +\d+ \S+\] ?(.*)")
 _ESCAPES = {"n": "\n", "t": "\t"}
@@ -14,12 +16,14 @@ _ESCAPES = {"n": "\n", "t": "\t"}
 _NOISE = re.compile(r"CudaDriverHelper|Error: Failed to initialize NVML|DCGM unable|ERROR: Failed to create instance")
 # Triton shares locks with each model's Python process. It aborts with this exception if that process dies holding one.
 _ABANDONED_LOCK = "boost::interprocess::lock_exception"
+_STOP_SIGNAL = re.compile(r"Signal \((2|15)\) received\.$")
 
 
 class ServerLog:
     def __init__(self, output: IO[bytes], verbose: bool) -> None:
         self.serving = False  # From then on, Triton's warnings and errors are passed on too, and not only ours.
         self.lock_was_abandoned = False  # final once `reason` has returned
+        self.stop_signal: signal.Signals | None = None  # one that Triton says it has received
         self._verbose = verbose
         self._lines: deque[str] = deque(maxlen=30)
         self._reader = threading.Thread(target=self._read, args=(output,), daemon=True)
@@ -35,6 +39,8 @@ class ServerLog:
             for raw in output:
                 line = raw.decode(errors="replace").rstrip()
                 self.lock_was_abandoned |= _ABANDONED_LOCK in line
+                if received := _STOP_SIGNAL.search(line):
+                    self.stop_signal = signal.Signals(int(received[1]))
                 record = _RECORD.fullmatch(line)
                 text = _unquoted(record[2]) if record else line
                 trouble = record[1] != "I" if record else bool(line) and line[0] not in "+|"
@@ -52,6 +58,6 @@ def _unquoted(message: str) -> str:
 
 def _forward(text: str) -> None:
     try:
-        print(text, file=sys.stderr, flush=True)
+        print(visible(text), file=sys.stderr, flush=True)
     except (OSError, ValueError):  # go on reading: Triton would block on a full pipe
         return

@@ -1,4 +1,4 @@
-"""A server's temporary folder. One that a killed server left is removed when the next starts."""
+"""A server's temporary folder. If its watcher was killed with it, the next server removes what it left."""
 
 import fcntl
 import os
@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from .cleanup import remove_regions
 
 _PREFIX = "specserve-server-"
 
@@ -33,6 +35,11 @@ def scratch_folder() -> Iterator[Path]:
             _remove(folder, mark)
 
 
+def shm_prefix(scratch: Path) -> str:
+    """How the names of this server's shared memory regions begin. They are removed with the folder."""
+    return f"specserve_{scratch.name.removeprefix(_PREFIX)}_"
+
+
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
@@ -46,6 +53,7 @@ def _locked(folder: Path) -> Iterator[None]:
 def _remove(folder: Path, mark: str) -> None:
     """The subfolders go before the mark, so that the next server finishes a removal that was killed."""
     with suppress(OSError):
+        remove_regions(shm_prefix(folder))
         for entry in folder.iterdir():
             if entry.name != mark:
                 shutil.rmtree(entry, ignore_errors=True)

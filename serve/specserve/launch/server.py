@@ -1,39 +1,46 @@
 """One Triton process: started, waited for, and stopped without leaving anything behind."""
 
 import functools
+import getpass
 import http.client
 import os
 import resource
-import secrets
 import signal
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ..runtime.api.manifest import Manifest
 from ..runtime.triton.admission import CONTROL_VARIABLE
 from ..unchanged import Unchanged
+from .cleanup import TRITON_NAME, end_session
 from .command import launch_command
 from .drain import is_idle, refuse_new_requests
 from .endpoints import Endpoints, LaunchError
 from .log import ServerLog
 from .preflight import check_servable
 from .processes import ending_with_us, session_processes
-from .scratch import scratch_folder
+from .scratch import scratch_folder, shm_prefix
 from .security import Security
 from .snapshot import take_snapshot
+from .stubs import Stubs
+from .watcher import cleaned_if_killed
 
 _POLL_SECONDS = 0.05
-_SCAN_SECONDS = 1.0
 _EXIT_SECONDS = 10
 _STACK_BYTES = 64 * 2**20
 _KILLED = -signal.SIGKILL, 128 + signal.SIGKILL  # The second is how mpirun reports it.
 
 
 class Server:
-    """Triton on a snapshot of a model repository, for the length of a `with` block."""
+    """Triton on a snapshot of a model repository, for the length of a `with` block.
+
+    Leaving the block kills Triton, unless a drain has finished and has time left for it to send its last answers.
+    """
 
     def __init__(
         self,
@@ -53,34 +60,49 @@ class Server:
         self._ports = ExitStack()
         self.endpoints = self._ports.enter_context(endpoints.reserved())
         self._verbose = verbose
-        self._dead_stubs: set[int] = set()
-        self._next_scan = 0.0
-        self._shm_prefix = f"specserve_{secrets.token_hex(6)}_"
+        self._trusted = b""
+        self._give_up: Callable[[], bool] | None = None
+
+    def trust(self, certificate: bytes) -> None:
+        """Under mutual TLS, also admit the client that has this certificate. Call this before the server starts."""
+        self._trusted += b"\n" + certificate
 
     def __enter__(self) -> "Server":
         with ExitStack() as stack:
             stack.push(self._ports)
+            watching = stack.enter_context(ExitStack())  # The watcher stays until the folder has been removed.
             scratch = stack.enter_context(scratch_folder())
+            watch_session = watching.enter_context(cleaned_if_killed(scratch, shm_prefix(scratch)))
             with self._unchanged.checked():
                 take_snapshot(self.root, snapshot := scratch / "repository")
+            manifest, security = self.manifest, self._security_in(scratch)
             triton = launch_command(
-                self.manifest.backend, self.manifest.gpus, self.endpoints, scratch, self._shm_prefix, self.security
+                manifest.backend, manifest.gpus, self.endpoints, scratch, shm_prefix(scratch), security
             )
+            # mpirun takes its workers with it on SIGTERM, whereas Triton would wait a minute for running requests.
+            last_signal = signal.SIGTERM if triton.command[0] == "mpirun" else signal.SIGKILL
             self._control = scratch
             self.process = subprocess.Popen(
                 triton.command,
-                env={**os.environ, **triton.environment, CONTROL_VARIABLE: str(scratch)},
+                env={
+                    **os.environ,
+                    **triton.environment,
+                    **_temporary_files_in(scratch),
+                    CONTROL_VARIABLE: str(scratch),
+                },
                 cwd=snapshot,  # engine paths in the repository are relative to it
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 # A terminal's Ctrl-C must reach only us, and Triton must not outlive us.
                 start_new_session=True,
-                preexec_fn=functools.partial(_prepare_child, ending_with_us(signal.SIGTERM)),
+                preexec_fn=functools.partial(_prepare_child, ending_with_us(last_signal)),
             )
-            stack.callback(self._stop)
+            watch_session(self.process.pid)
             assert self.process.stdout
             self._log = ServerLog(self.process.stdout, self._verbose)
+            self._stubs = Stubs(self.process.pid)
+            stack.callback(self._stop)
             self._cleanup = stack.pop_all()
         return self
 
@@ -105,66 +127,108 @@ class Server:
 
         A signal cannot do this, because Triton then also refuses the engine calls that running requests need.
         """
+        self._give_up = give_up
         refuse_new_requests(self._control)
         while not is_idle(self._control):
             if give_up():
                 return False
-            self.check_alive()
+            if not self._log.stop_signal:
+                self.check_alive()
+            elif self.process.poll() is not None:  # Triton was signalled together with us, as systemd does it.
+                return False
             time.sleep(_POLL_SECONDS)
         return True
 
+    def is_out_of_time(self) -> bool:
+        """Whether to stop waiting for finished answers to reach their callers. Only a drain has time for that."""
+        return self._give_up is None or self._give_up()
+
+    def kill(self) -> None:
+        """End every process now. Running requests lose their connections, which each client reports as an error."""
+        self._give_up, self._log.serving = None, False
+        end_session(self.process.pid)
+
     def check_alive(self) -> None:
-        status = self.process.poll()
-        if status is None and not self._lost_a_stub():
+        status, stopping = self.process.poll(), self._is_stopping()
+        if status is None and not stopping and not self._stubs.one_has_died():
             return
-        self._kill_all()
+        when = "serving" if self._log.serving else f"loading {self.root}"
+        status = self.process.poll()  # Triton may have died since, and taken its stubs with it.
+        self.kill()
         reason = self._log.reason()
+        if stopping and self._log.stop_signal:
+            how = f"was stopped by {self._log.stop_signal.name}"
         # If one dies with their lock, the other aborts. So Python died first, unless Triton was killed.
-        if status is None or (self._log.lock_was_abandoned and status not in _KILLED):
+        elif status is None or (self._log.lock_was_abandoned and status not in _KILLED):
             how = "lost the model's Python process (out of memory, or deadlocked?)"
         else:
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-        when = "serving" if self._log.serving else f"loading {self.root}"
         raise LaunchError(f"Triton {how} while {when}:\n{reason}")
 
-    def _lost_a_stub(self) -> bool:
-        """Whether a model's Python process has died. Triton does not notice, and goes on saying that it is ready."""
-        if time.monotonic() < self._next_scan:
+    def _security_in(self, scratch: Path) -> Security:
+        if not (self._trusted and self.security.client_ca):
+            return self.security
+        (clients := scratch / "clients.pem").write_bytes(self.security.client_ca.read_bytes() + self._trusted)
+        return replace(self.security, client_ca=clients)
+
+    def _is_stopping(self) -> bool:
+        """Whether another program has signalled Triton. It then turns callers away, but may not exit for a minute."""
+        if not self._log.stop_signal:
             return False
-        self._next_scan = time.monotonic() + _SCAN_SECONDS
-        before = self._dead_stubs
-        self._dead_stubs = {
-            p.pid for p in session_processes(self.process.pid) if p.dead and p.name.startswith("triton_python")
-        }
-        # A stub that Triton itself ended is reaped at once, so it is not seen twice.
-        return bool(before & self._dead_stubs)
+        try:  # The log alone is no proof, because a library may print a caller's text there.
+            self._ask_if_ready()
+        except (OSError, http.client.HTTPException) as error:
+            return isinstance(error, ConnectionError)
+        return False
 
     def _is_ready(self) -> bool:
+        try:
+            if not (is_ready := self._ask_if_ready()):
+                self._stubs.expect(self.manifest.instances)
+        except (OSError, http.client.HTTPException):
+            return False
+        return is_ready
+
+    def _ask_if_ready(self) -> bool:
         with closing(http.client.HTTPConnection(self.endpoints.url("http"), timeout=1)) as connection:
-            try:
-                connection.request("GET", "/v2/health/ready")
-                return connection.getresponse().status == 200
-            except (OSError, http.client.HTTPException):
-                return False
+            connection.connect()
+            self._stubs.note_loaded()  # Triton listens only once it has loaded every model.
+            connection.request("GET", "/v2/health/ready")
+            return connection.getresponse().status == 200
 
     def _stop(self) -> None:
-        if self._log.serving:  # while it loads, Triton ignores signals
-            self._log.serving = False
-            # Triton gets the signal directly. mpirun would abort the engines' workers while requests are running.
-            tritons = [p.pid for p in session_processes(self.process.pid) if p.name == "tritonserver"]
-            with suppress(ProcessLookupError):
-                os.kill(tritons[0], signal.SIGTERM) if tritons else self.process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                self.process.wait(_EXIT_SECONDS)
-        self._kill_all()
-        self.process.wait()
-        for region in Path("/dev/shm").glob(f"{self._shm_prefix}*"):
-            region.unlink(missing_ok=True)
+        try:
+            if not self.is_out_of_time():
+                self._let_triton_exit()
+        finally:
+            self.kill()
+            self.process.wait()
 
-    def _kill_all(self) -> None:
-        for process in session_processes(self.process.pid):
-            with suppress(ProcessLookupError):
-                os.kill(process.pid, signal.SIGKILL)
+    def _let_triton_exit(self) -> None:
+        """Triton may still hold the ends of finished answers, and it sends them before it exits."""
+        self._log.serving = False
+        # Triton gets the signal directly, because mpirun would abort it.
+        tritons = [process.pid for process in session_processes(self.process.pid) if process.name == TRITON_NAME]
+        with suppress(ProcessLookupError):
+            os.kill(tritons[0], signal.SIGTERM) if tritons else self.process.terminate()
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while self.process.poll() is None and not self.is_out_of_time() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
+
+def _temporary_files_in(scratch: Path) -> dict[str, str]:
+    """Variables under which a killed process's temporary files are removed with the server's folder."""
+    (folder := scratch / "tmp").mkdir()
+    # PyTorch's compiled kernels must outlast the server, and are by default under TMPDIR.
+    kernels = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or f"{tempfile.gettempdir()}/torchinductor_{_user()}"
+    return {"TMPDIR": str(folder), "TORCHINDUCTOR_CACHE_DIR": kernels}
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container may run under an id that has no name.
+        return f"uid_{os.getuid()}"
 
 
 def _prepare_child(tie_to_us: Callable[[], None] | None) -> None:

@@ -1,7 +1,7 @@
 """The signals that ask a foreground command to stop."""
 
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
@@ -14,12 +14,29 @@ def is_urgent(received: list[int]) -> bool:
 def caught_signals() -> Iterator[list[int]]:
     """The signals to stop that have come so far."""
     received: list[int] = []
+    with _handled_by(received.append):
+        yield received
+
+
+@contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """A signal to stop unwinds the stack. Without a handler it would skip that, or be ignored by a container's PID 1."""
+
+    def stop(number: int) -> None:
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    with _handled_by(stop):
+        yield
+
+
+@contextmanager
+def _handled_by(handle: Callable[[int], None]) -> Iterator[None]:
     stops = [signal.SIGINT, signal.SIGTERM]
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         stops.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in stops}
+    previous = {number: signal.signal(number, lambda number, _: handle(number)) for number in stops}
     try:
-        yield received
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
