@@ -97,6 +97,9 @@ def test_the_gateway_answers(api):
     body = {"prompt": ANSWER["prompt"], "max_tokens": GREEDY["max_tokens"], "temperature": 0, "ignore_eos": True}
     status, text = http(api, "v1/completions", body)
     assert (status, json.loads(text)["choices"][0]["text"]) == (200, ANSWER["text"])
+    for several in ({"n": 3}, {"prompt": [ANSWER["prompt"]] * 3}):  # Its server makes one choice in a call.
+        choices = json.loads(http(api, "v1/completions", body | several)[1])["choices"]
+        assert [choice["text"] for choice in choices] == [ANSWER["text"]] * 3
 
 
 @pytest.mark.parametrize(

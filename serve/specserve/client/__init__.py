@@ -5,10 +5,12 @@ from ._attempts import Deadline
 from ._blocking import BlockingClient
 from ._catalog import Catalog
 from ._channel import Tls
+from ._choices import CHOICE_INPUTS, stream_choices
 from ._protocol import GenerateOptions, Prompt, check_request
 from ._sync import Client
 
 __all__ = [
+    "CHOICE_INPUTS",
     "AsyncClient",
     "BlockingClient",
     "Catalog",
@@ -18,4 +20,5 @@ __all__ = [
     "Prompt",
     "Tls",
     "check_request",
+    "stream_choices",
 ]

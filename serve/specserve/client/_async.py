@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import grpc
 from tritonclient.grpc import service_pb2
 
 from ..runtime.api.errors import DeadlineExceeded, Unavailable
+from ..runtime.api.large_work import by_size, rough_size
 from ..runtime.api.results import Chunk, ModelInfo, Reply
 from ._attempts import Attempts, Deadline
 from ._base import READY_POLL_SECONDS, BaseClient, cut_short, lacks_start_up_facts, model_info, with_start_up_facts
@@ -30,14 +32,16 @@ from ._replicas import Replica
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
+Decoded = TypeVar("Decoded")
+
 
 class AsyncClient(BaseClient):
     """Talks to a specserve server, or to several replicas of one. The tasks of one event loop may share it."""
 
     async def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Reply:
         """Return a whole answer. A str is raw text; a list of messages goes through the chat template."""
-        chunks = self._call(encode_request(prompt, options, stream=False), self._attempts(options.get("timeout")))
-        return Reply.from_chunks([chunk async for chunk in chunks])
+        request = await by_size(rough_size(prompt, options), lambda: encode_request(prompt, options, stream=False))
+        return Reply.from_chunks([chunk async for chunk in self._call(request, self._attempts(options.get("timeout")))])
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncGenerator[Chunk, None]:
         """Yield the answer as it is made. Closing or dropping the iterator cancels it on the server."""
@@ -114,26 +118,33 @@ class AsyncClient(BaseClient):
         await self.close()
 
     async def _run_task(self, task: str, prompt: Prompt, options: GenerateOptions) -> Chunk:
-        chunks = self._call(task_request(task, prompt, options), self._attempts(options.get("timeout")))
-        return [chunk async for chunk in chunks][-1]
+        request = await by_size(rough_size(prompt, options), lambda: task_request(task, prompt, options))
+        return [chunk async for chunk in self._call(request, self._attempts(options.get("timeout")))][-1]
 
-    async def _call(self, request: Any, attempts: Attempts) -> AsyncGenerator[Chunk, None]:
+    def _call(self, request: Any, attempts: Attempts) -> AsyncGenerator[Chunk, None]:
+        return self._decoded(request, attempts, decode_response)
+
+    async def _decoded(
+        self, request: Any, attempts: Attempts, decode: Callable[[Any], Decoded], choices: int = 1
+    ) -> AsyncGenerator[Decoded, None]:
         while True:
             await self._prepare(attempts)
             with attempts.next_replica() as replica:
                 request.model_name = await self._model_name(replica, attempts)
                 call = replica.stub.ModelStreamInfer(iter([request]), **self._within(attempts))
                 try:
-                    responses = aiter(call)
+                    responses, unfinished = aiter(call), choices
                     async for response in responses:
                         if is_last(response):
+                            unfinished = 0 if response.error_message else unfinished - 1
+                        if not unfinished:
                             with suppress(grpc.RpcError):
                                 await anext(responses, None)
-                            yield decode_response(response)
-                            return
-                        chunk = decode_response(response)
+                        chunk = await by_size(response.ByteSize(), partial(decode, response))
                         attempts.started = True
                         yield chunk
+                        if not unfinished:
+                            return
                 finally:
                     call.cancel()
                 raise cut_short(replica)

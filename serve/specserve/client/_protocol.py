@@ -22,7 +22,7 @@ from ..runtime.api.errors import (
 )
 from ..runtime.api.options import OPTIONS, Options
 from ..runtime.api.results import Chunk, DraftNode, Round, Speculation, Usage
-from ..runtime.api.wire import DESCRIBE_ID, HEALTH_CHECK_ID, read_logprobs, read_tool_calls
+from ..runtime.api.wire import DESCRIBE_ID, HEALTH_CHECK_ID, INDEX_OUTPUTS, read_logprobs, read_tool_calls
 from ..runtime.api.wire_errors import read_error
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -74,30 +74,36 @@ class GenerateOptions(TypedDict, total=False):
 
 def encode_request(prompt: Prompt, options: GenerateOptions, stream: bool) -> Any:
     """Check a request and build its message, all but the model's name."""
+    request = encode_options(options, stream)
+    if isinstance(prompt, str):
+        add_input(request, "text_input", "BYTES", [prompt])
+    else:
+        add_input(request, "messages", "BYTES", [_messages_json(prompt)])
+    return request
+
+
+def encode_options(options: GenerateOptions, stream: bool) -> Any:
+    """A request that still lacks its prompt."""
     given = _given(options)
     checked = Options(**given)
     # These are sent explicitly, so that a server with TensorRT-LLM's sampling defaults reads them the same way.
     if given.keys() & {"temperature", "top_k", "top_p"}:
         given |= {"temperature": checked.temperature, "top_p": checked.nucleus}
     request = service_pb2.ModelInferRequest()
-    if isinstance(prompt, str):
-        _add(request, "text_input", "BYTES", [prompt])
-    else:
-        _add(request, "messages", "BYTES", [_messages_json(prompt)])
     for name, value in given.items():
         option = OPTIONS[name]
         if values := value if option.type.max_items else [value]:
-            _add(request, option.tensor, option.type.datatype, values)
-    _add(request, "stream", "BOOL", [stream])
-    _add(request, "return_num_input_tokens", "BOOL", [True])
-    _add(request, "return_num_output_tokens", "BOOL", [True])
+            add_input(request, option.tensor, option.type.datatype, values)
+    add_input(request, "stream", "BOOL", [stream])
+    add_input(request, "return_num_input_tokens", "BOOL", [True])
+    add_input(request, "return_num_output_tokens", "BOOL", [True])
     return request
 
 
 def task_request(task: str, prompt: Prompt, options: GenerateOptions) -> Any:
     """A request that only tokenizes or detokenizes."""
     request = encode_request(prompt, options, stream=False)
-    _add(request, "task", "BYTES", [task])
+    add_input(request, "task", "BYTES", [task])
     return request
 
 
@@ -126,10 +132,25 @@ def denial(message: str) -> AccessDenied | None:
 
 
 def is_last(response: Any) -> bool:
-    """After the last response, the stream must be read to its end. Cancelling it can leak a descriptor in Triton."""
+    """Whether it ends a choice.
+
+    After a request's last response, the stream must be read to its end. Cancelling it can leak a descriptor in Triton.
+    """
     if response.error_message:
         return read_error(response.error_message) is not None
     return any(tensor.name == "finish_reason" for tensor in response.infer_response.outputs)
+
+
+def response_indexes(response: Any) -> tuple[int, int]:
+    """Which prompt a response is for, and which of its choices. A request with one choice is not told."""
+    message = response.infer_response
+    found = {
+        tensor.name: int.from_bytes(message.raw_output_contents[place], "little")
+        for place, tensor in enumerate(message.outputs)
+        if tensor.name in INDEX_OUTPUTS
+    }
+    prompt, choice = (found.get(name, 0) for name in INDEX_OUTPUTS)
+    return prompt, choice
 
 
 def decode_response(response: Any) -> Chunk:
@@ -201,7 +222,7 @@ def _messages_json(messages: object) -> str:
         raise InvalidRequest(f"messages must hold only plain JSON data: {error}.", param="messages") from error
 
 
-def _add(request: Any, name: str, datatype: str, values: Sequence[Any]) -> None:
+def add_input(request: Any, name: str, datatype: str, values: Sequence[Any]) -> None:
     request.inputs.add(name=name, datatype=datatype, shape=[1, len(values)])
     if datatype != "BYTES":
         request.raw_input_contents.append(np.array(values, triton_to_np_dtype(datatype)).tobytes())

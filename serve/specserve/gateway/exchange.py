@@ -3,8 +3,7 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Protocol
 
 from starlette.responses import Response
@@ -12,12 +11,16 @@ from starlette.types import Receive, Scope, Send
 
 from ..client import AsyncClient
 from ..runtime.api.errors import SpecserveError
+from ..runtime.api.large_work import by_size
 from ..runtime.api.results import Chunk
-from .echo import empty_answer, needs_no_model, with_end_token
+from ..runtime.api.tasks import run_together
+from ..runtime.api.wire import chunk_bytes
+from .answers import fetch_answers
+from .echo import with_end_token
 from .errors import ApiError, translated
 from .fields import Json
 from .middleware import request_id
-from .requests import Choice, Completion
+from .requests import Completion
 from .responses import ApiResponse
 
 log = logging.getLogger("specserve.gateway")
@@ -27,7 +30,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_CHOICES_AT_ONCE = 8
 
 
 class Writer(Protocol):
@@ -69,13 +71,14 @@ class Exchange(Response):
         self._client, self._request = client, request
         self._response: Writer = writer or ApiResponse(request, model)
         self._streaming = False
+        self._size = sum(len(choice.lead) for choice in request.choices)  # of the answer so far
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def disconnection() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        await _until_one(asyncio.FIRST_COMPLETED, self._respond(scope, receive, send), disconnection())
+        await run_together(self._respond(scope, receive, send), disconnection(), until=asyncio.FIRST_COMPLETED)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(data: bytes, more: bool = True) -> None:
@@ -94,43 +97,16 @@ class Exchange(Response):
                 await error_response(told)(scope, receive, send)
             return
         if self._request.stream:
-            await write(b"".join(self._response.last_events()), more=False)
+            await write(await by_size(self._size, lambda: b"".join(self._response.last_events())), more=False)
         else:
-            await json_response(self._response.whole())(scope, receive, send)
+            response = await by_size(self._size, lambda: json_response(self._response.whole()))
+            await response(scope, receive, send)
 
     async def _generate(self, write: Callable[[bytes], Awaitable[None]]) -> None:
-        waiting = enumerate(self._request.choices)
+        async def deliver(index: int, chunk: Chunk) -> None:
+            self._response.add(index, await with_end_token(self._client, self._request.choices[index], chunk))
+            self._size += (size := chunk_bytes(chunk))
+            if self._request.stream:
+                await write(await by_size(size, lambda: b"".join(self._response.events(index))))
 
-        async def work() -> None:
-            for index, choice in waiting:
-                async with aclosing(self._chunks(choice)) as chunks:
-                    async for chunk in chunks:
-                        self._response.add(index, await with_end_token(self._client, choice, chunk))
-                        if self._request.stream:
-                            await write(b"".join(self._response.events(index)))
-
-        await _until_one(asyncio.FIRST_EXCEPTION, *(work() for _ in self._request.choices[:_CHOICES_AT_ONCE]))
-
-    def _chunks(self, choice: Choice) -> AsyncGenerator[Chunk, None]:
-        if (self._request.stream or self._request.needs_order) and not needs_no_model(choice):
-            return self._client.stream(choice.prompt, **choice.options)
-        return self._one_chunk(choice)
-
-    async def _one_chunk(self, choice: Choice) -> AsyncGenerator[Chunk, None]:
-        if needs_no_model(choice):
-            yield await empty_answer(self._client, choice)
-        else:
-            yield Chunk(**vars(await self._client.generate(choice.prompt, **choice.options)))
-
-
-async def _until_one(condition: str, *jobs: Awaitable[None]) -> None:
-    """Run the jobs together, and cancel those that are left once the condition holds."""
-    tasks = [asyncio.ensure_future(job) for job in jobs]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=condition)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    for task in done:
-        task.result()
+        await fetch_answers(self._client, self._request, deliver)

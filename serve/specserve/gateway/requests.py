@@ -6,14 +6,13 @@ from typing import Any
 from ..client import Prompt
 from ..runtime.api.errors import brief
 from ..runtime.api.results import ModelInfo
+from ..runtime.api.wire import MAX_CHOICES as MAX_CHOICES
 from .bodies import ChatBody, StreamOptions, TextBody, validated
 from .errors import ApiError
 from .fields import HINTS, Json, Lacking, screened
 from .formats import FORMAT_FIELDS, set_format
 from .settings import AS_MUCH_AS_FITS, SHARED_FIELDS, Settings, check_wants_tokens, read_settings
 from .tools import LEGACY_TOOL_FIELDS, NO_CALL_NEEDED, TOOL_FIELDS, set_legacy_tools, set_tools
-
-MAX_CHOICES = 32  # prompts times n
 
 _FIELDS = HINTS | SHARED_FIELDS | FORMAT_FIELDS | TOOL_FIELDS | LEGACY_TOOL_FIELDS | {"response_format"}
 _LACKING: Lacking = {
@@ -94,6 +93,10 @@ def read_completion(body: object, chat: bool, info: ModelInfo | None = None) -> 
     set_tools(settings, given)
     legacy_functions = set_legacy_tools(settings, given)
     _set_logprobs(settings, given, chat)
+    if not chat:
+        if info and info.max_seq_len and settings.options["max_tokens"] != 0:
+            _check_fit(prompts, info.max_seq_len - 1)
+        prompts = [prompt if isinstance(prompt, str) else tuple(prompt) for prompt in prompts]
     return Completion(
         chat=chat,
         model=read.model,
@@ -133,9 +136,20 @@ def _set_logprobs(settings: Settings, given: Json, chat: bool) -> None:
 
 
 def _prompts(prompt: Any) -> list[Any]:
-    """Each is a text, or a tuple of token ids."""
-    listed = prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
-    return [item if isinstance(item, str) else tuple(item) for item in listed]
+    """Each is a text, or a list of token ids."""
+    return prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
+
+
+def _check_fit(prompts: list[Any], limit: int) -> None:
+    """The server would refuse too many token ids as well, but only after they had been checked and copied."""
+    if (longest := max((len(prompt) for prompt in prompts if isinstance(prompt, list)), default=0)) > limit:
+        raise ApiError(
+            400,
+            f"prompt has {longest} tokens, but this server takes 1 to {limit}. "
+            "Shorten it, or build with a larger limits.max_seq_len.",
+            "prompt",
+            "context_length_exceeded",
+        )
 
 
 def _choice(prompt: Any, options: Json, index: int, echo: bool) -> Choice:

@@ -10,7 +10,9 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-SMALL_BYTES = 2**15
+SMALL_BYTES = 2**16
+_BYTES_PER_ITEM = 32
+_MOST_ITEMS = 2 * SMALL_BYTES // _BYTES_PER_ITEM  # Data with this many is far from small.
 
 Result = TypeVar("Result")
 
@@ -32,6 +34,18 @@ async def by_size(size: int, work: Callable[[], Result]) -> Result:
 async def off_loop(size: int, work: Callable[[], Result]) -> Result:
     """The same for work that would hold up the loop even when it is small, such as tokenizing."""
     return await (asyncio.to_thread(work) if size <= SMALL_BYTES else by_size(size, work))
+
+
+def rough_size(*data: object) -> int:
+    """About how long plain data is as JSON. It counts only a part of a large one, and so is quick."""
+    size, items = 0, list(data)
+    for item in items:  # The list grows meanwhile.
+        if isinstance(item, (dict, list, tuple)):
+            size += _BYTES_PER_ITEM * len(item)
+            items += itertools.islice(item.values() if isinstance(item, dict) else item, _MOST_ITEMS - len(items))
+        elif isinstance(item, str):
+            size += len(item)
+    return size
 
 
 def _run_smallest() -> None:

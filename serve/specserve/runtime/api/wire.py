@@ -53,6 +53,7 @@ _INSTEAD = {
 _GUIDES = {"json": "json_schema", "json_schema": "json_schema", "regex": "regex"}
 # Upstream's outputs that say which prompt a response is for, and which of that prompt's choices.
 INDEX_OUTPUTS = ("batch_index", "sequence_index")
+_LOGPROB_BYTES = 80  # about what one log probability takes as JSON
 _PROMPTS_LIMIT = JsonLimit(values=MAX_INPUT_IDS, strings=MAX_CHOICES, containers=1 + MAX_CHOICES)
 
 
@@ -119,6 +120,12 @@ def read_request(
         prompts=prompts,
         num_choices=_num_choices(tensors, len(prompts) or 1, task),
     )
+
+
+def chunk_bytes(chunk: Chunk) -> int:
+    """About how much there is to write."""
+    logprobs = sum(len(each) * (1 + len(each[-1].top)) for each in (chunk.logprobs, chunk.prompt_logprobs) if each)
+    return len(chunk.text) + len(chunk.reasoning) + _LOGPROB_BYTES * logprobs
 
 
 def write_chunk(chunk: Chunk, request: WireRequest) -> Tensors:
@@ -201,6 +208,7 @@ def _value(option: Option, tensor: NDArray[Any]) -> Any:
     if tensor.size > most:  # This comes first, so that a huge list is never decoded.
         raise InvalidRequest(f"{name} has {tensor.size} {option.type.items}; send at most {most}.", param=name)
     if option.type.datatype == "BYTES":  # TensorRT-LLM's clients send an empty string to mean none.
+        _check_bytes(sum(map(len, tensor.flat)), name)
         return tuple(_text(item, name) for item in tensor.flat if item)
     return tuple(tensor.ravel().tolist())
 
@@ -276,9 +284,13 @@ def _json_list(tensors: Tensors, name: str, limit: JsonLimit) -> list[Any]:
     return items
 
 
+def _check_bytes(count: int, name: str) -> None:
+    if count > MAX_TEXT_BYTES:
+        raise InvalidRequest(f"{name} has {count} bytes; send at most {MAX_TEXT_BYTES}.", param=name)
+
+
 def _text(data: bytes, name: str) -> str:
-    if len(data) > MAX_TEXT_BYTES:
-        raise InvalidRequest(f"{name} has {len(data)} bytes; send at most {MAX_TEXT_BYTES}.", param=name)
+    _check_bytes(len(data), name)
     try:
         return data.decode()
     except UnicodeDecodeError as error:

@@ -7,12 +7,11 @@ import numpy as np
 
 from ..api.large_work import by_size
 from ..api.results import Chunk
-from ..api.wire import INDEX_OUTPUTS, Tensors, WireRequest, write_chunk
+from ..api.wire import INDEX_OUTPUTS, Tensors, WireRequest, chunk_bytes, write_chunk
 
 # Triton buffers the responses that a client has not read, and each takes far more memory than its text.
 # So after this many responses to a request, a choice's rounds are merged into one for each interval of seconds.
 _FREE_RESPONSES, _LATER_INTERVAL = 2048, 0.1
-_LOGPROB_BYTES = 80  # about what one log probability takes as JSON
 
 
 class Responder:
@@ -45,10 +44,8 @@ class Responder:
         return self._as_response(self._outputs())
 
     async def large_response(self) -> Any:
-        """The same, with many log probabilities written off the event loop."""
-        lists = (each for chunk in self._held for each in (chunk.logprobs, chunk.prompt_logprobs) if each)
-        size = _LOGPROB_BYTES * sum(len(each) * (1 + len(each[-1].top)) for each in lists)
-        return self._as_response(await by_size(size, self._outputs))
+        """The same, but written off the event loop if it is large."""
+        return self._as_response(await by_size(sum(map(chunk_bytes, self._held)), self._outputs))
 
     def _outputs(self) -> Tensors:
         held, self._held = self._held, []

@@ -31,6 +31,7 @@ class PublicModel:
         self._caches = CacheWatch(metrics.set_cache)
         generator = load_generator(root, manifest, triton, metrics.count_fallback, self._caches.add)
         generator.grammars.warm_up()
+        generator.tokenizer.warm_up()
         self._instance = Instance(triton, generator, gate, metrics, manifest.sampling_defaults)
         gc.freeze()  # Otherwise each full collection would walk all of the libraries' objects, and stall every request.
 

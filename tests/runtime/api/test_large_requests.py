@@ -1,0 +1,66 @@
+"""Measuring a request before it is read, and reading large ones in turn."""
+
+import asyncio
+import json
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from specserve.runtime.api.json_size import JsonLimit
+from specserve.runtime.api.large_work import SMALL_BYTES, by_size, rough_size
+
+TEXT = st.text('[]{},:"\\ué', max_size=6)
+DATA = st.recursive(
+    st.none() | st.integers() | TEXT,
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(TEXT, inner, max_size=4),
+)
+PLENTY = {"values": 10**6, "strings": 10**6, "containers": 10**6}
+
+
+def every_value(data):
+    yield data
+    for item in [*data, *data.values()] if isinstance(data, dict) else data if isinstance(data, list) else ():
+        yield from every_value(item)
+
+
+@given(DATA, st.booleans())
+def test_each_count_is_exact_whatever_the_strings_hold(data, ascii_only):
+    text, values = json.dumps(data, ensure_ascii=ascii_only).encode(), list(every_value(data))
+    counts = {
+        "values": len(values) + sum(value in ([], {}) for value in values),
+        "strings": sum(isinstance(value, str) for value in values),
+        "containers": sum(isinstance(value, (list, dict)) for value in values),
+    }
+    assert JsonLimit(**counts).excess(text) is None
+    for name in filter(counts.get, counts):
+        assert JsonLimit(**PLENTY | {name: counts[name] - 1}).excess(text).startswith(f"more than {counts[name] - 1} ")
+
+
+@pytest.mark.parametrize("large", ["x" * 2**17, [0] * 2**13, [[[0] * 20] * 20] * 20, [{"a": {"b": ["x" * 2**17]}}]])
+def test_data_is_large_wherever_its_bulk_lies(large):
+    assert rough_size([{"role": "user", "content": "Hi"}] * 20, {"max_tokens": 1}) < SMALL_BYTES < rough_size(0, large)
+
+
+def test_large_work_takes_turns_smallest_first_and_small_work_does_not_wait():
+    order, began, release = [], threading.Event(), threading.Event()
+
+    def job(size):
+        return asyncio.ensure_future(by_size(size, lambda: order.append(size // SMALL_BYTES)))
+
+    async def run():
+        first = asyncio.ensure_future(by_size(9 * SMALL_BYTES, lambda: began.set() or release.wait(60)))
+        await asyncio.to_thread(began.wait)
+        waiting = [job(size * SMALL_BYTES) for size in (4, 2, 5, 3)]
+        await job(0)
+        waiting[2].cancel()
+        await asyncio.wait([waiting.pop(2)])
+        assert order == [0]
+        release.set()
+        await asyncio.gather(first, *waiting)
+        with pytest.raises(ZeroDivisionError):
+            await by_size(9 * SMALL_BYTES, lambda: 1 / 0)
+
+    asyncio.run(run())
+    assert order == [0, 2, 3, 4]
