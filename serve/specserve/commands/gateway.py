@@ -10,9 +10,10 @@ import click
 
 from ..access import read_secret
 from ..extras import require_extra
+from ..gateway.limits import DEFAULT_LIMITS, MAX_BODY_BYTES, MIN_BODY_BYTES_PER_SECOND, Limits
 from ..progress import say
 from .connection import client_arguments, connection_options
-from .options import FILE, PORT, Number, stacked
+from .options import FILE, PORT, Decorator, Number, stacked
 
 _KEY_VARIABLE = "SPECSERVE_API_KEY"
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/?#*@\s]+")
@@ -65,15 +66,33 @@ def warn_if_open_to_pages(cors_origins: tuple[str, ...], api_key: str | None) ->
         say(f"Warning: With --cors-origin '*' and no key, any web page can use the OpenAI API. Set {_KEY_VARIABLE}.")
 
 
+def _limit(flag: str, default: float, help: str) -> Decorator:
+    return click.option(flag, default=float(default), show_default=True, type=Number(0, min_open=True), help=help)
+
+
 @click.command()
 @connection_options()
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", default=8080, type=PORT, show_default=True, help="0 picks a free port.")
 @api_key_option
 @cors_option
+@_limit("--max-body-mib", MAX_BODY_BYTES / 2**20, "The largest request.")
+@_limit("--body-memory-mib", DEFAULT_LIMITS.body_memory_bytes / 2**20, "The memory for the bodies of all requests.")
 @click.option(
-    "--max-body-mib", default=16.0, show_default=True, type=Number(0, min_open=True), help="The largest request."
+    "--max-connections",
+    default=DEFAULT_LIMITS.connections,
+    show_default=True,
+    type=click.IntRange(1),
+    help="Beyond this, idle connections are closed, or else new ones wait.",
 )
+@_limit("--header-timeout", DEFAULT_LIMITS.header_seconds, "Seconds for a TLS handshake and a request's headers.")
+@_limit(
+    "--body-timeout",
+    DEFAULT_LIMITS.body_seconds,
+    f"Seconds by which a body may stall, or fall behind {MIN_BODY_BYTES_PER_SECOND // 2**10} KiB a second.",
+)
+@_limit("--idle-timeout", DEFAULT_LIMITS.idle_seconds, "Seconds that a connection stays open between requests.")
+@_limit("--send-timeout", DEFAULT_LIMITS.send_seconds, "Seconds for which a caller may stop reading its answer.")
 @server_tls_options
 @drain_option
 def gateway(
@@ -106,7 +125,15 @@ def gateway(
     security = Security(None, arguments["tls_cert"], arguments["tls_key"], arguments["tls_client_ca"])
     security.check()
     api_key = read_api_key(api_key_file) or keywords["secret"]
-    app = make_app(AsyncClient(**keywords, retries=1), api_key, int(max_body_mib * 2**20), cors_origins)
+    limits = Limits(
+        body_memory_bytes=int(arguments["body_memory_mib"] * 2**20),
+        connections=arguments["max_connections"],
+        header_seconds=arguments["header_timeout"],
+        body_seconds=arguments["body_timeout"],
+        idle_seconds=arguments["idle_timeout"],
+        send_seconds=arguments["send_timeout"],
+    )
+    app = make_app(AsyncClient(**keywords, retries=1), api_key, int(max_body_mib * 2**20), cors_origins, limits)
     warn_if_open_to_pages(cors_origins, api_key)
     if not (is_loopback(host) or api_key or security.client_ca):
         say(
@@ -114,12 +141,12 @@ def gateway(
             f"Set {_KEY_VARIABLE}."
         )
     with caught_signals() as received, listen(host, port, "") as listener:
-        server = GatewayServer(app, listener, security)
+        server = GatewayServer(app, listener, security, limits)
         address = local_url(*listener.getsockname()[:2])
         server.start()
         click.echo(f"Ready: OpenAI {address}, in front of {keywords['url']}")
         while not received:
             server.check_alive()
-            time.sleep(0.2)
+            time.sleep(0.05)
         deadline = time.monotonic() + drain_timeout
         server.stop(give_up=lambda: is_urgent(received) or time.monotonic() >= deadline)

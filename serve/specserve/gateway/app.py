@@ -2,32 +2,39 @@
 
 import asyncio
 import hmac
-import json
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from ..client import AsyncClient
 from ..runtime.api.errors import SpecserveError, brief
+from ..runtime.api.json_size import JsonLimit
+from ..runtime.api.large_work import by_size
 from ..runtime.api.results import ModelInfo
 from . import tokens
 from .echo import with_leads
+from .encoding import encoded
 from .errors import ApiError, in_own_words
-from .exchange import Exchange, error_response, json_response, reported
+from .exchange import Exchange, error_response, reported
+from .fields import Json
+from .intake import Intake
+from .limits import BODY_LIMIT, DEFAULT_LIMITS, TOKENS_BODY_LIMIT, Limits
+from .limits import MAX_BODY_BYTES as MAX_BODY_BYTES
 from .middleware import WrappedApp, request_id
-from .requests import read_completion
+from .requests import Completion, read_completion
 from .responses_api.answer import ItemResponse
 from .responses_api.request import read_request
 from .routing import router_for
 
-MAX_BODY_BYTES = 16 * 2**20
+_Read = TypeVar("_Read")
 
 
 def make_app(
@@ -35,12 +42,14 @@ def make_app(
     api_key: str | None = None,
     max_body_bytes: int = MAX_BODY_BYTES,
     cors_origins: Sequence[str] = (),
+    limits: Limits = DEFAULT_LIMITS,
 ) -> Starlette:
     """An ASGI app. It serves every model of the client's replicas, unless the client names one.
 
-    It closes the client when it stops.
+    It closes the client when it stops. Of the `limits`, it applies those on bodies, and `GatewayServer` the others.
     """
-    api = _Api(client, api_key, max_body_bytes)
+    intake = Intake(max_body_bytes, limits)
+    api = _Api(client, api_key, intake)
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
@@ -52,21 +61,26 @@ def make_app(
         Route("/v1/models", api.models),
         Route("/v1/models/{name:path}", api.models),
         Route("/v1/completions", api.complete, methods=["POST"]),
-        Route("/v1/chat/completions", api.complete, methods=["POST"]),
+        Route("/v1/chat/completions", api.chat, methods=["POST"]),
         Route("/v1/responses", api.respond, methods=["POST"]),
         Route("/v1/responses/{rest:path}", api.stored_response, methods=["GET", "POST", "DELETE"]),
         Route("/tokenize", api.tokenize, methods=["POST"]),
         Route("/detokenize", api.detokenize, methods=["POST"]),
     ]
     handled = (ApiError, SpecserveError, HTTPException, ClientDisconnect, RecursionError, Exception)
-    app = WrappedApp(routes=routes, lifespan=lifespan, exception_handlers=dict.fromkeys(handled, _on_error))
+    app = WrappedApp(
+        routes=routes,
+        lifespan=lifespan,
+        middleware=[Middleware(intake.around)],
+        exception_handlers=dict.fromkeys(handled, _on_error),
+    )
     app.cors_origins = cors_origins
     return app
 
 
 class _Api:
-    def __init__(self, client: AsyncClient, api_key: str | None, max_body_bytes: int) -> None:
-        self._router, self._api_key, self._max_body_bytes = router_for(client), api_key, max_body_bytes
+    def __init__(self, client: AsyncClient, api_key: str | None, intake: Intake) -> None:
+        self._router, self._api_key, self._intake = router_for(client), api_key, intake
         self._checked_at = 0.0
         self._check: asyncio.Task[bool] | None = None
         self._created = int(time.time())
@@ -97,18 +111,21 @@ class _Api:
         model = {"id": info.name, "object": "model", "created": self._created, "owned_by": "specserve"}
         return model | {"root": info.target, "max_model_len": info.max_seq_len}  # as vLLM has them
 
+    async def chat(self, request: Request) -> Response:
+        chat, client, info = await self._admit(request, lambda body, info: read_completion(body, True, info))
+        return Exchange(client, chat, chat.model or info.name)
+
     async def complete(self, request: Request) -> Response:
-        body, client, info = await self._admit(request)
-        completion = read_completion(body, request.url.path.endswith("/chat/completions"), info)
+        completion, client, info = await self._admit(
+            request, lambda body, info: read_completion(body, False, info), TOKENS_BODY_LIMIT
+        )
         with in_own_words({"task": "echo", "skip_special_tokens": "echo"}):
             completion = await with_leads(client, completion)
         return Exchange(client, completion, completion.model or info.name)
 
     async def respond(self, request: Request) -> Response:
-        body, client, info = await self._admit(request)
-        chat, repeated = read_request(body, info)
-        model = chat.model or info.name
-        return Exchange(client, chat, model, ItemResponse(chat, model, repeated))
+        (chat, writer), client, info = await self._admit(request, _read_responses_request)
+        return Exchange(client, chat, chat.model or info.name, writer)
 
     async def stored_response(self, request: Request) -> Response:
         self._authorize(request)
@@ -118,19 +135,21 @@ class _Api:
         )
 
     async def tokenize(self, request: Request) -> Response:
-        body, client, info = await self._admit(request)
-        return json_response(await tokens.tokenize(client, body, info))
+        (prompt, options), client, info = await self._admit(request, tokens.read_tokenize)
+        return await _tokens_response(await tokens.tokenize(client, prompt, options, info))
 
     async def detokenize(self, request: Request) -> Response:
-        body, client, _ = await self._admit(request)
-        return json_response(await tokens.detokenize(client, body))
+        read, client, _ = await self._admit(request, lambda body, _: tokens.read_detokenize(body), TOKENS_BODY_LIMIT)
+        return await _tokens_response(await tokens.detokenize(client, read))
 
-    async def _admit(self, request: Request) -> tuple[Any, AsyncClient, ModelInfo]:
+    async def _admit(
+        self, request: Request, read: Callable[[Any, ModelInfo], _Read], limit: JsonLimit = BODY_LIMIT
+    ) -> tuple[_Read, AsyncClient, ModelInfo]:
         self._authorize(request)
-        body = await self._body(request)
+        body, size = await self._intake.read(request, limit)
         name = body.get("model") if isinstance(body, dict) else None
         client, info = await self._router.route(name if isinstance(name, str) else None)
-        return body, client, info
+        return await by_size(size, lambda: read(body, info)), client, info
 
     def _authorize(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -141,18 +160,15 @@ class _Api:
                 401, "The API key is wrong or missing. Send it as `Authorization: Bearer KEY`.", code="invalid_api_key"
             )
 
-    async def _body(self, request: Request) -> Any:
-        body = bytearray()
-        async for part in request.stream():
-            body += part
-            if max(len(body), int(request.headers.get("content-length", 0))) > self._max_body_bytes:
-                raise ApiError(
-                    413, f"The body is over {self._max_body_bytes} bytes. Send less.", code="request_too_large"
-                )
-        try:
-            return json.loads(body)
-        except (ValueError, RecursionError) as error:
-            raise ApiError(400, f"The body is not valid JSON: {error}.") from error
+
+def _read_responses_request(body: object, info: ModelInfo) -> tuple[Completion, ItemResponse]:
+    chat, repeated = read_request(body, info)
+    return chat, ItemResponse(chat, chat.model or info.name, repeated)
+
+
+async def _tokens_response(data: Json) -> Response:
+    size = len(data.get("prompt", "")) + 8 * data.get("count", 0)
+    return Response(await by_size(size, lambda: encoded(data, size)), media_type="application/json")
 
 
 def _on_error(request: Request, error: Exception) -> Response:
@@ -164,4 +180,7 @@ def _on_error(request: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {brief(request.url.path)}.")
     elif not isinstance(error, ApiError):
         error = ApiError(500, "The gateway failed on this request. See its log.")
-    return error_response(error)
+    response = error_response(error)
+    if error.status == 408:  # The rest of the body may never come.
+        response.headers["connection"] = "close"
+    return response

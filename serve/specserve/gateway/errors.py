@@ -16,7 +16,7 @@ from ..runtime.api.errors import (
 )
 
 # Our names for fields that the API calls something else.
-_RENAMED = {"text_input": "prompt", "input_ids": "prompt", "stop_words": "stop"}
+_RENAMED = {"text_input": "prompt", "input_ids": "prompt", "prompts": "prompt", "stop_words": "stop"}
 _CODES = {ContextLengthExceeded.reason: "context_length_exceeded", UnsupportedOption.reason: "unsupported_value"}
 
 
@@ -35,6 +35,10 @@ class ApiError(Exception):
             else "invalid_request_error"
         )
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def too_large(message: str, param: str | None = None) -> ApiError:
+    return ApiError(413, message, param, "request_too_large")
 
 
 @contextmanager

@@ -24,17 +24,18 @@ class Columns:
         self._waiting: deque[tuple[TokenLogprob, str]] = deque()
         self._placed: list[tuple[TokenLogprob, int]] = []
         self._text, self._at = "", 0
+        self._dropped = 0  # characters before `_text`, whose tokens have been placed
 
     def add(self, tokens: Sequence[TokenLogprob], text: str, ends: bool) -> None:
         """`ends` says that this is the end of the prompt, or of the answer."""
         self._waiting.extend((token, self._decoder.decode(bytes(token.bytes))) for token in tokens)
-        self._text += text
+        self._text, self._dropped, self._at = self._text[self._at :] + text, self._dropped + self._at, 0
         while self._waiting:
             token, piece = self._waiting[0]
             if not (ends or self._text.startswith(piece, self._at) or len(self._text) > self._at + len(piece) + _DRIFT):
                 break
             self._waiting.popleft()
-            self._placed.append((token, self._at))
+            self._placed.append((token, self._dropped + self._at))
             self._at = self._end_of(piece)
         if ends:
             self._at = len(self._text)

@@ -15,7 +15,8 @@ _PROMPT_FIELDS = {
 }
 
 
-async def tokenize(client: AsyncClient, body: object, info: ModelInfo) -> Json:
+def read_tokenize(body: object, info: ModelInfo) -> tuple[Prompt, Json]:
+    """The prompt and its options."""
     given = screened(body, {*_PROMPT_FIELDS, *TokenizeBody.model_fields}, {"return_token_strs": (False,)})
     read = validated(TokenizeBody, given)
     if (read.prompt is None) == (read.messages is None):
@@ -23,13 +24,20 @@ async def tokenize(client: AsyncClient, body: object, info: ModelInfo) -> Json:
     prompt: Prompt = read_messages(read.messages or []) if read.prompt is None else read.prompt
     settings = Settings(plain_options(given, info))
     set_tools(settings, given)
+    return prompt, settings.options
+
+
+async def tokenize(client: AsyncClient, prompt: Prompt, options: Json, info: ModelInfo) -> Json:
     with in_own_words({"task": "/tokenize"}):
-        tokens = await client.tokenize(prompt, **settings.options)
+        tokens = await client.tokenize(prompt, **options)
     return {"count": len(tokens), "max_model_len": info.max_seq_len, "tokens": tokens, "token_strs": None}
 
 
-async def detokenize(client: AsyncClient, body: object) -> Json:
-    read = validated(DetokenizeBody, screened(body, DetokenizeBody.model_fields))
+def read_detokenize(body: object) -> DetokenizeBody:
+    return validated(DetokenizeBody, screened(body, DetokenizeBody.model_fields))
+
+
+async def detokenize(client: AsyncClient, read: DetokenizeBody) -> Json:
     if not read.tokens:
         return {"prompt": ""}
     with in_own_words({"input_ids": "tokens", "task": "/detokenize", "skip_special_tokens": "/detokenize"}):

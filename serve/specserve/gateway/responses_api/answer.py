@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from ...runtime.api.results import Chunk, ToolCall
+from ...runtime.api.wire import chunk_bytes
+from ..encoding import encoded
 from ..errors import ApiError
 from ..fields import Json
 from ..logprobs import TextTokens, entries
@@ -30,9 +32,18 @@ class ItemResponse:
         self._tokens = TextTokens() if request.logprobs else None
         self._tally = Tally()
         self._sent = 0
+        self._size, self._last_size = len(encoded(repeated)), 0  # of the whole response, and of its latest chunk
         self._unsent: list[Event] = [(kind, {"response": self.whole()}) for kind in ("created", "in_progress")]
 
+    @property
+    def backlog(self) -> int:
+        """About how many bytes are yet to be written. Any event but a delta may repeat all that came before it."""
+        has_only_deltas = self._unsent and all(kind.endswith(".delta") for kind, _ in self._unsent)
+        return self._last_size if has_only_deltas else self._size
+
     def add(self, index: int, chunk: Chunk) -> None:
+        self._last_size = chunk_bytes(chunk)
+        self._size += self._last_size
         self._tally.add(index, chunk)
         if self._tokens:
             self._tokens.add(chunk.logprobs)
@@ -105,4 +116,5 @@ class ItemResponse:
 
     def _event(self, kind: str, fields: Json) -> bytes:
         number, self._sent = self._sent, self._sent + 1
-        return f"event: {kind}\n".encode() + event({"type": kind, "sequence_number": number, **fields})
+        size = self._last_size if kind.endswith(".delta") else self._size
+        return f"event: {kind}\n".encode() + event({"type": kind, "sequence_number": number, **fields}, size)

@@ -14,6 +14,7 @@ class History:
     def __init__(self, instructions: str | None, items: object) -> None:
         self.messages: list[Json] = []
         self.names = {"messages": "input"}  # the item behind each message, for errors
+        self._thoughts: dict[int, list[str]] = {}  # by the index of their message
         if instructions:
             self._begin({"role": "system", "content": instructions}, "instructions")
         if isinstance(items, str):
@@ -23,6 +24,8 @@ class History:
                 self._add(present(item, f"input[{index}]"), f"input[{index}]")
         elif items is not None or not instructions:
             raise invalid("input", items, "a string or a list of one or more items")
+        for index, thoughts in self._thoughts.items():
+            self.messages[index]["reasoning_content"] = "\n\n".join(thoughts)
 
     def _add(self, item: Json, where: str) -> None:
         kind = item.get("type", "item_reference" if item.keys() == {"id"} else "message")
@@ -49,17 +52,20 @@ class History:
         # Many templates take only one system message, and all of them want results right after their calls.
         follows_instructions = role in ("system", "developer") and self.names.get(self._place(-1)) == "instructions"
         is_same_answer = role == last.get("role") == "assistant" and (not last["content"] or "tool_calls" in last)
-        if follows_instructions or is_same_answer:
-            last["content"] = _as_parts(last["content"]) + _as_parts(content) if last["content"] else content
-        else:
+        if not (follows_instructions or is_same_answer):
             self._begin({"role": role, "content": content}, where)
+        elif last["content"]:
+            last["content"] = _as_parts(last["content"])
+            last["content"] += _as_parts(content)
+        else:
+            last["content"] = content
 
     def _add_reasoning(self, item: Json, where: str) -> None:
         """One that has only `encrypted_content` is another provider's, and means nothing to this model."""
         name = "content" if item.get("content") else "summary"
         if text := "\n\n".join(_texts(item.get(name, []), f"{where}.{name}")):
-            answer = self._answer(where)
-            answer["reasoning_content"] = "\n\n".join(filter(None, [answer.get("reasoning_content"), text]))
+            self._answer(where)
+            self._thoughts.setdefault(len(self.messages) - 1, []).append(text)
 
     @property
     def _last(self) -> Json:

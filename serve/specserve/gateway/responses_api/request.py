@@ -4,8 +4,11 @@ from typing import Any
 
 from ...runtime.api.results import ModelInfo
 from ..bodies import ResponsesBody, validated
+from ..encoding import encoded
+from ..errors import too_large
 from ..fields import HINTS, Json, Lacking, listed, present, screened, string, unsupported
 from ..formats import FORMAT_FIELDS, set_format
+from ..limits import MAX_REPEATED_BYTES
 from ..requests import Choice, Completion, read_messages
 from ..settings import AS_MUCH_AS_FITS, SHARED_FIELDS, Settings, check_wants_tokens, read_settings
 from ..tools import TOOL_FIELDS, check_is_function, set_tools
@@ -85,7 +88,7 @@ def read_request(body: object, info: ModelInfo | None = None) -> tuple[Completio
         logprobs="logprobs" in settings.options,
         needs_order={"logprobs", "tools"} <= settings.options.keys(),
     )
-    return chat, {
+    repeated = {
         "instructions": read.instructions,
         "max_output_tokens": given.get("max_output_tokens"),
         "metadata": read.metadata,
@@ -98,6 +101,20 @@ def read_request(body: object, info: ModelInfo | None = None) -> tuple[Completio
         "top_logprobs": read.top_logprobs,
         "top_p": settings.options.get("top_p", 1),
     }
+    _check_repeatable(repeated)
+    return chat, repeated
+
+
+def _check_repeatable(repeated: Json) -> None:
+    """A stream has these fields three times over. The instructions are bounded by the model's context."""
+    sizes = {name: len(encoded(repeated[name])) for name in ("metadata", "text", "tool_choice", "tools")}
+    if sum(sizes.values()) > MAX_REPEATED_BYTES:
+        name = max(sizes, key=sizes.__getitem__)
+        raise too_large(
+            f"{name} takes {sizes[name]} bytes, but the fields that a response repeats may take "
+            f"{MAX_REPEATED_BYTES} in all. Shorten it.",
+            name,
+        )
 
 
 def _set_tools(settings: Settings, given: Json) -> None:

@@ -1,0 +1,58 @@
+"""Parses a body, if it is within the limits that keep the parser from holding the GIL for long."""
+
+import itertools
+import json
+from typing import Any
+
+from ..runtime.api.errors import brief
+from ..runtime.api.json_size import JsonLimit
+from .errors import ApiError, too_large
+from .limits import MAX_FLOATS, MAX_NUMBER_LENGTH
+
+_BYTES_PER_VALUE = 48
+_DIGITS_TO_ZEROS = bytes.maketrans(b"-123456789", b"0" * 10)
+_LONG_NUMBER = b"0" * (MAX_NUMBER_LENGTH + 1)
+_ADVICE = "Every field counts, at any depth. Send less, and leave out what the model does not read."
+
+
+def parsed(data: bytes, limit: JsonLimit) -> tuple[Any, int]:
+    """The body, and about how many bytes of memory it takes."""
+    floats = itertools.count(1)
+
+    def fraction(text: str) -> float:
+        if next(floats) > MAX_FLOATS:
+            raise too_large(f"The body has more than {MAX_FLOATS} floating-point numbers. {_ADVICE}")
+        if len(text) > MAX_NUMBER_LENGTH:
+            raise _too_long(text)
+        return float(text)
+
+    try:
+        text = data.decode(encoding := json.detect_encoding(data))
+        if not encoding.startswith("utf-8"):  # In UTF-16, half of a character can pass for a quote.
+            data = text.encode()
+        if excess := limit.excess(data):
+            raise too_large(f"The body has {excess}. {_ADVICE}")
+        # Checking every whole number is slow, so that is done only if there is a long run of digits somewhere.
+        whole = _whole if _LONG_NUMBER in data.translate(_DIGITS_TO_ZEROS) else None
+        return json.loads(text, parse_int=whole, parse_float=fraction), _memory(data, limit)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.") from error
+
+
+def _whole(text: str) -> int:
+    """The time to read or write a whole number grows with the square of its length."""
+    if len(text) > MAX_NUMBER_LENGTH:
+        raise _too_long(text)
+    return int(text)
+
+
+def _too_long(number: str) -> ApiError:
+    return too_large(
+        f"The body has the number {brief(number, 20)}, of {len(number)} characters. Use at most {MAX_NUMBER_LENGTH}."
+    )
+
+
+def _memory(data: bytes, limit: JsonLimit) -> int:
+    """One emoji makes Python keep four bytes for every character of its string."""
+    width = 1 if data.isascii() and b"\\u" not in data else 4
+    return width * len(data) + _BYTES_PER_VALUE * min(sum(map(data.count, b",:[{")), limit.values)
