@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 
 from specbuild.recipe.quantization import SCHEMES
 from specbuild.recipe.schema import Chat, Limits, ModelSpec, Recipe, Speculation
@@ -35,12 +36,42 @@ def test_every_recipe_key_option_quantization_and_output_is_listed():
     assert {tensor.name for tensor in read_config("public").output} <= first_column("serving.md")
 
 
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+
+
+def anchors(page):
+    """The fragments that GitHub gives to the page's headings."""
+    headings = re.findall(r"(?m)^#+ (.+)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, heading in re.findall(r"\]\((?!https:)([^)#]+)(?:#([^)]+))?\)", page.read_text()):
-        target = page.parent / path
+    for path, heading in re.findall(r"\]\((?!https:)([^)#]*)(?:#([^)]+))?\)", prose(page)):
+        target = page.parent / path if path else page
         assert target.exists()
-        assert not heading or f"# {heading.replace('-', ' ')}\n" in target.read_text().lower()
+        assert not heading or heading in anchors(target)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page != PAGE], ids=lambda page: page.name)
+def test_tables_have_a_heading_for_each_column_and_no_empty_cells(page):
+    for table in re.findall(r"(?m)(?:^\|.*\n)+", prose(page)):
+        rows = [re.split(r"(?<!\\)\|", line)[1:-1] for line in table.splitlines()]
+        assert [row for row in rows if len(row) != len(rows[0]) or not all(cell.strip() for cell in row)] == []
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"(?m)^\| \[.+?\]\((docs/\w+\.md)\)", (ROOT / "README.md").read_text())
+    assert sorted(ROOT / name for name in listed) == PAGES[1:]
+
+
+def test_the_readmes_gpu_recipe_is_the_one_that_its_commands_build():
+    readme = (ROOT / "README.md").read_text()
+    shown = yaml.safe_load(re.search(r"```yaml\n(.*?)```", readme, re.S)[1])
+    name = re.search(r" build /recipes/(\S+)", readme)[1]
+    shipped = yaml.safe_load((ROOT / "build/specbuild/recipes" / name).read_text())
+    assert shown == {key: shipped[key] for key in ("backend", "target", "draft")}
 
 
 def test_the_command_reference_is_current():
