@@ -1,16 +1,18 @@
 """The root of the `specserve` command: finds subcommands by name, and turns errors into messages."""
 
 import importlib
-import io
 import os
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
 
 from . import __version__
 from .runtime.api.errors import SpecserveError
+from .terminal import prepare_streams, show, visible
 
 # Each module imports its heavy dependencies inside the command, so that --help stays quick.
 _COMMANDS = {
@@ -36,7 +38,8 @@ _COMMANDS = {
     "bench": "specserve.commands.bench",
     "completion": "specserve.commands.completion",
 }
-_DEBUG = "specserve.debug"
+_HINTS = "specbuild.commands.hints"
+_DEBUG, _WORDS = "specserve.debug", "specserve.words"
 
 
 def _remember_debug(context: click.Context, _: click.Parameter, value: bool) -> None:
@@ -45,7 +48,7 @@ def _remember_debug(context: click.Context, _: click.Parameter, value: bool) -> 
 
 def _debug_option() -> click.Option:
     return click.Option(
-        ["--debug"], is_flag=True, expose_value=False, callback=_remember_debug, help="Show tracebacks."
+        ["--debug"], is_flag=True, expose_value=False, callback=_remember_debug, help="Show the traceback of an error."
     )
 
 
@@ -61,24 +64,45 @@ class _Root(click.Group):
             command.params.append(_debug_option())
         return command
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        words = [word for word in args if word != "--debug"]
+        if words[:1] == ["help"]:
+            args = [*(word for word in words if word != "help"), "--help"]
+        elif words[:1] == ["version"]:
+            args = ["--version"]
+        ctx.meta[_WORDS] = list(args)
+        with _explaining(ctx):
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        for stream in (sys.stdin, sys.stdout):  # on Windows, pipes and files default to the ANSI code page
-            if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8" and not stream.isatty():
-                stream.reconfigure(encoding="utf-8")
-        try:
+        prepare_streams()
+        with _explaining(ctx):
             return super().invoke(ctx)
-        except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
+
+
+@contextmanager
+def _explaining(context: click.Context) -> Iterator[None]:
+    """Turn any error into one that Click prints, with a hint where there is one, and with its controls escaped."""
+    try:
+        yield
+    except (click.Abort, click.exceptions.Exit, click.exceptions.NoArgsIsHelpError, BrokenPipeError):
+        raise
+    except click.UsageError as error:
+        message = visible(importlib.import_module(_HINTS).with_hint(error, context, context.meta[_WORDS]))
+        if message == error.format_message():
             raise
-        except Exception as error:
-            if ctx.meta.get(_DEBUG):
-                raise
-            failure = click.ClickException(_message(error))
-            failure.exit_code = getattr(error, "exit_status", 1)  # type: ignore[misc]
-            raise failure from error
+        raise click.UsageError(message, error.ctx) from error
+    except Exception as error:
+        if context.meta.get(_DEBUG) and not isinstance(error, click.ClickException):
+            sys.excepthook = lambda *raised: show("".join(traceback.format_exception(*raised)), err=True, nl=False)
+            raise
+        failure = click.ClickException(visible(_message(error)))
+        failure.exit_code = getattr(error, "exit_status", 1)  # type: ignore[misc]
+        raise failure from error
 
 
 def _message(error: Exception) -> str:
-    if isinstance(error, SpecserveError):
+    if isinstance(error, (SpecserveError, click.ClickException)):
         return str(error)
     if isinstance(error, OSError) and error.errno and error.filename:
         return f"{os.fsdecode(error.filename)}: {error.strerror}."
@@ -102,7 +126,11 @@ def _came_from_importing(package: str, error: Exception) -> bool:
 def main() -> None:
     """Serve a language model faster with speculative decoding, with the same answers.
 
+    A recipe is a short YAML file that names the models. `build` turns it into a Triton model repository, and `serve`
+    runs that.
+
     \b
+      specserve init --target ORG/LARGE-MODEL --draft ORG/SMALL-MODEL
       specserve build recipe.yaml --out repo
       specserve serve repo
       specserve generate "Why is the sky blue?"

@@ -5,6 +5,15 @@ from typing import Any
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
+
+from .terminal import visible
+
+
+class _Console(Console):
+    def render_str(self, text: str, **settings: Any) -> Text:
+        """Rich passes every header, cell and paragraph through this, before it measures or draws one."""
+        return super().render_str(visible(text), **settings)
 
 
 def table(*headers: str) -> Table:
@@ -12,7 +21,7 @@ def table(*headers: str) -> Table:
 
 
 def print_all(*parts: Table | str) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
+    console = _Console(highlight=False, markup=False, emoji=False)
     console.width = console.width if console.is_terminal else 160
     for part in parts:
         console.print(part, soft_wrap=isinstance(part, str))
@@ -30,4 +39,4 @@ def gain(value: float | None, spread: Any) -> str:
 
 
 def literal(label: str) -> str:
-    return label.replace("$", r"\$")  # matplotlib would read it as mathematics
+    return visible(label).replace("$", r"\$")  # matplotlib would read it as mathematics

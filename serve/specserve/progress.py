@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
-import click
+from .terminal import show, visible
 
 Item = TypeVar("Item")
 
 
 def say(message: str) -> None:
-    click.echo(message, err=True)
+    show(message, err=True)
 
 
 def track(items: Sequence[Item], description: str) -> Iterator[Item]:
@@ -32,7 +32,7 @@ def track(items: Sequence[Item], description: str) -> Iterator[Item]:
         progress.TimeRemainingColumn(elapsed_when_finished=True),
     )
     with progress.Progress(*columns, console=console, redirect_stdout=False) as bar:
-        yield from bar.track(items, description=description)
+        yield from bar.track(items, description=visible(description))
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """`specserve build`, its earlier stages `convert` and `engines`, and `repo`."""
 
-import json
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -8,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from specserve.commands.options import json_option
+from specserve.commands.options import json_option, print_json
 from specserve.extras import require_extra
 from specserve.progress import say
 from specserve.runtime.backends import BACKENDS
+from specserve.terminal import output
 
 from .options import RECIPE, backend_option, gpu_option
 
@@ -21,9 +21,11 @@ if TYPE_CHECKING:
     from ..recipe import Recipe
 
 _ENGINE = click.Path(exists=True, file_okay=False, path_type=Path)
-_dry_run_option = click.option("--dry-run", is_flag=True, help="Print the steps. Needs neither a GPU nor weights.")
+_dry_run_option = click.option(
+    "--dry-run", is_flag=True, help="Print the steps without running them. This needs no GPU and no weights."
+)
 _remote_cache_option = click.option(
-    "--remote-cache", metavar="URL", help="Share built engines with other machines, through this place in a store."
+    "--remote-cache", metavar="URL", help="Share built engines with other machines, through this object store URL."
 )
 
 
@@ -59,7 +61,7 @@ def _recipe_command(function: Callable[..., None]) -> click.Command:
 def build(**arguments: Any) -> None:
     """Turn a recipe into a Triton model repository.
 
-    Engines are cached by content, in SPECSERVE_CACHE if that is set.
+    Engines are cached, so an unchanged model is not built again. Set SPECSERVE_CACHE to move the cache.
 
     \b
       specserve build recipe.yaml --out repo
@@ -71,7 +73,10 @@ def build(**arguments: Any) -> None:
 @_dry_run_option
 @_remote_cache_option
 def convert(**arguments: Any) -> None:
-    """Stop after converting the checkpoints, into OUT/target and OUT/draft."""
+    """Run a build only as far as the converted checkpoints.
+
+    They are written to OUT/target and OUT/draft.
+    """
     _run_to("checkpoints", **arguments)
 
 
@@ -79,7 +84,10 @@ def convert(**arguments: Any) -> None:
 @_dry_run_option
 @_remote_cache_option
 def engines(**arguments: Any) -> None:
-    """Stop after building the engines, into OUT/target and OUT/draft."""
+    """Run a build only as far as the engines.
+
+    They are written to OUT/target and OUT/draft, and `specserve repo` makes a repository of them.
+    """
     _run_to("engines", **arguments)
 
 
@@ -87,7 +95,9 @@ def engines(**arguments: Any) -> None:
 @click.option("--target-engine", required=True, type=_ENGINE, help="The folder of the target's engine.")
 @click.option("--draft-engine", type=_ENGINE, help="The folder of the draft's engine.")
 def repo(out: Path, target_engine: Path, draft_engine: Path | None, as_json: bool, **recipe: Any) -> None:
-    """Write a repository around engines that exist. Needs no GPU.
+    """Make a model repository from engines that are already built.
+
+    This needs no GPU.
 
     \b
       specserve repo recipe.yaml --target-engine e/target --draft-engine e/draft --out repo
@@ -109,6 +119,6 @@ def _run_to(stage: "Stage", out: Path, dry_run: bool, as_json: bool, **recipe: A
 
 
 def _print(report: "Report", as_json: bool, servable: bool) -> None:
-    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(report.get("steps") or [report["out"]]))
+    print_json(report) if as_json else output("\n".join(report.get("steps") or ()) or Path(report["out"]))
     if servable:
         say(f"Serve it with: specserve serve {shlex.quote(report['out'])}")

@@ -1,14 +1,14 @@
 """`specserve cache`."""
 
-import json
 import time
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import click
 
-from specserve.commands.options import json_option
+from specserve.commands.options import json_option, print_json
 from specserve.extras import require_extra
+from specserve.terminal import show
 
 if TYPE_CHECKING:
     from ..store.cache import Cache
@@ -21,7 +21,7 @@ _GIB, _DAY = 2**30, 86400
 @json_option
 @click.pass_context
 def cache(context: click.Context, as_json: bool) -> None:
-    """List or prune the build cache. SPECSERVE_CACHE moves it."""
+    """List or prune the build cache. Set SPECSERVE_CACHE to move it."""
     if context.invoked_subcommand is None:
         context.invoke(list_entries, as_json=as_json)
 
@@ -37,14 +37,22 @@ def list_entries(as_json: bool) -> None:
 
 
 @cache.command()
-@click.option("--older-than", type=click.FloatRange(0), metavar="DAYS", help="Remove what was not used this recently.")
-@click.option("--max-size", type=click.FloatRange(0), metavar="GIB", help="Remove the least recently used beyond this.")
+@click.option(
+    "--older-than", type=click.FloatRange(0), metavar="DAYS", help="Remove entries unused for this many days."
+)
+@click.option(
+    "--max-size",
+    type=click.FloatRange(0),
+    metavar="GIB",
+    help="Remove the least recently used entries until the cache is this small.",
+)
 @click.option("--all", "everything", is_flag=True, help="Remove every entry.")
 @json_option
 def prune(older_than: float | None, max_size: float | None, everything: bool, as_json: bool) -> None:
-    """Remove what killed builds left, and entries by age or size.
+    """Remove entries by age or size.
 
-    Repositories stay whole, and so does anything that is being built.
+    Files that interrupted builds left behind are always removed. Built repositories and running builds are not
+    affected.
     """
     opened = _open()
     from ..store.inventory import prune_entries
@@ -63,9 +71,9 @@ def _open() -> "Cache":
 
 def _print(opened: "Cache", what: str, entries: list["Stored"], as_json: bool) -> None:
     if as_json:
-        click.echo(json.dumps({"version": 1, "cache": str(opened.root), what: list(map(asdict, entries))}, indent=2))
+        print_json({"version": 1, "cache": str(opened.root), what: list(map(asdict, entries))})
         return
     for entry in entries:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.last_used))
-        click.echo(f"{entry.key}  {entry.size / _GIB:7.2f} GiB  {used}  {entry.kind:19}  {entry.label}")
-    click.echo(f"{len(entries)} {what}, {sum(entry.size for entry in entries) / _GIB:.2f} GiB, in {opened.root}")
+        show(f"{entry.key}  {entry.size / _GIB:7.2f} GiB  {used}  {entry.kind:19}  {entry.label}")
+    show(f"{len(entries)} {what}, {sum(entry.size for entry in entries) / _GIB:.2f} GiB, in {opened.root}")

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from specserve.commands.options import json_option, print_json
+from specserve.terminal import show
 
 from .build import open_build
 from .options import RECIPE, backend_option, gpu_option
@@ -17,9 +18,10 @@ from .options import RECIPE, backend_option, gpu_option
 @backend_option
 @json_option
 def check(recipe: Path, gpu: str | None, backend: str | None, as_json: bool) -> None:
-    """Check a recipe and its models, with no GPU and no weights.
+    """Check that a recipe can be built.
 
-    Exits with status 1 if a build would be refused, and 2 if the recipe cannot be read.
+    This needs no GPU and downloads no weights. Exits with status 1 if a build would be refused, and 2 if the recipe
+    cannot be read.
 
     \b
       specserve check recipe.yaml --gpu H100
@@ -34,19 +36,19 @@ def check(recipe: Path, gpu: str | None, backend: str | None, as_json: bool) -> 
     else:
         for model in build.plan.models:
             checkpoint = model.checkpoint
-            click.echo(
+            show(
                 f"The {model.label}: {checkpoint.architecture}, {checkpoint.vocab_size} tokens, "
                 f"quantization {model.quantization}, up to {model.max_seq_len} of context, "
                 f"ends at {checkpoint.end_ids}."
             )
         if head := build.plan.head:
-            click.echo(f"The {head.label}: {head.summary}.")
+            show(f"The {head.label}: {head.summary}.")
         if formats:
             calls, reasoning = (name or "none" for name in formats.values())
-            click.echo(f"Its format for tool calls is {calls}, and for reasoning {reasoning}.")
+            show(f"Its format for tool calls is {calls}, and for reasoning {reasoning}.")
         for finding in findings:
-            click.echo(finding.labelled)
+            show(finding.labelled)
         outcome = "cannot be built" if errors else "can be built"
-        click.echo(f"It {outcome} for the {build.plan.recipe.backend} backend. Errors: {errors}. Warnings: {warnings}.")
+        show(f"It {outcome} for the {build.plan.recipe.backend} backend. Errors: {errors}. Warnings: {warnings}.")
     if errors:
         raise click.exceptions.Exit(1)

@@ -13,10 +13,11 @@ from specserve.extras import install_command, missing_modules, require_extra
 from specserve.progress import say
 from specserve.references import is_url
 from specserve.runtime.backends import BACKENDS
+from specserve.terminal import output
 
 from ..deploy.cluster import Cluster
 from ..deploy.quantities import bytes_in, in_gib
-from .options import backend_option, gpu_option
+from .options import ModelsPath, backend_option, gpu_option
 
 if TYPE_CHECKING:
     from ..deploy.documents import Object
@@ -59,7 +60,7 @@ _FOR_RECIPES = ("backend", "gpu", "plan", "storage_class", "hub_secret")
 
 
 @click.command()
-@click.argument("source", metavar="RECIPE|URL", type=click.Path(dir_okay=False))
+@click.argument("source", metavar="RECIPE|URL", type=ModelsPath(dir_okay=False))
 @backend_option
 @gpu_option
 @click.option(
@@ -70,32 +71,53 @@ _FOR_RECIPES = ("backend", "gpu", "plan", "storage_class", "hub_secret")
 @click.option(
     "--image",
     type=_Matching("image", r"\w[\w.:/@-]*", "an image"),
-    help="Your build of the Dockerfile's target for the backend.",
+    help="The pods' container image, which you build from the Dockerfile's target for the backend.",
 )
-@click.option("--namespace", type=_NAME, help="By default kubectl's.")
-@click.option("--replicas", default=2, show_default=True, type=click.IntRange(1), help="The fewest pods.")
-@click.option("--max-replicas", type=click.IntRange(1), help="The most pods. By default four times the fewest.")
-@click.option("--cpus", default=4, show_default=True, type=click.IntRange(1), help="For each pod.")
-@click.option("--memory", type=_SIZE, help="To request for each pod. By default an estimate.")
+@click.option("--namespace", type=_NAME, help="The Kubernetes namespace. By default kubectl's current one.")
+@click.option("--replicas", default=2, show_default=True, type=click.IntRange(1), help="The fewest pods to run.")
+@click.option(
+    "--max-replicas", type=click.IntRange(1), help="The most pods to scale up to. By default four times --replicas."
+)
+@click.option("--cpus", default=4, show_default=True, type=click.IntRange(1), help="The CPU cores for each pod.")
+@click.option("--memory", type=_SIZE, help="The memory to request for each pod. By default it is estimated.")
 @click.option(
     "--storage",
     default="200Gi",
     type=_SIZE,
-    help="The shared volume: by default what the plan needs, and at least 200Gi. For a URL, each pod's own disk.",
+    help="The size of the shared volume, or with a URL of each pod's own disk. "
+    "By default it is estimated, and a shared volume gets at least 200Gi.",
 )
-@click.option("--storage-class", type=_NAME, help="One that allows ReadWriteMany.")
-@click.option("--node-selector", multiple=True, type=_LABEL, help="Use only such nodes. May be repeated.")
+@click.option("--storage-class", type=_NAME, help="The shared volume's storage class, which must allow ReadWriteMany.")
+@click.option("--node-selector", multiple=True, type=_LABEL, help="Run only on nodes with this label. May be repeated.")
 @click.option(
-    "--toleration", "tolerations", multiple=True, type=_TOLERATION, help="KEY[=VALUE][:EFFECT]. May be repeated."
+    "--toleration",
+    "tolerations",
+    multiple=True,
+    type=_TOLERATION,
+    help="Tolerate this taint, written as KEY[=VALUE][:EFFECT]. May be repeated.",
 )
-@click.option("--pod-label", "pod_labels", multiple=True, type=_LABEL, help="For every pod. May be repeated.")
+@click.option(
+    "--pod-label", "pod_labels", multiple=True, type=_LABEL, help="Add this label to every pod. May be repeated."
+)
 @click.option("--service-account", type=_NAME, help="The pods' identity, which may give them access to the store.")
 @click.option(
-    "--image-pull-secret", "image_pull_secrets", multiple=True, type=_NAME, help="For the registry. May be repeated."
+    "--image-pull-secret",
+    "image_pull_secrets",
+    multiple=True,
+    type=_NAME,
+    help="A Secret with the image registry's credentials. May be repeated.",
 )
-@click.option("--store-secret", type=_NAME, help="For a URL: a Secret whose keys are the store's variables.")
 @click.option(
-    "--mount", "mounts", multiple=True, type=_MOUNT, help="A volume with folders that pods read. May be repeated."
+    "--store-secret",
+    type=_NAME,
+    help="With a URL, a Secret whose keys become the environment variables for the store's credentials.",
+)
+@click.option(
+    "--mount",
+    "mounts",
+    multiple=True,
+    type=_MOUNT,
+    help="Mount this volume claim at this folder, for files that the pods read. May be repeated.",
 )
 @click.option("--secret", type=_NAME, help="A Secret whose key `secret` is the shared secret.")
 @click.option("--tls-secret", type=_NAME, help="A TLS Secret, with tls.crt and tls.key.")
@@ -105,7 +127,7 @@ _FOR_RECIPES = ("backend", "gpu", "plan", "storage_class", "hub_secret")
     default="huggingface",
     show_default=True,
     type=_NAME,
-    help="A Secret whose key `token` is HF_TOKEN, if it exists.",
+    help="A Secret whose key `token` is the Hugging Face token. It need not exist.",
 )
 @click.option("--openai", is_flag=True, help="Also serve the OpenAI API, behind a Service of its own.")
 @click.option("--pod-monitor", is_flag=True, help="Add a PodMonitor, which needs the Prometheus Operator.")
@@ -118,7 +140,9 @@ _FOR_RECIPES = ("backend", "gpu", "plan", "storage_class", "hub_secret")
 )
 @drain_option
 def deploy(source: str, backend: str | None, gpu: str | None, plan: bool, **settings: Any) -> None:
-    """Print Kubernetes manifests that serve a pushed repository, or that build a recipe and serve it.
+    """Print Kubernetes manifests that serve a model.
+
+    With a URL, the pods pull a repository that was pushed there. With a recipe, a Job builds it in the cluster first.
 
     \b
       specserve deploy s3://models/llama --image registry.example.com/specserve:gpu | kubectl apply -f -
@@ -136,7 +160,7 @@ def deploy(source: str, backend: str | None, gpu: str | None, plan: bool, **sett
     if cluster.pod_monitor_labels and not cluster.pod_monitor:
         raise click.UsageError("--pod-monitor-label needs --pod-monitor.")
     objects = _of_url(source, cluster) if is_url(source) else _of_recipe(Path(source), backend, gpu, plan, cluster)
-    click.echo(to_yaml(objects), nl=False)
+    output(to_yaml(objects), nl=False)
     if not (cluster.secret or cluster.mutual_tls):
         say("Warning: Without --secret or --mutual-tls, anything in the cluster can use the model.")
 

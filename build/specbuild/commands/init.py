@@ -8,6 +8,7 @@ import click
 from specserve.commands.options import print_json
 from specserve.progress import say
 from specserve.runtime.api.heads import HEAD_NAMES
+from specserve.terminal import output
 
 
 @click.command()
@@ -16,11 +17,12 @@ from specserve.runtime.api.heads import HEAD_NAMES
 @click.option(
     "--method",
     type=click.Choice(["model", *HEAD_NAMES]),
-    help="The kind of draft, if its checkpoint does not tell. mtp needs no --draft.",
+    help="The kind of draft, if its checkpoint does not say. mtp uses the target's own head, without --draft.",
 )
 @click.option(
     "--backend",
-    help="By default tensorrt or llmapi where TensorRT-LLM is installed, else cpu, or one that runs the head.",
+    help="What runs the models: cpu, torch, tensorrt or llmapi. "
+    "By default one is chosen to suit this machine and the draft.",
 )
 @click.option("--gpu", help="The GPU to plan for, such as H100.")
 @click.option(
@@ -47,14 +49,14 @@ def init(
         target, draft, backend, gpu, folder=out.absolute().parent, with_schema=not printing, method=method
     )
     if printing:
-        click.echo(text, nl=False)
+        output(text, nl=False)
         return
     if out.exists() and not force:
         raise click.UsageError(f"{out} exists, and was left alone. Name another --out, or pass --force.")
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(text, encoding="utf-8")
     out.with_name(SCHEMA_FILE).write_text(schema_text(), encoding="utf-8")
-    click.echo(out)
+    output(out)
     say(f"Next: specserve check {shlex.quote(str(out))}")
 
 

@@ -1,4 +1,4 @@
-"""`generate` and `chat`, with `--recipe` added: the models then run in this process."""
+"""`generate` and `chat`, with `--recipe` and `--target` added: the models then run in this process."""
 
 import copy
 from pathlib import Path
@@ -10,28 +10,42 @@ from specserve.commands import chat as chat_module
 from specserve.commands import generate as generate_module
 from specserve.commands.connection import OPEN_CLIENT
 
+from .options import ModelsPath, model_options, recipe_for, require_target
 
-def _with_recipe(command: click.Command) -> click.Command:
-    def run(recipe: Path | None, **arguments: Any) -> None:
+
+def _with_models(command: click.Command) -> click.Command:
+    @click.command()
+    @click.option(
+        "--recipe",
+        type=ModelsPath(path_type=Path),
+        help="Run this recipe or repository in this process, without a server.",
+    )
+    @model_options
+    def run(recipe: Path | None, target: str | None, draft: str | None, **arguments: Any) -> None:
         context = click.get_current_context()
-        if recipe:
+        require_target(target, draft)
+        if recipe and target is not None:
+            raise click.UsageError("--recipe and --target both name the models. Drop one.")
+        if recipe or target is not None:
             from ..local import LocalClient
 
             if context.get_parameter_source("url") == click.core.ParameterSource.COMMANDLINE:
-                raise click.UsageError("--recipe runs the models here, and --url names a server. Drop one.")
-            context.meta[OPEN_CLIENT] = context.with_resource(LocalClient(recipe, timeout=arguments["timeout"]))
+                flag = "--recipe" if recipe else "--target"
+                raise click.UsageError(f"{flag} runs the models here, and --url names a server. Drop one.")
+            client = LocalClient(recipe or recipe_for(target, draft), timeout=arguments["timeout"])
+            context.meta[OPEN_CLIENT] = context.with_resource(client)
+        elif "/" in (arguments["model"] or ""):
+            raise click.UsageError(
+                f"--model picks one of a server's models by its name, which has no slash. To run {arguments['model']} "
+                "here, give it as --target. To use a server that has one model, leave --model out."
+            )
         assert command.callback
         command.callback(**arguments)
 
-    option = click.Option(
-        ["--recipe"],
-        type=click.Path(path_type=Path),
-        help="Use no server: run this recipe or repository in this process.",
-    )
     extended = copy.copy(command)
-    extended.params, extended.callback = [option, *command.params], run
+    extended.params, extended.callback = [*run.params, *command.params], run.callback
     return extended
 
 
-generate = _with_recipe(generate_module.generate)
-chat = _with_recipe(chat_module.chat)
+generate = _with_models(generate_module.generate)
+chat = _with_models(chat_module.chat)

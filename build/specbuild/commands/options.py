@@ -1,10 +1,95 @@
-"""Arguments and options of the commands that take a recipe."""
+"""Arguments and options of the commands that take a recipe, or the models in its place."""
 
+import os
+import re
+import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-RECIPE = click.Path(dir_okay=False, path_type=Path)
+from specserve.commands.options import stacked
+from specserve.runtime.api.manifest import FILE_NAME
+from specserve.runtime.backends import default_backend
 
-gpu_option = click.option("--gpu", help="Plan for this GPU instead of the recipe's, such as H100.")
+if TYPE_CHECKING:
+    from ..recipe import Recipe
+
+
+def names_a_model(text: str) -> bool:
+    """Whether this is a checkpoint's folder, or looks like a hub id and unlike a mistyped path."""
+    if os.path.exists(text):
+        return os.path.isfile(os.path.join(text, "config.json")) and not is_repository(text)
+    is_an_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII) and not re.search(r"(?i)\.(ya?ml|json)$", text)
+    return bool(is_an_id) and not os.path.exists(os.path.dirname(text))
+
+
+def is_repository(text: str) -> bool:
+    return os.path.isfile(os.path.join(text, FILE_NAME))
+
+
+class ModelsPath(click.Path):
+    """The path of a recipe or a repository, which says what to do with a model that is given in its place."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if ctx and (mistake := self._mistake(os.fspath(value), ctx.command)):
+            raise click.UsageError(mistake, ctx)
+        return super().convert(value, param, ctx)
+
+    def _mistake(self, text: str, command: click.Command) -> str:
+        if names_a_model(text):
+            found = "is a checkpoint's folder" if os.path.exists(text) else "does not exist, and looks like a hub id"
+            return f"{text} {found}. {_how_to_name(shlex.quote(text), command)}"
+        if re.fullmatch(r"[\w.-]{2,}:[\w.-]+", text) and not os.path.exists(text):
+            found = "does not exist, and looks like an Ollama tag. Models come from the Hugging Face hub or a folder"
+            return f"{text} {found}. {_how_to_name('ORG/MODEL', command)}"
+        if not self.dir_okay and is_repository(text):
+            return (
+                f"{text} is a built repository, and `{command.name}` needs its recipe. To use the repository itself, "
+                f"run `specserve serve {shlex.quote(text)}`, or `specserve push` it and deploy the URL."
+            )
+        return ""
+
+
+def _how_to_name(model: str, command: click.Command) -> str:
+    if any(option.name == "target" for option in command.params):
+        return f"Name a model with --target, as in `specserve {command.name} --target {model}`."
+    return f"Run `specserve init --target {model}`, and give the recipe that it writes."
+
+
+def _not_a_count(_: click.Context, __: click.Parameter, value: str | None) -> str | None:
+    if value and re.fullmatch(r"\d{1,2}(,\d+)*|all", value):
+        raise click.BadParameter(
+            f"{value!r} is not a model of GPU, such as H100. "
+            "In the recipe, `target.tensor_parallel` says how many GPUs to use, and `target.gpus` says which."
+        )
+    return value
+
+
+RECIPE = ModelsPath(dir_okay=False, path_type=Path)
+
+gpu_option = click.option(
+    "--gpu", callback=_not_a_count, help="Plan for this model of GPU, such as H100, instead of the recipe's."
+)
 backend_option = click.option("--backend", help="Use this backend instead of the recipe's.")
+model_options = stacked(
+    click.option(
+        "--target",
+        help="Run this model without a recipe: a hub id or a folder. The backend is cpu, or torch if --draft needs it.",
+    ),
+    click.option("--draft", help="The draft model or trained head for --target: a hub id or a folder."),
+)
+
+
+def require_target(target: str | None, draft: str | None) -> None:
+    if draft and not target:
+        raise click.UsageError("--draft needs --target. In a recipe, the draft is `draft.model`.")
+
+
+def recipe_for(target: str | None, draft: str | None) -> "Recipe":
+    """The recipe that the values of `model_options` stand for."""
+    from ..recipe import parse_recipe
+    from ..recipe.defaults import backend_for, likely_method
+
+    models = {role: {"model": model} for role, model in (("target", target), ("draft", draft)) if model}
+    return parse_recipe({"backend": backend_for(likely_method(draft), default_backend()), **models})

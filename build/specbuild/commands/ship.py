@@ -1,15 +1,17 @@
 """`specserve push` and `specserve pull`."""
 
-import json
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from specserve.commands.options import json_option
+from specserve.commands.options import json_option, print_json
 from specserve.extras import require_extra
 from specserve.progress import say
+from specserve.terminal import output
+
+from .options import names_a_model
 
 if TYPE_CHECKING:
     from ..store.transfer import Published
@@ -20,12 +22,15 @@ REPORT_VERSION = 1
 @click.command()
 @click.argument("folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.argument("url")
-@click.option("--overwrite", is_flag=True, help="Also send the files that are there, to mend a damaged copy.")
+@click.option(
+    "--overwrite", is_flag=True, help="Also send the files that the store already has, to mend a damaged copy."
+)
 @json_option
 def push(folder: Path, url: str, overwrite: bool, as_json: bool) -> None:
-    """Copy a repository to a store, and print a reference to exactly that build.
+    """Upload a model repository to an object store.
 
-    URL is s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or file:///FOLDER.
+    URL is s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or file:///FOLDER. It prints a reference to exactly
+    this build, which `pull`, `serve` and `deploy` accept.
 
     \b
       specserve push repo s3://models/chat
@@ -36,14 +41,23 @@ def push(folder: Path, url: str, overwrite: bool, as_json: bool) -> None:
     _report(transfer.push(folder, url, overwrite), "Sent", as_json)
 
 
+def _not_a_model(_: click.Context, __: click.Parameter, url: str) -> str:
+    if names_a_model(url):
+        raise click.BadParameter(
+            f"{url} looks like a model, and `pull` fetches what `push` sent. "
+            f"A model is downloaded when it is first used, as by `specserve chat --target {shlex.quote(url)}`."
+        )
+    return url
+
+
 @click.command()
-@click.argument("url")
+@click.argument("url", callback=_not_a_model)
 @click.option("--out", required=True, type=click.Path(path_type=Path), help="The folder to write.")
 @json_option
 def pull(url: str, out: Path, as_json: bool) -> None:
     """Fetch a pushed repository, and check every file.
 
-    URL is a reference that `push` printed, or the URL that it was given, for the latest push there.
+    URL is a reference that `push` printed. The URL that `push` was given also works, and means the latest build there.
 
     \b
       specserve pull s3://models/chat --out repo
@@ -60,4 +74,4 @@ def _report(copy: "Published", verb: str, as_json: bool) -> None:
     total = sum(record["size"] for record in copy.files.values())
     say(f"{verb} {copy.moved / 2**20:,.1f} MiB of the repository's {total / 2**20:,.1f} MiB.")
     report = {"version": REPORT_VERSION, "reference": copy.reference, "bytes": total, "bytes_moved": copy.moved}
-    click.echo(json.dumps(report, indent=2) if as_json else copy.reference)
+    print_json(report) if as_json else output(copy.reference)

@@ -22,29 +22,44 @@ _ENGINES = sorted(name for name, backend in BACKENDS.items() if backend.in_proce
 @click.argument("recipe", type=RECIPE, required=False)
 @prompt_options(limit=24)
 @click.option("--draft", "drafts", multiple=True, help="Another draft model or head to rank. May be repeated.")
-@click.option("--max-tokens", default=64, show_default=True, type=click.IntRange(2), help="For each answer.")
-@click.option("--temperature", default=0.0, show_default=True, help="0 is greedy.")
+@click.option(
+    "--max-tokens", default=64, show_default=True, type=click.IntRange(2), help="The most tokens in each answer."
+)
+@click.option("--temperature", default=0.0, show_default=True, help="The sampling temperature; 0 is greedy.")
 @click.option("--top-k", default=0, help="Sample from this many of the likeliest tokens.")
 @click.option("--top-p", default=1.0, help="Sample from the likeliest tokens with this much probability.")
-@click.option(
-    "--draft-tokens", type=click.IntRange(1, MAX_DRAFT_TOKENS), help="Judge this one length, not a range of them."
-)
+@click.option("--draft-tokens", type=click.IntRange(1, MAX_DRAFT_TOKENS), help="Predict for this draft length only.")
 @gpu_option
 @backend_option
 @click.option(
-    "--engine", type=click.Choice(_ENGINES), help="What runs the models here. By default whichever suits them."
+    "--engine",
+    type=click.Choice(_ENGINES),
+    help="The backend that runs the models for this measurement. By default whichever suits them.",
 )
-@click.option("--target-ms", type=Number(0, min_open=True), help="Your own figure for a step of the target.")
-@click.option("--draft-ms", type=Number(0), multiple=True, help="And of the draft: once, or once for each.")
-@click.option("--verify-ms", type=Number(0), default=0.0, help="And what each drafted token adds to the target's step.")
-@click.option("--cost-ratio", type=Number(0), help="Instead of those: a draft's step over the target's.")
+@click.option(
+    "--target-ms",
+    type=Number(0, min_open=True),
+    help="Use this time for one step of the target, instead of measuring it.",
+)
+@click.option(
+    "--draft-ms",
+    type=Number(0),
+    multiple=True,
+    help="The time for one step of the draft. Give it once, or once for each draft.",
+)
+@click.option(
+    "--verify-ms", type=Number(0), default=0.0, help="The time that each drafted token adds to the target's step."
+)
+@click.option(
+    "--cost-ratio", type=Number(0), help="The draft's time for a step divided by the target's, in place of --draft-ms."
+)
 @click.option("--acceptance", type=Number(0, 1), help="Assume this acceptance rate, and run no model.")
 @plot_option
 @json_option
 def tune(plot: Path | None, as_json: bool, **arguments: Any) -> None:
     """Predict what speculation will gain, before building.
 
-    Exits with status 1 if no draft model or head will pay.
+    Exits with status 1 if no draft model or head is predicted to be worth using.
 
     \b
       specserve tune recipe.yaml --prompts mine.jsonl --draft org/a-small-model --draft org/an-eagle3-head

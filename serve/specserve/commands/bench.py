@@ -28,17 +28,25 @@ class _Numbers(click.ParamType):  # type: ignore[type-arg]
 @with_client
 @baseline_option
 @prompt_options()
-@click.option("--concurrency", default="1,4,16", show_default=True, type=_Numbers(click.IntRange(1, 1024)))
-@click.option("--max-tokens", default=64, show_default=True, type=click.IntRange(2))
-@click.option("--temperature", default=0.0, show_default=True)
+@click.option(
+    "--concurrency",
+    default="1,4,16",
+    show_default=True,
+    type=_Numbers(click.IntRange(1, 1024)),
+    help="How many requests to run at once. Each number is measured in turn.",
+)
+@click.option(
+    "--max-tokens", default=64, show_default=True, type=click.IntRange(2), help="The most tokens in each answer."
+)
+@click.option("--temperature", default=0.0, show_default=True, help="The sampling temperature; 0 is greedy.")
 @click.option("--draft-tokens", type=click.IntRange(1), help="Measure a fixed draft length, not the server's choice.")
 @click.option("--against", metavar="URL", help="Also measure this OpenAI-compatible server.")
-@click.option("--against-model", help="Its model. By default the first that it lists.")
-@click.option("--against-key", envvar="SPECSERVE_AGAINST_KEY", show_envvar=True, help="Its bearer key.")
+@click.option("--against-model", help="The model to ask for at --against. By default the first that it lists.")
+@click.option("--against-key", envvar="SPECSERVE_AGAINST_KEY", show_envvar=True, help="The API key for --against.")
 @click.option(
     "--min-speedup",
     type=_Numbers(Number(0)),
-    help="Exit 1 below this speed-up: one figure for every concurrency, or one for each.",
+    help="Exit with status 1 below this speed-up. Give one figure, or one for each concurrency.",
 )
 @plot_option
 @json_option

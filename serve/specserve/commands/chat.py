@@ -1,11 +1,11 @@
 """`specserve chat`."""
 
 import re
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from itertools import groupby
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,8 +13,10 @@ import click
 from ..progress import say
 from ..runtime.api.errors import ContextLengthExceeded, InvalidRequest, SpecserveError
 from ..runtime.api.results import Chunk
+from ..terminal import show, show_in_colour
+from .chat_input import questions
 from .connection import with_client
-from .generate import ReasoningDisplay, printable, summary
+from .generate import ReasoningDisplay, TextDisplay, summary
 from .request_options import request_options
 
 if TYPE_CHECKING:
@@ -24,8 +26,10 @@ _COLOURS = {"model": "green", "lookup": "cyan", "grammar": "yellow", "target": N
 _LONG_NAMES = {"model": "draft model", "lookup": "prompt lookup"}
 _HELP = (
     "/clear forgets the conversation, /colour shows where tokens came from, /exit or Ctrl-D leaves. "
-    "Ctrl-C stops an answer."
+    "Ctrl-C stops an answer, and Alt-Enter starts a new line."
 )
+_COMMANDS = ("/clear", "/colour", "/exit", "/help")
+_MAX_TOKENS = 1024
 # It cannot run a tool, and has nowhere to show log probabilities.
 _UNSUITED = ("tools", "tool_choice", "parallel_tool_calls", "logprobs", "prompt_logprobs")
 
@@ -39,22 +43,33 @@ _UNSUITED = ("tools", "tool_choice", "parallel_tool_calls", "logprobs", "prompt_
     is_flag=True,
     help="Colour text by its source: the draft model, lookup, a grammar or the target.",
 )
-@request_options(without=_UNSUITED)
-def chat(client: "BlockingClient", system: str | None, colour: bool, **options: Any) -> None:
+@click.option(
+    "--history",
+    type=click.Path(dir_okay=False, path_type=Path),
+    envvar="SPECSERVE_CHAT_HISTORY",
+    show_envvar=True,
+    help="Keep what you type in this file, which only you can read, to recall it in later runs.",
+)
+@click.option("--max-tokens", type=int, help=f"The most tokens in each answer.  [default: {_MAX_TOKENS}]")
+@request_options(without=(*_UNSUITED, "max_tokens"))
+def chat(client: "BlockingClient", system: str | None, colour: bool, history: Path | None, **options: Any) -> None:
     """Talk with a model in the terminal.
 
-    A line that ends in a backslash is continued on the next.
+    Enter sends a message, and pasted lines stay one message. To start a new line, press Alt-Enter or end the line with
+    a backslash. The arrow keys edit and recall. Nothing is saved without --history. From a pipe, each line is a
+    message.
+
+    \b
+      specserve chat --url 127.0.0.1:8001
+      specserve chat --target HuggingFaceTB/SmolLM2-360M-Instruct
     """
     info = client.describe()
     if info.chat is False:
         raise InvalidRequest(f"{info.name} has no chat template. Use `specserve generate --raw`.")
-    if sys.stdin.isatty():
-        with suppress(ImportError):
-            import readline  # noqa: F401  (gives input() editing and history)
     say(f"{info.name}. {_HELP}")
     conversation = Conversation(client, system, options)
     conversation.set_colour(colour)
-    for text in _questions():
+    for text in questions(_COMMANDS, history):
         if text in ("/exit", "/quit"):
             return
         if text == "/clear":
@@ -67,33 +82,20 @@ def chat(client: "BlockingClient", system: str | None, colour: bool, **options: 
             conversation.ask(text)
 
 
-def _questions() -> Iterator[str]:
-    while True:
-        try:
-            lines = [input("> " * sys.stdin.isatty())]
-            while lines[-1].endswith("\\"):
-                lines[-1:] = [lines[-1][:-1], input(". " * sys.stdin.isatty())]
-        except KeyboardInterrupt:
-            say("")
-            continue
-        except EOFError:
-            return
-        yield "\n".join(lines).removeprefix("\ufeff").strip()
-
-
 class Conversation:
     def __init__(self, client: "BlockingClient", system: str | None, options: dict[str, Any]) -> None:
         self.turns: list[dict[str, str]] = []
         self.colour = False
         self._client = client
         self._opening = [{"role": "system", "content": system}] if system else []
-        self._options: dict[str, Any] = options | ({"max_tokens": 1024} if options["max_tokens"] is None else {})
+        self._options: dict[str, Any] = options | ({"max_tokens": _MAX_TOKENS} if options["max_tokens"] is None else {})
 
     def set_colour(self, colour: bool) -> None:
         self.colour = colour
         if colour:
-            legend = (click.style(_LONG_NAMES.get(source, source), fg=fg) for source, fg in _COLOURS.items())
-            click.echo(", ".join(legend), err=True, color=True)
+            for (source, shade), end in zip(_COLOURS.items(), [", "] * (len(_COLOURS) - 1) + ["\n"], strict=True):
+                show_in_colour(_LONG_NAMES.get(source, source), shade, err=True)
+                show(end, err=True, nl=False)
 
     def ask(self, text: str) -> None:
         question, chunks = {"role": "user", "content": text}, list[Chunk]()
@@ -103,20 +105,20 @@ class Conversation:
             note = "Stopped."
         except SpecserveError as error:
             note = f"Error: {error}"
-        click.echo()
-        click.echo(click.style(note, dim=True), err=True)
+        show()
+        show(note, err=True, dim=True)
         if chunks:
             self.turns += [question, {"role": "assistant", "content": "".join(chunk.text for chunk in chunks)}]
 
     def _answer(self, question: dict[str, str], chunks: list[Chunk]) -> str:
-        times, reasoning = [time.perf_counter()], ReasoningDisplay()
-        for chunk in self._stream(question):
-            chunks.append(chunk)
-            times.append(time.perf_counter())
-            reasoning.show(chunk)
-            for text, source in by_source(chunk):
-                shown = printable(text)
-                click.echo(click.style(shown, fg=_COLOURS[source]) if self.colour else shown, nl=False, color=True)
+        times = [time.perf_counter()]
+        with closing(ReasoningDisplay()) as reasoning, closing(TextDisplay()) as display:
+            for chunk in self._stream(question):
+                chunks.append(chunk)
+                times.append(time.perf_counter())
+                reasoning.show(chunk)
+                for text, source in by_source(chunk):
+                    display.write_in_colour(text, _COLOURS[source]) if self.colour else display.write(text)
         return summary(chunks, times)
 
     def _stream(self, question: dict[str, str]) -> Iterator[Chunk]:

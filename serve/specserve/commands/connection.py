@@ -29,9 +29,9 @@ def connection_options(timeout: float = 600.0) -> Decorator:
             show_default=True,
             envvar="SPECSERVE_URL",
             show_envvar=True,
-            help="The server's gRPC HOST:PORT, or several with commas between.",
+            help="The server's gRPC address, as HOST:PORT. Separate several replicas with commas.",
         ),
-        click.option("--model", help="The model's name, if the server holds several."),
+        click.option("--model", help="Which of the server's models to use, if it has several."),
         click.option(
             "--timeout",
             default=timeout,
@@ -40,11 +40,13 @@ def connection_options(timeout: float = 600.0) -> Decorator:
             help="Seconds allowed for a request.",
         ),
         secret_option,
-        click.option("--tls", is_flag=True, help="Use TLS. The options below imply it."),
-        click.option("--tls-ca", type=FILE, help="The authority that signed the server's certificate."),
+        click.option("--tls", is_flag=True, help="Connect with TLS. The four options below imply it."),
+        click.option("--tls-ca", type=FILE, help="The CA certificate that signed the server's certificate."),
         click.option("--tls-client-cert", type=FILE, help="This client's certificate, for mutual TLS."),
-        click.option("--tls-client-key", type=FILE, help="Its key."),
-        click.option("--tls-server-name", help="The name in the server's certificate, if the address is another."),
+        click.option("--tls-client-key", type=FILE, help="The private key of --tls-client-cert."),
+        click.option(
+            "--tls-server-name", help="The name in the server's certificate, if it differs from the host in --url."
+        ),
     )
 
 
@@ -82,7 +84,9 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
 
 
 baseline_option = click.option(
-    "--baseline-url", "baseline", help="A server of the target alone, to compare with. The llmapi backend needs one."
+    "--baseline-url",
+    "baseline",
+    help="A second server that runs the target without speculation, to compare with. The llmapi backend needs one.",
 )
 
 

@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 import click
 
+from ..terminal import show
 from .options import json_option, print_json
 
 
@@ -11,9 +12,9 @@ from .options import json_option, print_json
 @click.option("--backend", help="Exit with status 1 unless this backend can be served here.")
 @json_option
 def doctor(backend: str | None, as_json: bool) -> None:
-    """Say whether this machine can do speculative decoding, and by which backend.
+    """Show which backends can run on this machine.
 
-    Exits with status 1 if none can run.
+    It says what to install for the others, and exits with status 1 if none can run.
     """
     from ..doctor.backends import BACKENDS, advice, readiness
     from ..doctor.facts import gather
@@ -31,11 +32,11 @@ def doctor(backend: str | None, as_json: bool) -> None:
         print_json({"format": "specserve-doctor", "version": 1, "ok": ok, "advice": advice(facts, backends), **details})
     else:
         for fact in facts.values():
-            click.echo(
+            show(
                 f"{'ok' if fact.ok else '--':4}{fact.name:21}{fact.found}"
                 + (f"\n{'':25}{fact.fix}" if fact.fix else "")
             )
-        click.echo("".join(f"\n{each.backend:10}{each}" for each in backends))
-        click.echo(f"\n{advice(facts, backends)}")
+        show("".join(f"\n{each.backend:10}{each}" for each in backends))
+        show(f"\n{advice(facts, backends)}")
     if not ok:
         raise click.exceptions.Exit(1)

@@ -1,15 +1,17 @@
 """`specserve generate`."""
 
 import json
-import re
 import sys
 import time
+from contextlib import closing
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..progress import say
 from ..runtime.api.results import Chunk, Reply
+from ..terminal import LineEnds, output, show, show_in_colour, visible
 from .connection import with_client
 from .options import json_option
 from .request_options import request_options
@@ -18,8 +20,7 @@ if TYPE_CHECKING:
     from ..client import BlockingClient, Prompt
 
 sampling_options = request_options()
-
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model's text must not drive the terminal.
+printable = visible  # Programs may import it by this earlier name.
 
 
 @click.command()
@@ -32,10 +33,11 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A model's text must 
 def generate(
     client: "BlockingClient", prompt: str, raw: bool, system: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Stream an answer.
+    """Ask a model one question, and stream its answer.
 
     PROMPT is the user's message, or - to read it from standard input. Reasoning goes to standard error. Each tool
-    call is a line of JSON after the text. An option that takes JSON or a grammar takes a file's name too.
+    call is a line of JSON after the text. An option that takes JSON or a grammar also takes the name of a
+    file that holds it.
 
     \b
       specserve generate "Why is the sky blue?" --max-tokens 100
@@ -49,39 +51,56 @@ def generate(
     turns = [("user", text)] if system is None else [("system", system), ("user", text)]
     request: Prompt = text if raw else [{"role": role, "content": content} for role, content in turns]
     if as_json:
-        click.echo(json.dumps(asdict(client.generate(request, **options)), ensure_ascii=False))
+        output(json.dumps(asdict(client.generate(request, **options)), ensure_ascii=False))
         return
-    chunks, times, reasoning = [], [time.perf_counter()], ReasoningDisplay()
-    for chunk in client.stream(request, **options):
-        chunks.append(chunk)
-        times.append(time.perf_counter())
-        reasoning.show(chunk)
-        click.echo(chunk.text, nl=False, color=True)  # color=True only stops click from editing the text
+    chunks, times = [], [time.perf_counter()]
+    with closing(ReasoningDisplay()) as reasoning, closing(TextDisplay()) as display:
+        for chunk in client.stream(request, **options):
+            chunks.append(chunk)
+            times.append(time.perf_counter())
+            reasoning.show(chunk)
+            display.write(chunk.text)
     reply = Reply.from_chunks(chunks)
     if reply.text or not reply.tool_calls:
-        click.echo()
+        show()
     for call in reply.tool_calls:
-        click.echo(json.dumps(call.to_json(), ensure_ascii=False))
-    click.echo(summary(chunks, times), err=True)
+        output(json.dumps(call.to_json(), ensure_ascii=False))
+    say(summary(chunks, times))
 
 
 class ReasoningDisplay:
     """Shows an answer's reasoning dimly on standard error, so that standard output holds only the answer."""
 
     def __init__(self) -> None:
-        self._is_open = False
+        self._is_open, self._ends = False, LineEnds()
 
     def show(self, chunk: Chunk) -> None:
         if chunk.reasoning:
-            click.echo(click.style(printable(chunk.reasoning), dim=True), nl=False, err=True)
+            show(self._ends.joined(chunk.reasoning), nl=False, err=True, dim=True)
             self._is_open = True
-        if self._is_open and (chunk.text or chunk.finish_reason):
-            click.echo(err=True)
+        if chunk.text or chunk.finish_reason:
+            self.close()
+
+    def close(self) -> None:
+        if self._is_open:
+            say(self._ends.rest())
             self._is_open = False
 
 
-def printable(text: str) -> str:
-    return _CONTROLS.sub("", text)
+class TextDisplay:
+    """Prints an answer's text as its pieces come."""
+
+    def __init__(self) -> None:
+        self._ends = LineEnds()
+
+    def write(self, text: str) -> None:
+        output(self._ends.joined(text), nl=False)
+
+    def write_in_colour(self, text: str, colour: str | None) -> None:
+        show_in_colour(self._ends.joined(text), colour)
+
+    def close(self) -> None:
+        output(self._ends.rest(), nl=False)
 
 
 def summary(chunks: list[Chunk], times: list[float]) -> str:

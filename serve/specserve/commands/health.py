@@ -8,6 +8,7 @@ import click
 
 from ..access import HTTP_HEADER
 from ..runtime.api.errors import SpecserveError, Unavailable
+from ..terminal import show
 from .connection import client_arguments, connection_options
 from .options import json_option, print_json
 
@@ -16,9 +17,10 @@ from .options import json_option, print_json
 @connection_options(timeout=30.0)
 @json_option
 def health(as_json: bool, **arguments: Any) -> None:
-    """Exit with status 0 only if the server can generate a token.
+    """Check that a server can generate a token.
 
-    For probes. Beside a server that has TLS, give its loopback HTTP port, as http://127.0.0.1:8000.
+    Exits with status 0 if it can and 1 if it cannot, which suits a liveness probe. On the machine of a server that
+    has TLS, --url may be its loopback HTTP port, as in http://127.0.0.1:8000.
     """
     from ..client import Client
 
@@ -38,7 +40,7 @@ def health(as_json: bool, **arguments: Any) -> None:
             {"format": "specserve-health", "version": 1, "ok": not problem, "seconds": seconds, "error": problem}
         )
     elif not problem:
-        click.echo(f"Healthy: a token in {seconds:.2f} s.")
+        show(f"Healthy: a token in {seconds:.2f} s.")
     if problem:
         raise SpecserveError(problem)
 

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from ..extras import require_extra
+from ..terminal import output
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -38,7 +39,7 @@ def stacked(*decorators: Decorator) -> Decorator:
 
 
 def print_json(data: object) -> None:
-    click.echo(json.dumps(data, indent=2))
+    output(json.dumps(data, indent=2))
 
 
 def _drawable(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:
@@ -54,7 +55,7 @@ plot_option = click.option(
     "--plot",
     type=click.Path(dir_okay=False, path_type=Path),
     callback=_drawable,
-    help="Draw the report, as PNG, SVG or PDF.",
+    help="Also draw the report in this PNG, SVG or PDF file.",
 )
 
 
@@ -63,14 +64,14 @@ def prompt_options(limit: int | None = None) -> Decorator:
         click.option(
             "--prompts",
             type=click.Path(dir_okay=False, path_type=Path),
-            help="Text, CSV or JSON Lines. By default a small built-in set.",
+            help="A file of prompts, as text, CSV or JSON Lines. By default a small built-in set is used.",
         ),
         click.option(
             "--limit",
             type=click.IntRange(1),
             default=limit,
             show_default=True,
-            help="Use this many of the prompts, spread evenly.",
+            help="Use this many of the prompts, spread evenly through the file.",
         ),
         click.option("--raw", is_flag=True, help="Send the prompts as they are, without the chat template."),
     )

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ..terminal import show
 from .connection import baseline_option, with_client
 from .options import json_option, print_json, prompt_options
 
@@ -19,10 +20,22 @@ _SHOWN_DIFFERENCES = 5
 @with_client
 @baseline_option
 @prompt_options(limit=8)
-@click.option("--max-tokens", default=48, show_default=True, type=click.IntRange(1), help="For each greedy answer.")
-@click.option("--concurrency", default=8, show_default=True, type=click.IntRange(2, 1024), help="Requests at once.")
 @click.option(
-    "--samples", default=400, show_default=True, type=click.IntRange(0), help="For the test of sampling; 0 skips it."
+    "--max-tokens", default=48, show_default=True, type=click.IntRange(1), help="The most tokens in each greedy answer."
+)
+@click.option(
+    "--concurrency",
+    default=8,
+    show_default=True,
+    type=click.IntRange(2, 1024),
+    help="How many requests to run at once.",
+)
+@click.option(
+    "--samples",
+    default=400,
+    show_default=True,
+    type=click.IntRange(0),
+    help="How many answers the test of sampling draws; 0 skips that test.",
 )
 @json_option
 def verify(
@@ -36,9 +49,10 @@ def verify(
     samples: int,
     as_json: bool,
 ) -> None:
-    """Check that a running server answers as its target alone would.
+    """Check that speculation leaves a server's answers unchanged.
 
-    Exits with status 1 on a bug. A near-tie that rounding flipped is shown, and is not one.
+    Exits with status 1 if it finds a bug. Where two tokens were almost tied and rounding chose the other, the
+    difference is shown but is not counted as a bug.
 
     \b
       specserve verify --url 127.0.0.1:8001 --prompts mine.jsonl
@@ -61,9 +75,9 @@ def verify(
         print_json({"format": "specserve-verify", "version": 1, **details})
     else:
         for outcome in outcomes:
-            click.echo(f"{outcome.status.upper():9}{outcome.check}: {outcome.detail}")
+            show(f"{outcome.status.upper():9}{outcome.check}: {outcome.detail}")
             for difference in sorted(outcome.differences, key=lambda d: not d.is_bug)[:_SHOWN_DIFFERENCES]:
-                click.echo(f"{'':9}{difference}")
-        click.echo(f"{bugs} of {len(outcomes)} checks found a bug." if bugs else "No bug was found.")
+                show(f"{'':9}{difference}")
+        show(f"{bugs} of {len(outcomes)} checks found a bug." if bugs else "No bug was found.")
     if bugs:
         raise click.exceptions.Exit(1)

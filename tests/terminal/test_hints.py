@@ -1,0 +1,182 @@
+"""A mistyped command line works, or gets a hint that names something that exists."""
+
+import re
+import shlex
+import sys
+
+import click
+import pytest
+
+from specbuild.commands.hints import COMMANDS, OPTIONS
+from specbuild.recipe.starter import recipe_schema
+from specserve import __version__
+from specserve.cli import main
+from support.commands import cli, write_recipe
+
+CASES = {
+    "biuld": "Did you mean `specserve build`?",
+    "gen": "Did you mean `specserve generate`?",
+    "help sevre": "Did you mean `specserve serve`?",
+    "run org/model": "`specserve chat --target MODEL`",
+    "start": "`specserve serve`",
+    "stop": "Ctrl-C",
+    "cache clean": "`specserve cache prune`",
+    "cache lst": "`specserve cache list`",
+    "serve --port 80": "Did you mean --openai-port or --grpc-port?",
+    "serve --prot=80": "Did you mean --openai-port or --grpc-port?",
+    "chat --port 80": "Did you mean --url?",
+    "serve --model org/model": "Did you mean --target?",
+    "build --model org/model": "Set `target.model` in the recipe",
+    "chat --model org/model": "give it as --target",
+    "serve --tensor-parallel-size 2": "Set `target.tensor_parallel` in the recipe",
+    "serve -tp 2": "No such option '-tp'. Set `target.tensor_parallel` in the recipe",
+    "serve --max_model_len 9": "Set `limits.max_seq_len` in the recipe",
+    "serve --max-queue 9": "Set `limits.max_queue` in the recipe",
+    "serve --dtype float16": "Set `target.dtype` in the recipe",
+    "serve --temperature 1": "It is an option of `tune`, `generate`, `chat` and `bench`.",
+    "serve --secret x": "Did you mean --secret-file?",
+    "serve -host x": "Did you mean --host?",
+    "serve --version": "`specserve --version`",
+    "chat --temp 1": "Did you mean --temperature?",
+    "chat --taget x": "Did you mean --target?",
+    "chat --max_tokens 1": "Did you mean --max-tokens?",
+    "generate --prompt x": "`specserve generate PROMPT`",
+    "build --config recipe.yaml": "`specserve build RECIPE`",
+    "--url x chat": "Options go after the command, as in `specserve chat --url`.",
+    "deploy recipe.yaml --gpu": "--gpu: Plan for this model of GPU, such as H100",
+    "deploy recipe.yaml --gpu 2": "`target.tensor_parallel` says how many",
+    "deploy recipe.yaml --gpus 2": "Set `target.tensor_parallel` in the recipe",
+    "deploy repo": "`specserve push`",
+    "init org/model": "--target: The model to serve",
+    "serve org/model": "`specserve serve --target org/model`",
+    "serve checkpoint": "`specserve serve --target checkpoint`",
+    "serve llama3:8b": "`specserve serve --target ORG/MODEL`",
+    "chat org/model": "`specserve chat --target org/model`",
+    "chat --recipe org/model": "`specserve chat --target org/model`",
+    "chat repo": "`specserve chat --recipe repo`",
+    "pull org/model": "`specserve chat --target org/model`",
+    "generate recipe.yaml Hello": "`specserve generate --recipe recipe.yaml PROMPT`",
+    "generate Hello there": "in quotes",
+    "bench repo": "--url",
+    **{f"{name} org/model": "`specserve init --target org/model`" for name in ("build", "check", "tune", "deploy")},
+    **{f"{name} --draft org/model": "--draft needs --target" for name in ("serve", "chat", "generate Hello")},
+    "chat --target ./checkpoint --recipe recipe.yaml": "Drop one",
+    "chat --target ./checkpoint --url 127.0.0.1:1": "--target runs the models here",
+}
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_recipe(tmp_path, "./checkpoint")
+    for name in ("checkpoint/config.json", "repo/manifest.json"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
+
+
+def error_of(line):
+    return cli(*shlex.split(line), status=2).stderr.partition("Error: ")[2].strip()
+
+
+def flags_of(command):
+    return {flag for option in command.params for flag in option.opts if isinstance(option, click.Option)}
+
+
+def exists(line):
+    command = main
+    for word in line.split():
+        if word.startswith("-"):
+            if word not in flags_of(command):
+                return False
+        elif isinstance(command, click.Group) and not (command := command.get_command(None, word)):
+            return False
+    return True
+
+
+def is_a_key(key):
+    schema = section = recipe_schema()
+    for name in key.split("."):
+        if not (section := section.get("properties", {}).get(name)):
+            return False
+        if reference := re.search(r"#/\$defs/(\w+)", str(section)):
+            section = schema["$defs"][reference[1]]
+    return True
+
+
+@pytest.mark.parametrize(("line", "hint"), CASES.items(), ids=list(CASES))
+def test_a_mistake_gets_the_right_hint(line, hint):
+    message = error_of(line)
+    assert hint in message
+    assert all(exists(suggested) for suggested in re.findall(r"`specserve ([^`]+)`", message))
+
+
+def test_all_that_the_tables_suggest_exists():
+    commands = [main, *(main.get_command(None, name) for name in main.list_commands(None))]
+    flags = {flag for command in commands for flag in flags_of(command)}
+    usages = " ".join(each.human_readable_name for command in commands for each in command.params)
+    assert [line for line in COMMANDS.values() if not exists(line)] == []
+    assert [name for name in COMMANDS if exists(name)] == []
+    for choice in {choice for choices in OPTIONS.values() for choice in choices}:
+        assert choice in flags if choice[0] == "-" else choice in usages if choice.isupper() else is_a_key(choice)
+    assert not any([exists("serve --port"), exists("cache clean"), is_a_key("target.gpu"), is_a_key("limit")])
+
+
+@pytest.mark.parametrize(
+    ("line", "wrong"),
+    [
+        ("xyzzy", "Did you mean"),
+        ("verify --regexp x", "Did you mean"),
+        ("serve --enable-lora", "Did you mean"),
+        ("generate --stream", "Did you mean"),
+        ("serve checkpoint/rpeo", "hub id"),
+        ("check recipes/mine.yaml", "hub id"),
+        ("serve --api-key=hunter2", "hunter2"),
+    ],
+)
+def test_no_hint_is_better_than_a_wrong_one(line, wrong):
+    assert wrong not in error_of(line)
+
+
+def test_help_and_version_work_as_commands():
+    assert cli("help").stdout == cli("--help").stdout
+    assert cli("help", "cache", "prune").stdout == cli("cache", "prune", "--help").stdout
+    assert __version__ in cli("version").stdout
+
+
+def test_deploy_takes_a_gpu(tmp_path):
+    recipe = write_recipe(tmp_path, "org/model", backend="tensorrt")
+    assert "gpu: H100" in cli("deploy", recipe, "--gpu", "H100", "--no-plan").stdout
+
+
+def test_serve_chat_and_generate_describe_and_refuse_models_alike():
+    described = [
+        [option.to_info_dict() for option in main.get_command(None, name).params if option.name in ("target", "draft")]
+        for name in ("serve", "chat", "generate")
+    ]
+    assert described[0] == described[1] == described[2] != []
+    errors = {error_of(f"{name} --target 'no such thing'") for name in ("serve --dry-run", "chat", "generate Hello")}
+    assert len(errors) == 1
+    assert "neither a hub id" in errors.pop()
+
+
+@pytest.mark.parametrize(
+    ("line", "module", "extra"),
+    [
+        ("chat --target ./checkpoint", "tokenizers", "cpu"),
+        ("generate Hello --recipe recipe.yaml", "safetensors", "cpu"),
+        ("serve --target ./checkpoint --dry-run", "tokenizers", "cpu"),
+        ("check recipe.yaml", "tokenizers", "cpu"),
+        ("tune recipe.yaml", "tokenizers", "build"),
+        ("cache", "filelock", "build"),
+        ("gateway", "starlette", "openai"),
+        ("push repo file:///store", "obstore", "remote"),
+        ("bench --plot a.png", "matplotlib", "plot"),
+    ],
+)
+def test_a_command_whose_extra_is_missing_names_it(monkeypatch, line, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert f'pip install ".[{extra}]"' in cli(*line.split(), status=1).stderr
+
+
+def test_no_commands_summary_is_cut_short():
+    assert "...\n" not in cli("--help").stdout.partition("Commands:")[2]
