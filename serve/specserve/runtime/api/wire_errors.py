@@ -22,7 +22,8 @@ from .errors import (
 
 _BY_CODE = {kind.code: kind for kind in (InvalidRequest, Unavailable, Overloaded, DeadlineExceeded, ServerError)}
 _BY_REASON = {kind.reason: kind for kind in (ContextLengthExceeded, UnsupportedOption)}
-_FIELDS = re.compile(r' (\{"reason": "\w+", "param": (?:null|"(?:[^"\\]|\\.)*")\})\Z')
+_JSON_STRING = r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
+_FIELDS = re.compile(rf' (\{{"reason": "\w+", "param": (?:null|{_JSON_STRING})\}})\Z')
 _UNSUPPORTED_IN_FIRST_RELEASE = re.compile(
     "which is not supported|is not an input|cannot honour|cannot turn reuse off|for every request"
     "|this server (takes|drafts) at most|has no draft model|needs a chat template"

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...api.errors import brief
 from ...engine.lazy_array import LazyArray
 from .embeddings import Embeddings
 from .library import PAGE, TYPES, Buffer, Layer, Library, Matrix, Model, buffer_of
@@ -20,9 +21,12 @@ class LoadedModel:
         self._held: list[NDArray[Any]] = []
         self.embeddings = Embeddings(tensors["embeddings"](), shape.vocab_size, shape.hidden_size)
         prefixes = [f"layers.{index}." for index in range(len(shape.windows))]
-        if any(name.startswith(f"layers.{len(prefixes)}.") for name in tensors):
-            raise ValueError("it has tensors for more layers than it lists")
-        matrices = self._pack(library, [*(prefix + name for prefix in prefixes for name in MATRICES), "head"])
+        names = [*(prefix + name for prefix in prefixes for name in MATRICES), "head"]
+        known = {"embeddings", "norm", *(prefix + name for prefix in prefixes for name in _NORMS)}
+        known |= {name + part for name in names for part in ("", ".scales", ".bias")}
+        if unused := tensors.keys() - known:  # Some tensors are optional, so a damaged name would go unnoticed.
+            raise ValueError(f"its {len(prefixes)} layers do not use the tensor {brief(min(unused))}")
+        matrices = self._pack(library, names)
         self.kv = [LazyArray((pages, shape.kv_heads, 2, PAGE * shape.head_size), np.float16) for _ in prefixes]
         self._layers = (Layer * len(prefixes))()
         for index, prefix in enumerate(prefixes):
@@ -77,5 +81,10 @@ def _rotary_table(shape: Shape, positions: int) -> NDArray[np.float32]:
     """The angles are rounded as transformers rounds them. Their sines are taken in float64, so that machines agree."""
     if 2 * len(shape.inv_freq) != shape.head_size:
         raise ValueError("the rotary frequencies do not match the head size")
-    angles = np.outer(np.arange(positions, dtype=np.float32), np.array(shape.inv_freq, np.float32)).astype(np.float64)
-    return np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * shape.rope_scale, np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        frequencies = np.array(shape.inv_freq, np.float32)
+        angles = np.outer(np.arange(positions, dtype=np.float32), frequencies).astype(np.float64)
+        table = np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * shape.rope_scale, np.float32)
+    if not np.isfinite(table).all():
+        raise ValueError("a rotary frequency or their scale is too large, or is not a number")
+    return table

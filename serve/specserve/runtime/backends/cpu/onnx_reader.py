@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from .stored import MATRICES, Place, Tensors, narrowest
+from .stored import MATRICES, PLACES, Place, Tensors, narrowest
 
 _NORM_GAINS = {"SimplifiedLayerNormalization": 1, "SkipSimplifiedLayerNormalization": 2}  # which input has the gain
 
@@ -45,7 +45,9 @@ def read_onnx_engine(folder: Path, spec: dict[str, Any]) -> tuple[dict[str, Any]
         "norm_epsilon": _attributes(norms[0])["epsilon"],
         "windows": [window if (window := each["local_window_size"]) > 0 else None for each in attentions],
     }
-    tensors = {name: _reader(stored[source], folder) for name, source in sources.items()}
+    # Without this check, a tensor of strings would be mapped as Python objects, and its bytes taken for pointers.
+    places = PLACES.validate_python({name: _place(stored[source]) for name, source in sources.items()})
+    tensors = {name: _reader(stored[source], places[name], folder) for name, source in sources.items()}
     if product == "MatMul":  # Format 1 always widened these to float32.
         tensors |= {name: partial(_narrowed, tensors[name]) for name in (*of_each_layer(*MATRICES), "head")}
     return spec | found, tensors
@@ -59,9 +61,15 @@ def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
-def _reader(tensor: onnx.TensorProto, folder: Path) -> Callable[[], NDArray[Any]]:
-    if not tensor.external_data:
-        return partial(onnx.numpy_helper.to_array, tensor)
-    offset = int({entry.key: entry.value for entry in tensor.external_data}["offset"])
-    dtype: Any = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name
-    return partial(Place(dtype, tuple(tensor.dims), offset).read, folder)
+def _place(tensor: onnx.TensorProto) -> dict[str, Any]:
+    offset = {entry.key: entry.value for entry in tensor.external_data}["offset"] if tensor.external_data else 0
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name
+    return {"dtype": dtype, "shape": tuple(tensor.dims), "offset": offset}
+
+
+def _reader(tensor: onnx.TensorProto, place: Place, folder: Path) -> Callable[[], NDArray[Any]]:
+    if tensor.external_data:
+        return partial(place.read, folder)
+    if tensor.data_location != onnx.TensorProto.DEFAULT:
+        raise ValueError("a tensor of model.onnx does not say where its weights are")
+    return partial(onnx.numpy_helper.to_array, tensor)

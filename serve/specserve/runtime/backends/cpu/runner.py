@@ -1,11 +1,13 @@
 """The `cpu` backend's runner: one call into the kernels for each pass."""
 
+import textwrap
 from collections.abc import Sequence
 from ctypes import Array, c_int32
 from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
+from pydantic import ValidationError
 
 from ...api.manifest import RepositoryError
 from ...engine.host_runner import HostRunner
@@ -39,9 +41,9 @@ class CpuRunner(HostRunner):
             self.kv_bytes_per_token = 2 * len(shape.windows) * shape.kv_heads * shape.head_size * 2
             self.pages = PageTables(slots, pages, PAGE, self._model.copy_page, self._model.discard_page)
             self.forward([Segment(0, 0, [0], 0)])  # The kernels check every size in each pass.
-        except (OSError, ValueError, LookupError, TypeError, OverflowError) as error:
+        except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
             raise RepositoryError(
-                f"The engine in {folder} cannot be loaded: {error!r}. If it is damaged, copy or build it again."
+                f"The engine in {folder} cannot be loaded: {_reason(error)}. If it is damaged, copy or build it again."
             ) from error
         self.release(0)
 
@@ -69,6 +71,16 @@ class CpuRunner(HostRunner):
 
     def release(self, slot: int) -> None:
         self.pages.release(slot)
+
+
+def _reason(error: Exception) -> str:
+    """In one short line, since an error may quote a whole file, or list a fault for each of its tensors."""
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        reason = f"{'.'.join(map(str, first['loc'])) or error.title}: {first['msg']}"
+    else:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+    return textwrap.shorten(reason, 400)
 
 
 def _integers(values: Sequence[int]) -> "Array[c_int32]":

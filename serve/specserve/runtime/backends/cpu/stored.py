@@ -6,6 +6,7 @@ Nothing here depends on the processor, because the kernels lay the matrices out 
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -50,7 +51,13 @@ class Place:
     offset: NonNegativeInt
 
     def read(self, folder: Path) -> NDArray[Any]:
-        return np.memmap(folder / WEIGHTS_FILE, self.dtype, "r", self.offset, self.shape)
+        path, end = folder / WEIGHTS_FILE, self.offset + math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        if end > (size := path.stat().st_size):
+            raise ValueError(f"{WEIGHTS_FILE} has {size:,} bytes, but a tensor ends at byte {end:,}")
+        return np.memmap(path, self.dtype, "r", self.offset, self.shape)
+
+
+PLACES, _SHAPE = TypeAdapter(dict[str, Place]), TypeAdapter(Shape)
 
 
 def rotation_signs(size: int) -> NDArray[np.float32]:
@@ -77,6 +84,6 @@ def read_engine(folder: Path) -> tuple[Shape, Tensors]:
 
         spec, tensors = read_onnx_engine(folder, spec)
     else:
-        places = TypeAdapter(dict[str, Place]).validate_python(spec["tensors"])
+        places = PLACES.validate_python(spec["tensors"])
         tensors = {name: partial(place.read, folder) for name, place in places.items()}
-    return TypeAdapter(Shape).validate_python(spec), tensors
+    return _SHAPE.validate_python(spec), tensors
