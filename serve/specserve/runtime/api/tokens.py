@@ -30,6 +30,9 @@ class Constraint(Protocol):
     def mask(self, path: Sequence[int] = ()) -> Mask:
         """The tokens that may follow the path. There is at least one, and an end token only if the grammar can end."""
 
+    def prepare(self, path: Sequence[int]) -> None:
+        """Make the mask after the path ahead of its use. This is for a thread, and holds up no other request."""
+
     def legal_length(self, tokens: Sequence[int]) -> int:
         """How many of these tokens, from the first, make a path."""
 

@@ -7,10 +7,9 @@ draw the same token as the target.
 """
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ..api.options import Options
 from .noise import gumbel_noise
@@ -24,6 +23,8 @@ _NUCLEUS_GUESS = 256  # The search for the top-p mass sorts this many tokens fir
 def sample_rows(segment: Segment, logits: Logits) -> list[Row | None]:
     """Sampling a row can take milliseconds, so nodes off the accepted path are skipped, unless it is a draft's tree."""
     rows: dict[int, Row | None] = {}  # by entry
+    is_penalized = segment.logit_rows and segment.options.penalized
+    tokens = np.array([*segment.cached[: segment.start], *segment.tokens], int) if is_penalized else None
     for index, entry in enumerate(range(segment.end - segment.logit_rows, segment.end)):
         lineage = segment.lineage(entry)
         if lineage and not segment.candidates and (parent := [segment.tree_start - 1, *lineage][-2]) in rows:
@@ -32,10 +33,7 @@ def sample_rows(segment: Segment, logits: Logits) -> list[Row | None]:
                 rows[entry] = None
                 continue
         trunk = min(entry + 1, segment.tree_start)
-        context: list[int] = []
-        if segment.options.penalized:
-            tokens = [*segment.cached[: segment.start], *segment.tokens]
-            context = tokens[:trunk] + [tokens[node] for node in lineage]
+        context = () if tokens is None else np.concatenate([tokens[:trunk], tokens[list(lineage)]])
         mask = segment.masks[index] if segment.masks else None
         scores = shaped_scores(logits[index], segment.options, context, mask, segment.penalty_start)
         if not segment.options.greedy:
@@ -45,7 +43,7 @@ def sample_rows(segment: Segment, logits: Logits) -> list[Row | None]:
 
 
 def shaped_scores(
-    logits: Logits, options: Options, context: Sequence[int], mask: Mask | None, penalty_start: int = 0
+    logits: Logits, options: Options, context: ArrayLike, mask: Mask | None, penalty_start: int = 0
 ) -> Logits:
     """Apply the options in TensorRT-LLM's order: the bias, the temperature, the penalties, the mask, and the cuts."""
     scores = logits
@@ -58,10 +56,11 @@ def shaped_scores(
     if options.effective_temperature != 1 or not options.greedy or options.penalized:
         scores = scores / np.float32(options.effective_temperature)
     if options.penalized:
-        seen = np.unique(context)
+        tokens = np.asarray(context, int)
+        seen, _ = _counted(tokens)
         values = scores[seen]
         scores[seen] = np.where(values < 0, values * options.repetition_penalty, values / options.repetition_penalty)
-        seen, counts = np.unique(np.array(context[penalty_start:], int), return_counts=True)
+        seen, counts = _counted(tokens[penalty_start:])
         scores[seen] = scores[seen] - options.presence_penalty - options.frequency_penalty * counts.astype(np.float32)
     if mask is not None:
         scores = np.where(mask, scores, np.float32(-np.inf))
@@ -70,6 +69,12 @@ def shaped_scores(
     if not options.greedy and options.min_p:
         scores[scores < scores.max() + np.float32(math.log(options.min_p))] = -np.inf
     return scores
+
+
+def _counted(tokens: NDArray[np.int_]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The different tokens, and how often each occurs. Sorting a long context would take many times as long."""
+    counts = np.bincount(tokens)
+    return (seen := np.flatnonzero(counts > 0)), counts[seen]
 
 
 def _cutoff(scores: Logits, top_k: int, nucleus: float) -> float:

@@ -65,7 +65,7 @@ class SpeculativeLoop:
             model = None if constraint else self._whole_round_drafter(drafters)
             whole, steps = cast(RoundSession, target), 0
             while True:
-                if jumps:
+                if jumps and constraint and not constraint.is_slow:
                     sequence.take_forced()
                 if sequence.finish_reason:  # It has ended without a pass.
                     yield sequence.commit(Verdict([]), Tree())

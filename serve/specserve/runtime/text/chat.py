@@ -5,20 +5,25 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import TemplateError, nodes, pass_context
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.runtime import Context
 
 from ..api.errors import InvalidRequest
 from .messages import Message
+from .sandbox import BUDGET, Budget, Sandbox
+
+
+class TemplateRefusal(InvalidRequest):
+    """The template may yet take the same conversation in another form."""
 
 
 class ChatTemplate:
     """A template in the Jinja dialect that transformers defines for them."""
 
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
@@ -28,14 +33,19 @@ class ChatTemplate:
             strftime_now=lambda pattern: datetime.now().strftime(pattern),
         )
         self.source = source
-        self._template = environment.from_string(source)
+        self._template = environment.timed_template(source)
 
-    def render(self, messages: list[Message], variables: Mapping[str, Any] | None = None) -> str:
+    def render(
+        self, messages: list[Message], variables: Mapping[str, Any] | None = None, budget: Budget | None = None
+    ) -> str:
         usual = {"add_generation_prompt": True, "tools": None, "documents": None}
+        budget = budget or Budget()
         try:
-            return self._template.render({**usual, **(variables or {}), "messages": messages})
+            return budget.join(
+                self._template.generate({**usual, **(variables or {}), "messages": messages, BUDGET: budget})
+            )
         except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, RecursionError) as error:
-            raise InvalidRequest(
+            raise TemplateRefusal(
                 f"messages: the model's chat template refused them: {error}", param="messages"
             ) from error
 
@@ -50,9 +60,14 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+@pass_context
+def _to_json(context: Context, value: object, ensure_ascii: bool = False, **options: Any) -> str:
     # Jinja's own filter escapes HTML characters, which is not what models were trained on.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    encoder, budget = json.JSONEncoder(ensure_ascii=ensure_ascii, **options), context[BUDGET]
+    if encoder.indent is None:
+        return encoder.encode(value)
+    budget.check_length(encoder.indent if isinstance(encoder.indent, int) else 0)
+    return str(budget.join(encoder.iterencode(value)))
 
 
 def _refuse(reason: str) -> NoReturn:

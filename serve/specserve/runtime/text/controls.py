@@ -9,12 +9,14 @@ The prompt is still read in one piece, so all other text gets the ids that it wo
 import json
 import re
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import tokenizers
+
+from ..api.errors import InvalidRequest
 
 _SLICE = 2**14
 
@@ -31,34 +33,35 @@ class ControlTokens:
             if each.special or (re.fullmatch(r"[<\[].+[>\]]", each.content) and each.content in template_text)
         }
         self.pattern = re.compile(_any_of(self.ids))
-        self._starts = re.compile(f"(?={self.pattern.pattern})")
+        # It takes only a token's first character, so that it finds tokens that overlap.
+        starts = [f"{re.escape(first)}(?={_any_of(rests)})" for first, rests in _by_first(self.ids)]
+        self._starts = re.compile("|".join(starts) or "(?!)")
         self._longest = max(map(len, self.ids), default=0)
         self._beginnings = {text[:size] for text in self.ids for size in range(1, len(text))}
+        self._firsts = re.compile(_any_of({text[0] for text in self.ids}))
         self.mark = f"{secrets.randbits(80):025}"  # Digits come unchanged through any of a template's filters.
         self._names = {text: f"\ue000{self.mark[::-1]}-{token}\ue001" for text, token in self.ids.items()}
 
-    def escape(self, value: Any, keep: Collection[str] = ()) -> Any:
-        """Put the mark inside each control token that any string of this data spells, apart from those to `keep`."""
-        if isinstance(value, list):
-            return [self.escape(item, keep) for item in value]
-        if isinstance(value, dict):
-            return {self.escape(key): self.escape(item, keep) for key, item in value.items()}
-        if not isinstance(value, str):
-            return value
-        # A slice at a time, since a search holds the GIL and every other request waits.
-        cuts = [
-            match.start() + 1
-            for start in range(0, len(value), _SLICE)
-            for match in self._starts.finditer(value, start, start + _SLICE + self._longest)
-            if match.start() < start + _SLICE and not value.startswith(tuple(keep), match.start())
-        ]
-        return self.mark.join(value[a:b] for a, b in pairwise([0, *cuts, len(value)]))
+    def starts(self, text: str) -> Iterable[int]:
+        """Where each control token begins that the text spells."""
+        return self._find(text) if len(text) > _SLICE or self._starts.search(text) else ()
+
+    def _find(self, text: str) -> Iterator[int]:
+        for start in range(0, len(text), _SLICE):  # A search holds the GIL, and every other request waits.
+            for match in self._starts.finditer(text, start, start + _SLICE + self._longest):
+                if match.start() < start + _SLICE:
+                    yield match.start()
 
     def seal(self, text: str) -> str:
         """Put the mark after an ending that the next text could complete to a control token."""
         body = text.rstrip()
-        is_open = any(body[-size:] in self._beginnings for size in range(1, self._longest))
+        firsts = self._firsts.finditer(body, max(0, len(body) - self._longest))
+        is_open = any(body[match.start() :] in self._beginnings for match in firsts)
         return body + self.mark + text[len(body) :] if is_open else text
+
+    def warm_up(self) -> None:
+        """Copying a large tokenizer holds the GIL for up to seconds, so a server does it before it serves."""
+        _ = self._renamed
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         if self.mark not in text:
@@ -84,10 +87,57 @@ class ControlTokens:
         return tokenizers.Tokenizer.from_str(json.dumps(data))
 
 
+class Escaper:
+    """Marks the texts of one request. A mark is longer than most tokens, so their number has a limit."""
+
+    def __init__(self, controls: ControlTokens, most: int) -> None:
+        self._controls, self._most = controls, most
+        self._spelled = 0
+        self.added = 0  # characters
+
+    def escape(self, value: Any, param: str, keep: tuple[str, ...] = ()) -> Any:
+        """Put the mark inside each control token that any string of this data spells, apart from those to `keep`."""
+        if isinstance(value, str):
+            return self._marked(value, starts, param, keep) if (starts := self._controls.starts(value)) else value
+        if isinstance(value, list):
+            return [self.escape(item, param, keep) for item in value]
+        if isinstance(value, dict):
+            return {self.escape(key, param): self.escape(item, param, keep) for key, item in value.items()}
+        return value
+
+    def seal(self, text: str) -> str:
+        self.added += len(sealed := self._controls.seal(text)) - len(text)
+        return sealed
+
+    def _marked(self, text: str, starts: Iterable[int], param: str, keep: tuple[str, ...]) -> str:
+        cuts = []
+        for start in starts:
+            self._spelled += 1
+            if self._spelled > self._most:
+                raise InvalidRequest(
+                    f"With {param}, the request's text spells control tokens more than {self._most} times. Shorten it.",
+                    param=param,
+                )
+            if not text.startswith(keep, start):
+                cuts.append(start + 1)
+        self.added += len(cuts) * len(self._controls.mark)
+        return self._controls.mark.join(text[a:b] for a, b in pairwise([0, *cuts, len(text)]))
+
+
 def token_ids(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
-    # The batch call is the one that releases the GIL.
-    return list(backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
+    # The batch calls are the ones that release the GIL, and the fast one works out no offsets.
+    return list(backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
 
 def _any_of(texts: Iterable[str]) -> str:
-    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+    """A pattern for the longest of these. It is a trie, since a search would try thousands of alternatives in turn."""
+    texts = set(texts)
+    if len(texts) <= 1:
+        return re.escape(texts.pop()) if texts else "(?!)"
+    branches = [re.escape(first) + _any_of(rests) for first, rests in _by_first(texts - {""})]
+    return f"(?:{'|'.join(branches)}{'|' * ('' in texts)})"
+
+
+def _by_first(texts: Iterable[str]) -> list[tuple[str, list[str]]]:
+    """Each first character, with what follows it in the texts."""
+    return [(first, [text[1:] for text in group]) for first, group in groupby(sorted(texts), lambda text: text[0])]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import tokenizers
@@ -13,13 +14,17 @@ from ..api.errors import InvalidRequest, UnsupportedOption
 from ..api.manifest import ChatSettings
 from ..api.options import Options
 from ..api.results import ModelInfo
-from .chat import ChatTemplate
-from .controls import ControlTokens
+from .chat import ChatTemplate, TemplateRefusal
+from .controls import ControlTokens, Escaper
 from .formats import CHANNELS, RESERVED_VARIABLES, Stage, reasoning_format, tool_format
 from .history import fitted, plainer_forms, with_content_fitted, with_schema_requested, with_tools_described
 from .messages import Message, check_values, text_of
+from .sandbox import Budget
 from .tools import ToolUse
 from .traits import Traits, find_traits
+
+# A request may spell this many control tokens even where the context is shorter, since a template may leave text out.
+MIN_SPELLED = 2**16
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _CHANNEL_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # gpt-oss has only three.
@@ -52,12 +57,15 @@ class ChatFormat:
             info, tool_format=calls.name if calls else None, reasoning_format=reasoning.name if reasoning else None
         )
 
-    def render(self, messages: list[Message], options: Options, tools: ToolUse) -> tuple[str, Stage]:
-        """The text is for `controls.encode`."""
+    def render(
+        self, messages: list[Message], options: Options, tools: ToolUse, max_tokens: int, max_characters: int
+    ) -> tuple[str, Stage]:
+        """The text is for `controls.encode`. The limits only bound the work, so it may still be too long."""
+        escaper = Escaper(self.controls, max(max_tokens, MIN_SPELLED))
         template, traits = self._templates["tool_use" if tools.shown and "tool_use" in self._templates else "default"]
-        variables = self._variables(options, template.source)
+        variables = self._variables(options, template.source, escaper)
         ends_with_result = messages[-1]["role"] == "tool"
-        messages = fitted(list(map(self._escaped, messages)), traits, self.calls)
+        messages = fitted([self._escaped(message, escaper) for message in messages], traits, self.calls)
         if tools.shown:
             if self.calls is None:
                 raise UnsupportedOption(
@@ -66,14 +74,17 @@ class ChatFormat:
                     param="tools",
                 )
             if traits.shows_tools:
-                variables["tools"] = self.controls.escape(tools.shown)
+                variables["tools"] = escaper.escape(tools.shown, "tools")
             else:
-                messages = with_tools_described(messages, self.controls.escape(tools.shown), self.calls)
+                messages = with_tools_described(messages, escaper.escape(tools.shown, "tools"), self.calls)
                 if ends_with_result and options.json_schema and not tools.required:
-                    messages = with_schema_requested(messages, self.controls.escape(options.json_schema))
+                    messages = with_schema_requested(messages, escaper.escape(options.json_schema, "json_schema"))
+        budget = Budget(max_characters + escaper.added)
         if options.continue_final_message:
-            return self._continued(template, traits, messages, variables), self.stage_after(text_of(messages[-1]))
-        text = _rendered(template, traits, messages, variables)
+            return self._continued(template, traits, messages, variables, budget), self.stage_after(
+                text_of(messages[-1])
+            )
+        text = _rendered(template, traits, messages, variables, budget)
         if (
             not (self.reasoning and text.rstrip().endswith(self.reasoning.markers[:2]))
             or self.reasoning.name == CHANNELS
@@ -92,16 +103,18 @@ class ChatFormat:
         is_open = stage == "reasoning" or (stage == "start" and said.lstrip().startswith(self.reasoning.opener))
         return "reasoning" if is_open and self.reasoning.closer not in said else "answer"
 
-    def _escaped(self, message: Message) -> Message:
+    def _escaped(self, message: Message, escaper: Escaper) -> Message:
         # A client may replay an answer with its reasoning still in it, and templates look for the tags to drop it.
         is_own = message["role"] == "assistant" and self.reasoning and self.reasoning.name != CHANNELS
-        content = self.controls.escape(message["content"], self.reasoning.markers if self.reasoning and is_own else ())
+        content = escaper.escape(
+            message["content"], "messages", self.reasoning.markers if self.reasoning and is_own else ()
+        )
         if isinstance(content, list):  # A template may join the parts with nothing between them.
-            content = [part | {"text": self.controls.seal(part["text"])} for part in content]
-        escaped: Message = self.controls.escape(message | {"content": None})
+            content = [part | {"text": escaper.seal(part["text"])} for part in content]
+        escaped: Message = escaper.escape(message | {"content": None}, "messages")
         return escaped | {"content": content}
 
-    def _variables(self, options: Options, source: str) -> dict[str, Any]:
+    def _variables(self, options: Options, source: str, escaper: Escaper) -> dict[str, Any]:
         given = json.loads(options.chat_template_kwargs or "{}")
         check_values(given, "chat_template_kwargs")
         for name in given.keys() & set(RESERVED_VARIABLES):
@@ -111,7 +124,8 @@ class ChatFormat:
             )
         opens_turn = options.add_generation_prompt is not False and not options.continue_final_message
         effort = self._effort_variables(options.reasoning_effort, source) if options.reasoning_effort else {}
-        return {**self._defaults, **effort, **self.controls.escape(given), "add_generation_prompt": opens_turn}
+        given = escaper.escape(given, "chat_template_kwargs")
+        return {**self._defaults, **effort, **given, "add_generation_prompt": opens_turn}
 
     def _effort_variables(self, effort: str, source: str) -> dict[str, Any]:
         has_channels = self.reasoning and self.reasoning.name == CHANNELS
@@ -126,11 +140,13 @@ class ChatFormat:
             )
         return used
 
-    def _continued(self, template: ChatTemplate, traits: Traits, messages: list[Message], variables: Any) -> str:
+    def _continued(
+        self, template: ChatTemplate, traits: Traits, messages: list[Message], variables: Any, budget: Budget
+    ) -> str:
         """Cut the prompt where the last message's text ends. A space after the tag shows if the template trims it."""
         tag = self.controls.mark[::-1]
         last = messages[-1] | {"content": f"{text_of(messages[-1])}{tag} "}
-        text, found, rest = _rendered(template, traits, [*messages[:-1], last], variables).rpartition(tag)
+        text, found, rest = _rendered(template, traits, [*messages[:-1], last], variables, budget).rpartition(tag)
         if not found:
             raise InvalidRequest(
                 "continue_final_message is set, but the chat template leaves the last message's text out. "
@@ -140,19 +156,21 @@ class ChatFormat:
         return text if rest.startswith(" ") else text.rstrip()
 
 
-def _rendered(template: ChatTemplate, traits: Traits, messages: list[Message], variables: dict[str, Any]) -> str:
+def _rendered(
+    template: ChatTemplate, traits: Traits, messages: list[Message], variables: dict[str, Any], budget: Budget
+) -> str:
     def render(form: list[Message]) -> str:
-        return template.render([with_content_fitted(message, traits) for message in form], variables)
+        return template.render([with_content_fitted(message, traits) for message in form], variables, budget)
 
     try:
         return render(messages)
-    except InvalidRequest:
+    except TemplateRefusal:
         if variables.get("tools"):  # Some templates fail on a function without these two keys.
             usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
             variables = variables | {"tools": [t | {"function": usual | t["function"]} for t in variables["tools"]]}
         elif traits.needs_tools:
             variables = variables | {"tools": []}
-        for form in (messages, *plainer_forms(messages)):
-            with suppress(InvalidRequest):
+        for form in chain([messages], plainer_forms(messages)):
+            with suppress(TemplateRefusal):
                 return render(form)
         raise

@@ -4,12 +4,15 @@ import json
 from typing import Any
 
 from ..api.errors import InvalidRequest, brief
+from ..api.json_size import MESSAGES_LIMIT
 
 Message = dict[str, Any]
 
 MAX_MESSAGES = 10_000
 MAX_DEPTH = 32
+MAX_DIGITS = 2**21  # of all whole numbers. Writing a long one takes quadratic time, and holds the GIL.
 
+_BITS_PER_DIGIT = 3.33
 _ROLES = {"developer": "system", "function": "tool"}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # by a part's type
@@ -30,6 +33,7 @@ def read_messages(messages: object) -> list[Message]:
         )
     check_values(messages, "messages")
     read = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    _read_arguments([call["function"] for message in read for call in message.get("tool_calls", ())])
     _link_results(read)
     return read
 
@@ -41,8 +45,11 @@ def text_of(message: Message) -> str:
 
 def check_values(value: object, name: str, max_depth: int = MAX_DEPTH) -> None:
     """Refuse JSON data that a template or a tokenizer would fail on."""
-    level = [value]
+    level, bits = [value], 0
     for _ in range(max_depth + 1):
+        bits += sum([item.bit_length() for item in level if type(item) is int])
+        if bits > MAX_DIGITS * _BITS_PER_DIGIT:
+            raise InvalidRequest(f"{name} holds numbers of over {MAX_DIGITS} digits in all. Send fewer.", param=name)
         try:
             "".join([item for item in level if isinstance(item, str)]).encode()
         except UnicodeEncodeError as error:
@@ -91,20 +98,38 @@ def _call(call: Any, where: str, index: int) -> dict[str, Any]:
             '{"id": "1", "type": "function", "function": {"name": "clock", "arguments": "{}"}}.',
             param=where,
         )
-    arguments = {"input": function.get("input")} if call.get("custom") else _arguments(function.get("arguments"))
+    arguments = {"input": function.get("input")} if call.get("custom") else function.get("arguments") or {}
     identity = str(call.get("id") or f"{where}[{index}]")
     return {"id": identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
+def _read_arguments(functions: list[dict[str, Any]]) -> None:
+    """Arguments that came as text were one value when `messages` was measured, so they are measured together here."""
+    texts = [_closed(each["arguments"].encode()) for each in functions if isinstance(each["arguments"], str)]
+    if excess := MESSAGES_LIMIT.excess(b",".join(texts)):
+        raise InvalidRequest(
+            f"messages has tool calls whose arguments hold {excess} in all. Leave out the oldest calls.",
+            param="messages",
+        )
+    for function in functions:
+        function["arguments"] = _arguments(function["arguments"])
+
+
+def _closed(data: bytes) -> bytes:
+    """A text that was cut short within a string must not make the next one pass for that string's rest."""
+    data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    return data + b' "' * (data.count(b'"') % 2)
+
+
 def _arguments(given: Any) -> dict[str, Any] | str:
-    if not given or isinstance(given, dict):
-        return given or {}
-    text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+    if not isinstance(given, str):
+        return given if isinstance(given, dict) else json.dumps(given, ensure_ascii=False)
     try:
-        check_values(parsed := json.loads(text), "arguments")
+        # Between two calls of a Python function, the parser lets other threads run.
+        check_values(parsed := json.loads(given, parse_int=lambda digits: int(digits)), "arguments")
     except (ValueError, RecursionError, InvalidRequest):  # A model may have written them badly, or been cut short.
-        return text
-    return parsed if isinstance(parsed, dict) else text
+        return given
+    return parsed if isinstance(parsed, dict) else given
 
 
 def _link_results(messages: list[Message]) -> None:

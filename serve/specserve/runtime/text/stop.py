@@ -10,25 +10,31 @@ class StopScanner:
         self.stopped = False
         self._stops = stops
         self._held = ""
+        self._starts = [0] * len(stops)  # In the held text, each stop string can begin no earlier than this.
 
     def add(self, text: str) -> str:
         """Return the text that is now safe to send. A stop string itself never is."""
+        if not self._stops:
+            return text
         text = self._held + text
-        if hits := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
+        places = list(zip(self._stops, self._starts, strict=True))
+        if hits := [index for stop, start in places if (index := text.find(stop, start)) >= 0]:
+            self.stopped = True
+            self.flush()
             return text[: min(hits)]
-        safe = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[safe:]
+        starts = [start_of_partial(text, stop, start) for stop, start in places]
+        safe = min(starts)
+        self._held, self._starts = text[safe:], [start - safe for start in starts]
         return text[:safe]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held, self._held, self._starts = self._held, "", [0] * len(self._stops)
         return held
 
 
-def start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str, earliest: int = 0) -> int:
     """Where an ending of the text begins that may yet become `stop`, or else the text's length."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return start if start >= 0 else len(text)

@@ -1,7 +1,9 @@
 """From a prompt to token ids, within a limit."""
 
-from collections.abc import Callable, Mapping
+import random
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from ..api.errors import ContextLengthExceeded, InvalidRequest, UnsupportedOption
@@ -16,7 +18,12 @@ from .tools import ToolUse, read_tools
 
 __all__ = ["EncodedPrompt", "Tokenizer", "read_chat_template", "read_special_tokens"]
 
-_CHARACTERS_PER_TOKEN = 8  # a first guess, generous for prose
+_CHARACTERS_PER_TOKEN = 8  # generous for prose
+_PIECE = 2**14  # characters
+_CUT_TOKENS = 64  # Cutting a piece out of a text adds fewer tokens than this.
+_SAMPLED_SHARE = 8
+_FEW_TURNS = 1024  # So few are rendered even where the context is shorter, since a template may merge them.
+_SPARE_CHARACTERS = 2**16  # A prompt that is only a little too long is tokenized, so that the error has its length.
 _SHORTEN = "Shorten it, or build with a larger limits.max_seq_len."
 _CHAT_OPTIONS = ("tools", "chat_template_kwargs", "reasoning_effort", "add_generation_prompt", "continue_final_message")
 
@@ -42,13 +49,17 @@ class Tokenizer:
         self.controls = self.chat.controls if self.chat else ControlTokens(self.backend)
         self._longest_token = max(map(len, self.backend.get_vocab()))
 
+    def warm_up(self) -> None:
+        if self.chat:
+            self.controls.warm_up()
+
     def encode(self, prompt: str | list[Message], limit: int) -> list[int]:
         """Tokenize raw text, or messages under the chat template, into at most `limit` tokens."""
         return self.encode_request(prompt, Options(), limit).ids
 
     def encode_request(self, prompt: str | list[Message], options: Options, limit: int) -> EncodedPrompt:
         """The same, with the options that shape a prompt."""
-        tools, more = read_tools(options), list(map(int, options.input_ids))
+        tools, more = read_tools(options), options.input_ids
         if isinstance(prompt, str):
             return EncodedPrompt(_extended(self._raw(prompt, options, limit), more, limit), tools)
         if (chat := self.chat) is None:
@@ -58,19 +69,34 @@ class Tokenizer:
                 param="messages",
             )
         messages = read_messages(prompt)
-        if (size := sum(len(text_of(message)) for message in messages)) > max(limit * self._longest_token, 2**20):
-            raise ContextLengthExceeded(
-                f"messages has {size} characters, but this server takes 1 to {limit} tokens. {_SHORTEN}",
-                param="messages",
-            )
-        text, stage = chat.render(messages, options, tools)
+        text, stage = chat.render(messages, options, tools, limit, self._most_characters(messages, limit))
         ids = _within(
             limit, text, "messages", lambda part: chat.controls.encode(part, bool(options.add_special_tokens))
         )
         ids = _extended(ids, more, limit)
-        stage = chat.stage_after(self.backend.decode(more, skip_special_tokens=False), stage)
+        if more:  # The batch call is the one that releases the GIL.
+            said = self.backend.decode_batch([ids[-len(more) :]], skip_special_tokens=False)[0]
+            stage = chat.stage_after(said, stage)
         continues = bool(more or (options.continue_final_message and text_of(messages[-1])))
         return EncodedPrompt(ids, tools, chat, stage, continues)
+
+    def _most_characters(self, messages: list[Message], limit: int) -> int:
+        """How much the template may write. Messages that cannot fit are refused here, before it runs.
+
+        Only their content is sure to be in the prompt. The rest of a request counts as the template writes it.
+        """
+        fitting, size = limit * self._longest_token, sum(len(text_of(message)) for message in messages)
+        for count, unit, most in (
+            (len(messages), "messages", max(limit, _FEW_TURNS)),
+            (sum(len(message.get("tool_calls", ())) for message in messages), "tool calls", max(limit, _FEW_TURNS)),
+            (size, "characters", max(fitting, 2**20)),
+        ):
+            if count > most:
+                raise ContextLengthExceeded(
+                    f"messages has {count} {unit}, but this server takes 1 to {limit} tokens. {_SHORTEN}",
+                    param="messages",
+                )
+        return fitting + size + _SPARE_CHARACTERS  # A tokenizer may drop some of the content, such as its spaces.
 
     def _raw(self, text: str, options: Options, limit: int) -> list[int]:
         for name in _CHAT_OPTIONS:
@@ -87,26 +113,46 @@ class Tokenizer:
 
 
 def _within(limit: int, text: str, field: str, encode: Callable[[str], list[int]]) -> list[int]:
-    """Tokenize a prefix and keep doubling it, so that a huge prompt is refused without tokenizing all of it."""
     if not text:
         raise InvalidRequest(f"{field} is empty. Send the text that the model should continue.", param=field)
-    size = _CHARACTERS_PER_TOKEN * (limit + 64)
-    while len(ids := encode(text[:size])) <= limit + 64 and size < len(text):
-        size *= 2
-    if not 0 < len(ids) <= limit:
+    if estimate := _estimate_beyond(limit, text, encode):
+        raise ContextLengthExceeded(
+            f"{field} has about {estimate} tokens, but this server takes 1 to {limit}. {_SHORTEN}", param=field
+        )
+    if not 0 < len(ids := encode(text)) <= limit:
         raise (ContextLengthExceeded if ids else InvalidRequest)(
-            f"{field} has {'about ' * (size < len(text))}{len(ids) * max(len(text), size) // size} tokens, "
-            f"but this server takes 1 to {limit}. {_SHORTEN}",
-            param=field,
+            f"{field} has {len(ids)} tokens, but this server takes 1 to {limit}. {_SHORTEN}", param=field
         )
     return ids
 
 
-def _extended(ids: list[int], input_ids: list[int], limit: int) -> list[int]:
+def _estimate_beyond(limit: int, text: str, encode: Callable[[str], list[int]]) -> int | None:
+    """About how many tokens the text has, if some of its pieces prove that it has too many.
+
+    Tokenizing takes over a hundred bytes for each character, so this spares a huge text one whole call. The pieces
+    come in a random order, so that a few of them show that an ordinary prompt will fit.
+    """
+    usual = _CHARACTERS_PER_TOKEN * (limit + _CUT_TOKENS)
+    if len(text) <= (size := min(usual, _PIECE)):
+        return None
+    starts = range(0, len(text), size)
+    count_in = cache(lambda piece: len(encode(piece)))  # A run of spaces is slow to tokenize, and has few tokens.
+    count = characters = 0
+    for pieces, start in enumerate(random.Random(len(text)).sample(starts, len(starts)), 1):
+        count, characters = count + count_in(piece := text[start : start + size]), characters + len(piece)
+        estimate = count * len(text) // characters
+        if count - pieces * _CUT_TOKENS > limit:
+            return estimate
+        if len(text) <= min(usual, characters * _SAMPLED_SHARE) and estimate <= limit:
+            break
+    return None
+
+
+def _extended(ids: list[int], input_ids: Sequence[int], limit: int) -> list[int]:
     if len(ids) + len(input_ids) > limit:
         raise ContextLengthExceeded(
             f"With input_ids the prompt has {len(ids) + len(input_ids)} tokens, "
             f"but this server takes 1 to {limit}. {_SHORTEN}",
             param="input_ids",
         )
-    return ids + input_ids
+    return ids + list(map(int, input_ids))

@@ -38,7 +38,9 @@ class Vocabulary:
         return TokenLogprob(token, *self._spelling(token), None)
 
     def _spell(self, token: int) -> tuple[str, list[int]]:
-        (data,) = self.token_bytes([token])
+        # This runs on the event loop. The batch call would give up the GIL for each token, and wait to get it back.
+        text = self.backend.decode([*self._anchor, token], skip_special_tokens=False)
+        data = self._bytes(token, text[self._anchor_length :])
         return data.decode(errors="replace"), list(data)
 
     def _bytes(self, token: int, text: str) -> bytes:

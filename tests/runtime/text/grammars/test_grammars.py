@@ -65,6 +65,7 @@ class Model:
 @pytest.fixture(autouse=True)
 def _no_mask_is_slow(monkeypatch):
     monkeypatch.setattr(matcher, "_SLOW_MASK_SECONDS", 100)
+    monkeypatch.setattr(matcher, "_COSTLY_MASK_SECONDS", 100)
 
 
 @pytest.fixture(scope="module")

@@ -13,12 +13,15 @@ from .trial import Trial
 
 # They bound the work of one mask, which is done between two passes. The others keep llguidance's defaults.
 _LIMITS: dict[str, Any] = {"max_lexer_states": 50_000}
+TOO_COSTLY = "is too costly"
 _REFUSED_ATTRIBUTES = {
     "stop": "cannot be rolled back after a draft. Use [lazy]",
     "max_tokens": "cannot be rolled back after a draft. Bound the length in a regular expression",
     "temperature": "applies to the whole answer here. Set it in the request",
 }
-_REFUSED = re.compile(rf"(?m)(?:^|%lark\s*\{{)[ \t]*[\w?!-]+[ \t]*\[[^\]\n]*\b({'|'.join(_REFUSED_ATTRIBUTES)})[ \t]*=")
+# As one pattern, these two would read the rest of a line again for each bracket that is opened in it.
+_ATTRIBUTES = re.compile(r"(?m)(?:^|%lark\s*\{)[ \t]*[\w?!-]+[ \t]*\[([^\]\n]*)")
+_REFUSED = re.compile(rf"\b({'|'.join(_REFUSED_ATTRIBUTES)})[ \t]*=")
 
 
 class BadGrammar(Exception):
@@ -40,6 +43,10 @@ class CompiledGrammar:
         """At the grammar's start."""
         return self._start.deep_copy()
 
+    def own_matcher(self) -> Any:
+        """With a lexer that no other request has."""
+        return self._build()
+
     def renewed_matcher(self) -> Any:
         """With a new lexer, which later requests get too."""
         self._start = self._build()
@@ -60,11 +67,12 @@ class Compiler:
     def compile(self, lark: str) -> CompiledGrammar:
         grammar = LLMatcher.grammar_from_lark(lark)
         if fault := self._trial.fault(grammar):
-            raise BadGrammar(f"is too costly: {fault}. Simplify it.")
+            raise BadGrammar(f"{TOO_COSTLY}: {fault}. Simplify it.")
         build = partial(LLMatcher, self._tokenizer, grammar, log_level=0, limits=LLParserLimits(**_LIMITS))
         compiled = CompiledGrammar(build, self.tokens(b"\n"))
-        if found := _REFUSED.search(lark):
-            raise BadGrammar(f"uses {found[1]}=, which {_REFUSED_ATTRIBUTES[found[1]]}.")
+        for attributes in _ATTRIBUTES.finditer(lark):
+            if found := _REFUSED.search(attributes[1]):
+                raise BadGrammar(f"uses {found[1]}=, which {_REFUSED_ATTRIBUTES[found[1]]}.")
         return compiled
 
     def close(self) -> None:
@@ -75,4 +83,4 @@ def cause(error: str) -> str:
     """llguidance's message goes on to quote the grammar and its own state."""
     first = error.partition("\n")[0].replace("failed to compile JSON schema: ", "")
     first = first.replace("NoExtensionBias", "no token can follow")
-    return first.rstrip(".")[:300] + (f" ({found[1]})" if (found := re.search("\nerror: (.+)", error)) else "")
+    return first.rstrip(".")[:300] + (f" ({found[1]})" if (found := re.search("\nerror: (.{1,300})", error)) else "")

@@ -5,7 +5,7 @@ With the reasoning inside the grammar, nothing else needs to know at which token
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,6 +78,12 @@ def argument_forms(layout: AnswerLayout) -> dict[str, Form]:
             raise InvalidRequest(f"tools has {name}, whose parameters must have the type object.", param="tools")
         forms[name] = Form("tools", f"tools has {name}, whose schema", _json(schema, "tools"))
     return forms
+
+
+def in_a_row(forms: Sequence[Form]) -> str:
+    """A grammar that compiles only if each of these does."""
+    rules = {f"form_{index}": form.body for index, form in enumerate(forms)}
+    return "\n".join([f"start: {' '.join(rules)}", *(f"{name}: {body}" for name, body in rules.items())])
 
 
 class LarkWriter:

@@ -12,8 +12,9 @@ from .compiler import CompiledGrammar, cause
 from .lark import NO_FORCING
 from .tokens import GrammarTokens
 
-# Every other request waits while a mask is made. Both of these are CPU time.
+# Every other request waits while a mask is made, unless it is prepared on a thread. These are all CPU time.
 _SLOW_MASK_SECONDS = 0.01
+_COSTLY_MASK_SECONDS = 0.05  # After such a mask, the request counts as slow to its end.
 _MAX_ROUND_SECONDS = 0.5  # for all the masks between two tokens of the output
 
 Path = tuple[int, ...]
@@ -34,6 +35,7 @@ class GrammarConstraint:
         self._masks: dict[Path, Mask] = {}  # The draft's masks serve the target too.
         self._faults: dict[Path, str] = {}
         self._seconds, self.is_slow = 0.0, False
+        self._is_costly, self._shares_lexer = False, True
         self.advance(())  # A grammar that cannot even begin fails here.
 
     def mask(self, path: Sequence[int] = ()) -> Mask:
@@ -43,6 +45,12 @@ class GrammarConstraint:
         if path not in self._masks:
             self._masks[path] = self._compute(path)
         return self._masks[path]
+
+    def prepare(self, path: Sequence[int]) -> None:
+        if self._is_costly and self._shares_lexer:  # A lexer is locked while it makes a mask.
+            self._shares_lexer = False
+            self._replace(self._grammar.own_matcher())
+        self.mask(path)
 
     def legal_length(self, tokens: Sequence[int]) -> int:
         for count, token in enumerate(tokens):
@@ -84,11 +92,11 @@ class GrammarConstraint:
         started, mask = time.thread_time(), self._mask_after(path)
         if self._matcher.is_error():
             # Other requests or rejected drafts may be the cause, so only a new lexer can tell.
-            self._matcher, self._ahead = self._grammar.renewed_matcher(), ()
-            self._matcher.consume_tokens(self._output)
+            self._replace(self._grammar.renewed_matcher() if self._shares_lexer else self._grammar.own_matcher())
             mask = self._mask_after(path)
         matcher, seconds = self._matcher, time.thread_time() - started
-        self._seconds, self.is_slow = self._seconds + seconds, seconds > _SLOW_MASK_SECONDS
+        self._is_costly |= seconds > _COSTLY_MASK_SECONDS
+        self._seconds, self.is_slow = self._seconds + seconds, self._is_costly or seconds > _SLOW_MASK_SECONDS
         if self._seconds > _MAX_ROUND_SECONDS:
             raise self._failure(f"the masks of one round took more than {_MAX_ROUND_SECONDS:g} s")
         if matcher.is_accepting() and not matcher.is_error():
@@ -99,6 +107,10 @@ class GrammarConstraint:
             mask[:] = False
             mask[self._ends] = True
         return mask
+
+    def _replace(self, matcher: Any) -> None:
+        self._matcher, self._ahead = matcher, ()
+        matcher.consume_tokens(self._output)
 
     def _mask_after(self, path: Path) -> Mask:
         mask = self._tokens.mask(matcher := self._move_to(path))

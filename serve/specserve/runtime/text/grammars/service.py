@@ -13,17 +13,19 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from ...api.errors import InvalidRequest, UnsupportedOption
+from ...api.large_work import by_size, off_loop
 from ...api.options import Options
 from ...api.tokens import Constraint
 from ..controls import ControlTokens
 from ..parsing.answer import AnswerLayout
 from ..vocabulary import Vocabulary
-from .lark import GAP, Form, LarkWriter, answer_form, argument_forms
+from .lark import GAP, Form, LarkWriter, answer_form, argument_forms, in_a_row
 
 if TYPE_CHECKING:
     from .compiler import CompiledGrammar, Compiler
 
 _CACHED = 64
+_CACHED_CHARACTERS = 2**21  # of their Lark. A compiled grammar takes hundreds of bytes for each.
 _POSITION = re.compile(r"(at )?\d+\(\d+\): ")
 
 
@@ -54,19 +56,23 @@ class Grammars:
             return None, layout
         param = "tools" if tools.required or not options.grammar_options else options.grammar_options[0]
         self._check(options, param, end_ids)
+        from .compiler import TOO_COSTLY
         from .matcher import GrammarConstraint
 
-        answer, arguments = await asyncio.to_thread(lambda: (answer_form(options), argument_forms(layout)))
+        texts = options.json_schema, options.regex, options.grammar, options.tools, *options.choice
+        size = sum(map(len, filter(None, texts)))
+        answer, arguments = await off_loop(size, lambda: (answer_form(options), argument_forms(layout)))
         if answer:
             grammar = await self._grammar(answer.alone, answer)
             begins_with_newline = not options.json_schema and grammar.may_begin_with_newline
             layout = replace(layout, gap=0 if begins_with_newline else GAP)
-        lark = LarkWriter(layout, self._marker_ids).write(answer, arguments)
+        lark = await by_size(size, lambda: LarkWriter(layout, self._marker_ids).write(answer, arguments))
         try:
             grammar = await self._grammar(lark, Form(param, f"{param}, as a whole,", ""))
-        except InvalidRequest:
-            for form in arguments.values():  # If one function is at fault, the error names it.
-                await self._grammar(form.alone, form)
+        except InvalidRequest as error:
+            # Each try of a costly grammar would take as long again.
+            if arguments and TOO_COSTLY not in str(error):
+                await self._blame(list(arguments.values()))
             raise
         return await asyncio.to_thread(GrammarConstraint, grammar, lark, param, self._compiler.tokens, end_ids), layout
 
@@ -90,10 +96,20 @@ class Grammars:
                 param=param,
             )
 
+    async def _blame(self, forms: list[Form]) -> None:
+        """If one function is at fault, raise the error that names it. Halving finds it in a few tries."""
+        while len(forms) > 1:
+            first, second = forms[: len(forms) // 2], forms[len(forms) // 2 :]
+            forms = first if isinstance(await self._outcome(in_a_row(first)), str) else second
+        await self._grammar(forms[0].alone, forms[0])
+
+    async def _outcome(self, lark: str) -> "CompiledGrammar | str":
+        if (found := self._cached(lark)) is not None:
+            return found
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._compile, lark)
+
     async def _grammar(self, lark: str, form: Form) -> "CompiledGrammar":
-        if (found := self._cached(lark)) is None:
-            found = await asyncio.get_running_loop().run_in_executor(self._thread, self._compile, lark)
-        if isinstance(found, str):
+        if isinstance(found := await self._outcome(lark), str):
             reason = found if form.lark else _POSITION.sub("", found)  # A place in our own Lark would only mislead.
             raise InvalidRequest(f"{form.label} {reason}", param=form.param)
         return found
@@ -115,7 +131,9 @@ class Grammars:
             found = str(error)
         with self._caching:
             self._cache[lark] = found
-            if len(self._cache) > _CACHED:
+            while len(self._cache) > 1 and (
+                len(self._cache) > _CACHED or sum(map(len, self._cache)) > _CACHED_CHARACTERS
+            ):
                 self._cache.popitem(last=False)
         return found
 
