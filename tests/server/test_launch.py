@@ -1,4 +1,4 @@
-"""`specserve serve` as a process: starting, failing and stopping."""
+"""`specserve serve` as a process: starting and failing. `test_ending.py` has the ways that it ends."""
 
 import ctypes
 import mmap
@@ -8,9 +8,7 @@ import shutil
 import signal
 import socket
 import threading
-import time
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import psutil
 import pytest
@@ -19,12 +17,9 @@ from specserve import Client, Unavailable
 from specserve.launch.endpoints import Endpoints, LaunchError
 from specserve.launch.server import Server
 from support.commands import FREE_PORTS, cli, serving, write_recipe
+from support.leftovers import Footprint, shared_memory_of
 from support.machines import install_triton
-
-
-def shared_memory_of(processes):
-    paths = {region.path for process in processes for region in process.memory_maps()}
-    return [Path(path) for path in paths if path.startswith("/dev/shm/")]
+from support.metrics import eventually
 
 
 @contextmanager
@@ -40,48 +35,17 @@ def abandoned_lock(region):
         yield  # The kernel marks the lock only as the thread goes, so the memory must stay mapped.
 
 
-def assert_gone(processes):
-    deadline = time.monotonic() + 30
-    for process in processes:
-        try:
-            while process.status() != psutil.STATUS_ZOMBIE:
-                assert time.monotonic() < deadline, process.cmdline()
-                time.sleep(0.05)
-        except psutil.NoSuchProcess:
-            continue
-
-
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_it_listens_on_loopback_says_one_line_and_leaves_nothing_behind(tiny_repository, stop):
+def test_it_listens_on_loopback_says_one_line_and_leaves_nothing_behind(tiny_repository):
     with serving(tiny_repository) as server, Client(server.url) as client:
         assert client.generate("Hi", max_tokens=2).token_ids
-        processes = server.descendants()
-        regions = shared_memory_of(processes)
+        processes, footprint = server.descendants(), Footprint(server)
         listening = [c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
         assert [address.removeprefix("::ffff:") for address in listening] == ["127.0.0.1"] * 3
-        server.process.send_signal(stop)
+        server.process.send_signal(signal.SIGINT)
         assert server.process.wait(60) == 0
         assert server.process.stdout.read() == ""
         assert "Traceback" not in server.stderr
-    assert_gone(processes)
-    assert regions
-    assert not any(region.exists() for region in regions)
-
-
-@pytest.mark.parametrize(("victim", "message"), [(0, "was killed by SIGKILL"), (1, "lost the model's Python process")])
-def test_a_crash_ends_serve_and_cuts_streams_with_an_error(tiny_repository, victim, message):
-    with serving(tiny_repository) as server, Client(server.url) as client:
-        stream = client.stream("Hi", max_tokens=30000, end_id=-1, draft_tokens=0)
-        next(stream)
-        processes = server.descendants()
-        regions = shared_memory_of(processes)
-        processes[victim].kill()
-        with pytest.raises(Unavailable):
-            list(stream)
-        assert server.process.wait(60) == 1
-        assert f"Triton {message}" in server.stderr
-    assert_gone(processes)
-    assert not any(region.exists() for region in regions)
+    eventually(lambda: not footprint.left())
 
 
 def test_a_triton_that_is_killed_with_the_lock_is_named_though_python_aborts(tiny_repository):
@@ -106,23 +70,6 @@ def test_a_python_process_that_dies_with_tritons_lock_is_named_though_triton_abo
         assert server.process.wait(60) == 1
         assert "lock_exception" in server.stderr
         assert "Triton lost the model's Python process" in server.stderr
-
-
-def test_triton_does_not_outlive_a_killed_serve(tiny_repository, tmp_path):
-    with serving(tiny_repository, env={**os.environ, "TMPDIR": str(tmp_path)}) as server:
-        processes = server.descendants()
-        server.process.kill()
-    assert_gone(processes)
-
-
-def test_ctrl_c_while_loading_stops_it(tiny_repository):
-    with serving(tiny_repository, wait=False) as server:
-        while len(processes := server.descendants()) < 2:
-            assert server.process.poll() is None
-            time.sleep(0.02)
-        server.process.send_signal(signal.SIGINT)
-        assert server.process.wait(60) == 0
-    assert_gone(processes)
 
 
 def test_a_model_that_fails_to_load_gives_tritons_own_reason(tiny_repository):

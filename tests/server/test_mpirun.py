@@ -8,12 +8,15 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from specserve import Client
 from support.commands import build_repository, serving
+from support.leftovers import Footprint
+from support.metrics import eventually
 
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 ISOLATED = ["unshare", "--map-root-user", "--net"]
@@ -31,6 +34,11 @@ def scenario(repository):
         assert server.process.wait(60) == 0
         assert "successfully unloaded 'tiny_target'" in server.stderr
     assert not [process for process in processes if process.is_running() and process.status() != "zombie"]
+    with tempfile.TemporaryDirectory() as temp, serving(repository, env={**os.environ, "TMPDIR": temp}) as server:
+        footprint = Footprint(server)
+        server.process.kill()
+        eventually(lambda: not footprint.left())
+        assert os.listdir(temp) == []  # Open MPI keeps a folder there.
 
 
 def test_triton_serves_on_all_cores_and_gets_our_signal(machine, tmp_path, tiny_target):

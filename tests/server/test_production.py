@@ -19,6 +19,7 @@ from specserve.client._protocol import encode_request
 from specserve.runtime.api.wire import SCALAR_OPTIONS
 from specserve.runtime.triton.metrics import FAMILIES
 from support.commands import FREE_PORTS, build_repository, cli, http, serving
+from support.connections import posted
 from support.metrics import eventually, metric, scrape
 
 PROMPT = "Once upon a time"
@@ -75,6 +76,23 @@ def test_closing_a_client_under_a_request_is_a_typed_error(server):
 def test_an_http_request_can_have_a_deadline(server):
     body = {"text_input": PROMPT, "max_tokens": 30000, "end_id": -1, "timeout_seconds": 0.25}
     assert "DEADLINE_EXCEEDED: " in http(server.address("HTTP"), GENERATE, body)[1]
+    assert metric(server, "running_requests") == 0
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "outcome"),
+    [
+        ("generate_stream", {"stream": True}, "cancelled"),
+        # Triton notices a hang-up only when it writes, and here it writes nothing until the end.
+        ("generate", {"timeout_seconds": 0.5}, "deadline_exceeded"),
+    ],
+)
+def test_an_http_caller_who_hangs_up_holds_a_slot_until_triton_writes_or_the_deadline(server, route, fields, outcome):
+    before = metric(server, "requests_total"), metric(server, "requests_total", outcome=outcome)
+    body = {"text_input": PROMPT, "max_tokens": 30000, "end_id": -1, **fields}
+    posted(server.address("HTTP"), f"/v2/models/tiny/{route}", body).close()
+    eventually(lambda: metric(server, "requests_total") > before[0])
+    assert metric(server, "requests_total", outcome=outcome) == before[1] + 1
     assert metric(server, "running_requests") == 0
 
 
@@ -213,16 +231,6 @@ def test_sigterm_finishes_running_requests_and_refuses_new_ones(tiny_repository)
         assert "shutting down" in cli("health", "--url", server.url, status=1).stderr
         assert len(Reply.from_chunks([*chunks, *stream]).token_ids) == 4000
         assert server.process.wait(60) == 0
-
-
-def test_the_drain_has_a_limit_and_a_request_that_it_cuts_gets_an_error(tiny_repository):
-    with serving(tiny_repository, "--drain-timeout", 0.2) as server, Client(server.url) as client:
-        (stream,) = started(client, 1)
-        server.process.send_signal(signal.SIGTERM)
-        with pytest.raises(Unavailable):
-            list(stream)
-        assert server.process.wait(60) == 0
-        assert "Stopping with requests still running" in server.stderr
 
 
 def test_replicas_share_the_load_and_only_a_stream_that_has_begun_is_lost_with_one(tiny_repository):

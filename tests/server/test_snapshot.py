@@ -19,6 +19,8 @@ from specserve.runtime.api.manifest import RepositoryError
 from specserve.runtime.backends import loading
 from support.checkpoints import write_checkpoint
 from support.commands import build_repository, serving
+from support.leftovers import Footprint, is_running
+from support.metrics import eventually
 
 FREE = Endpoints(grpc_port=0, http_port=0, metrics_port=0)
 
@@ -105,16 +107,18 @@ def test_nor_does_a_local_client(tmp_path, tiny_target, other_target, monkeypatc
         LocalClient(repository)
 
 
-def test_what_a_killed_server_left_is_removed_by_the_next_but_a_running_ones_is_not(tiny_repository, temp):
+def test_what_a_server_left_when_its_watcher_was_killed_too_is_removed_by_the_next(tiny_repository, temp):
     with serving(tiny_repository) as server:
-        (folder,) = temp.glob("specserve-*")
-        with scratch_folder():
+        (folder,), footprint = temp.glob("specserve-*"), Footprint(server)
+        with scratch_folder():  # A running server's folder is left alone.
             assert (folder / "repository/manifest.json").exists()
-        server.process.kill()
-        server.process.wait()
-    assert folder.exists()
+        for process in [*footprint.watchers, server.process]:
+            process.kill()
+    eventually(lambda: not any(map(is_running, footprint.processes)))
+    assert folder in footprint.left()
     with scratch_folder() as own:
         assert list(temp.glob("specserve-*")) == [own]
+    assert footprint.left() == []
     assert list(tiny_repository.rglob("kernels.so"))  # A link is removed, and not what it leads to.
 
 

@@ -20,7 +20,7 @@ def caught_signals() -> Iterator[list[int]]:
 
 @contextmanager
 def exiting_on_signals() -> Iterator[None]:
-    """A signal to stop unwinds the stack. Without a handler it would skip that, or be ignored by a container's PID 1."""
+    """A signal to stop unwinds the stack. By default it would skip that, or be ignored by a container's PID 1."""
 
     def stop(number: int) -> None:
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+from ..runtime.api.disk import writing_to
 from .endpoints import LaunchError
 
 _IMAGE_BINARY = "/opt/tritonserver/bin/tritonserver"
@@ -41,10 +42,11 @@ def system_backends(binary: str) -> list[str]:
 def embedded_triton(scratch: Path) -> Triton:
     home = embedded_home()
     backend = scratch / "backends" / "python"
-    # Triton refuses symbolic links here, and the wheel keeps each Python's stub elsewhere.
-    shutil.copytree(home / "backends" / "python", backend, dirs_exist_ok=True)
-    python = f"{sys.version_info.major}.{sys.version_info.minor}"
-    shutil.copy(home / "python_backend_stubs" / python / "triton_python_backend_stub", backend)
+    with writing_to(scratch.parent, "TMPDIR"):
+        # Triton refuses symbolic links here, and the wheel keeps each Python's stub elsewhere.
+        shutil.copytree(home / "backends" / "python", backend, dirs_exist_ok=True)
+        python = f"{sys.version_info.major}.{sys.version_info.minor}"
+        shutil.copy(home / "python_backend_stubs" / python / "triton_python_backend_stub", backend)
     # Without our own libpython first, the stub silently takes the system's.
     libraries = _prepended("LD_LIBRARY_PATH", libpython_folder(), home.parents[1] / "nvidia_pytriton.libs")
     return Triton(

@@ -1,12 +1,12 @@
 """`manifest.json`: all that a server or a launcher needs to know about a model repository."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from .errors import SpecserveError
 from .heads import HeadEntry
+from .json_files import parse_json
 from .results import ModelInfo
 
 FILE_NAME = "manifest.json"
@@ -103,9 +103,14 @@ class Manifest:
         return self.engine_timeout / 4
 
     @property
+    def fair_share(self) -> int:
+        """One instance's part of `max_batch_size`."""
+        return -(-self.max_batch_size // self.instances)
+
+    @property
     def slots(self) -> int:
-        """How many requests one instance runs at once. Triton spreads them unevenly, so this is twice a fair share."""
-        return min(self.max_batch_size, 2 * -(-self.max_batch_size // self.instances))
+        """The most requests that one instance runs at once. It may use slots that the other instances leave free."""
+        return min(self.max_batch_size, 2 * self.fair_share)
 
     def info(self, chat: bool) -> ModelInfo:
         most = self.max_draft_tokens if self.draft or self.head or self.prompt_lookup else 0
@@ -130,7 +135,7 @@ class Manifest:
         """`root` names the repository in errors."""
         path = f"{root}/{FILE_NAME}"
         try:
-            data = json.loads(content)
+            data = parse_json(content)
             if data["format"] != FORMAT:
                 raise RepositoryError(f"{root} holds {data['format']}, not a model repository. {_REBUILD}")
             if data["version"] > VERSION:

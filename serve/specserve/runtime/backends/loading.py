@@ -27,12 +27,15 @@ def load_generator(
     triton: Any,
     on_fallback: Callable[[], None] = lambda: None,
     on_cache: Callable[[str, SlotPool], None] = lambda *_: None,
+    shared: Path | None = None,
+    on_waiting: Callable[[int], None] = lambda _: None,
 ) -> TextGenerator:
     """`triton` is the `triton_python_backend_utils` module. An in-process backend does not need it.
 
     `on_cache` is given each KV cache that is in this process, with its role: `target` or `draft`.
     """
-    backend, serving = backend_named(manifest.backend), Serving(root, manifest, triton, on_fallback)
+    backend = backend_named(manifest.backend)
+    serving = Serving(root, manifest, triton, on_fallback, shared, on_waiting)
     source: TokenSource = (
         _local_source(serving, on_cache) if backend.in_process else backend.loader().load_source(serving)
     )

@@ -94,3 +94,6 @@ class Serving:
     manifest: Manifest
     triton: Any  # the `triton_python_backend_utils` module, or None outside a server
     on_fallback: Callable[[], None]  # called when a request goes on without its draft model
+    shared: Path | None = None  # a folder that all instances of the public model see, if there is one
+    # A backend whose instances share their slots tells this how many of this instance's requests wait for one.
+    on_waiting: Callable[[int], None] = lambda _: None

@@ -14,7 +14,7 @@ from ..speculation.plan import DraftPlan
 from ..speculation.tree import ROOT, Tree
 from .kv_cache import Slot, SlotPool
 from .runner import NOT_FINITE, Drafting, Mask, Output, Row, Runner, Segment
-from .scheduler import Scheduler
+from .scheduler import Aside, Scheduler
 
 _CHAINS = [range(ROOT, length - 1) for length in range(33)]  # the parents of a chain of each length
 _SCORED_ROWS = 64  # of a prompt in one pass. Each takes a whole row of logits.
@@ -136,7 +136,7 @@ class LocalSession:
 
     def close(self) -> None:
         if self._slot:
-            self._engine.slots.release(self._slot)
+            self._engine.slots.release(self._slot, self._engine.queue.is_answering)
 
     def _roll_back(self, tokens: Sequence[int]) -> tuple[Slot, Sequence[int]]:
         """Cut the slot back to what it shares with `tokens`. Return it, and the tokens that it lacks.
@@ -171,6 +171,8 @@ class LocalSession:
         slot.tokens.extend(tokens[:-1])
         states = HiddenStates(slot.index, len(slot.tokens)) if self._engine.runner.taps else None
         logprobs = () if wanted is None else [finite(output.rows[1 + node]).logprobs for node in path]
+        if (constraint := self._request.constraint) and constraint.is_slow and not proposal:
+            await Aside(lambda: constraint.prepare(tokens))
         return Verdict(tokens, states, logprobs, self._cached_tokens)
 
     async def _run(

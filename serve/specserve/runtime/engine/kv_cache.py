@@ -1,6 +1,6 @@
 """The slots of a KV cache. A new request gets the longest prefix that any slot holds, and so skips its prefill."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ..api.tokens import matching_prefix
@@ -9,6 +9,7 @@ from .runner import Runner
 
 # Finished requests keep their KV up to this much in all. The latest keeps it whatever its size.
 IDLE_BYTES = 512 * 2**20
+_SET_ASIDE_TOKENS = 64  # A health probe needs only a few.
 
 
 @dataclass(eq=False)
@@ -28,6 +29,17 @@ class CacheUsage:
     capacity: int
 
 
+@dataclass(frozen=True)
+class _Loan:
+    """What a slot that is lent to a health probe goes back to."""
+
+    home: list[Slot]
+    place: int = 0
+    tokens: list[int] = field(default_factory=list)
+    touched: int = 0
+    put_back: Callable[[], None] | None = None
+
+
 class SlotPool:
     def __init__(self, model: Runner, idle_bytes: int = IDLE_BYTES, spare: int = 0) -> None:
         """The last `spare` slots are kept empty, for health probes."""
@@ -36,7 +48,7 @@ class SlotPool:
         self._slots = [Slot(index) for index in range(model.slots)]
         kept = model.slots - max(spare, 0)
         self._idle, self._spare = self._slots[:kept], self._slots[kept:]  # Idle slots are least recently used first.
-        self._borrowed: dict[Slot, list[Slot]] = {}  # and the list that each came from
+        self._borrowed: dict[Slot, _Loan] = {}
         self._request_slots = self._slots[:kept]
 
     def acquire(self, tokens: Sequence[int], longest: int = 0) -> Slot:
@@ -59,20 +71,30 @@ class SlotPool:
         return slot
 
     def borrow(self, longest: int = 0) -> Slot:
-        """Take a slot for a health probe. If there is no empty one, it is the one with the least to lose."""
+        """Take a slot for a health probe. If there is no empty one, what the probe will overwrite is set aside."""
         home = self._spare or self._idle
         slot = min(home, key=lambda slot: len(slot.tokens))
+        if slot.tokens and (put_back := self._model.set_aside(slot.index, _SET_ASIDE_TOKENS)):
+            self._borrowed[slot] = _Loan(home, home.index(slot), slot.tokens, slot.touched, put_back)
+            slot.tokens, slot.touched = [], 0
+        else:
+            self._borrowed[slot] = _Loan(home)
+            self._clear(slot)
         home.remove(slot)
-        self._clear(slot)
-        self._borrowed[slot] = home
         self._reserve(slot, longest)
         return slot
 
-    def release(self, slot: Slot) -> None:
+    def release(self, slot: Slot, is_settled: bool = True) -> None:
+        """A slot is not settled while a pass that has timed out may still write to it."""
         slot.reserved = 0
-        if slot in self._borrowed:
-            self._clear(slot)
-            self._borrowed.pop(slot).insert(0, slot)
+        if loan := self._borrowed.pop(slot, None):
+            written, slot.touched = slot.touched, max(slot.touched, loan.touched)
+            if loan.put_back and is_settled and written <= _SET_ASIDE_TOKENS:
+                loan.put_back()
+                slot.tokens = loan.tokens
+            else:
+                self._clear(slot)
+            loan.home.insert(loan.place, slot)
             return
         self._idle.append(slot)
         for oldest in self._idle[:-1]:

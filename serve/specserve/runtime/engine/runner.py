@@ -1,6 +1,6 @@
 """The seam between the in-process engine and a runner, which does one model's batched passes and returns tokens."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -148,6 +148,10 @@ class Runner(Protocol):
 
     def copy_prefix(self, source: int, destination: int, length: int) -> None:
         """Make the destination hold only the source's first `length` entries. They may be the same slot."""
+
+    def set_aside(self, slot: int, length: int) -> Callable[[], None] | None:
+        """Save a slot's first entries, and return a function that puts them back. A runner that cannot returns None."""
+        return None
 
     def release(self, slot: int) -> None:
         """Give the memory of a slot back."""

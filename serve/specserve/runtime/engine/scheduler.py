@@ -1,16 +1,16 @@
 """The scheduler: each step makes one batch of decode rows and a prefill chunk, runs it, and hands the results back.
 
-A request is a coroutine that awaits only `Scheduler.run` or `Requeue`. The scheduler resumes it, as an event loop
-would, until it asks for its next pass. So every running request has a job waiting when a batch is made, and no
-event loop is needed. `source.py` does the same steps for a server.
+A request is a coroutine that awaits only `Scheduler.run`, `Requeue` or `Aside`. The scheduler resumes it, as an event
+loop would, until it asks for its next pass. So every running request has a job waiting when a batch is made, unless it
+has stepped aside, and no event loop is needed. `source.py` does the same steps for a server.
 """
 
 import itertools
 import sys
 import time
 from asyncio import CancelledError
-from collections.abc import Coroutine, Generator
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -43,9 +43,13 @@ class RunnerQueue:
         limit = self.runner.max_pages
         return limit is None or self.promised_pages + count * self.pages_for(length) <= limit
 
+    @property
+    def is_answering(self) -> bool:
+        return not self.overdue or self.overdue.done()
+
     def check_answering(self) -> None:
         """A pass that timed out may still write to its slots, so the runner gets no work until it returns."""
-        if self.overdue and not self.overdue.done():
+        if not self.is_answering:
             raise self.timed_out()
 
     def timed_out(self) -> ServerError:
@@ -83,9 +87,19 @@ class Requeue:
         yield self
 
 
+@dataclass(frozen=True)
+class Aside:
+    """A request awaits this to have slow work of its own done on a thread. Passes go on without it meanwhile."""
+
+    work: Callable[[], object]
+
+    def __await__(self) -> Generator["Aside", None, None]:
+        yield self
+
+
 @dataclass(eq=False)
 class _Request:
-    coroutine: Coroutine[Job | Requeue, None, Any]
+    coroutine: Coroutine[Job | Requeue | Aside, None, Any]
     result: "Future[Any]"
     max_length: int
     arrival: int = field(default_factory=itertools.count().__next__)
@@ -110,6 +124,8 @@ class Scheduler:
         self._queues: list[RunnerQueue] = []
         self._waiting: dict[Future[Any], _Request] = {}  # in order of arrival
         self._running: dict[Job, _Request] = {}
+        self._aside: dict[Future[object], _Request] = {}
+        self._aside_thread = ThreadPoolExecutor(1, thread_name_prefix="aside")
         self._may_prefill = True  # It is false once this round has had its prefill chunk.
         self._prefilled = self._whole_rounds = 0
         self._has_cancelled = False  # whether a running request may have been cancelled
@@ -128,6 +144,11 @@ class Scheduler:
             and queue.pages_for(sys.maxsize) > 1
             for queue in self._queues
         )
+
+    @property
+    def has_aside(self) -> bool:
+        """Whether a request will need more passes even if there is none to schedule now."""
+        return bool(self._aside)
 
     def add(self, request: Coroutine[Any, Any, T], max_length: int = 0) -> "Future[T]":
         """Queue a request. Cancelling the future ends it before the next pass.
@@ -153,7 +174,7 @@ class Scheduler:
     def step(self) -> bool:
         """Run one pass on this thread. Return False if there was no work."""
         if (batch := self.schedule()) is None:
-            return False
+            return bool(self._aside and wait(self._aside, return_when=FIRST_COMPLETED))
         try:
             outputs = batch.run()
         except Exception as error:
@@ -218,22 +239,32 @@ class Scheduler:
             self._resume(self._take(job), error)
 
     def cancel_all(self) -> None:
-        for request in (*self._waiting.values(), *self._running.values()):
+        for request in (*self._waiting.values(), *self._running.values(), *self._aside.values()):
             request.result.cancel()
         self._admit()
 
     def _admit(self) -> None:
-        """End the requests that were cancelled, and start waiting ones while there is room."""
+        """End the requests that were cancelled, take back those that stepped aside, and start waiting ones."""
+        if self._aside:
+            self._take_back()
         if self._has_cancelled:
             self._has_cancelled = False
             for job in [job for job, request in self._running.items() if request.result.cancelled()]:
                 self._resume(self._take(job), CancelledError())
-        while self._waiting and len(self._running) < self.max_running:
+        while self._waiting and len(self._running) + len(self._aside) < self.max_running:
             request = next(iter(self._waiting.values()))
             if not all(queue.has_room_for(request.max_length) for queue in self._queues):
                 break  # Later requests wait behind it, or short ones could keep a long one out for ever.
             self._promise(request, +1)
             self._resume(self._waiting.pop(request.result))
+
+    def _take_back(self) -> None:
+        for work, request in list(self._aside.items()):
+            if request.result.cancelled():
+                work.cancel()
+                self._resume(self._aside.pop(work), CancelledError())
+            elif work.done():
+                self._resume(self._aside.pop(work), work.exception())
 
     def _promise(self, request: _Request, sign: int) -> None:
         for queue in self._queues:
@@ -293,6 +324,8 @@ class Scheduler:
             if isinstance(job, Job):
                 job.queue.jobs.append(job)
                 self._running[job] = request
+            elif isinstance(job, Aside):
+                self._aside[self._aside_thread.submit(job.work)] = request
             else:
                 self._requeue(request, job.max_length)
             return

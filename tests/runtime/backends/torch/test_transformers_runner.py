@@ -39,6 +39,18 @@ def test_a_batch_gives_transformers_logits_without_copying_the_cache(tmp_path, k
         assert any(len(shape) > 3 and shape[-1] == head_size and max(shape) > 30 for shape in read) == is_copied
 
 
+@pytest.mark.parametrize(("allowed", "expected"), [(3, 3), (16, 8)])
+def test_it_uses_no_more_threads_than_the_cpu_quota_allows(tmp_path, monkeypatch, allowed, expected):
+    write_model(tmp_path, "phi3", **KINDS["phi3"])
+    threads = [8]
+    monkeypatch.delenv("SPECSERVE_THREADS", raising=False)
+    monkeypatch.setattr("specserve.runtime.backends.torch.checkpoint.thread_count", lambda: allowed)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    load(tmp_path)
+    assert threads[-1] == expected
+
+
 @pytest.mark.skipif("gemma4_text" not in transformers.CONFIG_MAPPING, reason="This release lacks Gemma 4.")
 def test_a_model_that_drops_early_queries_verifies_a_draft_together_with_its_prompt(tmp_path):
     layers = {

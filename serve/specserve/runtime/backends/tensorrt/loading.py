@@ -1,6 +1,5 @@
 """Connects the speculation loop to a repository's TensorRT-LLM engines."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
@@ -11,27 +10,29 @@ from ..record import Serving
 from .bias import check_bias
 from .bls import EngineModel
 from .engine import BlsEngine
+from .slots import SharedSlots
 from .watchdog import Watchdog
 
 
 class BlsSource:
     """Runs each request's loop on the event loop. The engines do their own batching."""
 
-    def __init__(self, loop: SpeculativeLoop, slots: int, target: BlsEngine) -> None:
+    def __init__(self, loop: SpeculativeLoop, slots: SharedSlots | int, target: BlsEngine) -> None:
         self._loop = loop
         self._target = target
-        self._slots = asyncio.Semaphore(slots)
+        self._slots = SharedSlots(slots, slots) if isinstance(slots, int) else slots
         self._watchdog = Watchdog()
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenChunk, None]:
         chunks = self._loop.generate(request)  # A bad request is refused here, before it waits for a slot.
         check_bias(request, self._target.details, self._target.takes_bias)
-        async with self._slots, aclosing(chunks):
+        async with self._slots.slot(request.is_probe), aclosing(chunks):
             async for chunk in chunks:
                 yield chunk
 
     def close(self) -> None:
         self._watchdog.close()
+        self._slots.close()
 
 
 def load_source(serving: Serving) -> BlsSource:
@@ -46,4 +47,6 @@ def load_source(serving: Serving) -> BlsSource:
     draft = connect(manifest.draft, manifest.draft_timeout, manifest.engine_timeout) if manifest.draft else None
     target = connect(manifest.target, manifest.engine_timeout, cooldown=0)
     loop = SpeculativeLoop.for_repository(manifest, target, draft, serving.on_fallback)
-    return BlsSource(loop, manifest.slots, target)
+    # A Triton that was started by hand gives its instances no folder, so each keeps to its share.
+    total = manifest.max_batch_size if serving.shared else manifest.fair_share
+    return BlsSource(loop, SharedSlots(total, manifest.slots, serving.shared, serving.on_waiting), target)

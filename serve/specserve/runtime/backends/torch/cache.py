@@ -4,6 +4,7 @@ Nothing in it counts tokens. Each pass says where to read and write, so rolling 
 and sliding-window layers keep all their positions for the model's own mask to cut.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,6 +67,15 @@ class KvStore:
     def copy_prefix(self, source: int, destination: int, length: int) -> None:
         for buffer in self.buffers.values() if length and source != destination else ():
             buffer[destination, :, :length] = buffer[source, :, :length]
+
+    def set_aside(self, slot: int, length: int) -> Callable[[], None]:
+        saved = [(part := buffer[slot, :, :length], part.clone()) for buffer in self.buffers.values()]
+
+        def put_back() -> None:
+            for part, copy in saved:
+                part.copy_(copy)
+
+        return put_back
 
     def erase(self, slot: int, start: int, end: int) -> None:
         for buffer in self.buffers.values() if start < end else ():

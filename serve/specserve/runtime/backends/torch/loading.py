@@ -58,6 +58,7 @@ def _fast_runner(model: Any, place: Any, entry: EngineEntry, slots: int, int8: b
         raise FailedCheck(f"it needs an NVIDIA GPU from Ampere on, and this is a {torch.cuda.get_device_name(place)}")
     from .fast.checks import proven_runner
 
-    kv_tokens = entry.settings_as(TorchSettings).kv_tokens or slots * pages_for(entry.max_seq_len, PAGE) * PAGE
-    # A slot costs nothing while it is empty, so health probes get their own.
+    # A slot costs nothing while it is empty, so health probes get their own, and a page each.
+    pages = slots * pages_for(entry.max_seq_len, PAGE) + MAX_PROBES
+    kv_tokens = entry.settings_as(TorchSettings).kv_tokens or pages * PAGE
     return proven_runner(model, device_for(place), entry.max_seq_len, slots + MAX_PROBES, kv_tokens, int8, taps)

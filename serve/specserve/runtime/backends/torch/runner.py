@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -90,6 +90,9 @@ class TorchRunner(HostRunner):
         # A batch reads past the ends of its shorter sequences, and a NaN left there would survive the mask.
         self._store.erase(destination, length, self._written[destination])
         self._written[destination] = length
+
+    def set_aside(self, slot: int, length: int) -> Callable[[], None]:
+        return self._store.set_aside(slot, length)
 
     def release(self, slot: int) -> None:
         self.copy_prefix(slot, slot, 0)

@@ -1,0 +1,68 @@
+"""The slots of the batch, which all instances of the public model share.
+
+Triton spreads requests over instances without regard to their load. With a fixed share each, requests would wait in
+one instance while another's slots stood empty. So a slot is a lock on one byte of a file, and any instance may take it.
+"""
+
+import asyncio
+import fcntl
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+_POLL_SECONDS = 0.01
+
+
+class SharedSlots:
+    def __init__(
+        self, total: int, most: int, folder: Path | None = None, on_waiting: Callable[[int], None] = lambda _: None
+    ) -> None:
+        """This instance takes at most `most` of the slots that it shares with those that have the same folder.
+
+        `on_waiting` is told how many of this instance's requests are waiting for one.
+        """
+        self._file = (folder / "slots").open("ab") if folder else tempfile.TemporaryFile()  # noqa: SIM115
+        self._total, self._most, self._on_waiting = total, most, on_waiting
+        self._held: set[int] = set()
+        self._line = asyncio.Lock()
+        self._waiting = 0
+        on_waiting(0)
+
+    @asynccontextmanager
+    async def slot(self, is_probe: bool = False) -> AsyncIterator[None]:
+        taken = None if self._waiting else self._take()
+        if taken is None:
+            taken = await self._wait(counted=not is_probe)
+        try:
+            yield
+        finally:
+            self._held.remove(taken)
+            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, taken)
+
+    def close(self) -> None:
+        self._file.close()
+
+    async def _wait(self, counted: bool) -> int:
+        self._count(+counted)
+        try:
+            async with self._line:
+                # A release wakes nobody, because this instance would then keep its slots from the others for ever.
+                while (taken := self._take()) is None:  # noqa: ASYNC110
+                    await asyncio.sleep(_POLL_SECONDS)
+                return taken
+        finally:
+            self._count(-counted)
+
+    def _take(self) -> int | None:
+        for index in range(self._total) if len(self._held) < self._most else ():
+            if index not in self._held:  # A process is never refused a lock that it holds already.
+                with suppress(BlockingIOError, PermissionError):
+                    fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, index)
+                    self._held.add(index)
+                    return index
+        return None
+
+    def _count(self, change: int) -> None:
+        self._waiting += change
+        self._on_waiting(self._waiting)
