@@ -1,0 +1,52 @@
+"""The program behind `scripts/soak`."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+
+from soak import growth, limits, load
+from soak.models import build_pair
+from support.machines import machine_for
+
+PARTS = ("limits", "growth", "load")
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("parts", nargs=-1, type=click.Choice(PARTS))
+@click.option("--requests", default=100_000, help="How many requests the load has.")
+@click.option("--clients", default=64, help="How many of them are sent at once.")
+@click.option("--memory-mib", default=1024, help="The cap on the server's memory while its limits are tried.")
+@click.option(
+    "--backend",
+    default="cpu",
+    type=click.Choice(["cpu", "torch", "tensorrt", "llmapi"]),
+    help="The backend for the load. The last two use stand-ins.",
+)
+def main(parts, requests, clients, memory_mib, backend):
+    """Run the named parts, or all three, and exit with status 1 if any fails. Run nothing else meanwhile.
+
+    \b
+    limits  sends each kind of request at its limit and past it, and times a bystander.
+    growth  compares time and memory at the usual size of each input and at ten times that.
+    load    mixes grammars, tools, cancels and bad input, and then kills one of two replicas.
+    """
+    os.environ.setdefault("SPECSERVE_THREADS", "1")  # The callers need a core too.
+    passed = {}
+    for part in parts or PARTS:
+        print(f"\n== {part}", flush=True)
+        chosen = backend if part == "load" else "cpu"
+        with tempfile.TemporaryDirectory() as name, machine_for(chosen, folder := Path(name)):
+            if part == "load":
+                passed[part] = load.check(build_pair(folder, chosen, 2048), requests, clients)
+            elif part == "limits":
+                passed[part] = limits.check(build_pair(folder, chosen, limits.CONTEXT), memory_mib)
+            else:
+                passed[part] = growth.check(build_pair(folder, chosen, growth.CONTEXT))
+    print("\n" + ", ".join(f"{part}: {'passed' if good else 'FAILED'}" for part, good in passed.items()))
+    sys.exit(0 if all(passed.values()) else 1)
+
+
+main()
