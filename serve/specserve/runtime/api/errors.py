@@ -62,6 +62,18 @@ class ServerError(SpecserveError):
     code = "SERVER_ERROR"
 
 
+def drop_tracebacks(error: BaseException | None) -> None:
+    """Call this once a request's error has been reported, so that the request is freed at once.
+
+    A traceback's frames hold the request, and also the task or future that holds the error. Such a cycle waits for
+    Python's collector, which counts objects and not bytes.
+    """
+    while error and error.__traceback__:
+        error.__traceback__ = None
+        drop_tracebacks(error.__cause__)
+        error = error.__context__
+
+
 def brief(value: object, limit: int = 60) -> str:
     """Quote a user's value in a message without echoing all of a huge one."""
     text = repr(value[:limit] if isinstance(value, (str, bytes, list, tuple)) else value)

@@ -7,7 +7,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from ..api.errors import InvalidRequest, ServerError, SpecserveError
+from ..api.errors import InvalidRequest, ServerError, SpecserveError, drop_tracebacks
 from ..api.manifest import Manifest
 from ..api.wire import DESCRIBE_ID, HEALTH_CHECK_ID, LOG_PREFIX
 from ..api.wire_errors import write_error
@@ -60,6 +60,7 @@ class PublicModel:
             error = _safe_to_send(caught)
             last = self._triton.InferenceResponse(error=self._triton.TritonError(write_error(error)))
             outcome = error.code.lower()
+            drop_tracebacks(caught)
         try:
             if outcome and not is_probe:
                 call.record_failure(outcome)
