@@ -17,6 +17,7 @@ from .runner import Output
 from .scheduler import Batch, Scheduler
 
 _POLL_SECONDS = 0.1  # A longer pass is left to a thread, so that it can time out.
+_IDLE_SECONDS = 0.002  # between two looks for work, while every running request has stepped aside
 
 
 class LocalSource:
@@ -67,8 +68,11 @@ class LocalSource:
 
     async def _step_while_busy(self) -> None:
         try:
-            while batch := self._scheduler.schedule():
-                await (self._poll(batch) if batch.queue.runner.runs_rounds else self._run(batch, batch.run))
+            while (batch := self._scheduler.schedule()) or self._scheduler.has_aside:
+                if batch is None:
+                    await asyncio.sleep(_IDLE_SECONDS)
+                else:
+                    await (self._poll(batch) if batch.queue.runner.runs_rounds else self._run(batch, batch.run))
         finally:  # If this task is cancelled or fails, no request is left waiting for it.
             self._scheduler.cancel_all()
 
