@@ -11,6 +11,7 @@ import specserve
 from support.commands import cli, write_recipe
 
 HEAVY = ["numpy", "grpc", "tritonclient", "pydantic", "rich", "yaml", "tokenizers", "transformers", "onnxruntime"]
+HEAVY += ["prompt_toolkit"]
 
 
 def test_every_exported_name_is_a_class():
