@@ -1,6 +1,7 @@
 """Callers that stall, on real sockets. The limit under test is short, and the others outlast the test."""
 
 import asyncio
+import gc
 import json
 import os
 import resource
@@ -10,6 +11,7 @@ import socket
 import ssl
 import threading
 import time
+import tracemalloc
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from http.client import HTTPResponse
@@ -17,6 +19,7 @@ from http.client import HTTPResponse
 import pytest
 
 from gateway.canned import CannedClient, finished
+from specserve.gateway import intake
 from specserve.gateway.app import make_app
 from specserve.gateway.limits import MAX_HEADER_BYTES, Limits
 from specserve.gateway.server import GatewayServer
@@ -270,3 +273,16 @@ def test_the_command_takes_its_flags_survives_a_lack_of_descriptors_and_ends_on_
             assert front.process.wait(GUARD) == 0
             (warning,) = front.stderr.splitlines()
             assert "ulimit -n" in warning
+
+
+def test_refused_bodies_do_not_wait_for_pythons_collector(monkeypatch):
+    monkeypatch.setattr(intake, "_BYTES_BETWEEN_COLLECTIONS", 5 * MIB)
+    data = request("a" * MIB, temperature=-1)
+    with running() as callers, ExitStack() as undo:
+        gc.disable()
+        undo.callback(gc.enable)
+        tracemalloc.start()
+        undo.callback(tracemalloc.stop)
+        assert [callers.status(data) for _ in range(6)] == [400] * 6
+        assert callers.status(NO_ROUTE) == 404
+        assert tracemalloc.get_traced_memory()[0] < 4 * MIB

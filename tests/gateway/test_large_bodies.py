@@ -1,5 +1,6 @@
 """The limits on what a body holds, and where the work on a large one runs."""
 
+import gc
 import json
 import threading
 import tracemalloc
@@ -7,7 +8,7 @@ import tracemalloc
 import pytest
 
 from gateway.canned import CHAT, canned, finished, token
-from specserve.gateway import app, encoding, parsing
+from specserve.gateway import app, encoding, intake
 from specserve.gateway.errors import ApiError
 from specserve.gateway.limits import (
     BODY_LIMIT,
@@ -17,10 +18,11 @@ from specserve.gateway.limits import (
     TOKENS_BODY_LIMIT,
 )
 from specserve.gateway.logprobs import Columns
-from specserve.gateway.parsing import parsed
+from specserve.gateway.parsing import measured, parsed
 from specserve.gateway.responses_api.items import History
 from specserve.runtime.api.options import MAX_INPUT_IDS
 from specserve.runtime.api.results import Chunk
+from specserve.runtime.text.tools import MAX_TOOLS
 
 CHATS, TEXTS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 ROUTES = {CHATS: BODY_LIMIT, RESPONSES: BODY_LIMIT, "/tokenize": BODY_LIMIT}
@@ -45,9 +47,8 @@ def refusal(answer):
 def test_nested_lists_under_an_extra_key_are_refused_unparsed(web, mib, monkeypatch):
     junk = repeated("[[]]", mib * 2**20 // 5)
     body = f'{{"n": 8, "messages": [{{"role": "user", "content": "Hi", "extra": {junk}}}]}}'
-    with monkeypatch.context() as patch:
-        patch.setattr(parsing.json, "loads", None)
-        answer = web.post(CHATS, content=body)
+    monkeypatch.setattr(intake, "parsed", None)
+    answer = web.post(CHATS, content=body)
     status, message = refusal(answer)
     assert (status, answer.json()["error"]["code"]) == (413, "request_too_large")
     assert f"more than {BODY_LIMIT.containers} lists and objects" in message
@@ -77,18 +78,26 @@ def test_every_route_counts_unknown_fields(web, route, limit):
     ids=["floats", "whole", "fraction"],
 )
 def test_numbers_that_are_slow_to_read_or_write_are_refused(legal, illegal, limit):
-    assert parsed(legal.encode(), BODY_LIMIT)[0] == json.loads(legal)
+    assert parsed(legal.encode()) == json.loads(legal)
     with pytest.raises(ApiError, match=rf" {limit}\b") as caught:
-        parsed(illegal.encode(), BODY_LIMIT)
+        parsed(illegal.encode())
     assert caught.value.status == 413
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_another_encoding_is_read_and_hides_nothing(encoding):
     """One byte of the bullet is a quote, so to a count of bytes all that follows it is inside a string."""
-    assert parsed('["•", []]'.encode(encoding), BODY_LIMIT)[0] == ["•", []]
+    assert parsed('["•", []]'.encode(encoding)) == ["•", []]
     with pytest.raises(ApiError, match="lists and objects"):
-        parsed(f'["•", {repeated("[]", BODY_LIMIT.containers)}]'.encode(encoding), BODY_LIMIT)
+        measured(f'["•", {repeated("[]", BODY_LIMIT.containers)}]'.encode(encoding), BODY_LIMIT)
+
+
+def test_the_collector_does_not_run_during_a_parse_and_does_afterwards(monkeypatch):
+    seen, loads = [], json.loads
+    monkeypatch.setattr(json, "loads", lambda text, **hooks: seen.append(gc.isenabled()) or loads(text, **hooks))
+    with pytest.raises(ApiError, match="not valid JSON"):
+        parsed(b"[")
+    assert (seen, gc.isenabled()) == ([False], True)
 
 
 def test_the_largest_sensible_requests_are_within_the_limits():
@@ -109,11 +118,11 @@ def test_the_memory_of_a_parsed_body_is_estimated_within_a_half(body):
     data = body.encode()
     tracemalloc.start()
     try:
-        kept = parsed(data, BODY_LIMIT)
+        _kept = parsed(data)
         taken = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert taken / 1.5 < kept[1] < taken * 1.5
+    assert taken / 1.5 < measured(data, BODY_LIMIT) < taken * 1.5
 
 
 @pytest.mark.parametrize("length", ["abc", "-1", "1e3", "9" * 5000], ids=len)
@@ -131,6 +140,15 @@ def test_a_refusal_quotes_little_of_a_huge_key_or_value(web, route):
         assert len(answer.content) < 500
 
 
+@pytest.mark.parametrize(("route", "name"), [(CHATS, "tools"), (CHATS, "functions"), (RESPONSES, "tools")])
+def test_too_many_tools_are_refused_before_any_is_read(web, route, name):
+    body = {"messages" if route == CHATS else "input": CHAT, name: [None] * (MAX_TOOLS + 1)}
+    assert refusal(web.post(route, json=body)) == (
+        400,
+        f"{name} has {MAX_TOOLS + 1} functions; send at most {MAX_TOOLS}.",
+    )
+
+
 def test_the_fields_that_a_response_repeats_are_limited(web):
     answer = web.post(RESPONSES, json={"input": "Hi", "metadata": {"a": "a" * MAX_REPEATED_BYTES}})
     assert (answer.status_code, answer.json()["error"]["param"]) == (413, "metadata")
@@ -145,10 +163,11 @@ def test_only_a_large_body_leaves_the_event_loop(web, size, threads, monkeypatch
         monkeypatch.setattr(owner, name, lambda *given: seen.update({name: threading.get_ident()}) or real(*given))
 
     recording(app._Api, "_authorize")
-    recording(parsing, "_memory")
+    recording(intake, "measured")
+    recording(intake, "parsed")
     recording(app, "read_completion")
     assert web.post(CHATS, json={"messages": CHAT, "user": "a" * size}).status_code == 200
-    assert seen["_memory"] == seen["read_completion"]
+    assert seen["measured"] == seen["parsed"] == seen["read_completion"]
     assert len(set(seen.values())) == threads
 
 

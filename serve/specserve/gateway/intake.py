@@ -14,7 +14,7 @@ from ..runtime.api.json_size import JsonLimit
 from ..runtime.api.large_work import by_size
 from .errors import ApiError, too_large
 from .limits import MIN_BODY_BYTES_PER_SECOND, SMALL_BODY_BYTES, Limits
-from .parsing import parsed
+from .parsing import measured, parsed
 
 _SHARE = "specserve.share"
 _BYTES_BETWEEN_COLLECTIONS = 64 * 2**20
@@ -46,11 +46,11 @@ class Intake:
 
     async def read(self, request: Request, limit: JsonLimit) -> tuple[Any, int]:
         """The parsed body, and its length in bytes."""
-        data = await self._received(request)
-        body, memory = await by_size(len(data), lambda: parsed(bytes(data), limit))
+        data = bytes(await self._received(request))
+        memory = await by_size(len(data), lambda: measured(data, limit))
         if len(data) > SMALL_BODY_BYTES:
             self._grow(request.scope[_SHARE], memory)
-        return body, len(data)
+        return await by_size(len(data), lambda: parsed(data)), len(data)
 
     async def _received(self, request: Request) -> bytearray:
         self._check_length(_declared_length(request))

@@ -1,7 +1,10 @@
 """Parses a body, if it is within the limits that keep the parser from holding the GIL for long."""
 
+import gc
 import itertools
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..runtime.api.errors import brief
@@ -15,8 +18,19 @@ _LONG_NUMBER = b"0" * (MAX_NUMBER_LENGTH + 1)
 _ADVICE = "Every field counts, at any depth. Send less, and leave out what the model does not read."
 
 
-def parsed(data: bytes, limit: JsonLimit) -> tuple[Any, int]:
-    """The body, and about how many bytes of memory it takes."""
+def measured(data: bytes, limit: JsonLimit) -> int:
+    """About how many bytes of memory the body will take once it is parsed."""
+    if not json.detect_encoding(data).startswith("utf-8"):  # In UTF-16, half of a character can pass for a quote.
+        data = _text(data).encode()
+    if excess := limit.excess(data):
+        raise too_large(f"The body has {excess}. {_ADVICE}")
+    # One emoji makes Python keep four bytes for every character of its string.
+    width = 1 if data.isascii() and b"\\u" not in data else 4
+    return width * len(data) + _BYTES_PER_VALUE * min(sum(map(data.count, b",:[{")), limit.values)
+
+
+def parsed(data: bytes) -> Any:
+    """The body must have been measured."""
     floats = itertools.count(1)
 
     def fraction(text: str) -> float:
@@ -26,17 +40,37 @@ def parsed(data: bytes, limit: JsonLimit) -> tuple[Any, int]:
             raise _too_long(text)
         return float(text)
 
+    text = _text(data)
+    # Checking every whole number is slow, so that is done only if there is a long run of digits somewhere.
+    whole = _whole if _LONG_NUMBER in text.encode().translate(_DIGITS_TO_ZEROS) else None
     try:
-        text = data.decode(encoding := json.detect_encoding(data))
-        if not encoding.startswith("utf-8"):  # In UTF-16, half of a character can pass for a quote.
-            data = text.encode()
-        if excess := limit.excess(data):
-            raise too_large(f"The body has {excess}. {_ADVICE}")
-        # Checking every whole number is slow, so that is done only if there is a long run of digits somewhere.
-        whole = _whole if _LONG_NUMBER in data.translate(_DIGITS_TO_ZEROS) else None
-        return json.loads(text, parse_int=whole, parse_float=fraction), _memory(data, limit)
+        with _collector_paused():
+            return json.loads(text, parse_int=whole, parse_float=fraction)
     except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}.") from error
+        raise _not_json(error) from error
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """JSON has no cycles, but its many new lists would start several passes over every object in the process."""
+    if was_enabled := gc.isenabled():
+        gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _text(data: bytes) -> str:
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise _not_json(error) from error
+
+
+def _not_json(error: Exception) -> ApiError:
+    return ApiError(400, f"The body is not valid JSON: {error}.")
 
 
 def _whole(text: str) -> int:
@@ -50,9 +84,3 @@ def _too_long(number: str) -> ApiError:
     return too_large(
         f"The body has the number {brief(number, 20)}, of {len(number)} characters. Use at most {MAX_NUMBER_LENGTH}."
     )
-
-
-def _memory(data: bytes, limit: JsonLimit) -> int:
-    """One emoji makes Python keep four bytes for every character of its string."""
-    width = 1 if data.isascii() and b"\\u" not in data else 4
-    return width * len(data) + _BYTES_PER_VALUE * min(sum(map(data.count, b",:[{")), limit.values)

@@ -1,5 +1,8 @@
 """The fields that offer functions to the model. The server checks the functions themselves."""
 
+from typing import Any
+
+from ..runtime.text.tools import MAX_TOOLS
 from .errors import ApiError
 from .fields import Json, listed, present, screened, unsupported
 from .settings import Settings
@@ -11,7 +14,7 @@ NO_CALL_NEEDED = ("none", "auto")
 
 def set_tools(settings: Settings, given: Json) -> None:
     """From the fields of a chat completion."""
-    tools = listed(given.get("tools", []), "tools")
+    tools = offered(given.get("tools", []), "tools")
     for index, tool in enumerate(tools):
         check_is_function(tool, f"tools[{index}]")
     if tools:
@@ -22,7 +25,7 @@ def set_tools(settings: Settings, given: Json) -> None:
 
 def set_legacy_tools(settings: Settings, given: Json) -> bool:
     """Return whether the request has `functions`, and so expects at most one call, as `function_call`."""
-    functions = listed(given.get("functions", []), "functions")
+    functions = offered(given.get("functions", []), "functions")
     if not functions:
         _check_no_call_needed(given, "function_call", "functions")
         return False
@@ -35,6 +38,14 @@ def set_legacy_tools(settings: Settings, given: Json) -> bool:
         choice = {"type": "function", "function": screened(choice, ["name"], where="function_call")}
     settings.set("tool_choice", choice, "function_call")
     return True
+
+
+def offered(value: object, where: str) -> list[Any]:
+    """The server would refuse too many as well, but only after each had been rewritten here."""
+    tools = listed(value, where)
+    if len(tools) > MAX_TOOLS:
+        raise ApiError(400, f"{where} has {len(tools)} functions; send at most {MAX_TOOLS}.", where)
+    return tools
 
 
 def check_is_function(tool: object, where: str) -> None:

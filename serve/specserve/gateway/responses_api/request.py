@@ -6,12 +6,12 @@ from ...runtime.api.results import ModelInfo
 from ..bodies import ResponsesBody, validated
 from ..encoding import encoded
 from ..errors import too_large
-from ..fields import HINTS, Json, Lacking, listed, present, screened, string, unsupported
+from ..fields import HINTS, Json, Lacking, present, screened, string, unsupported
 from ..formats import FORMAT_FIELDS, set_format
 from ..limits import MAX_REPEATED_BYTES
 from ..requests import Choice, Completion, read_messages
 from ..settings import AS_MUCH_AS_FITS, SHARED_FIELDS, Settings, check_wants_tokens, read_settings
-from ..tools import TOOL_FIELDS, check_is_function, set_tools
+from ..tools import TOOL_FIELDS, check_is_function, offered, set_tools
 from .items import History
 
 _FIELDS = {
@@ -118,7 +118,7 @@ def _check_repeatable(repeated: Json) -> None:
 
 
 def _set_tools(settings: Settings, given: Json) -> None:
-    tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(listed(given.get("tools", []), "tools"))]
+    tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(offered(given.get("tools", []), "tools"))]
     choice = {"tool_choice": _tool_choice(given["tool_choice"])} if "tool_choice" in given else {}
     set_tools(settings, given | {"tools": tools} | choice)
     settings.names |= {f"tools[{index}].function": f"tools[{index}]" for index in range(len(tools))}
@@ -136,7 +136,7 @@ def _tool_choice(choice: object) -> Any:
     if present(choice, "tool_choice").get("type") != "allowed_tools":
         return _named(choice, "tool_choice")
     given = screened(choice, ("type", "mode", "tools"), where="tool_choice")
-    allowed = listed(given.get("tools"), "tool_choice.tools")
+    allowed = offered(given.get("tools"), "tool_choice.tools")
     tools = [_named(tool, f"tool_choice.tools[{index}]") for index, tool in enumerate(allowed)]
     return {"type": "allowed_tools", "allowed_tools": {"mode": given.get("mode", "auto"), "tools": tools}}
 
