@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .terminal import visible
+from .terminal import printing, visible
 
 
 class _Console(Console):
@@ -23,8 +23,9 @@ def table(*headers: str) -> Table:
 def print_all(*parts: Table | str) -> None:
     console = _Console(highlight=False, markup=False, emoji=False)
     console.width = console.width if console.is_terminal else 160
-    for part in parts:
-        console.print(part, soft_wrap=isinstance(part, str))
+    with printing():
+        for part in parts:
+            console.print(part, soft_wrap=isinstance(part, str))
 
 
 def shown(value: float | None, spec: str = ".1f") -> str:

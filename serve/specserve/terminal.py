@@ -10,10 +10,14 @@ import logging
 import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import click
+
+from .runtime.api.disk import writing_to
 
 # The last two ranges reorder the text around them. The marks and joiners that ordinary text needs are not among them.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
@@ -27,7 +31,8 @@ def visible(text: str) -> str:
 
 def show(text: str = "", *, err: bool = False, nl: bool = True, **style: Any) -> None:
     """Print what is meant for a person. It is escaped in a pipe or a log too, since those are read on terminals."""
-    click.echo(click.style(visible(text), **style) if style else visible(text), nl=nl, err=err)
+    with printing():
+        click.echo(click.style(visible(text), **style) if style else visible(text), nl=nl, err=err)
 
 
 def show_in_colour(text: str, colour: str | None, *, err: bool = False) -> None:
@@ -40,8 +45,19 @@ def output(data: str | Path, *, nl: bool = True) -> None:
     if sys.stdout.isatty():
         show(str(data), nl=nl)
     else:
-        # Without color=True, Click would remove whatever looks like a colour.
-        click.echo(os.fsencode(data) if isinstance(data, Path) else data, nl=nl, color=True)
+        with printing():  # Without color=True, Click would remove whatever looks like a colour.
+            click.echo(os.fsencode(data) if isinstance(data, Path) else data, nl=nl, color=True)
+
+
+@contextmanager
+def printing() -> Iterator[None]:
+    """Name the folder that standard output goes to, if it is full."""
+    try:
+        yield
+    except OSError:
+        file = Path("/dev/stdout").resolve()
+        with writing_to(file.parent if file.is_file() else file):
+            raise
 
 
 class LineEnds:

@@ -7,6 +7,7 @@ import click
 
 from specserve.commands.options import print_json
 from specserve.progress import say
+from specserve.runtime.api.disk import users_file
 from specserve.runtime.api.heads import HEAD_NAMES
 from specserve.terminal import output
 
@@ -54,8 +55,9 @@ def init(
     if out.exists() and not force:
         raise click.UsageError(f"{out} exists, and was left alone. Name another --out, or pass --force.")
     out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(text, encoding="utf-8")
-    out.with_name(SCHEMA_FILE).write_text(schema_text(), encoding="utf-8")
+    with users_file(out) as recipe_file, users_file(out.with_name(SCHEMA_FILE)) as schema_file:
+        recipe_file.write_text(text, encoding="utf-8")
+        schema_file.write_text(schema_text(), encoding="utf-8")
     output(out)
     say(f"Next: specserve check {shlex.quote(str(out))}")
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,13 +10,17 @@ from typing import Any
 
 import yaml
 
-from specserve.textfile import read_text
+from specserve.textfile import read_text, without_fence
 
 from ..errors import RecipeError
 
 KeyPath = tuple[str | int, ...]
 
-_MAX_NODES, _MAX_DEPTH = 10_000, 12  # anchors can make a small file expand without end
+_MAX_BYTES = 2**21  # `deploy` writes the longest template into a recipe, with escapes.
+_MAX_NODES, _MAX_DEPTH = 10_000, 12  # Aliases can make a small file expand without end.
+_INDENT = re.compile(r"(?m)^[ \xa0]+(?=\w)")
+# Each choice can start only where a run of blanks does, which keeps the search linear.
+_SEPARATION = re.compile(r"(?m)(?:^|(?<=:))[ \t\xa0]+|(?<![ \t\xa0])[ \t\xa0]+(?=#|$)")
 _UNTYPED = ("chat", "template_kwargs")  # No schema knows the types of a template's variables, so YAML's own apply.
 
 
@@ -34,47 +39,73 @@ class Document:
 
 def read_document(path: Path) -> Document:
     try:
-        written = read_text(path)
+        if path.stat().st_size > _MAX_BYTES:
+            raise RecipeError(f"{path} has more than {_MAX_BYTES} bytes, which is too many for a recipe. Name another.")
+        written = without_fence(read_text(path))
     except OSError as error:
         raise RecipeError(f"Cannot read the recipe {path}: {error.strerror}.") from error
-    # YAML forbids tabs where editors put them, and web pages indent with no-break spaces.
-    level = min(map(len, re.findall(r"(?m)^[ \xa0]+(?=\w)", written)), default=4)  # a tab is one level of this file's
-    text = re.sub(r"(?m)^[ \t\xa0]+", lambda indent: " " * len(indent[0].expandtabs(level)), written)
-    text = re.sub(r"(?m)(?<=:)[\t\xa0]+|[ \t\xa0]*\t[ \t]*(?=#|$)|[ \xa0]+$", " ", text)
-    document = Document()
+    text = _with_plain_spaces(written)
     try:
-        roots = [root for root in yaml.compose_all(text, yaml.SafeLoader) if not _is_null(root)]
-        if len(roots) > 1:
-            raise yaml.MarkedYAMLError(None, None, "a second document; a file holds one recipe", roots[1].start_mark)
-        document.data = _plain(roots[0], (), document) if roots else {}
+        document = _parsed(text)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise RecipeError(
-            f"{path}:{line}: cannot read this YAML: {error.problem}. Check the indentation and the quotes."
-        ) from error
-    except (yaml.YAMLError, RecursionError) as error:
+        advice = error.note or "Check the indentation and the quotes."
+        raise RecipeError(f"{path}:{line}: cannot read this YAML: {error.problem}. {advice}") from error
+    except yaml.YAMLError as error:
         raise RecipeError(f"{path} is not a YAML text file: {error}") from error
     # A template's whitespace is part of the prompt, so it is taken from the file as written, if that can be read.
     with suppress(yaml.YAMLError, LookupError, TypeError):
-        if text != written and "template" in document.data["chat"] and (root := yaml.compose(written, yaml.SafeLoader)):
-            document.data["chat"]["template"] = _plain(root, (), Document())["chat"]["template"]
+        if text != written and "template" in document.data["chat"]:
+            document.data["chat"]["template"] = _parsed(written).data["chat"]["template"]
     return document
 
 
-def _plain(node: yaml.Node, path: KeyPath, document: Document) -> Any:
-    if len(path) > _MAX_DEPTH or len(document.lines) > _MAX_NODES:
-        raise yaml.MarkedYAMLError(None, None, "it is too large or too deeply nested", node.start_mark)
+def _with_plain_spaces(text: str) -> str:
+    """Release 0.1 took tabs and no-break spaces as indentation, which YAML forbids and no parser accepts."""
+    level = min(16, min(map(len, _INDENT.findall(text)), default=4))  # A tab is one level of this file's.
+    return _SEPARATION.sub(lambda blanks: " " * len(blanks[0].expandtabs(level)), text)
+
+
+class _Loader(yaml.SafeLoader):
+    def fetch_more_tokens(self) -> None:
+        """Stop early, since the scanner slows down with depth and the composer recurses."""
+        if self.flow_level + len(self.indents) > 2 * _MAX_DEPTH or self.tokens_taken > 5 * _MAX_NODES:
+            raise _too_large(self.get_mark())
+        super().fetch_more_tokens()
+
+
+def _too_large(mark: Any) -> yaml.MarkedYAMLError:
+    advice = f"A recipe has at most {_MAX_NODES} values in {_MAX_DEPTH} levels, with its aliases written out."
+    return yaml.MarkedYAMLError(None, None, "it is too large or too deeply nested", mark, advice)
+
+
+def _parsed(text: str) -> Document:
+    roots = [root for root in yaml.compose_all(text, _Loader) if not _is_null(root)]
+    if len(roots) > 1:
+        raise yaml.MarkedYAMLError(None, None, "a second document", roots[1].start_mark, "A file holds one recipe.")
+    document = Document()
+    document.data = _plain(roots[0], (), document, Counter()) if roots else {}
+    return document
+
+
+def _plain(node: yaml.Node, path: KeyPath, document: Document, seen: Counter[str]) -> Any:
+    seen.update(nodes=1, characters=len(node.value) + len(str(path[-1:])))
+    if len(path) > _MAX_DEPTH or seen["nodes"] > _MAX_NODES or seen["characters"] > 2 * _MAX_BYTES:
+        raise _too_large(node.start_mark)
     if isinstance(node, yaml.ScalarNode):
         return None if _is_null(node) else _typed(node) if path[:2] == _UNTYPED else node.value
     if isinstance(node, yaml.SequenceNode):
         document.lines.update({(*path, i): item.start_mark.line + 1 for i, item in enumerate(node.value)})
-        return [_plain(item, (*path, i), document) for i, item in enumerate(node.value)]
+        return [_plain(item, (*path, i), document, seen) for i, item in enumerate(node.value)]
     merged: dict[str, Any] = {}
     own: dict[str, Any] = {}
     for key, value in node.value:
-        name, line = str(key.value), key.start_mark.line + 1
+        if not isinstance(key, yaml.ScalarNode):
+            advice = "Put a value that begins with { or [ in quotes."
+            raise yaml.MarkedYAMLError(None, None, "a key is a list or a mapping", key.start_mark, advice)
+        name, line = key.value, key.start_mark.line + 1
         if key.tag == "tag:yaml.org,2002:merge":
-            sources = _plain(value, (*path, name), document)
+            sources = _plain(value, (*path, name), document, seen)
             for source in reversed(sources) if isinstance(sources, list) else [sources]:
                 if not isinstance(source, dict):
                     raise yaml.MarkedYAMLError(None, None, "<< must name a mapping", key.start_mark)
@@ -84,7 +115,7 @@ def _plain(node: yaml.Node, path: KeyPath, document: Document) -> Any:
             first = document.lines[(*path, name)]
             document.problems.append((line, f"{name} is already set on line {first}. Keep one of them."))
         document.lines[(*path, name)] = line
-        own[name] = _plain(value, (*path, name), document)
+        own[name] = _plain(value, (*path, name), document, seen)
     return merged | own
 
 

@@ -37,6 +37,8 @@ def parse_recipe(data: Mapping[str, Any], folder: Path | None = None) -> Recipe:
 def _validated(document: Document, folder: Path, file: Path | None, elsewhere: Sequence[str] = ()) -> Recipe:
     problems = list(document.problems)
     data = _without_blanks(document.data, Recipe)
+    if isinstance(data.get("backend"), str):  # People write TensorRT and CPU.
+        data["backend"] = data["backend"].lower()
     try:
         recipe = Recipe.model_validate(
             data, context={"folder": folder, "backend": data.get("backend"), "elsewhere": elsewhere}

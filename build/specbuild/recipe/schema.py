@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from specserve.gpus import KNOWN_GPUS, gpu_named, nearest_gpu
+from specserve.runtime.api.json_files import parse_json
 from specserve.runtime.api.options import MAX_DRAFT_TOKENS
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.text.formats import REASONING_FORMATS, RESERVED_VARIABLES, TOOL_FORMATS
@@ -205,9 +206,10 @@ class Chat(_Section):
         try:
             text = read_text(path)
             if path.suffix.lower() == ".json":  # such as a checkpoint's chat_template.json
-                text = json.loads(text)["chat_template"]
+                text = parse_json(text)["chat_template"]
         except (OSError, ValueError, LookupError, TypeError) as error:
-            raise ValueError(f"cannot be read ({error!r}). Name a Jinja file, or JSON with a chat_template") from error
+            why = getattr(error, "strerror", None) or repr(error)
+            raise ValueError(f"cannot be read ({why}). Name a Jinja file, or JSON with a chat_template") from error
         if not isinstance(text, str) or not _JINJA.search(text):
             raise ValueError("holds no Jinja template. Name a file such as a checkpoint's chat_template.jinja")
         return text

@@ -7,7 +7,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,8 @@ from platformdirs import user_cache_path
 
 from specserve.integrity import FileRecords, record_files, sha256_of
 from specserve.progress import say
+from specserve.runtime.api.disk import DiskFull, whole_file, writing_to
+from specserve.runtime.api.json_files import parse_json
 
 if TYPE_CHECKING:
     from .remote_cache import RemoteCache
@@ -60,7 +62,7 @@ class Cache:
     def get_or_build(self, label: str, inputs: Mapping[str, Any], build: Builds) -> Entry:
         """Return the entry for `inputs`, calling `build` on an empty folder if neither cache has one."""
         key = self.key(inputs)
-        with waiting_lock(self._lock_path(key), f"Waiting for another build of {label}"):
+        with self._writing(), waiting_lock(self._lock_path(key), f"Waiting for another build of {label}"):
             entry = self._lease(key) or self._fill(key, label, inputs, build)
             if self._remote:
                 self._remote.keep(key, entry.path, entry.files)
@@ -71,15 +73,16 @@ class Cache:
         shutil.rmtree(home, ignore_errors=True)  # what a killed build left
         folder.mkdir(parents=True)
         try:
-            fetched = self._remote.fetch(key, folder) if self._remote else None
-            known = build(folder) if fetched is None else fetched
+            with self._writing():
+                fetched = self._remote.fetch(key, folder) if self._remote else None
+                known = build(folder) if fetched is None else fetched
+            files = record_files(folder, known if isinstance(known, dict) else None)
+            times = {name: (folder / name).stat().st_mtime_ns for name in files}
+            record = {"version": VERSION, "label": label, "inputs": inputs, "files": files, "times": times}
+            write_json(home / "entry.json", record)  # This is written last, because it marks the entry as complete.
         except BaseException:
             shutil.rmtree(home, ignore_errors=True)
             raise
-        files = record_files(folder, known if isinstance(known, dict) else None)
-        times = {name: (folder / name).stat().st_mtime_ns for name in files}
-        record = {"version": VERSION, "label": label, "inputs": inputs, "files": files, "times": times}
-        write_json(home / "entry.json", record)  # This is written last, because it marks the entry as complete.
         return Entry(key, folder, files, hit=fetched is not None)
 
     def find(self, inputs: Mapping[str, Any]) -> Entry | None:
@@ -97,7 +100,7 @@ class Cache:
         """An empty folder on the cache's file system. If we are killed, pruning removes it."""
         key = secrets.token_hex(12)
         try:
-            with waiting_lock(self._lock_path(key), "Waiting for the cache"):
+            with self._writing(), waiting_lock(self._lock_path(key), "Waiting for the cache"):
                 self.path(key).mkdir(parents=True)
                 yield self.path(key)
         finally:
@@ -133,8 +136,12 @@ class Cache:
         digest = sha256_of(path)
         # A file changed within the clock's resolution could change again under the same stamp.
         if time.time_ns() - status.st_ctime_ns > 50_000_000:
-            write_json(memo, {"stamp": stamp, "sha256": digest})
+            with suppress(DiskFull), self._writing():  # The memo only saves time.
+                write_json(memo, {"stamp": stamp, "sha256": digest})
         return digest
+
+    def _writing(self) -> AbstractContextManager[None]:
+        return writing_to(self.root, "SPECSERVE_CACHE")
 
     def _lease(self, key: str) -> Entry | None:
         """Keep an entry from being pruned, and return it if it is intact. The caller holds its lock."""
@@ -179,13 +186,12 @@ def waiting_lock(path: Path, message: str) -> Iterator[None]:
 def write_json(path: Path, data: object) -> None:
     """Write a file that readers see whole or not at all."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-    partial.write_text(json.dumps(data, indent=2) + "\n", encoding="utf-8")
-    partial.replace(path)
+    with whole_file(path) as partial:
+        partial.write_text(json.dumps(data, indent=2) + "\n", encoding="utf-8")
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes()))
+        return dict(parse_json(path.read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}

@@ -1,6 +1,5 @@
 """Writes `--out`. An interrupted build never looks finished, and files that we did not write are not touched."""
 
-import json
 import os
 import shutil
 from collections.abc import Container, Iterator, Mapping
@@ -10,6 +9,8 @@ from typing import Any
 
 from specserve.integrity import FileRecords, record_files, sha256_of
 from specserve.progress import say
+from specserve.runtime.api.disk import writing_to
+from specserve.runtime.api.json_files import parse_json
 from specserve.runtime.api.manifest import FILE_NAME, OWN_PREFIX, STAGING
 
 from ..errors import RecipeError
@@ -83,9 +84,8 @@ def check_output(folder: Path) -> None:
 def replacing(folder: Path) -> Iterator[Staging]:
     """Stage new contents for the folder, and swap them in if the block ends well."""
     check_output(folder)
-    folder.mkdir(parents=True, exist_ok=True)
     area = folder / STAGING
-    with _locked(folder):
+    with _writing_into(folder), _locked(folder):
         _clear_remains(folder)
         staging = Staging(area / "new")
         staging.root.mkdir(parents=True)
@@ -111,8 +111,7 @@ def replacing(folder: Path) -> Iterator[Staging]:
 def gathering(folder: Path, files: FileRecords) -> Iterator[None]:
     """Let one pull at a time keep PART files in the folder. If it fails, they stay for the next one."""
     check_output(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    with waiting_lock(folder / _PULL_LOCK, f"Waiting for another pull into {folder}"):
+    with _writing_into(folder), waiting_lock(folder / _PULL_LOCK, f"Waiting for another pull into {folder}"):
         with _locked(folder):
             _clear_remains(folder)
         remove_parts(folder, keep={record["sha256"] for record in files.values()})
@@ -144,6 +143,13 @@ def _clear_remains(folder: Path) -> None:
         # A swap was killed. Its files must go before the staging lists that mark them as ours.
         _remove_contents(folder)
     shutil.rmtree(folder / STAGING, ignore_errors=True)
+
+
+@contextmanager
+def _writing_into(folder: Path) -> Iterator[None]:
+    with writing_to(folder.absolute()):
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
 
 
 def _locked(folder: Path) -> Any:
@@ -192,7 +198,7 @@ def unlisted_files(folder: Path) -> Iterator[Path]:
 
 def _listed_files(manifest: Path) -> FileRecords:
     try:
-        data = json.loads(manifest.read_bytes())
+        data = parse_json(manifest.read_bytes())
         return dict(data["files"]) if data["format"].startswith("specserve-") else {}
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return {}

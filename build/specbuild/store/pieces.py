@@ -3,7 +3,6 @@
 New contents therefore never overwrite old ones, and a transfer that was cut short goes on from its last piece.
 """
 
-import errno
 import hashlib
 import os
 import re
@@ -118,16 +117,8 @@ class _Part:
         return _Part(self.path.parent, self.record)
 
     def append(self, content: memoryview) -> None:
-        try:
-            with self.path.open("ab") as file:
-                file.write(content)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise
-            raise SpecserveError(
-                f"Cannot write to {self.path.parent}: {error.strerror}. What it held before is unharmed. "
-                "Make room there, and run this again."
-            ) from error
+        with self.path.open("ab") as file:
+            file.write(content)
         self._digest.update(content)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from specserve.integrity import FileRecords
 from specserve.progress import say
 from specserve.references import Reference, UrlError
+from specserve.runtime.api.json_files import parse_json
 
 from .bucket import Bucket, DamageError, StoreError
 from .pieces import FOLDER, checked_records, upload
@@ -74,7 +75,7 @@ def _seal(key: str, files: object) -> str:
 def _files_in(content: bytes, key: str) -> FileRecords:
     source = f"The remote cache's entry {key}"
     try:
-        record = json.loads(content)
+        record = parse_json(content)
         if record["sha256"] == _seal(key, record["files"]):
             return checked_records(record["files"], source)
     except (ValueError, LookupError, TypeError):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from specserve.figures import gain, literal, print_all, shown, table
+from specserve.runtime.api.disk import users_file
 from specserve.runtime.api.heads import HEAD_NAMES
 
 from .costs import LOADS
@@ -57,7 +58,8 @@ def plot_report(report: Figures, path: Path) -> None:
     for axes in (by_length, by_load):
         axes.axhline(1, color="black", linewidth=0.8)
     figure.suptitle(_SOURCES[report["costs"]["source"]].format(**report["costs"]), fontsize=9)
-    figure.savefig(path, dpi=110)
+    with users_file(path) as file:
+        figure.savefig(file, format=path.suffix[1:] or None, dpi=110)
 
 
 def _candidates(report: Figures) -> list[Figures]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ..figures import gain, literal, print_all, shown, table
+from ..runtime.api.disk import users_file
 from .report import Figures
 
 
@@ -54,4 +55,5 @@ def plot_report(report: Figures, path: Path) -> None:
     rows = [row for row in first["acceptance_by_position"] if row["tested"]]
     positions.bar([str(row["position"]) for row in rows], [row["acceptance"] for row in rows])
     positions.set(title="Acceptance", xlabel="draft position", ylabel="share of those tested", ylim=(0, 1))
-    figure.savefig(path, dpi=110)
+    with users_file(path) as file:
+        figure.savefig(file, format=path.suffix[1:] or None, dpi=110)

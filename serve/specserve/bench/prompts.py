@@ -1,7 +1,5 @@
 """Reads prompts from plain text, CSV, JSON Lines or JSON."""
 
-import csv
-import io
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -10,8 +8,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..runtime.api.errors import InvalidRequest, SpecserveError, brief
+from ..runtime.api.json_files import TOO_DEEP, checked_depth, parse_json
 from ..runtime.text.messages import check_messages
-from ..textfile import read_text
+from ..textfile import read_text, without_fence
+from .tables import TableError, read_table
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 
@@ -38,11 +38,13 @@ class Prompt:
 
 def read_prompts(path: Path = BUILT_IN) -> list[Prompt]:
     try:
-        text = read_text(path.expanduser())
+        text = without_fence(read_text(path.expanduser()))
     except OSError as error:
         raise PromptFileError(f"Cannot read the prompts in {path}: {error.strerror}.") from error
     if "\0" in text:
-        raise PromptFileError(f"{path} is not a text file. Save it as CSV, JSON Lines or plain text.")
+        raise PromptFileError(
+            f"{path} is not a text file, or is UTF-16 without a byte order mark. Save it as UTF-8 text."
+        )
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):
         records = _table(text, path)
@@ -75,41 +77,22 @@ def _json_values(text: str, path: Path) -> Records:
         line += text.count("\n", position, start.start())
         try:
             value, position = decoder.raw_decode(text, start.start())
+            checked_depth(value)
         except json.JSONDecodeError as error:
             raise PromptFileError(f"{path}:{error.lineno}: not valid JSON: {error.msg}. Mend that line.") from error
+        except (ValueError, RecursionError) as error:
+            problem = error if isinstance(error, ValueError) else TOO_DEEP
+            raise PromptFileError(f"{path}:{line}: cannot read this JSON: {problem}. Mend that line.") from None
         is_records = isinstance(value, list) and not all(isinstance(v, dict) and "role" in v for v in value)
         yield from ((line, record) for record in (value if is_records else [value]) if record != [])
         line += text.count("\n", start.start(), position)
 
 
 def _table(text: str, path: Path) -> Records:
-    csv.field_size_limit(2**30)
-    for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-        try:
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-        except csv.Error:
-            continue
-        # Titles and Excel's "sep=" line may come before the header, and a title may be just "Prompts".
-        headers = [i for i, (_, row) in enumerate(rows[:20]) if any(cell.lower() in _TEXT_KEYS for cell in row)]
-        if headers:
-            first = max(headers, key=lambda i: sum(map(bool, rows[i][1])))
-            return _rows_below([cell.lower() for cell in rows[first][1]], rows[first + 1 :], delimiter, path)
-    raise PromptFileError(
-        f"{path} has no column named prompt, or has a quote that is never closed. "
-        "Add a header row, or name the file .txt to have each line read as a prompt."
-    )
-
-
-def _rows_below(header: list[str], rows: list[tuple[int, list[str]]], delimiter: str, path: Path) -> Records:
-    for line, row in rows:
-        if any(row[len(header) :]):
-            raise PromptFileError(
-                f"{path}:{line}: {len(row)} cells under a header of {len(header)}. "
-                f"Put a prompt that contains {delimiter!r} in double quotes."
-            )
-        if any(row) and [cell.lower() for cell in row] != header:
-            yield line, dict(zip(header, row, strict=False))
+    try:
+        yield from read_table(text, path, _TEXT_KEYS)
+    except TableError as error:
+        raise PromptFileError(f"{path}:{error.line}: {error}") from error
 
 
 def _prompt(record: Any, where: str) -> Prompt:
@@ -122,7 +105,7 @@ def _prompt(record: Any, where: str) -> Prompt:
     value = fields[key]
     try:
         if key in ("messages", "turns") and isinstance(value, str):  # JSON inside a table's cell
-            value = json.loads(value)
+            value = parse_json(value)
         if key == "turns" and isinstance(value, list) and value:
             value = value[0]
         is_chat = key == "messages" or (key == "prompt" and isinstance(value, list))

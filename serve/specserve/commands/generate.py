@@ -12,6 +12,7 @@ import click
 from ..progress import say
 from ..runtime.api.results import Chunk, Reply
 from ..terminal import LineEnds, output, show, show_in_colour, visible
+from ..textfile import text_of
 from .connection import with_client
 from .options import json_option
 from .request_options import request_options
@@ -47,7 +48,7 @@ def generate(
         raise click.UsageError("--system needs the chat template, which --raw turns off. Drop one of them.")
     if not as_json and (options["logprobs"], options["prompt_logprobs"]) != (None, None):
         raise click.UsageError("Log probabilities are printed only with --json. Add it.")
-    text = sys.stdin.read().removeprefix("\ufeff") if prompt == "-" else prompt
+    text = text_of(sys.stdin.buffer.read(), "standard input") if prompt == "-" else prompt
     turns = [("user", text)] if system is None else [("system", system), ("user", text)]
     request: Prompt = text if raw else [{"role": role, "content": content} for role, content in turns]
     if as_json:

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from ..runtime.api.json_files import parse_json
 from ..runtime.api.option_types import Json, Switch
 from ..runtime.api.options import MAX_JSON_LENGTH, OPTIONS, Option
 from ..textfile import read_text
@@ -20,8 +21,8 @@ class TextOrFile(click.ParamType[str]):
 
     name = "text|file"
 
-    def __init__(self, signs: str, words: Collection[str] = ()) -> None:
-        self._signs, self._words = signs, words
+    def __init__(self, signs: str, words: Collection[str] = (), is_json: bool = False) -> None:
+        self._signs, self._words, self._is_json = signs, words, is_json
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         path = os.path.expanduser(value)
@@ -31,7 +32,12 @@ class TextOrFile(click.ParamType[str]):
         try:
             if os.path.getsize(path) > _MAX_FILE_BYTES:
                 self.fail(f"{value} has more than {_MAX_FILE_BYTES} bytes. Name a smaller file.", param, ctx)
-            return read_text(Path(path))
+            text = read_text(Path(path))
+            if self._is_json and text not in self._words:
+                parse_json(text)  # The option's own check would not name the file.
+            return text
+        except ValueError as error:
+            self.fail(f"Cannot read the JSON in {value}: {error}. Mend that file.", param, ctx)
         except OSError as error:
             choices = "".join(f"{word}, " for word in self._words)
             self.fail(f"Cannot read {value!r}: {error.strerror}. Give {choices}a file, or the text itself.", param, ctx)
@@ -46,7 +52,7 @@ def _flag(option: Option) -> Decorator:
     if isinstance(kind, Switch):
         return click.option(f"--{flag}/--no-{flag}", default=None, help=option.help)
     is_json, is_lark = isinstance(kind, Json), option.name == "grammar"
-    reader = TextOrFile("{[" if is_json else ":", getattr(kind, "words", ())) if is_json or is_lark else None
+    reader = TextOrFile("{[" if is_json else ":", getattr(kind, "words", ()), is_json) if is_json or is_lark else None
     return click.option(
         f"--{flag}",
         type=reader or kind.python_type,

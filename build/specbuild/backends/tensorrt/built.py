@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from specserve.gpus import release_of
+from specserve.runtime.api.json_files import parse_json
 
 from ...errors import BuildError
 from ...models.plan import ModelPlan
@@ -28,7 +29,7 @@ class BuiltEngine:
     @classmethod
     def read(cls, folder: Path) -> "BuiltEngine":
         try:
-            config = json.loads((folder / "config.json").read_bytes())
+            config = parse_json((folder / "config.json").read_bytes())
             model, build = config["pretrained_config"], config["build_config"]
             facts = {**model, **model["mapping"], **model["quantization"], **build["plugin_config"], **build}
             facts |= {f"moe.{key}": value for key, value in (model.get("moe") or {}).items()}
@@ -36,7 +37,7 @@ class BuiltEngine:
             for key in ("vocab_size", "world_size", "max_seq_len", "max_num_tokens", "max_batch_size", "max_draft_len"):
                 facts[key] = int(facts[key])
             version = str(config["version"])
-            ours = json.loads((folder / GPU_FILE).read_bytes()) if (folder / GPU_FILE).exists() else {}
+            ours = parse_json((folder / GPU_FILE).read_bytes()) if (folder / GPU_FILE).exists() else {}
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise BuildError(
                 f"{folder} has no readable engine config.json ({type(error).__name__}: {error}). "

@@ -5,6 +5,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from specserve.launch.processes import ending_with_us
 from specserve.progress import waiting
+from specserve.runtime.api.disk import blame_if_full
 
 from ...errors import BuildError
 
@@ -42,6 +44,8 @@ def run_child(job: str, command: Sequence[str], folder: Path, log: Path, environ
                 os.killpg(child.pid, signal.SIGKILL)
             child.wait()
     if status:
+        blame_if_full(log.parent)
+        blame_if_full(Path(tempfile.gettempdir()), "TMPDIR")
         with log.open(encoding="utf-8", errors="replace") as lines:
             tail = "".join(f"  {line[:400].rstrip()}\n" for line in deque(lines, _TAIL_LINES))
         how = "was killed, perhaps for want of memory" if status == -signal.SIGKILL else f"failed with status {status}"

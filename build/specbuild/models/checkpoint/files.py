@@ -1,10 +1,11 @@
 """The files that every checkpoint has, whether it is a language model or a draft head: a config and weights."""
 
-import json
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from specserve.runtime.api.json_files import parse_json
 
 from ...errors import RecipeError
 from .sources import Source
@@ -79,6 +80,6 @@ class CheckpointFiles:
         if file not in self.source.files:
             return {}
         try:
-            return dict(json.loads(self.source.fetch(file).read_bytes()))
+            return dict(parse_json(self.source.fetch(file).read_bytes()))
         except (ValueError, TypeError) as error:
             raise RecipeError(f"{file} of {self.name} is not a JSON object: {error}. Mend or replace it.") from error

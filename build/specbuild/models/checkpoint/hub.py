@@ -1,15 +1,17 @@
 """Calls to the Hugging Face hub: trying again where that may help, and naming the true cause where it does not."""
 
-import errno
 import re
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import huggingface_hub as hub
+from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
 
 from specserve.progress import say
+from specserve.runtime.api.disk import DiskFull, writing_to
 
 from ...errors import BuildError, RecipeError
 
@@ -33,7 +35,10 @@ def ask_hub(model: str, revision: str | None, call: Callable[[], Result], patien
     deadline, waits = time.monotonic() + (_PATIENCE if patient else _BRIEFLY), iter(_WAITS)
     while True:
         try:
-            return call()
+            with writing_to(Path(constants.HF_HUB_CACHE), "HF_HUB_CACHE"):
+                return call()
+        except DiskFull as error:
+            raise BuildError(f"Cannot save {model} in the hub's cache. {error}") from error
         except Exception as error:  # connection errors differ with the hub client's HTTP library
             response = _response_of(error)
             wait = _wait_after(response, next(waits, None))
@@ -69,12 +74,10 @@ def _explained(error: Exception, response: Any, model: str, revision: str | None
         return RecipeError(f"{model!r} is neither a folder nor a hub id: {error}")
     if isinstance(error, hub_errors.RevisionNotFoundError):
         return RecipeError(f"{model} has no revision {revision!r}. Name one of its branches, tags or commits.")
-    if isinstance(error, OSError) and (error.filename or error.errno == errno.ENOSPC):
-        return BuildError(
-            f"Cannot save {model} in the hub's cache: {error}. Make room, or set HF_HOME to another folder."
-        )
+    if isinstance(error, OSError) and error.filename:
+        return BuildError(f"Cannot save {model} in the hub's cache: {error}. Set HF_HOME to another folder.")
     if response is None:
-        if hub.constants.HF_HUB_OFFLINE:
+        if constants.HF_HUB_OFFLINE:
             return HubUnreachable(model, "HF_HUB_OFFLINE is set", "Unset it")
         return HubUnreachable(model, str(error.__cause__ or error).rstrip("."), "Check the connection")
     status = response.status_code

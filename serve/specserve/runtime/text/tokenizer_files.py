@@ -1,10 +1,11 @@
 """Reads a checkpoint's tokenizer files as transformers would, but without it."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import tokenizers
+
+from ..api.json_files import parse_json
 
 TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
@@ -14,7 +15,11 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 def load_tokenizer(folder: Path) -> tokenizers.Tokenizer:
     """tokenizer.json, with the tokens that only the files beside it declare."""
-    backend = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
+    content = (folder / "tokenizer.json").read_bytes()
+    try:
+        backend = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
+    except Exception as error:  # tokenizers raises no narrower type
+        raise ValueError(f"tokenizer.json is not a tokenizer: {error}") from error
     backend.no_truncation()  # Fine-tuned checkpoints often keep their training settings.
     backend.no_padding()
     config = _read_json(folder / "tokenizer_config.json")
@@ -72,4 +77,7 @@ def _spelling(token: Any) -> str | None:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    try:
+        return dict(parse_json(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path.name} is not a JSON object: {error}") from error

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
+from ...api.disk import blame_if_full
 from ...api.errors import SpecserveError
 from ...api.manifest import RepositoryError
 
@@ -58,6 +59,8 @@ def run_compiler(arguments: Sequence[str | Path], target: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:  # Zig's own cache would otherwise stay in the home folder.
         environment = {"ZIG_GLOBAL_CACHE_DIR": scratch, "ZIG_LOCAL_CACHE_DIR": scratch, **os.environ}
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
+        if done.returncode:
+            blame_if_full(Path(scratch).parent, "TMPDIR")
     if done.returncode:
         raise SpecserveError(f"The cpu backend's kernels could not be compiled for {target}:\n{done.stderr[-2000:]}")
 

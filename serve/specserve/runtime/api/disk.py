@@ -1,0 +1,86 @@
+"""Writing to a disk that may be full.
+
+The system's own error names no file when a write fails, and names the source when a copy does.
+"""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from .errors import SpecserveError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FULL_BYTES = 2**20
+
+
+class DiskFull(SpecserveError, OSError):
+    def __init__(self, folder: Path, number: int = errno.ENOSPC, variable: str | None = None) -> None:
+        """`variable` is the environment variable that chooses the folder."""
+        super().__init__(number, os.strerror(number))
+        self.folder = folder
+        self._advice = f"or set {variable} to another folder" if variable else "and run this again"
+
+    def __str__(self) -> str:
+        return f"Cannot write to {self.folder}: {self.strerror}. Make room there, {self._advice}."
+
+
+@contextmanager
+def writing_to(folder: Path, variable: str | None = None) -> Iterator[None]:
+    """Name the folder if the block fails for want of room, unless a block within it has named another."""
+    try:
+        yield
+    except Exception as error:
+        causes = list(_causes(error))
+        if any(isinstance(each, DiskFull) and not each.folder.is_relative_to(folder) for each in causes):
+            raise
+        if number := _lack_of_room(causes):
+            raise DiskFull(folder, number, variable) from error
+        raise
+
+
+def blame_if_full(folder: Path, variable: str | None = None) -> None:
+    """For a child process that failed, which does not say where it wrote, and may have had no room to say why."""
+    usage = shutil.disk_usage(folder)
+    if usage.free < _FULL_BYTES < usage.total:  # Some network file systems give 0 for both.
+        raise DiskFull(folder, errno.ENOSPC, variable)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """Give a path to write to, which takes the place of `path` only if the block ends well."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        with writing_to(path.absolute().parent):
+            yield partial
+            partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+@contextmanager
+def users_file(path: Path) -> Iterator[Path]:
+    """Like `whole_file`, but a link, a device and a file's permissions stay what they are."""
+    if path.exists() and not (path.is_file() and os.access(path.resolve().parent, os.W_OK)):
+        with writing_to(path):
+            yield path
+        return
+    with whole_file(path.resolve()) as partial:
+        yield partial
+        if path.exists():
+            shutil.copymode(path, partial)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _lack_of_room(causes: list[BaseException]) -> int | None:
+    """Libraries in Rust, child processes and shutil.copytree pass on only the system's words."""
+    words = " ".join(map(str, causes)).replace("NoSpaceLeft", os.strerror(errno.ENOSPC))  # The first is Zig's.
+    return next((number for number in _NO_ROOM if os.strerror(number) in words), None)
