@@ -1,5 +1,6 @@
 """However a server ends, callers are told, nothing waits for a running answer, and nothing is left behind."""
 
+import fcntl
 import os
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from specserve.launch import stubs
 from specserve.launch.endpoints import Endpoints, LaunchError
 from specserve.launch.processes import session_processes
 from specserve.launch.server import Server
+from specserve.runtime.triton.admission import BUSY_FILE
 from support.commands import http, serving, write_recipe
 from support.connections import posted
 from support.leftovers import Footprint, is_running, named, watchers_of
@@ -181,6 +183,29 @@ def test_a_stub_that_was_reaped_before_the_first_ready_check_is_missed(tmp_path,
         patience = iter(range(600))
         with pytest.raises(LaunchError, match=r"lost the model's Python process .* while loading"):
             server.wait_until_ready(give_up=lambda: next(patience, None) is None)
+
+
+def test_a_stub_that_dies_is_not_taken_for_one_that_has_drained(tmp_path, monkeypatch, tiny_repository):
+    with on_current_triton(tmp_path, monkeypatch, tiny_repository) as server:
+        assert server.wait_until_ready()
+        (stub,) = psutil.Process(server.process.pid).children()
+        stub.kill()
+        eventually(lambda: not is_running(stub))
+        with pytest.raises(LaunchError, match="lost the model's Python process"):
+            server.drain(give_up=lambda: False)
+
+
+def test_a_drain_does_not_wait_for_a_triton_that_was_signalled_too_and_hangs(tmp_path, monkeypatch, tiny_repository):
+    monkeypatch.setattr("specserve.launch.server._SIGNALLED_SECONDS", 0.1)
+    with on_current_triton(tmp_path, monkeypatch, tiny_repository) as server:
+        assert server.wait_until_ready()
+        Path(f"/proc/{server.process.pid}/fd/1").write_text("Signal (15) received.\n")
+        with (server._control / BUSY_FILE).open("a") as busy:
+            fcntl.flock(busy, fcntl.LOCK_SH)  # as a request that is running does
+            patience = iter(range(600))
+            assert not server.drain(give_up=lambda: next(patience, None) is None)
+        assert next(patience, None)
+        server.kill()
 
 
 def test_a_line_in_the_log_cannot_stop_a_triton_that_still_answers(tmp_path, monkeypatch, tiny_repository):

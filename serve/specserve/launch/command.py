@@ -11,6 +11,8 @@ from .endpoints import Endpoints
 from .security import Security
 from .triton import Triton, find_triton, system_binary
 
+EXIT_TIMEOUT_SECONDS = 5  # how long Triton waits for open connections and running requests after a signal
+
 _ENVIRONMENT = {
     "PYTHONDONTWRITEBYTECODE": "1",
     # These libraries' thread pools would compete with the engines'.
@@ -44,7 +46,7 @@ def launch_command(
         *(security or Security()).flags(),
         *_CONNECTION_FLAGS,
         "--disable-auto-complete-config",
-        "--exit-timeout-secs=5",
+        f"--exit-timeout-secs={EXIT_TIMEOUT_SECONDS}",
         # A name of our own lets us remove what a crashed server leaves in /dev/shm.
         f"--backend-config=python,shm-region-prefix-name={shm_prefix}",
         "--pinned-memory-pool-byte-size=0",

@@ -18,7 +18,7 @@ from ..runtime.api.manifest import Manifest
 from ..runtime.triton.admission import CONTROL_VARIABLE
 from ..unchanged import Unchanged
 from .cleanup import TRITON_NAME, end_session
-from .command import launch_command
+from .command import EXIT_TIMEOUT_SECONDS, launch_command
 from .drain import is_idle, refuse_new_requests
 from .endpoints import Endpoints, LaunchError
 from .log import ServerLog
@@ -31,7 +31,8 @@ from .stubs import Stubs
 from .watcher import cleaned_if_killed
 
 _POLL_SECONDS = 0.05
-_EXIT_SECONDS = 10
+_EXIT_SECONDS = 2 * EXIT_TIMEOUT_SECONDS
+_SIGNALLED_SECONDS = EXIT_TIMEOUT_SECONDS + 1  # After that, Triton has dropped its requests and hangs.
 _STACK_BYTES = 64 * 2**20
 _KILLED = -signal.SIGKILL, 128 + signal.SIGKILL  # The second is how mpirun reports it.
 
@@ -127,16 +128,20 @@ class Server:
 
         A signal cannot do this, because Triton then also refuses the engine calls that running requests need.
         """
-        self._give_up = give_up
+        self._give_up, unsignalled = give_up, time.monotonic()
         refuse_new_requests(self._control)
         while not is_idle(self._control):
             if give_up():
                 return False
             if not self._log.stop_signal:
                 self.check_alive()
-            elif self.process.poll() is not None:  # Triton was signalled together with us, as systemd does it.
+                unsignalled = time.monotonic()
+            # Triton was signalled together with us, as systemd does by default, and now keeps its own deadline.
+            elif self.process.poll() is not None or time.monotonic() - unsignalled > _SIGNALLED_SECONDS:
                 return False
             time.sleep(_POLL_SECONDS)
+        if not self._log.stop_signal:
+            self.check_alive()  # A stub that has died also looks idle.
         return True
 
     def is_out_of_time(self) -> bool:
