@@ -23,6 +23,7 @@ _SPARE_DESCRIPTORS = 128  # for the connections to model servers, and for files
 _ACCEPTS_AT_ONCE = 32
 _GRACE_SECONDS = 0.5  # A connection that has waited for less may only not have been read yet.
 _RETRY_SECONDS = 0.02
+_CLOSING_SECONDS = 1
 _WARNING_SECONDS = 60
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
@@ -58,9 +59,8 @@ class Acceptor:
             for connection in self._open:
                 connection.drain()
 
-    def abort(self) -> None:
-        for connection in self._open:
-            connection.abort()
+    async def abort(self) -> None:
+        await self._close(list(self._open))
 
     async def _admit(self, accepted: socket.socket) -> None:
         try:
@@ -84,10 +84,13 @@ class Acceptor:
             await asyncio.sleep(_RETRY_SECONDS)
             return
         stale.sort(key=lambda each: each.waiting_since or now)
-        closing = stale[: 1 + self._most // 64]  # Several go at once, so that a flood does not sort for each caller.
-        for connection in closing:
+        await self._close(stale[: 1 + self._most // 64])  # Several go, so that a flood does not sort for each caller.
+
+    async def _close(self, connections: list[Connection]) -> None:
+        for connection in connections:
             connection.abort()
-        await asyncio.wait([self._open[connection] for connection in closing], timeout=_RETRY_SECONDS)
+        if connections:
+            await asyncio.wait([self._open[connection] for connection in connections], timeout=_CLOSING_SECONDS)
 
 
 def _descriptors_for_connections() -> int:

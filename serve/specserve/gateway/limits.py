@@ -13,7 +13,7 @@ MAX_HEADER_BYTES = 2**16
 # One half is for the messages, and the other for tools, a schema and the rest.
 BODY_LIMIT = JsonLimit(2 * MESSAGES_LIMIT.values, 2 * MESSAGES_LIMIT.strings, 2 * MESSAGES_LIMIT.containers)
 # This one is for the routes that take token ids, which take neither messages nor tools.
-TOKENS_BODY_LIMIT = JsonLimit(values=MAX_INPUT_IDS + 2**16, strings=2**16, containers=2**16)
+TOKENS_BODY_LIMIT = JsonLimit(values=MAX_INPUT_IDS + 2**16, strings=2**16, containers=BODY_LIMIT.containers)
 MAX_FLOATS = 2**15  # Writing one again takes up to thirty times as long as writing a whole number.
 MAX_NUMBER_LENGTH = 100  # in characters
 MAX_REPEATED_BYTES = 2**22  # of the metadata, text, tool_choice and tools that /v1/responses repeats

@@ -86,7 +86,7 @@ class _Server(uvicorn.Server):
         draining = asyncio.create_task(super().shutdown(sockets))
         while not (draining.done() or self.has_given_up):
             await asyncio.wait([draining], timeout=_POLL_SECONDS)
-        self._acceptor.abort()
+        await self._acceptor.abort()  # This goes first, or uvicorn would log each request as unanswered.
         for request in self.server_state.tasks:
             request.cancel()
         await draining
