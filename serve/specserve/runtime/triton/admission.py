@@ -22,7 +22,8 @@ class Gate:
         """`report` is told how many requests are running and how many are waiting."""
         self._slots, self._queue, self._report = slots, queue, report
         self._requests = self._probes = 0
-        control = os.environ.get(CONTROL_VARIABLE)
+        self._waiting: int | None = None
+        self.control = control = Path(folder) if (folder := os.environ.get(CONTROL_VARIABLE)) else None
         self._drain_file = Path(control, DRAIN_FILE) if control else None
         self._busy = os.open(Path(control, BUSY_FILE), os.O_RDONLY | os.O_CREAT) if control else None
 
@@ -67,6 +68,11 @@ class Gate:
         finally:
             self._probes -= 1
 
+    def set_waiting(self, count: int) -> None:
+        """Where instances share their slots, only the backend knows how many requests wait."""
+        self._waiting = count
+        self._report_load()
+
     def _refuse_if_draining(self) -> None:
         if self._drain_file and self._drain_file.exists():
             raise Unavailable("The server is shutting down. Send the request to another.")
@@ -75,4 +81,8 @@ class Gate:
         before, self._requests = self._requests, self._requests + change
         if self._busy is not None and not (before and self._requests):
             fcntl.flock(self._busy, fcntl.LOCK_SH if self._requests else fcntl.LOCK_UN)
-        self._report(min(self._requests, self._slots), max(0, self._requests - self._slots))
+        self._report_load()
+
+    def _report_load(self) -> None:
+        waiting = max(0, self._requests - self._slots) if self._waiting is None else self._waiting
+        self._report(self._requests - waiting, waiting)

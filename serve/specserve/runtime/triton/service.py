@@ -27,9 +27,11 @@ class PublicModel:
         logging.getLogger(__name__.rsplit(".", 2)[0]).addHandler(_TritonLog(triton.Logger))  # for the whole runtime
         manifest = Manifest.read(root)
         metrics = Metrics(triton, manifest.name, instance)
-        gate = Gate(manifest.slots, -(-manifest.max_queue // manifest.instances), metrics.set_load)
+        gate = Gate(manifest.fair_share, -(-manifest.max_queue // manifest.instances), metrics.set_load)
         self._caches = CacheWatch(metrics.set_cache)
-        generator = load_generator(root, manifest, triton, metrics.count_fallback, self._caches.add)
+        generator = load_generator(
+            root, manifest, triton, metrics.count_fallback, self._caches.add, gate.control, gate.set_waiting
+        )
         generator.grammars.warm_up()
         generator.tokenizer.warm_up()
         self._instance = Instance(triton, generator, gate, metrics, manifest.sampling_defaults)
