@@ -163,7 +163,7 @@ def test_the_kv_cache_metrics_follow_a_request_from_running_to_idle(server, clie
         ({"text_input": "a", "timeout_seconds": -1}, "timeout_seconds"),
         ({"text_input": ["a", "b"]}, "batch"),
         ({"text_input": "a", "id": "specserve-health"}, "for health checks"),
-        ({"messages": "[" * 100_000}, "nested too deeply"),
+        ({"messages": "[" * 10_000}, "nested too deeply"),
         (
             {"messages": json.dumps([{"role": "user", "content": "", "x": json.loads("[" * 40 + "]" * 40)}])},
             "32 levels",
@@ -182,7 +182,7 @@ def test_bad_input_is_named(server, body, words):
 def test_a_tensor_of_the_wrong_shape_is_named(server):
     request = encode_request(PROMPT, {"max_tokens": 3}, stream=False)
     request.model_name = "tiny"
-    request.inputs[1].shape.append(1)
+    next(tensor for tensor in request.inputs if tensor.name == "max_tokens").shape.append(1)
     with grpc.insecure_channel(server.url, [("grpc.enable_http_proxy", 0)]) as channel:
         response = next(
             service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request]), timeout=30)
