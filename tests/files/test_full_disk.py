@@ -87,6 +87,15 @@ def test_a_build_names_out_and_keeps_the_repository_there(disk, tmp_path, tiny_t
     assert contents(out) == before
 
 
+def test_push_and_pull_name_where_they_write(disk, tmp_path, tiny_repository):
+    cli("push", tiny_repository, url := (tmp_path / "store").as_uri())
+    with disk.full(room=8192):
+        pull = cli("pull", url, "--out", disk.folder / "out", status=1)
+        push = cli("push", tiny_repository, (disk.folder / "store").as_uri(), status=1)
+    assert disk.complaint(disk.folder / "out") in pull.stderr
+    assert f"Cannot write to {(disk.folder / 'store').as_uri()}" in push.stderr
+
+
 def test_init_keeps_the_recipe_that_it_would_replace(disk):
     init = ["init", "--backend", "cpu", "--out", disk.folder / "recipe.yaml", "--force", "--target"]
     cli(*init, "org/old")

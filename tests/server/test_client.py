@@ -457,6 +457,6 @@ def test_the_generate_command(server, client):
     chat = cli("generate", "Hello", *options)
     assert chat.stdout_bytes.decode() == client.generate(CHAT, max_tokens=15).text + "\n"
     assert "15 tokens (length)" in chat.stderr
-    raw = json.loads(cli("generate", "-", "--raw", "--json", *options, stdin=PROMPT).stdout)
+    raw = json.loads(cli("generate", "-", "--raw", "--json", *options, stdin=PROMPT.encode("utf-16")).stdout)
     assert raw["token_ids"] == client.generate(PROMPT, max_tokens=15).token_ids
     assert "top_p is 100" in cli("generate", "Hello", "--top-p", 100, *options, status=2).stderr
