@@ -49,7 +49,7 @@ def _any_tensors(draws):
         return
     assert len(accepted) * request.num_choices == request.total_choices >= 1
     for options in accepted:  # The client has the same idea of what is valid, and sends the same request.
-        _assert_same(_received("", {name: value for name, value in vars(options).items() if value != ()}), options)
+        _assert_same(received("", {name: value for name, value in vars(options).items() if value != ()}), options)
 
 
 def _options(draws):
@@ -60,7 +60,7 @@ def _options(draws):
     except InvalidRequest as error:
         _assert_arrives(error)
     else:
-        _assert_same(_received(prompt, given), expected)
+        _assert_same(received(prompt, given), expected)
 
 
 def _chunk(draws):
@@ -101,8 +101,8 @@ def _chunk(draws):
         response.infer_response.outputs.add(name=name, datatype=datatype, shape=array.shape)
         raw = serialize_byte_tensor(array).item() if datatype == "BYTES" else array.tobytes()
         response.infer_response.raw_output_contents.append(raw)
-    received = decode_response(response)
-    assert asdict(received) == asdict(sent), f"{sent} arrives as {received}"  # `==` would skip some fields.
+    arrived = decode_response(response)
+    assert asdict(arrived) == asdict(sent), f"{sent} arrives as {arrived}"  # `==` would skip some fields.
 
 
 def _error(draws):
@@ -121,19 +121,19 @@ def _assert_short(error):
 
 
 def _assert_arrives(sent):
-    received = read_error(write_error(sent).encode().decode())
-    assert (type(received), str(received), vars(received)) == (type(sent), str(sent), vars(sent))
+    arrived = read_error(write_error(sent).encode().decode())
+    assert (type(arrived), str(arrived), vars(arrived)) == (type(sent), str(sent), vars(sent))
 
 
-def _assert_same(received, sent):
+def _assert_same(arrived, sent):
     """Numbers travel in 32 bits, which must not turn an option off."""
     for name in OPTIONS:
-        found, expected = (getattr(each, "nucleus" if name == "top_p" else name) for each in (received, sent))
+        found, expected = (getattr(each, "nucleus" if name == "top_p" else name) for each in (arrived, sent))
         is_near = isinstance(expected, float) and math.isclose(found, expected, rel_tol=1e-7, abs_tol=1e-37)
         assert found == expected or is_near, f"{name} is sent as {expected!r}, and arrives as {found!r}"
 
 
-def _received(prompt, given):
+def received(prompt, given):
     request = _read(encode_request(prompt, given, stream=False))
     assert (request.prompt, request.stream) == (prompt, False)
     return request.options

@@ -31,6 +31,7 @@ Prompt = str | Sequence[Mapping[str, Any]]
 # the server is starting, stopping or dying.
 _NOT_SERVING = ("Server not ready", "no available versions", "not at ready state", "Stub process", "CANCELLED")
 _UNKNOWN_INPUT = re.compile(r"unexpected inference input '(\w+)'")
+_LEAST_TOP_P = 2.0**-126  # In 32 bits a smaller one could become 0, which means no cut at all.
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -88,7 +89,7 @@ def encode_options(options: GenerateOptions, stream: bool) -> Any:
     checked = Options(**given)
     # These are sent explicitly, so that a server with TensorRT-LLM's sampling defaults reads them the same way.
     if given.keys() & {"temperature", "top_k", "top_p"}:
-        given |= {"temperature": checked.temperature, "top_p": checked.nucleus}
+        given |= {"temperature": checked.temperature, "top_p": max(checked.nucleus, _LEAST_TOP_P)}
     request = service_pb2.ModelInferRequest()
     for name, value in given.items():
         option = OPTIONS[name]
