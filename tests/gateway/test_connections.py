@@ -19,7 +19,6 @@ from http.client import HTTPResponse
 import pytest
 
 from gateway.canned import CannedClient, finished
-from specserve.gateway import intake
 from specserve.gateway.app import make_app
 from specserve.gateway.limits import MAX_HEADER_BYTES, Limits
 from specserve.gateway.server import GatewayServer
@@ -275,9 +274,9 @@ def test_the_command_takes_its_flags_survives_a_lack_of_descriptors_and_ends_on_
             assert "ulimit -n" in warning
 
 
-def test_refused_bodies_do_not_wait_for_pythons_collector(monkeypatch):
-    monkeypatch.setattr(intake, "_BYTES_BETWEEN_COLLECTIONS", 5 * MIB)
-    data = request("a" * MIB, temperature=-1)
+@pytest.mark.parametrize("fault", [{"temperature": -1}, {"n": 0}])
+def test_refused_bodies_do_not_wait_for_pythons_collector(fault):
+    data = request("a" * MIB, **fault)
     with running() as callers, ExitStack() as undo:
         gc.disable()
         undo.callback(gc.enable)

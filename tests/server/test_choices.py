@@ -3,6 +3,7 @@
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -97,6 +98,14 @@ def test_a_messages_unknown_keys_count_towards_its_limits(client, junk, excess):
     with pytest.raises(InvalidRequest, match=rf"messages has more than \d+ {excess}"):
         client.generate([{"role": "user", "content": "Hi", "extra": junk}])
     assert client.generate([{"role": "user", "content": "Hi", "extra": junk[:9000]}], max_tokens=1).finish_reason
+
+
+def test_a_refused_request_gives_its_shared_memory_back_at_once(server, client):
+    for _ in range(12):
+        with pytest.raises(InvalidRequest, match="tokens"):
+            client.generate("x" * 2**22)
+    regions = {each.path for process in server.descendants() for each in process.memory_maps()}
+    assert 2**22 < sum(Path(path).stat().st_size for path in regions if path.startswith("/dev/shm/")) < 8 * 2**22
 
 
 @pytest.mark.parametrize(

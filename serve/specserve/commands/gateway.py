@@ -12,6 +12,7 @@ from ..access import read_secret
 from ..extras import require_extra
 from ..gateway.limits import DEFAULT_LIMITS, MAX_BODY_BYTES, MIN_BODY_BYTES_PER_SECOND, Limits
 from ..progress import say
+from ..terminal import output
 from .connection import client_arguments, connection_options
 from .options import FILE, PORT, Decorator, Number, stacked
 
@@ -144,7 +145,7 @@ def gateway(
         server = GatewayServer(app, listener, security, limits)
         address = local_url(*listener.getsockname()[:2])
         server.start()
-        click.echo(f"Ready: OpenAI {address}, in front of {keywords['url']}")
+        output(f"Ready: OpenAI {address}, in front of {keywords['url']}")
         while not received:
             server.check_alive()
             time.sleep(0.05)

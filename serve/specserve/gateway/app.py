@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from ..client import AsyncClient
-from ..runtime.api.errors import SpecserveError, brief
+from ..runtime.api.errors import SpecserveError, brief, drop_tracebacks
 from ..runtime.api.json_size import JsonLimit
 from ..runtime.api.large_work import by_size
 from ..runtime.api.results import ModelInfo
@@ -35,6 +35,7 @@ from .responses_api.request import read_request
 from .routing import router_for
 
 _Read = TypeVar("_Read")
+_FORESEEN = (ApiError, SpecserveError, HTTPException, ClientDisconnect, RecursionError)
 
 
 def make_app(
@@ -67,12 +68,11 @@ def make_app(
         Route("/tokenize", api.tokenize, methods=["POST"]),
         Route("/detokenize", api.detokenize, methods=["POST"]),
     ]
-    handled = (ApiError, SpecserveError, HTTPException, ClientDisconnect, RecursionError, Exception)
     app = WrappedApp(
         routes=routes,
         lifespan=lifespan,
         middleware=[Middleware(intake.around)],
-        exception_handlers=dict.fromkeys(handled, _on_error),
+        exception_handlers=dict.fromkeys((*_FORESEEN, Exception), _on_error),
     )
     app.cors_origins = cors_origins
     return app
@@ -172,6 +172,8 @@ async def _tokens_response(data: Json) -> Response:
 
 
 def _on_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, _FORESEEN):  # Any other is raised again, and logged with its traceback.
+        drop_tracebacks(error)
     if isinstance(error, SpecserveError):
         error = reported(error, request_id=request_id(request.scope))
     elif isinstance(error, RecursionError):  # It could just be parsed, but not quoted or written again.

@@ -1,7 +1,6 @@
 """One request for text, from its first chunk to its last, or to the caller's going away."""
 
 import asyncio
-import json
 import logging
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Protocol
@@ -10,13 +9,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..client import AsyncClient
-from ..runtime.api.errors import SpecserveError
+from ..runtime.api.errors import SpecserveError, drop_tracebacks
 from ..runtime.api.large_work import by_size
 from ..runtime.api.results import Chunk
 from ..runtime.api.tasks import run_together
-from ..runtime.api.wire import chunk_bytes
 from .answers import fetch_answers
 from .echo import with_end_token
+from .encoding import encoded
 from .errors import ApiError, translated
 from .fields import Json
 from .middleware import request_id
@@ -35,6 +34,9 @@ _STREAM_HEADERS = [
 class Writer(Protocol):
     """Writes the chunks of a request's choices in the form of one API."""
 
+    @property
+    def backlog(self) -> int: ...
+
     def add(self, index: int, chunk: Chunk) -> None: ...
 
     def whole(self) -> Json: ...
@@ -46,9 +48,8 @@ class Writer(Protocol):
     def failure_events(self, error: ApiError) -> Iterator[bytes]: ...
 
 
-def json_response(data: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    # In ASCII, since it may quote a lone surrogate.
-    return Response(json.dumps(data, separators=(",", ":")), status, headers, "application/json")
+def json_response(data: Json, status: int = 200, headers: dict[str, str] | None = None, size: int = 0) -> Response:
+    return Response(encoded(data, size), status, headers, "application/json")
 
 
 def error_response(error: ApiError) -> Response:
@@ -71,7 +72,6 @@ class Exchange(Response):
         self._client, self._request = client, request
         self._response: Writer = writer or ApiResponse(request, model)
         self._streaming = False
-        self._size = sum(len(choice.lead) for choice in request.choices)  # of the answer so far
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def disconnection() -> None:
@@ -91,22 +91,26 @@ class Exchange(Response):
             await self._generate(write)
         except SpecserveError as error:
             told = reported(error, self._request.names, request_id(scope))
+            drop_tracebacks(error)
             if self._streaming:
-                await write(b"".join(self._response.failure_events(told)), more=False)
+                await write(await self._joined(self._response.failure_events(told)), more=False)
             else:
                 await error_response(told)(scope, receive, send)
             return
         if self._request.stream:
-            await write(await by_size(self._size, lambda: b"".join(self._response.last_events())), more=False)
+            await write(await self._joined(self._response.last_events()), more=False)
         else:
-            response = await by_size(self._size, lambda: json_response(self._response.whole()))
+            size = self._response.backlog
+            response = await by_size(size, lambda: json_response(self._response.whole(), size=size))
             await response(scope, receive, send)
 
     async def _generate(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         async def deliver(index: int, chunk: Chunk) -> None:
             self._response.add(index, await with_end_token(self._client, self._request.choices[index], chunk))
-            self._size += (size := chunk_bytes(chunk))
             if self._request.stream:
-                await write(await by_size(size, lambda: b"".join(self._response.events(index))))
+                await write(await self._joined(self._response.events(index)))
 
         await fetch_answers(self._client, self._request, deliver)
+
+    async def _joined(self, events: Iterator[bytes]) -> bytes:
+        return await by_size(self._response.backlog, lambda: b"".join(events))

@@ -1,7 +1,6 @@
 """Receives bodies, within a time limit for each and a budget of memory for all."""
 
 import asyncio
-import gc
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,6 @@ from .limits import MIN_BODY_BYTES_PER_SECOND, SMALL_BODY_BYTES, Limits
 from .parsing import measured, parsed
 
 _SHARE = "specserve.share"
-_BYTES_BETWEEN_COLLECTIONS = 64 * 2**20
 
 
 @dataclass
@@ -30,7 +28,7 @@ class _Share:
 class Intake:
     def __init__(self, max_body_bytes: int, limits: Limits) -> None:
         self._max_body_bytes, self._limits = max_body_bytes, limits
-        self._held = self._uncollected = 0
+        self._held = 0
 
     def around(self, app: ASGIApp) -> ASGIApp:
         """A request keeps its prompt until it has been answered, so it keeps its share for as long."""
@@ -40,7 +38,7 @@ class Intake:
             try:
                 await app(scope, receive, send)
             finally:
-                self._release(share)
+                self._held -= share.size
 
         return sharing
 
@@ -94,14 +92,6 @@ class Intake:
                 code="rate_limit_exceeded",
             )
         self._held, share.size = others + size, size
-
-    def _release(self, share: _Share) -> None:
-        """An error's traceback can keep a body in a cycle, and Python's collector counts objects and not bytes."""
-        self._held -= share.size
-        self._uncollected += share.size
-        if self._uncollected > _BYTES_BETWEEN_COLLECTIONS:
-            self._uncollected = 0
-            asyncio.get_running_loop().call_soon(gc.collect)
 
 
 def _declared_length(request: Request) -> int:

@@ -4,7 +4,9 @@ Every busy thread competes with the loop for the GIL, so several at once would s
 """
 
 import asyncio
+import functools
 import itertools
+import os
 import queue
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,10 +17,15 @@ _BYTES_PER_ITEM = 32
 _MOST_ITEMS = 2 * SMALL_BYTES // _BYTES_PER_ITEM  # Data with this many is far from small.
 
 Result = TypeVar("Result")
+_Jobs = queue.PriorityQueue[tuple[int, int, Callable[[], Any], Future[Any]]]
 
-_thread = ThreadPoolExecutor(1, thread_name_prefix="large-work")
-_waiting: "queue.PriorityQueue[tuple[int, int, Callable[[], Any], Future[Any]]]" = queue.PriorityQueue()
 _arrivals = itertools.count()
+
+
+@functools.cache
+def _worker(process: int) -> tuple[ThreadPoolExecutor, _Jobs]:
+    """It is kept by process id, because a forked child does not inherit the thread."""
+    return ThreadPoolExecutor(1, thread_name_prefix="large-work"), queue.PriorityQueue()
 
 
 async def by_size(size: int, work: Callable[[], Result]) -> Result:
@@ -26,8 +33,9 @@ async def by_size(size: int, work: Callable[[], Result]) -> Result:
     if size <= SMALL_BYTES:
         return work()
     result: Future[Result] = Future()
-    _waiting.put((size, next(_arrivals), work, result))
-    _thread.submit(_run_smallest)
+    thread, waiting = _worker(os.getpid())
+    waiting.put((size, next(_arrivals), work, result))
+    thread.submit(_run_smallest, waiting)
     return await asyncio.wrap_future(result)
 
 
@@ -48,8 +56,8 @@ def rough_size(*data: object) -> int:
     return size
 
 
-def _run_smallest() -> None:
-    _, _, work, result = _waiting.get_nowait()
+def _run_smallest(waiting: _Jobs) -> None:
+    _, _, work, result = waiting.get_nowait()
     if result.set_running_or_notify_cancel():
         try:
             result.set_result(work())

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from .errors import InvalidRequest, UnsupportedOption, brief
 from .json_size import MESSAGES_LIMIT, JsonLimit
+from .large_work import SMALL_BYTES
 from .options import MAX_INPUT_IDS, OPTIONS, Option, Options
 from .results import Chunk, TokenLogprob, ToolCall
 
@@ -53,6 +54,7 @@ _INSTEAD = {
 _GUIDES = {"json": "json_schema", "json_schema": "json_schema", "regex": "regex"}
 # Upstream's outputs that say which prompt a response is for, and which of that prompt's choices.
 INDEX_OUTPUTS = ("batch_index", "sequence_index")
+_BYTES_PER_MESSAGE = 128
 _LOGPROB_BYTES = 80  # about what one log probability takes as JSON
 _PROMPTS_LIMIT = JsonLimit(values=MAX_INPUT_IDS, strings=MAX_CHOICES, containers=1 + MAX_CHOICES)
 
@@ -84,7 +86,10 @@ class WireRequest:
 def request_bytes(tensors: Tensors) -> int:
     """About how much there is to read. It takes little time however many strings a tensor has."""
     strings = (each for each in tensors.values() if each.dtype == object and each.size <= 2**13)
-    return sum(each.nbytes for each in tensors.values()) + sum(len(item) for each in strings for item in each.flat)
+    size = sum(each.nbytes for each in tensors.values()) + sum(len(item) for each in strings for item in each.flat)
+    if size <= SMALL_BYTES and "messages" in tensors:  # Some chat templates are slow on many messages, however short.
+        size += _BYTES_PER_MESSAGE * sum(item.count(b"{") for item in tensors["messages"].flat)
+    return size
 
 
 def read_request(

@@ -133,8 +133,7 @@ class TextGenerator:
     def _detokenize(self, options: Options) -> str:
         size = 0
         for token, count in Counter(options.input_ids).items():
-            self._check_token(token, "input_ids holds", "Remove it.")
-            size += count * len(self.tokenizer.backend.id_to_token(token))
+            size += count * len(self._check_token(token, "input_ids holds", "Remove it."))
         if size > MAX_TEXT_BYTES:
             raise InvalidRequest(
                 f"input_ids spells more than {MAX_TEXT_BYTES} bytes. Detokenize it in parts.", param="input_ids"
@@ -159,11 +158,13 @@ class TextGenerator:
             ends.add(options.end_id)
         return frozenset(ends)
 
-    def _check_token(self, token: int, subject: str, advice: str) -> None:
-        if self.tokenizer.backend.id_to_token(token) is None:
+    def _check_token(self, token: int, subject: str, advice: str) -> str:
+        """Return its spelling in the vocabulary."""
+        if (spelling := self.tokenizer.backend.id_to_token(token)) is None:
             raise InvalidRequest(
                 f"{subject} {token}, which is not a token of this model. {advice}", param=subject.split()[0]
             )
+        return str(spelling)
 
 
 def _layout(prompt: EncodedPrompt) -> AnswerLayout:
