@@ -25,7 +25,9 @@ def load_recipe(
     document = read_document(path)
     if not isinstance(document.data, dict):
         raise RecipeError(f"{path}:1: a recipe is a set of keys, starting with `backend:` and `target:`.")
-    document.data |= {key: value for key, value in (("backend", backend), ("gpu", gpu)) if value}
+    flags = {key: value for key, value in (("backend", backend), ("gpu", gpu)) if value}
+    document.data |= flags
+    document.lines |= {(key,): 0 for key in flags}  # They are on no line of the file.
     return _validated(document, path.absolute().parent, path, elsewhere)
 
 
@@ -47,7 +49,7 @@ def _validated(document: Document, folder: Path, file: Path | None, elsewhere: S
             return recipe
     except ValidationError as error:
         problems += [(document.line_of(item["loc"]), _explained(item)) for item in error.errors()]
-    raise RecipeError(listed(f"{file}:{line}: {text}" if file else text for line, text in sorted(problems)))
+    raise RecipeError(listed(f"{file}:{line}: {text}" if file and line else text for line, text in sorted(problems)))
 
 
 def _without_blanks(data: dict[str, Any], section: type[BaseModel]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from .options import Decorator, stacked
 _MAX_FILE_BYTES = 4 * MAX_JSON_LENGTH
 
 
-class TextOrFile(click.ParamType[str]):
+class TextOrFile(click.ParamType):  # type: ignore[type-arg]
     """A value is the text itself if it has a sign that such a text always has, and otherwise a file's name."""
 
     name = "text|file"

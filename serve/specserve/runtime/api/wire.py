@@ -78,9 +78,10 @@ class WireRequest:
         return self.num_choices * (len(self.prompts) or 1)
 
     def each_prompt(self) -> Iterator[tuple[Any, Options]]:
-        for prompt in self.prompts or [self.prompt]:
-            is_ids = self.prompts and not isinstance(prompt, str)
-            yield ("", replace(self.options, input_ids=tuple(prompt))) if is_ids else (prompt, self.options)
+        if not self.prompts:
+            yield self.prompt, self.options
+        for each in self.prompts:
+            yield (each, self.options) if isinstance(each, str) else ("", replace(self.options, input_ids=tuple(each)))
 
 
 def request_bytes(tensors: Tensors) -> int:
