@@ -54,7 +54,7 @@ def test_links_lead_somewhere(page):
         assert not heading or heading in anchors(target)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page != PAGE], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_tables_have_a_heading_for_each_column_and_no_empty_cells(page):
     for table in re.findall(r"(?m)(?:^\|.*\n)+", prose(page)):
         rows = [re.split(r"(?<!\\)\|", line)[1:-1] for line in table.splitlines()]

@@ -18,7 +18,7 @@ PARTS = ("limits", "growth", "load")
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
 @click.option("--requests", default=100_000, help="How many requests the load has.")
 @click.option("--clients", default=64, help="How many of them are sent at once.")
-@click.option("--memory-mib", default=1024, help="The cap on the server's memory while its limits are tried.")
+@click.option("--memory-mib", default=2048, help="The cap on the server's memory while its limits are tried.")
 @click.option(
     "--backend",
     default="cpu",

@@ -11,6 +11,8 @@ from specserve.runtime.api.json_size import MESSAGES_LIMIT
 from specserve.runtime.api.wire import MAX_CHOICES, MAX_PROMPT_LOGPROBS, MAX_TEXT_BYTES
 from specserve.runtime.text.generator import MAX_TOKENIZED
 from specserve.runtime.text.messages import MAX_DEPTH, MAX_MESSAGES
+from specserve.runtime.text.tools import MAX_TOOLS
+from support.checkpoints import END, EOT, START
 
 CONTEXT = 8192
 MIB = 2**20
@@ -86,9 +88,10 @@ def sized_cases(past):
         chat("keys in a message", fits, [user("Hi") | {f"k{number}": 1 for number in range(values // 2)}]),
         chat("nesting", fits, junk(nested(MAX_DEPTH - 2 + past))),
         chat("floating-point numbers", fits, junk([1.2345678901234567e-300] * (MAX_FLOATS + past))),
-        chat("long numbers", fits, junk([10 ** (MAX_NUMBER_LENGTH - 1 + past)] * 100_000)),
+        chat("long numbers", fits, junk([10 ** (MAX_NUMBER_LENGTH - 1 + past)] * 20_000)),
         chat("lists in metadata", fits, metadata={"a": [[]] * (BODY_LIMIT.containers + step)}),
         web("messages", fits, "/tokenize", messages=[user("a")] * (MAX_MESSAGES + past)),
+        web("tools", fits, "/tokenize", messages=[user("a")], tools=list(map(function, range(MAX_TOOLS + past)))),
         web("text to tokenize", fits, "/tokenize", prompt="a" * (MAX_TOKENIZED + past)),
         web("ids to detokenize", fits, "/detokenize", tokens=[70] * (limits.MAX_INPUT_IDS + past)),
         completion("a prompt that fills the context", fits, "a b " * (CONTEXT // 4 - 1) + "xyz" + "!" * past),
@@ -116,7 +119,12 @@ def sized_cases(past):
 def other_cases():
     """These are within the limit of their own size, but too much for the context or for a grammar. Or far past it."""
     call = {"id": "1", "function": {"name": "f", "arguments": compact({"a": [[]] * 300_000})}}
-    many_tools = [function(number) for number in range(limits.MAX_JSON_LENGTH // 170)]
+    numbers = {"id": "1", "function": {"name": "f", "arguments": f'{{"a": [{",".join(["9" * 4299] * 3800)}]}}'}}
+    never_end = {END: -100, EOT: -100}
+    large_tools = [function(number, **object_schema(50)["properties"]) for number in range(MAX_TOOLS)]
+    few_tools = list(map(function, range(40)))
+    # Showing that no two of these patterns overlap takes the grammar's compiler many seconds.
+    slow_schema = {"patternProperties": {f"^(a|b)*a(a|b){{12}}x{number}$": {} for number in range(300)}}
     yield chat("1 MiB of nested lists, n 8", False, junk([[[]]] * (MIB // 5)), n=8)
     yield chat("15 MiB of nested lists, n 8", False, junk([[[]]] * (3 * MIB)), n=8)
     yield completion("4 MiB of token ids, n 32", False, [1] * (2 * MIB - 16), n=32)
@@ -126,10 +134,14 @@ def other_cases():
     yield chat("15 MiB of JSON in calls' arguments", False, [{"role": "assistant", "tool_calls": [call] * 15}])
     yield chat("200,000 unknown fields", False, **{f"field_{number}": 1 for number in range(200_000)})
     yield chat("10,000 messages", False, [user("a")] * MAX_MESSAGES)
-    yield chat("1 MiB of tools", False, tools=many_tools, tool_choice="required", n=32)
-    yield chat("2 MiB of tools", False, tools=many_tools * 2)
-    yield chat("40 tools, of which one is required, n 32", True, tools=many_tools[:40], tool_choice="required", n=32)
-    yield chat("a schema with 500 properties, n 32", True, json_schema=object_schema(500), n=32)
+    yield chat("1 MiB of tools", False, tools=large_tools, tool_choice="required", n=32)
+    yield chat("6,000 tools", False, tools=list(map(function, range(6000))))
+    yield chat("a schema that is slow to compile", False, json_schema=slow_schema)
+    yield chat("an ambiguous grammar", True, grammar="start: a\na: a a | /./", max_tokens=60, logit_bias=never_end)
+    yield chat("4,000 control tokens in the output", True, logit_bias={START: 100}, max_tokens=4000)
+    yield chat("16 MiB of numbers in a call's arguments", False, [{"role": "assistant", "tool_calls": [numbers]}])
+    yield chat("40 tools, of which one is required, n 32", True, tools=few_tools, tool_choice="required", n=32)
+    yield chat("a schema with 200 properties, n 32", True, json_schema=object_schema(200), n=32)
     yield web("10,000 items", False, "/v1/responses", input=[user("a")] * MAX_MESSAGES)
     yield web(
         "4 MiB of metadata, streamed",

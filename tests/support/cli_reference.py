@@ -21,7 +21,7 @@ negative verdict, and 2 for bad usage or a bad recipe. `--debug` shows traceback
 def table(context, options):
     rows = [[cell.replace("|", "\\|") for cell in option.get_help_record(context)] for option in options]
     return [
-        "| Option | |",
+        "| Option | What it does |",
         "|---|---|",
         *(f"| `{flag}` | {text} |" for flag, text in rows),
         "",

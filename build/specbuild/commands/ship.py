@@ -44,8 +44,8 @@ def push(folder: Path, url: str, overwrite: bool, as_json: bool) -> None:
 def _not_a_model(_: click.Context, __: click.Parameter, url: str) -> str:
     if names_a_model(url):
         raise click.BadParameter(
-            f"{url} is not the URL of a store, such as s3://{url}, and `pull` fetches only what `push` sent. If it is a "
-            f"model, that is downloaded when it is first used, as by `specserve chat --target {shlex.quote(url)}`."
+            f"{url} is not the URL of a store, such as s3://{url}, and `pull` fetches only what `push` sent. If it is "
+            f"a model, that is downloaded when it is first used, as by `specserve chat --target {shlex.quote(url)}`."
         )
     return url
 

@@ -8,6 +8,7 @@ import functools
 import itertools
 import os
 import queue
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 SMALL_BYTES = 2**16
 _BYTES_PER_ITEM = 32
 _MOST_ITEMS = 2 * SMALL_BYTES // _BYTES_PER_ITEM  # Data with this many is far from small.
+_LONGEST_REST_SECONDS = 0.1
 
 Result = TypeVar("Result")
 _Jobs = queue.PriorityQueue[tuple[int, int, Callable[[], Any], Future[Any]]]
@@ -57,11 +59,17 @@ def rough_size(*data: object) -> int:
 
 
 def _run_smallest(waiting: _Jobs) -> None:
-    _, _, work, result = waiting.get_nowait()
+    """The loop gives up the GIL at every system call, so with a backlog it needs this thread to rest between jobs."""
+    started = time.thread_time()
+    _run(*waiting.get_nowait()[2:])
+    if not waiting.empty():
+        time.sleep(min(time.thread_time() - started, _LONGEST_REST_SECONDS))
+
+
+def _run(work: Callable[[], Result], result: Future[Result]) -> None:
     if result.set_running_or_notify_cancel():
         try:
             result.set_result(work())
         except Exception as error:
             result.set_exception(error)
-        finally:
-            del result  # Otherwise an error's traceback would keep the request in a cycle until the next collection.
+            del result  # Otherwise the error's traceback would hold its own future, in a cycle.

@@ -18,7 +18,7 @@ Tensors = dict[str, NDArray[Any]]
 
 MAX_TEXT_BYTES = 16 * 2**20
 MAX_CHOICES = 32  # prompts times num_choices
-MAX_PROMPT_LOGPROBS = 2**19  # in all of a request's choices, with the alternatives
+MAX_PROMPT_LOGPROBS = 2**18  # in all of a request's choices, with the alternatives
 HEALTH_CHECK_ID = "specserve-health"  # a request with this id is a probe
 # A request with this id runs no model. Its text is JSON: the fields of `ModelInfo` that only a running server knows.
 DESCRIBE_ID = "specserve-describe"

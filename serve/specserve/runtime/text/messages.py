@@ -124,9 +124,17 @@ def _closed(data: bytes) -> bytes:
 def _arguments(given: Any) -> dict[str, Any] | str:
     if not isinstance(given, str):
         return given if isinstance(given, dict) else json.dumps(given, ensure_ascii=False)
+    digits = 0
+
+    def whole(text: str) -> int:
+        """Between two calls of this function, the parser lets other threads run."""
+        nonlocal digits
+        if (digits := digits + len(text)) > MAX_DIGITS:
+            raise ValueError("too many digits")
+        return int(text)
+
     try:
-        # Between two calls of a Python function, the parser lets other threads run.
-        check_values(parsed := json.loads(given, parse_int=lambda digits: int(digits)), "arguments")
+        check_values(parsed := json.loads(given, parse_int=whole), "arguments")
     except (ValueError, RecursionError, InvalidRequest):  # A model may have written them badly, or been cut short.
         return given
     return parsed if isinstance(parsed, dict) else given

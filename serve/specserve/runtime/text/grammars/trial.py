@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ...api.errors import ServerError
 
-MAX_SECONDS = 1.0
+MAX_SECONDS = 0.75  # Then even the refusal of a slow grammar comes within a second.
 _MAX_BYTES = 2**29
 
 
