@@ -54,7 +54,7 @@ FROM ${TRITON_IMAGE} AS llmapi
 COPY --from=wheel /wheel /tmp/wheel
 COPY scripts/with-cuda /usr/local/bin/with-cuda
 # Every package in the image stays at its version, except those that are excluded here:
-#   protobuf                         the image has 7, but tritonclient needs less; TensorRT-LLM needs 6.33.5
+#   protobuf                         tritonclient needs 7.35.1 from 2.76 on, and 6 before that; TensorRT-LLM needs 6.33.5
 #   openai                           the image has 1.107.3, with which the LLM API loads no model
 #   tritonclient, grpcio, ml_dtypes  each tritonclient has bounds of its own for the other two
 #   sentencepiece                    from 0.2.3 on, it needs protobuf 7

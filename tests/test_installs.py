@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from specserve import Client
 from support.commands import FREE_PORTS, build_repository, serving
@@ -189,7 +190,7 @@ def test_the_dockerfiles_commands_make_the_stock_image_serve_llmapi(image, machi
         "sentencepiece",
         "ml_dtypes",
     }
-    assert after["protobuf"].startswith("6.33.")
+    assert Version(after["protobuf"]) >= Version("6.33.5")  # for TensorRT-LLM. `doctor` checks it for tritonclient.
 
     specserve = image.parent / "specserve"
     report = json.loads(run(specserve, "doctor", "--json", "--backend", "llmapi"))

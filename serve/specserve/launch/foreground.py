@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from ..progress import say
+from ..runtime.backends import backend_named
 from .server import Server
 from .signals import caught_signals, is_urgent
 
@@ -27,6 +28,9 @@ def run_in_foreground(
                 check_companion()
                 time.sleep(_WATCH_SECONDS)
             deadline = time.monotonic() + drain_seconds
-            if not server.drain(give_up=lambda: is_urgent(received) or time.monotonic() >= deadline):
+            if not (was_idle := server.drain(give_up=lambda: is_urgent(received) or time.monotonic() >= deadline)):
                 server.kill()  # This comes before the companion stops, so that it can pass the error on to its callers.
                 say("Stopping with requests still running.")
+        # With no answer to cut, TensorRT-LLM gets a few seconds to stop its own workers, even after Ctrl-C.
+        if was_idle and not backend_named(server.manifest.backend).in_process:
+            server.drain(give_up=lambda: len(received) > 1)
