@@ -1,11 +1,13 @@
 """`specserve bench` against a real server."""
 
 import json
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from specserve import Client
 from support.commands import cli, serving
 
 
@@ -69,3 +71,12 @@ def test_another_server_is_measured_on_the_same_prompts(bench):
         other.shutdown()
     assert report["levels"][0]["runs"]["against"]["tokens"] == 4 * 6
     assert other.bodies[-1].items() >= {"model": "other", "max_tokens": 12, "temperature": 0, "stream": True}.items()
+
+
+@pytest.mark.parametrize("command", ["bench", "verify"])
+def test_a_bad_file_of_prompts_is_reported_before_the_server_is_asked(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(Client, "describe", lambda _: pytest.fail("The server was asked."))
+    (tmp_path / "mine.txt").write_text("\n")
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        url = f"127.0.0.1:{unused.getsockname()[1]}"
+        assert "holds no prompts" in cli(command, "--url", url, "--prompts", tmp_path / "mine.txt", status=2).stderr

@@ -7,7 +7,7 @@ import click
 
 from ..progress import say
 from ..runtime.api.errors import SpecserveError
-from .connection import baseline_option, with_client
+from .connection import baseline_option, require_plain_side, with_client
 from .options import Number, json_option, plot_option, print_json, prompt_options
 
 if TYPE_CHECKING:
@@ -98,6 +98,7 @@ def _run(
     from ..bench.report import PLAIN, SPECULATIVE, make_report, summarize
 
     chosen = choose_prompts(prompts, limit)
+    require_plain_side(client, baseline)
     raw = raw or client.describe().chat is False
     cold = can_read_prompts_cold(client) and can_read_prompts_cold(baseline or client)
     if not cold:

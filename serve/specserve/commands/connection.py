@@ -77,7 +77,6 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
                 url = keywords["url"] = arguments["baseline"]
                 keywords["model"] = None
                 arguments["baseline"] = url and stack.enter_context(Client(**keywords))
-                _require_plain_side(client, arguments["baseline"])
             command(client=client, **arguments)
 
     return connected
@@ -90,7 +89,7 @@ baseline_option = click.option(
 )
 
 
-def _require_plain_side(client: "Client", baseline: "Client | None") -> None:
+def require_plain_side(client: "Client", baseline: "Client | None") -> None:
     info = (baseline or client).describe()
     if info.plans_rounds is False and info.max_draft_tokens:
         raise click.UsageError(

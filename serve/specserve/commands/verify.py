@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ..terminal import show
-from .connection import baseline_option, with_client
+from .connection import baseline_option, require_plain_side, with_client
 from .options import json_option, print_json, prompt_options
 
 if TYPE_CHECKING:
@@ -65,6 +65,7 @@ def verify(
     if 0 < samples < 50:
         raise click.UsageError(f"--samples {samples} is too few to show any bias. Ask for 50 or more, or 0 to skip.")
     chosen = choose_prompts(prompts, limit)
+    require_plain_side(client, baseline)
     sides = Sides(client, baseline, concurrency)
     raw = raw or sides.info.chat is False
     outcomes = list(GreedyChecks(sides, [p.text if raw else p.messages for p in chosen], max_tokens).run())
