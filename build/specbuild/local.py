@@ -131,7 +131,8 @@ def _repository(source: Any, stack: ExitStack) -> Path:
 
     build = Build(source)
     folder = stack.enter_context(build.cache.scratch())  # In the cache, the engines can be hard links.
-    build.run(folder)
+    with build.cache.writing():
+        build.run(folder)
     return folder
 
 

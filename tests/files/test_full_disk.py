@@ -15,6 +15,7 @@ from specbuild.backends.tensorrt.child import run_child
 from specbuild.errors import BuildError
 from specbuild.models.checkpoint.hub import ask_hub
 from specbuild.store.cache import Cache
+from specserve.launch.endpoints import LaunchError
 from specserve.launch.triton import embedded_triton
 from specserve.runtime.api.disk import DiskFull, users_file
 from specserve.runtime.backends.cpu.compiler import write_kernels
@@ -167,3 +168,10 @@ def test_a_converter_that_had_no_room_to_log_its_failure_names_the_cache(only_di
     with pytest.raises(DiskFull, match=f"{only_disk.complaint(only_disk.folder)}.*SPECSERVE_CACHE"):
         cache.get_or_build("engine", {}, build)
     assert list(only_disk.folder.rglob("weights")) == []
+
+
+def test_a_server_whose_shared_memory_is_full_does_not_blame_the_cache(tmp_path):
+    failure = LaunchError("Triton exited: Unable to initialize shared memory. Error: No space left on device")
+    with pytest.raises(LaunchError) as raised, Cache(tmp_path).scratch():
+        raise failure
+    assert raised.value is failure

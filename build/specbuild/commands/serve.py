@@ -160,7 +160,8 @@ def _repository(source: Path | str | None, target: str | None, draft: str | None
     build = _build_for(source, target, draft)
     # In the cache, the engines can be hard links, which take no room.
     with build.cache.scratch() as folder, cleaned_if_killed(folder.parent):
-        build.run(folder)
+        with build.cache.writing():
+            build.run(folder)
         yield folder
 
 

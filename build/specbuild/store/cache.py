@@ -62,7 +62,7 @@ class Cache:
     def get_or_build(self, label: str, inputs: Mapping[str, Any], build: Builds) -> Entry:
         """Return the entry for `inputs`, calling `build` on an empty folder if neither cache has one."""
         key = self.key(inputs)
-        with self._writing(), waiting_lock(self._lock_path(key), f"Waiting for another build of {label}"):
+        with self.writing(), waiting_lock(self._lock_path(key), f"Waiting for another build of {label}"):
             entry = self._lease(key) or self._fill(key, label, inputs, build)
             if self._remote:
                 self._remote.keep(key, entry.path, entry.files)
@@ -73,7 +73,7 @@ class Cache:
         shutil.rmtree(home, ignore_errors=True)  # what a killed build left
         folder.mkdir(parents=True)
         try:
-            with self._writing():
+            with self.writing():
                 fetched = self._remote.fetch(key, folder) if self._remote else None
                 known = build(folder) if fetched is None else fetched
             files = record_files(folder, known if isinstance(known, dict) else None)
@@ -100,8 +100,10 @@ class Cache:
         """An empty folder on the cache's file system. If we are killed, pruning removes it."""
         key = secrets.token_hex(12)
         try:
-            with self._writing(), waiting_lock(self._lock_path(key), "Waiting for the cache"):
-                self.path(key).mkdir(parents=True)
+            with ExitStack() as stack:
+                with self.writing():  # The caller's block is left out, since a server may fill another disk there.
+                    stack.enter_context(waiting_lock(self._lock_path(key), "Waiting for the cache"))
+                    self.path(key).mkdir(parents=True)
                 yield self.path(key)
         finally:
             self.remove(key, finished=False)
@@ -136,11 +138,12 @@ class Cache:
         digest = sha256_of(path)
         # A file changed within the clock's resolution could change again under the same stamp.
         if time.time_ns() - status.st_ctime_ns > 50_000_000:
-            with suppress(DiskFull), self._writing():  # The memo only saves time.
+            with suppress(DiskFull), self.writing():  # The memo only saves time.
                 write_json(memo, {"stamp": stamp, "sha256": digest})
         return digest
 
-    def _writing(self) -> AbstractContextManager[None]:
+    def writing(self) -> AbstractContextManager[None]:
+        """Name the cache if the block fails for want of room."""
         return writing_to(self.root, "SPECSERVE_CACHE")
 
     def _lease(self, key: str) -> Entry | None:
