@@ -1,8 +1,10 @@
 """The instances of the public model together run as many requests as the recipe says."""
 
 import asyncio
+import tempfile
 
 from specserve import AsyncClient
+from specserve.runtime.backends.tensorrt.slots import SharedSlots
 from support.commands import build_repository, serving
 from support.metrics import eventually, metric
 
@@ -30,3 +32,21 @@ def test_instances_share_the_batch_and_the_rest_is_the_queue_depth(machine, tmp_
     with serving(repository) as server, machine.fault("target", "hang"):
         machine.calls("target")
         asyncio.run(overload(server))
+
+
+def test_an_instance_that_shares_no_folder_needs_nowhere_to_write(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    slots, order = SharedSlots(1, 1), []
+
+    async def use(name):
+        async with slots.slot():
+            order.append(name)
+            await asyncio.sleep(0)
+            order.append(name)
+
+    async def both():
+        await asyncio.gather(use("first"), use("second"))
+
+    asyncio.run(both())
+    slots.close()
+    assert order == ["first", "first", "second", "second"]

@@ -6,7 +6,6 @@ one instance while another's slots stood empty. So a slot is a lock on one byte 
 
 import asyncio
 import fcntl
-import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -22,7 +21,7 @@ class SharedSlots:
 
         `on_waiting` is told how many of this instance's requests are waiting for one.
         """
-        self._file = (folder / "slots").open("ab") if folder else tempfile.TemporaryFile()  # noqa: SIM115
+        self._file = (folder / "slots").open("ab") if folder else None
         self._total, self._most, self._on_waiting = total, most, on_waiting
         self._held: set[int] = set()
         self._line = asyncio.Lock()
@@ -38,10 +37,11 @@ class SharedSlots:
             yield
         finally:
             self._held.remove(taken)
-            fcntl.lockf(self._file, fcntl.LOCK_UN, 1, taken)
+            self._lock(fcntl.LOCK_UN, taken)
 
     def close(self) -> None:
-        self._file.close()
+        if self._file:
+            self._file.close()
 
     async def _wait(self, counted: bool) -> int:
         self._count(+counted)
@@ -58,10 +58,14 @@ class SharedSlots:
         for index in range(self._total) if len(self._held) < self._most else ():
             if index not in self._held:  # A process is never refused a lock that it holds already.
                 with suppress(BlockingIOError, PermissionError):
-                    fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, index)
+                    self._lock(fcntl.LOCK_EX | fcntl.LOCK_NB, index)
                     self._held.add(index)
                     return index
         return None
+
+    def _lock(self, operation: int, index: int) -> None:
+        if self._file:
+            fcntl.lockf(self._file, operation, 1, index)
 
     def _count(self, change: int) -> None:
         self._waiting += change
