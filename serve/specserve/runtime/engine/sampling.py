@@ -48,9 +48,8 @@ def shaped_scores(
     """Apply the options in TensorRT-LLM's order: the bias, the temperature, the penalties, the mask, and the cuts."""
     scores = logits
     if options.biases:
-        biases = {
-            token: bias for token, bias in options.biases.items() if token < len(logits)
-        }  # A draft may lack some.
+        # A draft may lack some of the tokens.
+        biases = {token: bias for token, bias in options.biases.items() if token < len(logits)}
         scores = logits.copy()
         scores[list(biases)] += np.array(list(biases.values()), np.float32)
     if options.effective_temperature != 1 or not options.greedy or options.penalized:

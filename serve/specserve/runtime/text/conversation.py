@@ -81,9 +81,8 @@ class ChatFormat:
                     messages = with_schema_requested(messages, escaper.escape(options.json_schema, "json_schema"))
         budget = Budget(max_characters + escaper.added)
         if options.continue_final_message:
-            return self._continued(template, traits, messages, variables, budget), self.stage_after(
-                text_of(messages[-1])
-            )
+            text = self._continued(template, traits, messages, variables, budget)
+            return text, self.stage_after(text_of(messages[-1]))
         text = _rendered(template, traits, messages, variables, budget)
         if (
             not (self.reasoning and text.rstrip().endswith(self.reasoning.markers[:2]))
@@ -106,9 +105,8 @@ class ChatFormat:
     def _escaped(self, message: Message, escaper: Escaper) -> Message:
         # A client may replay an answer with its reasoning still in it, and templates look for the tags to drop it.
         is_own = message["role"] == "assistant" and self.reasoning and self.reasoning.name != CHANNELS
-        content = escaper.escape(
-            message["content"], "messages", self.reasoning.markers if self.reasoning and is_own else ()
-        )
+        keep = self.reasoning.markers if self.reasoning and is_own else ()
+        content = escaper.escape(message["content"], "messages", keep)
         if isinstance(content, list):  # A template may join the parts with nothing between them.
             content = [part | {"text": escaper.seal(part["text"])} for part in content]
         escaped: Message = escaper.escape(message | {"content": None}, "messages")

@@ -41,9 +41,8 @@ class Detokenizer:
     def _restart(self, continues: bool) -> None:
         self._anchor: list[int] = self._backend.encode("a", add_special_tokens=False).ids if continues else []
         self._held: list[int] = []
-        self._settled: list[
-            str
-        ] = []  # the text of a long run, which takes the place of the first `_replaced` characters
+        # The text of a long run, which takes the place of the first `_replaced` characters.
+        self._settled: list[str] = []
         self._replaced = 0
         self._stream = DecodeStream(skip_special_tokens=self._skips)
         for token in self._anchor:

@@ -99,10 +99,8 @@ class Call:
     def _prepare(
         self, tensors: Tensors, parameters: Mapping[str, object]
     ) -> tuple[WireRequest, list[PreparedPrompt] | Chunk]:
-        request, generator = (
-            read_request(tensors, parameters, self._instance.sampling_defaults),
-            self._instance.generator,
-        )
+        generator = self._instance.generator
+        request = read_request(tensors, parameters, self._instance.sampling_defaults)
         if self._is_probe and (request.options.max_tokens, request.total_choices) != (1, 1):
             raise InvalidRequest(
                 f"The id {HEALTH_CHECK_ID} is for health checks, which ask for one token. Use another."

@@ -46,9 +46,8 @@ class Tally:
         self.arrived = arrived or time.monotonic()
         self.first = self.last = 0.0
         self.prompt_tokens = self.first_tokens = self.tokens = 0
-        self.drafts: Counter[tuple[str, str, str, int]] = (
-            Counter()
-        )  # by metric, source, and another label and its value
+        # The keys are a metric, a source, and another label and its value.
+        self.drafts: Counter[tuple[str, str, str, int]] = Counter()
         self.finish_reason = ""
 
     def add(self, chunk: Chunk) -> None:
