@@ -24,7 +24,7 @@ def read_text(path: Path) -> str:
     return text_of(path.read_bytes(), str(path))
 
 
-def text_of(data: bytes, name: str) -> str:
+def text_of(data: bytes, name: str, keep_line_ends: bool = False) -> str:
     """`name` stands for the bytes in messages."""
     from charset_normalizer import from_bytes
 
@@ -33,7 +33,7 @@ def text_of(data: bytes, name: str) -> str:
     match = min((each for each in matches if _is_unicode(each) or each.chaos < _MOST_CHAOS), key=_rank, default=None)
     if match is None:
         raise OSError(errno.EILSEQ, "it is not a text file, or its encoding is damaged. Save it as UTF-8", name)
-    text = str(match).replace("\r\n", "\n").replace("\r", "\n")
+    text = str(match) if keep_line_ends else str(match).replace("\r\n", "\n").replace("\r", "\n")
     if not _is_unicode(match):
         encoding = "cp1252" if "cp1252" in match.could_be_from_charset else match.encoding
         sample = " ".join(re.findall(r"[^\0-\x7f]{1,12}", text)[:5])  # It has no ASCII, and so nothing of a secret.

@@ -458,5 +458,9 @@ def test_the_generate_command(server, client):
     assert chat.stdout_bytes.decode() == client.generate(CHAT, max_tokens=15).text + "\n"
     assert "15 tokens (length)" in chat.stderr
     raw = json.loads(cli("generate", "-", "--raw", "--json", *options, stdin=PROMPT.encode("utf-16")).stdout)
+    for flags, added in ((["--raw"], 1), ([], 0)):  # Only a raw prompt keeps its carriage returns.
+        unix, windows = (cli("generate", "-", "--json", *flags, *options, stdin=text) for text in (b"a\n", b"a\r\n"))
+        counts = [json.loads(each.stdout)["usage"]["prompt_tokens"] for each in (unix, windows)]
+        assert counts[1] - counts[0] == added
     assert raw["token_ids"] == client.generate(PROMPT, max_tokens=15).token_ids
     assert "top_p is 100" in cli("generate", "Hello", "--top-p", 100, *options, status=2).stderr

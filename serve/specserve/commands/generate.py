@@ -48,7 +48,7 @@ def generate(
         raise click.UsageError("--system needs the chat template, which --raw turns off. Drop one of them.")
     if not as_json and (options["logprobs"], options["prompt_logprobs"]) != (None, None):
         raise click.UsageError("Log probabilities are printed only with --json. Add it.")
-    text = text_of(sys.stdin.buffer.read(), "standard input") if prompt == "-" else prompt
+    text = text_of(sys.stdin.buffer.read(), "standard input", keep_line_ends=raw) if prompt == "-" else prompt
     turns = [("user", text)] if system is None else [("system", system), ("user", text)]
     request: Prompt = text if raw else [{"role": role, "content": content} for role, content in turns]
     if as_json:
