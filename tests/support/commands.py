@@ -69,8 +69,8 @@ class Serving:
 
 
 @contextmanager
-def serving(*arguments, command=SPECSERVE, wait=True, verb=("serve", *FREE_PORTS), **popen):
-    """`specserve serve` on free loopback ports."""
+def serving(*arguments, command=SPECSERVE, wait=True, verb=("serve", *FREE_PORTS), unload=False, **popen):
+    """`specserve serve` on free loopback ports. With `unload`, no second signal cuts its ending short."""
     with tempfile.TemporaryFile() as stderr:
         process = subprocess.Popen(
             [*command, *verb, *map(str, arguments)],
@@ -87,6 +87,8 @@ def serving(*arguments, command=SPECSERVE, wait=True, verb=("serve", *FREE_PORTS
             yield server
         finally:
             process.send_signal(signal.SIGINT)
+            if wait and not unload:
+                process.send_signal(signal.SIGTERM)
             with suppress(subprocess.TimeoutExpired):
                 process.wait(60)
             process.kill()

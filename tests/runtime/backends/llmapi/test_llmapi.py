@@ -26,7 +26,7 @@ PATTERN = r"[a-z]{3}-[0-9]{2,9}( [a-z]+)?"
 def served(folder, version, *models, **keys):
     with GpuMachine(folder / "machine", version).active() as machine:
         with (
-            serving(build_repository(folder, *models, backend="llmapi", **keys)) as server,
+            serving(build_repository(folder, *models, backend="llmapi", **keys), unload=True) as server,
             Client(server.url) as client,
         ):
             yield machine, server, client
