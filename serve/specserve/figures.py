@@ -1,13 +1,18 @@
 """How reports show their figures. Names in them are users' text, so none of it is read as markup."""
 
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from .runtime.api.disk import users_file
 from .terminal import printing, visible
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class _Console(Console):
@@ -41,3 +46,8 @@ def gain(value: float | None, spread: Any) -> str:
 
 def literal(label: str) -> str:
     return visible(label).replace("$", r"\$")  # matplotlib would read it as mathematics
+
+
+def save_plot(figure: "Figure", path: Path) -> None:
+    with users_file(path) as file:  # Its name may have another suffix, so the format is given.
+        figure.savefig(file, format=path.suffix[1:] or None, dpi=110)

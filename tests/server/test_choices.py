@@ -3,13 +3,13 @@
 import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from specserve import Client, InvalidRequest
 from specserve.runtime.api.wire import MAX_PROMPT_LOGPROBS
 from support.commands import build_repository, gateway, http, serving
+from support.leftovers import shared_memory_of
 from support.metrics import eventually, metric
 
 SAMPLED = {"max_tokens": 12, "temperature": 1, "seed": 2**64 - 3}
@@ -104,8 +104,8 @@ def test_a_refused_request_gives_its_shared_memory_back_at_once(server, client):
     for _ in range(12):
         with pytest.raises(InvalidRequest, match="tokens"):
             client.generate("x" * 2**22)
-    regions = {each.path for process in server.descendants() for each in process.memory_maps()}
-    assert 2**22 < sum(Path(path).stat().st_size for path in regions if path.startswith("/dev/shm/")) < 8 * 2**22
+    regions = shared_memory_of(server.descendants())
+    assert 2**22 < sum(region.stat().st_size for region in regions) < 8 * 2**22
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,12 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from pathlib import Path
 from random import Random
 
 from soak.models import function, processes, user
 from specserve import Chunk, Client, InvalidRequest, SpecserveError
 from support.commands import serving
+from support.leftovers import shared_memory_of
 from support.metrics import eventually, metric
 from support.schemas import random_schema
 
@@ -168,12 +168,12 @@ def start(stack, urls, gateway, clients, numbers, mix, solo):
 
 def usage(server):
     family = processes(server)
-    regions = {m.path for process in family for m in process.memory_maps() if m.path.startswith("/dev/shm/")}
+    regions = shared_memory_of(family)
     return {
         "memory MiB": sum(process.memory_info().rss for process in family) / 2**20,
         "threads": sum(process.num_threads() for process in family),
         "descriptors": sum(process.num_fds() for process in family),
-        "/dev/shm MiB": sum(Path(region).stat().st_size for region in regions if Path(region).exists()) / 2**20,
+        "/dev/shm MiB": sum(region.stat().st_size for region in regions if region.exists()) / 2**20,
     }
 
 

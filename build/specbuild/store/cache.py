@@ -73,9 +73,8 @@ class Cache:
         shutil.rmtree(home, ignore_errors=True)  # what a killed build left
         folder.mkdir(parents=True)
         try:
-            with self.writing():
-                fetched = self._remote.fetch(key, folder) if self._remote else None
-                known = build(folder) if fetched is None else fetched
+            fetched = self._remote.fetch(key, folder) if self._remote else None
+            known = build(folder) if fetched is None else fetched
             files = record_files(folder, known if isinstance(known, dict) else None)
             times = {name: (folder / name).stat().st_mtime_ns for name in files}
             record = {"version": VERSION, "label": label, "inputs": inputs, "files": files, "times": times}

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from specserve.figures import gain, literal, print_all, shown, table
-from specserve.runtime.api.disk import users_file
+from specserve.figures import gain, literal, print_all, save_plot, shown, table
 from specserve.runtime.api.heads import HEAD_NAMES
 
 from .costs import LOADS
@@ -58,8 +57,7 @@ def plot_report(report: Figures, path: Path) -> None:
     for axes in (by_length, by_load):
         axes.axhline(1, color="black", linewidth=0.8)
     figure.suptitle(_SOURCES[report["costs"]["source"]].format(**report["costs"]), fontsize=9)
-    with users_file(path) as file:
-        figure.savefig(file, format=path.suffix[1:] or None, dpi=110)
+    save_plot(figure, path)
 
 
 def _candidates(report: Figures) -> list[Figures]:

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from ..figures import gain, literal, print_all, shown, table
-from ..runtime.api.disk import users_file
+from ..figures import gain, literal, print_all, save_plot, shown, table
 from .report import Figures
 
 
@@ -55,5 +54,4 @@ def plot_report(report: Figures, path: Path) -> None:
     rows = [row for row in first["acceptance_by_position"] if row["tested"]]
     positions.bar([str(row["position"]) for row in rows], [row["acceptance"] for row in rows])
     positions.set(title="Acceptance", xlabel="draft position", ylabel="share of those tested", ylim=(0, 1))
-    with users_file(path) as file:
-        figure.savefig(file, format=path.suffix[1:] or None, dpi=110)
+    save_plot(figure, path)

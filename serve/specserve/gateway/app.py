@@ -21,9 +21,8 @@ from ..runtime.api.large_work import by_size
 from ..runtime.api.results import ModelInfo
 from . import tokens
 from .echo import with_leads
-from .encoding import encoded
 from .errors import ApiError, in_own_words
-from .exchange import Exchange, error_response, reported
+from .exchange import Exchange, error_response, json_response, reported
 from .fields import Json
 from .intake import Intake
 from .limits import BODY_LIMIT, DEFAULT_LIMITS, TOKENS_BODY_LIMIT, Limits
@@ -168,7 +167,7 @@ def _read_responses_request(body: object, info: ModelInfo) -> tuple[Completion, 
 
 async def _tokens_response(data: Json) -> Response:
     size = len(data.get("prompt", "")) + 8 * data.get("count", 0)
-    return Response(await by_size(size, lambda: encoded(data, size)), media_type="application/json")
+    return await by_size(size, lambda: json_response(data, size=size))
 
 
 def _on_error(request: Request, error: Exception) -> Response:

@@ -11,7 +11,10 @@ _dumps = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def encoded(data: Any, size: int = 0) -> bytes:
-    """`size` is about how long it will be. It is in ASCII, since some clients split lines at U+2028 too."""
+    """`size` is about how long it will be.
+
+    It is in ASCII, since it may quote a lone surrogate, and some clients split lines at U+2028 too.
+    """
     return _dumps(data).encode() if size < 2**20 else b"".join(piece.encode() for piece in _pieces(data, _DEPTH))
 
 

@@ -18,7 +18,7 @@ class JsonLimit:
         quotes = data.count(b'"')
         if quotes <= 2 * self.strings and not self._excess_of_marks(data):
             return None  # It is within the limit even with the punctuation in its strings counted.
-        pieces = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * self.strings + 1)
+        pieces = without_escaped_quotes(data).split(b'"', 2 * self.strings + 1)
         if len(pieces) > 2 * self.strings + 1:
             return f"more than {self.strings} strings"
         return self._excess_of_marks(b'"'.join(pieces[::2]))
@@ -31,6 +31,11 @@ class JsonLimit:
         if 1 + containers + data.count(b",") + data.count(b":") > self.values:
             return f"more than {self.values} values"
         return None
+
+
+def without_escaped_quotes(data: bytes) -> bytes:
+    """Every quote that is left opens or closes a string."""
+    return data.replace(b"\\\\", b"").replace(b'\\"', b"")
 
 
 # This fits the longest chat, with a tool call or a few parts in each of its messages.

@@ -61,8 +61,9 @@ def run_compiler(arguments: Sequence[str | Path], target: str) -> None:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment)
         if done.returncode:
             blame_if_full(Path(scratch).parent, "TMPDIR")
-    if done.returncode:
-        raise SpecserveError(f"The cpu backend's kernels could not be compiled for {target}:\n{done.stderr[-2000:]}")
+            raise SpecserveError(
+                f"The cpu backend's kernels could not be compiled for {target}:\n{done.stderr[-2000:]}"
+            )
 
 
 def write_kernels(folder: Path) -> Path:
