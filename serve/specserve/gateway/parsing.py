@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..runtime.api.errors import brief
-from ..runtime.api.json_size import JsonLimit
+from ..runtime.api.json_size import JsonLimit, count_marks
 from .errors import ApiError, too_large
 from .limits import MAX_FLOATS, MAX_NUMBER_LENGTH
 
@@ -26,7 +26,7 @@ def measured(data: bytes, limit: JsonLimit) -> int:
         raise too_large(f"The body has {excess}. {_ADVICE}")
     # One emoji makes Python keep four bytes for every character of its string.
     width = 1 if data.isascii() and b"\\u" not in data else 4
-    return width * len(data) + _BYTES_PER_VALUE * min(sum(map(data.count, b",:[{")), limit.values)
+    return width * len(data) + _BYTES_PER_VALUE * min(count_marks(data, b",:[{"), limit.values)
 
 
 def parsed(data: bytes) -> Any:

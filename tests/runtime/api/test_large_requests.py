@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+import random
 import threading
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specserve.runtime.api.json_size import JsonLimit
+from specserve.runtime.api.json_size import JsonLimit, count_marks
 from specserve.runtime.api.large_work import SMALL_BYTES, by_size, rough_size
 
 TEXT = st.text('[]{},:"\\ué', max_size=6)
@@ -36,6 +37,13 @@ def test_each_count_is_exact_whatever_the_strings_hold(data, ascii_only):
     assert JsonLimit(**counts).excess(text) is None
     for name in filter(counts.get, counts):
         assert JsonLimit(**PLENTY | {name: counts[name] - 1}).excess(text).startswith(f"more than {counts[name] - 1} ")
+
+
+@pytest.mark.parametrize("size", [0, 1, 2**18 - 1, 2**18, 2**18 + 1, 2**20 + 3])
+def test_marks_are_counted_once_each_in_data_of_any_length(size):
+    data = random.Random(size).randbytes(size)
+    assert count_marks(data, b",:[{") == sum(map(data.count, b",:[{"))
+    assert count_marks(b"," * size, b",:") == size
 
 
 @pytest.mark.parametrize("large", ["x" * 2**17, [0] * 2**13, [[[0] * 20] * 20] * 20, [{"a": {"b": ["x" * 2**17]}}]])

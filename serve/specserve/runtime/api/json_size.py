@@ -6,6 +6,10 @@ follow the number of values, and above all of lists and objects, far more than t
 
 from dataclasses import dataclass
 
+import numpy as np
+
+_PIECE_BYTES = 2**18  # A piece of this size stays in the processor's cache.
+
 
 @dataclass(frozen=True)
 class JsonLimit:
@@ -15,7 +19,7 @@ class JsonLimit:
 
     def excess(self, data: bytes) -> str | None:
         """What UTF-8 JSON has too much of, such as "more than 8 strings". This takes a few passes over the bytes."""
-        quotes = data.count(b'"')
+        quotes = count_marks(data, b'"')
         if quotes <= 2 * self.strings and not self._excess_of_marks(data):
             return None  # It is within the limit even with the punctuation in its strings counted.
         pieces = without_escaped_quotes(data).split(b'"', 2 * self.strings + 1)
@@ -24,17 +28,26 @@ class JsonLimit:
         return self._excess_of_marks(b'"'.join(pieces[::2]))
 
     def _excess_of_marks(self, data: bytes) -> str | None:
-        containers = data.count(b"[") + data.count(b"{")
+        containers = count_marks(data, b"[{")
         if containers > self.containers:
             return f"more than {self.containers} lists and objects"
         # Every value but the first follows one of these marks. An empty list or object counts twice.
-        if 1 + containers + data.count(b",") + data.count(b":") > self.values:
+        if 1 + containers + count_marks(data, b",:") > self.values:
             return f"more than {self.values} values"
         return None
 
 
+def count_marks(data: bytes, marks: bytes) -> int:
+    """How many bytes are one of `marks`. On megabytes, this is several times as fast as `bytes.count`."""
+    view = np.frombuffer(data, np.uint8)
+    pieces = (view[start : start + _PIECE_BYTES] for start in range(0, len(view), _PIECE_BYTES))
+    return sum(int(np.count_nonzero(piece == mark)) for piece in pieces for mark in marks)
+
+
 def without_escaped_quotes(data: bytes) -> bytes:
     """Every quote that is left opens or closes a string."""
+    if b"\\" not in data:  # Looking for one byte is far quicker than looking for two.
+        return data
     return data.replace(b"\\\\", b"").replace(b'\\"', b"")
 
 

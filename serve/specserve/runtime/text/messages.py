@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from ..api.errors import InvalidRequest, brief
-from ..api.json_size import MESSAGES_LIMIT, without_escaped_quotes
+from ..api.json_size import MESSAGES_LIMIT, count_marks, without_escaped_quotes
 
 Message = dict[str, Any]
 
@@ -118,7 +118,7 @@ def _read_arguments(functions: list[dict[str, Any]]) -> None:
 def _closed(data: bytes) -> bytes:
     """A text that was cut short within a string must not make the next one pass for that string's rest."""
     data = without_escaped_quotes(data)
-    return data + b' "' * (data.count(b'"') % 2)
+    return data + b' "' * (count_marks(data, b'"') % 2)
 
 
 def _arguments(given: Any) -> dict[str, Any] | str:
