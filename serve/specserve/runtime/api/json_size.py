@@ -6,8 +6,6 @@ follow the number of values, and above all of lists and objects, far more than t
 
 from dataclasses import dataclass
 
-import numpy as np
-
 _PIECE_BYTES = 2**18  # A piece of this size stays in the processor's cache.
 
 
@@ -39,6 +37,8 @@ class JsonLimit:
 
 def count_marks(data: bytes, marks: bytes) -> int:
     """How many bytes are one of `marks`. On megabytes, this is several times as fast as `bytes.count`."""
+    import numpy as np
+
     view = np.frombuffer(data, np.uint8)
     pieces = (view[start : start + _PIECE_BYTES] for start in range(0, len(view), _PIECE_BYTES))
     return sum(int(np.count_nonzero(piece == mark)) for piece in pieces for mark in marks)
