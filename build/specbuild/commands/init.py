@@ -11,10 +11,13 @@ from specserve.runtime.api.disk import users_file
 from specserve.runtime.api.heads import HEAD_NAMES
 from specserve.terminal import output
 
+from .options import quantization_option
+
 
 @click.command()
 @click.option("--target", required=True, help="The model to serve: a hub id or a folder.")
 @click.option("--draft", help="A small model with the same tokenizer, or a trained head.")
+@quantization_option
 @click.option(
     "--method",
     type=click.Choice(["model", *HEAD_NAMES]),
@@ -35,7 +38,14 @@ from specserve.terminal import output
 )
 @click.option("--force", is_flag=True, help="Replace the file if it exists.")
 def init(
-    target: str, draft: str | None, backend: str | None, gpu: str | None, out: Path, force: bool, method: str | None
+    target: str,
+    draft: str | None,
+    quantization: str | None,
+    backend: str | None,
+    gpu: str | None,
+    out: Path,
+    force: bool,
+    method: str | None,
 ) -> None:
     """Write a short recipe, and its JSON Schema for editors.
 
@@ -47,7 +57,7 @@ def init(
 
     printing, out = str(out) == "-", out.expanduser()
     text = starter_recipe(
-        target, draft, backend, gpu, folder=out.absolute().parent, with_schema=not printing, method=method
+        target, draft, backend, gpu, out.absolute().parent, not printing, method=method, quantization=quantization
     )
     if printing:
         output(text, nl=False)

@@ -10,7 +10,7 @@ from specserve.commands import chat as chat_module
 from specserve.commands import generate as generate_module
 from specserve.commands.connection import OPEN_CLIENT
 
-from .options import ModelsPath, model_options, recipe_for, require_target
+from .options import ModelsPath, model_options, named_models
 
 
 def _with_models(command: click.Command) -> click.Command:
@@ -21,18 +21,17 @@ def _with_models(command: click.Command) -> click.Command:
         help="Run this recipe or repository in this process, without a server.",
     )
     @model_options
-    def run(recipe: Path | None, target: str | None, draft: str | None, **arguments: Any) -> None:
-        context = click.get_current_context()
-        require_target(target, draft)
-        if recipe and target is not None:
+    def run(recipe: Path | None, **arguments: Any) -> None:
+        context, models = click.get_current_context(), named_models(arguments)
+        if recipe and models:
             raise click.UsageError("--recipe and --target both name the models. Drop one.")
-        if recipe or target is not None:
+        if source := models.recipe() if models else recipe:
             from ..local import LocalClient
 
             if context.get_parameter_source("url") == click.core.ParameterSource.COMMANDLINE:
                 flag = "--recipe" if recipe else "--target"
                 raise click.UsageError(f"{flag} runs the models here, and --url names a server. Drop one.")
-            client = LocalClient(recipe or recipe_for(target, draft), timeout=arguments["timeout"])
+            client = LocalClient(source, timeout=arguments["timeout"])
             context.meta[OPEN_CLIENT] = context.with_resource(client)
         elif "/" in (arguments["model"] or ""):
             raise click.UsageError(

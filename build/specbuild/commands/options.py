@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -72,24 +73,45 @@ gpu_option = click.option(
     "--gpu", callback=_not_a_count, help="Plan for this model of GPU, such as H100, instead of the recipe's."
 )
 backend_option = click.option("--backend", help="Use this backend instead of the recipe's.")
+quantization_option = click.option(
+    "--quantization", help="How to round the weights of --target, such as int8, which is faster but changes answers."
+)
 model_options = stacked(
     click.option(
         "--target",
         help="Run this model without a recipe: a hub id or a folder. The backend is cpu, or torch if --draft needs it.",
     ),
     click.option("--draft", help="The draft model or trained head for --target: a hub id or a folder."),
+    quantization_option,
 )
 
 
-def require_target(target: str | None, draft: str | None) -> None:
+@dataclass(frozen=True)
+class NamedModels:
+    """The values of `model_options`, which stand for a recipe."""
+
+    target: str
+    draft: str | None
+    quantization: str | None
+
+    def recipe(self) -> "Recipe":
+        from ..recipe import parse_recipe
+        from ..recipe.defaults import backend_for, likely_method
+
+        return parse_recipe(
+            {
+                "backend": backend_for(likely_method(self.draft), default_backend()),
+                "target": {"model": self.target, "quantization": self.quantization},
+                "draft": {"model": self.draft} if self.draft else None,
+            }
+        )
+
+
+def named_models(arguments: dict[str, Any]) -> NamedModels | None:
+    """Take the values of `model_options` out of a command's arguments. Without --target, they name nothing."""
+    target, draft, quantization = (arguments.pop(name) for name in ("target", "draft", "quantization"))
     if draft and not target:
         raise click.UsageError("--draft needs --target. In a recipe, the draft is `draft.model`.")
-
-
-def recipe_for(target: str | None, draft: str | None) -> "Recipe":
-    """The recipe that the values of `model_options` stand for."""
-    from ..recipe import parse_recipe
-    from ..recipe.defaults import backend_for, likely_method
-
-    models = {role: {"model": model} for role, model in (("target", target), ("draft", draft)) if model}
-    return parse_recipe({"backend": backend_for(likely_method(draft), default_backend()), **models})
+    if quantization and not target:
+        raise click.UsageError("--quantization needs --target. In a recipe, it is `target.quantization`.")
+    return None if target is None else NamedModels(target, draft, quantization)

@@ -28,7 +28,7 @@ from specserve.references import is_url
 from specserve.terminal import output
 
 from .build import start_build
-from .options import ModelsPath, model_options, recipe_for, require_target
+from .options import ModelsPath, NamedModels, model_options, named_models
 
 if TYPE_CHECKING:
     from specserve.launch.endpoints import Endpoints
@@ -67,8 +67,6 @@ class _PathOrUrl(ModelsPath):
 @click.option("--verbose", is_flag=True, help="Show all of Triton's log.")
 def serve(
     source: Path | str | None,
-    target: str | None,
-    draft: str | None,
     secret_file: Path | None,
     api_key_file: Path | None,
     cors_origins: tuple[str, ...],
@@ -76,7 +74,7 @@ def serve(
     checksums: bool,
     dry_run: bool,
     verbose: bool,
-    **network: Any,
+    **arguments: Any,
 ) -> None:
     """Serve a model with Triton, in the foreground until Ctrl-C.
 
@@ -90,14 +88,14 @@ def serve(
     from specserve.launch.server import Server
     from specserve.launch.signals import exiting_on_signals
 
-    from ..outdated import outdated_warnings
+    from ..migrations.repository import upgrade_snapshot
 
-    require_target(target, draft)
-    if (source is None) == (target is None):
+    models = named_models(arguments)
+    if (source is None) == (models is None):
         raise click.UsageError("Give either a repository or recipe, or --target with an optional --draft.")
-    endpoints, security = _network(secret_file, **network)
+    endpoints, security = _network(secret_file, **arguments)
     if dry_run:
-        output(_described(source, target, draft, endpoints, security))
+        output(_described(source, models, endpoints, security))
         return
     if endpoints.openai_port is not None:
         require_extra("openai", "--openai-port")
@@ -110,10 +108,8 @@ def serve(
     endpoints.claimed()  # a port in use should not be found only after a long build
     for warning in security.warnings(endpoints.beyond_loopback()):
         say(f"Warning: {warning}")
-    with exiting_on_signals(), _repository(source, target, draft) as root:
-        server = Server(root, endpoints, verbose, security, checksums and root == source)
-        for warning in outdated_warnings(root, server.manifest):
-            say(warning)
+    with exiting_on_signals(), _repository(source, models) as root:
+        server = Server(root, endpoints, verbose, security, checksums and root == source, upgrade_snapshot)
         _run(server, api_key, drain_timeout, cors_origins)
 
 
@@ -143,7 +139,7 @@ def _run(server: "Server", api_key: str | None, drain_seconds: float, cors_origi
 
 
 @contextmanager
-def _repository(source: Path | str | None, target: str | None, draft: str | None) -> Iterator[Path]:
+def _repository(source: Path | str | None, models: NamedModels | None) -> Iterator[Path]:
     if isinstance(source, str):
         require_extra("remote", "Serving from a store")
         from ..store.cache import Cache
@@ -157,7 +153,7 @@ def _repository(source: Path | str | None, target: str | None, draft: str | None
         return
     from specserve.launch.watcher import cleaned_if_killed
 
-    build = _build_for(source, target, draft)
+    build = _build_for(source, models)
     # In the cache, the engines can be hard links, which take no room.
     with build.cache.scratch() as folder, cleaned_if_killed(folder.parent):
         with build.cache.writing():
@@ -165,14 +161,17 @@ def _repository(source: Path | str | None, target: str | None, draft: str | None
         yield folder
 
 
-def _build_for(recipe: Path | None, target: str | None, draft: str | None) -> "Build":
+def _build_for(recipe: Path | None, models: NamedModels | None) -> "Build":
     from ..recipe import load_recipe
 
-    return start_build(load_recipe(recipe) if recipe else recipe_for(target, draft))
+    if models:
+        return start_build(models.recipe())
+    assert recipe
+    return start_build(load_recipe(recipe))
 
 
 def _described(
-    source: Path | str | None, target: str | None, draft: str | None, endpoints: "Endpoints", security: "Security"
+    source: Path | str | None, models: NamedModels | None, endpoints: "Endpoints", security: "Security"
 ) -> str:
     from specserve.launch.command import as_shell, launch_command
     from specserve.runtime.api.manifest import Manifest
@@ -190,7 +189,7 @@ def _described(
             manifest = Manifest.read(source)
             steps, root, backend, gpus = [], source.absolute(), manifest.backend, manifest.gpus
         else:
-            build = _build_for(source, target, draft)
+            build = _build_for(source, models)
             steps, root = build.dry_run(Path(scratch))["steps"], Path("repository")
             backend, gpus = build.plan.recipe.backend, build.builder.gpus
         hidden = replace(security, secret=security.secret and "THE_SECRET")

@@ -66,7 +66,7 @@ def _model_plan(role: Role, recipe: Recipe, checkpoint: Checkpoint, target: Mode
         length = min(target.max_seq_len, spec.max_seq_len or context)
     else:
         length = recipe.limits.max_seq_len or spec.max_seq_len or min(context, _DEFAULT_MAX_SEQ_LEN)
-    quantization = spec.quantization or BACKENDS[recipe.backend].quantizations[0]
+    quantization = spec.quantization or (BACKENDS[recipe.backend].draft_quantization if target else "none")
     if quantization == "none" and checkpoint.quantization:
         quantization = checkpoint.quantization.name
     return ModelPlan(role, spec, checkpoint, quantization, length)

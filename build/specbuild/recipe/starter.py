@@ -9,7 +9,7 @@ import yaml
 
 from specserve.gpus import has_engines, tensorrt_llm_version
 from specserve.runtime.api.heads import HEAD_NAMES
-from specserve.runtime.backends import default_backend
+from specserve.runtime.backends import BACKENDS, default_backend
 
 from .defaults import backend_for, backends_for, likely_method
 from .loading import parse_recipe
@@ -42,15 +42,17 @@ def starter_recipe(
     folder: Path,
     with_schema: bool,
     method: str | None = None,
+    quantization: str | None = None,
 ) -> str:
     """`folder` is where the recipe will be kept."""
     models = {role: {"model": model} for role, model in (("target", target), ("draft", draft)) if model is not None}
+    if quantization:
+        models["target"]["quantization"] = quantization
     if method:
         models["draft"] = {**models.get("draft", {}), "method": method}
     recipe = parse_recipe(
         {"backend": backend or _likely_backend(gpu, method or likely_method(draft)), "gpu": gpu, **models}
     )
-    quantizations = QUANTIZATIONS[recipe.backend]
     lines = [
         *([f"# yaml-language-server: $schema={SCHEMA_FILE}"] if with_schema else []),
         "version: 1",
@@ -59,7 +61,7 @@ def starter_recipe(
         *([f"gpu: {_scalar(recipe.gpu)}  # what to plan for"] if recipe.gpu else []),
         "target:",
         f"  model: {_located(recipe.target, target, folder)}",
-        f"  # quantization: {quantizations[0]}  # one of {', '.join(quantizations)}",
+        _quantization_line(recipe),
     ]
     if recipe.draft:
         lines += ["draft:", *([f"  method: {method}"] if method else [])]
@@ -77,6 +79,13 @@ def starter_recipe(
         "  # max_seq_len: 4096  # prompt plus output",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _quantization_line(recipe: Recipe) -> str:
+    """The backend's quick format is written out, since a recipe that says nothing keeps the checkpoint's numbers."""
+    chosen = recipe.target.quantization or BACKENDS[recipe.backend].draft_quantization
+    choices = ", ".join(QUANTIZATIONS[recipe.backend])
+    return f"  quantization: {chosen}  # one of {choices}; only none gives the checkpoint's own answers"
 
 
 def _likely_backend(gpu: str | None, method: str) -> str:

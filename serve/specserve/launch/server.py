@@ -50,7 +50,9 @@ class Server:
         verbose: bool = False,
         security: Security | None = None,
         checksums: bool = True,
+        upgrade: Callable[[Path, Manifest], None] = lambda snapshot, manifest: None,
     ) -> None:
+        """`upgrade` may change the snapshot before Triton reads it."""
         self.root = root.resolve()
         self._unchanged = Unchanged(self.root)
         self.manifest = Manifest.read(self.root)
@@ -60,7 +62,7 @@ class Server:
             check_servable(root, self.manifest, checksums)
         self._ports = ExitStack()
         self.endpoints = self._ports.enter_context(endpoints.reserved())
-        self._verbose = verbose
+        self._verbose, self._upgrade = verbose, upgrade
         self._trusted = b""
         self._give_up: Callable[[], bool] | None = None
 
@@ -76,6 +78,7 @@ class Server:
             watch_session = watching.enter_context(cleaned_if_killed(scratch, shm_prefix(scratch)))
             with self._unchanged.checked():
                 take_snapshot(self.root, snapshot := scratch / "repository")
+                self._upgrade(snapshot, self.manifest)
             manifest, security = self.manifest, self._security_in(scratch)
             triton = launch_command(
                 manifest.backend, manifest.gpus, self.endpoints, scratch, shm_prefix(scratch), security

@@ -37,11 +37,13 @@ IN_PROCESS_OPTIONS = (
 class Backend:
     name: str  # It also names the backend's folders and its extra.
     image: str  # the default image for `specserve deploy`
-    quantizations: tuple[str, ...]  # The first is the default.
+    quantizations: tuple[str, ...]
     # The request options that it takes. Any other is refused by name, and it may refuse some values of these too.
     options: tuple[str, ...]
     device: Literal["cpu", "gpu", "any"]
     needs: tuple[str, ...]  # what `specserve doctor` must find, apart from Triton
+    # The default for a draft, whose rounding cannot change an answer. A target's default is always `none`.
+    draft_quantization: str = "none"
     draft_methods: tuple[DraftSource | HeadMethod, ...] = ("model", "lookup")
     # The options that it takes with some values or releases only. A checkpoint's defaults for them are not used.
     doubtful_options: tuple[str, ...] = ()
