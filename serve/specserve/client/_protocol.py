@@ -70,6 +70,7 @@ class GenerateOptions(TypedDict, total=False):
     reasoning_effort: str | None
     add_generation_prompt: bool | None
     continue_final_message: bool | None
+    cache_salt: str | None
     timeout: float | None
 
 

@@ -20,6 +20,7 @@ MAX_JSON_LENGTH = 2**20  # for tools, and for a template's variables
 MAX_CHOICE_STRINGS = 4096
 MAX_LOGPROBS = 20
 MAX_BIASES = 1024
+MAX_SALT_LENGTH = 1024
 MAX_DRAFT_TOKENS = 32  # the most that a recipe may allow
 GRAMMAR_OPTIONS = ("json_schema", "regex", "grammar", "choice")
 REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -100,6 +101,10 @@ class Options:
     add_generation_prompt: bool | None = _option(None, Switch(), "Open a turn for the assistant.", advanced=True)
     continue_final_message: bool = _option(False, Switch(), "Go on with the last message.", advanced=True)
 
+    cache_salt: str | None = _option(
+        None, Text(MAX_SALT_LENGTH), "Share cached prompts only with requests that have the same salt."
+    )
+
     def __post_init__(self) -> None:
         for name, option in OPTIONS.items():
             value = getattr(self, name)
@@ -109,6 +114,11 @@ class Options:
             raise InvalidRequest(
                 "max_tokens is 0, but must be a whole number from 1, unless the prompt's log probabilities are wanted.",
                 param="max_tokens",
+            )
+        if self.cache_salt == "":  # This is most likely a variable that was never set.
+            raise InvalidRequest(
+                "cache_salt is empty, which would keep no callers apart. Give some text, or leave it out.",
+                param="cache_salt",
             )
         if len(grammars := self.grammar_options) > 1:
             raise InvalidRequest(f"{' and '.join(grammars)} are set, but an answer has one form.", param=grammars[1])

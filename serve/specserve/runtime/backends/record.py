@@ -30,6 +30,7 @@ USUAL_OPTIONS = (
 IN_PROCESS_OPTIONS = (
     *USUAL_OPTIONS,
     *("min_tokens", "reuse_prefix", "min_p", "logit_bias", "penalize_prompt", "logprobs", "prompt_logprobs"),
+    "cache_salt",
 )
 
 
