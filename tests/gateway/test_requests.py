@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import re
 import sys
 from dataclasses import replace
 from typing import get_args
@@ -238,3 +239,52 @@ def test_no_depth_makes_the_gateway_fail(web):
     for depth in range(sys.getrecursionlimit() - 60, sys.getrecursionlimit(), 2):
         body = '{"input": "a", "metadata": {"a": ' + "[" * depth + "]" * depth + "}}"
         assert web.post(RESPONSES, content=body).status_code in (200, 400)
+
+
+GENERATING = [CHATS, "/v1/completions", RESPONSES]
+CALLER_FIELDS = ["cache_salt", "prompt_cache_key", "safety_identifier", "user"]
+
+
+def sent(web, route, **fields):
+    assert web.post(route, json=BODIES[route] | fields).status_code == 200
+    return web.calls[-1][1]
+
+
+def test_a_difference_in_any_field_that_names_a_caller_gives_another_salt_on_every_route(web):
+    callers = [{name: value} for name in CALLER_FIELDS for value in ("a", "ab", "null")]
+    callers += [dict.fromkeys(CALLER_FIELDS, "a") | {name: "b"} for name in CALLER_FIELDS]
+    callers += [{"prompt_cache_key": key, "user": user} for key, user in [("a", "bc"), ("ab", "c"), ('a", "b', "c")]]
+    callers += [{"user": user} for user in ("", 1, "1", "x" * 5000, "x" * 5001)]
+    salts = [{sent(web, route, **caller)["cache_salt"] for route in GENERATING} for caller in callers]
+    assert {len(each) for each in salts} == {1}
+    assert len(set().union(*salts)) == len(callers)
+    assert "cache_salt" not in sent(web, CHATS, user=None)
+
+
+@pytest.mark.parametrize("salt", ["", 7, "x" * 1025])
+def test_a_bad_salt_is_refused_before_it_is_hashed(web, salt):
+    response = web.post(CHATS, json=BODIES[CHATS] | {"cache_salt": salt, "user": "ann"})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "cache_salt")
+
+
+@pytest.mark.parametrize("route", GENERATING)
+def test_a_server_that_cannot_keep_callers_apart_gets_no_derived_salt_and_tells_no_cached_tokens(monkeypatch, route):
+    monkeypatch.setattr("gateway.canned.INFO", replace(INFO, options=("temperature",)))
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    with canned() as web:
+        assert "cache_salt" not in sent(web, route, user="ann")
+        assert sent(web, route, user="ann", cache_salt="mine")["cache_salt"] == "mine"  # for the server to refuse
+        for fields in ({}, {"user": "ann"}, streamed):
+            text = web.post(route, json=BODIES[route] | fields).text
+            assert "total_tokens" in text
+            assert not re.search(r'"cached_tokens": ?[1-9]', text)
+
+
+def test_only_free_text_on_the_completions_route_has_a_limit_that_nobody_asked_for(web):
+    forms = [{"response_format": {"type": "json_object"}}, {"guided_regex": "a+"}, {"choice": ["a"]}]
+    forms += [{"structured_outputs": {"grammar": 'start: "a"'}}]
+    assert {sent(web, "/v1/completions", **form)["max_tokens"] for form in forms} == {2**31 - 1}
+    assert [sent(web, route)["max_tokens"] for route in GENERATING] == [2**31 - 1, 16, 2**31 - 1]
+    for name in ("max_tokens", "max_completion_tokens"):
+        assert sent(web, "/v1/completions", **forms[0], **{name: 5})["max_tokens"] == 5
+        assert sent(web, "/v1/completions", **{name: 50})["max_tokens"] == 50

@@ -250,7 +250,7 @@ def test_requests_beyond_the_batch_size_wait_their_turn(client):
         (PROMPT, {"temperature": float("nan")}, "temperature is nan"),
         (PROMPT, {"max_tokens": 2**40}, "max_tokens is 1099511627776"),
         (PROMPT, {"max_tokens": 1.5}, "must be a whole number"),
-        (PROMPT, {"min_tokens": 300}, r"above max_tokens \(256\)"),
+        (PROMPT, {"min_tokens": 300, "max_tokens": 256}, r"above max_tokens \(256\)"),
         (PROMPT, {"stop": [""]}, "stop holds ''"),
         (PROMPT, {"max_token": 3}, "Did you mean max_tokens"),
         (PROMPT, {"timeout": 0}, "timeout is 0"),

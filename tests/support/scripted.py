@@ -118,8 +118,8 @@ def joined(chunks):
     return [token for chunk in chunks for token in chunk.tokens]
 
 
-def request(prompt, end_ids=(), **options):
-    options = Options(**options)
+def request(prompt, end_ids=(), max_tokens=256, **options):
+    options = Options(max_tokens, **options)
     return TokenRequest(list(prompt), options, options.max_tokens, frozenset(end_ids), options.seed or 0)
 
 

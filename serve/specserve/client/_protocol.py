@@ -88,6 +88,7 @@ def encode_options(options: GenerateOptions, stream: bool) -> Any:
     """A request that still lacks its prompt."""
     given = _given(options)
     checked = Options(**given)
+    given["max_tokens"] = checked.max_tokens  # No server's own default may cut the answer.
     # These are sent explicitly, so that a server with TensorRT-LLM's sampling defaults reads them the same way.
     if given.keys() & {"temperature", "top_k", "top_p"}:
         given |= {"temperature": checked.temperature, "top_p": max(checked.nucleus, _LEAST_TOP_P)}

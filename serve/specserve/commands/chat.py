@@ -12,11 +12,11 @@ import click
 
 from ..progress import say
 from ..runtime.api.errors import ContextLengthExceeded, InvalidRequest, SpecserveError
-from ..runtime.api.results import Chunk
+from ..runtime.api.results import Chunk, Reply
 from ..terminal import show, show_in_colour
 from .chat_input import questions
 from .connection import with_client
-from .generate import ReasoningDisplay, TextDisplay, summary
+from .generate import ReasoningDisplay, TextDisplay, check_complete, summary
 from .request_options import request_options
 
 if TYPE_CHECKING:
@@ -29,7 +29,6 @@ _HELP = (
     "Ctrl-C stops an answer, and Alt-Enter starts a new line."
 )
 _COMMANDS = ("/clear", "/colour", "/exit", "/help")
-_MAX_TOKENS = 1024
 # It cannot run a tool, and has nowhere to show log probabilities.
 _UNSUITED = ("tools", "tool_choice", "parallel_tool_calls", "logprobs", "prompt_logprobs")
 
@@ -50,8 +49,7 @@ _UNSUITED = ("tools", "tool_choice", "parallel_tool_calls", "logprobs", "prompt_
     show_envvar=True,
     help="Keep what you type in this file, which only you can read, to recall it in later runs.",
 )
-@click.option("--max-tokens", type=int, help=f"The most tokens in each answer.  [default: {_MAX_TOKENS}]")
-@request_options(without=(*_UNSUITED, "max_tokens"))
+@request_options(without=_UNSUITED)
 def chat(client: "BlockingClient", system: str | None, colour: bool, history: Path | None, **options: Any) -> None:
     """Talk with a model in the terminal.
 
@@ -88,7 +86,7 @@ class Conversation:
         self.colour = False
         self._client = client
         self._opening = [{"role": "system", "content": system}] if system else []
-        self._options: dict[str, Any] = options | ({"max_tokens": _MAX_TOKENS} if options["max_tokens"] is None else {})
+        self._options = options
 
     def set_colour(self, colour: bool) -> None:
         self.colour = colour
@@ -119,6 +117,7 @@ class Conversation:
                 reasoning.show(chunk)
                 for text, source in by_source(chunk):
                     display.write_in_colour(text, _COLOURS[source]) if self.colour else display.write(text)
+        check_complete(Reply.from_chunks(chunks), self._options)
         return summary(chunks, times)
 
     def _stream(self, question: dict[str, str]) -> Iterator[Chunk]:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..progress import say
+from ..runtime.api.errors import SpecserveError
+from ..runtime.api.options import GRAMMAR_OPTIONS
 from ..runtime.api.results import Chunk, Reply
 from ..terminal import LineEnds, output, show, show_in_colour, visible
 from ..textfile import text_of
@@ -38,7 +40,8 @@ def generate(
 
     PROMPT is the user's message, or - to read it from standard input. Reasoning goes to standard error. Each tool
     call is a line of JSON after the text. An option that takes JSON or a grammar also takes the name of a
-    file that holds it.
+    file that holds it. If --max-tokens or the end of the context cuts short an answer that is structured or may call
+    tools, the exit status is 1.
 
     \b
       specserve generate "Why is the sky blue?" --max-tokens 100
@@ -52,8 +55,29 @@ def generate(
     turns = [("user", text)] if system is None else [("system", system), ("user", text)]
     request: Prompt = text if raw else [{"role": role, "content": content} for role, content in turns]
     if as_json:
-        output(json.dumps(asdict(client.generate(request, **options)), ensure_ascii=False))
+        reply = client.generate(request, **options)
+        output(json.dumps({"format": "specserve-generate", "version": 1, **asdict(reply)}, ensure_ascii=False))
+    else:
+        reply = _print_stream(client, request, options)
+    check_complete(reply, options)
+
+
+def check_complete(reply: Reply, options: dict[str, Any]) -> None:
+    """Free text is of use as far as it goes, but a part of a JSON value or of a call is not."""
+    may_call = options.get("tools") is not None and options["tool_choice"] != "none"
+    has_form = may_call or any(options.get(name) is not None for name in GRAMMAR_OPTIONS)
+    if reply.finish_reason != "length" or not has_form:
         return
+    count = reply.usage.completion_tokens
+    if count == options["max_tokens"]:
+        raise SpecserveError(f"The answer is incomplete, because it reached --max-tokens {count}. Raise that limit.")
+    raise SpecserveError(
+        f"The answer is incomplete, because the context was full after {count} of its tokens. "
+        "Shorten the prompt, ask for a shorter answer, or build with a larger limits.max_seq_len."
+    )
+
+
+def _print_stream(client: "BlockingClient", request: "Prompt", options: dict[str, Any]) -> Reply:
     chunks, times = [], [time.perf_counter()]
     with closing(ReasoningDisplay()) as reasoning, closing(TextDisplay()) as display:
         for chunk in client.stream(request, **options):
@@ -67,6 +91,7 @@ def generate(
     for call in reply.tool_calls:
         output(json.dumps(call.to_json(), ensure_ascii=False))
     say(summary(chunks, times))
+    return reply
 
 
 class ReasoningDisplay:

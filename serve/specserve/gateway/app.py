@@ -112,7 +112,7 @@ class _Api:
 
     async def chat(self, request: Request) -> Response:
         chat, client, info = await self._admit(request, lambda body, info: read_completion(body, True, info))
-        return Exchange(client, chat, chat.model or info.name)
+        return Exchange(client, chat, info)
 
     async def complete(self, request: Request) -> Response:
         completion, client, info = await self._admit(
@@ -120,11 +120,11 @@ class _Api:
         )
         with in_own_words({"task": "echo", "skip_special_tokens": "echo"}):
             completion = await with_leads(client, completion)
-        return Exchange(client, completion, completion.model or info.name)
+        return Exchange(client, completion, info)
 
     async def respond(self, request: Request) -> Response:
         (chat, writer), client, info = await self._admit(request, _read_responses_request)
-        return Exchange(client, chat, chat.model or info.name, writer)
+        return Exchange(client, chat, info, writer)
 
     async def stored_response(self, request: Request) -> Response:
         self._authorize(request)

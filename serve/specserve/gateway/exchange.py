@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
 from typing import Protocol
 
 from starlette.responses import Response
@@ -11,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from ..client import AsyncClient
 from ..runtime.api.errors import SpecserveError, drop_tracebacks
 from ..runtime.api.large_work import by_size
-from ..runtime.api.results import Chunk
+from ..runtime.api.results import Chunk, ModelInfo
 from ..runtime.api.tasks import run_together
 from .answers import fetch_answers
 from .echo import with_end_token
@@ -21,6 +22,7 @@ from .fields import Json
 from .middleware import request_id
 from .requests import Completion
 from .responses import ApiResponse
+from .settings import honours
 
 log = logging.getLogger("specserve.gateway")
 
@@ -67,10 +69,12 @@ def reported(error: SpecserveError, names: dict[str, str] | None = None, request
 class Exchange(Response):
     """The status line is sent with the first chunk, so that a refused stream still gets an error status."""
 
-    def __init__(self, client: AsyncClient, request: Completion, model: str, writer: Writer | None = None) -> None:
+    def __init__(self, client: AsyncClient, request: Completion, info: ModelInfo, writer: Writer | None = None) -> None:
         super().__init__()
         self._client, self._request = client, request
-        self._response: Writer = writer or ApiResponse(request, model)
+        self._response: Writer = writer or ApiResponse(request, request.model or info.name)
+        # Where all callers share one cache, the count would tell each how much of another's prompt it had guessed.
+        self._tells_cached_tokens = honours(info, "cache_salt")
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -106,6 +110,8 @@ class Exchange(Response):
 
     async def _generate(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         async def deliver(index: int, chunk: Chunk) -> None:
+            if chunk.usage and not self._tells_cached_tokens:
+                chunk = replace(chunk, usage=replace(chunk.usage, cached_tokens=None))
             self._response.add(index, await with_end_token(self._client, self._request.choices[index], chunk))
             if self._request.stream:
                 await write(await self._joined(self._response.events(index)))

@@ -10,12 +10,9 @@ from .errors import ApiError
 Json = dict[str, Any]
 Lacking = Mapping[str, tuple[Any, ...]]  # features that we lack, each with the values that turn it off
 
-# These fields describe the caller or give a hint. They cannot change the answer, so they are accepted.
+# These fields are labels or hints. They cannot change the answer, so they are accepted.
 HINTS = frozenset(
-    {
-        *("user", "metadata", "safety_identifier", "service_tier", "store", "guided_decoding_backend"),
-        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-    }
+    {"metadata", "service_tier", "store", "guided_decoding_backend", "prompt_cache_options", "prompt_cache_retention"}
 )
 
 

@@ -5,15 +5,18 @@ from typing import Any
 
 from ..client import Prompt
 from ..runtime.api.errors import brief
+from ..runtime.api.options import GRAMMAR_OPTIONS
 from ..runtime.api.results import ModelInfo
 from ..runtime.api.wire import MAX_CHOICES as MAX_CHOICES
 from .bodies import ChatBody, StreamOptions, TextBody, validated
 from .errors import ApiError
 from .fields import HINTS, Json, Lacking, screened
 from .formats import FORMAT_FIELDS, set_format
-from .settings import AS_MUCH_AS_FITS, SHARED_FIELDS, Settings, check_wants_tokens, read_settings
+from .settings import SHARED_FIELDS, Settings, check_wants_tokens, read_settings
 from .tools import LEGACY_TOOL_FIELDS, NO_CALL_NEEDED, TOOL_FIELDS, set_legacy_tools, set_tools
 
+_TEXT_TOKENS = 16  # OpenAI's default for `max_tokens` on /v1/completions
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
 _FIELDS = HINTS | SHARED_FIELDS | FORMAT_FIELDS | TOOL_FIELDS | LEGACY_TOOL_FIELDS | {"response_format"}
 _LACKING: Lacking = {
     "best_of": (1,),
@@ -84,7 +87,7 @@ def read_completion(body: object, chat: bool, info: ModelInfo | None = None) -> 
         raise ApiError(
             400, f"n is {read.n} for {len(prompts)} prompts, but a request makes 1 to {MAX_CHOICES} choices.", "n"
         )
-    settings = read_settings(given, info, AS_MUCH_AS_FITS if chat else 16)
+    settings = read_settings(given, info)
     if read.max_completion_tokens is not None:
         settings.set("max_tokens", read.max_completion_tokens, "max_completion_tokens")
     if chat:
@@ -94,6 +97,9 @@ def read_completion(body: object, chat: bool, info: ModelInfo | None = None) -> 
     legacy_functions = set_legacy_tools(settings, given)
     _set_logprobs(settings, given, chat)
     if not chat:
+        # OpenAI has no structured output on this route, and its default would break nearly every such answer.
+        if given.keys().isdisjoint(_LIMIT_FIELDS) and settings.options.keys().isdisjoint(GRAMMAR_OPTIONS):
+            settings.options["max_tokens"] = _TEXT_TOKENS
         if info and info.max_seq_len and settings.options["max_tokens"] != 0:
             _check_fit(prompts, info.max_seq_len - 1)
         prompts = [prompt if isinstance(prompt, str) else tuple(prompt) for prompt in prompts]

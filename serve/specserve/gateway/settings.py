@@ -1,19 +1,20 @@
 """The client's options for one request, gathered from the fields that all the generating routes share."""
 
+import hashlib
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..runtime.api.options import GRAMMAR_OPTIONS, OPTIONS
+from ..runtime.api.options import AS_MUCH_AS_FITS, GRAMMAR_OPTIONS, OPTIONS, Options
 from ..runtime.api.results import ModelInfo
 from .fields import Json, invalid
-
-AS_MUCH_AS_FITS = 2**31 - 1
 
 # The API spells these differently, or on some routes only, so each has a reader of its own.
 _READ_APART = {*GRAMMAR_OPTIONS, "logprobs", "prompt_logprobs", "tools", "tool_choice", "parallel_tool_calls"}
 _SAME_NAME = [name for name, option in OPTIONS.items() if not option.advanced and name not in _READ_APART]
 _TEMPLATE_SWITCHES = ["add_generation_prompt", "continue_final_message"]
-SHARED_FIELDS = frozenset({*_SAME_NAME, *_TEMPLATE_SWITCHES, "ignore_eos"})
+_CALLER_FIELDS = ("cache_salt", "prompt_cache_key", "safety_identifier", "user")
+SHARED_FIELDS = frozenset({*_SAME_NAME, *_TEMPLATE_SWITCHES, *_CALLER_FIELDS, "ignore_eos"})
 
 _MODELS_OWN = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 # A server of release 0.1 refuses these options whatever their value, so they are sent only to ask for something.
@@ -41,9 +42,9 @@ def honours(info: ModelInfo | None, option: str) -> bool:
     return info is not None and option in (info.options or ())
 
 
-def read_settings(given: Json, info: ModelInfo | None, max_tokens: int) -> Settings:
+def read_settings(given: Json, info: ModelInfo | None) -> Settings:
     """What the request leaves out is the model's own default, or else OpenAI's."""
-    options: Json = {"temperature": 1, "max_tokens": max_tokens} | _models_own(info) | plain_options(given, info)
+    options: Json = {"temperature": 1, "max_tokens": AS_MUCH_AS_FITS} | _models_own(info) | plain_options(given, info)
     if options.get("top_k") == -1:  # vLLM's "no cut"
         del options["top_k"]
     if options.get("top_p") == 0:  # For OpenAI that is greedy, and for our client it is no cut.
@@ -56,6 +57,9 @@ def read_settings(given: Json, info: ModelInfo | None, max_tokens: int) -> Setti
         options["seed"] %= 2**64
     if (options.get("presence_penalty") or options.get("frequency_penalty")) and honours(info, "penalize_prompt"):
         options["penalize_prompt"] = False
+    # A server that cannot keep callers apart gets only the request's own `cache_salt`, which it refuses.
+    if honours(info, "cache_salt") and not given.keys().isdisjoint(_CALLER_FIELDS):
+        options["cache_salt"] = _callers_salt(given)
     settings = Settings(options)
     if given.get("ignore_eos"):
         settings.set("end_id", -1, "ignore_eos")
@@ -77,6 +81,12 @@ def plain_options(given: Json, info: ModelInfo | None) -> Json:
     if options.get("reasoning_effort") == "none" and not honours(info, "reasoning_effort"):
         del options["reasoning_effort"]
     return options
+
+
+def _callers_salt(given: Json) -> str:
+    """Two requests get the same salt only if they agree in every field that can name a caller."""
+    Options(cache_salt=given.get("cache_salt"))  # Once it is hashed, the server cannot check it.
+    return hashlib.sha256(json.dumps([given.get(name) for name in _CALLER_FIELDS]).encode()).hexdigest()
 
 
 def _models_own(info: ModelInfo | None) -> Json:

@@ -141,3 +141,13 @@ def test_lookup_drafts_beside_a_head_and_after_the_head_has_failed():
     assert tuple(answer) == greedy_oracle(target.rule, asked)
     assert list(dict.fromkeys(chunk.round.source for chunk in chunks if chunk.round)) == ["model", "lookup"]
     assert stack.fallbacks == [1]
+
+
+@pytest.mark.parametrize("block", [None, 5])
+def test_a_head_reuses_a_prefix_only_under_its_own_salt(block):
+    stack, first_passes = stack_with(block_tokens=block, prompt_lookup=False), []
+    for salt in "aba":
+        stack.draft.runner.passes.clear()
+        stack.run(request([1] * 30, max_tokens=9, draft_tokens=3, cache_salt=salt))
+        first_passes.append(stack.draft.runner.passes[0])
+    assert (first_passes, stack.fallbacks) == ([[31], [31], [1]], [])

@@ -156,3 +156,27 @@ def test_a_health_probe_takes_a_spare_slot_or_else_the_one_with_the_least_to_los
     for asked in (*conversations, *[replace(request([7], max_tokens=1), is_probe=True)] * 5):
         scheduler.complete(run(asked))
     assert sorted(map(len, runner.cache)) == [0, *[10] * spare, 20, 30]
+
+
+@pytest.mark.parametrize(("first", "second", "shared"), [("a", "a", 1), ("a", "b", 0), ("a", None, 0), (None, "b", 0)])
+@pytest.mark.parametrize("first_has_ended", [False, True])
+def test_both_models_reuse_a_prefix_only_under_its_own_salt(first, second, shared, first_has_ended):
+    target, draft = (ScriptedRunner(chaotic(0), max_seq_len=999) for _ in "td")
+    stack, prompt = Stack(target, draft), SYSTEM[:50]
+    earlier = stack.scheduler.add(stack.chunks(request(prompt, max_tokens=40, draft_tokens=1, cache_salt=first)))
+    while not (earlier.done() if first_has_ended else target.passes):
+        stack.scheduler.step()
+    del target.passes[:], draft.passes[:]
+    asked = request(prompt, max_tokens=4, draft_tokens=1, cache_salt=second)
+    tokens, _, chunks = stack.run(asked)
+    assert (tokens, chunks[0].cached_tokens) == (greedy_oracle(chaotic(0), asked)[0], 49 * shared)
+    assert [max(map(max, runner.passes)) < 50 for runner in (target, draft)] == [shared] * 2
+
+
+def test_a_slot_that_changes_hands_and_a_probes_slot_give_nothing_to_another_salt():
+    stack = Stack(ScriptedRunner(chaotic(0), slots=1))
+    cached = [stack.run(request(SYSTEM[:9], max_tokens=1, cache_salt=salt))[2][0].cached_tokens for salt in "abbaa"]
+    assert cached == [0, 0, 8, 0, 8]
+    pool = SlotPool(ScriptedRunner(chaotic(0)), spare=1)
+    pool.borrow().tokens = SYSTEM[:9]
+    assert pool.acquire(SYSTEM).tokens == []

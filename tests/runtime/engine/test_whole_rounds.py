@@ -221,3 +221,18 @@ def test_a_pass_that_never_ends_times_out_and_one_that_is_only_slow_does_not(mon
     with pytest.raises(ServerError, match="gave no answer"):
         asyncio.run(Stack(target).served(asked))
     is_stuck[0] = False
+
+
+def test_every_leg_of_a_request_keeps_its_salt_in_the_shared_pages():
+    stack, prompt = stack_of(pages=100), [1, 2, 3] * 4
+
+    async def cached(tokens, salt):
+        chunks = [chunk async for chunk in stack.source.generate(request(tokens, max_tokens=20, cache_salt=salt))]
+        return chunks[0].cached_tokens, joined(chunks)
+
+    async def converse():
+        _, answer = await cached(prompt, "a")
+        return [(await cached([*prompt, *answer], salt))[0] for salt in (None, "b", "a")]
+
+    assert stack.scheduler.is_short_of_pages
+    assert asyncio.run(converse()) == [0, 0, 31]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...runtime.api.options import AS_MUCH_AS_FITS
 from ...runtime.api.results import ModelInfo
 from ..bodies import ResponsesBody, validated
 from ..encoding import encoded
@@ -10,7 +11,7 @@ from ..fields import HINTS, Json, Lacking, present, screened, string, unsupporte
 from ..formats import FORMAT_FIELDS, set_format
 from ..limits import MAX_REPEATED_BYTES
 from ..requests import Choice, Completion, read_messages
-from ..settings import AS_MUCH_AS_FITS, SHARED_FIELDS, Settings, check_wants_tokens, read_settings
+from ..settings import SHARED_FIELDS, Settings, check_wants_tokens, read_settings
 from ..tools import TOOL_FIELDS, check_is_function, offered, set_tools
 from .items import History
 
@@ -69,7 +70,7 @@ def read_request(body: object, info: ModelInfo | None = None) -> tuple[Completio
     )
     history = History(read.instructions, given.get("input"))
     effort = {"reasoning_effort": reasoning["effort"]} if "effort" in reasoning else {}
-    settings = read_settings(given | effort, info, AS_MUCH_AS_FITS)
+    settings = read_settings(given | effort, info)
     settings.names |= history.names | {"reasoning_effort": "reasoning.effort"}
     settings.set("max_tokens", given.get("max_output_tokens", AS_MUCH_AS_FITS), "max_output_tokens")
     check_wants_tokens(settings)

@@ -10,8 +10,9 @@ from functools import cached_property
 from typing import Any
 
 from .errors import InvalidRequest
-from .option_types import Biases, Json, Number, OptionType, Strings, Switch, Text, TokenIds, Whole, Word
+from .option_types import INT32_MAX, Biases, Json, Number, OptionType, Strings, Switch, Text, TokenIds, Whole, Word
 
+AS_MUCH_AS_FITS = INT32_MAX  # as `max_tokens`, which is always cut to the room that the context has
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_INPUT_IDS = 2**21
@@ -46,7 +47,7 @@ def _option(default: Any, kind: OptionType, help: str, tensor: str = "", advance
 
 @dataclass(frozen=True)
 class Options:
-    max_tokens: int = _option(256, Whole(0), "The most tokens to generate.  [default: 256]")
+    max_tokens: int = _option(AS_MUCH_AS_FITS, Whole(0), "The most tokens to generate. By default, as many as fit.")
     min_tokens: int = _option(0, Whole(0), "Ban end tokens until this many are generated.")
     temperature: float = _option(0.0, Number(0, 100), "0 is greedy.  [default: 0]")
     top_k: int = _option(0, Whole(0), "Sample from this many of the likeliest tokens.")

@@ -146,8 +146,8 @@ class LocalSession:
         if self._slot is None:
             self._engine.queue.check_answering()
             slots, prefix = self._engine.slots, tokens if self._reuses_prefix else ()
-            longest = self._request.max_length
-            self._slot = slots.borrow(longest) if self._request.is_probe else slots.acquire(prefix, longest)
+            longest, salt = self._request.max_length, self._request.options.cache_salt
+            self._slot = slots.borrow(longest) if self._request.is_probe else slots.acquire(prefix, longest, salt)
             self._cached_tokens = min(len(self._slot.tokens), len(tokens) - 1, len(self._request.prompt))
         cached, agreed = self._slot.tokens, self._agreed
         if len(cached) >= len(tokens) or cached[agreed:] != tokens[agreed : len(cached)]:

@@ -1,4 +1,4 @@
-"""The slots of a KV cache. A new request gets the longest prefix that any slot holds, and so skips its prefill."""
+"""The slots of a KV cache. A new request skips the prefill of the longest prefix that a slot of its salt holds."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +18,7 @@ class Slot:
     tokens: list[int] = field(default_factory=list)  # the sequence whose keys and values it holds
     touched: int = 0  # positions that have memory behind them
     reserved: int = 0  # how long its running request may grow
+    salt: str | None = None  # the `cache_salt` of the request that its tokens came from
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,13 @@ class SlotPool:
         self._borrowed: dict[Slot, _Loan] = {}
         self._request_slots = self._slots[:kept]
 
-    def acquire(self, tokens: Sequence[int], longest: int = 0) -> Slot:
-        """Take an idle slot that holds the longest prefix of `tokens` that any slot has, with room for `longest`."""
-        shared = {slot: matching_prefix(slot.tokens, tokens) for slot in self._slots}
+    def acquire(self, tokens: Sequence[int], longest: int = 0, salt: str | None = None) -> Slot:
+        """Take an idle slot with the longest prefix of `tokens` that is cached under `salt`, and room for `longest`."""
+        # A slot that is lent to a probe has the probe's tokens, but still the salt of those that were set aside.
+        shared = {
+            slot: matching_prefix(slot.tokens, tokens) if slot.salt == salt and slot not in self._borrowed else 0
+            for slot in self._slots
+        }
         donor = max(self._slots, key=lambda slot: (shared[slot], slot in self._idle))
         length = shared[donor]
         if donor in self._idle and 2 * length >= len(donor.tokens):
@@ -66,7 +71,7 @@ class SlotPool:
             self._clear(slot)
         if slot is not donor or slot.touched:
             self._model.copy_prefix(donor.index, slot.index, length)
-        slot.tokens, slot.touched = donor.tokens[:length], length
+        slot.tokens, slot.touched, slot.salt = donor.tokens[:length], length, salt
         self._reserve(slot, longest)
         return slot
 
