@@ -11,7 +11,7 @@ from compatibility.pins import shapes
 from compatibility.pins.openai import ask
 from compatibility.pins.reports import WITH_SERVER, report
 from compatibility.pins.triton import describe_metrics, describe_model
-from compatibility.release import VERSION, environment_of, recorded
+from compatibility.release import FIRST, environment_of, recorded
 from support.commands import gateway, http
 from support.metrics import eventually, metric
 
@@ -29,7 +29,7 @@ def server(tmp_path_factory, stored):
 @pytest.fixture(scope="module")
 def seen(stored, server):
     seen = run_app(stored / "source", server, ANSWER["prompt"])
-    assert seen["version"] == VERSION
+    assert seen["version"] == FIRST
     eventually(lambda: metric(server, "running_requests") == 0)
     return seen
 
@@ -39,7 +39,7 @@ def old_gateway(stored, server):
     variables = environment_of(stored / "source") | {"SPECSERVE_SECRET": SECRET, "SPECSERVE_API_KEY": API_KEY}
     program = (
         "import specserve.cli; "
-        f"assert specserve.__version__ == {VERSION!r} and specserve.__file__.startswith({str(stored)!r}); "
+        f"assert specserve.__version__ == {FIRST!r} and specserve.__file__.startswith({str(stored)!r}); "
         "specserve.cli.main()"
     )
     with gateway("--url", server.url, command=[sys.executable, "-c", program], env=variables) as api:

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from safetensors.numpy import save_file
 
-from compatibility.release import ARCHIVE
+from compatibility.release import FIRST, archive_of
 from fuzz.draws import Draws
 from specbuild.backends.cpu.conversion import write_engine
 from specbuild.backends.cpu.weights import Weights
@@ -78,7 +78,7 @@ def logits_of(files):
 @cache
 def originals():
     """Each engine's files, and its logits."""
-    with tarfile.open(ARCHIVE) as archive:
+    with tarfile.open(archive_of(FIRST)) as archive:
         names = SPEC_FILE, WEIGHTS_FILE, GRAPH_FILE
         released = {name: archive.extractfile(f"engines/cpu/target/{name}").read() for name in names}
     released[WEIGHTS_FILE] += b"\1" * 4096  # Its last tensor gets room to grow, as those of a larger engine have.

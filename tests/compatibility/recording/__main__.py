@@ -1,6 +1,7 @@
-"""Writes the folder 0.1.0 again: `PYTHONPATH=tests python -m compatibility.recording`. It needs the git history.
+"""Writes a release's folder: `PYTHONPATH=tests python -m compatibility.recording VERSION`.
 
-Run it to pin more of the release. It never reads today's packages, so it cannot make a failing test pass.
+It needs the git history, and for 0.1.0 the onnxruntime package. Run it to pin more of the release. It never reads
+today's packages, so it cannot make a failing test pass.
 """
 
 import io
@@ -11,16 +12,20 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from compatibility.release import ARCHIVE, COMMIT, FOLDER, RECORDED_IN, environment_of
+from compatibility.release import COMMITS, FIRST, RECORDED_IN, SECOND, archive_of, environment_of, folder_of
 
 TESTS = Path(__file__).parents[2]
+PROGRAMS = {FIRST: "compatibility.recording.first", SECOND: "compatibility.recording.second"}
 KEPT = (
     "models",
     "recipes",
     "repositories",
     "engines",
     "cache",
+    "pushed",
+    "remote",
     "source/build",
+    "source/model_repo",
     "source/serve",
     "source/tests/standins",
 )
@@ -39,9 +44,9 @@ def without_paths(data, work):
     return data
 
 
-def pack(work):
-    made = int(git("show", "--no-patch", "--format=%ct", COMMIT))
-    with tarfile.open(ARCHIVE, "w:xz", preset=9) as archive:
+def pack(work, version):
+    made = int(git("show", "--no-patch", "--format=%ct", COMMITS[version]))
+    with tarfile.open(archive_of(version), "w:xz", preset=9) as archive:
         for path in sorted(path for name in KEPT for path in (work / name).rglob("*")):
             if path.is_file() and "__pycache__" not in path.parts:
                 data, member = without_paths(path.read_bytes(), work), tarfile.TarInfo(str(path.relative_to(work)))
@@ -49,22 +54,23 @@ def pack(work):
                 archive.addfile(member, io.BytesIO(data))
 
 
-def main():
+def main(version):
     with tempfile.TemporaryDirectory() as name:
         work = Path(name).resolve()
-        with tarfile.open(fileobj=io.BytesIO(git("archive", COMMIT))) as archive:
+        with tarfile.open(fileobj=io.BytesIO(git("archive", COMMITS[version]))) as archive:
             archive.extractall(work / "source", filter="data")
+        shutil.rmtree(work / "source/tests/compatibility", ignore_errors=True)  # It would hide this package.
         # The release's own tests/support comes first, since its stand-ins are those that it can run on.
         variables = environment_of(work / "source", work / "source/tests", TESTS)
         variables["SPECSERVE_CACHE"] = str(work / "cache")
-        subprocess.run([sys.executable, "-m", "compatibility.recording.session"], cwd=work, env=variables, check=True)
-        shutil.rmtree(FOLDER, ignore_errors=True)
+        subprocess.run([sys.executable, "-m", PROGRAMS[version]], cwd=work, env=variables, check=True)
+        shutil.rmtree(folder_of(version), ignore_errors=True)
         for path in (work / "pins").rglob("*.json"):
-            copy = FOLDER / path.relative_to(work / "pins")
+            copy = folder_of(version) / path.relative_to(work / "pins")
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(without_paths(path.read_bytes(), work))
-        pack(work)
+        pack(work, version)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

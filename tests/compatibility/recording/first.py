@@ -1,9 +1,7 @@
-"""Uses the release as a user would, and writes down what it does. It runs beside the release's source."""
+"""Uses release 0.1.0 as a user would, and writes down what it does. It runs beside that release's source."""
 
-import json
 import os
 import re
-from dataclasses import asdict
 from pathlib import Path
 
 import specserve
@@ -16,21 +14,13 @@ from compatibility.pins.recipe_keys import describe_keys
 from compatibility.pins.triton import describe_metrics, describe_model
 from compatibility.recording.gateway import record_fields, record_routes
 from compatibility.recording.recipes import BACKENDS, write_recipes
-from compatibility.release import VERSION
+from compatibility.recording.writing import WORK, answers, write
+from compatibility.release import FIRST
 from specbuild import LocalClient
 from support.checkpoints import write_checkpoint
 from support.commands import cli, serving
 
-WORK = Path.cwd()
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
-
-
-def write(name, entries):
-    """One entry on each line."""
-    lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
-    path = WORK / f"pins/{name}.json"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(f"{{\n{lines}\n}}\n")
 
 
 def steady_prompts():
@@ -43,12 +33,6 @@ def steady_prompts():
             return rounded.generate(prompt, **GREEDY).token_ids == exact.generate(prompt, **GREEDY).token_ids
 
         return [next(filter(is_steady, texts)), next(filter(is_steady, chats))]
-
-
-def answers(client, prompts):
-    replies = [client.generate(prompt, **GREEDY) for prompt in prompts]
-    made = [{"prompt": p, "text": r.text, "token_ids": r.token_ids} for p, r in zip(prompts, replies, strict=True)]
-    return {"info": asdict(client.describe()), "greedy": made}
 
 
 def record_repositories():
@@ -94,7 +78,7 @@ def record_variables():
 
 
 def main():
-    assert specserve.__version__ == VERSION
+    assert specserve.__version__ == FIRST
     assert Path(specserve.__file__).is_relative_to(WORK)
     with importing_process() as process:
         write("names", process.submit(describe_packages).result())
