@@ -1,68 +1,69 @@
-"""Reads a text file however an editor or a shell happened to save it."""
+"""Turns the files and the standard input that users give into text."""
 
 import errno
-import functools
-import math
+import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import BinaryIO
 
-from .progress import say
+from .runtime.api.errors import brief
 
-if TYPE_CHECKING:
-    from charset_normalizer import CharsetMatch
 
-_UNICODE = ["utf_8", "utf_16", "utf_32"]
-# What Notepad and Excel call "ANSI", which depends on the language of Windows. ASCII is left out because UTF-8 covers
-# it, and because charset-normalizer would then stop at the first East Asian code page that fits.
-_CODE_PAGES = [*(f"cp{page}" for page in (874, 932, 949, 950, *range(1250, 1259))), "gb18030"]
-_MOST_CHAOS = 1.0  # Western text scores up to 0.8 as cp1252, and Russian prose about 2.
+class NotText(OSError):
+    exit_status = 2
 
 
 def read_text(path: Path) -> str:
-    """The file's text without a byte order mark, and with Unix line ends. Bytes that are not text raise OSError."""
+    """The file's text without a byte order mark, and with Unix line ends."""
     return text_of(path.read_bytes(), str(path))
 
 
-def text_of(data: bytes, name: str, keep_line_ends: bool = False) -> str:
-    """`name` stands for the bytes in messages."""
-    from charset_normalizer import from_bytes
-
-    # Any lower threshold would reject valid UTF-8 for what it says, such as emoji or source code.
-    matches = from_bytes(data, cp_isolation=_UNICODE + _CODE_PAGES, threshold=math.inf, preemptive_behaviour=False)
-    match = min((each for each in matches if _is_unicode(each) or each.chaos < _MOST_CHAOS), key=_rank, default=None)
-    if match is None:
-        raise OSError(errno.EILSEQ, "it is not a text file, or its encoding is damaged. Save it as UTF-8", name)
-    text = str(match) if keep_line_ends else str(match).replace("\r\n", "\n").replace("\r", "\n")
-    if not _is_unicode(match):
-        encoding = "cp1252" if "cp1252" in match.could_be_from_charset else match.encoding
-        sample = " ".join(re.findall(r"[^\0-\x7f]{1,12}", text)[:5])  # It has no ASCII, and so nothing of a secret.
-        say_once(
-            f"Note: {name} is not valid Unicode, so it was read as {encoding}, which gives {sample!r}. "
-            "If that looks wrong, the file has a stray byte or another encoding. Save it as UTF-8."
-        )
-    return text
+def text_of(data: bytes, name: str, keep_line_ends: bool = False, first_line: int = 1) -> str:
+    """Decode UTF-8, or UTF-16 or UTF-32 with a mark. An error shows none of the bytes, which may be a secret."""
+    encoding = json.detect_encoding(data)
+    if encoding.endswith(("-le", "-be")):  # It names a byte order only when it has guessed one, without a mark.
+        raise _not_text(name, first_line, "")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise _not_text(name, first_line, error.object[: error.start].decode(error.encoding)) from None
+    if "\0" in text:  # Other UTF-16 without a mark can be valid UTF-8, as can a file that is not text.
+        raise _not_text(name, first_line, text.partition("\0")[0])
+    return text if keep_line_ends else _with_unix_line_ends(text)
 
 
-def without_fence(text: str) -> str:
-    """Unwrap a file that is one Markdown code block, as chat models write them. Lines keep their numbers."""
-    opening = re.match(r"(\s*)```(|[ct]sv|jsonl?|ya?ml|te?xt)(?=\n)", text)
+def lines_of(stream: BinaryIO, name: str) -> Iterator[str]:
+    """Each line as soon as it has come, since a program may wait for the answer before it writes the next."""
+    for number, data in enumerate(stream, 1):
+        if number == 1 and not json.detect_encoding(data).startswith("utf-8"):
+            data += stream.read()  # In UTF-16, the byte of a line feed is also half of other characters.
+        yield from text_of(data, name, first_line=number).removesuffix("\n").split("\n")
+
+
+def without_fence(text: str, keep_line_numbers: bool = True) -> str:
+    """Unwrap a file that is one Markdown code block, as chat models write them."""
+    opening = re.match(r"(?i)(\s*)```(|[ct]sv|jsonl?|ya?ml|te?xt|lark|jinja2?) *\n", text)
     if not opening:
         return text
     inner, fence, rest = text[opening.end() :].partition("\n```")
-    return f"{opening[1]}{inner}\n" if fence and not rest.strip() else text
+    above = f"{opening[1]}\n" if keep_line_numbers else ""
+    return f"{above}{inner}\n" if fence and not rest.strip() else text
 
 
-@functools.cache
-def say_once(message: str) -> None:
-    """A command may read the same file several times."""
-    say(message)
+def json_fault(error: json.JSONDecodeError) -> str:
+    """What a person can do about it. The parser's own words do not show the text, or what JSON forbids."""
+    rest = error.doc[error.pos :].partition("\n")[0]
+    return (
+        f"{error.msg.removesuffix(' at')} at {brief(rest, 40) if rest else 'the end of the line'}. "
+        "JSON has straight double quotes, and no title, comments or comma before a closing bracket"
+    )
 
 
-def _is_unicode(match: "CharsetMatch") -> bool:
-    return match.encoding in _UNICODE
+def _with_unix_line_ends(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _rank(match: "CharsetMatch") -> tuple[bool, bool]:
-    """A few accents fit many code pages equally well, and release 0.1 read them as cp1252."""
-    return not _is_unicode(match), "cp1252" not in match.could_be_from_charset
+def _not_text(name: str, first_line: int, before: str) -> NotText:
+    line = first_line + _with_unix_line_ends(before).count("\n")
+    return NotText(errno.EILSEQ, f"line {line} is not UTF-8 text. Save it as UTF-8", name)

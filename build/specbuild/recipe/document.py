@@ -49,19 +49,31 @@ def read_document(path: Path) -> Document:
         document = _parsed(text)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        advice = error.note or "Check the indentation and the quotes."
+        advice = error.note or "Check the indentation and the quotes, and begin a title or a remark with #."
         raise RecipeError(f"{path}:{line}: cannot read this YAML: {error.problem}. {advice}") from error
     except yaml.YAMLError as error:
         raise RecipeError(f"{path} is not a YAML text file: {error}") from error
-    # A template's whitespace is part of the prompt, so it is taken from the file as written, if that can be read.
-    with suppress(yaml.YAMLError, LookupError, TypeError):
-        if text != written and "template" in document.data["chat"]:
-            document.data["chat"]["template"] = _parsed(written).data["chat"]["template"]
+    if text != written and isinstance(document.data, dict) and isinstance(chat := document.data.get("chat"), dict):
+        # Whitespace in these is part of the prompt, so they are taken from the file as written, if that can be read.
+        for key in chat.keys() & {"template", "template_kwargs"}:
+            with suppress(yaml.YAMLError, LookupError, TypeError):
+                if key == "template" or _is_respaced(chat[key], text, written):
+                    chat[key] = _parsed(written).data["chat"][key] or chat[key]
+            if _is_respaced(chat[key], text, written):
+                problem = "has tabs or no-break spaces that may be indentation or text. Indent the recipe with spaces."
+                document.problems.append((document.line_of(("chat", key)), f"chat.{key} {problem}"))
     return document
 
 
+def _is_respaced(value: Any, text: str, written: str) -> bool:
+    """Whether the value has spaces that only `text` has, where the file as written has other blanks."""
+    if isinstance(value, (dict, list)):
+        return any(_is_respaced(each, text, written) for each in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and any(line not in written and line in text for line in set(value.split("\n")))
+
+
 def _with_plain_spaces(text: str) -> str:
-    """Release 0.1 took tabs and no-break spaces as indentation, which YAML forbids and no parser accepts."""
+    """Editors indent with tabs, and web pages with no-break spaces. YAML takes neither as indentation."""
     level = min(16, min(map(len, _INDENT.findall(text)), default=4))  # A tab is one level of this file's.
     return _SEPARATION.sub(lambda blanks: " " * len(blanks[0].expandtabs(level)), text)
 

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,15 +11,22 @@ from typing import Any, TypeVar
 from ..runtime.api.errors import InvalidRequest, SpecserveError, brief
 from ..runtime.api.json_files import TOO_DEEP, checked_depth, parse_json
 from ..runtime.text.messages import check_messages
-from ..textfile import read_text, without_fence
-from .tables import TableError, read_table
+from ..textfile import json_fault, read_text, without_fence
+from .tables import PROMPT_COLUMNS, TableError, is_header, read_table
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 
-_TEXT_KEYS = ("messages", "turns", "prompt", "prompts", "question", "text")
+_SYSTEM_FIELD = re.compile(r"(system|developer)(_?(prompt|message|instruction)s?)?")
+# What data sets and request logs call other parts of a prompt. Each has its own way to put them together.
+_OTHER_PART = re.compile(
+    r"(instruction|input|context|passage|paragraph|document|article|background|examples|demonstration|few_?shot|choice"
+    r"|option|prefix|suffix|conversation|dialog(ue)?|(chat_)?history|query|user(_?(prompt|message|input))?|message"
+    r"|tool|function|image(_url)?|audio|video|chat_template(_kwargs)?|tool_choice|reasoning_effort)s?"
+    r"(_?\d+|_[a-e]|_text)?"
+)
 
 Item = TypeVar("Item")
-Records = Iterator[tuple[int, Any]]  # each with the line that it starts on
+Records = Iterator[tuple[object, Any]]  # each with its place, which is the line that it starts on
 
 
 class PromptFileError(SpecserveError):
@@ -29,6 +37,7 @@ class PromptFileError(SpecserveError):
 class Prompt:
     messages: list[dict[str, Any]]
     category: str = "all"
+    later_turns: tuple[str, ...] = ()  # what the user says next, each after an answer of the model's
 
     @property
     def text(self) -> str:
@@ -38,21 +47,16 @@ class Prompt:
 
 def read_prompts(path: Path = BUILT_IN) -> list[Prompt]:
     try:
-        text = without_fence(read_text(path.expanduser()))
+        text = read_text(path.expanduser())
     except OSError as error:
         raise PromptFileError(f"Cannot read the prompts in {path}: {error.strerror}.") from error
-    if "\0" in text:
-        raise PromptFileError(
-            f"{path} is not a text file, or is UTF-16 without a byte order mark. Save it as UTF-8 text."
-        )
-    suffix = path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
-        records = _table(text, path)
-    elif suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        records = _json_values(text, path)
-    else:
-        records = ((number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-    prompts = [_prompt(record, f"{path}:{line}") for line, record in records]
+    text = without_fence(re.sub("(?m)^\ufeff+", "", text))  # Each of several joined files may have had a mark.
+    prompts = []
+    for place, record in _records(text, path):
+        try:
+            prompts.append(_prompt(record))
+        except (InvalidRequest, ValueError) as error:
+            raise PromptFileError(f"{path}:{place}: {error}") from error
     if not prompts:
         raise PromptFileError(f"{path} holds no prompts. Put one on each line.")
     return prompts
@@ -69,9 +73,38 @@ def spread_evenly(items: list[Item], count: int | None) -> list[Item]:
     return [items[i * len(items) // count] for i in range(count)]
 
 
+def with_later_turns(prompts: Iterable[Prompt], answer: Callable[[Prompt], str]) -> list[Prompt]:
+    """A prompt for every turn. A later turn's has the conversation so far, with the answers that `answer` gives."""
+    every = []
+    for prompt in prompts:
+        every.append(Prompt(prompt.messages, prompt.category))
+        for turn in prompt.later_turns:
+            exchange = [{"role": "assistant", "content": answer(every[-1])}, {"role": "user", "content": turn}]
+            every.append(Prompt([*every[-1].messages, *exchange], prompt.category))
+    return every
+
+
+def _records(text: str, path: Path) -> Records:
+    """A spreadsheet saves its tables as .txt too, and a pipe has no suffix, so the first lines count as well."""
+    suffix = path.suffix.lower()
+    lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    top = [line for _, line in lines[:3]]
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'[\s[]*\{\s*"|\s*\[ *\n\s*"', text):
+        yield from _json_values(text, path)
+    elif suffix in (".csv", ".tsv") or any(map(is_header, top)):
+        try:
+            yield from read_table(text, "," if suffix == ".csv" else "\t")
+        except TableError as error:
+            raise PromptFileError(f"{path}:{error.line}: {error}") from error
+    elif any(re.match(rf'\{{.*"({"|".join(PROMPT_COLUMNS)})" *:.*}}$', line) for line in top):  # below a title
+        yield from _json_values(text, path)
+    else:
+        yield from lines
+
+
 def _json_values(text: str, path: Path) -> Records:
     """Values one after another, on a line each or not. A list at the top is a list of records."""
-    decoder, token = json.JSONDecoder(strict=False), re.compile(r"[^\s,]")
+    decoder, token = json.JSONDecoder(strict=False, object_pairs_hook=_unique), re.compile(r"[^\s,]")
     position, line = 0, 1
     while start := token.search(text, position):
         line += text.count("\n", position, start.start())
@@ -79,39 +112,62 @@ def _json_values(text: str, path: Path) -> Records:
             value, position = decoder.raw_decode(text, start.start())
             checked_depth(value)
         except json.JSONDecodeError as error:
-            raise PromptFileError(f"{path}:{error.lineno}: not valid JSON: {error.msg}. Mend that line.") from error
+            raise PromptFileError(f"{path}:{error.lineno}: not valid JSON: {json_fault(error)}.") from error
         except (ValueError, RecursionError) as error:
             problem = error if isinstance(error, ValueError) else TOO_DEEP
             raise PromptFileError(f"{path}:{line}: cannot read this JSON: {problem}. Mend that line.") from None
-        is_records = isinstance(value, list) and not all(isinstance(v, dict) and "role" in v for v in value)
-        yield from ((line, record) for record in (value if is_records else [value]) if record != [])
+        if isinstance(value, list) and not all(isinstance(each, dict) and "role" in each for each in value):
+            yield from ((f"{line}: record {number}", record) for number, record in enumerate(value, 1))
+        elif value != []:
+            yield line, value
         line += text.count("\n", start.start(), position)
 
 
-def _table(text: str, path: Path) -> Records:
-    try:
-        yield from read_table(text, path, _TEXT_KEYS)
-    except TableError as error:
-        raise PromptFileError(f"{path}:{error.line}: {error}") from error
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError(f"{brief(Counter(key for key, _ in pairs).most_common(1)[0][0])} is given twice")
+    return fields
 
 
-def _prompt(record: Any, where: str) -> Prompt:
-    if not isinstance(record, Mapping):
+def _prompt(record: Any) -> Prompt:
+    if not isinstance(record, dict):
         record = {"messages" if isinstance(record, list) else "prompt": record}
-    fields = {key.strip().lower(): value for key, value in record.items() if value not in (None, "")}
-    key = next((key for key in _TEXT_KEYS if key in fields), None)
-    if key is None:
-        raise PromptFileError(f"{where}: {brief(record)} has no prompt, messages or turns. Add one, or remove it.")
-    value = fields[key]
-    try:
-        if key in ("messages", "turns") and isinstance(value, str):  # JSON inside a table's cell
-            value = parse_json(value)
-        if key == "turns" and isinstance(value, list) and value:
-            value = value[0]
-        is_chat = key == "messages" or (key == "prompt" and isinstance(value, list))
-        messages = check_messages(value if is_chat else [{"role": "user", "content": value}])
-    except (InvalidRequest, ValueError) as error:
-        raise PromptFileError(f"{where}: {error}") from error
+    fields = [
+        (re.sub("[ -]", "_", name.strip().lower()), value)
+        for name, value in record.items()
+        if value not in (None, "", [], {})
+    ]
+    given = [(name, value) for column in PROMPT_COLUMNS for name, value in fields if name == column]
+    if not given:
+        raise ValueError(f"{brief(record)} has no prompt, messages or turns. Add one, or remove it.")
+    messages, later_turns = _conversation(*given[0])
+    for name, value in fields:
+        is_system = _SYSTEM_FIELD.fullmatch(name)
+        if not (is_system or name in PROMPT_COLUMNS or _OTHER_PART.fullmatch(name)) or (name, value) == given[0]:
+            continue
+        if any(value == each["content"] for each in messages if not is_system or each["role"] == "system"):
+            continue  # It repeats a message, as the `prompt` beside `messages` does in many training sets.
+        if not is_system or not isinstance(value, str) or messages[0]["role"] == "system":
+            raise ValueError(
+                f"{name} is {brief(value)}, which would not be sent with {given[0][0]}. "
+                f"Make it part of {given[0][0]}, or rename or remove it if the model is not to see it."
+            )
+        messages[:0] = check_messages([{"role": "system", "content": value}])
     if len(messages) > 1 and messages[-1]["role"] == "assistant":  # a training set's answer
         messages.pop()
-    return Prompt(messages, str(fields.get("category", "all")).strip())
+    return Prompt(messages, str(dict(fields).get("category", "all")).strip(), later_turns)
+
+
+def _conversation(name: str, value: Any) -> tuple[list[dict[str, Any]], tuple[str, ...]]:
+    """The messages of a record's prompt field, and the user's later turns."""
+    if name in ("messages", "turns") and isinstance(value, str):  # JSON inside a table's cell
+        try:
+            value = parse_json(value)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{name} must be a JSON list: {json_fault(error)}.") from error
+    if name == "messages" or (name == "prompt" and isinstance(value, list)):
+        return check_messages(value), ()
+    turns = value if name == "turns" and isinstance(value, list) and value else [value]
+    if not all(isinstance(turn, str) for turn in turns):
+        raise ValueError(f"{name} is {brief(value)}, but must be text in double quotes.")
+    return check_messages([{"role": "user", "content": turn} for turn in turns])[:1], tuple(turns[1:])

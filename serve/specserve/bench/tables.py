@@ -3,20 +3,19 @@
 import csv
 import io
 import re
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
-from itertools import chain, islice, pairwise
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
-from ..textfile import say_once
+from ..runtime.api.errors import brief
+
+PROMPT_COLUMNS = ("messages", "turns", "prompt", "question", "text")
 
 _DELIMITERS = ",;\t|"
 _HEADER_ROWS = 20  # Titles and Excel's "sep=" line may come before the header.
-_SAMPLE_CHARACTERS = 512  # The time that csv.Sniffer takes grows with the square of this.
-_OPENING_QUOTE = re.compile(f'(^|[{_DELIMITERS}]) ?"')
-_TITLE = ["prompts"]  # A column may have this name too.
-_SURE_NAMES = {"prompt", "category"}  # The other columns' names, such as "question", are common as data.
+# What a column's name usually is, and a sentence or a number is not: two words at most. pandas writes "Unnamed: 0".
+_NAME = re.compile(r"|unnamed: \d+|(?!\d+$)[\w#./-]+( [\w#%./()-]+)?(?<!\.)")
 
 
 class TableError(ValueError):
@@ -27,125 +26,131 @@ class TableError(ValueError):
 
 class _Row(NamedTuple):
     line: int  # the one that it starts on
-    cells: list[str]  # up to the last that is filled
-    width: int  # with the empty cells at its end
-    after_gap: bool  # whether the row above is empty
+    written: str
+    cells: list[str]
+    delimiter: str
 
     @property
     def names(self) -> list[str]:
-        return [cell.lower() for cell in self.cells]
+        """The cells as a header's, up to the last that is filled."""
+        names = [cell.strip().lower() for cell in self.cells]
+        while not names[-1]:
+            names.pop()
+        return names
 
-    def has(self, names: Collection[str]) -> bool:
-        return any(name in names for name in self.names)
+    @property
+    def prompt_columns(self) -> list[str]:
+        return [name for name in self.names if name in PROMPT_COLUMNS]
 
 
-def read_table(text: str, path: Path, columns: Collection[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row with its line, by the lowercase names of its columns. The header has one of `columns`."""
+def read_table(text: str, usual_delimiter: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row with its line, by the lowercase names of its columns. A table of one column has the usual delimiter."""
     csv.field_size_limit(2**30)
-    sniffed = _sniffed_delimiter(text, columns)
-    delimiter = sniffed or ("\t" if path.suffix.lower() == ".tsv" else ",")
-    rows = _rows(io.StringIO(text), delimiter, one_column=not sniffed)
-    if not (top := list(islice(rows, _HEADER_ROWS))):
+    lines = io.StringIO(text).readlines()
+    if not (header := _header(lines, usual_delimiter)):
         return
-    header = _header(top, columns)
-    names, start = header.names, top.index(header)
-    if twice := [name for name in columns if names.count(name) > 1]:
-        raise TableError(header.line, f"two columns are named {twice[0]}. Rename one of them.")
-    if any(not row.cells[0].startswith("sep=") for row in top[:start]):
-        say_once(f"Note: the header of {path} is on line {header.line}, so the lines above it are skipped.")
-    if names == _TITLE and any(row.has(columns) for row in top[start + 1 : start + 2]):
-        say_once(f"Note: line {header.line} of {path} is read as the header. If it is a title, remove it.")
-    for row in chain(top[start + 1 :], rows):
-        if len(row.cells) > header.width:
+    names = header.names
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise TableError(header.line, f"two columns are named {brief(twice[0])}. Rename one of them.")
+    for row in islice(_rows(lines, header.delimiter, header.line, padded=len(header.cells) > 1), 1, None):
+        if row.names == names or re.fullmatch(r"\|[ :|-]+\|\s*", row.written):  # Joined files; Markdown's rule.
+            continue
+        if sorted(row.names) == sorted(names) or is_header(row.written):
             raise TableError(
                 row.line,
-                f"{len(row.cells)} cells under a header of {header.width}. "
-                f"Put a prompt that contains {delimiter!r} in double quotes, or name every column.",
+                f"{brief(row.written.strip())} looks like a second header, unlike that on line {header.line}. "
+                "Give the file one header, and remove a title that names a prompt column.",
             )
-        if row.names == names:
-            say_once(f"Note: {path} repeats its header, as joined files do. Those lines are skipped.")
-        else:
-            yield row.line, dict(zip(names, row.cells, strict=False))
+        yield row.line, dict(zip(names, _cells(row, header), strict=False))
 
 
-def _sniffed_delimiter(text: str, columns: Collection[str]) -> str | None:
-    """The header's delimiter, or None if it has one column. Titles and prose would mislead csv.Sniffer."""
-    may_be_prose = False
-    lines = io.StringIO(text)
-    for line in islice(filter(str.strip, lines), _HEADER_ROWS):
-        quotes, parts = line.count('"'), [line]
-        while quotes % 2 and _OPENING_QUOTE.search(line) and (more := next(lines, "")):  # A cell has line breaks.
-            quotes += more.count('"')
-            parts.append(more)
-        record = "".join(parts)
-        for delimiter in _guesses(record):
-            with suppress(TableError):
-                row = next(_rows(parts, delimiter), None)
-                if (
-                    row
-                    and row.width > 1
-                    and row.has(_SURE_NAMES if may_be_prose and f"{delimiter} " in record else columns)
-                ):
-                    return delimiter
-        may_be_prose |= record.strip().strip('"').lower() in columns  # It is a title, or a single column's header.
-    return None
+def is_header(line: str) -> bool:
+    """Whether the line is unmistakably one: it has only short names, and they are not those that data often has."""
+    names = {name.strip(' "\n') for name in re.split(f"[{_DELIMITERS}]", line.lower())}
+    is_sure = "prompt" in names or (names & {*PROMPT_COLUMNS} and names & {"category", "id", "answer"})
+    return bool(is_sure) and all(map(_NAME.fullmatch, names))
 
 
-def _guesses(line: str) -> Iterator[str]:
-    """The likeliest first. A column's name may have a comma in it where semicolons part the columns."""
-    marks = _DELIMITERS
-    with suppress(csv.Error):
-        while marks:
-            yield (guess := csv.Sniffer().sniff(line[:_SAMPLE_CHARACTERS], marks).delimiter)
-            marks = marks.replace(guess, "")
-
-
-def _rows(lines: Iterable[str], delimiter: str, one_column: bool = False) -> Iterator[_Row]:
-    """Those that are not empty."""
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=not one_column, strict=True)
-    line, after_gap = 1, False
-    try:
-        for row in reader:
-            # A spreadsheet that parts its columns with semicolons does not quote a sentence for its commas.
-            if one_column and all(cell.startswith(" ") for cell in row[1:]):
-                row = [delimiter.join(row)]
-            cells = [cell.strip() for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield _Row(line, cells, len(row), after_gap)
-            line, after_gap = reader.line_num + 1, not cells
-    except csv.Error as error:
-        raise TableError(
-            line, f'a quote is never closed, or has text after it ({error}). Write each " within a prompt as "".'
-        ) from error
-
-
-def _header(rows: list[_Row], columns: Collection[str]) -> _Row:
-    """The first row that names a column, unless it is a title. A title has fewer cells than the header below it."""
-    if not (candidates := [row for row in rows if row.has(columns)]):
-        raise TableError(
-            rows[0].line,
-            "there is no column named prompt. "
-            "Add a header row, or name the file .txt to have each line read as a prompt.",
-        )
-    first, above = candidates[0], {row.line: before for before, row in pairwise(rows)}
-    header = max(candidates, key=lambda row: len(row.cells))
-    if len(header.cells) == 1 and candidates[1:]:
-        second, is_title = candidates[1], first.names == _TITLE
-        follows = above[second.line] is first
-        if (second.after_gap and (follows or is_title)) or (is_title and follows and second.has(_SURE_NAMES)):
-            header = second
-    if header is not first:
-        doubt = None if first.names == _TITLE or header.after_gap or "category" in header.names else first
-    else:
-        before = above.get(header.line)
-        is_as_wide = before and not header.after_gap and len(before.cells) >= len(header.cells) > 1
-        doubt = before if is_as_wide and not header.has(_SURE_NAMES) else None
-    if doubt:
+def _header(lines: Sequence[str], usual_delimiter: str) -> _Row | None:
+    """The first row that names exactly one prompt column, with the delimiter that gives it the most cells."""
+    tops = {
+        delimiter: list(islice(_rows(lines, delimiter, strict=False), _HEADER_ROWS))
+        for delimiter in dict.fromkeys(usual_delimiter + _DELIMITERS)
+    }
+    if not all(tops.values()):
+        return None
+    named = [row for rows in tops.values() for row in rows if row.prompt_columns]
+    named.sort(key=lambda row: (row.line, -len(row.cells)))
+    header = next((row for row in named if len(row.prompt_columns) == 1), None)
+    if header and not _may_be_data(header, tops[header.delimiter]):
+        return header
+    if named and (first := named[0]) is not header:
+        columns = " and ".join(first.prompt_columns)
+        raise TableError(first.line, f"the columns {columns} could each hold the prompt. Rename all but one.")
+    if header:
         raise TableError(
             header.line,
-            f"this may be the header, or data like line {doubt.line}. "
-            "Put the header on the first line, with a column named prompt and a name for every other.",
+            f"{brief(header.written.strip())} may be the header, or a row of a table that has none. "
+            "Begin the table with a header that has a column named prompt.",
         )
-    return header
+    raise TableError(
+        tops[usual_delimiter][0].line,
+        f"there is no column named prompt, question or text in the first {_HEADER_ROWS} rows. "
+        "Add a header row, or name the file .txt to have each line read as a prompt.",
+    )
+
+
+def _may_be_data(row: _Row, top: Sequence[_Row]) -> bool:
+    """`question` and `text` are categories too. A header has no sentences in it, and no full row just above it."""
+    if "prompt" in row.names or "category" in row.names:
+        return False
+    above = [each for each in top if each.line + each.written.count("\n") == row.line and each.line < row.line]
+    return not all(map(_NAME.fullmatch, row.names)) or any(len(each.names) >= len(row.names) > 1 for each in above)
+
+
+def _cells(row: _Row, header: _Row) -> list[str]:
+    """One for each of the header's columns, or an error."""
+    delimiter, width = header.delimiter, len(header.names)
+    # A spreadsheet that parts its columns with semicolons does not quote a sentence for its commas.
+    if len(header.cells) == 1 and not row.written.lstrip().startswith('"'):
+        sentence = row.written.strip()
+        if sentence.count(delimiter) == sentence.count(f"{delimiter} "):
+            return [sentence]
+    advice = f"Put a prompt that contains {delimiter!r} or a line break in double quotes"
+    if len(row.names) > width:
+        raise TableError(row.line, f"{len(row.names)} cells under a header of {width}. {advice}, or name every column.")
+    if len(row.cells) < width:
+        raise TableError(row.line, f"only {len(row.cells)} of the header's {width} cells. {advice}, or add the rest.")
+    column = header.names.index(header.prompt_columns[0])
+    if column + 1 < width and delimiter in ",;" and f"{delimiter} " not in header.written:
+        prompt, following = row.cells[column : column + 2]
+        if following and (sentence := f"{prompt}{delimiter} {following}") in row.written:
+            raise TableError(
+                row.line, f"{brief(sentence)} may be one cell or two. {advice}, or remove the space after it."
+            )
+    # Space within quotes is part of the prompt, as the indentation of code is.
+    return [cell if cell.strip() and _quoted(cell) in row.written else cell.strip() for cell in row.cells]
+
+
+def _quoted(cell: str) -> str:
+    return '"' + cell.replace('"', '""') + '"'
+
+
+def _rows(
+    lines: Sequence[str], delimiter: str, first_line: int = 1, padded: bool = True, strict: bool = True
+) -> Iterator[_Row]:
+    """Those that are not empty. If they are `padded`, a quote after a delimiter and a space opens a cell."""
+    reader = csv.reader(lines[first_line - 1 :], delimiter=delimiter, skipinitialspace=padded, strict=strict)
+    line = first_line
+    try:
+        for cells in reader:
+            following = first_line + reader.line_num
+            if any(map(str.strip, cells)):
+                yield _Row(line, "".join(lines[line - 1 : following - 1]), cells, delimiter)
+            line = following
+    except csv.Error as error:
+        raise TableError(
+            line,
+            f"a quote is never closed, or has text or a space after it ({error}). "
+            'Put the whole cell in double quotes, and write each " within it as "".',
+        ) from error

@@ -1,5 +1,6 @@
 """A command-line flag for each request option, made from its declaration."""
 
+import json
 import os
 from collections.abc import Collection
 from pathlib import Path
@@ -10,7 +11,7 @@ import click
 from ..runtime.api.json_files import parse_json
 from ..runtime.api.option_types import Json, Switch
 from ..runtime.api.options import MAX_JSON_LENGTH, OPTIONS, Option
-from ..textfile import read_text
+from ..textfile import NotText, json_fault, read_text, without_fence
 from .options import Decorator, stacked
 
 _MAX_FILE_BYTES = 4 * MAX_JSON_LENGTH
@@ -32,10 +33,16 @@ class TextOrFile(click.ParamType):  # type: ignore[type-arg]
         try:
             if os.path.getsize(path) > _MAX_FILE_BYTES:
                 self.fail(f"{value} has more than {_MAX_FILE_BYTES} bytes. Name a smaller file.", param, ctx)
-            text = read_text(Path(path))
-            if self._is_json and text not in self._words:
+            text = without_fence(read_text(Path(path)))
+            if text.strip() in self._words:
+                return text.strip()
+            if self._is_json:
                 parse_json(text)  # The option's own check would not name the file.
             return text
+        except NotText as error:
+            self.fail(f"Cannot read {value}: {error.strerror}.", param, ctx)
+        except json.JSONDecodeError as error:
+            self.fail(f"{value}:{error.lineno}: not valid JSON: {json_fault(error)}.", param, ctx)
         except ValueError as error:
             self.fail(f"Cannot read the JSON in {value}: {error}. Mend that file.", param, ctx)
         except OSError as error:

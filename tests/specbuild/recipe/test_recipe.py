@@ -37,7 +37,6 @@ def test_only_the_backend_and_the_target_are_needed(tmp_path):
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n  ", "\n\t"),
         CLEAN.replace("\n  ", "\n\t", 1),
@@ -109,7 +108,7 @@ def test_all_errors_come_at_once_with_file_line_and_nearest_key(tmp_path):
         ("version: 2\nbackend: cpu\ntarget: {model: a/b}", "upgrade specserve"),
         ("backend: cpu\n---\nbackend: cpu", "second document"),
         ("a: &a [*a]", "too deeply nested"),
-        (b"\x00\x01\x02", "not a YAML text file"),
+        (b"\x00\x01\x02", "line 1 is not UTF-8 text"),
     ],
 )
 def test_bad_recipes_are_explained(tmp_path, content, message):
