@@ -78,7 +78,12 @@ class Backend:
 
     def describe(self, info: ModelInfo) -> ModelInfo:
         """Add what a client needs to know about this backend."""
-        return replace(info, options=self.options, exact=self.exact, plans_rounds=self.plans_rounds)
+        # An older repository may have stored a default that this release could refuse.
+        stored = info.generation_defaults
+        defaults = stored and {name: value for name, value in stored.items() if name not in self.doubtful_options}
+        return replace(
+            info, options=self.options, exact=self.exact, plans_rounds=self.plans_rounds, generation_defaults=defaults
+        )
 
     def loader(self) -> ModuleType:
         """Its `loading` module, which imports its libraries.
