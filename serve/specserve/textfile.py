@@ -29,7 +29,7 @@ def text_of(data: bytes, name: str, keep_line_ends: bool = False, first_line: in
     except UnicodeDecodeError as error:
         raise _not_text(name, first_line, error.object[: error.start].decode(error.encoding)) from None
     if "\0" in text:  # Other UTF-16 without a mark can be valid UTF-8, as can a file that is not text.
-        raise _not_text(name, first_line, text.partition("\0")[0])
+        raise _not_text(name, first_line, text.partition("\0")[0], "has a zero byte, so it is")
     return text if keep_line_ends else _with_unix_line_ends(text)
 
 
@@ -53,6 +53,8 @@ def without_fence(text: str, keep_line_numbers: bool = True) -> str:
 
 def json_fault(error: json.JSONDecodeError) -> str:
     """What a person can do about it. The parser's own words do not show the text, or what JSON forbids."""
+    if not error.doc.strip():
+        return "it is empty"
     rest = error.doc[error.pos :].partition("\n")[0]
     return (
         f"{error.msg.removesuffix(' at')} at {brief(rest, 40) if rest else 'the end of the line'}. "
@@ -64,6 +66,6 @@ def _with_unix_line_ends(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _not_text(name: str, first_line: int, before: str) -> NotText:
+def _not_text(name: str, first_line: int, before: str, verb: str = "is") -> NotText:
     line = first_line + _with_unix_line_ends(before).count("\n")
-    return NotText(errno.EILSEQ, f"line {line} is not UTF-8 text. Save it as UTF-8", name)
+    return NotText(errno.EILSEQ, f"line {line} {verb} not UTF-8 text. Save it as UTF-8", name)

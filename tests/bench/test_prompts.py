@@ -110,7 +110,7 @@ def test_plain_text_has_a_prompt_on_each_line(tmp_path):
     ("name", "content", "message"),
     [
         ("p.txt", "\n \n", "holds no prompts"),
-        ("p.xlsx", b"PK\x03\x04\x00", "line 1 is not UTF-8 text"),
+        ("p.xlsx", b"PK\x03\x04\x00", "line 1 has a zero byte"),
         ("p.csv", "a,b\n1,2\n", "no column named prompt"),
         ("p.csv", "input,type\nHi,chat\nWhy?,question\nBye,chat\n", "p.csv:3: .*header, or a row of a table"),
         ("p.csv", "input,type\nHi,chat\nHello,question\nBye,chat\n", "p.csv:3: .*header, or a row of a table"),

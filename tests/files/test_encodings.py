@@ -71,7 +71,7 @@ def typed_to_chat(monkeypatch, data):
     ],
 )
 def test_anything_else_is_refused_with_its_line_by_every_reader(tmp_path, monkeypatch, data, line):
-    path, message = saved(tmp_path, data), f"line {line} is not UTF-8 text. Save it as UTF-8"
+    path, message = saved(tmp_path, data), f"line {line} .*is not UTF-8 text. Save it as UTF-8"
     with_template = saved(tmp_path, (RECIPE.format("org/big") + "chat: {template: p.txt}").encode(), "r.yaml")
     for error, read in [
         (PromptFileError, lambda: read_prompts(path)),
@@ -118,6 +118,7 @@ def test_a_schema_reads_the_same_however_it_was_saved(tmp_path, encoding, form):
     ("content", "message"),
     [
         ('A person\n{"type": "object"}', ":1: not valid JSON.*'A person'.*no title"),
+        ("\n", "it is empty"),
         ("{\n“type”: “object”}", ":2: not valid JSON.*“type”.*straight double quotes"),
         ('{"type": "object",\n}', "not valid JSON.*comma before a closing bracket"),
     ],
