@@ -51,13 +51,20 @@ def machine(tmp_path, cache_folder):
 
 
 @pytest.fixture(scope="session")
-def tiny_target(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("models") / "tiny-target")
+def public_folder(tmp_path_factory):
+    """pytest closes its folders to other users, which would make a checkpoint in one private."""
+    (folder := tmp_path_factory.mktemp("models")).chmod(0o755)
+    return folder
 
 
 @pytest.fixture(scope="session")
-def tiny_draft(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("models") / "tiny-draft", noise=0.15)
+def tiny_target(public_folder):
+    return write_checkpoint(public_folder / "tiny-target")
+
+
+@pytest.fixture(scope="session")
+def tiny_draft(public_folder):
+    return write_checkpoint(public_folder / "tiny-draft", noise=0.15)
 
 
 @pytest.fixture(scope="session")

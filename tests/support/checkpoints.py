@@ -76,13 +76,18 @@ def write_checkpoint(folder, *, seed=0, noise=0.0, shards=1, weights=True, token
         return folder
     tensors = random_weights(config, seed, noise)
     if shards == 1:
-        save_file(tensors, folder / "model.safetensors")
+        save_public(tensors, folder / "model.safetensors")
         return folder
     homes = {name: f"model-{i % shards + 1:05}-of-{shards:05}.safetensors" for i, name in enumerate(tensors)}
     for file in set(homes.values()):
-        save_file({name: tensors[name] for name in tensors if homes[name] == file}, folder / file)
+        save_public({name: tensors[name] for name in tensors if homes[name] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
     return folder
+
+
+def save_public(tensors, path):
+    save_file(tensors, path)
+    path.chmod(0o644)  # safetensors writes a file that only its owner may read.
 
 
 def random_weights(config, seed, noise):

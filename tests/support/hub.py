@@ -17,6 +17,7 @@ class Hub(ThreadingHTTPServer):
         self.downloads = []
         self.accounts = None  # the tokens that it knows, if it is particular
         self.refusals = []  # (part of a path, status, headers), each for the next request that fits
+        self.private = set()  # repos
         self.parameters = {}  # repo -> what it has counted in the safetensors files
 
     def publish(self, repo, folder, revision="main"):
@@ -66,7 +67,13 @@ class _Handler(BaseHTTPRequestHandler):
         ]
         count = self.server.parameters.get(repo)
         counted = {"safetensors": {"parameters": {"BF16": count}, "total": count}} if count else {}
-        return {"id": repo, "sha": _commit(folder), "siblings": siblings, **counted}
+        return {
+            "id": repo,
+            "sha": _commit(folder),
+            "siblings": siblings,
+            "private": repo in self.server.private,
+            **counted,
+        }
 
     def _send(self, status, body=b"", **headers):
         self.send_response(status)
