@@ -72,11 +72,10 @@ def client(server):
 
 
 @pytest.fixture(scope="module")
-def cpu_twin(server, tiny_repository, tiny_target, tmp_path_factory):
+def cpu_twin(server, tiny_target, tmp_path_factory):
     """A cpu repository of the server's target, at the same precision."""
-    if server.backend in INT8:
-        return tiny_repository
-    return build_repository(tmp_path_factory.mktemp("float"), {"model": str(tiny_target), "quantization": "none"})
+    target = {"model": str(tiny_target), "quantization": "int8" if server.backend in INT8 else "none"}
+    return build_repository(tmp_path_factory.mktemp("twin"), target)
 
 
 @pytest.fixture(scope="module")

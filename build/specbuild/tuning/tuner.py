@@ -138,7 +138,7 @@ class Tuner:
         target, options, chat = self._plan.target, self._settings.options, self._plan.chat
         tokenizer = Tokenizer(chat.folder, chat.settings, chat.sources)
         raw = self._settings.raw or not chat.sources
-        end_ids, requests, refusal = frozenset(target.checkpoint.end_ids), [], None
+        end_ids, requests, refusal = frozenset(chat.end_ids), [], None
         for seed, prompt in enumerate(prompts):
             try:
                 ids = tokenizer.encode(prompt.text if raw else prompt.messages, target.max_seq_len - 1)

@@ -1,6 +1,7 @@
 """Loads a repository: its backend's models, the speculation loop over them, and its tokenizer."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +36,12 @@ def load_generator(
     `on_cache` is given each KV cache that is in this process, with its role: `target` or `draft`.
     """
     backend = backend_named(manifest.backend)
+    tokenizer, target = Tokenizer(root / manifest.tokenizer, manifest.chat), manifest.target
+    manifest = replace(manifest, end_ids=tokenizer.end_ids(manifest.end_ids, target.vocab_size))
     serving = Serving(root, manifest, triton, on_fallback, shared, on_waiting)
     source: TokenSource = (
         _local_source(serving, on_cache) if backend.in_process else backend.loader().load_source(serving)
     )
-    tokenizer, target = Tokenizer(root / manifest.tokenizer, manifest.chat), manifest.target
     generator = TextGenerator(
         tokenizer, source, target.max_seq_len, manifest.end_ids, backend.check_options, target.vocab_size
     )

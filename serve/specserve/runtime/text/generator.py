@@ -104,6 +104,8 @@ class TextGenerator:
                     yield last
         if last is None or not last.finish_reason:
             raise ServerError("The engine stopped before the answer was complete. See the server's log.")
+        if constraint:
+            await self.grammars.check(constraint, options, layout, writer.answer())
         yield last  # The source is closed first, so its request has already finished or been cancelled.
 
     async def run_task(self, task: str, prompt: str | list[Message], options: Options) -> Chunk:
