@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from statistics import fmean
 
 from specserve import InvalidRequest
-from specserve.bench.prompts import Prompt
+from specserve.bench.prompts import Prompt, with_later_turns
 from specserve.gpus import Gpu, gpu_named, visible_gpus
 from specserve.progress import say, track
 from specserve.runtime.api.heads import HeadShape
@@ -97,6 +98,8 @@ class Tuner:
             plan = models.on_engine(self._first_plan, engine, self._cache)
             taps = [tap for shape in self._heads.values() for tap in shape.taps]
             target = models.load(plan, plan.target, self._cache, taps)
+            if any(prompt.later_turns for prompt in prompts):
+                requests = self._requests(with_later_turns(prompts, partial(self._reply, target)))
             answers = [answer(target, request) for request in track(requests, f"Running the target on {engine}")]
             drafts = {name: self._load(plan, engine, target) for name, plan in self._pairs.items()}
         traces = self._replay(target, drafts, answers)
@@ -135,22 +138,34 @@ class Tuner:
                 raise RecipeError(f"--engine is {engine}, which cannot run the head {name}. Leave it out.")
 
     def _requests(self, prompts: Sequence[Prompt]) -> list[TokenRequest]:
-        target, options, chat = self._plan.target, self._settings.options, self._plan.chat
-        tokenizer = Tokenizer(chat.folder, chat.settings, chat.sources)
-        raw = self._settings.raw or not chat.sources
-        end_ids, requests, refusal = frozenset(chat.end_ids), [], None
+        requests, refusal = [], None
         for seed, prompt in enumerate(prompts):
             try:
-                ids = tokenizer.encode(prompt.text if raw else prompt.messages, target.max_seq_len - 1)
+                requests.append(self._request(prompt, seed))
             except InvalidRequest as error:
                 say(f"Skipping prompt {seed + 1}: {(refusal := error)}")
-                continue
-            requests.append(
-                TokenRequest(ids, options, min(options.max_tokens, target.max_seq_len - len(ids)), end_ids, seed)
-            )
         if not requests:
             raise RecipeError(f"The target can take none of the prompts: {refusal}")
         return requests
+
+    def _request(self, prompt: Prompt, seed: int) -> TokenRequest:
+        target, options = self._plan.target, self._settings.options
+        raw = self._settings.raw or not self._plan.chat.sources
+        ids = self._tokenizer.encode(prompt.text if raw else prompt.messages, target.max_seq_len - 1)
+        most = min(options.max_tokens, target.max_seq_len - len(ids))
+        return TokenRequest(ids, options, most, frozenset(self._plan.chat.end_ids), seed)
+
+    def _reply(self, target: Runner, prompt: Prompt) -> str:
+        try:
+            request = self._request(prompt, seed=0)
+        except InvalidRequest:  # The turns that follow hold this one, so they are skipped with it.
+            return ""
+        return str(self._tokenizer.backend.decode(answer(target, request).tokens))
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        chat = self._plan.chat
+        return Tokenizer(chat.folder, chat.settings, chat.sources)
 
     def _load(self, plan: Plan, engine: str, target: Runner) -> Runner:
         plan = models.on_engine(plan, engine, self._cache)

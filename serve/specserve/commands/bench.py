@@ -94,12 +94,13 @@ def _run(
 ) -> dict[str, Any]:
     from ..bench.measure import WARM_UP, can_read_prompts_cold, measure, specserve_contender, timed
     from ..bench.openai import OpenAIContender
-    from ..bench.prompts import choose_prompts
+    from ..bench.prompts import choose_prompts, with_later_turns
     from ..bench.report import PLAIN, SPECULATIVE, make_report, summarize
 
     chosen = choose_prompts(prompts, limit)
     require_plain_side(client, baseline)
     raw = raw or client.describe().chat is False
+    chosen = with_later_turns(chosen, lambda p: client.generate(p.text if raw else p.messages, **sampling).text)
     cold = can_read_prompts_cold(client) and can_read_prompts_cold(baseline or client)
     if not cold:
         say("This server always reuses a prompt that it has just read. The runs take turns to go first.")

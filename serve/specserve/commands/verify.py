@@ -57,7 +57,7 @@ def verify(
     \b
       specserve verify --url 127.0.0.1:8001 --prompts mine.jsonl
     """
-    from ..bench.prompts import choose_prompts
+    from ..bench.prompts import choose_prompts, with_later_turns
     from ..verify.greedy import GreedyChecks
     from ..verify.sampled import sampling_checks
     from ..verify.sides import Sides
@@ -68,6 +68,10 @@ def verify(
     require_plain_side(client, baseline)
     sides = Sides(client, baseline, concurrency)
     raw = raw or sides.info.chat is False
+    chosen = with_later_turns(
+        chosen,
+        lambda p: sides.plain.generate(p.text if raw else p.messages, max_tokens=max_tokens, draft_tokens=0).text,
+    )
     outcomes = list(GreedyChecks(sides, [p.text if raw else p.messages for p in chosen], max_tokens).run())
     outcomes += sampling_checks(sides, samples) if samples else []
     bugs = sum(outcome.status == "bug" for outcome in outcomes)
