@@ -13,8 +13,8 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     *(f"specserve.runtime.{name}" for name in ("api", "text", "speculation", "engine", "backends", "triton")),
     "specserve",
-    *(f"specbuild.{name}" for name in ("errors", "recipe", "store", "models", "backends")),
-    *(f"specbuild.{name}" for name in ("repository", "outdated", "pipeline", "local", "tuning", "deploy", "commands")),
+    *(f"specbuild.{name}" for name in ("errors", "recipe", "store", "models", "migrations", "backends")),
+    *(f"specbuild.{name}" for name in ("repository", "pipeline", "local", "tuning", "deploy", "commands")),
 ]
 # NVIDIA's image has these. A backend's folder may import more, since it is loaded only where that backend runs.
 RUNTIME_LIBRARIES = {"numpy", "tokenizers", "jinja2", "pydantic", "llguidance"}

@@ -16,7 +16,6 @@ keep_old_paths(
         "backend": "backends.builder",
         "cpu.backend": "backends.cpu.builder",
         "cpu.graph": "backends.cpu.conversion",
-        "cpu.writer": "backends.cpu.onnx_writer",
         "direct": "backends",
         "direct.base": "backends.unconverted",
         "direct.llmapi": "backends.llmapi.builder",

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import os
 import queue
+import tempfile
 import threading
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack, aclosing
@@ -15,14 +16,12 @@ from specserve import Chunk, DeadlineExceeded, ModelInfo, ServerError, Specserve
 from specserve.client import BlockingClient, Deadline, GenerateOptions, Prompt, check_request
 from specserve.extras import require_extra
 from specserve.integrity import check_files
-from specserve.progress import say
 from specserve.runtime.api.manifest import Manifest
 from specserve.runtime.api.options import Options
 from specserve.runtime.backends import backend_named
 from specserve.unchanged import Unchanged
 
 from .errors import RecipeError
-from .outdated import outdated_warnings
 from .recipe import Recipe, load_recipe, parse_recipe
 
 
@@ -36,7 +35,7 @@ class LocalClient(BlockingClient):
             root = _repository(source, stack)
             # Loading reads or opens every file that will be needed, so a later build into the folder changes nothing.
             with Unchanged(root).checked():
-                self._load(root)
+                self._load(root, stack)
             self._loop = asyncio.new_event_loop()
             self._thread = threading.Thread(target=self._loop.run_forever, name="specserve", daemon=True)
             self._thread.start()
@@ -65,18 +64,23 @@ class LocalClient(BlockingClient):
             del self._generator  # and with it the weights
             self._cleanup.close()
 
-    def _load(self, root: Path) -> None:
+    def _load(self, root: Path, stack: ExitStack) -> None:
         manifest = Manifest.read(root)
         _check_backend(manifest.backend)
         check_files(root, manifest, checksums=False)
-        for warning in outdated_warnings(root, manifest, own_runtime=False):
-            say(warning)
+        from specserve.launch.snapshot import take_snapshot
         from specserve.runtime.backends.loading import load_generator
 
+        from .migrations.repository import is_older, upgrade_snapshot
+        from .store.templates import model_info
+
+        if is_older(manifest):
+            snapshot = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="specserve-")), "repository")
+            take_snapshot(root.absolute(), snapshot)
+            upgrade_snapshot(snapshot, manifest)
+            root, manifest = snapshot, Manifest.read(snapshot)
         self._generator = load_generator(root, manifest, triton=None)
-        chat = self._generator.tokenizer.chat
-        info = backend_named(manifest.backend).describe(manifest.info(chat is not None))
-        self._info = replace(chat.describe(info) if chat else info, exact=self._generator.exact)
+        self._info = replace(model_info(manifest, self._generator.tokenizer.chat), exact=self._generator.exact)
 
     def _check_open(self) -> None:
         if self._loop.is_closed():

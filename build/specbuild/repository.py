@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import cast
 
 import specserve
-from specserve import runtime
 from specserve.runtime.api.manifest import EngineEntry, Manifest
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.text.tokenizer_files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE
@@ -16,14 +15,11 @@ from .backends.builder import Builder, HeadBuilder
 from .models.generation_defaults import generation_defaults
 from .models.plan import Plan, Role
 from .store.cache import Entry
-from .store.output import replacing
-from .store.templates import read_config, template_folder, write_config
-
-# An installed specserve of another release must not shadow the repository's own copy.
-RUNTIME_NAME = "_specserve_runtime"
+from .store.output import Output, replacing
+from .store.templates import describe_in, public_code, read_config, write_config
 
 
-def write_repository(plan: Plan, backend: Builder, engines: Mapping[Role, Entry], out: Path) -> None:
+def write_repository(plan: Plan, backend: Builder, engines: Mapping[Role, Entry], out: Output) -> None:
     with replacing(out) as staging:
         manifest = _manifest(plan, backend.install(engines, staging), backend.instances)
         if head := plan.head:
@@ -62,16 +58,10 @@ def _write_public_model(plan: Plan, manifest: Manifest, root: Path) -> None:
     config = read_config("public")
     config.name = manifest.name
     config.instance_group[0].count = manifest.instances
-    info = chat.describe(manifest.info(chat=True)) if (chat := plan.chat.format) else manifest.info(chat=False)
-    for key, value in BACKENDS[manifest.backend].describe(info).to_parameters().items():
-        config.parameters[key].string_value = value
+    describe_in(config, manifest, plan.chat.format)
     write_config(config, root)
-    version = root / manifest.name / "1"
-    sources = Path(runtime.__file__).parent
-    code = [path for path in sources.rglob("*") if path.suffix in (".py", ".c", ".h")]
     copies = {
-        version / "model.py": template_folder("public") / "1" / "model.py",
-        **{version / RUNTIME_NAME / path.relative_to(sources): path for path in code},
+        **{root / name: path for name, path in public_code(manifest.name).items()},
         **{root / manifest.tokenizer / name: path for name, path in plan.target.checkpoint.tokenizer.files.items()},
     }
     for destination, source in copies.items():

@@ -19,7 +19,7 @@ from .runtime.api.results import Chunk, DraftNode, ModelInfo, Reply, Round, Spec
 if TYPE_CHECKING:
     from .client import AsyncClient, Client, Tls
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AccessDenied",

@@ -8,70 +8,127 @@ import numpy as np
 import pytest
 import torch
 
-from compatibility.checks import assert_same_answers_up_to_near_ties
-from compatibility.deployment import gpu_machine
+from compatibility.checks import assert_same_answers, assert_same_form
 from compatibility.pins import shapes
 from compatibility.pins.reports import report
-from compatibility.release import environment_of, recorded
-from specserve.runtime.api.manifest import RepositoryError
+from compatibility.release import COMMITS, FIRST, RECORDED_IN, SECOND, environment_of, recorded
+from specbuild import LocalClient
+from specbuild.migrations.cpu_engine import convert_engine
+from specbuild.models.checkpoint import Checkpoint
+from specserve import Client
 from specserve.runtime.backends.cpu.runner import CpuRunner
 from specserve.runtime.engine.runner import Segment
-from support.commands import SPECSERVE, cli, write_recipe
+from support.commands import SPECSERVE, cli, serving, write_recipe
 from support.families import family_config, write_family
+from support.machines import GpuMachine
+
+
+@pytest.fixture(params=COMMITS)
+def version(request):
+    return request.param
 
 
 @pytest.fixture
-def old_cache(stored, cache_folder):
-    return shutil.copytree(stored / "cache", cache_folder)
+def old_cache(releases, version, cache_folder):
+    return shutil.copytree(releases[version] / "cache", cache_folder)
 
 
 @pytest.fixture(scope="module")
-def machine(tmp_path_factory, stored):
-    with gpu_machine(tmp_path_factory.mktemp("machine"), stored / "source") as machine:
+def machine(tmp_path_factory):
+    with GpuMachine(tmp_path_factory.mktemp("machine")).active() as machine:
         yield machine
+
+
+def recipe_of(stored, name, tmp_path):
+    """The stored recipe, with the line that the changelog asks for to keep a cpu target in int8."""
+    text = (stored / f"recipes/{name}.yaml").read_text().replace("../models", str(stored / "models"))
+    (recipe := tmp_path / "recipe.yaml").write_text(
+        text.replace("target:\n", "target:\n  quantization: int8\n") if name == "cpu" else text
+    )
+    return recipe
+
+
+def assert_answers_in_process(repository, version=SECOND, name="cpu"):
+    with LocalClient(repository) as client:
+        assert_same_answers(client, version, name)
 
 
 def manifest(folder):
     return json.loads((folder / "manifest.json").read_text())
 
 
-def test_the_cache_lists_its_entries(old_cache):
+def test_the_cache_lists_its_entries(old_cache, version):
     listed = {entry["key"]: entry for entry in report(["cache", "list"])["entries"]}
-    assert listed.keys() == recorded("cache").keys()
-    for key, entry in recorded("cache").items():
+    assert listed.keys() == recorded("cache", version).keys()
+    for key, entry in recorded("cache", version).items():
         assert (listed[key]["kind"], listed[key]["label"]) == (entry["kind"], entry["label"])
         assert key in cli("cache", "list").stdout
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch", "llmapi", "tensorrt"])
 def test_a_build_hits_the_cache_for_both_models_and_its_manifest_keeps_every_key(
-    stored, old_cache, machine, tmp_path, backend
+    releases, version, old_cache, machine, tmp_path, monkeypatch, backend
 ):
-    built = report(["build", stored / f"recipes/{backend}.yaml", "--out", tmp_path / "repo"])["engines"]
+    stored, out = releases[version], tmp_path / "repo"
+    monkeypatch.setattr(Checkpoint, "fetch_weights", None)
+    built = report(["build", recipe_of(stored, backend, tmp_path), "--out", out])["engines"]
     assert {role: engine["cache_hit"] for role, engine in built.items()} == {"target": True, "draft": True}
-    assert {engine["key"] for engine in built.values()} <= recorded("cache").keys()
-    then, now = (manifest(folder) | {"files": {}} for folder in (stored / "repositories" / backend, tmp_path / "repo"))
+    then, now = (manifest(folder) | {"files": {}} for folder in (stored / "repositories" / backend, out))
     assert list(shapes.differences(shapes.shape_of(then), shapes.shape_of(now))) == []
     assert (now["format"], now["version"]) == (then["format"], then["version"])
+    if backend == "cpu":
+        assert not list(out.rglob("model.onnx"))
+        assert_answers_in_process(out)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "tensorrt"])
-def test_repo_takes_the_engines(stored, cache_folder, machine, tmp_path, backend):
-    engines, out = stored / "engines" / backend, tmp_path / "repo"
+def test_repo_takes_the_tensorrt_engines(releases, version, cache_folder, machine, tmp_path):
+    engines, out = releases[version] / "engines/tensorrt", tmp_path / "repo"
     folders = ["--target-engine", engines / "target", "--draft-engine", engines / "draft"]
-    cli("repo", stored / f"recipes/{backend}.yaml", *folders, "--out", out)
+    cli("repo", releases[version] / "recipes/tensorrt.yaml", *folders, "--out", out)
     given, taken = ({file["sha256"] for file in manifest(folder)["files"].values()} for folder in (engines, out))
     assert given
     assert given <= taken
-    if backend == "cpu":
-        assert_same_answers_up_to_near_ties(out)
 
 
-def test_a_build_replaces_the_releases_repository_in_place(stored, old_cache, tmp_path):
-    out = shutil.copytree(stored / "repositories/cpu", tmp_path / "repo")
-    cli("build", stored / "recipes/cpu.yaml", "--out", out)
-    assert manifest(out)["files"] != manifest(stored / "repositories/cpu")["files"]
-    assert_same_answers_up_to_near_ties(out)
+def test_repo_takes_the_int8_cpu_engines_of_a_recipe_that_names_no_quantization(releases, version, tmp_path):
+    engines, out = releases[version] / "engines/cpu", tmp_path / "repo"
+    folders = ["--target-engine", engines / "target", "--draft-engine", engines / "draft"]
+    cli("repo", releases[version] / "recipes/cpu.yaml", *folders, "--out", out)
+    assert manifest(out)["target"]["quantization"] == "int8"
+    assert_answers_in_process(out)
+
+
+def test_a_build_replaces_the_releases_repository_in_place(releases, version, old_cache, tmp_path):
+    old = releases[version] / "repositories/cpu"
+    cli("build", releases[version] / "recipes/cpu.yaml", "--out", out := shutil.copytree(old, tmp_path / "repo"))
+    assert manifest(out)["files"] != manifest(old)["files"]
+    assert_answers_in_process(out, FIRST)  # The first release's answers are also those of float32.
+
+
+def test_a_pushed_build_is_pulled_whole_and_served(releases, cache_folder, tmp_path):
+    stored, out = releases[SECOND], tmp_path / "repo"
+    pinned = recorded("reports/push", SECOND)["reference"].replace(RECORDED_IN, str(stored))
+    assert_same_form("pull", report(["pull", pinned, "--out", out]), SECOND)
+    assert (out / "manifest.json").read_bytes() == (stored / "repositories/cpu/manifest.json").read_bytes()
+    with serving(f"file://{stored}/pushed") as server, Client(server.url) as client:
+        assert_same_answers(client, SECOND, "cpu")
+
+
+def test_the_releases_repository_is_pushed_again_as_the_same_build(releases, tmp_path):
+    store = shutil.copytree(releases[SECOND] / "pushed", tmp_path / "pushed")
+    pushed = report(["push", releases[SECOND] / "repositories/cpu", f"file://{store}"])
+    assert_same_form("push", pushed, SECOND)
+    assert pushed["reference"] == recorded("reports/push", SECOND)["reference"].replace(RECORDED_IN, str(tmp_path))
+    assert pushed["bytes_moved"] == 0
+
+
+@pytest.mark.parametrize("name", ["cpu", "torch", "head"])
+def test_a_build_hits_the_remote_cache(releases, cache_folder, tmp_path, name):
+    remote, out = shutil.copytree(releases[SECOND] / "remote", tmp_path / "remote"), tmp_path / "repo"
+    recipe = recipe_of(releases[SECOND], name, tmp_path)
+    built = report(["build", recipe, "--out", out, "--remote-cache", f"file://{remote}"])["engines"]
+    assert {role: engine["cache_hit"] for role, engine in built.items()} == {"target": True, "draft": True}
+    assert_answers_in_process(out, name=name)
 
 
 def test_the_releases_cpu_engines_give_the_same_bits_as_those_built_today(stored, tmp_path):
@@ -84,12 +141,14 @@ def test_the_releases_cpu_engines_give_the_same_bits_as_those_built_today(stored
         folder = tmp_path / quantization
         write_family(folder / "model", config).to(torch.bfloat16).save_pretrained(folder / "model")
         recipe = write_recipe(folder, {"model": str(folder / "model"), "quantization": quantization})
-        old = environment_of(stored / "source") | {"SPECSERVE_CACHE": str(folder / "cache")}
+        (folder / "onnxruntime.py").touch()  # The release looks for it, but does not build with it.
+        old = environment_of(stored / "source", folder) | {"SPECSERVE_CACHE": str(folder / "cache")}
         subprocess.run([*SPECSERVE, "engines", recipe, "--out", folder / "old"], env=old, check=True, cwd=folder)
         cli("engines", recipe, "--out", folder / "new")
-        assert [(folder / age / "target/model.onnx").exists() for age in ("old", "new")] == [True, False]
-        then, now = (CpuRunner(folder / age / "target", 64, 1) for age in ("old", "new"))
+        convert_engine(folder / "old/target", folder / "converted/target")
+        specs = [json.loads((folder / age / "target/engine.json").read_text()) for age in ("converted", "new")]
+        for place in (place for spec in specs for place in spec["tensors"].values()):
+            del place["offset"]
+        assert specs[0] == specs[1]
+        then, now = (CpuRunner(folder / age / "target", 64, 1) for age in ("converted", "new"))
         assert np.array_equal(*(runner.forward([Segment(0, 0, range(40), 40)])[0] for runner in (then, now)))
-        (folder / "old/target/model.onnx").write_bytes(b"not a graph")
-        with pytest.raises(RepositoryError, match="not an ONNX graph"):
-            CpuRunner(folder / "old/target", 64, 1)

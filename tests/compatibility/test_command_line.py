@@ -5,17 +5,19 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 
 import specbuild
 import specserve
 from compatibility.pins.command_line import describe_commands, differences
-from compatibility.release import recorded
+from compatibility.release import COMMITS, recorded
 from support.commands import SPECSERVE, main
 
 
-def test_commands_flags_and_defaults_are_kept():
-    assert list(differences(recorded("commands"), describe_commands())) == []
+@pytest.mark.parametrize("version", COMMITS)
+def test_commands_flags_and_defaults_are_kept(version):
+    assert list(differences(recorded("commands", version), describe_commands())) == []
 
 
 def test_every_variable_is_still_named_in_the_source():

@@ -11,7 +11,7 @@ from compatibility.pins import shapes
 from compatibility.pins.openai import ask
 from compatibility.pins.reports import WITH_SERVER, report
 from compatibility.pins.triton import describe_metrics, describe_model
-from compatibility.release import FIRST, environment_of, recorded
+from compatibility.release import COMMITS, FIRST, environment_of, recorded
 from support.commands import gateway, http
 from support.metrics import eventually, metric
 
@@ -26,10 +26,10 @@ def server(tmp_path_factory, stored):
         yield server
 
 
-@pytest.fixture(scope="module")
-def seen(stored, server):
-    seen = run_app(stored / "source", server, ANSWER["prompt"])
-    assert seen["version"] == FIRST
+@pytest.fixture(scope="module", params=COMMITS)
+def seen(releases, server, request):
+    seen = run_app(releases[request.param] / "source", server, ANSWER["prompt"])
+    assert seen["version"] == request.param
     eventually(lambda: metric(server, "running_requests") == 0)
     return seen
 
@@ -48,7 +48,10 @@ def old_gateway(stored, server):
 
 @pytest.mark.parametrize("step", recorded("app"))
 def test_the_releases_client_sees_what_it_saw_of_its_own_server(seen, step):
-    assert seen[step] == recorded("app")[step]
+    then, now = recorded("app", seen["version"])[step], seen[step]
+    if step.endswith("describe"):  # A server may take more options than it did.
+        assert set(now.pop("options", ())) >= set(then.pop("options", ()))
+    assert now == then
 
 
 def test_the_releases_gateway_answers(old_gateway):
@@ -90,8 +93,10 @@ def test_every_body_field_is_still_accepted(server):
     assert refused == []
 
 
-def test_tensors_and_parameters_are_kept_and_new_inputs_are_optional(server):
-    then, now = recorded("tensors"), describe_model(server, SECRET)
+@pytest.mark.parametrize("version", COMMITS)
+def test_tensors_and_parameters_are_kept_and_new_inputs_are_optional(server, version):
+    then, now = recorded("tensors", version), describe_model(server, SECRET)
+    then.pop("parameter options", None)  # The release's client checks that list.
     assert {key: now.get(key) for key in then} == then
     assert [key for key in now.keys() - then.keys() if key.startswith("input ") and not now[key]["optional"]] == []
 
@@ -107,4 +112,6 @@ def test_metrics_keep_their_types_labels_and_outcomes(server):
 def test_a_report_keeps_its_form(server, monkeypatch, name):
     monkeypatch.setenv("SPECSERVE_URL", server.url)
     monkeypatch.setenv("SPECSERVE_SECRET", SECRET)
-    assert_same_form(name, report(WITH_SERVER[name]))
+    now = report(WITH_SERVER[name])
+    for version in COMMITS:
+        assert_same_form(name, now, version)

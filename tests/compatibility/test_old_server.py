@@ -1,4 +1,4 @@
-"""Today's launcher, client and commands, with the cpu repository that the release built."""
+"""Today's client and commands, with a server that the first release still runs."""
 
 import asyncio
 import json
@@ -8,8 +8,7 @@ import pytest
 from compatibility.checks import assert_same_answers
 from compatibility.deployment import GREEDY
 from compatibility.pins.openai import ask
-from compatibility.release import recorded
-from specbuild import LocalClient
+from compatibility.release import FIRST, environment_of, recorded
 from specserve import AsyncClient, Client, InvalidRequest, Reply
 from support.commands import cli, gateway, http, serving
 
@@ -36,7 +35,7 @@ EVERY_OPTION = {
 
 @pytest.fixture(scope="module")
 def server(stored):
-    with serving(stored / "repositories/cpu") as server:
+    with serving(stored / "repositories/torch", env=environment_of(stored / "source"), cwd=stored) as server:
         yield server
 
 
@@ -54,13 +53,7 @@ def api(server):
 
 @pytest.mark.parametrize("draft_tokens", [None, 0, 3])
 def test_the_answers_are_those_that_the_release_recorded(client, draft_tokens):
-    assert_same_answers(client, "cpu", draft_tokens=draft_tokens)
-
-
-def test_only_serving_it_warns_of_the_fault_in_its_runtime(server, stored, capfd):
-    assert "a request that nears limits.max_seq_len can fail" in server.stderr
-    LocalClient(stored / "repositories/cpu").close()
-    assert "Warning" not in capfd.readouterr().err
+    assert_same_answers(client, FIRST, "torch", draft_tokens=draft_tokens)
 
 
 def test_a_stream_has_its_rounds_whether_it_blocks_or_not(server, client):

@@ -17,6 +17,8 @@ from compatibility.release import FIRST, archive_of
 from fuzz.draws import Draws
 from specbuild.backends.cpu.conversion import write_engine
 from specbuild.backends.cpu.weights import Weights
+from specbuild.migrations import GRAPH_FILE
+from specbuild.migrations.cpu_engine import convert_engine
 from specbuild.models.architecture import read_architecture
 from specserve.runtime.api.manifest import RepositoryError
 from specserve.runtime.backends.cpu.runner import CpuRunner
@@ -24,7 +26,6 @@ from specserve.runtime.backends.cpu.stored import SPEC_FILE, WEIGHTS_FILE
 from specserve.runtime.engine.runner import Segment
 from support.checkpoints import random_weights
 
-GRAPH_FILE = "model.onnx"
 _CONFIG = {
     "model_type": "qwen3",
     "vocab_size": 40,
@@ -62,11 +63,13 @@ def logits_of(files):
         for name, contents in files.items():
             (folder / name).write_bytes(contents)
         try:
+            if GRAPH_FILE in files:
+                convert_engine(folder, folder := folder / "converted")
             runner = CpuRunner(folder, 64, 1)
         except RepositoryError as error:
             runner, message = None, str(error)
         if runner is None:
-            assert str(folder) in message
+            assert scratch in message
             assert len(message) < 1000, f"The error has {len(message)} characters: {message[:300]}"
             return None
         tokens = [0, runner.vocab_size - 1] * 18  # They fill more than one page.

@@ -23,7 +23,7 @@ def chat(question):
 
 @pytest.fixture(scope="module")
 def int8_repository(tmp_path_factory):
-    return build_repository(tmp_path_factory.mktemp("int8"), TARGET, DRAFT)
+    return build_repository(tmp_path_factory.mktemp("int8"), {"model": TARGET, "quantization": "int8"}, DRAFT)
 
 
 @pytest.fixture(scope="module")

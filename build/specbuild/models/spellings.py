@@ -5,12 +5,7 @@ TensorRT-LLM read only the older ones, and silently take a default where one is 
 older spelling is the one that is filled in.
 """
 
-import json
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
-
-from specserve.runtime.api.manifest import Manifest
 
 from .config_types import check_types
 
@@ -41,14 +36,6 @@ def settle_config(stored: Config, name: str) -> Config:
         if newer in config:
             config.setdefault(older, config[newer])
     return _with_longrope(config) if config.get("model_type") == "phi3" else _with_yarn_context(config)
-
-
-def unsettled_ropes(root: Path, manifest: Manifest) -> Iterator[str]:
-    """For a repository that holds its checkpoints' configs as they were saved. Each clause names one such model."""
-    for entry in manifest.engines:
-        config = json.loads((root / entry.path / "config.json").read_bytes())
-        if settle_config(config, entry.model) != config:
-            yield f"and holds the rope settings of {entry.model} in a form that may be misread here"
 
 
 def rope_type(scaling: Config | None) -> str:

@@ -1,12 +1,22 @@
 """The Triton models in `model_repo/`, from which repositories are made."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from google.protobuf import text_format
-from tritonclient.grpc import model_config_pb2
 
+from specserve import runtime
+from specserve.launch.preflight import stored_config
+from specserve.runtime.api.manifest import Manifest
 from specserve.runtime.api.options import OPTIONS
+from specserve.runtime.api.results import ModelInfo
+from specserve.runtime.backends import backend_named
+
+if TYPE_CHECKING:
+    from specserve.runtime.text.conversation import ChatFormat
+
+# An installed specserve of another release must not shadow the repository's own copy.
+RUNTIME_NAME = "_specserve_runtime"
 
 
 def template_folder(name: str) -> Path:
@@ -17,9 +27,29 @@ def template_folder(name: str) -> Path:
     return (checkout if in_checkout else package / "model_repo") / name
 
 
+def public_code(model_name: str) -> dict[str, Path]:
+    """The public model's code: each file's path in a repository, and its source."""
+    sources = Path(runtime.__file__).parent
+    code = (path for path in sorted(sources.rglob("*")) if path.suffix in (".py", ".c", ".h"))
+    return {
+        f"{model_name}/1/model.py": template_folder("public") / "1" / "model.py",
+        **{f"{model_name}/1/{RUNTIME_NAME}/{path.relative_to(sources).as_posix()}": path for path in code},
+    }
+
+
+def model_info(manifest: Manifest, chat: "ChatFormat | None") -> ModelInfo:
+    info = backend_named(manifest.backend).describe(manifest.info(chat=chat is not None))
+    return chat.describe(info) if chat else info
+
+
+def describe_in(config: Any, manifest: Manifest, chat: "ChatFormat | None") -> None:
+    """Clients learn about the model from its config's parameters."""
+    for key, value in model_info(manifest, chat).to_parameters().items():
+        config.parameters[key].string_value = value
+
+
 def read_config(name: str) -> Any:
-    text = (template_folder(name) / "config.pbtxt").read_text(encoding="utf-8")
-    config = text_format.Parse(text, model_config_pb2.ModelConfig())
+    config = stored_config(template_folder(name))
     for option in OPTIONS.values() if name == "public" else ():
         datatype = "TYPE_" + option.type.datatype.replace("BYTES", "STRING")
         config.input.add(

@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
@@ -45,6 +46,15 @@ def check_servable(root: Path, manifest: Manifest, checksums: bool = True) -> No
         check_files(root, manifest, checksums=True)
 
 
+def stored_config(folder: Path) -> Any:
+    """The configuration of the Triton model in a folder."""
+    file = folder / "config.pbtxt"
+    try:
+        return text_format.Parse(file.read_bytes(), model_config_pb2.ModelConfig())
+    except (text_format.ParseError, UnicodeDecodeError) as error:
+        raise LaunchError(f"{file} is not a valid model configuration: {error}") from error
+
+
 def _check_llm_api(manifest: Manifest) -> None:
     installed = tensorrt_llm_version()
     if not (installed and has_llm_api(installed)):
@@ -65,11 +75,7 @@ def _refuse(*faults: Fault | None) -> None:
 def _check_logits_type(root: Path, path: str, engine: TensorRtEngine) -> None:
     """The backend does not compare these, and reads logits of the wrong type as garbage."""
     actual = json.loads((root / path / "config.json").read_bytes())["pretrained_config"]["logits_dtype"]
-    file = root / engine.triton_model / "config.pbtxt"
-    try:
-        config = text_format.Parse(file.read_text(encoding="utf-8"), model_config_pb2.ModelConfig())
-    except text_format.ParseError as error:
-        raise LaunchError(f"{file} is not a valid model configuration: {error}") from error
+    file, config = root / engine.triton_model / "config.pbtxt", stored_config(root / engine.triton_model)
     for tensor in [*config.input, *config.output]:
         if tensor.name.endswith("_logits") and tensor.data_type != LOGITS_TYPES.get(actual):
             raise LaunchError(

@@ -20,7 +20,8 @@ def take_snapshot(root: Path, snapshot: Path) -> None:
     try:
         room = COPIED_BYTES
         for size, name in sorted(_mirror_folders(root, snapshot)):
-            if size <= room and _may_be_copied(root / name):
+            # `LocalClient` also runs on Windows, where only an administrator may make links.
+            if (size <= room and _may_be_copied(root / name)) or os.name == "nt":
                 shutil.copy(root / name, snapshot / name)
                 room -= size
             else:

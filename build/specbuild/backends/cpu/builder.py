@@ -1,24 +1,25 @@
 """Builds and installs the cpu backend's engines."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
-from importlib.metadata import version
+from dataclasses import asdict, replace
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from specserve.extras import require_extra
-from specserve.progress import waiting
 from specserve.runtime.api.manifest import EngineEntry
 from specserve.runtime.backends.cpu import ENGINE_FORMAT, compiler
 
 from ...errors import Finding, RecipeError
+from ...migrations import is_format_1
 from ...models.memory import host_memory
 from ...models.plan import ModelPlan, Plan, Role
 from ...models.sizes import sizes_of
 from ...store.cache import Cache, Entry, read_json
+from ...store.kernels import cached_kernels
 from ...store.output import Staging
 from ..builder import install_in_process
 from ..support import check_support
-from .spec import FORMAT_1_KEYS, engine_spec
+from .spec import engine_spec
 
 
 class CpuBuilder:
@@ -47,14 +48,6 @@ class CpuBuilder:
         return self.engine(model)  # the engine is written in one step
 
     def engine(self, model: ModelPlan) -> Entry:
-        def build(folder: Path) -> None:
-            from .conversion import write_engine
-            from .weights import Weights
-
-            weights = Weights(model.checkpoint.fetch_weights(), model.checkpoint.name)
-            int8 = model.quantization == "int8"
-            write_engine(model.architecture, weights, int8, folder, f"Building the {model.label}")
-
         inputs = {
             "kind": "cpu engine",
             "format": ENGINE_FORMAT,
@@ -62,41 +55,54 @@ class CpuBuilder:
             "architecture": asdict(model.architecture),
             "quantization": model.quantization,
         }
-        # An entry of format 1 has the same weights, and the runtime reads it as it is.
-        return self._cache.find(inputs | {"format": 1}) or self._cache.get_or_build(
-            model.checkpoint.name, inputs, build
-        )
+        older = self._cache.find(inputs | {"format": 1})  # It has the same weights, so they need no download.
+
+        def build(folder: Path) -> None:
+            from ...migrations.cpu_engine import convert_engine
+            from .conversion import write_engine
+            from .weights import Weights
+
+            if older:
+                convert_engine(older.path, folder)
+            else:
+                weights = Weights(model.checkpoint.fetch_weights(), model.checkpoint.name)
+                int8 = model.quantization == "int8"
+                write_engine(model.architecture, weights, int8, folder, f"Building the {model.label}")
+
+        entry = self._cache.get_or_build(model.checkpoint.name, inputs, build)
+        return replace(entry, hit=entry.hit or bool(older))
 
     def adopt(self, folders: Mapping[Role, Path]) -> Plan:
+        """A recipe that leaves out a model's quantization takes the engine's."""
+        from ...migrations.cpu_engine import converted_spec
+
+        adopted: dict[str, Any] = {}
         for model in self._plan.models:
             folder = folders[model.role]
-            found, wanted = (
-                read_json(folder / "engine.json"),
-                engine_spec(model.architecture, model.quantization == "int8"),
-            )
-            is_old = found.get("version") == 1
-            differing = [key for key in (FORMAT_1_KEYS if is_old else wanted) if found.get(key) != wanted[key]]
-            files = ("model.onnx", "weights.bin") if is_old else ("weights.bin",)
-            if differing := differing + [name for name in files if not (folder / name).is_file()]:
+            found = converted_spec(folder) if is_format_1(folder) else read_json(folder / "engine.json")
+            int8 = (model.spec.quantization or found.get("quantization")) == "int8"
+            wanted = engine_spec(model.architecture, int8)
+            differing = [key for key in wanted if found.get(key) != wanted[key]]
+            if differing := differing + ([] if (folder / "weights.bin").is_file() else ["weights.bin"]):
                 raise RecipeError(
                     f"{folder} is not a cpu engine of the {model.label}: check its {differing[0]}. "
                     "Make one with `specserve engines`."
                 )
-        return self._plan
+            adopted[model.role] = replace(model, quantization=wanted["quantization"])
+        return replace(self._plan, **adopted)
 
     def install(self, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
-        installed = install_in_process(self._plan, engines, staging)
-        staging.add(self._kernels(), str(PurePosixPath(installed["target"].path).with_name(compiler.FOLDER)))
-        return installed
-
-    def _kernels(self) -> Entry:
-        def build(folder: Path) -> None:
-            with waiting("Compiling the kernels"):
-                compiler.write_kernels(folder)
-
         self.check_machine()
-        inputs = {"kind": "cpu kernels", **compiler.identity(), "compiler": version("ziglang")}
-        return self._cache.get_or_build(compiler.host_target(), inputs, build)
+        older = {role: entry for role, entry in engines.items() if is_format_1(entry.path)}
+        emptied = {role: replace(entry, files={}) for role, entry in older.items()}
+        installed = install_in_process(self._plan, {**engines, **emptied}, staging)
+        for role, entry in older.items():
+            from ...migrations.cpu_engine import convert_engine
+
+            convert_engine(entry.path, staging.root / installed[role].path)
+        kernels = PurePosixPath(installed["target"].path).with_name(compiler.FOLDER)
+        staging.add(cached_kernels(self._cache), str(kernels))
+        return installed
 
 
 def _bytes_per_weight(model: ModelPlan) -> int:

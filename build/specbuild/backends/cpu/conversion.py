@@ -1,6 +1,5 @@
 """From a checkpoint's tensors to an engine's. `specserve.runtime.backends.cpu.stored` describes the files."""
 
-import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,27 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from specserve.progress import track
-from specserve.runtime.backends.cpu.stored import SPEC_FILE, WEIGHTS_FILE, narrowest
+from specserve.runtime.backends.cpu.stored import narrowest, write_engine_files
 
 from ...models.architecture import Architecture
 from .quantize import quantize
 from .spec import engine_spec
 from .weights import Weights
 
-_ALIGNMENT = 64
-
 Named = Iterator[tuple[str, NDArray[Any]]]
 
 
 def write_engine(shape: Architecture, weights: Weights, int8: bool, folder: Path, description: str) -> None:
-    places = {}
-    with (folder / WEIGHTS_FILE).open("wb") as file:
-        for name, tensor in _Conversion(shape, weights, int8).tensors(description):
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            places[name] = {"dtype": tensor.dtype.name, "shape": tensor.shape, "offset": file.tell()}
-            file.write(np.ascontiguousarray(tensor).view(np.uint8).data)
+    write_engine_files(folder, engine_spec(shape, int8), _Conversion(shape, weights, int8).tensors(description))
     weights.check_all_read()
-    (folder / SPEC_FILE).write_text(json.dumps({**engine_spec(shape, int8), "tensors": places}), encoding="utf-8")
 
 
 class _Conversion:

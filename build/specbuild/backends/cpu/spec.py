@@ -7,9 +7,6 @@ from specserve.runtime.backends.cpu import ENGINE_FORMAT
 from ...models.architecture import Architecture
 from ...models.rope import inverse_frequencies, rotary_scale
 
-# Format 1 has only these keys. The rest of its shape is in its ONNX graph.
-FORMAT_1_KEYS = ("quantization", "vocab_size", "hidden_size", "layers", "kv_heads", "head_size", "inv_freq")
-
 
 def engine_spec(shape: Architecture, int8: bool) -> dict[str, Any]:
     return {

@@ -1,15 +1,12 @@
 """The `cpu` backend's runner: one call into the kernels for each pass."""
 
-import textwrap
 from collections.abc import Sequence
 from ctypes import Array, c_int32
 from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
-from pydantic import ValidationError
 
-from ...api.manifest import RepositoryError
 from ...engine.host_runner import HostRunner
 from ...engine.kv_cache import IDLE_BYTES
 from ...engine.pages import PageTables, pages_for
@@ -19,7 +16,7 @@ from ...engine.threads import thread_count
 from . import compiler, library
 from .library import MAX_NODES, MAX_THREADS, PAGE, PANEL, buffer_of
 from .model import LoadedModel
-from .stored import read_engine
+from .stored import blaming_damage, read_engine
 
 
 class CpuRunner(HostRunner):
@@ -34,17 +31,13 @@ class CpuRunner(HostRunner):
         self.instruction_set = self._library.chosen_instruction_set()
         self.threads = min(thread_count(), MAX_THREADS)
         pages = slots * pages_for(max_seq_len + MAX_NODES, PAGE)
-        try:
+        with blaming_damage(folder):
             shape, tensors = read_engine(folder)
             self._model = LoadedModel(self._library, shape, tensors, max_seq_len, pages)
             self.vocab_size = shape.vocab_size
             self.kv_bytes_per_token = 2 * len(shape.windows) * shape.kv_heads * shape.head_size * 2
             self.pages = PageTables(slots, pages, PAGE, self._model.copy_page, self._model.discard_page)
             self.forward([Segment(0, 0, [0], 0)])  # The kernels check every size in each pass.
-        except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
-            raise RepositoryError(
-                f"The engine in {folder} cannot be loaded: {_reason(error)}. If it is damaged, copy or build it again."
-            ) from error
         self.release(0)
 
     def forward(self, segments: Sequence[Segment]) -> list[Logits]:
@@ -71,16 +64,6 @@ class CpuRunner(HostRunner):
 
     def release(self, slot: int) -> None:
         self.pages.release(slot)
-
-
-def _reason(error: Exception) -> str:
-    """In one short line, since an error may quote a whole file, or list a fault for each of its tensors."""
-    if isinstance(error, ValidationError):
-        first = error.errors()[0]
-        reason = f"{'.'.join(map(str, first['loc'])) or error.title}: {first['msg']}"
-    else:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-    return textwrap.shorten(reason, 400)
 
 
 def _integers(values: Sequence[int]) -> "Array[c_int32]":

@@ -7,7 +7,9 @@ Nothing here depends on the processor, because the kernels lay the matrices out 
 import hashlib
 import json
 import math
-from collections.abc import Callable, Mapping
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,7 +18,7 @@ from typing import Annotated, Any, Literal
 import ml_dtypes  # noqa: F401  Teaches numpy the bfloat16 type.
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeInt, TypeAdapter
+from pydantic import Field, NonNegativeInt, TypeAdapter, ValidationError
 
 from ...api.manifest import RepositoryError
 from . import ENGINE_FORMAT
@@ -24,6 +26,7 @@ from . import ENGINE_FORMAT
 SPEC_FILE, WEIGHTS_FILE = "engine.json", "weights.bin"
 MATRICES = ("qkv", "output", "gate_up", "down")  # of each layer, as `layers.N.NAME`
 LARGEST_ROTATION = 128
+_ALIGNMENT = 64
 
 Size = Annotated[int, Field(gt=0, lt=2**31)]  # ctypes would cut a huge number short without a word.
 # A tensor is mapped when it is asked for, so that its pages can leave memory as soon as it has been packed.
@@ -72,6 +75,27 @@ def narrowest(weight: NDArray[np.float32]) -> NDArray[Any]:
         return next((each for each in narrow if np.array_equal(each.astype(np.float32), weight)), weight)
 
 
+@contextmanager
+def blaming_damage(folder: Path) -> Iterator[None]:
+    """Whatever a damaged engine makes the block raise becomes one short error."""
+    try:
+        yield
+    except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+        raise RepositoryError(
+            f"The engine in {folder} cannot be loaded: {_reason(error)}. If it is damaged, copy or build it again."
+        ) from error
+
+
+def _reason(error: Exception) -> str:
+    """In one short line, since an error may quote a whole file, or list a fault for each of its tensors."""
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        reason = f"{'.'.join(map(str, first['loc'])) or error.title}: {first['msg']}"
+    else:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+    return textwrap.shorten(reason, 400)
+
+
 def read_engine(folder: Path) -> tuple[Shape, Tensors]:
     spec = json.loads((folder / SPEC_FILE).read_bytes())
     if spec["version"] > ENGINE_FORMAT:
@@ -79,11 +103,15 @@ def read_engine(folder: Path) -> tuple[Shape, Tensors]:
             f"{folder} has engine format {spec['version']}, and this release reads up to {ENGINE_FORMAT}. "
             "Upgrade specserve."
         )
-    if spec["version"] == 1:
-        from .onnx_reader import read_onnx_engine
+    places = PLACES.validate_python(spec["tensors"])
+    return _SHAPE.validate_python(spec), {name: partial(place.read, folder) for name, place in places.items()}
 
-        spec, tensors = read_onnx_engine(folder, spec)
-    else:
-        places = PLACES.validate_python(spec["tensors"])
-        tensors = {name: partial(place.read, folder) for name, place in places.items()}
-    return _SHAPE.validate_python(spec), tensors
+
+def write_engine_files(folder: Path, spec: Mapping[str, Any], tensors: Iterable[tuple[str, NDArray[Any]]]) -> None:
+    places = {}
+    with (folder / WEIGHTS_FILE).open("wb") as file:
+        for name, tensor in tensors:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            places[name] = {"dtype": tensor.dtype.name, "shape": tensor.shape, "offset": file.tell()}
+            file.write(np.ascontiguousarray(tensor).view(np.uint8).data)
+    (folder / SPEC_FILE).write_text(json.dumps({**spec, "tensors": places}), encoding="utf-8")

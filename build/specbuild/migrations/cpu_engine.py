@@ -1,23 +1,55 @@
-"""Reads an engine of format 1, which release 0.1.0 wrote as an ONNX graph. Its weights are the same as today's."""
+"""Converts a cpu engine of format 1, which is an ONNX graph. Its weights are the same as those of format 2."""
 
+import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from .stored import MATRICES, PLACES, Place, Tensors, narrowest
+from specserve.runtime.backends.cpu.stored import (
+    MATRICES,
+    PLACES,
+    SPEC_FILE,
+    Place,
+    Tensors,
+    blaming_damage,
+    narrowest,
+    write_engine_files,
+)
+
+from . import GRAPH_FILE
 
 _NORM_GAINS = {"SimplifiedLayerNormalization": 1, "SkipSimplifiedLayerNormalization": 2}  # which input has the gain
 
 
-def read_onnx_engine(folder: Path, spec: dict[str, Any]) -> tuple[dict[str, Any], Tensors]:
+def converted_spec(folder: Path) -> dict[str, Any]:
+    """What `convert_engine` would write about the model's shape."""
+    with blaming_damage(folder):
+        return _read(folder)[0]
+
+
+def convert_engine(folder: Path, out: Path) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    with blaming_damage(folder):
+        spec, tensors = _read(folder)
+
+    def read(name: str) -> NDArray[Any]:
+        with blaming_damage(folder):  # The writing is left out, so that a full disk is not called damage.
+            return tensors[name]()
+
+    write_engine_files(out, spec, ((name, read(name)) for name in tensors))
+
+
+def _read(folder: Path) -> tuple[dict[str, Any], Tensors]:
     """Return the spec with what only the graph says, and the tensors. They are known by their order in the graph."""
+    spec = json.loads((folder / SPEC_FILE).read_bytes())
     try:
-        graph = onnx.load(folder / "model.onnx", load_external_data=False).graph
+        graph = onnx.load(folder / GRAPH_FILE, load_external_data=False).graph
     except DecodeError as error:
         raise ValueError("model.onnx is not an ONNX graph") from error
     stored = {tensor.name: tensor for tensor in graph.initializer}
@@ -40,9 +72,11 @@ def read_onnx_engine(folder: Path, spec: dict[str, Any]) -> tuple[dict[str, Any]
         elif node.op_type == "Add":
             sources[f"{matrix}.bias"] = node.input[1]
     found = {
+        "version": 2,
         "intermediate_size": stored[sources["layers.0.down"]].dims[0],
         "heads": attentions[0]["num_heads"],
-        "norm_epsilon": _attributes(norms[0])["epsilon"],
+        "norm_epsilon": float(str(np.float32(_attributes(norms[0])["epsilon"]))),  # as the config spelt it
+        "rope_scale": 1.0,
         "windows": [window if (window := each["local_window_size"]) > 0 else None for each in attentions],
     }
     # Without this check, a tensor of strings would be mapped as Python objects, and its bytes taken for pointers.
