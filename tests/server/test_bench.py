@@ -8,7 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from specserve import Client
-from support.commands import cli, serving
+from specserve.bench.measure import WARM_UP, can_read_prompts_cold, specserve_contender
+from support.commands import build_repository, cli, serving
+from support.machines import machine_for
 
 
 @pytest.fixture(scope="module")
@@ -80,3 +82,22 @@ def test_a_bad_file_of_prompts_is_reported_before_the_server_is_asked(command, t
     with socket.create_server(("127.0.0.1", 0)) as unused:
         url = f"127.0.0.1:{unused.getsockname()[1]}"
         assert "holds no prompts" in cli(command, "--url", url, "--prompts", tmp_path / "mine.txt", status=2).stderr
+
+
+def test_a_backend_that_cannot_turn_reuse_off_still_prefills_every_prompt(tmp_path, tiny_target):
+    class Watched(Client):
+        def stream(self, *arguments, **options):
+            chunks = list(super().stream(*arguments, **options))
+            cached.append(chunks[-1].usage.cached_tokens)
+            return chunks
+
+    cached = []
+    with (
+        machine_for("llmapi", tmp_path),
+        serving(build_repository(tmp_path, tiny_target, backend="llmapi")) as server,
+        Watched(server.url) as client,
+    ):
+        assert can_read_prompts_cold(client)
+        for cold in (False, False, True, True):
+            specserve_contender(client, cold=cold, max_tokens=1)(WARM_UP)
+    assert [count > 0 for count in cached] == [False, True, False, False]

@@ -1,5 +1,6 @@
 """Runs contenders on the same prompts, interleaved, so that a drifting machine treats them alike."""
 
+import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -61,9 +62,13 @@ def timed(contender: Contender, prompt: Prompt) -> Sample:
     return Sample(prompt.category, tokens, first - started, tokens - first_count, last - first, rounds)
 
 
-def specserve_contender(client: Client, raw: bool = False, **options: Any) -> Contender:
+def specserve_contender(client: Client, raw: bool = False, cold: bool = False, **options: Any) -> Contender:
+    """With `cold`, every prompt is prefilled. Where reuse cannot be turned off, a new salt each time does the same."""
+    turns_reuse_off = cold and "reuse_prefix" in (client.describe().options or ())
+
     def answer(prompt: Prompt) -> Iterable[tuple[int, Round | None]]:
-        chunks = client.stream(prompt.text if raw else prompt.messages, **options)
+        uncached: dict[str, Any] = {"reuse_prefix": False} if turns_reuse_off else {"cache_salt": secrets.token_hex(8)}
+        chunks = client.stream(prompt.text if raw else prompt.messages, **options, **(uncached if cold else {}))
         return ((len(chunk.token_ids), chunk.round) for chunk in chunks)
 
     return answer
@@ -71,4 +76,4 @@ def specserve_contender(client: Client, raw: bool = False, **options: Any) -> Co
 
 def can_read_prompts_cold(client: Client) -> bool:
     """Whether the server can be told to prefill a prompt again, although the previous contender has just sent it."""
-    return "reuse_prefix" in (client.describe().options or ())
+    return not {"reuse_prefix", "cache_salt"}.isdisjoint(client.describe().options or ())

@@ -105,7 +105,7 @@ def _run(
     if not cold:
         say("This server always reuses a prompt that it has just read. The runs take turns to go first.")
     contenders = {
-        name: specserve_contender(side, raw, draft_tokens=length, reuse_prefix=not cold, **sampling)
+        name: specserve_contender(side, raw, cold, draft_tokens=length, **sampling)
         for name, side, length in ((SPECULATIVE, client, draft_tokens), (PLAIN, baseline or client, 0))
     }
     if against:
