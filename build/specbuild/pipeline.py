@@ -1,6 +1,8 @@
 """A build from end to end: check, build or reuse the engines, write the repository."""
 
+import os
 from collections.abc import Iterable, Mapping
+from functools import cache as memoized
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -16,7 +18,8 @@ from .models.plan import ModelPlan, Role, check_plan, check_weight_files, make_p
 from .recipe import Recipe
 from .repository import write_repository
 from .store.cache import Cache, Entry
-from .store.output import check_output, replacing
+from .store.output import Model, Output, replacing
+from .store.privacy import private_path
 
 Stage = Literal["checkpoints", "engines", "repository"]
 Report = dict[str, Any]
@@ -38,20 +41,20 @@ class Build:
         weights = [finding for each in stored for finding in check_weight_files(each)]
         return self._with_common([*self.builder.check(building=True), *weights])
 
-    def dry_run(self, out: Path, stage: Stage = "repository") -> Report:
-        self._check(out, self.builder.check(building=True))
+    def dry_run(self, out: Path, stage: Stage = "repository", force: bool = False) -> Report:
+        self._checked(out, force, self.builder.check(building=True))
         steps = [step for model in self.plan.models for step in self.builder.describe(model, stage == "checkpoints")]
         steps += [f"# {self._own_head.label}: link, copy or convert its config and weights"] if self._own_head else []
         return self._report(out, steps=steps)
 
-    def run(self, out: Path, stage: Stage = "repository") -> Report:
-        """Build as far as `stage`, and write what it makes to `out`."""
-        self._check(out, self.findings())
+    def run(self, out: Path, stage: Stage = "repository", force: bool = False) -> Report:
+        """Build as far as `stage`, and write what it makes to `out`. `force` replaces edits or another model there."""
+        output = self._checked(out, force, self.findings())
         self.builder.check_machine()
         with self.cache.leasing():
-            return self._make(out, stage)
+            return self._make(output, stage)
 
-    def _make(self, out: Path, stage: Stage) -> Report:
+    def _make(self, out: Output, stage: Stage) -> Report:
         make = self.builder.convert if stage == "checkpoints" else self.builder.engine
         made: dict[Role, Entry] = {}
 
@@ -63,6 +66,7 @@ class Build:
             record("draft", head.label, cast(HeadBuilder, self.builder).head_files(head))
         for model in self.plan.models:
             record(model.role, model.label, make(model))
+        privacy = self._keep_private(out)
         if stage == "repository":
             write_repository(self.plan, self.builder, made, out)
         else:
@@ -71,9 +75,11 @@ class Build:
                     staging.add(entry, role)
                 staging.manifest = {"format": f"specserve-{stage}", "version": FORMAT_VERSION}
         described = {role: {"key": e.key, "cache_hit": e.hit, "path": str(e.path)} for role, e in made.items()}
-        return self._report(out, **{"checkpoints" if stage == "checkpoints" else "engines": described})
+        return self._report(
+            out.folder, **{"checkpoints" if stage == "checkpoints" else "engines": described}, **privacy
+        )
 
-    def adopt_engines(self, folders: Mapping[Role, Path], out: Path) -> Report:
+    def adopt_engines(self, folders: Mapping[Role, Path], out: Path, force: bool = False) -> Report:
         """Write a repository for engines that were built earlier or elsewhere."""
         if ("draft" in folders) != bool(self.plan.draft or self._own_head):
             raise RecipeError("Give --draft-engine if the recipe has a draft, and only then.")
@@ -84,10 +90,12 @@ class Build:
             refuse_errors(finding for model in self.plan.models for finding in check_support(model, backend))
         self.plan = self.builder.adopt(folders)
         self.builder = builder_for(self.plan, self.cache)
-        self._check(out, self.builder.check(building=False))
+        output = self._checked(out, force, self.builder.check(building=False))
         engines = {role: Entry("", folder, record_files(folder), hit=False) for role, folder in folders.items()}
-        write_repository(self.plan, self.builder, engines, out)
-        return self._report(out, engines={role: {"path": str(folder.absolute())} for role, folder in folders.items()})
+        privacy = self._keep_private(output, [entry.path / name for entry in engines.values() for name in entry.files])
+        write_repository(self.plan, self.builder, engines, output)
+        described = {role: {"path": str(folder.absolute())} for role, folder in folders.items()}
+        return self._report(out, engines=described, **privacy)
 
     around = adopt_engines  # its name in release 0.1
 
@@ -104,12 +112,36 @@ class Build:
     def _with_common(self, more: Iterable[Finding]) -> list[Finding]:
         return list(dict.fromkeys([*check_plan(self.plan), *check_head_support(self.plan), *more]))
 
-    def _check(self, out: Path, more: Iterable[Finding]) -> None:
+    def _checked(self, out: Path, force: bool, more: Iterable[Finding]) -> Output:
         findings = self._with_common(more)
         refuse_errors(findings)
         for finding in findings:
             say(finding.labelled)
-        check_output(out)
+        output = Output(out, self._model(), force)
+        output.check()
+        return output
+
+    def _model(self) -> Model:
+        name, target = self.plan.recipe.model_name, self.plan.target
+        if not target.spec.is_local:
+            return Model(name, target.spec.short_name)
+
+        @memoized
+        def weights() -> str | None:
+            try:
+                return self.cache.key({"weights": target.checkpoint.weight_digests()})
+            except RecipeError:  # Engines can be adopted without the weights.
+                return None
+
+        place = self.cache.key({"path": os.path.normpath(target.spec.model)})
+        return Model(name, target.spec.short_name, place, weights)
+
+    def _keep_private(self, out: Output, engine_files: Iterable[Path] = ()) -> Report:
+        """Close the output if any of its sources is private, and return what the report says of that."""
+        sources = [each.checkpoint.source for each in (*self.plan.models, *filter(None, [self.plan.head]))]
+        found = [*(source.private_path(out.folder) for source in sources), private_path(engine_files, out.folder)]
+        out.private = any(found)
+        return {"private_source": str(next(filter(None, found)))} if out.private else {}
 
     def _report(self, out: Path, **details: object) -> Report:
         recipe = self.plan.recipe

@@ -33,7 +33,7 @@ def record_files(folder: Path, known: FileRecords | None = None) -> FileRecords:
 
 def check_files(root: Path, manifest: Manifest, checksums: bool) -> None:
     """Raise unless a repository's files are as they were built. A config.pbtxt may be tuned by hand."""
-    again = "Copy or build it again."
+    again = "Copy it again, or build or pull it again with --force."
     built = {root / name: record for name, record in manifest.files.items() if not name.endswith(".pbtxt")}
     for path in (root / name for name in manifest.files):
         if not path.is_file() or (path in built and built[path]["size"] != path.stat().st_size):

@@ -24,6 +24,9 @@ _ENGINE = click.Path(exists=True, file_okay=False, path_type=Path)
 _dry_run_option = click.option(
     "--dry-run", is_flag=True, help="Print the steps without running them. This needs no GPU and no weights."
 )
+force_option = click.option(
+    "--force", is_flag=True, help="Replace another model in --out, or files that were edited or damaged there."
+)
 _remote_cache_option = click.option(
     "--remote-cache", metavar="URL", help="Share built engines with other machines, through this object store URL."
 )
@@ -47,6 +50,7 @@ def _recipe_command(function: Callable[..., None]) -> click.Command:
         json_option,
         gpu_option,
         backend_option,
+        force_option,
         click.option("--out", required=True, type=click.Path(path_type=Path), help="The folder to write."),
         click.argument("recipe", type=RECIPE),
     )
@@ -94,7 +98,7 @@ def engines(**arguments: Any) -> None:
 @_recipe_command
 @click.option("--target-engine", required=True, type=_ENGINE, help="The folder of the target's engine.")
 @click.option("--draft-engine", type=_ENGINE, help="The folder of the draft's engine.")
-def repo(out: Path, target_engine: Path, draft_engine: Path | None, as_json: bool, **recipe: Any) -> None:
+def repo(out: Path, target_engine: Path, draft_engine: Path | None, force: bool, as_json: bool, **recipe: Any) -> None:
     """Make a model repository from engines that are already built.
 
     This needs no GPU.
@@ -103,7 +107,7 @@ def repo(out: Path, target_engine: Path, draft_engine: Path | None, as_json: boo
       specserve repo recipe.yaml --target-engine e/target --draft-engine e/draft --out repo
     """
     folders: dict[Role, Path] = {"target": target_engine, **({"draft": draft_engine} if draft_engine else {})}
-    _print(open_build(**recipe).adopt_engines(folders, out.expanduser()), as_json, servable=True)
+    _print(open_build(**recipe).adopt_engines(folders, out.expanduser(), force), as_json, servable=True)
 
 
 def open_build(recipe: Path, backend: str | None, gpu: str | None, remote_cache: str | None = None) -> "Build":
@@ -112,13 +116,18 @@ def open_build(recipe: Path, backend: str | None, gpu: str | None, remote_cache:
     return start_build(load_recipe(recipe, backend, gpu), remote_cache)
 
 
-def _run_to(stage: "Stage", out: Path, dry_run: bool, as_json: bool, **recipe: Any) -> None:
+def _run_to(stage: "Stage", out: Path, dry_run: bool, force: bool, as_json: bool, **recipe: Any) -> None:
     job = open_build(**recipe)
-    report = (job.dry_run if dry_run else job.run)(out.expanduser(), stage)
+    report = (job.dry_run if dry_run else job.run)(out.expanduser(), stage, force)
     _print(report, as_json, servable=stage == "repository" and not dry_run)
 
 
 def _print(report: "Report", as_json: bool, servable: bool) -> None:
     print_json(report) if as_json else output("\n".join(report.get("steps") or ()) or Path(report["out"]))
+    if source := report.get("private_source"):
+        say(
+            f"Note: only you can read the result, because not everyone can read {source}. "
+            f"To let other users read it, run: chmod -R go+rX {shlex.quote(report['out'])}"
+        )
     if servable:
         say(f"Serve it with: specserve serve {shlex.quote(report['out'])}")

@@ -36,7 +36,7 @@ from .options import quantization_option
     type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
     help="The file to write, or - to print it.",
 )
-@click.option("--force", is_flag=True, help="Replace the file if it exists.")
+@click.option("--force", is_flag=True, help="Replace the recipe and the schema beside it, if they exist.")
 def init(
     target: str,
     draft: str | None,
@@ -65,9 +65,14 @@ def init(
     if out.exists() and not force:
         raise click.UsageError(f"{out} exists, and was left alone. Name another --out, or pass --force.")
     out.parent.mkdir(parents=True, exist_ok=True)
-    with users_file(out) as recipe_file, users_file(out.with_name(SCHEMA_FILE)) as schema_file:
+    schema_path = out.with_name(SCHEMA_FILE)
+    with users_file(out) as recipe_file:
         recipe_file.write_text(text, encoding="utf-8")
-        schema_file.write_text(schema_text(), encoding="utf-8")
+        if force or not schema_path.exists():
+            with users_file(schema_path) as schema_file:
+                schema_file.write_text(schema_text(), encoding="utf-8")
+        elif not schema_path.is_file() or schema_path.read_text("utf-8", "replace") != schema_text():
+            say(f"Note: {schema_path} is not this release's schema, and was left alone. --force replaces it.")
     output(out)
     say(f"Next: specserve check {shlex.quote(str(out))}")
 

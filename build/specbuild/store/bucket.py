@@ -1,13 +1,17 @@
 """One place in an object store: reads and writes objects, with errors that hold no credential."""
 
+import os
 import re
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from specserve import SpecserveError
 from specserve.references import Reference
 
 from .credentials import open_store
+from .privacy import READ_BY_ALL
 
 _HINTS = {
     "s3": "Check the bucket, the credentials that the AWS CLI would use, AWS_REGION and AWS_ENDPOINT_URL.",
@@ -28,6 +32,9 @@ class DamageError(SpecserveError):
 class Bucket:
     def __init__(self, reference: Reference, writing: bool = False) -> None:
         self.place, self._scheme = reference.place, reference.scheme
+        # A cloud's own policy says who may read a bucket. In a folder, that is up to the mode of each file.
+        self.folder = Path("/", reference.path) if reference.scheme == "file" else None
+        self.private = False  # whether to write files that only their owner may read
         with self._explained("open"):
             self._store = open_store(reference, writing)
 
@@ -43,8 +50,13 @@ class Bucket:
         raise DamageError(f"{self.place}/{name} is damaged: it has {size:,} bytes, and may have at most {limit:,}.")
 
     def size(self, name: str) -> int | None:
+        """None if the object has yet to be written, or was written for fewer readers than it is to have."""
         with self._explained("read from"):
             try:
+                if self.folder and not self.private:
+                    path = self.folder / name
+                    if path.parent.stat().st_mode & READ_BY_ALL and not path.stat().st_mode & READ_BY_ALL:
+                        return None
                 return self._store.head(name)["size"]
             except FileNotFoundError:
                 return None
@@ -52,7 +64,10 @@ class Bucket:
     def write(self, name: str, content: bytes) -> None:
         """Readers see the object whole or not at all."""
         with self._explained("write to"):
-            self._store.put(name, content, use_multipart=False)
+            if self.folder and self.private:
+                _write_private(self.folder / name, content)
+            else:
+                self._store.put(name, content, use_multipart=False)
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:
@@ -62,6 +77,21 @@ class Bucket:
             # The cause is dropped, because --debug would print it whole.
             message = f"Cannot {action} {self.place}: {_without_secrets(str(error))}. {_HINTS[self._scheme]}"
             raise StoreError(message) from None
+
+
+def _write_private(path: Path, content: bytes) -> None:
+    """The store's library gives every file the umask's mode."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, partial = tempfile.mkstemp(dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            if os.fstat(descriptor).st_mode & READ_BY_ALL:
+                raise PermissionError("the model is private, and this file system keeps no permissions")
+            file.write(content)
+        os.replace(partial, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(partial)
 
 
 def _without_secrets(error: str) -> str:

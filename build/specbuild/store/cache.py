@@ -1,4 +1,7 @@
-"""The build cache. An entry is named by everything that went into it, and is whole or absent."""
+"""The build cache. An entry is named by everything that went into it, and is whole or absent.
+
+Only its owner may enter it, because private and public checkpoints with the same weights share their entries.
+"""
 
 import hashlib
 import json
@@ -19,6 +22,9 @@ from specserve.integrity import FileRecords, record_files, sha256_of
 from specserve.progress import say
 from specserve.runtime.api.disk import DiskFull, whole_file, writing_to
 from specserve.runtime.api.json_files import parse_json
+
+from ..errors import BuildError
+from .privacy import close, require_closed
 
 if TYPE_CHECKING:
     from .remote_cache import RemoteCache
@@ -43,6 +49,8 @@ class Cache:
         self.root = Path(root or default).expanduser().absolute()
         self.entries = self.root / f"v{VERSION}"
         self._leases: ExitStack | None = None
+        # Each checkpoint that is opened adds one. It says what makes the checkpoint private, for copies in a folder.
+        self.sources: list[Callable[[Path], Path | None]] = []
 
     @contextmanager
     def leasing(self) -> Iterator[None]:
@@ -63,9 +71,11 @@ class Cache:
         """Return the entry for `inputs`, calling `build` on an empty folder if neither cache has one."""
         key = self.key(inputs)
         with self.writing(), waiting_lock(self._lock_path(key), f"Waiting for another build of {label}"):
+            if self._is_private(self.entries):
+                require_closed(self.entries, "Set SPECSERVE_CACHE to another folder")
             entry = self._lease(key) or self._fill(key, label, inputs, build)
             if self._remote:
-                self._remote.keep(key, entry.path, entry.files)
+                self._remote.keep(key, entry.path, entry.files, self._is_private)
         return entry
 
     def _fill(self, key: str, label: str, inputs: Mapping[str, Any], build: Builds) -> Entry:
@@ -86,13 +96,13 @@ class Cache:
 
     def find(self, inputs: Mapping[str, Any]) -> Entry | None:
         """Return the entry for `inputs` if there is one."""
-        if not self.path(key := self.key(inputs)).exists():
+        if not os.path.exists(self.path(key := self.key(inputs))):
             return None
         with waiting_lock(self._lock_path(key), "Waiting for the cache"):
             return self._lease(key)
 
     def log_path(self, inputs: Mapping[str, Any]) -> Path:
-        return self.root / "logs" / f"{self.key(inputs)}.log"
+        return self._own(self.root / "logs") / f"{self.key(inputs)}.log"
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -138,6 +148,7 @@ class Cache:
         # A file changed within the clock's resolution could change again under the same stamp.
         if time.time_ns() - status.st_ctime_ns > 50_000_000:
             with suppress(DiskFull), self.writing():  # The memo only saves time.
+                self._own(self.entries)
                 write_json(memo, {"stamp": stamp, "sha256": digest})
         return digest
 
@@ -157,8 +168,21 @@ class Cache:
         return Entry(key, self.path(key), files, hit=True)
 
     def _lock_path(self, key: str) -> Path:
-        (self.entries / "locks").mkdir(parents=True, exist_ok=True)
+        (self._own(self.entries) / "locks").mkdir(exist_ok=True)
         return self.entries / "locks" / key
+
+    def _own(self, folder: Path) -> Path:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        close(folder)
+        if not os.access(folder, os.X_OK):
+            raise BuildError(
+                f"{folder} is another user's cache. Set SPECSERVE_CACHE to a folder of your own, "
+                "and share engines with --remote-cache."
+            )
+        return folder
+
+    def _is_private(self, copies: Path) -> bool:
+        return any(private_path(copies) for private_path in self.sources)
 
     def _intact_files(self, home: Path) -> FileRecords | None:
         record = read_json(home / "entry.json")

@@ -20,6 +20,7 @@ from specserve.runtime.api.manifest import OWN_PREFIX
 
 from .bucket import Bucket, DamageError
 from .output import PART
+from .privacy import close
 
 FOLDER = "v1"  # the version of everything that is written to a store
 PIECE_BYTES = 8 * 2**20  # part of that format
@@ -51,7 +52,10 @@ def upload(bucket: Bucket, folder: Path, files: FileRecords, overwrite: bool = F
     def check(name: str) -> tuple[int, ...]:
         stamp = _stamp((folder / name).stat())
         if not _matches(folder / name, files[name]):
-            raise SpecserveError(f"{folder / name} is damaged: its SHA-256 is not the one that was built. Build again.")
+            raise SpecserveError(
+                f"{folder / name} is damaged or was edited: its SHA-256 is not the one that was built. "
+                "Build it again with --force."
+            )
         return stamp
 
     def send(piece: tuple[str, int]) -> int:
@@ -74,14 +78,15 @@ def upload(bucket: Bucket, folder: Path, files: FileRecords, overwrite: bool = F
         return sum(next(sent) for _ in track(pieces, f"Sending to {bucket.place}"))
 
 
-def download(bucket: Bucket, files: FileRecords, folder: Path) -> tuple[dict[str, Path], int]:
+def download(bucket: Bucket, files: FileRecords, folder: Path, private: bool = False) -> tuple[dict[str, Path], int]:
     """Return where a checked copy of each file is, and how many bytes were fetched.
 
     A file that `folder` already holds is used as it is. The others are gathered beside its contents, as PART files.
     """
     sound = _in_order(lambda name: _matches(folder / name, files[name]), files)
     copies = {files[name]["sha256"]: folder / name for name, found in zip(files, sound, strict=True) if found}
-    parts = {name: _Part(folder, files[name]) for name in _distinct(files) if files[name]["sha256"] not in copies}
+    lacking = [name for name in _distinct(files) if files[name]["sha256"] not in copies]
+    parts = {name: _Part(folder, files[name], private) for name in lacking}
     fetched = _fill(bucket, parts)
     # The damage may be in what an earlier attempt left, so such a file gets one more try from its start.
     again = {name: part.emptied() for name, part in parts.items() if part.resumed and not part.sound}
@@ -97,9 +102,12 @@ def download(bucket: Bucket, files: FileRecords, folder: Path) -> tuple[dict[str
 class _Part:
     """A file that grows piece by piece, and is hashed as it grows."""
 
-    def __init__(self, folder: Path, record: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, record: Mapping[str, Any], private: bool) -> None:
         self.path, self.record, self._digest = folder / f"{PART}{record['sha256']}", record, hashlib.sha256()
-        self.path.touch()
+        self._private = private
+        self.path.touch(0o600 if private else 0o666)
+        if private:
+            close(self.path)  # An earlier pull may have begun it.
         self.resumed = self.path.stat().st_size
         if self.resumed != record["size"]:
             self.resumed -= self.resumed % PIECE_BYTES
@@ -114,7 +122,7 @@ class _Part:
 
     def emptied(self) -> "_Part":
         self.path.unlink()
-        return _Part(self.path.parent, self.record)
+        return _Part(self.path.parent, self.record, self._private)
 
     def append(self, content: memoryview) -> None:
         with self.path.open("ab") as file:

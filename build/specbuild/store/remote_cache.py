@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
@@ -46,11 +47,12 @@ class RemoteCache:
         folder.mkdir()
         return None
 
-    def keep(self, key: str, folder: Path, files: FileRecords) -> None:
-        """Store the entry, unless the store has it."""
+    def keep(self, key: str, folder: Path, files: FileRecords, is_private: Callable[[Path], bool]) -> None:
+        """Store the entry, unless the store has it. `is_private` says whether copies in a folder must be hidden."""
         if not self._writable:
             return
         try:
+            self._bucket.private = bool(self._bucket.folder and is_private(self._bucket.folder))
             if key in self._damaged or self._bucket.size(_name(key)) is None:
                 upload(self._bucket, folder, files, overwrite=key in self._damaged)
                 self._bucket.write(_name(key), json.dumps({"files": files, "sha256": _seal(key, files)}).encode())

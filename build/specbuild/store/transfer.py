@@ -14,10 +14,12 @@ from specserve.references import Reference, UrlError
 from specserve.runtime.api.manifest import FILE_NAME, Manifest, RepositoryError
 from specserve.unchanged import Unchanged
 
+from ..errors import RecipeError
 from .bucket import Bucket, DamageError, StoreError
 from .cache import Cache
-from .output import gathering, link_or_copy, remove_parts, replacing, say_if_another_model, unlisted_files
+from .output import Model, Output, gathering, link_or_copy, remove_parts, replacing, unlisted_files
 from .pieces import FOLDER, checked_records, download, upload
+from .privacy import private_path
 
 _LATEST = f"{FOLDER}/latest"  # holds the digest of the manifest that was pushed last
 _MANIFEST_BYTES = 16 * 2**20
@@ -28,6 +30,7 @@ class Published:
     reference: str  # pinned to the manifest's digest
     content: bytes  # the manifest, byte for byte
     moved: int = 0  # bytes of files that were sent or fetched
+    private: bool = False  # whether only its owner may read the copy that was made
 
     @property
     def manifest(self) -> dict[str, Any]:
@@ -38,20 +41,29 @@ class Published:
         return dict(self.manifest["files"])
 
 
-def push(folder: Path, url: str, overwrite: bool = False) -> Published:
+def push(folder: Path, url: str, overwrite: bool = False, force: bool = False) -> Published:
     reference = Reference.parse(url)
     if reference.digest:
         raise UrlError(f"{reference} names one earlier push, which cannot change. Push to {reference.place}.")
-    content = _manifest_to_push(folder)
+    content = _manifest_to_push(folder, force)
     digest = hashlib.sha256(content).hexdigest()
     pushed = Published(str(replace(reference, digest=digest)), content)
     bucket = Bucket(reference, writing=True)
+    files = (folder / name for name in pushed.files)
+    bucket.private = bool(bucket.folder and private_path(files, bucket.folder))
+
+    def refuse_another_model() -> None:
+        if not force and (model := Model.of(pushed.manifest)):
+            with suppress(DamageError, _NothingThere):
+                old = Model.of(_read(bucket, reference).manifest)
+                model.refuse_replacing(old, reference.place, "Push to another URL")
+
+    refuse_another_model()
     sent = upload(bucket, folder, pushed.files, overwrite)
-    with suppress(DamageError, _NothingThere):
-        say_if_another_model(reference.place, _read(bucket, reference).manifest, pushed.manifest)
+    refuse_another_model()  # Another push may have finished meanwhile.
     bucket.write(_manifest_key(digest), content)
     bucket.write(_LATEST, digest.encode())
-    return replace(pushed, moved=sent)
+    return replace(pushed, moved=sent, private=bucket.private)
 
 
 def published(url: str) -> Published:
@@ -61,17 +73,18 @@ def published(url: str) -> Published:
         return _read(Bucket(reference), reference)
 
 
-def pull(url: str, out: Path) -> Published:
+def pull(url: str, folder: Path, force: bool = False) -> Published:
     reference = Reference.parse(url)
     bucket = Bucket(reference)
     with _advising():
         found = _read(bucket, reference)
+        out = Output(folder, Model.of(found.manifest), force, _is_private(found, bucket, folder))
         with gathering(out, found.files):
-            previous = Unchanged(out)  # Its files are reused, and a build may replace them meanwhile.
-            copies, fetched = download(bucket, found.files, out)
+            previous = Unchanged(folder)  # Its files are reused, and a build may replace them meanwhile.
+            copies, fetched = download(bucket, found.files, folder, out.private)
             with replacing(out) as staging, previous.checked():
                 staging.copy_of(found.content, copies)
-    return replace(found, moved=fetched)
+    return replace(found, moved=fetched, private=out.private)
 
 
 @contextmanager
@@ -113,6 +126,11 @@ def _advising() -> Iterator[None]:
         raise DamageError(f"{error} Nothing was replaced. Mend it with `specserve push DIR URL --overwrite`.") from None
 
 
+def _is_private(found: Published, bucket: Bucket, copies: Path) -> bool:
+    stored = [bucket.folder / _manifest_key(hashlib.sha256(found.content).hexdigest())] if bucket.folder else []
+    return bool(found.manifest.get("private") or private_path(stored, copies))
+
+
 def _manifest_key(digest: str) -> str:
     return f"{FOLDER}/manifests/{digest}.json"
 
@@ -137,7 +155,7 @@ def _checked_files(manifest: Manifest, source: str) -> FileRecords:
     return checked_records(manifest.files, source)
 
 
-def _manifest_to_push(folder: Path) -> bytes:
+def _manifest_to_push(folder: Path, force: bool) -> bytes:
     """The folder's own manifest, unless a config.pbtxt was tuned by hand: then one that lists the tuned file."""
     files = _checked_files(Manifest.read(folder), str(folder / FILE_NAME))
     tuned = {}
@@ -149,6 +167,12 @@ def _manifest_to_push(folder: Path) -> bytes:
             say(f"Note: {path} was edited after the build, and is pushed as it is now.")
             tuned[name] = {"size": path.stat().st_size, "sha256": digest}
     for path in unlisted_files(folder):
-        say(f"Warning: {path} is not part of the build, so it is not pushed.")
+        # Triton reads no file at the top of a repository, but anything in a folder may change what it serves.
+        if not force and (path.is_dir() or path.parent != folder):
+            raise RecipeError(
+                f"{path} is not part of the build, so a pulled copy would lack it and might serve differently. "
+                "Move it away, or pass --force to push the build without it."
+            )
+        say(f"Note: {path} is not part of the build, so it is not pushed.")
     content = (folder / FILE_NAME).read_bytes()
     return (json.dumps(json.loads(content) | {"files": files | tuned}, indent=2) + "\n").encode() if tuned else content

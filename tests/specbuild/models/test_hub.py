@@ -129,7 +129,7 @@ def test_an_offline_build_after_a_check_says_that_the_weights_were_never_fetched
 
 def test_a_hub_model_is_sized_by_the_hubs_count_of_its_tensors(hub, build, tiny_target):
     hub.publish("org/model", tiny_target)
-    hub.parameters["org/model"] = 3 * 2**30
+    hub.parameters["org/model"] = 3 * 2**28
     assert "target weights 3.0 " in build("org/model", verb="check")
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
 
@@ -139,3 +139,25 @@ def test_a_model_that_is_downloaded_whole_does_not_wait_for_the_hub(hub, build, 
     build("org/model")
     hub.refusals = [("/api/models", 429, {"Retry-After": 320})]  # longer than a test may take
     assert build("org/model")["cache_hit"]
+
+
+def test_an_offline_build_names_a_file_that_an_interrupted_build_never_fetched(hub, build, tmp_path, tiny_target):
+    hub.publish("org/model", tiny_target)
+    hub.refusals = [("generation_config.json", 500, NOW)] * 99
+    assert "Cannot download generation_config.json of org/model" in build("org/model", status=1)
+    (snapshot,) = tmp_path.glob("hf/hub/*/snapshots/*")
+    shutil.copy(tiny_target / "model.safetensors", snapshot)
+    message = build("org/model", status=2, HF_HUB_OFFLINE="1")
+    assert "generation_config.json of org/model was not downloaded before" in message
+
+
+@pytest.mark.parametrize("closed", ["nothing", "the download", "the model on the hub"])
+def test_a_closed_home_folder_makes_only_a_private_models_repository_private(hub, build, tmp_path, tiny_target, closed):
+    hub.publish("org/model", tiny_target)
+    hub.private = {"org/model"} if closed == "the model on the hub" else set()
+    (tmp_path / "hf").mkdir(0o700)
+    build("org/model")
+    if closed == "the download":
+        next(tmp_path.glob("hf/hub/*/snapshots/*/model.safetensors")).chmod(0o600)
+    build("org/model", HF_HUB_OFFLINE="1")
+    assert bool((tmp_path / "out/tiny").stat().st_mode & 0o005) == (closed == "nothing")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from specserve.integrity import record_files
+from specserve.integrity import check_files, record_files
 from specserve.runtime.api.manifest import Manifest, RepositoryError
 from support.checkpoints import END, EOT, write_checkpoint
 from support.commands import SPECSERVE, cli, write_recipe
@@ -18,8 +18,8 @@ from support.commands import SPECSERVE, cli, write_recipe
 pytestmark = pytest.mark.usefixtures("cache_folder")
 
 
-def hits(recipe, out):
-    engines = json.loads(cli("build", recipe, "--out", out, "--json").stdout)["engines"]
+def hits(recipe, out, *flags):
+    engines = json.loads(cli("build", recipe, "--out", out, "--json", *flags).stdout)["engines"]
     return {role: engine["cache_hit"] for role, engine in engines.items()}
 
 
@@ -41,7 +41,7 @@ def test_the_cache_is_keyed_by_content(tmp_path):
 
     moved = shutil.copytree(target, tmp_path / "moved")
     assert hits(write_recipe(tmp_path, moved, limits={"max_seq_len": 99}), out) == {"target": True}
-    assert hits(write_recipe(tmp_path, {"model": str(target), "quantization": "none"}), out) == {"target": False}
+    assert hits(write_recipe(tmp_path, {"model": str(target), "quantization": "int8"}), out) == {"target": False}
     write_checkpoint(target, rope_theta=5e5)
     assert hits(write_recipe(tmp_path, target), out) == {"target": False}
     assert_whole(out)
@@ -65,7 +65,9 @@ def test_an_engine_damaged_through_its_hard_link_is_built_again(tmp_path, tiny_t
     hits(recipe, out)
     with (out / "tiny/1/target/weights.bin").open("r+b") as file:
         file.write(b"damage")
-    assert hits(recipe, out) == {"target": False}
+    with pytest.raises(RepositoryError, match="again with --force"):
+        check_files(out, Manifest.read(out), checksums=True)
+    assert hits(recipe, out, "--force") == {"target": False}
     assert_whole(out)
 
 
@@ -83,15 +85,16 @@ main(sys.argv[2:])
 def test_a_killed_build_leaves_nothing_that_looks_finished(tmp_path, tiny_target, tiny_draft, step):
     out = tmp_path / "out"
     hits(write_recipe(tmp_path, tiny_draft, name="old"), out)
+    flags = [] if step == "rename" else ["--force"]  # Once the swap has begun, no other model is left to protect.
     recipe = write_recipe(tmp_path, tiny_target)
-    killed = subprocess.run([sys.executable, "-c", KILLED_BUILD, step, "build", recipe, "--out", out])
+    killed = subprocess.run([sys.executable, "-c", KILLED_BUILD, step, "build", recipe, "--out", out, "--force"])
     assert killed.returncode == -9
     if step == "rename":
         with pytest.raises(RepositoryError, match="not a finished model repository"):
             Manifest.read(out)
     else:
         assert Manifest.read(out).name == "old"
-    assert hits(recipe, out) == {"target": step != "check_all_read"}
+    assert hits(recipe, out, *flags) == {"target": step != "check_all_read"}
     assert_whole(out)
 
 
@@ -112,7 +115,8 @@ def test_out_never_destroys_what_we_did_not_write(tmp_path, tiny_target, name, b
     (out / name).parent.mkdir(parents=True, exist_ok=True)
     (out / name).write_text("mine")
     before = {path: record for path, record in record_files(out).items() if path != ".specserve-lock"}
-    assert "which specserve did not write" in cli("build", recipe, "--out", out, status=2).stderr
+    for flags in ([], ["--force"]):
+        assert "which specserve did not write" in cli("build", recipe, "--out", out, *flags, status=2).stderr
     assert {path: record for path, record in record_files(out).items() if path != ".specserve-lock"} == before
 
 

@@ -104,14 +104,16 @@ def test_a_pull_is_the_pushed_build_and_nothing_moves_twice(url, tiny_repository
     assert report("pull", url, "--out", tmp_path / "out")["bytes_moved"] == 0
 
 
-def test_a_reference_outlives_a_push_of_another_model_which_says_so(url, tiny_repository, tiny_draft, tmp_path):
+def test_a_reference_outlives_a_push_of_another_model_which_needs_force(url, tiny_repository, tiny_draft, tmp_path):
     first = cli("push", tiny_repository, url).stdout.strip()
     other = build_repository(tmp_path, tiny_draft)
-    said = "held 'tiny' (target 'tiny-target'). That is being replaced with a different model, 'tiny' (target 'tiny-dr"
-    assert said in cli("push", other, url).stderr
-    assert "Warning" not in cli("pull", first, "--out", tmp_path / "out").stderr
+    said = "holds 'tiny' (target 'tiny-target'), and this is a different model: 'tiny' (target 'tiny-draft')"
+    assert said in cli("push", other, url, status=2).stderr
+    cli("push", other, url, "--force")
+    cli("pull", first, "--out", tmp_path / "out")
+    assert said in cli("pull", url, "--out", tmp_path / "out", status=2).stderr
     assert_servable_copy(tmp_path / "out", tiny_repository)
-    assert said in cli("pull", url, "--out", tmp_path / "out").stderr
+    cli("pull", url, "--out", tmp_path / "out", "--force")
     assert_servable_copy(tmp_path / "out", other)
 
 
@@ -144,12 +146,12 @@ def test_a_flipped_bit_is_found_harms_nothing_and_can_be_mended(
     weights = json.loads((tiny_repository / "manifest.json").read_text())["files"]["tiny/1/target/weights.bin"]
     (key,) = [k for k in s3.sizes(prefix) if f"/{kind}" in k and (kind != "files" or weights["sha256"] in k)]
     s3.flip_a_bit(key)
-    error = cli("pull", url, "--out", out, status=1).stderr
+    error = cli("pull", url, "--out", out, "--force", status=1).stderr
     assert f"{'tiny/1/target/weights.bin' if kind == 'files' else 'The manifest'} in {url} is damaged" in error
     assert "--overwrite" in error
     assert contents(out) == before
     cli("push", tiny_repository, url, "--overwrite")
-    cli("pull", url, "--out", out)
+    cli("pull", url, "--out", out, "--force")
     assert_servable_copy(out, tiny_repository)
 
 
@@ -211,7 +213,7 @@ def test_a_server_keeps_its_build_through_a_pull_and_through_a_restart_without_t
     cli("pull", url, "--out", tmp_path / "out")
     with serving(tmp_path / "out") as served:
         assert len(expected := answer(served)) == 12
-        cli("pull", f"{url}/other", "--out", tmp_path / "out")
+        cli("pull", f"{url}/other", "--out", tmp_path / "out", "--force")
         assert answer(served) == expected
     assert f"specserve pull {reference} --out repository" in cli("serve", url, "--dry-run").stdout
     with serving(url) as served:

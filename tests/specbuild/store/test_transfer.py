@@ -129,7 +129,9 @@ def test_a_pull_mends_a_damaged_copy_and_a_damaged_part(repository, url):
     record = record_files(repository)[WEIGHTS]
     flip_a_bit(repository / WEIGHTS)
     shutil.copy(repository / WEIGHTS, repository / f".specserve-part-{record['sha256']}")
-    assert json.loads(cli("pull", url, "--out", repository, "--json").stdout)["bytes_moved"] == record["size"]
+    assert (
+        json.loads(cli("pull", url, "--out", repository, "--json", "--force").stdout)["bytes_moved"] == record["size"]
+    )
     assert record_files(repository)[WEIGHTS] == record
 
 
@@ -140,13 +142,6 @@ def test_a_missing_piece_and_an_unknown_digest_are_named(repository, store, url,
     (store / f"v1/files/{record_files(repository)[WEIGHTS]['sha256']}.0").unlink()
     assert "a piece of it is missing" in cli("pull", url, "--out", tmp_path / "out", status=1).stderr
     assert not (tmp_path / "out/manifest.json").exists()
-
-
-def test_a_build_says_when_it_replaces_a_different_model(tiny_target, tiny_draft, tmp_path):
-    out = build_repository(tmp_path, tiny_target)
-    assert "different model" not in cli("build", tmp_path / "recipe.yaml", "--out", out).stderr
-    other = build_repository(tmp_path / "other", tiny_draft).with_name("recipe.yaml")
-    assert "held 'tiny' (target 'tiny-target')" in cli("build", other, "--out", out).stderr
 
 
 @pytest.mark.parametrize("backend", ["torch", "llmapi", "tensorrt"])
@@ -185,11 +180,11 @@ def test_a_pull_does_not_reuse_files_that_a_build_replaced_meanwhile(
 
     def overtaken(*arguments):
         found = download(*arguments)
-        build_repository(tmp_path, tiny_draft)
+        cli("build", write_recipe(tmp_path, tiny_draft), "--out", out, "--force")
         return found
 
     monkeypatch.setattr(transfer, "download", overtaken)
     with pytest.raises(RepositoryError, match="was replaced"):
-        transfer.pull(url, out)
+        transfer.pull(url, out, force=True)
     assert Manifest.read(out).target.model == "tiny-draft"
     check_files(out, Manifest.read(out), checksums=True)

@@ -69,6 +69,8 @@ def users_file(path: Path) -> Iterator[Path]:
             yield path
         return
     with whole_file(path.resolve()) as partial:
+        if path.exists():
+            partial.touch(0o600)  # The file may be private, and gets its mode only once it is written.
         yield partial
         if path.exists():
             shutil.copymode(path, partial)
