@@ -33,6 +33,7 @@ IMAGE_PINS = [
     "sentencepiece",
     "nvidia-ml-py>=13",
     "llguidance==0.7.29",
+    "jsonschema",
 ]
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]

@@ -17,7 +17,7 @@ LAYERS = [
     *(f"specbuild.{name}" for name in ("repository", "pipeline", "local", "tuning", "deploy", "commands")),
 ]
 # NVIDIA's image has these. A backend's folder may import more, since it is loaded only where that backend runs.
-RUNTIME_LIBRARIES = {"numpy", "tokenizers", "jinja2", "pydantic", "llguidance"}
+RUNTIME_LIBRARIES = {"numpy", "tokenizers", "jinja2", "pydantic", "llguidance", "jsonschema", "referencing"}
 
 
 def sources():

@@ -22,6 +22,7 @@ LONG_ANSWERS = {
     "arguments before the name": ("hermes", '<tool_call>{"arguments": {"a": [', '"b", '),
     "a name": ("mistral", "[TOOL_CALLS]", "clock"),
     "keys": ("llama3", "{", '"id": "a", '),
+    "a call that is held back": ("llama3", '{"name": "clock", "parameters": {"a": [', "1, "),
     "messages": (CHANNELS, "", "<|channel|>analysis<|message|>Hmm<|end|><|start|>assistant"),
     "a header": (CHANNELS, "<|channel|>", "to=a "),
 }

@@ -39,7 +39,7 @@ def check(recipe: Path, gpu: str | None, backend: str | None, as_json: bool) -> 
             show(
                 f"The {model.label}: {checkpoint.architecture}, {checkpoint.vocab_size} tokens, "
                 f"quantization {model.quantization}, up to {model.max_seq_len} of context, "
-                f"ends at {checkpoint.end_ids}."
+                f"ends at {build.plan.chat.end_ids if model.role == 'target' else checkpoint.end_ids}."
             )
         if head := build.plan.head:
             show(f"The {head.label}: {head.summary}.")

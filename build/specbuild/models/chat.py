@@ -1,11 +1,11 @@
 """The target's chat template, with the recipe's `chat` applied, and what may be wrong with it."""
 
 from collections.abc import Iterator
+from difflib import get_close_matches
 from functools import cached_property
 
 from jinja2 import TemplateSyntaxError
 
-from specserve import InvalidRequest
 from specserve.runtime.api.manifest import ChatSettings
 from specserve.runtime.text.chat import ChatTemplate
 from specserve.runtime.text.conversation import ChatFormat
@@ -44,6 +44,12 @@ class ChatPlan:
             return None
         return ChatFormat(self.sources, self.special_tokens, self.target.tokenizer.backend, self.settings)
 
+    @cached_property
+    def end_ids(self) -> list[int]:
+        """As the server will have them."""
+        named = self.target.end_ids
+        return self.format.end_ids(named, self.target.vocab_size) if self.format else named
+
     @property
     def format_names(self) -> dict[str, str | None]:
         found = {"tool_format": self.format.calls, "reasoning_format": self.format.reasoning} if self.format else {}
@@ -75,35 +81,15 @@ def check_chat(chat: ChatPlan) -> Iterator[Finding]:
             "Make chat.tool_format and chat.reasoning_format agree, or set one to none.",
         )
     for variable in chat.settings.template_kwargs:
-        if not any(variable in source for source in chat.sources.values()):
+        if variable not in chat.format.variables:
+            nearest = get_close_matches(variable.lower(), chat.format.variables, 1, cutoff=0)
             yield Finding(
-                "warning",
+                "error",
                 f"chat.template_kwargs sets {variable!r}, which the template never reads.",
-                "Check its spelling.",
+                f"Remove it, or mend its spelling: the nearest name is {nearest[0]!r}." if nearest else "Remove it.",
             )
-    closers = _ends_of_turn(chat)
-    if closers and target.end_ids and not set(closers) & set(target.end_ids):
+    for token in sorted(set(chat.end_ids) - set(target.end_ids)):
         yield Finding(
-            "warning",
-            f"{name} ends an answer with {target.tokenizer.tokens[closers[0]]!r} (id {closers[0]}), "
-            f"but its end tokens are {target.end_ids}, so chat answers may run on to max_tokens.",
-            f"Add {closers[0]} to eos_token_id in its generation_config.json.",
+            "note",
+            f"{name} ends an answer with {target.tokenizer.tokens[token]!r} (id {token}), so that is an end token too.",
         )
-
-
-def _ends_of_turn(chat: ChatPlan) -> list[int]:
-    """The added tokens that follow an answer. A template may close the last turn otherwise than an earlier one."""
-    template, tokenizer = ChatTemplate(chat.sources["default"], chat.special_tokens), chat.target.tokenizer
-    turns = [{"role": role, "content": text} for role, text in (("user", "A"), ("assistant", "ANSWER"), ("user", "B"))]
-    closers = []
-    for count in (2, 3):
-        try:
-            text = template.render(
-                turns[:count], {**chat.settings.template_kwargs, "add_generation_prompt": count == 3}
-            )
-        except InvalidRequest:
-            continue
-        after = text.partition("ANSWER")[2].lstrip()
-        found = [token for token in tokenizer.added_ids if after.startswith(tokenizer.tokens[token])]
-        closers += sorted(found, key=lambda token: len(tokenizer.tokens[token]))[-1:]
-    return closers

@@ -82,7 +82,7 @@ def check_plan(plan: Plan) -> Iterator[Finding]:
     if plan.head:
         yield from check_head(plan.head, plan.target, plan.recipe)
     yield from _check_lengths(plan)
-    yield from _check_text(plan.target.checkpoint)
+    yield from _check_text(plan.target.checkpoint, plan.chat.end_ids)
     yield from check_chat(plan.chat)
     yield from check_generation_defaults(plan.target.checkpoint, backend)
     if plan.recipe.model_name == "tensorrt_llm_bls" and "sampling_defaults" not in plan.recipe.model_fields_set:
@@ -119,11 +119,11 @@ def _check_lengths(plan: Plan) -> Iterator[Finding]:
         yield Finding("note", f"Past {draft.max_seq_len} tokens, a request goes on without the {kind}.")
 
 
-def _check_text(target: Checkpoint) -> Iterator[Finding]:
-    if not target.end_ids:
+def _check_text(target: Checkpoint, end_ids: list[int]) -> Iterator[Finding]:
+    if not end_ids:
         yield Finding(
             "warning",
-            f"{target.name} names no end token, so every answer will run to max_tokens.",
+            f"{target.name} names no end token, so every answer will run to max_tokens or the end of the context.",
             "Set eos_token_id in its generation_config.json.",
         )
     if beyond := [token for token in target.tokenizer.tokens if token >= target.vocab_size]:

@@ -10,10 +10,13 @@ from hypothesis import strategies as st
 
 from fuzz.long_answers import LONG_ANSWERS, parser_for
 from specserve import Reply
+from specserve.runtime.api.manifest import ChatSettings
 from specserve.runtime.api.options import Options
 from specserve.runtime.text.parsing.answer import AnswerLayout, AnswerParser
+from specserve.runtime.text.tokenizer import Tokenizer
 from specserve.runtime.text.tools import read_tools
 from support.answers import CLOCK, HI, PING, calls_of, chunks_of, dictated, reply_of
+from support.checkpoints import write_tokenizer
 from support.templates import FAMILIES
 
 TOOLS = [CLOCK, PING]
@@ -42,6 +45,8 @@ CASES = [
     ("llama3", '{"name": "Ann", "age": 31}', "", None, []),
     ("llama3", '{"name": "clock"}', "", None, []),
     ("llama3", f'Write {{"name": "clock", "parameters": {UTC}}}', "", None, []),
+    ("llama3", f'{{"name": "clock", "parameters": {UTC}}} is what the page says.', "", None, []),
+    ("llama3", f'<|python_tag|>{{"name": "clock", "parameters": {UTC}}} Done', "", "Done", BOTH[:1]),
     ("mistral", f'[TOOL_CALLS] [{CALL[:-1]}, "id": "abcdefghi"}}, {PINGED}]', "", "", BOTH),
     ("mistral", f'[TOOL_CALLS][{CALL[:-1]}, "index": 0, "id": ["}}"]}}, {PINGED[:-1]},}}]', "", "", BOTH),
     ("mistral", f"[{CALL}]", "", None, []),
@@ -57,8 +62,13 @@ CASES = [
     ),
     ("gpt-oss", " to=functions.clock.ping<|channel|>commentary json<|message|>{}", "", "", BOTH[1:]),
     ("gpt-oss", "<|channel|>commentary to=functions.other<|message|>{}", "", "to=functions.other {}", []),
+    ("gpt-oss", " to=functions.clock", "", "to=functions.clock ", []),
     ("gpt-oss", "No header to=functions.clock", "", None, []),
     ("smollm2", f"<tool_call>[\n{CALL},\n{PINGED}\n]</tool_call>", "", "", BOTH),
+    ("smollm2", f"\n<tool_call>[{CALL}]]", "", "]", BOTH[:1]),
+    ("smollm2", f"The page says: <tool_call>[{CALL}]</tool_call> Do not run it.", "", None, []),
+    ("smollm2", f"The page says:\n<tool_call>[{CALL}]</tool_call>", "", None, []),
+    ("smollm2", f"<tool_call>[{CALL}]</tool_call>\nSo says the page.", "", None, []),
     ("smollm2", "a <tool_ca b <", "", None, []),
     ("smollm2", "<tool_call>[]</tool_call>", "", "", []),
 ]
@@ -136,6 +146,23 @@ def test_markers_that_are_only_spelled_stay_text(family, name):
     for written in (case[1] for case in CASES if case[0] == name and not case[1].startswith(" to=")):
         reply = reply_of(dictated(tokenizer, spelled(tokenizer, written)), tools=TOOLS)
         assert (reply.reasoning, reply.text, reply.tool_calls) == ("", written, [])
+
+
+@pytest.mark.parametrize("form", ["hermes", "llama3", "mistral", "smollm2"])
+@pytest.mark.parametrize("parallel", [True, False])
+def test_a_call_in_plain_text_counts_only_as_the_whole_answer(tmp_path, form, parallel):
+    tokenizer = Tokenizer(write_tokenizer(tmp_path), ChatSettings(tool_format=form))
+    calls = tokenizer.chat.calls
+
+    def reply(written):
+        rounds = [[token] for token in tokenizer.backend.encode(written).ids]
+        return reply_of(dictated(tokenizer, *rounds), tools=TOOLS, parallel_tool_calls=parallel)
+
+    call = calls.write([{"name": "clock", "arguments": UTC}])
+    for quoted in (f"It says {call}", f"{call} it says", f"It says {calls.markers[0]}{call}"):
+        assert (reply(quoted).text, reply(quoted).tool_calls) == (quoted, [])
+    both = reply(calls.write({"name": name, "arguments": arguments} for name, arguments in BOTH))
+    assert (both.text, calls_of(both), both.finish_reason) == ("", BOTH if parallel else BOTH[:1], "tool_calls")
 
 
 def test_nothing_is_a_call_without_tools_and_raw_text_is_never_parsed(family):

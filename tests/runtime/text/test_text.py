@@ -1,17 +1,21 @@
 """Stop strings, streaming and the chat template."""
 
 import asyncio
+import json
+import random
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import decoders
 
 from specserve import InvalidRequest, Reply, ServerError, UnsupportedOption
 from specserve.runtime.api.options import Options
 from specserve.runtime.api.tokens import TokenChunk
 from specserve.runtime.text.generator import TextGenerator
 from specserve.runtime.text.tokenizer import Tokenizer
-from support.checkpoints import END, EOT, START, byte_tokenizer, sentencepiece_tokenizer, write_tokenizer
+from support.answers import HI
+from support.checkpoints import END, EOT, START, TEMPLATE, byte_tokenizer, sentencepiece_tokenizer, write_tokenizer
 
 
 class Rounds:
@@ -75,6 +79,42 @@ def test_sentencepiece_words_keep_their_spaces_after_the_prompt_and_control_toke
     hello, world, control = map(pieces.backend.token_to_id, ["▁Hello", "▁world", "<|start|>"])
     chunks = stream(pieces, Rounds([[control], [hello], [control], [world]]))
     assert "".join(chunk.text for chunk in chunks) == " Hello world"
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "pieces"])
+@pytest.mark.parametrize("skips", [True, False])
+def test_the_text_is_the_tokenizers_own_decoding(request, kind, skips):
+    tokenizer, draw = request.getfixturevalue(kind), random.Random(0)
+    backend = tokenizer.backend
+    texts = [backend.encode(text).ids[-len(text.encode()) :] for text in ["\ufffd", "🙂", "é", "中", "x", "\n"]]
+    word, others = backend.encode("a").ids, [backend.encode(" Hello").ids, [backend.token_to_id("<|start|>")], [999]]
+    for _ in range(150):
+        tokens = []
+        for unit in draw.choices([*texts, *others, None], k=draw.randint(1, 6)):
+            # A word parts broken bytes from the characters before them, which byte fallback would take back.
+            broken = [*word, *draw.choice(texts[:4])[draw.choice([slice(-1), slice(1, None)])] * draw.randint(1, 3)]
+            tokens += (
+                [*broken, *draw.choice([[], texts[1]]), *word] if unit is None else unit * draw.choice([1, 15, 40])
+            )
+        tokens += draw.choice([[], [*word, *texts[1][:2]]])
+        rounds = Rounds(split(tokens, draw.sample(range(999), 4)), "stop")
+        reply = Reply.from_chunks(stream(tokenizer, rounds, HI, skip_special_tokens=skips))
+        assert reply.text == backend.decode(tokens, skips), tokens
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "pieces"])
+def test_a_limit_drops_only_the_character_that_it_cuts(request, kind):
+    tokenizer = request.getfixturevalue(kind)
+    tokens = tokenizer.backend.encode("a\ufffd\ufffd🙂").ids[:-1]
+    assert Reply.from_chunks(stream(tokenizer, Rounds([tokens]), HI)).text == "a\ufffd\ufffd"
+
+
+def test_a_decoder_that_looks_at_the_next_token_keeps_its_spaces(tmp_path):
+    backend = byte_tokenizer()
+    backend.add_tokens(["one</w>", "two</w>"])
+    backend.decoder = decoders.BPEDecoder()
+    tokens = backend.encode("one</w>two</w>one</w>").ids
+    assert stream(Tokenizer(write_tokenizer(tmp_path, backend)), Rounds([tokens]), HI)[0].text == "one two one"
 
 
 def test_a_stray_byte_does_not_take_back_or_lose_text(pieces):
@@ -177,3 +217,43 @@ def test_a_control_token_stays_text_anywhere_in_a_long_message(tmp_path, offset)
 def test_a_huge_message_is_refused_by_its_length(tmp_path):
     with pytest.raises(InvalidRequest, match="messages has 14000000 characters"):
         Tokenizer(write_tokenizer(tmp_path)).encode([{"role": "user", "content": "<|end|>" * 2_000_000}], 4095)
+
+
+@pytest.mark.parametrize(
+    ("closing", "added"),
+    [
+        ("<|eot|>\n", [EOT]),
+        (" <|eot|>\n{{ eos_token if loop.last }}", [EOT]),  # Phi-3's
+        ("{{ '<|end|>' if loop.last else '<|eot|>' }}", []),  # gpt-oss's
+        ("{{ '<|eot|>' if loop.last else '<|end|>' }}", [EOT]),
+        ("<|eot|><|end|>", []),
+        ("", [START]),  # GLM's turns end where the next begins.
+        ("\nUser: <|eot|>", []),
+    ],
+)
+def test_the_templates_end_of_turn_joins_the_end_tokens(tmp_path, closing, added):
+    tokenizer = Tokenizer(write_tokenizer(tmp_path, template=TEMPLATE.replace("<|end|>", closing)))
+    assert tokenizer.end_ids([END], 264) == sorted([END, *added])
+    assert tokenizer.end_ids([5], START) == [5]
+
+
+def test_a_requests_variable_is_refused_only_if_it_is_nearly_one_that_the_template_reads(family):
+    def encode(name, **variables):
+        return family(name).encode_request(HI, Options(chat_template_kwargs=json.dumps(variables)), 99).ids
+
+    for typo in ("enable_thinkin", "enableThinking", "enable-thinking"):
+        with pytest.raises(InvalidRequest, match=f"sets '{typo}'.*Did you mean 'enable_thinking'"):
+            encode("qwen", **{typo: False})
+    assert encode("qwen", thinking=True, thinking_budget=5, preserve_thinking=True) == encode("qwen")
+    assert encode("llama3", enable_thinking=False) == encode("llama3")
+
+
+def test_no_message_is_lost_for_its_role(tmp_path):
+    template = TEMPLATE.replace("in messages", "in messages if m.role in ('user', 'assistant', 'note')")
+    tokenizer = Tokenizer(write_tokenizer(tmp_path, template=template))
+    for role in ("system", "note"):
+        assert "Be brief" in tokenizer.backend.decode(
+            tokenizer.encode([{"role": role, "content": "Be brief"}, *HI], 99)
+        )
+    with pytest.raises(InvalidRequest, match="role 'User', which the chat template would leave out"):
+        tokenizer.encode([{"role": "User", "content": "Be brief"}, *HI], 99)

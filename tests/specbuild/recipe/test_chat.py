@@ -1,6 +1,7 @@
 """The recipe's `chat`, and what `check` and a build make of it and of generation_config.json."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -8,10 +9,15 @@ import yaml
 from specbuild import LocalClient
 from specbuild.errors import RecipeError
 from specbuild.recipe import load_recipe
-from support.answers import CLOCK, HI
-from support.checkpoints import EOT, TEMPLATE, write_checkpoint, write_tokenizer
-from support.commands import cli, write_recipe
+from specserve.runtime.api.manifest import Manifest
+from specserve.runtime.backends.loading import load_generator
+from support import talkers
+from support.answers import CLOCK, HI, reply_of
+from support.checkpoints import END, EOT, TEMPLATE, write_checkpoint, write_tokenizer
+from support.commands import build_repository, cli, write_recipe
 from support.templates import FAMILIES, write_family
+
+THINKING = FAMILIES["qwen"][0]
 
 
 def check(tmp_path, template=TEMPLATE, status=0, **keys):
@@ -37,17 +43,29 @@ def test_check_says_which_formats_it_found_or_was_given(tmp_path):
         (TEMPLATE, {"template": "{{ a }}\n{% for %}"}, 1, "chat.template does not compile"),
         (None, {"tool_format": "hermes"}, 1, "Name one as chat.template"),
         (TEMPLATE, {"tool_format": "gpt-oss", "reasoning_format": "think"}, 1, "mix with no other format"),
-        (TEMPLATE, {"template_kwargs": {"enable_thinkin": False}}, 0, "which the template never reads"),
+        (THINKING, {"template_kwargs": {"enable_thinkin": False}}, 1, "the nearest name is 'enable_thinking'"),
+        (THINKING, {"template_kwargs": {"thinking": False}}, 1, "'thinking', which the template never reads"),
+        (TEMPLATE, {"template_kwargs": {"content": "a"}}, 1, "never reads. Remove it."),
+        (THINKING + "{{ bos_token }}", {"template_kwargs": {"enable_thinking": False, "bos_token": ""}}, 0, "can be"),
     ],
 )
 def test_check_finds_faults_in_the_chat_section(tmp_path, template, chat, status, message):
     assert message in check(tmp_path, template, status, chat=chat)
 
 
-def test_a_token_that_closes_only_earlier_turns_is_not_advised_as_an_end_token(tmp_path):
-    closer = "{{ '<|eot|>' if loop.last and not add_generation_prompt else '<|start|>' }}"
-    assert "eos_token_id" not in check(tmp_path, TEMPLATE.replace("<|end|>", closer))
-    assert "Add 256 to eos_token_id" in check(tmp_path, TEMPLATE.replace("<|end|>", "<|start|>"))
+def test_the_token_that_closes_a_turn_ends_an_answer_though_no_file_names_it(tmp_path):
+    script = ["<|plain|>", "Yes", "<|done|>", "And on", "<|end|>"]
+    template = talkers.TEMPLATE.replace("<|end|>", "<|done|>")
+    target = talkers.write_talker(tmp_path / "target", [script], template=template)
+    assert "ends an answer with '<|done|>'" in cli("check", write_recipe(tmp_path, target)).stdout
+    repository = build_repository(tmp_path, target)
+    stored = replace(Manifest.read(repository), end_ids=[END])  # as in a repository from before the token was added
+    generator = load_generator(repository, stored, None)
+    try:
+        reply = reply_of(generator, max_tokens=9)
+    finally:
+        generator.close()
+    assert (reply.text, reply.finish_reason) == ("Yes", "stop")
 
 
 @pytest.mark.parametrize(
@@ -73,7 +91,9 @@ def test_a_template_file_reads_the_same_however_it_was_saved_and_goes_into_a_dep
         recipe = write_recipe(tmp_path, "org/model", chat={"template": name})
         assert load_recipe(recipe).chat.template == template
     (config,) = (
-        each for each in yaml.safe_load_all(cli("deploy", recipe, "--no-plan").stdout) if each["kind"] == "ConfigMap"
+        each
+        for each in yaml.safe_load_all(cli("deploy", recipe, "--no-plan", "--allow-anonymous").stdout)
+        if each["kind"] == "ConfigMap"
     )
     assert yaml.safe_load(config["data"]["recipe.yaml"])["chat"]["template"] == template
 
@@ -90,7 +110,9 @@ def test_variables_keep_their_types_and_a_template_its_whitespace_in_a_recipe_an
         '[false, true, "false", [3, 0.5, null], "2025-01-31", "007", "1:30"]'
     )
     (config,) = (
-        each for each in yaml.safe_load_all(cli("deploy", recipe, "--no-plan").stdout) if each["kind"] == "ConfigMap"
+        each
+        for each in yaml.safe_load_all(cli("deploy", recipe, "--no-plan", "--allow-anonymous").stdout)
+        if each["kind"] == "ConfigMap"
     )
     recipe.write_text(config["data"]["recipe.yaml"])
     assert load_recipe(recipe).chat == chat

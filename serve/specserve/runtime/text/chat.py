@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, nodes, pass_context
+from jinja2 import TemplateError, meta, nodes, pass_context
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -28,10 +28,11 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(
-            special_tokens,
-            raise_exception=_refuse,
-            strftime_now=lambda pattern: datetime.now().strftime(pattern),
+            raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern)
         )
+        # The special tokens become globals only afterwards, since a variable may take the place of one.
+        self.variables = meta.find_undeclared_variables(environment.parse(source))
+        environment.globals.update(special_tokens)
         self.source = source
         self._template = environment.timed_template(source)
 

@@ -2,22 +2,30 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from difflib import get_close_matches
+from itertools import chain, islice, takewhile
 from typing import Any
 
 import tokenizers
 
-from ..api.errors import InvalidRequest, UnsupportedOption
+from ..api.errors import InvalidRequest, UnsupportedOption, brief
 from ..api.manifest import ChatSettings
 from ..api.options import Options
 from ..api.results import ModelInfo
 from .chat import ChatTemplate, TemplateRefusal
-from .controls import ControlTokens, Escaper
+from .controls import ControlTokens, Escaper, token_ids
 from .formats import CHANNELS, RESERVED_VARIABLES, Stage, reasoning_format, tool_format
-from .history import fitted, plainer_forms, with_content_fitted, with_schema_requested, with_tools_described
+from .history import (
+    fitted,
+    plainer_forms,
+    with_content_fitted,
+    with_schema_requested,
+    with_tools_described,
+    without_system_role,
+)
 from .messages import Message, check_values, text_of
 from .sandbox import Budget
 from .tools import ToolUse
@@ -26,7 +34,9 @@ from .traits import Traits, find_traits
 # A request may spell this many control tokens even where the context is shorter, since a template may leave text out.
 MIN_SPELLED = 2**16
 
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+_MOST_COMPARED = 64  # Of a request's variables that the template does not read, this many are checked for misspellings.
 _CHANNEL_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # gpt-oss has only three.
 
 
@@ -40,9 +50,11 @@ class ChatFormat:
         backend: tokenizers.Tokenizer,
         settings: ChatSettings,
     ) -> None:
-        self._defaults = settings.template_kwargs
+        self._defaults, self._backend = settings.template_kwargs, backend
         templates = {name: ChatTemplate(source, special_tokens) for name, source in sources.items()}
         self._templates = {name: (each, find_traits(each, self._defaults)) for name, each in templates.items()}
+        # The variables that a recipe or a request can set to some effect.
+        self.variables = {name for each in templates.values() for name in each.variables} - set(RESERVED_VARIABLES)
         evidence = "\n".join(f"{template.source}\n{traits.sample}" for template, traits in self._templates.values())
         self.calls = tool_format(settings.tool_format, evidence)
         has_think_token = backend.token_to_id("<think>") in backend.get_added_tokens_decoder()
@@ -50,6 +62,34 @@ class ChatFormat:
         self.shows_tools = any(traits.shows_tools for _, traits in self._templates.values())
         self.markers = [marker for each in (self.calls, self.reasoning) if each for marker in each.markers]
         self.controls = ControlTokens(backend, "\n".join([evidence, *self.markers]))
+        if self.calls:
+            self.calls = replace(self.calls, has_plain_markers=self.calls.markers[0] not in self.controls.ids)
+
+    def end_ids(self, named: Collection[int], vocab_size: int) -> list[int]:
+        """The end tokens that a checkpoint names, and the token that closes an answer's turn, which many leave out."""
+        found = set(named)
+        for template, traits in self._templates.values():
+            # A template may close the last turn otherwise than an earlier one, or leave it open.
+            last, earlier = (self._after_answer(template, traits, is_last) for is_last in (True, False))
+            for closer in (last or earlier)[:1]:
+                leads_to_an_end = earlier[:1] == [closer] and not set(earlier).isdisjoint(named)
+                if closer < vocab_size and not (leads_to_an_end or self._backend.id_to_token(closer) in self.markers):
+                    found.add(closer)
+        return sorted(found)
+
+    def _after_answer(self, template: ChatTemplate, traits: Traits, is_last: bool) -> list[int]:
+        """The added tokens that follow an assistant's text, up to the first other token or space."""
+        turns = [("user", "A"), ("assistant", "ANSWER"), ("user", "B")][: 2 if is_last else 3]
+        messages = [{"role": role, "content": text} for role, text in turns]
+        try:
+            text = _rendered(
+                template, traits, messages, {**self._defaults, "add_generation_prompt": not is_last}, Budget()
+            )
+        except InvalidRequest:
+            return []
+        added = {token for token, each in self._backend.get_added_tokens_decoder().items() if each.content.strip()}
+        after = text.rpartition("ANSWER")[2].lstrip() if "ANSWER" in text else ""
+        return list(takewhile(added.__contains__, token_ids(self._backend, after)))
 
     def describe(self, info: ModelInfo) -> ModelInfo:
         calls, reasoning = self.calls, self.reasoning
@@ -80,6 +120,7 @@ class ChatFormat:
                 if ends_with_result and options.json_schema and not tools.required:
                     messages = with_schema_requested(messages, escaper.escape(options.json_schema, "json_schema"))
         budget = Budget(max_characters + escaper.added)
+        self._check_roles(template, traits, messages, variables, budget)
         if options.continue_final_message:
             text = self._continued(template, traits, messages, variables, budget)
             return text, self.stage_after(text_of(messages[-1]))
@@ -120,10 +161,41 @@ class ChatFormat:
                 f"chat_template_kwargs sets {name}, which the request itself decides. Leave it out.",
                 param="chat_template_kwargs",
             )
+        self._check_spelling(given)
         opens_turn = options.add_generation_prompt is not False and not options.continue_final_message
         effort = self._effort_variables(options.reasoning_effort, source) if options.reasoning_effort else {}
         given = escaper.escape(given, "chat_template_kwargs")
         return {**self._defaults, **effort, **given, "add_generation_prompt": opens_turn}
+
+    def _check_roles(
+        self, template: ChatTemplate, traits: Traits, messages: list[Message], variables: Any, budget: Budget
+    ) -> None:
+        """Many templates silently skip a message whose role they do not know."""
+        places = {each["role"]: index for index, each in enumerate(messages) if each["role"] not in _USUAL_ROLES}
+        if not places:
+            return
+        tags = {index: f"{self.controls.mark[::-1]}-{index}-" for index in places.values()}
+        tagged = [each | {"content": tags[index]} if index in tags else each for index, each in enumerate(messages)]
+        shown = set(
+            re.findall(rf"{self.controls.mark[::-1]}-\d+-", _rendered(template, traits, tagged, variables, budget))
+        )
+        for role in (role for role, index in places.items() if tags[index] not in shown):
+            raise InvalidRequest(
+                f"messages has the role {brief(role)}, which the chat template would leave out. "
+                f"Use one of {', '.join(_USUAL_ROLES)}.",
+                param="messages",
+            )
+
+    def _check_spelling(self, given: Mapping[str, Any]) -> None:
+        """Apps send the same variables to every model, so an unread one is refused only if it is nearly a read one."""
+        unread = (name for name in given if name not in self.variables and name not in _THINKING_SWITCHES)
+        for name in islice(unread, _MOST_COMPARED):
+            if near := get_close_matches(name[:100].lower(), self.variables - given.keys(), 1, 0.8):
+                raise InvalidRequest(
+                    f"chat_template_kwargs sets {brief(name)}, which the template never reads. "
+                    f"Did you mean {near[0]!r}?",
+                    param="chat_template_kwargs",
+                )
 
     def _effort_variables(self, effort: str, source: str) -> dict[str, Any]:
         has_channels = self.reasoning and self.reasoning.name == CHANNELS
@@ -160,6 +232,9 @@ def _rendered(
     def render(form: list[Message]) -> str:
         return template.render([with_content_fitted(message, traits) for message in form], variables, budget)
 
+    shown = traits.text_roles | traits.part_roles
+    if "user" in shown and "system" not in shown:  # Not every such template refuses a system message. Some skip it.
+        messages = without_system_role(messages)
     try:
         return render(messages)
     except TemplateRefusal:

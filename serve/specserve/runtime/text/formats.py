@@ -41,6 +41,8 @@ class ToolFormat:
     end_token: str = ""  # It follows a call, and not every checkpoint lists it among its end tokens.
     has_short_ids: bool = False  # A call's id must be nine letters and digits.
     other_heads: tuple[str, ...] = ()  # The model writes these too.
+    # Its markers are ordinary text, which an answer may quote. So calls count only where they are the whole answer.
+    has_plain_markers: bool = False
 
     def head_for(self, name: str) -> str:
         return self.head.replace(_NAME, name)

@@ -56,6 +56,11 @@ def with_content_fitted(message: Message, traits: Traits) -> Message:
     return message
 
 
+def without_system_role(messages: list[Message]) -> list[Message]:
+    has_system = any(message["role"] == "system" for message in messages)
+    return [*_in_alternating_turns(messages)][-1] if has_system else messages
+
+
 def plainer_forms(messages: list[Message]) -> Iterator[list[Message]]:
     """The same conversation for a template that refused it, with as little changed as possible first."""
     yield from _in_alternating_turns(messages)

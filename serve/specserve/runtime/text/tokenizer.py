@@ -53,6 +53,9 @@ class Tokenizer:
         if self.chat:
             self.controls.warm_up()
 
+    def end_ids(self, named: Sequence[int], vocab_size: int) -> list[int]:
+        return self.chat.end_ids(named, vocab_size) if self.chat else list(named)
+
     def encode(self, prompt: str | list[Message], limit: int) -> list[int]:
         """Tokenize raw text, or messages under the chat template, into at most `limit` tokens."""
         return self.encode_request(prompt, Options(), limit).ids

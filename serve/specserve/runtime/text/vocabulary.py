@@ -10,7 +10,7 @@ from ..api.results import TokenLogprob
 from ..api.tokens import Logprobs
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity, so OpenAI's API gives this for an impossible token.
-_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 # A byte-level vocabulary writes a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
@@ -44,9 +44,13 @@ class Vocabulary:
         return data.decode(errors="replace"), list(data)
 
     def _bytes(self, token: int, text: str) -> bytes:
-        if "\ufffd" not in text:
-            return text.encode()
-        piece = str(self.backend.id_to_token(token))  # It is a part of a character, which decoding cannot show.
-        if byte := _BYTE_TOKEN.fullmatch(piece):
-            return bytes.fromhex(byte[1])
-        return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else text.encode()
+        return spelled_bytes(self.backend.id_to_token(token) or "", text)
+
+
+def spelled_bytes(piece: str, text: str) -> bytes:
+    """The bytes of a token, given its entry in the vocabulary and its decoding, which cannot show half a character."""
+    if "\ufffd" not in text:
+        return text.encode()
+    if byte := BYTE_TOKEN.fullmatch(piece):
+        return bytes.fromhex(byte[1])
+    return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else text.encode()

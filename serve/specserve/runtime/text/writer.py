@@ -1,6 +1,6 @@
 """Turns rounds of tokens into chunks of an answer, as if the tokens had come one at a time."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ..api.results import Chunk, FinishReason, Speculation, TokenLogprob, ToolCall, Usage
 from ..api.tokens import TokenChunk, TokenRequest
@@ -32,6 +32,14 @@ class Marks:
         return self._pattern.sub(lambda match: self._marks.get(match[0], match[0]), text)
 
 
+@dataclass(frozen=True)
+class Answer:
+    """A finished answer, to be checked against its constraint."""
+
+    whole: Chunk  # without an echoed prompt
+    met_stop_string: bool
+
+
 class ChunkWriter:
     def __init__(
         self,
@@ -53,6 +61,7 @@ class ChunkWriter:
         # A stop string applies to the answer's text. One that holds markup is also looked for before parsing.
         markup = [stop for stop in options.stop if controls.pattern.search(stop) or any(m in stop for m in markers)]
         self._markup_stops, self._stops = StopScanner(list(map(self._marks.marked, markup))), StopScanner(options.stop)
+        self._kept: list[Chunk] = []  # only of an answer with a constraint
         self._length = self._reasoning_tokens = self._calls = 0
         self._cached_tokens: int | None = None
         self._speculation = Speculation()
@@ -71,7 +80,8 @@ class ChunkWriter:
             self._cached_tokens = chunk.cached_tokens
         is_first, whole, ends = not self._length, Piece(text=self._lead), []
         for token in chunk.tokens:
-            self._write(self._marks.by_id.get(token) or self._detokenizer.add(token), whole)
+            mark = self._marks.by_id.get(token)
+            self._write(self._detokenizer.flush(is_whole=True) + mark if mark else self._detokenizer.add(token), whole)
             ends.append(len(whole.text))
             if self._has_stopped:
                 break
@@ -87,6 +97,9 @@ class ChunkWriter:
             logprobs=list(map(self._vocabulary.described, chunk.logprobs[: len(ends)])),
             prompt_logprobs=self._prompt_logprobs,
         )
+        if self._request.constraint:
+            text = whole.text[len(self._lead) :]
+            self._kept.append(Chunk(text, written.token_ids, reason, tool_calls=whole.tool_calls))
         self._lead, self._prompt_logprobs = "", []
         if reason is None:
             return written
@@ -94,6 +107,9 @@ class ChunkWriter:
         return replace(
             written, finish_reason=reason, usage=usage, speculation=self._speculation, seed=self._request.seed
         )
+
+    def answer(self) -> Answer:
+        return Answer(Chunk.joined(self._kept), self._stops.stopped or self._markup_stops.stopped)
 
     @property
     def _has_stopped(self) -> bool:
@@ -124,7 +140,7 @@ class ChunkWriter:
             return None
         stopped = self._has_stopped
         if not self._stops.stopped:
-            held = self._detokenizer.flush(is_whole=reason == "stop" and bool(self._request.options.grammar_options))
+            held = self._detokenizer.flush(is_whole=reason == "stop")
             rest = "" if stopped else self._markup_stops.add(held) + self._markup_stops.flush()
             self._parse(rest, whole, is_last=True)
             whole.text += self._stops.flush()

@@ -119,6 +119,7 @@ def test_tools_that_are_too_costly_are_tried_once(generator, compiled, monkeypat
 
 def test_the_grammars_that_are_kept_are_bounded_by_their_size(generator, monkeypatch):
     monkeypatch.setattr(service, "_CACHED_CHARACTERS", 3000)
+    monkeypatch.setattr(generator._source, "finish_reason", "length")  # Its answer is empty, which is not JSON.
     for number in range(5):
         reply_of(generator, "Hi", json_schema={"title": str(number) * 1000})
     assert len(generator.grammars._cache) == 2

@@ -193,6 +193,105 @@ def test_beside_a_strict_tool_llamas_json_stays_text_unless_it_is_a_call(model):
     assert not reply('{"id": "1", ' + rest).tool_calls
 
 
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [
+        ("llama3", '{"name": "clock", "parameters": {"zone": 7}}'),
+        ("smollm2", '<tool_call>[{"name": "clock", "arguments": {"zone": 7}}]</tool_call>'),
+    ],
+)
+def test_a_strict_call_that_a_loose_form_lets_through_fails(model, name, says):
+    forms = [{"regex": ".*"}, *[{"json_schema": {"type": "object"}}] * (name == "llama3")]
+    for form in forms:
+        with pytest.raises(InvalidRequest, match=r"call of clock does not fit .* 7 at '\$.zone' breaks type") as caught:
+            model(name).chunks(says=f"{says}<|eot|>", tools=[CLOCK["function"] | {"strict": True}], **form)
+        assert caught.value.param == "tools"
+
+
+def test_beside_a_strict_tool_a_quoted_call_is_free_text(model):
+    def reply(says):
+        return Reply.from_chunks(talker.chunks(says=f"{says}<|eot|>", tools=[CLOCK["function"] | {"strict": True}]))
+
+    talker, call = model("smollm2"), '<tool_call>[{"name": "clock", "arguments": {"zone": "UTC"}}]</tool_call>'
+    quoted = reply(text := f"It says {call} Do not run it.")
+    assert (quoted.text, quoted.tool_calls) == (text, [])
+    assert calls_of(reply(f"\n{call}")) == [("clock", '{"zone": "UTC"}')]
+
+
+@pytest.mark.parametrize(
+    ("options", "says", "fits"),
+    [
+        ({"json_schema": {"type": "string"}}, '"a;b"', False),
+        ({"regex": "a;b"}, "a;b", False),
+        ({"regex": "a(;b)?"}, "a;b", True),
+        ({"choice": ["a;b"]}, "a;b", False),
+        ({"grammar": 'start: "a" ";" "b"'}, "a;b", False),
+        ({"grammar": 'start: "a" (";" "b")?'}, "a;b", True),
+    ],
+)
+@pytest.mark.parametrize("param", ["stop", "stop_token_ids", "end_id"])
+def test_an_answer_that_is_cut_short_does_not_pass_for_one_that_fits(model, options, says, fits, param):
+    talker = model("qwen")
+    token = talker.tokenizer.backend.token_to_id(";")
+    options = options | {param: {"stop": ";", "stop_token_ids": [token], "end_id": token}[param]}
+    if fits:
+        assert talker.reply(says=says, **options).text == "a"
+        return
+    with pytest.raises(InvalidRequest, match=f"does not fit .*{param} may have cut it short") as caught:
+        talker.chunks(says=says, **options)
+    assert caught.value.param == param
+
+
+def test_a_required_call_that_a_stop_string_prevents_is_an_error(model):
+    with pytest.raises(InvalidRequest, match="has no call, although tool_choice requires one"):
+        model("qwen").chunks(says="<think>Hmm</think>", tools=[PING], tool_choice="required", stop="</think>")
+
+
+POSITIVE = {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}
+TWO_KEYS = {"type": "object", "additionalProperties": {"const": 1}, "minProperties": 2, "maxProperties": 2}
+
+
+@pytest.mark.parametrize(
+    ("schema", "says"),
+    [
+        (POSITIVE, "0"),
+        ({"type": "number", "minimum": -1.5, "exclusiveMaximum": -1}, "-1"),
+        ({"$ref": "#/parts/size", "parts": {"size": POSITIVE}}, "0"),
+        ({"type": "string", "format": "date"}, '"2023-02-29"'),
+        ({"type": "string", "format": "date"}, '"1900-02-29"'),
+        ({"type": "string", "format": "date", "pattern": "-01$"}, '"0000-01-01"'),
+    ],
+)
+def test_a_model_is_kept_from_values_that_llguidance_alone_would_allow(model, schema, says):
+    reply = model("qwen").reply("Hi", says=f"{says}<|eot|>", json_schema=schema)
+    jsonschema.validate(json.loads(reply.text), schema, format_checker=jsonschema.FormatChecker(["date"]))
+
+
+@pytest.mark.parametrize(
+    ("schema", "says", "rule"),
+    [
+        (TWO_KEYS, '{"a": 1, "a": 1}', "minProperties 2"),
+        ({"type": "integer", "minimum": 2**53 + 1}, str(2**53), "minimum 9007199254740993"),
+        ({"type": "number", "minimum": 0, "exclusiveMaximum": 1}, "0." + "9" * 20, "exclusiveMaximum 1"),
+        (
+            {"oneOf": [{"type": "integer"}, POSITIVE | {"maximum": 5}], "x-guidance": {"coerce_one_of": True}},
+            "3",
+            "oneOf",
+        ),
+    ],
+)
+def test_what_no_grammar_can_enforce_fails_by_name_in_an_answer_and_in_a_call(model, schema, says, rule):
+    talker = model("qwen")
+    with pytest.raises(InvalidRequest, match=f"does not fit json_schema: .* breaks {rule}"):
+        talker.chunks("Hi", says=f"{says}<|eot|>", json_schema=schema)
+    parameters = {"properties": {"x": schema}, "x-guidance": schema.get("x-guidance", {})}
+    call = talker.tokenizer.chat.calls.write([{"name": "f", "arguments": f'{{"x": {says}}}'}])
+    for strict, choice in ((True, "auto"), (False, "required")):
+        tools = [{"name": "f", "parameters": parameters, "strict": strict}]
+        with pytest.raises(InvalidRequest, match=f"call of f does not fit .* at '\\$.x' breaks {rule}"):
+            talker.chunks(says=f"{call}<|eot|>", tools=tools, tool_choice=choice)
+
+
 def test_parallel_calls_can_be_required(model):
     talker = model("qwen")
     says = talker.tokenizer.chat.calls.write([{"name": "clock.ping", "arguments": {}}] * 2) + "<|eot|>"
@@ -216,6 +315,8 @@ def test_a_schema_may_free_its_layout_or_skip_what_cannot_be_enforced(model):
 
     assert text("[1,\n2 ]", whitespace_flexible=True) == "[1,\n2 ]"
     assert text("[1,\n2 ]", whitespace_flexible=False).startswith("[1, 2")
+    with pytest.raises(InvalidRequest, match="breaks uniqueItems"):
+        text("[1, 1]")
 
 
 def references(count):
@@ -236,6 +337,12 @@ def references(count):
         ({"json_schema": {"const": "x" * 2**17}}, "json_schema", "send at most 131072"),
         ({"json_schema": references(3000)}, "json_schema", "too costly: its rules or references are nested"),
         ({"json_schema": {"items": {"enum": [1, 2**53 + 1]}}}, "json_schema", "9007199254740993, which is beyond"),
+        ({"json_schema": {"const": {"id": [-(2**53) - 1]}}}, "json_schema", "-9007199254740993, which is beyond"),
+        (
+            {"json_schema": {"patternProperties": {}, "unevaluatedProperties": False, "x-guidance": {"lenient": True}}},
+            "json_schema",
+            "neither enforced nor checked",
+        ),
         ({"regex": "(a"}, "regex", "unclosed group"),
         ({"regex": "a(?=b)"}, "regex", "look-around"),
         ({"grammar": "start: b\n\nb: c"}, "grammar", 'at 3.*unknown name: "c"'),
@@ -277,6 +384,14 @@ def test_compiling_is_bounded_cached_and_off_the_event_loop(family, monkeypatch)
     generator.close()
     assert len(threads) == 2
     assert threading.current_thread() not in threads
+
+
+def test_callers_with_different_salts_share_no_compiled_grammar(model, monkeypatch):
+    compiled, compile_one = [], compiler.Compiler.compile
+    monkeypatch.setattr(compiler.Compiler, "compile", lambda *given: compiled.append(1) or compile_one(*given))
+    for salt in ("a", "b", "a"):
+        model("qwen").chunks("Hi", regex="salted", cache_salt=salt)
+    assert len(compiled) == 2
 
 
 def test_a_grammar_that_never_ends_or_has_a_slow_mask_does_not_hang_the_server(model, monkeypatch):

@@ -43,6 +43,10 @@ class CompiledGrammar:
         """At the grammar's start."""
         return self._start.deep_copy()
 
+    def accepts(self, tokens: list[int]) -> bool:
+        matcher = self.own_matcher()
+        return bool(matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting())
+
     def own_matcher(self) -> Any:
         """With a lexer that no other request has."""
         return self._build()

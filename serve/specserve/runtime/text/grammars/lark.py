@@ -7,14 +7,14 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from ...api.errors import InvalidRequest, brief
+from ...api.errors import InvalidRequest
 from ...api.options import MAX_GRAMMAR_LENGTH, Options
 from ..formats import CHANNELS, REASONING_FORMATS, ReasoningFormat, ToolFormat
 from ..messages import check_values
 from ..parsing.answer import AnswerLayout
-from ..tools import MAX_SCHEMA_DEPTH
+from ..tools import MAX_SCHEMA_DEPTH, ToolUse
+from .schemas import Schema, narrowed
 
 GAP = 2  # Models put up to this many newlines between their reasoning and their answer.
 # Where a terminal swallows the start of the next one, llguidance would look for the end of the forced text for ever.
@@ -68,12 +68,19 @@ def answer_form(options: Options) -> Form | None:
     return None
 
 
+def argument_schema(tools: ToolUse, name: str) -> Schema | None:
+    """Where the model may choose not to call, only a strict function is held to its schema."""
+    function = tools.functions[name]
+    if not (tools.required or function.get("strict")):
+        return None
+    return {"type": "object", **(function.get("parameters") or _NO_ARGUMENTS)}
+
+
 def argument_forms(layout: AnswerLayout) -> dict[str, Form]:
-    """By function. Where the model may choose not to call, only a strict function is held to its schema."""
+    """By function."""
     forms = {}
-    for name, function in layout.tools.functions.items():
-        is_held = layout.tools.required or function.get("strict")
-        schema = {"type": "object"} | ((function.get("parameters") or _NO_ARGUMENTS) if is_held else {})
+    for name in layout.tools.functions:
+        schema = argument_schema(layout.tools, name) or {"type": "object"}
         if schema["type"] != "object":
             raise InvalidRequest(f"tools has {name}, whose parameters must have the type object.", param="tools")
         forms[name] = Form("tools", f"tools has {name}, whose schema", _json(schema, "tools"))
@@ -105,7 +112,10 @@ class LarkWriter:
         if not layout.tools.required:
             choices.append(f"{lead} {self._rule('answer', answer.body) if answer else self._free_text(calls)}")
         if calls and calls.opener and not (answer or layout.tools.required):
-            choices.append(f"{self._text_until(calls.opener, 'preamble')} calls")
+            if calls.opener in self._marker_ids:
+                choices.append(f"TEXT? {self._spell(calls.opener)} calls")
+            else:  # Further on in the text, a plain opener would only be quoted.
+                choices.append(self._rule("OPENER", rf"/\s*/ {_literal(calls.opener)}") + " calls")
         elif calls:
             tag = self._marker_ids.get(calls.markers[0]) if calls.name != CHANNELS else None
             choices.append(f"{self._spell(calls.opener) or (f'<[{tag}]>?' if tag is not None else '')} calls")
@@ -125,6 +135,8 @@ class LarkWriter:
         if calls and not calls.opener and calls.name != CHANNELS:
             names = "|".join(re.sub("[./]", r"\\\g<0>", name) for name in self._layout.tools.functions)
             return self._rule("NO_CALL", f"TEXT & ~{_LIKE_A_BARE_CALL.replace('NAMES', names)}") + "?"
+        if calls and calls.opener and calls.opener not in self._marker_ids:
+            return self._rule("NO_CALL", "TEXT & ~(OPENER TEXT)") + "?"
         return "TEXT?"
 
     def _write_calls(self, calls: ToolFormat, arguments: Mapping[str, Form], beside_json: bool) -> None:
@@ -160,7 +172,7 @@ class LarkWriter:
         return name
 
 
-def _json(schema: dict[str, Any], param: str) -> str:
+def _json(schema: Schema, param: str) -> str:
     own = schema.get("x-guidance", {})
     if not isinstance(own, dict) or not all(key in _SCHEMA_SWITCHES and isinstance(own[key], bool) for key in own):
         raise InvalidRequest(
@@ -169,20 +181,15 @@ def _json(schema: dict[str, Any], param: str) -> str:
             param=param,
         )
     settings = own if own.get("whitespace_flexible") else _JSON_LAYOUT | own
-    text = json.dumps(schema | {"x-guidance": settings}, ensure_ascii=False)
-    json.loads(text, object_hook=lambda part: _check_constants(part, param))
+    text = json.dumps(narrowed(schema, param) | {"x-guidance": settings}, ensure_ascii=False)
+    # To check the first of these, the jsonschema package would match the patterns with no bound on its time.
+    if own.get("lenient") and '"unevaluatedProperties":' in text and '"patternProperties":' in text:
+        raise InvalidRequest(
+            f"{param} has unevaluatedProperties beside patternProperties, which can be neither enforced nor checked. "
+            "Use additionalProperties.",
+            param=param,
+        )
     return f"%json {text}"
-
-
-def _check_constants(schema: dict[str, Any], param: str) -> None:
-    """llguidance reads numbers as doubles, and would write the nearest one."""
-    listed = schema["enum"] if isinstance(schema.get("enum"), list) else []
-    for value in (schema.get("const"), *listed):
-        if isinstance(value, int) and abs(value) > 2**53:
-            raise InvalidRequest(
-                f"{param} has the constant {brief(value)}, which is beyond 2^53 and would be rounded. Use a string.",
-                param=param,
-            )
 
 
 def _literal(text: str) -> str:

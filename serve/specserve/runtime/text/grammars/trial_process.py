@@ -10,7 +10,7 @@ from typing import Any
 _STACK_BYTES = 2**20  # half of the smallest stack that a thread of the server can have
 
 
-class _Bytes:
+class ByteVocabulary:
     """A vocabulary that is quick to load, and has every id and control token that a grammar could name."""
 
     eos_token_id, bos_token_id = 256, None
@@ -27,7 +27,7 @@ class _Bytes:
 def _serve(settings: dict[str, Any]) -> None:
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-    tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(settings["size"], settings["controls"])), slices=[])
+    tokenizer = LLTokenizer(TokenizerWrapper(ByteVocabulary(settings["size"], settings["controls"])), slices=[])
     limits = LLParserLimits(**settings["limits"])
     print(flush=True)
     for line in sys.stdin:
