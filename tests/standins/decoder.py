@@ -13,7 +13,10 @@ def scalars(inputs):
 
 
 class Decoder:
-    def __init__(self, inputs, vocab_size, padded_vocab_size, logits_dtype):
+    def __init__(self, inputs, vocab_size, padded_vocab_size, logits_dtype, neighbour=None):
+        """`neighbour` is the sequence of another request, whose place in the batch this one takes after one token."""
+        self.neighbour, self.length = neighbour, inputs["input_ids"].size
+        self.verifies = "draft_input_ids" in inputs
         self.given, self.largest = scalars(inputs), float(np.finfo(logits_dtype).max)
         self.random = np.random.default_rng(self.given.get("seed", 0))  # afresh for every request
         self.banned, self.bias = [], np.zeros(vocab_size)
@@ -64,14 +67,18 @@ class Decoder:
         scores = (logits.astype(np.float64) + self.bias[: len(logits)]) / (
             1 if temperature == 1 else temperature + 1e-6
         )
-        counts, repetition = np.bincount(context, minlength=len(logits)), given.get("repetition_penalty", 1)
+        # The counts are made afresh for a request's first token, and are then kept by its place in the batch.
+        counted = [*self.neighbour, context[-1]] if self.neighbour and len(context) > self.length else context
+        counts, repetition = np.bincount(counted, minlength=len(logits)), given.get("repetition_penalty", 1)
         penalized = np.where(scores < 0, scores * repetition, scores / repetition) - given.get("presence_penalty", 0)
         scores = np.where(counts > 0, penalized - given.get("frequency_penalty", 0) * counts, scores)
         scores = np.minimum(np.maximum(scores, -self.largest), self.largest)
         scores[[token for token in self.banned if token < len(scores)]] = -np.inf
         order = np.argsort(-scores, kind="stable")[: min(top_k, 1024) if top_k else None]
         chances = softmax(scores[order])
-        chances[np.cumsum(chances) - chances >= (top_p if top_p > 0 else 2)] = 0
+        below = np.maximum((top_p if top_p > 0 else 2) - (np.cumsum(chances) - chances), 0)
+        # A verification keeps whole tokens. Plain decoding draws a number below top_p, which clips the last one.
+        chances = np.where(below > 0, chances, 0) if self.verifies else np.minimum(chances, below)
         result = np.zeros(len(scores))
         result[order] = chances / chances.sum()
         return result

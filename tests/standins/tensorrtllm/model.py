@@ -48,6 +48,16 @@ def check_config(config):
     return parameters
 
 
+def scope_of(inputs):
+    """Blocks are keyed by their tokens' extra ids too, but those are read only beside a prompt table."""
+    if "prompt_embedding_table" not in inputs:
+        return None
+    ids = inputs.get("prompt_table_extra_ids")
+    require(ids is not None and ids.shape == inputs["input_ids"].shape, "Input token extra ids must be provided")
+    require(not ids[0, 1:].any(), "the stand-in takes an extra id for the first token only")
+    return str(ids[0, 0]) if ids[0, 0] else None
+
+
 class TritonPythonModel:
     def initialize(self, args):
         from engines import open_engine
@@ -119,6 +129,7 @@ class TritonPythonModel:
 
         given = scalars(inputs)
         tokens, drafts, draft_logits = self.checked(inputs)
+        scope = scope_of(inputs)
         shape = draft_logits is not None and list(draft_logits.shape)
         vectors = sorted({"embedding_bias", "bad_words_list"} & inputs.keys())
         facts = {"largest_id": max(tokens), "drafts": drafts, "draft_logits": shape, "vectors": vectors}
@@ -143,7 +154,8 @@ class TritonPythonModel:
         decoder = Decoder(inputs, self.vocab_size, self.width, self.logits_dtype)
         with self.free:
             with self.lock:
-                slot = self.pool.acquire(tokens)
+                slot = self.pool.acquire(tokens, salt=scope)
+            self.log("reuse", role=self.role, tokens=len(slot.tokens))
             try:
                 for step in range(1 if drafts else count):  # with drafts there is one step, whatever was asked
                     rows = self.forward(slot, tokens + drafts, len(drafts) + 1)

@@ -9,7 +9,8 @@ import pytest
 
 from specserve import UnsupportedOption
 from specserve.runtime.api.manifest import ChatSettings
-from support.checkpoints import END, EOT, byte_tokenizer, sentencepiece_tokenizer, write_tokenizer
+from specserve.runtime.api.options import Options
+from support.checkpoints import END, EOT, START, byte_tokenizer, sentencepiece_tokenizer, write_tokenizer
 from support.machines import STANDINS
 
 GUIDED = runpy.run_path(str(STANDINS / "site/tensorrt_llm/guided.py"))
@@ -32,24 +33,32 @@ def guidance(monkeypatch, tmp_path):
     return make
 
 
-def test_a_marker_that_is_not_special_ends_free_text_and_the_templates_end_token_ends_the_grammar(guidance):
+def asking(lark, end_ids, param="grammar", **options):
+    return SimpleNamespace(
+        constraint=SimpleNamespace(lark=lark, param=param), end_ids=frozenset(end_ids), options=Options(**options)
+    )
+
+
+@pytest.mark.parametrize("ends", [[END, EOT], [END], [EOT], [START, END, EOT]])
+def test_a_marker_that_is_not_special_ends_free_text_and_just_the_requests_end_tokens_end_the_grammar(guidance, ends):
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["[THINK]", "[/THINK]", "<beyond the model>"])
     with guidance(tokenizer, CLOSER + 1, [END, EOT]) as made:
         theirs = GUIDED["load_tokenizer"](made.load({})["tokenizer"], CLOSER + 1)
-    lark = f'start: /(?s:.*)/ <[{CLOSER}]> "a"'
+        lark = made.watch(asking(f"start: /(?s:.*)/ <[{CLOSER}]> /a+/", ends)).lark
     guide, a = GUIDED["Guide"](theirs, SimpleNamespace(given=["grammar"], grammar=lark)), tokenizer.token_to_id("a")
     free, _, answer, end = (mask.nonzero()[0].tolist() for mask in guide.masks([a, CLOSER, a]))
-    assert ([token for token in free if token > 255], answer, end) == ([CLOSER], [a], [EOT])
+    assert ([token for token in free if token > 255], answer, end) == ([CLOSER], [a], [a, *ends])
 
 
 def test_a_sentencepiece_model_gets_grammars_and_one_that_upstream_cannot_compile_is_refused(guidance):
     tokenizer = sentencepiece_tokenizer(["yes"])
-    with guidance(tokenizer, tokenizer.get_vocab_size(), [tokenizer.token_to_id("<|end|>")]) as made:
-        watch = made.watch(SimpleNamespace(lark='start: " yes"', param="choice"))
+    ends = [tokenizer.token_to_id("<|end|>")]
+    with guidance(tokenizer, tokenizer.get_vocab_size(), ends) as made:
+        watch = made.watch(asking('start: " yes"', ends, "choice"))
         assert watch.follow(tokenizer.encode("yes").ids, [])
         with pytest.raises(UnsupportedOption, match=r"^grammar cannot be used by TensorRT-LLM: .*nothing"):
-            made.watch(SimpleNamespace(lark="start: <nothing>", param="grammar"))
+            made.watch(asking("start: <nothing>", ends))
 
 
 def test_a_model_with_no_end_token_for_a_matcher_is_loaded_as_before(guidance, caplog):

@@ -3,15 +3,12 @@
 import json
 import re
 from contextlib import contextmanager
-from dataclasses import replace
 
 import pytest
 
 from specbuild import LocalClient
-from specbuild.outdated import outdated_warnings
 from specserve import Client, InvalidRequest, ServerError, UnsupportedOption
-from specserve.runtime.api.manifest import Manifest
-from support.checkpoints import END, EOT, START, write_checkpoint
+from support.checkpoints import EOT, START, write_checkpoint
 from support.commands import FREE_PORTS, build_repository, cli, serving, write_recipe
 from support.llmapi_heads import write_head, write_target
 from support.machines import GpuMachine
@@ -101,9 +98,8 @@ def test_a_fault_is_an_error_and_never_a_short_answer(deployment, fault, message
     ids=lambda form: next(iter(form)),
 )
 def test_a_grammar_gives_the_masked_answer_while_it_speculates(deployment, reference, form):
-    # Upstream's matcher knows one of the model's two end tokens.
     reply = deployment[2].generate(PROMPT, max_tokens=32, **form)
-    expected = reference.generate(PROMPT, max_tokens=32, end_id=END, **form)
+    expected = reference.generate(PROMPT, max_tokens=32, **form)
     assert (reply.token_ids, reply.finish_reason) == (expected.token_ids, expected.finish_reason)
     assert reply.speculation.rounds
 
@@ -135,6 +131,7 @@ def test_greedy_log_probabilities_are_the_models_own(deployment, reference, logp
     [
         ("logprobs", "sampled token", {"logprobs": 1, "temperature": 1}),
         ("logprobs", "after the mask of regex", {"logprobs": 1, "regex": PATTERN}),
+        ("stop_token_ids", "ordinary text", {"stop_token_ids": [65], "regex": PATTERN}),
         ("prompt_logprobs", "llmapi", {"prompt_logprobs": 0}),
         ("logit_bias", "llmapi", {"logit_bias": '{"1": 1}'}),
         ("min_p", "this TensorRT-LLM", {"min_p": 0.5, "temperature": 1}),
@@ -165,6 +162,8 @@ def test_bench_and_verify_ask_for_a_server_of_the_target_alone_which_takes_more_
         assert runs["speculative"]["tokens"] == runs["plain"]["tokens"]
         assert metric(plain, "draft_tokens_total") == 0
         assert [client.generate(f"Cached: {end}", max_tokens=1).usage.cached_tokens for end in "ab"][1] == 8
+        salted = [client.generate("Cached: c", max_tokens=1, cache_salt=salt) for salt in ("ann", "bob", "ann")]
+        assert [reply.usage.cached_tokens for reply in salted] == [0, 0, 8]
         assert_same_logprobs(client, reference, logprobs=1, temperature=5, min_p=1)
         assert_refused(client, "logprobs", "after the penalties", logprobs=1, presence_penalty=1)
         (sampled,) = client.generate(PROMPT, logprobs=0, temperature=100, max_tokens=1, end_id=-1).logprobs
@@ -241,14 +240,3 @@ def test_a_checkpoint_of_transformers_5_keeps_its_rope_and_what_an_early_release
         with pytest.raises(InvalidRequest, match=r"temperature is 0.7, but TensorRT-LLM 1.2 samples with a bias"):
             client.generate(PROMPT, temperature=0.7)
         assert_refused(client, "regex", "no guided decoding", regex=PATTERN)
-
-
-def test_a_repository_of_the_first_release_gets_a_warning_for_each_fault_that_it_keeps(machine, tmp_path, tiny_draft):
-    model = write_checkpoint(tmp_path / "model", rope_parameters={"rope_theta": 500})
-    repository = build_repository(tmp_path, model, tiny_draft, backend="llmapi")
-    manifest = Manifest.read(repository)
-    assert not list(outdated_warnings(repository, manifest))
-    (repository / manifest.target.path / "config.json").write_text((model / "config.json").read_text())
-    sampling, rope = outdated_warnings(repository, replace(manifest, built_by="specserve 0.1.0"))
-    assert "favour the draft's tokens" in sampling
-    assert "rope settings of model" in rope

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from specbuild.outdated import outdated_warnings
 from specserve import Client, InvalidRequest, ServerError
-from specserve.runtime.api.manifest import Manifest
+from specserve.gateway.settings import read_settings
+from specserve.runtime.backends.tensorrt import BACKEND
 from support.checkpoints import byte_tokenizer, write_checkpoint
 from support.commands import build_repository, cli, serving
 from support.machines import GpuMachine
@@ -76,16 +76,10 @@ def test_plain_runs_that_may_speculate_do_not_stream_and_the_engine_takes_a_bias
     assert max(call["request_output_len"] for call in calls if not call["drafts"]) > 1
 
 
-def test_a_repository_whose_runtime_streams_every_plain_run_gets_a_warning(repository):
-    manifest = Manifest.read(repository)
-    assert not list(outdated_warnings(repository, manifest))
-    (warning,) = outdated_warnings(repository, replace(manifest, built_by="specserve 0.1.0"))
-    assert "can deadlock Triton under load. Build it again." in warning
-
-
 def test_every_option_reaches_the_engine_with_a_fresh_seed_for_each_round_and_model(client, machine):
     penalties = {"repetition_penalty": 1.25, "presence_penalty": 0.5, "frequency_penalty": 0.25}
-    client.generate(f"{PROMPT}<tool>", temperature=0.75, top_k=40, top_p=0.5, seed=7, **penalties, **FIXED)
+    sampling = {"temperature": 0.75, "top_k": 40, "top_p": 0.5, "seed": 7, "draft_tokens": 4}
+    client.generate(f"{PROMPT}<tool>", **sampling, **penalties, **FIXED)
     verified, drafted = machine.calls("target"), machine.calls("draft")
     expected = {"temperature": 0.75, "runtime_top_k": 40, "runtime_top_p": 0.5, **penalties}
     assert all(call.items() >= expected.items() and "end_id" not in call for call in verified)
@@ -93,6 +87,32 @@ def test_every_option_reaches_the_engine_with_a_fresh_seed_for_each_round_and_mo
     assert len({call["seed"] for call in verified + drafted}) == len(verified + drafted) > 4
     assert verified[0]["draft_logits"] == [1, 4, 1302]
     assert min(call["largest_id"] for call in verified) >= 259 > max(call["largest_id"] for call in drafted)
+
+
+def test_a_penalized_request_takes_a_call_for_each_token_and_drafts_nothing(client, machine):
+    client.generate(PROMPT, frequency_penalty=0.5, **FIXED)
+    assert [call["request_output_len"] for call in machine.calls("target")] == [1] * 24
+    assert machine.calls("draft") == []
+
+
+def test_both_engines_reuse_a_prompt_only_under_its_own_salt(client, machine):
+    def reused(salt):
+        """What the first call to each engine found."""
+        machine.calls("reuse")
+        client.generate("#4471 opens the door", cache_salt=salt, draft_tokens=2, max_tokens=3, end_id=-1)
+        found = {call["role"]: call["tokens"] for call in reversed(machine.calls("reuse"))}
+        return [found["target"] > 0, found["draft"] > 0]
+
+    assert [reused(salt) for salt in ("ann", "bob", None)] == [[False, False]] * 3
+    assert reused("ann") == [True, True]
+    assert machine.calls("error") == []
+
+
+def test_a_checkpoints_repetition_penalty_is_no_default_even_where_a_repository_stored_it(client):
+    stored = replace(client.describe(), generation_defaults={"top_p": 0.8, "repetition_penalty": 1.05})
+    options = read_settings({"presence_penalty": 1}, BACKEND.describe(stored)).options
+    assert (options["top_p"], options["penalize_prompt"]) == (0.8, False)
+    assert "repetition_penalty" not in options
 
 
 def test_a_temperature_alone_is_sent_with_a_top_p_and_greedy_needs_no_logits(client, machine):
@@ -179,7 +199,7 @@ def test_a_call_that_has_given_all_its_tokens_is_not_stopped(client, machine, dr
     assert not finished & {stop["id"] for stop in machine.calls("stop")}
 
 
-@pytest.mark.parametrize("draft_tokens", [0, 8, None])
-def test_a_request_runs_to_the_very_end_of_the_context(client, draft_tokens):
-    reply = client.generate("x" * 8180, max_tokens=100, end_id=-1, temperature=1, draft_tokens=draft_tokens)
+@pytest.mark.parametrize("options", [{"draft_tokens": 0}, {"draft_tokens": 8}, {}, {"draft_tokens": 0, "top_p": 0.9}])
+def test_a_request_runs_to_the_very_end_of_the_context(client, options):
+    reply = client.generate("x" * 8180, max_tokens=100, end_id=-1, temperature=1, **options)
     assert (len(reply.token_ids), reply.finish_reason) == (12, "length")

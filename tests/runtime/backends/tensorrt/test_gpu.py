@@ -41,14 +41,15 @@ def test_greedy_speculation_agrees_with_the_target_alone(client, options):
             pool.map(lambda k: client.generate(CHAT, max_tokens=48, draft_tokens=k, **options), (1, 3, 8, None))
         )
     for reply in replies:
-        assert reply.speculation.accepted
+        assert options or reply.speculation.accepted  # A penalty leaves nothing to gain from drafts.
         assert_is_the_targets_answer(client, CHAT, reply.token_ids, 48, **options)
 
 
-def test_sampling_has_the_same_distribution_with_and_without_speculation(client):
+@pytest.mark.parametrize("top_p", [1, 0.7])
+def test_sampling_has_the_same_distribution_with_and_without_speculation(client, top_p):
     def sample(seed):
         options = {"max_tokens": 3, "end_id": -1, "temperature": 1, "top_k": 3, "draft_tokens": 2 * (seed % 2)}
-        return tuple(client.generate("My favourite animal is", seed=seed, **options).token_ids)
+        return tuple(client.generate("My favourite animal is", seed=seed, top_p=top_p, **options).token_ids)
 
     with ThreadPoolExecutor(8) as pool:
         answers = list(pool.map(sample, range(2000)))
@@ -60,6 +61,12 @@ def test_sampling_has_the_same_distribution_with_and_without_speculation(client)
 def test_the_engine_takes_a_grammars_mask_and_a_bias(client, options):
     assert re.fullmatch(PATTERN, client.generate(CHAT, regex=PATTERN, **options).text)
     assert client.generate(CHAT, logit_bias='{"100": 100}', max_tokens=8, **options).token_ids == [100] * 8
+
+
+def test_the_engines_take_a_cache_salt(client):
+    reply = client.generate(CHAT, max_tokens=48, cache_salt="ann")
+    assert reply.speculation.accepted
+    assert_is_the_targets_answer(client, CHAT, reply.token_ids, 48)
 
 
 def test_the_llmapi_backend_passes_verify_against_its_target_alone(tmp_path):

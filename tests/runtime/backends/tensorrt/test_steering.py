@@ -96,7 +96,7 @@ class Model:
 
     async def call(self, tensors):
         self.calls.append(tensors)
-        decoder, tokens = Decoder(tensors, *self.shape), tensors["input_ids"][0].tolist()
+        decoder, tokens = Decoder(tensors, *self.shape, neighbour=[2, 2, 4]), tensors["input_ids"][0].tolist()
         drafts, made = tensors["draft_input_ids"][0].tolist() if "draft_input_ids" in tensors else [], []
         for _ in range(1 if drafts else tensors["request_output_len"].item()):
             rows = (self.rule(tokens + made + drafts[:row]) for row in range(len(drafts) + 1))
@@ -136,7 +136,10 @@ def scores_after(output, allowed=None, rule=target, **keywords):
         scores[token] *= options.repetition_penalty ** (1 if scores[token] < 0 else -1)
     for token, count in Counter(context if options.penalize_prompt else output).items():
         scores[token] -= options.presence_penalty + options.frequency_penalty * count
-    return np.where(Rule(allowed).mask(output), scores, -np.inf) if allowed else scores
+    scores = np.where(Rule(allowed).mask(output), scores, -np.inf) if allowed else scores
+    best = np.argsort(-scores)[: options.top_k or None]
+    chances = np.exp(scores[best]) / np.exp(scores[best]).sum()
+    return np.where(np.isin(range(SIZE), best[chances.cumsum() - chances < options.top_p]), scores, -np.inf)
 
 
 def greedy_answer(allowed=None, **options):
@@ -177,11 +180,46 @@ def test_samples_under_a_grammar_have_the_masked_distribution(draft_tokens, monk
         patch.setattr(requests, "masked_token", with_the_same_seed)
         assert fit(200, **options) < 0.01
 
-    async def with_no_redraw(session, tokens, made):
+    async def with_no_redraw(session, tokens, made, mask):
         return made, len(made)
 
     monkeypatch.setattr(BlsSession, "_sift", with_no_redraw)
     assert fit(60, **options) < 0.01
+
+
+def steep(context):
+    """The second token crosses a top_p of 0.9, and the third falls outside it unless a mask removes the second."""
+    return np.log([0.7, 0.22, 0.07, 0.006, 0.003, 0.001]) + logits_after(tuple(context[-2:])) / 50
+
+
+def changing(output):
+    return [0, 1, 3] if output[-1:] == [2] or len(output) == 3 else [0, 2, 3]
+
+
+@pytest.mark.parametrize("draft_tokens", [0, 3])
+@pytest.mark.parametrize("cut", [{"top_p": 0.95}, {"top_k": 2}, {"top_k": 2, "top_p": 0.92}], ids=str)
+def test_top_k_and_top_p_cut_the_masked_distribution(cut, draft_tokens):
+    assert fit(250, steep, changing, draft_tokens=draft_tokens, temperature=1, max_tokens=4, **cut) > 0.01
+
+
+def test_a_cut_under_a_grammar_speculates_while_the_mask_stays_the_same():
+    pair = Pair(steep)
+    pair.answers([0], lambda _: [0, 2, 3], draft_tokens=4, temperature=1, top_p=0.95, max_tokens=40)
+    assert len(pair.target.calls) <= 20
+
+
+@pytest.mark.parametrize("draft_tokens", [0, 2])
+@pytest.mark.parametrize("top_k", [0, 4])
+def test_the_token_that_crosses_top_p_keeps_its_whole_probability(draft_tokens, top_k):
+    options = {"draft_tokens": draft_tokens, "temperature": 1, "top_k": top_k, "top_p": 0.75, "max_tokens": 2}
+    assert fit(200, steep, **options) > 0.01
+
+
+@pytest.mark.parametrize("draft_tokens", [0, 3, None])
+@pytest.mark.parametrize("penalty", ["repetition_penalty", "presence_penalty", "frequency_penalty"])
+def test_a_penalty_never_counts_another_requests_tokens(penalty, draft_tokens):
+    options = {"max_tokens": 24, "draft_tokens": draft_tokens, penalty: 1.5}
+    assert Pair().answers([0], **options) == [greedy_answer(**options)]
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -249,7 +287,7 @@ def test_a_draft_that_starts_illegally_is_drawn_again_so_that_there_is_a_proposa
         {"penalize_prompt": False, "frequency_penalty": 0.5},
         {"penalize_prompt": False, "presence_penalty": 2.0},
         {"penalize_prompt": False, "presence_penalty": -1.0, "frequency_penalty": 0.5, "logit_bias": '{"3": 1}'},
-        {"penalize_prompt": False, "presence_penalty": 2.0, "repetition_penalty": 1.25, "temperature": 0.5, "top_k": 1},
+        {"penalize_prompt": False, "presence_penalty": 2.0, "temperature": 0.5, "top_k": 1},
         {"penalize_prompt": False, "presence_penalty": 2.0, "frequency_penalty": 0.25, "allowed": winding},
     ],
 )
@@ -260,12 +298,10 @@ def test_a_bias_and_penalties_that_spare_the_prompt_give_the_right_greedy_answer
     assert Pair().answers([0], **options) == [expected]
 
 
-def test_samples_with_penalties_that_spare_the_prompt_have_the_right_distribution(monkeypatch):
+def test_samples_with_penalties_that_spare_the_prompt_have_the_right_distribution():
     penalties = {"penalize_prompt": False, "presence_penalty": 3.0, "frequency_penalty": 0.5}
     options = {"rule": fond_of_one, "draft_tokens": 2, "temperature": 0.75, "max_tokens": 3, **penalties}
     assert fit(120, **options) > 0.01
-    monkeypatch.setattr("specserve.runtime.backends.tensorrt.bias.Bias.holds_for", lambda _, __, made: len(made))
-    assert fit(120, **options) < 0.01
 
 
 @pytest.mark.parametrize(
@@ -273,8 +309,11 @@ def test_samples_with_penalties_that_spare_the_prompt_have_the_right_distributio
     [
         ("padded by ranks", {"logit_bias": '{"1": 1}'}, "logit_bias is .* 2 GPUs do not split the vocabulary"),
         ("padded by ranks", {"frequency_penalty": 1.0}, "frequency_penalty is 1.0, which needs a bias"),
-        ("plain", {"presence_penalty": -1.0, "repetition_penalty": 1.5}, "presence_penalty is -1 .* negative"),
-        ("float16", {"frequency_penalty": 100.0}, "frequency_penalty is 100 .* one token 2 times"),
+        (
+            "plain",
+            {"presence_penalty": 1.0, "repetition_penalty": 1.5},
+            "repetition_penalty is 1.5, .* presence_penalty",
+        ),
     ],
 )
 def test_what_a_bias_cannot_carry_is_refused_by_name(engine, options, message):

@@ -60,7 +60,7 @@ class LLM:
         self.kind, self.one_engine, self.running = config and config.kind, config and config.one_engine, set()
         if config:
             _check_speculation(config, args)
-        self.target, self.tokenizer, self.stored = _Model(args.model), None, []
+        self.target, self.tokenizer, self.stored = _Model(args.model), None, {}
         if args.guided_decoding_backend:
             assert args.guided_decoding_backend == "llguidance"
             assert not args.skip_tokenizer_init, "the worker needs the tokenizer"
@@ -83,7 +83,7 @@ class LLM:
             overlap=overlap,
         )
 
-    def generate_async(self, inputs, sampling_params=None, lora_request=None, *, streaming=False):
+    def generate_async(self, inputs, sampling_params=None, lora_request=None, *, streaming=False, cache_salt=None):
         params = sampling_params
         assert lora_request is None
         assert streaming
@@ -106,8 +106,8 @@ class LLM:
         record("llm", request={name: _plain(value) for name, value in params.given.items()})
         result = _Result(self, inputs, params)
         if self.args.kv_cache_config.enable_block_reuse:
-            result.found = int(np.cumprod([a == b for a, b in zip(self.stored, inputs[:-1], strict=False)]).sum())
-            self.stored = inputs
+            stored, self.stored[cache_salt] = self.stored.get(cache_salt, []), inputs
+            result.found = int(np.cumprod([a == b for a, b in zip(stored, inputs[:-1], strict=False)]).sum())
         return result
 
     def shutdown(self):

@@ -13,7 +13,7 @@ BACKEND = Backend(
     quantizations=QUANTIZATIONS,
     # Upstream's logit bias fails a whole batch whose last request has none. For a prompt's log probabilities it holds
     # the logits of the whole prompt, which the memory plan has no room for, and skips any prefix that is cached.
-    options=(*USUAL_OPTIONS, "min_p", "penalize_prompt", "logprobs"),
+    options=(*USUAL_OPTIONS, "min_p", "penalize_prompt", "logprobs", "cache_salt"),
     doubtful_options=(
         *("seed", "draft_tokens", "min_p", "logprobs"),
         *("repetition_penalty", "presence_penalty", "frequency_penalty"),

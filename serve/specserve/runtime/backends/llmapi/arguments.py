@@ -64,7 +64,7 @@ def check_options(options: Options, draft_length: int, sampling_fault: str = "",
         )
 
 
-def sampling_params(request: TokenRequest) -> Any:
+def sampling_params(request: TokenRequest, lark: str | None = None) -> Any:
     options, ends = request.options, sorted(request.end_ids)
     sampling = {"temperature": options.temperature, "top_k": options.top_k, "top_p": options.nucleus}
     if options.min_p:
@@ -74,8 +74,8 @@ def sampling_params(request: TokenRequest) -> Any:
         extras["prompt_ignore_length"] = request.penalty_start
     if options.logprobs is not None:
         extras["logprobs"] = max(options.logprobs, 1)  # For 1.2, 0 means none at all.
-    if request.constraint:
-        extras["guided_decoding"] = llmapi.GuidedDecodingParams(grammar=request.constraint.lark)
+    if lark:
+        extras["guided_decoding"] = llmapi.GuidedDecodingParams(grammar=lark)
     return SamplingParams(
         max_tokens=request.max_tokens,
         end_id=ends[0] if ends else 0,  # Without a tokenizer, TensorRT-LLM requires an end id.

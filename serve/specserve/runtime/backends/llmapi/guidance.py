@@ -12,10 +12,9 @@ from tensorrt_llm import LLM
 
 from ...api.errors import ServerError, UnsupportedOption
 from ...api.manifest import Manifest
-from ...api.tokens import Constraint
+from ...api.tokens import Constraint, TokenRequest
 from ...text.grammars.compiler import cause
 from ...text.tokenizer import Tokenizer
-from ...text.tokenizer_files import read_chat_template, read_special_tokens
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +22,7 @@ log = logging.getLogger(__name__)
 class Guidance:
     """Upstream builds its matchers from a transformers tokenizer, and lets them end with that one's eos_token alone.
 
-    It gets a tokenizer that is written here, since a checkpoint's own may need remote code or name another end token.
+    It gets a tokenizer that is written here, since a checkpoint's own may need remote code or name no end token.
     """
 
     def __init__(self, root: Path, manifest: Manifest) -> None:
@@ -47,15 +46,25 @@ class Guidance:
                 self._give_up(error.__cause__ or error)
         return LLM(**arguments)
 
-    def watch(self, constraint: Constraint) -> "Watch":
+    def watch(self, request: TokenRequest) -> "Watch":
         """Compile the grammar as upstream will. An LLM without guided decoding would ignore it."""
+        constraint, options = request.constraint, request.options
+        assert constraint
         if self._tokenizer is None:
             raise UnsupportedOption(
                 f"{constraint.param} needs a grammar, and TensorRT-LLM has no guided decoding for this model. "
                 "See the server's log, or use another backend.",
                 param=constraint.param,
             )
-        return Watch(self._tokenizer, constraint)
+        for name, tokens in (("end_id", [options.end_id]), ("stop_token_ids", options.stop_token_ids)):
+            for token in request.end_ids.intersection(tokens):
+                if not self._tokenizer.is_special_token(token):  # It could end the answer in the middle of its grammar.
+                    raise UnsupportedOption(
+                        f"{name} has {token}, a token of ordinary text, which the llmapi backend cannot keep out of "
+                        f"an answer that follows {constraint.param}. Leave it out, or name a special token.",
+                        param=name,
+                    )
+        return Watch(self._tokenizer, constraint, request.end_ids)
 
     def close(self) -> None:
         if self._folder:
@@ -66,13 +75,11 @@ class Guidance:
         description = json.loads(ours.backend.to_str())
         added = description["added_tokens"] = [each for each in description["added_tokens"] if each["id"] < size]
         for each in added:  # Free text must not match a marker, such as the one that ends the reasoning.
-            each["special"] |= each["content"] in ours.controls.ids
+            each["special"] |= each["content"] in ours.controls.ids or each["id"] in manifest.end_ids
         ends = {each["content"]: each["id"] for each in added if each["id"] in manifest.end_ids}
         if not ends:
             raise ValueError(f"None of the end tokens {manifest.end_ids} is one of the tokenizer's added tokens.")
-        # Where a grammar could end or go on, the model must be able to say so with the token that ends its turns.
-        template, named = read_chat_template(source) or "", read_special_tokens(source).get("eos_token")
-        end, text = max(ends, key=lambda each: (each in template, each == named)), json.dumps(description)
+        end, text = next(iter(ends)), json.dumps(description)
         self._tokenizer = LLTokenizer(text, n_vocab=size, eos_token=ends[end])
         self._folder = tempfile.TemporaryDirectory(prefix="specserve-tokenizer-")
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end}
@@ -91,8 +98,12 @@ class Watch:
     The request's own constraint would not do, since it may cut forced text into other tokens than upstream does.
     """
 
-    def __init__(self, tokenizer: LLTokenizer, constraint: Constraint) -> None:
-        self.end_id: int = tokenizer.eos_token
+    def __init__(self, tokenizer: LLTokenizer, constraint: Constraint, end_ids: frozenset[int]) -> None:
+        self.lark = constraint.lark  # what upstream is given
+        # Its matcher knows one end token, so the grammar names the others. If they are optional, its own is legal too.
+        if others := sorted(token for token in end_ids - {tokenizer.eos_token} if token < tokenizer.vocab_size):
+            ending = f"<[{','.join(map(str, others))}]>{'?' * (tokenizer.eos_token in end_ids)}"
+            self.lark = f"start: answer {ending}\nanswer: %lark {{\n{constraint.lark}\n}}"
         self._param = constraint.param
         self._matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(constraint.lark), log_level=0)
         if self._matcher.is_error():

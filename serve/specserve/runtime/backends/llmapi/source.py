@@ -40,11 +40,9 @@ class LlmApiSource:
         speculation = self._speculation
         check_options(request.options, speculation.length, speculation.sampling_fault, bool(speculation.schedule))
         check_logprobs(request, speculation)
-        watch = await asyncio.to_thread(self._guidance.watch, request.constraint) if request.constraint else None
-        if watch:
-            request = replace(request, end_ids=request.end_ids | {watch.end_id})
+        watch = await asyncio.to_thread(self._guidance.watch, request) if request.constraint else None
         async with self._slots:
-            result = self._submit(request)
+            result = self._submit(request, watch.lark if watch else None)
             self._running += 1
             try:
                 steps, seen, counted, chunk = aiter(result), 0, 0, TokenChunk([])
@@ -74,11 +72,14 @@ class LlmApiSource:
         stopping.join(_SHUTDOWN_SECONDS)
         self._guidance.close()
 
-    def _submit(self, request: TokenRequest) -> Any:
+    def _submit(self, request: TokenRequest, lark: str | None) -> Any:
         try:
             # `streaming` must go by keyword: the third position is another argument's.
             return self._llm.generate_async(
-                list(request.prompt), sampling_params=sampling_params(request), streaming=True
+                list(request.prompt),
+                sampling_params=sampling_params(request, lark),
+                streaming=True,
+                cache_salt=request.options.cache_salt,
             )
         except Exception as error:
             raise _failure(request, error) from error

@@ -7,22 +7,19 @@ from ..record import USUAL_OPTIONS, Backend
 # These three hold for anything that runs on TensorRT-LLM.
 QUANTIZATIONS = ("none", "int8", "int4", "fp8", "awq", "w4a8_awq", "nvfp4")
 NEEDS = ("[build]", "protobuf", "GPUs", "driver", "mpirun", "pyarrow")
-MODEL_KEYS = (
-    *("dtype", "gpus", "tensor_parallel", "expert_parallel"),
-    *("kv_cache_quantization", "calibration", "build_flags"),
-)
+MODEL_KEYS = ("dtype", "gpus", "tensor_parallel", "expert_parallel", "kv_cache_quantization")
 
 BACKEND = Backend(
     name="tensorrt",
     image="specserve:gpu",
     quantizations=QUANTIZATIONS,
     # The Triton backend has no input for min_p or for turning prefix reuse off, and a target that takes drafts writes
-    # no log probabilities. `bias.check_bias` refuses the last two on some engines.
-    options=(*USUAL_OPTIONS, "min_tokens", "logit_bias", "penalize_prompt"),
-    doubtful_options=("logit_bias", "penalize_prompt"),
+    # no log probabilities. `bias.check_bias` refuses the doubtful ones on some engines, or in some combinations.
+    options=(*USUAL_OPTIONS, "min_tokens", "cache_salt", "logit_bias", "penalize_prompt"),
+    doubtful_options=("logit_bias", "penalize_prompt", "repetition_penalty"),
     device="gpu",
     needs=(*NEEDS, "engines", "tensorrtllm backend"),
-    model_keys=MODEL_KEYS,
+    model_keys=(*MODEL_KEYS, "calibration", "build_flags"),
     in_nvidia_image=True,
     orchestrator=True,
     builds_engines=True,

@@ -25,12 +25,12 @@ _Item = list[int] | Exception | None  # None ends the stream
 class EngineModel:
     """A BLS call blocks and has no timeout, so each runs in a thread that can be abandoned."""
 
-    def __init__(self, triton: Any, name: str, concurrency: int, timeout: float, rest: float = 0) -> None:
-        """A call fails if the engine is silent for `timeout` seconds. For `rest` more, new calls fail at once."""
+    def __init__(self, triton: Any, name: str, concurrency: int, timeout: float, cooldown: float = 0) -> None:
+        """A call fails if the engine is silent for `timeout` seconds. For `cooldown` more, new calls fail at once."""
         self._triton = triton
         self._name = name
         self._timeout = timeout
-        self._cooldown = rest  # The argument keeps the name that it was released with.
+        self._cooldown = cooldown
         self._last_heard = self._cooldown_ends = 0.0
         self._retired: deque[tuple[float, Any]] = deque()
         self._retiring = threading.Lock()

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 
 from ...api.manifest import EngineEntry
 from ...api.tokens import TokenChunk, TokenRequest
@@ -24,6 +25,9 @@ class BlsSource:
         self._watchdog = Watchdog()
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenChunk, None]:
+        if request.options.penalized and request.options.draft_tokens is None:
+            # Only one token of each call can be kept (see `BlsSession`), so drafts would gain nothing.
+            request = replace(request, options=replace(request.options, draft_tokens=0))
         chunks = self._loop.generate(request)  # A bad request is refused here, before it waits for a slot.
         check_bias(request, self._target.details, self._target.takes_bias)
         async with self._slots.slot(request.is_probe), aclosing(chunks):

@@ -38,14 +38,17 @@ def generation(
         "input_ids": np.array([tokens], np.int32),
         "input_lengths": scalar(len(tokens), np.int32),
         "request_output_len": scalar(count, np.int32),
-        "seed": scalar(_round_seed(request.seed, engine.triton_model, len(tokens)), np.uint64),
+        "seed": _round_seed(request.seed, engine.triton_model, len(tokens)),
         **({"runtime_top_k": scalar(1, np.int32)} if greedy else _truncation(options, engine.padded_vocab_size)),
     }
     if options.effective_temperature != 1:
         tensors["temperature"] = scalar(options.effective_temperature, np.float32)
     if options.penalized:
-        for name in ("repetition_penalty", "presence_penalty", "frequency_penalty"):
+        counting_the_prompt = () if request.penalty_start else ("presence_penalty", "frequency_penalty")
+        for name in ("repetition_penalty", *counting_the_prompt):
             tensors[name] = scalar(getattr(options, name), np.float32)
+    if options.cache_salt:
+        tensors |= _scope(options.cache_salt, len(tokens))
     # The engine's own min_tokens would restart in each round, and knows only one end token.
     ends = sorted(token for token in request.end_ids if token < engine.padded_vocab_size)
     if ends and len(tokens) < request.min_length:
@@ -53,14 +56,28 @@ def generation(
     return tensors
 
 
+def has_nucleus(options: Options) -> bool:
+    return not options.greedy and options.nucleus < 1
+
+
+def one_token(request: TokenRequest, engine: TensorRtEngine, tokens: Sequence[int]) -> Tensors:
+    """Ask for the next token, which is the first of the answer.
+
+    Without drafts, the engine gives the token that crosses top_p only the part of its probability that lies below the
+    threshold. A verification gives it all, and has the right distribution whatever is proposed.
+    """
+    if has_nucleus(request.options):
+        return verification(request, engine, tokens, tokens[-1:])
+    return generation(request, engine, tokens, 1, request.options.greedy)
+
+
 def masked_token(request: TokenRequest, engine: TensorRtEngine, tokens: Sequence[int]) -> Tensors:
     """Ask for one token, which may replace one that a grammar did not allow.
 
     The seed that drew that one would give the same random number, which is known to have chosen an illegal token.
     """
-    tensors = generation(request, engine, tokens, 1, request.options.greedy)
-    tensors["seed"] = scalar(_round_seed(request.seed, f"{engine.triton_model} masked", len(tokens)), np.uint64)
-    return tensors
+    seed = _round_seed(request.seed, f"{engine.triton_model} masked", len(tokens))
+    return one_token(request, engine, tokens) | {"seed": seed}
 
 
 def ban(tokens: ArrayLike) -> Tensors:
@@ -103,6 +120,22 @@ def _truncation(options: Options, width: int) -> Tensors:
     return {"runtime_top_p": scalar(min(options.nucleus, 0.9999 if width % 256 else 1.0), np.float32)}
 
 
-def _round_seed(seed: int, model: str, position: int) -> int:
+def _scope(salt: str, length: int) -> Tensors:
+    """Keep a call's cached blocks apart from those of other salts. The backend has no input for upstream's salt.
+
+    A block is found by its tokens' ids and extra ids, and only through the blocks before it, so marking the first token
+    is enough. The others must have 0, which the engine gives to the tokens that it generates. Extra ids are read only
+    beside a prompt table, and an engine that was built without room for such a table never looks into it.
+    """
+    extra_ids = np.zeros((1, length), np.uint64)
+    extra_ids[0, 0] = _hashed(salt) or 1
+    return {"prompt_embedding_table": np.zeros((1, 1, 1), np.float16), "prompt_table_extra_ids": extra_ids}
+
+
+def _round_seed(seed: int, model: str, position: int) -> NDArray[Any]:
     """The engine resets its generator for every call, so one seed would repeat the same draws."""
-    return int.from_bytes(hashlib.blake2b(f"{seed} {model} {position}".encode(), digest_size=8).digest(), "little")
+    return scalar(_hashed(f"{seed} {model} {position}"), np.uint64)
+
+
+def _hashed(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
