@@ -27,6 +27,23 @@ def check_support(model: ModelPlan, backend: str) -> Iterator[Finding]:
             yield Finding("error", f"The {model.label} {refusal.reason}.", f"{refusal.fix} {others}".strip())
 
 
+def check_overridden_keys(model: ModelPlan) -> Iterator[Finding]:
+    """On TensorRT-LLM, another key or the checkpoint could overrule what the recipe spells out."""
+    spec, given = model.spec, model.spec.model_fields_set
+    if "tensor_parallel" in given and spec.tensor_parallel != spec.ranks:
+        message = (
+            f"{model.role}.tensor_parallel is {spec.tensor_parallel}, but {model.role}.gpus names {spec.ranks} GPUs."
+        )
+        yield Finding("error", message, "Remove tensor_parallel, or name one GPU for each rank.")
+    if "kv_cache_quantization" in given and spec.kv_cache_quantization == "none" and model.fp8_kv_cache:
+        yield Finding(
+            "error",
+            f"{model.role}.kv_cache_quantization is none, but {model.checkpoint.name} was exported with an fp8 KV "
+            "cache, which TensorRT-LLM keeps.",
+            "Remove the key, or name another checkpoint.",
+        )
+
+
 def check_head_support(plan: Plan) -> Iterator[Finding]:
     """Whether the recipe's backend runs its head on its target."""
     if plan.head and (refusals := _head_refusals(plan, plan.recipe.backend)):

@@ -13,7 +13,7 @@ from specserve.runtime.api.json_files import parse_json
 from specserve.runtime.api.options import MAX_DRAFT_TOKENS
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.text.formats import REASONING_FORMATS, RESERVED_VARIABLES, TOOL_FORMATS
-from specserve.textfile import read_text
+from specserve.textfile import read_text, without_fence
 
 from .build_flags import parse_flags
 
@@ -84,6 +84,17 @@ class ModelSpec(_Section):
     @property
     def ranks(self) -> int:
         return len(self.gpus) if self.gpus else self.tensor_parallel
+
+    def unlike(self, target: "ModelSpec") -> dict[str, Any]:
+        """For a draft that runs inside its target: the keys in which it asks to differ, with the target's values."""
+        theirs = {
+            "gpus": target.gpus or list(range(target.ranks)),
+            "tensor_parallel": target.ranks,
+            "expert_parallel": target.expert_parallel,
+            "kv_cache_quantization": target.kv_cache_quantization,
+        }
+        given = self.model_dump(exclude_unset=True, exclude_none=True)
+        return {key: value for key, value in theirs.items() if given.get(key, value) != value}
 
     @model_validator(mode="before")
     @classmethod
@@ -204,7 +215,7 @@ class Chat(_Section):
         if path.stat().st_size > _MAX_TEMPLATE_BYTES:
             raise ValueError(f"has more than {_MAX_TEMPLATE_BYTES} bytes. Name a file that holds only the template")
         try:
-            text = read_text(path)
+            text = without_fence(read_text(path), keep_line_numbers=False)
             if path.suffix.lower() == ".json":  # such as a checkpoint's chat_template.json
                 text = parse_json(text)["chat_template"]
         except (OSError, ValueError, LookupError, TypeError) as error:
@@ -274,6 +285,13 @@ class Recipe(_Section):
             known = ", ".join(gpu.name for gpu in KNOWN_GPUS)
             raise ValueError(f"is not one of {known}. For another, leave it out and set gpu_memory_gib")
         return nearest.name
+
+    @field_validator("gpu_memory_gib")
+    @classmethod
+    def _backend_has_gpus(cls, value: float | None, info: ValidationInfo) -> float | None:
+        if value and (backend := BACKENDS.get(_backend(info))) and backend.device == "cpu":
+            raise ValueError(f"does not apply to the {backend.name} backend, which uses no GPU. Remove it")
+        return value
 
     @field_validator("name")
     @classmethod

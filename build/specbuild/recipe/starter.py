@@ -71,14 +71,19 @@ def starter_recipe(
     lines += [
         "  # A draft is a small model with the target's tokenizer, or a head that was trained for the target.",
         *(f"  # {name} heads run on {' and '.join(backends_for(key))}." for key, name in HEAD_NAMES.items()),
-        "speculation:",
-        f"  # max_draft_tokens: {recipe.speculation.max_draft_tokens}  # `specserve tune` suggests one",
-        "  prompt_lookup: true  # also draft by copying from the request's own text",
+        *_speculation_lines(recipe),
         "limits:",
         f"  max_batch_size: {recipe.limits.max_batch_size}  # requests that run at once",
         "  # max_seq_len: 4096  # prompt plus output",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _speculation_lines(recipe: Recipe) -> list[str]:
+    length = f"  # max_draft_tokens: {recipe.speculation.max_draft_tokens}  # `specserve tune` suggests one"
+    if recipe.draft and not BACKENDS[recipe.backend].plans_rounds:  # It may have no prompt lookup beside a draft.
+        return ["# speculation:", length]
+    return ["speculation:", length, "  prompt_lookup: true  # also draft by copying from the request's own text"]
 
 
 def _quantization_line(recipe: Recipe) -> str:

@@ -109,16 +109,8 @@ def test_what_check_refuses_build_refuses(tmp_path, backend, arguments, words):
 
 
 def test_one_line_moves_a_recipe_from_engines_to_the_llm_api(tmp_path):
-    check(
-        tmp_path,
-        spec={"tensor_parallel": 2, "build_flags": ["--multiple_profiles enable"]},
-        draft={},
-        backend="tensorrt",
-    )
-    assert (
-        "Warning: target.build_flags is not used"
-        in cli("check", tmp_path / "recipe.yaml", "--backend", "llmapi").stdout
-    )
+    check(tmp_path, spec={"tensor_parallel": 2}, draft={}, backend="tensorrt")
+    assert "It can be built for the llmapi" in cli("check", tmp_path / "recipe.yaml", "--backend", "llmapi").stdout
 
 
 VALUES = st.recursive(

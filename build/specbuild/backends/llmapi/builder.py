@@ -19,7 +19,7 @@ from ...models.plan import ModelPlan, Plan, Role
 from ...models.sizes import gpu_bytes_per_weight, sizes_of
 from ...recipe.quantization import SCHEMES, Scheme
 from ...store.cache import Cache, Entry, read_json
-from ..support import check_support
+from ..support import check_overridden_keys, check_support
 from ..unconverted import UnconvertedBuilder
 from .head_layout import converted_head, head_config
 from .head_memory import head_footprint
@@ -46,6 +46,7 @@ class LlmApiBuilder(UnconvertedBuilder):
                 yield from check_window(model, "the LLM API")
                 yield from check_longrope(model, "past {} tokens, and the LLM API would change them for every request")
             yield from _check_model(model, len(self.gpus))
+            yield from check_overridden_keys(model)
             yield from _check_quantization(model, gpu)
         yield from check_expert_parallel(self._plan.target, len(self.gpus))
         yield from self._check_pair()
@@ -133,16 +134,9 @@ class LlmApiBuilder(UnconvertedBuilder):
         if draft.max_seq_len < target.max_seq_len:
             message = f"The draft stops at {draft.max_seq_len} tokens, and the llmapi backend cannot go on without it."
             yield Finding("error", message, f"Set limits.max_seq_len to {draft.max_seq_len} or less.")
-        if (draft.spec.gpus or list(range(draft.spec.ranks))) not in ([0], self.gpus):
-            yield Finding(
-                "warning", f"The draft's own GPUs are not used: TensorRT-LLM runs it on the target's, {self.gpus}."
-            )
-        if draft.spec.expert_parallel not in (1, target.spec.expert_parallel):
-            yield Finding("warning", "draft.expert_parallel is not used: the two models take the target's.")
-        if draft.spec.kv_cache_quantization not in ("none", target.spec.kv_cache_quantization):
-            yield Finding(
-                "warning", "draft.kv_cache_quantization is not used: the two models' caches take the target's."
-            )
+        for key, value in draft.spec.unlike(target.spec).items():
+            message = f"draft.{key} is {getattr(draft.spec, key)}, but on llmapi a draft takes the target's, {value}."
+            yield Finding("error", message, "Remove it, or use `backend: tensorrt`.")
         if target.checkpoint.architecture not in _TESTED_TARGETS:
             message = (
                 "From 1.3 on, TensorRT-LLM runs a draft inside the target's own class, "
@@ -168,8 +162,6 @@ def _check_model(model: ModelPlan, ranks: int) -> Iterator[Finding]:
             f"{model.role}.dtype is {spec.dtype}, but the LLM API computes in the checkpoint's own {checkpoint.dtype}.",
             "Remove it.",
         )
-    for key in (key for key in ("build_flags", "calibration") if getattr(spec, key)):
-        yield Finding("warning", f"{model.role}.{key} is not used, since the llmapi backend builds nothing.")
 
 
 def _check_quantization(model: ModelPlan, gpu: Gpu | None) -> Iterator[Finding]:

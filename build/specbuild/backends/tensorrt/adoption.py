@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from specserve.gpus import gpu_named
+from specserve.gpus import gpu_named, is_called
 
 from ...errors import RecipeError, listed
 from ...models.plan import ModelPlan, Plan, Role
@@ -60,6 +60,9 @@ def _problems(plan: Plan, model: ModelPlan, engine: BuiltEngine) -> Iterator[str
         "gpus": ("world_size", spec.ranks),
     }
     yield from engine.differences(dict(fact for key, fact in said.items() if key in spec.model_fields_set))
+    planned, built_on = gpu_named(plan.recipe.gpu or ""), gpu_named(engine.gpu_name or "")
+    if planned and built_on and built_on != planned and not is_called(built_on, planned.name):
+        yield f"the recipe's gpu is {planned.name}, but the engine runs only on {built_on.name}, which built it"
     longest = min(model.max_seq_len, engine.usable_length)
     yield from EngineSettings(plan, replace(model, max_seq_len=longest)).unfit_release(engine.version)
     if model.role == "draft":

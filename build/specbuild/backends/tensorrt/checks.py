@@ -10,7 +10,7 @@ from ...models.experts import check_expert_parallel, experts_of
 from ...models.families import GEMMAS
 from ...models.lengths import check_longrope, check_window
 from ...recipe.quantization import AWQ_GROUP_SIZE, SCHEMES
-from ..support import elsewhere
+from ..support import check_overridden_keys, elsewhere
 from .conversion import calibration_samples
 from .converters import CONVERTERS
 from .settings import EngineSettings
@@ -27,8 +27,15 @@ def check_engine(engine: EngineSettings, gpu: Gpu | None, building: bool) -> Ite
             "which are unconfirmed together with drafts.",
             "Run `specserve verify` with prompts longer than that.",
         )
+    if (asked := engine.plan.recipe.limits.max_num_tokens) and asked < (
+        least := max(model.max_seq_len, engine.max_num_tokens)
+    ):
+        reason = "a step must hold a whole sequence, and every request's draft" if building else "its engine takes more"
+        message = f"limits.max_num_tokens is {asked}, but for the {model.label} {reason}."
+        yield Finding("error", message, f"Set it to {least}, or leave it out.")
     if not building:
         return
+    yield from check_overridden_keys(model)
     yield from check_expert_parallel(model, engine.tensor_parallel)
     problems = list(_converter_limits(engine))
     problems = problems or [*_numbers(engine, gpu), *_calibration(engine), *_shapes(engine)]
@@ -130,11 +137,6 @@ def _shapes(engine: EngineSettings) -> Iterator[tuple[str, str]]:
             f"{model.label} has {uneven[0]} over {ranks} ranks.",
             f"Use another {'checkpoint' if stored else 'quantization'}, or fewer ranks"
             + (", or raise expert_parallel, which keeps experts whole." if experts else "."),
-        )
-    if (asked := engine.plan.recipe.limits.max_num_tokens) and asked < model.max_seq_len:
-        yield (
-            f"limits.max_num_tokens is {asked}, but each round sends the whole sequence, up to {model.max_seq_len}.",
-            "Raise it, or leave it out.",
         )
 
 

@@ -52,7 +52,7 @@ def calibration_samples(model: ModelPlan) -> list[str]:
     Upstream pads short samples and calibrates on the padding, and for AWQ reads only the first 32.
     """
     prompts = read_prompts(Path(model.spec.calibration)) if model.spec.calibration else []
-    text = "\n\n".join(prompt.text for prompt in prompts)
+    text = "\n\n".join(part for prompt in prompts for part in (prompt.text, *prompt.later_turns))
     starts = list(range(0, max(len(text) - _SAMPLE_CHARACTERS, 0) + 1, _SAMPLE_CHARACTERS)) if text else []
     most = 32 if "awq" in model.quantization else 512
     return [text[start : start + _SAMPLE_CHARACTERS] for start in spread_evenly(starts, most)]

@@ -11,7 +11,6 @@ from specserve.runtime.backends.torch.fast import PAGE, workspace_bytes
 from specserve.runtime.engine.pages import pages_for
 
 from ...errors import Finding
-from ...models.fitness import has_untrusted_code
 from ...models.heads.sizes import head_sizes, own_parameters
 from ...models.lengths import check_longrope
 from ...models.memory import CUDA_BYTES, Footprint, MemoryPlan, host_memory, plan_memory
@@ -20,7 +19,7 @@ from ...models.sizes import gpu_bytes_per_weight, sizes_of
 from ..support import check_support
 from ..unconverted import UnconvertedBuilder
 from .runners import check_runner, fast_obstacle, needs_fast_runner, settings_of
-from .support import check_quantizer, stays_quantized
+from .support import check_own_code, check_quantizer, stays_quantized
 
 
 class TorchBuilder(UnconvertedBuilder):
@@ -30,11 +29,14 @@ class TorchBuilder(UnconvertedBuilder):
             if model.checkpoint.quantization and not refused:
                 yield from check_quantizer(model, model.checkpoint.quantization)
             yield from _check_settings(model)
+            yield from check_own_code(model)
             yield from check_longrope(model)
             yield from check_runner(model, self._gpu, self._is_on_gpu(model))
             yield from self._check_expansion(model)
         yield from self._memory.findings
         on_cpu = {model.role: _on_cpu(model) for model in self._plan.models if not self._is_on_gpu(model)}
+        if (gib := self._plan.recipe.gpu_memory_gib) and len(on_cpu) == len(self._plan.models):
+            yield Finding("error", f"gpu_memory_gib is {gib:g}, but every model's device is cpu.", "Remove it.")
         if on_cpu and (head := self._head_footprint(_cpu_bytes(self._plan.target))):
             on_cpu["draft"] = head.weights, head.kv_per_sequence
         if on_cpu:
@@ -119,11 +121,6 @@ def _check_settings(model: ModelPlan) -> Iterator[Finding]:
     if spec.compile and spec.ranks > 1:
         yield Finding(
             "error", f"{model.role}.compile is set for a model on {spec.ranks} GPUs.", "Compile only a model on one."
-        )
-    if has_untrusted_code(model):
-        fix = "If transformers lacks the model, read that code and set trust_remote_code: true."
-        yield Finding(
-            "warning", f"The {model.label} has Python code of its own (auto_map), which will not be run.", fix
         )
 
 

@@ -9,7 +9,7 @@ from ...errors import Finding
 from ...models.checkpoint.quantization import StoredQuantization
 from ...models.families import FAMILIES
 from ...models.features import Refusal
-from ...models.fitness import unfit_for_speculation
+from ...models.fitness import has_untrusted_code, unfit_for_speculation
 from ...models.plan import ModelPlan, Plan
 
 
@@ -35,6 +35,24 @@ def refusals(model: ModelPlan) -> Iterator[Refusal]:
 def head_refusals(plan: Plan) -> Iterator[Refusal]:
     """It computes all that a head's shape can describe."""
     yield from ()
+
+
+def check_own_code(model: ModelPlan) -> Iterator[Finding]:
+    """Without its own code, transformers would run the class of its model_type, which may compute another model."""
+    kind = model.checkpoint.config.get("model_type")
+    # The code that Phi-3 is published with is the same model as transformers' own.
+    if not has_untrusted_code(model) or kind == "phi3":
+        return
+    message = f"The {model.label} has Python code of its own (auto_map)"
+    trust = f"Read that code and set {model.role}.trust_remote_code: true"
+    if not _is_known(model):
+        yield Finding("error", f"{message}, and transformers has no {kind} to run in its place.", f"{trust}.")
+    elif "trust_remote_code" not in model.spec.model_fields_set:
+        yield Finding(
+            "error",
+            f"{message}, which may compute another model than transformers' own {kind}.",
+            f"{trust}. If you know that the two are the same, set it to false.",
+        )
 
 
 def _is_known(model: ModelPlan) -> bool:

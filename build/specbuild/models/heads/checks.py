@@ -14,7 +14,10 @@ from ..sizes import sizes_of
 from .plan import MTP_KEYS, HeadPlan
 
 # Of the recipe's `draft`. A head's own code is never needed or run, so permission for that does no harm.
-_OWN_KEYS = ("method", "model", "revision", "max_seq_len", "trust_remote_code")
+_TAKEN_KEYS = (
+    *("method", "model", "revision", "max_seq_len", "trust_remote_code"),
+    *("gpus", "tensor_parallel", "expert_parallel", "kv_cache_quantization"),  # if they are the target's
+)
 _SHOWN_FAULTS = 3
 _RIGHT_HEAD = "Choose a head that was trained for this target."
 
@@ -52,10 +55,18 @@ def check_head_folder(head: HeadPlan, folder: Path) -> None:
 
 
 def _check_spec(head: HeadPlan, target: ModelPlan) -> Iterator[Finding]:
+    unlike = head.spec.unlike(target.spec)
+    # MTP layers are part of the target's checkpoint, and so are quantized as it is.
+    inherited = {"dtype": target.spec.dtype, "device": target.spec.device} | (
+        {} if head.shape else {"quantization": target.quantization}
+    )
     for key, field in ModelSpec.model_fields.items():
         value = getattr(head.spec, key)
-        if key not in _OWN_KEYS and value not in (field.default, "none", getattr(target.spec, key)):
-            message = f"draft.{key} is {value}, but a head takes its device and its type from the target, unquantized."
+        if key in unlike or (key not in _TAKEN_KEYS and value not in (field.default, "none", inherited.get(key))):
+            message = (
+                f"draft.{key} is {value}, but a head takes its device and its type from the target, unquantized, "
+                "and has no other settings."
+            )
             yield Finding("error", message, "Remove it.")
     if head.spec.revision and not head.shape:
         yield Finding("error", "draft.revision is set, but an MTP head is inside the target.", "Remove it.")

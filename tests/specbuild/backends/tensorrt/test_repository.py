@@ -79,6 +79,12 @@ def test_a_recipe_that_asks_more_than_the_engine_has_is_refused(repo):
     assert "world_size is 2, but must be 1" in message
 
 
+def test_a_gpu_or_a_step_that_the_engines_would_overrule_is_refused(repo):
+    assert "the recipe's gpu is A10, but the engine runs only on H100" in repo(status=2, gpu="A10")
+    assert "Set it to 2048, or leave it out" in repo(status=2, limits={"max_num_tokens": 1024})
+    assert repo(gpu="H100", limits={"max_num_tokens": 2048}).is_dir()
+
+
 def test_memory_is_planned_by_the_engines_own_limits_and_gpu(repo):
     message = repo(lambda config: config["build_config"].update(max_batch_size=10**7), status=2)
     assert "Not even one request fits" in message
