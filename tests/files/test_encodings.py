@@ -4,11 +4,13 @@ import io
 import json
 import random
 import socket
+from types import SimpleNamespace
 
 import click
 import pytest
 import yaml
 
+from specbuild.backends.tensorrt.conversion import calibration_samples
 from specbuild.deploy.recipe_files import recipe_files
 from specbuild.errors import RecipeError
 from specbuild.recipe import load_recipe
@@ -150,3 +152,22 @@ def test_a_deployments_copy_of_calibration_data_holds_the_same_prompts(tmp_path,
     copy = yaml.safe_load(files["recipe.yaml"])["target"]["calibration"]
     for each in (path, saved(tmp_path, files[copy].encode(), copy)):
         assert [prompt.text for prompt in read_prompts(each)] == RUSSIAN.splitlines()
+
+
+def test_a_deployment_refuses_calibration_data_that_its_build_would(tmp_path):
+    saved(tmp_path, b"prompt,category\nHello\n", "p.csv")
+    recipe = b"backend: tensorrt\ntarget: {model: org/big, quantization: fp8, calibration: p.csv}\n"
+    with pytest.raises(PromptFileError, match=r"p\.csv:2: only 1 of"):
+        recipe_files(load_recipe(saved(tmp_path, recipe, "r.yaml")), mounted=())
+
+
+def test_calibration_uses_a_records_system_message_and_every_turn(tmp_path):
+    path = saved(tmp_path, b'{"system": "Be brief.", "turns": ["One", "Two"]}')
+    model = SimpleNamespace(spec=SimpleNamespace(calibration=path), quantization="fp8")
+    assert calibration_samples(model) == ["Be brief.\n\nOne\n\nTwo"]
+
+
+def test_a_code_fence_is_no_part_of_a_template(tmp_path):
+    saved(tmp_path, b"```jinja\r\n{{ messages }}\r\n```\r\n", "t.jinja")
+    recipe = saved(tmp_path, (RECIPE.format("org/big") + "chat: {template: t.jinja}").encode(), "r.yaml")
+    assert load_recipe(recipe).chat.template == "{{ messages }}\n"

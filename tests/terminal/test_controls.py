@@ -53,7 +53,7 @@ class Reciter(BlockingClient):
 
 @pytest.fixture
 def model(monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
     return lambda **script: monkeypatch.setattr("specserve.client.Client", lambda **_: Reciter(**script))
 
 
