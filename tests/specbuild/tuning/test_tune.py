@@ -78,7 +78,8 @@ def test_it_chooses_between_drafts_and_says_no_to_random_weights(tmp_path, tiny_
 
 
 def test_a_draft_gets_no_credit_for_what_lookup_gains_under_the_policy(tmp_path, tiny_target):
-    recipe = write_recipe(tmp_path, tiny_target, write_checkpoint(tmp_path / "random", seed=5))
+    target = {"model": str(tiny_target), "quantization": "int8"}
+    recipe = write_recipe(tmp_path, target, write_checkpoint(tmp_path / "random", seed=5))
     report = tune(
         recipe, "--limit", 3, "--max-tokens", 96, "--target-ms", 10, "--draft-ms", 10, "--verify-ms", 0, status=1
     )
