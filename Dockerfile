@@ -2,6 +2,9 @@
 # docker build --target llmapi -t specserve:llmapi .    TensorRT-LLM without engines
 # docker build --target torch -t specserve:torch .      PyTorch with CUDA
 # docker build --target cpu -t specserve:cpu .          any CPU
+#
+# An image serves only if it is given SPECSERVE_SECRET, mutual TLS or SPECSERVE_ALLOW_ANONYMOUS=1. Its health check tries
+# Triton's HTTP port, which a server with TLS can be asked to open on loopback, and then gRPC.
 
 # TensorRT-LLM 1.2.1, the last release with engines. For llmapi, a later image may be given.
 ARG TRITON_IMAGE=nvcr.io/nvidia/tritonserver:26.07-trtllm-python-py3
@@ -25,8 +28,9 @@ RUN wheel=$(ls /tmp/wheel/*.whl) \
 ENV HOME=/data SPECSERVE_CACHE=/data/cache HF_HOME=/data/huggingface
 USER 1000:1000
 WORKDIR /data
-EXPOSE 8000 8001 8002
-HEALTHCHECK --start-period=15m CMD ["specserve", "health", "--url", "http://127.0.0.1:8000", "--timeout", "25"]
+EXPOSE 8001 8002
+HEALTHCHECK --start-period=15m \
+    CMD ["sh", "-c", "specserve health --timeout 25 --url http://127.0.0.1:8000 || specserve health --timeout 25"]
 ENTRYPOINT ["specserve"]
 CMD ["serve", "/data/repo", "--host", "0.0.0.0"]
 
@@ -44,8 +48,9 @@ RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /
 ENV HOME=/data SPECSERVE_CACHE=/data/cache HF_HOME=/data/huggingface TORCHINDUCTOR_CACHE_DIR=/data/inductor
 USER 1000:1000
 WORKDIR /data
-EXPOSE 8000 8001 8002
-HEALTHCHECK --start-period=30m CMD ["specserve", "health", "--url", "http://127.0.0.1:8000", "--timeout", "25"]
+EXPOSE 8001 8002
+HEALTHCHECK --start-period=30m \
+    CMD ["sh", "-c", "specserve health --timeout 25 --url http://127.0.0.1:8000 || specserve health --timeout 25"]
 ENTRYPOINT ["specserve"]
 CMD ["serve", "/data/repo", "--host", "0.0.0.0"]
 
@@ -71,8 +76,9 @@ RUN install -d -o 1000 -g 1000 /data \
 ENV HOME=/data SPECSERVE_CACHE=/data/cache HF_HOME=/data/huggingface
 USER 1000:1000
 WORKDIR /data
-EXPOSE 8000 8001 8002
-HEALTHCHECK --start-period=30m CMD ["specserve", "health", "--url", "http://127.0.0.1:8000", "--timeout", "25"]
+EXPOSE 8001 8002
+HEALTHCHECK --start-period=30m \
+    CMD ["sh", "-c", "specserve health --timeout 25 --url http://127.0.0.1:8000 || specserve health --timeout 25"]
 ENTRYPOINT ["with-cuda", "specserve"]
 CMD ["serve", "/data/repo", "--host", "0.0.0.0"]
 

@@ -1,3 +1,4 @@
+# export SPECSERVE_SECRET=$(openssl rand -hex 32)
 # docker compose up cpu     or     HF_TOKEN=... docker compose up gpu
 # Each builds its recipe on the first start, and keeps weights and engines in a volume.
 
@@ -6,14 +7,14 @@ x-server: &server
   shm_size: 2gb
   init: true
   stop_grace_period: 45s
-  # Set SPECSERVE_SECRET before publishing these beyond loopback.
   ports:
-    - 127.0.0.1:8000:8000
     - 127.0.0.1:8001:8001
     - 127.0.0.1:8002:8002
   environment:
     - HF_TOKEN
+    # A server needs one of these two, since other containers reach it whatever ports are published.
     - SPECSERVE_SECRET
+    - SPECSERVE_ALLOW_ANONYMOUS
   volumes:
     - data:/data
     - ./build/specbuild/recipes:/recipes:ro

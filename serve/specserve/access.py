@@ -7,12 +7,14 @@ from .runtime.api.errors import InvalidRequest
 from .textfile import read_text
 
 SECRET_VARIABLE = "SPECSERVE_SECRET"
+ANONYMOUS_VARIABLE = "SPECSERVE_ALLOW_ANONYMOUS"
+ANONYMOUS_ADVICE = f"To serve everyone, pass --allow-anonymous or set {ANONYMOUS_VARIABLE}=1."
 HTTP_HEADER = "specserve-secret"
 GRPC_HEADER = f"triton-grpc-protocol-{HTTP_HEADER}"
 
 
 def checked_secret(secret: str, source: str = "The secret") -> str:
-    """It travels in a header, and Triton takes it in a flag. The message never shows it."""
+    """It travels in a header. The message never shows it."""
     if not re.fullmatch(r"[!-~]{1,512}", secret.strip()):
         raise InvalidRequest(
             f"{source} must be 1 to 512 printable ASCII characters, without spaces. "

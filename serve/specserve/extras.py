@@ -10,6 +10,7 @@ _MODULES = {
     "build": _BUILD,
     **{name: (*_BUILD, *backend.modules) for name, backend in BACKENDS.items() if backend.modules},
     "openai": ("starlette", "uvicorn", "cryptography"),
+    "tls": ("cryptography",),
     "remote": ("obstore", "boto3", "filelock", "platformdirs"),
     "plot": ("matplotlib",),
 }

@@ -1,4 +1,4 @@
-"""A stand-in for Open MPI's mpirun, which always listens on every address. test_mpirun.py has the real one."""
+"""A stand-in for Open MPI's mpirun, which opens ports of its own. test_mpirun.py has the real one."""
 
 import argparse
 import os

@@ -9,6 +9,7 @@ import argparse
 import http.server
 import os
 import shutil
+import socket
 import subprocess
 import time
 from pathlib import Path
@@ -16,6 +17,7 @@ from pathlib import Path
 parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("--http-address")
 parser.add_argument("--http-port", type=int)
+parser.add_argument("--metrics-port", type=int)
 options, _ = parser.parse_known_args()
 control = Path(os.environ["STANDIN_CONTROL"])
 program = control / "triton_python_backend_stub"
@@ -40,4 +42,6 @@ stub.communicate()
 stub = start_stub()
 if (control / "reaped early").exists():  # as by another program's ready check, just as the ports open
     stub.communicate()
-http.server.HTTPServer((options.http_address, options.http_port), Ready).serve_forever()
+server = http.server.HTTPServer((options.http_address, options.http_port), Ready)
+with socket.create_server(("127.0.0.1", options.metrics_port)):
+    server.serve_forever()

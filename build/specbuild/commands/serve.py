@@ -14,12 +14,13 @@ import click
 from specserve.access import SECRET_VARIABLE, read_secret
 from specserve.commands.connection import secret_option
 from specserve.commands.gateway import (
+    anonymous_option,
     api_key_option,
     cors_option,
     drain_option,
     read_api_key,
+    refuse_if_open_to_pages,
     server_tls_options,
-    warn_if_open_to_pages,
 )
 from specserve.commands.options import PORT
 from specserve.extras import require_extra
@@ -46,18 +47,28 @@ class _PathOrUrl(ModelsPath):
 @click.command()
 @click.argument("source", metavar="[DIR|RECIPE|URL]", required=False, type=_PathOrUrl(exists=True, path_type=Path))
 @model_options
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    help="The address to listen on. Beyond loopback, it needs a secret, mutual TLS or --allow-anonymous.",
+)
 @click.option("--grpc-port", default=8001, type=PORT, show_default=True, help="The clients' port; 0 picks a free one.")
-@click.option("--http-port", default=8000, type=PORT, show_default=True, help="Triton's HTTP port; 0 picks a free one.")
+@click.option(
+    "--http-port",
+    type=PORT,
+    help="Triton's HTTP port; 0 picks a free one. By default 8000, or none with a secret or mutual TLS.",
+)
 @click.option(
     "--metrics-port", default=8002, type=PORT, show_default=True, help="The port for metrics; 0 picks a free one."
 )
 @click.option("--openai-port", type=PORT, help="Also serve the OpenAI API, on this port.")
-@click.option("--http-host", help="The address for Triton's HTTP. By default --host, or loopback with TLS.")
+@click.option("--http-host", help="The address for Triton's HTTP. By default loopback, whatever --host is.")
 @click.option("--metrics-host", help="The address for metrics. By default --host, or loopback with TLS.")
 @server_tls_options
 @secret_option
 @api_key_option
+@anonymous_option
 @cors_option
 @drain_option
 @click.option(
@@ -85,7 +96,7 @@ def serve(
       specserve serve repo
       specserve serve --target HuggingFaceTB/SmolLM2-360M-Instruct --openai-port 8080
     """
-    from specserve.launch.server import Server
+    from specserve.launch.server import Server, check_launchable
     from specserve.launch.signals import exiting_on_signals
 
     from ..migrations.repository import upgrade_snapshot
@@ -94,47 +105,53 @@ def serve(
     if (source is None) == (models is None):
         raise click.UsageError("Give either a repository or recipe, or --target with an optional --draft.")
     endpoints, security = _network(secret_file, **arguments)
+    if endpoints.openai_port is None and api_key_file:
+        raise click.UsageError("--api-key-file is for the OpenAI API. Add --openai-port, or use --secret-file.")
+    if endpoints.openai_port is None and cors_origins:
+        raise click.UsageError("--cors-origin is for the OpenAI API. Add --openai-port.")
+    api_key = read_api_key(api_key_file) or security.secret
+    refuse_if_open_to_pages(cors_origins, api_key, security.allow_anonymous)
     if dry_run:
         output(_described(source, models, endpoints, security))
         return
     if endpoints.openai_port is not None:
         require_extra("openai", "--openai-port")
-    elif api_key_file:
-        raise click.UsageError("--api-key-file is for the OpenAI API. Add --openai-port, or use --secret-file.")
-    elif cors_origins:
-        raise click.UsageError("--cors-origin is for the OpenAI API. Add --openai-port.")
-    api_key = read_api_key(api_key_file) or security.secret
-    warn_if_open_to_pages(cors_origins, api_key)
-    endpoints.claimed()  # a port in use should not be found only after a long build
-    for warning in security.warnings(endpoints.beyond_loopback()):
-        say(f"Warning: {warning}")
+    check_launchable(endpoints, security).claimed()  # None of this should be found only after a long build.
+    if endpoints.is_beyond_loopback("http"):
+        say("Warning: HTTP listens beyond loopback. It has no TLS, and anyone can crash Triton with a large upload.")
     with exiting_on_signals(), _repository(source, models) as root:
         server = Server(root, endpoints, verbose, security, checksums and root == source, upgrade_snapshot)
         _run(server, api_key, drain_timeout, cors_origins)
 
 
 def _network(
-    secret_file: Path | None, tls_cert: Path | None, tls_key: Path | None, tls_client_ca: Path | None, **addresses: Any
+    secret_file: Path | None,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    tls_client_ca: Path | None,
+    allow_anonymous: bool,
+    **addresses: Any,
 ) -> tuple["Endpoints", "Security"]:
     from specserve.launch.endpoints import Endpoints
     from specserve.launch.security import Security
 
-    security = Security(read_secret(secret_file, os.environ.get(SECRET_VARIABLE)), tls_cert, tls_key, tls_client_ca)
+    secret = read_secret(secret_file, os.environ.get(SECRET_VARIABLE))
+    security = Security(secret, tls_cert, tls_key, tls_client_ca, allow_anonymous)
     security.check()
-    if tls_cert:  # Triton has TLS for gRPC only
-        addresses |= {name: addresses[name] or "127.0.0.1" for name in ("http_host", "metrics_host")}
-    return Endpoints(**addresses), security
+    return security.applied_to(Endpoints(**addresses)), security
 
 
 def _run(server: "Server", api_key: str | None, drain_seconds: float, cors_origins: tuple[str, ...]) -> None:
     from specserve.launch.foreground import run_in_foreground
 
-    urls, gateway = server.endpoints.url, None
-    line = f"Ready: {server.manifest.name} on gRPC {urls('grpc')}, HTTP {urls('http')}, metrics {urls('metrics')}"
-    if server.endpoints.openai_port is not None:
+    endpoints, gateway = server.endpoints, None
+    labels = {"grpc": "gRPC", "http": "HTTP", "metrics": "metrics", "openai": "OpenAI"}
+    addresses = ", ".join(f"{labels[protocol]} {endpoints.url(protocol)}" for protocol in endpoints.protocols)
+    line = f"Ready: {server.manifest.name} on {addresses}"
+    if endpoints.openai_port is not None:
         from specserve.gateway.embedded import beside
 
-        gateway, line = beside(server, api_key, cors_origins), f"{line}, OpenAI {urls('openai')}"
+        gateway = beside(server, api_key, cors_origins)
     run_in_foreground(server, lambda: output(line), drain_seconds, gateway)
 
 
@@ -173,7 +190,7 @@ def _build_for(recipe: Path | None, models: NamedModels | None) -> "Build":
 def _described(
     source: Path | str | None, models: NamedModels | None, endpoints: "Endpoints", security: "Security"
 ) -> str:
-    from specserve.launch.command import as_shell, launch_command
+    from specserve.launch.command import SECRET_REFERENCE, as_shell, launch_command
     from specserve.runtime.api.manifest import Manifest
 
     with tempfile.TemporaryDirectory(prefix="specserve-") as scratch:
@@ -192,6 +209,6 @@ def _described(
             build = _build_for(source, models)
             steps, root = build.dry_run(Path(scratch))["steps"], Path("repository")
             backend, gpus = build.plan.recipe.backend, build.builder.gpus
-        hidden = replace(security, secret=security.secret and "THE_SECRET")
+        hidden = replace(security, secret=security.secret and SECRET_REFERENCE)
         triton = launch_command(backend, gpus, endpoints, Path(scratch), "specserve_", hidden)
     return "\n".join([*steps, as_shell(triton, root)])

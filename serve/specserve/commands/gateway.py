@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from ..access import read_secret
+from ..access import ANONYMOUS_ADVICE, ANONYMOUS_VARIABLE, read_secret
 from ..extras import require_extra
 from ..gateway.limits import DEFAULT_LIMITS, MAX_BODY_BYTES, MIN_BODY_BYTES_PER_SECOND, Limits
-from ..progress import say
+from ..runtime.api.errors import SpecserveError
 from ..terminal import output
 from .connection import client_arguments, connection_options
 from .options import FILE, PORT, Decorator, Number, stacked
@@ -37,7 +37,7 @@ cors_option = click.option(
     multiple=True,
     metavar="ORIGIN",
     callback=_origins,
-    help="Let web pages from this origin call the OpenAI API, or from any with *. May be repeated.",
+    help="Let web pages from this origin call the OpenAI API, or from any with *, which needs a key. May be repeated.",
 )
 api_key_option = click.option(
     "--api-key-file",
@@ -51,6 +51,13 @@ drain_option = click.option(
     type=Number(0),
     help="Seconds that running requests get after SIGTERM.",
 )
+anonymous_option = click.option(
+    "--allow-anonymous",
+    is_flag=True,
+    envvar=ANONYMOUS_VARIABLE,
+    show_envvar=True,
+    help="Listen beyond loopback even with no secret, key or mutual TLS, and so serve everyone.",
+)
 server_tls_options = stacked(
     click.option("--tls-cert", type=FILE, help="Listen with TLS, with this PEM certificate."),
     click.option("--tls-key", type=FILE, help="Its key."),
@@ -62,9 +69,13 @@ def read_api_key(file: Path | None) -> str | None:
     return read_secret(file, os.environ.get(_KEY_VARIABLE))
 
 
-def warn_if_open_to_pages(cors_origins: tuple[str, ...], api_key: str | None) -> None:
-    if "*" in cors_origins and not api_key:
-        say(f"Warning: With --cors-origin '*' and no key, any web page can use the OpenAI API. Set {_KEY_VARIABLE}.")
+def refuse_if_open_to_pages(cors_origins: tuple[str, ...], api_key: str | None, allow_anonymous: bool) -> None:
+    """Loopback is no protection here, because a page runs on its visitor's machine."""
+    if "*" in cors_origins and not (api_key or allow_anonymous):
+        raise SpecserveError(
+            "With --cors-origin '*' and no key, any web page could use the OpenAI API. "
+            f"Name the pages' origins, or set {_KEY_VARIABLE}. {ANONYMOUS_ADVICE}"
+        )
 
 
 def _limit(flag: str, default: float, help: str) -> Decorator:
@@ -76,6 +87,7 @@ def _limit(flag: str, default: float, help: str) -> Decorator:
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", default=8080, type=PORT, show_default=True, help="0 picks a free port.")
 @api_key_option
+@anonymous_option
 @cors_option
 @_limit("--max-body-mib", MAX_BODY_BYTES / 2**20, "The largest request.")
 @_limit("--body-memory-mib", DEFAULT_LIMITS.body_memory_bytes / 2**20, "The memory for the bodies of all requests.")
@@ -100,6 +112,7 @@ def gateway(
     host: str,
     port: int,
     api_key_file: Path | None,
+    allow_anonymous: bool,
     cors_origins: tuple[str, ...],
     max_body_mib: float,
     drain_timeout: float,
@@ -126,6 +139,12 @@ def gateway(
     security = Security(None, arguments["tls_cert"], arguments["tls_key"], arguments["tls_client_ca"])
     security.check()
     api_key = read_api_key(api_key_file) or keywords["secret"]
+    refuse_if_open_to_pages(cors_origins, api_key, allow_anonymous)
+    if not (api_key or security.client_ca or allow_anonymous or is_loopback(host)):
+        raise SpecserveError(
+            f"On {host}, anyone who can reach this machine could use the gateway. Set {_KEY_VARIABLE} or pass "
+            f"--api-key-file, or use mutual TLS with --tls-client-ca. {ANONYMOUS_ADVICE}"
+        )
     limits = Limits(
         body_memory_bytes=int(arguments["body_memory_mib"] * 2**20),
         connections=arguments["max_connections"],
@@ -135,12 +154,6 @@ def gateway(
         send_seconds=arguments["send_timeout"],
     )
     app = make_app(AsyncClient(**keywords, retries=1), api_key, int(max_body_mib * 2**20), cors_origins, limits)
-    warn_if_open_to_pages(cors_origins, api_key)
-    if not (is_loopback(host) or api_key or security.client_ca):
-        say(
-            "Warning: The gateway listens beyond loopback with no key, so anyone who can reach it can use it. "
-            f"Set {_KEY_VARIABLE}."
-        )
     with caught_signals() as received, listen(host, port, "") as listener:
         server = GatewayServer(app, listener, security, limits)
         address = local_url(*listener.getsockname()[:2])

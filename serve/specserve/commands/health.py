@@ -20,7 +20,7 @@ def health(as_json: bool, **arguments: Any) -> None:
     """Check that a server can generate a token.
 
     Exits with status 0 if it can and 1 if it cannot, which suits a liveness probe. On the machine of a server that
-    has TLS, --url may be its loopback HTTP port, as in http://127.0.0.1:8000.
+    has TLS and was given --http-port, --url may be that port, as in http://127.0.0.1:8000.
     """
     from ..client import Client
 
@@ -68,4 +68,7 @@ def _over_http(url: str, model: str | None, timeout: float, secret: str | None, 
             probe = {"id": HEALTH_CHECK_ID, "text_input": "Hello", "max_tokens": 1, "timeout_seconds": timeout}
             call("POST", f"models/{quote(name)}/generate", probe)
     except (OSError, ValueError, http.client.HTTPException) as error:
-        raise Unavailable(f"No answer from {url} ({error}). Check that it is Triton's HTTP port.") from error
+        raise Unavailable(
+            f"No answer from {url} ({error}). Check that it is Triton's HTTP port, which a server with a secret "
+            "or mutual TLS opens only if it is given --http-port."
+        ) from error

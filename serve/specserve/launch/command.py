@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..access import SECRET_VARIABLE
 from ..gpus import device_names, visible_gpus
 from ..runtime.backends import backend_named
 from .endpoints import Endpoints
@@ -12,8 +13,10 @@ from .security import Security
 from .triton import Triton, find_triton, system_binary
 
 EXIT_TIMEOUT_SECONDS = 5  # how long Triton waits for open connections and running requests after a signal
+SECRET_REFERENCE = f"${{{SECRET_VARIABLE}:?}}"  # `as_shell` lets the shell expand this, which fails if it is unset.
 
 _ENVIRONMENT = {
+    "AIP_MODE": "",  # Vertex AI sets it, and Triton then opens one more port, on every address and with no secret.
     "PYTHONDONTWRITEBYTECODE": "1",
     # These libraries' thread pools would compete with the engines'.
     "OPENBLAS_NUM_THREADS": "1",
@@ -57,7 +60,8 @@ def launch_command(
 
 def as_shell(triton: Triton, root: Path | str) -> str:
     variables = [f"{name}={shlex.quote(value)}" for name, value in triton.environment.items()]
-    return f"cd {shlex.quote(str(root))} && {' '.join(variables)} {shlex.join(triton.command)}"
+    words = [shlex.quote(word).replace(SECRET_REFERENCE, f"'\"{SECRET_REFERENCE}\"'") for word in triton.command]
+    return f"cd {shlex.quote(str(root))} && {' '.join([*variables, *words])}"
 
 
 def _with_huge_pages(triton: Triton) -> Triton:
@@ -77,7 +81,9 @@ def _under_mpi(gpus: Sequence[int], orchestrator: bool) -> Triton:
         "--enable-peer-access=false",
         "--backend-config=python,thread-pool-size=128",  # each BLS call holds a thread until its first response
     ]
-    environment = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    # Every rank is on this machine, and `preload.c` lets them listen only on loopback.
+    environment = {"OMPI_MCA_oob_tcp_if_include": "lo", "OMPI_MCA_btl_tcp_if_include": "lo"}
+    environment["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     if orchestrator:
         environment |= {"TRTLLM_ORCHESTRATOR": "1", "TRTLLM_ORCHESTRATOR_SPAWN_PROCESSES": "1"}
         if any(gpu.is_slice for gpu in visible):  # Listing the slices makes CUDA number them as we do.

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..runtime.api.errors import SpecserveError
 
-PROTOCOLS = ("grpc", "http", "metrics")
+LOOPBACK, HTTP_PORT = "127.0.0.1", 8000
 
 
 class LaunchError(SpecserveError):
@@ -19,12 +19,12 @@ class LaunchError(SpecserveError):
 
 @dataclass(frozen=True)
 class Endpoints:
-    host: str = "127.0.0.1"
+    host: str = LOOPBACK
     grpc_port: int = 8001
-    http_port: int = 8000
+    http_port: int | None = None  # Unless it is given, `Security.applied_to` decides whether there is one.
     metrics_port: int = 8002
-    http_host: str | None = None  # by default, `host`
-    metrics_host: str | None = None
+    http_host: str | None = None  # by default loopback, whatever `host` is
+    metrics_host: str | None = None  # by default `host`
     openai_port: int | None = None  # the gateway's, not Triton's
 
     def claimed(self) -> "Endpoints":
@@ -38,12 +38,12 @@ class Endpoints:
 
         These sockets never listen, so Triton and the gateway, which set SO_REUSEADDR, can still bind the same ports.
         """
-        asked = [self._port(protocol) for protocol in self._protocols]
+        asked = [self._port(protocol) for protocol in self.protocols]
         if twice := [port for port in asked if port and asked.count(port) > 1]:
             raise LaunchError(f"Port {twice[0]} is given twice. Each protocol needs its own.")
         changes: dict[str, Any] = {}
         with ExitStack() as held:
-            for protocol in self._protocols:
+            for protocol in self.protocols:
                 family, address = _resolved(self.host_of(protocol))
                 listener = held.enter_context(socket.socket(family))
                 changes[f"{protocol}_host" if protocol in ("http", "metrics") else "host"] = address
@@ -51,19 +51,24 @@ class Endpoints:
             yield replace(self, **changes)
 
     def host_of(self, protocol: str) -> str:
-        return str(getattr(self, f"{protocol}_host", None) or self.host)
+        return str(getattr(self, f"{protocol}_host", None) or (LOOPBACK if protocol == "http" else self.host))
 
-    def beyond_loopback(self) -> list[str]:
-        return [protocol for protocol in self._protocols if not is_loopback(self.host_of(protocol))]
+    def is_beyond_loopback(self, protocol: str) -> bool:
+        return protocol in self.protocols and not is_loopback(self.host_of(protocol))
 
     def url(self, protocol: str) -> str:
         """HOST:PORT as a client on this machine would write it."""
+        if protocol not in self.protocols:
+            raise LaunchError(f"The server has no {protocol} port. Ask for one with {protocol}_port.")
         return local_url(self.host_of(protocol), self._port(protocol))
 
     def flags(self) -> list[str]:
+        hosts = {"grpc": self.host, "http": self.host_of("http"), "metrics": self.metrics_host or LOOPBACK}
         flags = []
-        for protocol in PROTOCOLS:
-            host = self.host_of(protocol)
+        for protocol, host in hosts.items():
+            if protocol not in self.protocols:
+                flags.append(f"--allow-{protocol}=false")
+                continue
             # gRPC joins the address and the port with a colon; the HTTP server wants a prefix.
             ipv6 = _bracketed(host) if protocol == "grpc" else f"ipv6:{host}"
             flags.append(f"--{protocol}-address={ipv6 if ':' in host else host}")
@@ -71,8 +76,9 @@ class Endpoints:
         return flags
 
     @property
-    def _protocols(self) -> tuple[str, ...]:
-        return PROTOCOLS if self.openai_port is None else (*PROTOCOLS, "openai")
+    def protocols(self) -> list[str]:
+        """Those that have a port."""
+        return [name for name in ("grpc", "http", "metrics", "openai") if getattr(self, f"{name}_port") is not None]
 
     def _port(self, protocol: str) -> int:
         return int(getattr(self, f"{protocol}_port"))
@@ -88,21 +94,31 @@ def listen(host: str, port: int, protocol: str) -> socket.socket:
     return listener
 
 
+@contextmanager
+def reserved_loopback_port() -> Iterator[int]:
+    with socket.socket() as holder:
+        yield _bind(holder, LOOPBACK, 0, "")
+
+
 def local_url(host: str, port: int) -> str:
     return f"{_bracketed({'0.0.0.0': '127.0.0.1', '::': '::1'}.get(host, host))}:{port}"
 
 
 def is_loopback(host: str) -> bool:
-    return ipaddress.ip_address(_resolved(host)[1]).is_loopback
+    """A name counts only if all its addresses do."""
+    return all(ipaddress.ip_address(address).is_loopback for _, address in _addresses(host))
 
 
 def _resolved(host: str) -> tuple[socket.AddressFamily, str]:
+    return min(_addresses(host))  # IPv4 first
+
+
+def _addresses(host: str) -> list[tuple[socket.AddressFamily, str]]:
     try:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except (socket.gaierror, UnicodeError) as error:
         raise LaunchError(f"The host {host!r} is not a known name or address ({error}).") from error
-    family, *_, (address, *_) = min(found)  # IPv4 first
-    return family, str(address)
+    return [(family, str(address[0])) for family, *_, address in found]
 
 
 def _bracketed(host: str) -> str:

@@ -2,11 +2,13 @@
 
 import secrets
 import ssl
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..access import HTTP_HEADER
-from .endpoints import LaunchError
+from ..access import ANONYMOUS_ADVICE, HTTP_HEADER, SECRET_VARIABLE
+from .endpoints import HTTP_PORT, LOOPBACK, Endpoints, LaunchError
+
+RULE_FLAGS = ("--grpc-restricted-protocol", "--http-restricted-api")  # Their values hold secrets.
 
 _FOR_CLIENTS = "inference,metadata,model-config,model-repository,statistics"
 _FOR_NOBODY = "logging,trace,shared-memory"
@@ -18,6 +20,7 @@ class Security:
     cert: Path | None = None
     key: Path | None = None
     client_ca: Path | None = None
+    allow_anonymous: bool = False
 
     def check(self) -> None:
         """Given a file that it cannot use, Triton says only that it failed to listen."""
@@ -42,26 +45,30 @@ class Security:
         rules = [f"{_FOR_NOBODY}:specserve-closed={secrets.token_hex(16)}"]
         rules += [f"{_FOR_CLIENTS}:{HTTP_HEADER}={self.secret}"] if self.secret else []
         flags = ["--model-control-mode=none"]
-        flags += [f"--{flag}={rule}" for rule in rules for flag in ("grpc-restricted-protocol", "http-restricted-api")]
+        flags += [f"{flag}={rule}" for rule in rules for flag in RULE_FLAGS]
         files = {"server-cert": self.cert, "server-key": self.key, "root-cert": self.client_ca}
         flags += [f"--grpc-{name}={path.absolute()}" for name, path in files.items() if path]
         if self.cert:
             flags.append("--grpc-use-ssl-mutual=true" if self.client_ca else "--grpc-use-ssl=true")
         return flags
 
-    def warnings(self, open_protocols: list[str]) -> list[str]:
-        """`open_protocols` are those that listen beyond loopback."""
-        found = []
-        if "grpc" in open_protocols and not (self.secret or self.cert):
-            found.append(
-                "The server listens beyond loopback with neither TLS nor a secret, "
-                "so anyone who can reach it can use it. "
-                "Set SPECSERVE_SECRET, and pass --tls-cert and --tls-key."
+    def applied_to(self, endpoints: Endpoints) -> Endpoints:
+        """Settle the addresses that were not given, and refuse any at which strangers could use the model."""
+        # One upload to the HTTP port can crash Triton before it looks at the secret, and mutual TLS is not asked there.
+        if endpoints.http_port is None and (endpoints.http_host or not (self.secret or self.client_ca)):
+            endpoints = replace(endpoints, http_port=HTTP_PORT)
+        if self.cert:  # The metrics have no TLS.
+            endpoints = replace(endpoints, metrics_host=endpoints.metrics_host or LOOPBACK)
+        if self.secret or self.allow_anonymous:
+            return endpoints
+        if not self.client_ca and endpoints.is_beyond_loopback("grpc"):
+            raise LaunchError(
+                f"On {endpoints.host}, anyone who can reach this machine could use the model. Set {SECRET_VARIABLE} "
+                f"or pass --secret-file, or use mutual TLS with --tls-client-ca. {ANONYMOUS_ADVICE}"
             )
-        elif "grpc" in open_protocols and not (self.secret or self.client_ca):
-            found.append("TLS alone admits every caller. Set SPECSERVE_SECRET, or pass --tls-client-ca.")
-        if "http" in open_protocols and (self.cert or not (self.secret or found)):
-            found.append(
-                "HTTP listens beyond loopback, in plain text" + ("." if self.secret else " and with no secret.")
+        if endpoints.is_beyond_loopback("http"):
+            raise LaunchError(
+                f"With HTTP on {endpoints.http_host}, anyone who can reach this machine could use the model, since "
+                f"that port has no TLS. Set {SECRET_VARIABLE} or pass --secret-file. {ANONYMOUS_ADVICE}"
             )
-        return found
+        return endpoints

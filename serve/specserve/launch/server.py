@@ -6,6 +6,7 @@ import http.client
 import os
 import resource
 import signal
+import socket
 import subprocess
 import tempfile
 import time
@@ -14,15 +15,22 @@ from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from ..client import Tls
+from ..extras import require_extra
 from ..runtime.api.manifest import Manifest
 from ..runtime.triton.admission import CONTROL_VARIABLE
 from ..unchanged import Unchanged
 from .cleanup import TRITON_NAME, end_session
 from .command import EXIT_TIMEOUT_SECONDS, launch_command
 from .drain import is_idle, refuse_new_requests
-from .endpoints import Endpoints, LaunchError
+from .endpoints import LOOPBACK, Endpoints, LaunchError, listen, reserved_loopback_port
 from .log import ServerLog
+from .metrics_relay import relaying_metrics
 from .preflight import check_servable
+from .preload import compilers, preloaded
 from .processes import ending_with_us, session_processes
 from .scratch import scratch_folder, shm_prefix
 from .security import Security
@@ -35,6 +43,19 @@ _EXIT_SECONDS = 2 * EXIT_TIMEOUT_SECONDS
 _SIGNALLED_SECONDS = EXIT_TIMEOUT_SECONDS + 1  # After that, Triton has dropped its requests and hangs.
 _STACK_BYTES = 64 * 2**20
 _KILLED = -signal.SIGKILL, 128 + signal.SIGKILL  # The second is how mpirun reports it.
+
+# Open MPI refuses a list of interfaces to exclude beside our list of those to include.
+_DROPPED_VARIABLES = ("OMPI_MCA_oob_tcp_if_exclude", "OMPI_MCA_btl_tcp_if_exclude")
+
+
+def check_launchable(endpoints: Endpoints, security: Security) -> Endpoints:
+    """All that can be checked before there is a repository. Return the endpoints as `security` settles them."""
+    security.check()
+    endpoints = security.applied_to(endpoints)
+    if security.cert:
+        require_extra("tls", "Serving with TLS")
+    compilers()
+    return endpoints
 
 
 class Server:
@@ -57,18 +78,15 @@ class Server:
         self._unchanged = Unchanged(self.root)
         self.manifest = Manifest.read(self.root)
         self.security = security or Security()
-        self.security.check()
+        endpoints = check_launchable(endpoints, self.security)
+        self.own_tls = self._make_own_tls()
         with self._unchanged.checked():
             check_servable(root, self.manifest, checksums)
         self._ports = ExitStack()
         self.endpoints = self._ports.enter_context(endpoints.reserved())
+        self._triton_metrics_port = self._ports.enter_context(reserved_loopback_port())
         self._verbose, self._upgrade = verbose, upgrade
-        self._trusted = b""
         self._give_up: Callable[[], bool] | None = None
-
-    def trust(self, certificate: bytes) -> None:
-        """Under mutual TLS, also admit the client that has this certificate. Call this before the server starts."""
-        self._trusted += b"\n" + certificate
 
     def __enter__(self) -> "Server":
         with ExitStack() as stack:
@@ -80,21 +98,22 @@ class Server:
                 take_snapshot(self.root, snapshot := scratch / "repository")
                 self._upgrade(snapshot, self.manifest)
             manifest, security = self.manifest, self._security_in(scratch)
-            triton = launch_command(
-                manifest.backend, manifest.gpus, self.endpoints, scratch, shm_prefix(scratch), security
-            )
+            endpoints = replace(self.endpoints, metrics_host=LOOPBACK, metrics_port=self._triton_metrics_port)
+            triton = launch_command(manifest.backend, manifest.gpus, endpoints, scratch, shm_prefix(scratch), security)
+            triton = stack.enter_context(preloaded(triton, scratch))
             # mpirun takes its workers with it on SIGTERM, whereas Triton would wait a minute for running requests.
             last_signal = signal.SIGTERM if triton.command[0] == "mpirun" else signal.SIGKILL
             self._control = scratch
             self.process = subprocess.Popen(
                 triton.command,
                 env={
-                    **os.environ,
+                    **{name: value for name, value in os.environ.items() if name not in _DROPPED_VARIABLES},
                     **triton.environment,
                     **_temporary_files_in(scratch),
                     CONTROL_VARIABLE: str(scratch),
                 },
                 cwd=snapshot,  # engine paths in the repository are relative to it
+                umask=0o077,  # Prompts pass through its shared memory.
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -107,6 +126,8 @@ class Server:
             self._log = ServerLog(self.process.stdout, self._verbose)
             self._stubs = Stubs(self.process.pid)
             stack.callback(self._stop)
+            listener = listen(self.endpoints.host_of("metrics"), self.endpoints.metrics_port, "metrics")
+            stack.enter_context(relaying_metrics(listener, endpoints.url("metrics")))
             self._cleanup = stack.pop_all()
         return self
 
@@ -119,7 +140,9 @@ class Server:
             # Until it is ready, Triton reads the weights from the repository itself.
             with nullcontext() if self._log.serving else self._unchanged.checked():
                 self.check_alive()
-                is_ready = self._is_ready()
+                if is_ready := self._has_loaded():
+                    self._stubs.note_loaded(self.manifest.instances)
+                    self.check_alive()
             if is_ready:
                 self._log.serving = True
                 return True
@@ -173,36 +196,55 @@ class Server:
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         raise LaunchError(f"Triton {how} while {when}:\n{reason}")
 
+    def _make_own_tls(self) -> Tls | None:
+        if not self.security.cert:
+            return None
+        from .own_tls import own_tls
+
+        return own_tls(self.security.cert, mutual=bool(self.security.client_ca))
+
     def _security_in(self, scratch: Path) -> Security:
-        if not (self._trusted and self.security.client_ca):
+        if not (self.security.client_ca and self.own_tls and isinstance(self.own_tls.cert, bytes)):
             return self.security
-        (clients := scratch / "clients.pem").write_bytes(self.security.client_ca.read_bytes() + self._trusted)
+        (clients := scratch / "clients.pem").write_bytes(
+            self.security.client_ca.read_bytes() + b"\n" + self.own_tls.cert
+        )
         return replace(self.security, client_ca=clients)
+
+    def _has_loaded(self) -> bool:
+        """Triton exits if a model fails to load. Otherwise it then opens its ports, and the one for metrics last."""
+        with suppress(OSError), socket.create_connection((LOOPBACK, self._triton_metrics_port), timeout=1):
+            return True
+        return False
 
     def _is_stopping(self) -> bool:
         """Whether another program has signalled Triton. It then turns callers away, but may not exit for a minute."""
+        # The log alone is no proof, because a library may print a caller's text there.
         if not self._log.stop_signal:
             return False
-        try:  # The log alone is no proof, because a library may print a caller's text there.
-            self._ask_if_ready()
+        # Triton closes its HTTP port first, and waits for the callers there before gRPC shows anything.
+        return self._refuses_grpc() if self.endpoints.http_port is None else self._refuses_http()
+
+    def _refuses_http(self) -> bool:
+        try:
+            with closing(http.client.HTTPConnection(self.endpoints.url("http"), timeout=1)) as connection:
+                connection.request("GET", "/v2/health/live")
+                connection.getresponse()
         except (OSError, http.client.HTTPException) as error:
             return isinstance(error, ConnectionError)
         return False
 
-    def _is_ready(self) -> bool:
+    def _refuses_grpc(self) -> bool:
+        url, tls = self.endpoints.url("grpc"), self.own_tls
+        options: list[tuple[str, object]] = [("grpc.enable_http_proxy", 0)]
+        options += [("grpc.ssl_target_name_override", tls.server_name)] if tls else []
+        channel = grpc.secure_channel(url, tls.credentials(), options) if tls else grpc.insecure_channel(url, options)
         try:
-            if not (is_ready := self._ask_if_ready()):
-                self._stubs.expect(self.manifest.instances)
-        except (OSError, http.client.HTTPException):
-            return False
-        return is_ready
-
-    def _ask_if_ready(self) -> bool:
-        with closing(http.client.HTTPConnection(self.endpoints.url("http"), timeout=1)) as connection:
-            connection.connect()
-            self._stubs.note_loaded()  # Triton listens only once it has loaded every model.
-            connection.request("GET", "/v2/health/ready")
-            return connection.getresponse().status == 200
+            with channel:
+                stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+                return not stub.ServerLive(service_pb2.ServerLiveRequest(), timeout=1).live
+        except grpc.RpcError as error:
+            return bool(error.code() == grpc.StatusCode.UNAVAILABLE)
 
     def _stop(self) -> None:
         try:

@@ -23,14 +23,13 @@ class Stubs:
         self._zombies: set[int] = set()
         self._next_scan = 0.0
 
-    def note_loaded(self) -> None:
-        """Every model has loaded, so the stubs that exist now must last as long as the server."""
-        if self._loaded is None:
-            self._loaded = self._find()
+    def note_loaded(self, expected: int) -> None:
+        """Every model has loaded, so the stubs that exist now must last as long as the server.
 
-    def expect(self, count: int) -> None:
-        """Another program's ready check may have had a stub reaped before `note_loaded` saw it."""
-        self._expected = count
+        Another program's ready check may already have had one reaped, and there are then fewer than `expected`.
+        """
+        if self._loaded is None:
+            self._loaded, self._expected = self._find(), expected
 
     def one_has_died(self) -> bool:
         if self._loaded is not None:
