@@ -108,6 +108,7 @@ def test_the_other_backends_refuse_the_new_option_by_name(environment, tiny_repo
 def test_the_other_commands_follow_the_new_backends_record(environment, tmp_path, tiny_target):
     recipe = write_recipe(tmp_path, tiny_target, tiny_target, backend="counter")
     assert "The counter backend runs no draft model" in run(environment, "check", recipe).stdout
-    deployed = run(environment, "deploy", "--no-plan", write_recipe(tmp_path, "org/model", backend="counter")).stdout
+    recipe = write_recipe(tmp_path, "org/model", backend="counter")
+    deployed = run(environment, "deploy", "--no-plan", "--allow-anonymous", recipe).stdout
     assert "image: specserve:counter" in deployed
     assert "nvidia.com/gpu" not in deployed

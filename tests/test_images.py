@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -46,9 +47,8 @@ class Container:
         return json.loads(*instructions("llmapi", "ENTRYPOINT"))
 
     def pod_commands(self, recipe, *options):
-        objects = {
-            each["kind"]: each for each in yaml.safe_load_all(cli("deploy", recipe, "--no-plan", *options).stdout)
-        }
+        printed = cli("deploy", recipe, "--no-plan", "--allow-anonymous", *options).stdout
+        objects = {each["kind"]: each for each in yaml.safe_load_all(printed)}
         job, pod = (objects[kind]["spec"]["template"]["spec"] for kind in ("Job", "Deployment"))
         return [
             [
@@ -67,6 +67,37 @@ def container(tmp_path, cache_folder):
 
 def run(*command, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+def served_by_default():
+    """The arguments with which each image and each service of Compose starts, and the variables that it is passed."""
+    yield from ((json.loads(*instructions(stage, "CMD")), None) for stage in ("cpu", "torch", "llmapi"))
+    services = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"].values()
+    yield from ((service["command"], service["environment"]) for service in services)
+
+
+@pytest.mark.parametrize(("command", "passed"), list(served_by_default()))
+def test_an_image_serves_only_with_a_secret_or_when_told_to_serve_everyone(tiny_repository, command, passed):
+    arguments = [command[0], tiny_repository, *command[2:], "--dry-run"]
+    assert "SPECSERVE_ALLOW_ANONYMOUS=1" in cli(*arguments, status=1).stderr
+    for variable in ("SPECSERVE_SECRET", "SPECSERVE_ALLOW_ANONYMOUS"):
+        assert passed is None or variable in passed
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv(variable, "1")
+            assert "--grpc-address=0.0.0.0" in cli(*arguments).stdout
+
+
+def test_the_images_health_check_passes_on_a_server_that_has_a_secret_and_no_http(tiny_repository):
+    (check,) = {instructions(stage, "HEALTHCHECK")[0].partition("CMD ")[2] for stage in ("cpu", "torch", "llmapi")}
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment = {**os.environ, "PATH": path, "SPECSERVE_SECRET": "s"}
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        command = json.loads(check.replace(":8000", f":{closed.getsockname()[1]}"))
+        with serving(tiny_repository, verb=("serve", "--grpc-port=0", "--metrics-port=0"), env=environment) as server:
+            environment["SPECSERVE_URL"] = server.url
+            assert run(*command, env=environment).returncode == 0
+            assert run(*command, env=environment | {"SPECSERVE_SECRET": "wrong"}).returncode == 1
 
 
 def test_the_image_builds_on_an_old_driver_and_prints_only_json(container, tmp_path, tiny_target):

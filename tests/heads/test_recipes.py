@@ -219,7 +219,7 @@ def test_serve_takes_a_head_without_a_recipe():
 
 def test_pods_get_a_recipe_with_mtp_that_reads_the_same(tmp_path):
     recipe = write_recipe(tmp_path, "org/model", {"method": "mtp"}, backend="llmapi")
-    config_map = next(yaml.safe_load_all(cli("deploy", recipe, "--no-plan").stdout))
+    config_map = next(yaml.safe_load_all(cli("deploy", recipe, "--no-plan", "--allow-anonymous").stdout))
     assert parse_recipe(yaml.safe_load(config_map["data"]["recipe.yaml"])).draft.method == "mtp"
     with pytest.raises(RecipeError, match=r"draft\.model"):
         parse_recipe({"backend": "llmapi", "target": {"model": "org/model"}, "draft": {"model": ""}})

@@ -145,7 +145,7 @@ def test_help_and_version_work_as_commands():
 
 def test_deploy_takes_a_gpu(tmp_path):
     recipe = write_recipe(tmp_path, "org/model", backend="tensorrt")
-    assert "gpu: H100" in cli("deploy", recipe, "--gpu", "H100", "--no-plan").stdout
+    assert "gpu: H100" in cli("deploy", recipe, "--gpu", "H100", "--no-plan", "--allow-anonymous").stdout
 
 
 def test_serve_chat_and_generate_describe_and_refuse_models_alike():

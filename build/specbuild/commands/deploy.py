@@ -17,6 +17,8 @@ from specserve.terminal import output
 
 from ..deploy.cluster import Cluster
 from ..deploy.quantities import bytes_in, in_gib
+from ..deploy.serving import NAME_LENGTH
+from ..errors import RecipeError
 from .options import ModelsPath, backend_option, gpu_option
 
 if TYPE_CHECKING:
@@ -73,6 +75,15 @@ _FOR_RECIPES = ("backend", "gpu", "plan", "storage_class", "hub_secret")
     type=_Matching("image", r"\w[\w.:/@-]*", "an image"),
     help="The pods' container image, which you build from the Dockerfile's target for the backend.",
 )
+@click.option(
+    "--name",
+    type=_Matching(
+        "name",
+        rf"[a-z]([-a-z0-9]{{0,{NAME_LENGTH - 2}}}[a-z0-9])?",
+        f"a name of at most {NAME_LENGTH} lower-case letters, digits and '-', with a letter first",
+    ),
+    help="The name of the Deployment and its Service. By default it is made from the model's name.",
+)
 @click.option("--namespace", type=_NAME, help="The Kubernetes namespace. By default kubectl's current one.")
 @click.option("--replicas", default=2, show_default=True, type=click.IntRange(1), help="The fewest pods to run.")
 @click.option(
@@ -123,6 +134,14 @@ _FOR_RECIPES = ("backend", "gpu", "plan", "storage_class", "hub_secret")
 @click.option("--tls-secret", type=_NAME, help="A TLS Secret, with tls.crt and tls.key.")
 @click.option("--mutual-tls", is_flag=True, help="Admit only clients signed by that Secret's ca.crt.")
 @click.option(
+    "--allow-anonymous", is_flag=True, help="Serve everyone in the cluster, with no --secret or --mutual-tls."
+)
+@click.option(
+    "--network-policy/--no-network-policy",
+    default=True,
+    help="Add a NetworkPolicy that admits every caller to the served ports, and none to any other. On by default.",
+)
+@click.option(
     "--hub-secret",
     default="huggingface",
     show_default=True,
@@ -145,8 +164,8 @@ def deploy(source: str, backend: str | None, gpu: str | None, plan: bool, **sett
     With a URL, the pods pull a repository that was pushed there. With a recipe, a Job builds it in the cluster first.
 
     \b
-      specserve deploy s3://models/llama --image registry.example.com/specserve:gpu | kubectl apply -f -
-      specserve deploy recipe.yaml --image registry.example.com/specserve:gpu | kubectl apply -f -
+      specserve deploy s3://models/llama --image registry.example.com/specserve:gpu --secret llm | kubectl apply -f -
+      specserve deploy recipe.yaml --image registry.example.com/specserve:gpu --secret llm | kubectl apply -f -
     """
     from ..deploy.documents import to_yaml
 
@@ -161,8 +180,14 @@ def deploy(source: str, backend: str | None, gpu: str | None, plan: bool, **sett
         raise click.UsageError("--pod-monitor-label needs --pod-monitor.")
     objects = _of_url(source, cluster) if is_url(source) else _of_recipe(Path(source), backend, gpu, plan, cluster)
     output(to_yaml(objects), nl=False)
-    if not (cluster.secret or cluster.mutual_tls):
-        say("Warning: Without --secret or --mutual-tls, anything in the cluster can use the model.")
+
+
+def _refuse_if_open(cluster: Cluster) -> None:
+    if not (cluster.secret or cluster.mutual_tls or cluster.allow_anonymous):
+        raise click.UsageError(
+            "Anything in the cluster could use the model. Pass --secret NAME, for a Secret whose key `secret` is the "
+            "shared secret, or --tls-secret NAME with --mutual-tls. To serve everyone, pass --allow-anonymous."
+        )
 
 
 def _of_url(url: str, cluster: Cluster) -> list["Object"]:
@@ -174,6 +199,7 @@ def _of_url(url: str, cluster: Cluster) -> list["Object"]:
     if flags := _given(*_FOR_RECIPES):
         raise click.UsageError(f"{flags[0]} is for a recipe, and a pushed repository is already built. Remove it.")
     check_reachable(url, cluster)
+    _refuse_if_open(cluster)
     require_extra("remote", "Deploying a pushed repository")
     from ..store.transfer import published
 
@@ -196,6 +222,7 @@ def _of_recipe(path: Path, backend: str | None, gpu: str | None, plan: bool, clu
         raise click.UsageError("--store-secret is for a pushed repository. Give its URL, or see --hub-secret.")
     recipe, needs = load_recipe(path, backend, gpu, elsewhere=[*cluster.mounts.values()]), None
     recipe_files(recipe, cluster.mounts.values())  # A file that pods will lack is refused before the hub is asked.
+    _refuse_if_open(cluster)
     if plan:
         recipe, needs = _resolved(recipe, cluster)
     if needs:
@@ -224,10 +251,13 @@ def _resolved(recipe: "Recipe", cluster: Cluster) -> tuple["Recipe", "Needs | No
             say(finding.labelled)
     for role, spec in (("target", recipe.target), ("draft", recipe.draft)):
         if spec and spec.model and not spec.is_local:
-            if re.fullmatch(r"[0-9a-f]{40}", spec.revision or ""):
-                say(f"The {role} {spec.model} is pinned to {spec.revision}.")
-            else:
-                say(f"Warning: The {role} {spec.model} is not pinned. Set {role}.revision to a commit.")
+            if not re.fullmatch(r"[0-9a-f]{40}", spec.revision or ""):
+                raise RecipeError(
+                    f"The {role} {spec.model} cannot be pinned to a commit from here, so the pods could build other "
+                    f"weights than you expect. Fix the cause above, set {role}.revision to a full commit hash, "
+                    "or pass --no-plan to deploy it unpinned."
+                )
+            say(f"The {role} {spec.model} is pinned to {spec.revision}.")
     if not needs and len(_given("memory", "storage")) < 2:
         say("Warning: Nothing is sized for these models. Pass --memory and --storage.")
     return recipe, needs

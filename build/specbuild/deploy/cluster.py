@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 class Cluster:
     """What a deployment needs to know beside the recipe or the repository."""
 
+    name: str | None = None  # of the objects; by default it is made from the model's
     image: str | None = None
     namespace: str | None = None
     replicas: int = 2
@@ -21,6 +22,8 @@ class Cluster:
     secret: str | None = None
     tls_secret: str | None = None
     mutual_tls: bool = False
+    allow_anonymous: bool = False
+    network_policy: bool = True
     hub_secret: str = "huggingface"
     openai: bool = False
     drain_timeout: float = 30

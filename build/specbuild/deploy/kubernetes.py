@@ -22,7 +22,8 @@ class Manifests:
     def __init__(self, recipe: Recipe, cluster: Cluster, needs: Needs | None = None) -> None:
         """`resolution.resolve` finds the `needs`. Without them, pods request only the recipe's GPUs."""
         self._limits, self._cluster, self._needs = recipe.limits, cluster, needs or needs_of_recipe(recipe)
-        self._pods = Pods(deployment_name(recipe.model_name), cluster, BACKENDS[recipe.backend], recipe.instances)
+        name = cluster.name or deployment_name(recipe.model_name)
+        self._pods = Pods(name, cluster, BACKENDS[recipe.backend], recipe.instances)
         files = recipe_files(recipe, cluster.mounts.values())
         # Another recipe or image gets another repository, so that running pods keep theirs.
         version = digest(files, self._pods.image, cluster.node_selector)

@@ -1,6 +1,7 @@
 """Pod templates and their containers."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -42,6 +43,11 @@ class Pods:
     @property
     def image(self) -> str:
         return self.cluster.image or self.backend.image
+
+    @property
+    def ports(self) -> dict[str, int]:
+        """Those that other pods may call."""
+        return {name: PORTS[name] for name in ("grpc", "metrics", *["openai"] * self.cluster.openai)}
 
     def labels(self, component: str | None = None) -> dict[str, str]:
         labels = {"name": "specserve", "instance": self.name, "component": component}
@@ -94,15 +100,17 @@ class Pods:
 
     def server(self, source: str, resources: Resources, pulling_seconds: float = 0) -> Object:
         cluster = self.cluster
-        command = ["specserve", "serve", source, "--host=0.0.0.0", "--http-host=127.0.0.1", "--metrics-host=0.0.0.0"]
+        command = ["specserve", "serve", _literal(source), "--host=0.0.0.0", "--metrics-host=0.0.0.0"]
         command += [
             f"--drain-timeout={cluster.drain_timeout:g}",
             *[f"--openai-port={PORTS['openai']}"] * cluster.openai,
+            *["--allow-anonymous"] * cluster.allow_anonymous,
         ]
         health = ["specserve", "health", "--timeout=25"]
         if cluster.tls_secret:
             command += ["--tls-cert=/tls/tls.crt", "--tls-key=/tls/tls.key"]
             command += ["--tls-client-ca=/tls/ca.crt"] * cluster.mutual_tls
+            command.append(f"--http-port={PORTS['http']}")  # on loopback, for the probes, which have no certificate
             health.append(f"--url=http://127.0.0.1:{PORTS['http']}")
         server = self.container("server", command, resources)
         server["volumeMounts"] += [{"name": "tls", "mountPath": "/tls", "readOnly": True}] * bool(cluster.tls_secret)
@@ -110,10 +118,7 @@ class Pods:
         attempts = math.ceil((_LOADING_SECONDS + pulling_seconds) / _PROBE_SECONDS)
         return server | {
             "env": [from_secret(SECRET_VARIABLE, cluster.secret, "secret")] if cluster.secret else [],
-            "ports": [
-                {"name": name, "containerPort": PORTS[name]}
-                for name in ("grpc", "metrics", *["openai"] * cluster.openai)
-            ],
+            "ports": [{"name": name, "containerPort": port} for name, port in self.ports.items()],
             "startupProbe": probe | {"periodSeconds": _PROBE_SECONDS, "failureThreshold": attempts},
             "readinessProbe": probe | {"periodSeconds": _PROBE_SECONDS, "failureThreshold": 2},
             "livenessProbe": probe | {"periodSeconds": 30, "failureThreshold": 4},
@@ -131,6 +136,11 @@ class Pods:
 
 def from_secret(variable: str, secret: str, key: str, optional: bool = False) -> Object:
     return {"name": variable, "valueFrom": {"secretKeyRef": {"name": secret, "key": key, "optional": optional}}}
+
+
+def _literal(text: str) -> str:
+    """In a container's command, Kubernetes replaces $(NAME) with a variable, even a secret one, and $$ with $."""
+    return re.sub(r"\$(?=[$(])", "$$", text)
 
 
 def _toleration(text: str) -> Object:

@@ -21,7 +21,8 @@ class PushedManifests:
         """`reference` is the repository's URL, with its manifest's digest."""
         check_reachable(reference, cluster)
         self._reference, self._manifest = reference, manifest
-        self._pods = Pods(deployment_name(manifest.name), cluster, backend_named(manifest.backend), manifest.instances)
+        name = cluster.name or deployment_name(manifest.name)
+        self._pods = Pods(name, cluster, backend_named(manifest.backend), manifest.instances)
 
     def objects(self) -> list[Object]:
         pods, manifest, needs = self._pods, self._manifest, needs_of_manifest(self._manifest)

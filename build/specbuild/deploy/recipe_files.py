@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from specserve.bench.prompts import read_prompts
 from specserve.textfile import read_text
 
 from ..errors import RecipeError
@@ -34,6 +35,7 @@ def recipe_files(recipe: Recipe, mounted: Collection[str]) -> Files:
                     "and pass --mount CLAIM=FOLDER."
                 )
             data[role][key] = f"{role}-calibration{re.sub(r'[^a-z.]', '', path.suffix.lower())}"
+            read_prompts(path)  # A file that the build would refuse is refused before there is a pod.
             files[data[role][key]] = read_text(path)
     return {"recipe.yaml": yaml.safe_dump(data, sort_keys=False), **files}
 

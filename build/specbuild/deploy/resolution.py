@@ -31,7 +31,7 @@ class Resolution:
 
 
 def resolve(recipe: Recipe, node_selector: Mapping[str, str]) -> Resolution:
-    """The pods may have a token or a volume that this machine lacks, so what cannot be read is only a warning."""
+    """The pods may have a token or a volume that this machine lacks, so what cannot be read is only not sized."""
     memory_gib = _gpu_memory_gib(recipe, node_selector)
     try:
         plan = _plan(recipe)

@@ -3,16 +3,22 @@
 import re
 from typing import Any
 
-from .documents import Object
+from .documents import Object, digest
 from .pods import PORTS, Pods
 
 # A rollout waits this long with each new pod, so that clients look its address up before the next old pod stops.
 _DISCOVERY_SECONDS = 60
 _PROGRESS_SECONDS = 4 * 3600  # The first pod may have to wait for a build or a pull.
+_OPENAI = "-openai"  # ends the name of the OpenAI API's Service
+NAME_LENGTH = 46  # The Job's name has 17 characters more, and becomes a label, which has at most 63.
 
 
 def deployment_name(model: str) -> str:
-    return "specserve-" + re.sub(r"[^a-z0-9]+", "-", model.lower())[:32].strip("-")
+    """A name that must be cut or rewritten gets a digest, after two dashes, which no name that is kept has."""
+    words = re.sub(r"[^a-z0-9]+", "-", model.lower()).strip("-")
+    if words == model and len(model) <= 32 and not f"-{model}".endswith(_OPENAI):
+        return f"specserve-{model}"
+    return f"specserve-{words[:24].strip('-')}--{digest(model)}"
 
 
 def named_object(pods: Pods, version: str, kind: str, suffix: str = "", **body: Any) -> Object:
@@ -34,10 +40,11 @@ def serving_objects(pods: Pods, template: Object, gpus: int, max_batch_size: int
     }
     scaling = _autoscaling(pods, max_batch_size, max_queue)
     return [
+        *([_network_policy(pods)] if cluster.network_policy else []),
         named_object(pods, "apps/v1", "Deployment", spec=deployment),
         # gRPC keeps one connection, so a cluster IP would pin each client to one pod.
         named_object(pods, "v1", "Service", spec={"clusterIP": "None", **_service(pods, "grpc", "metrics")}),
-        *([named_object(pods, "v1", "Service", "-openai", spec=_service(pods, "openai"))] if cluster.openai else []),
+        *([named_object(pods, "v1", "Service", _OPENAI, spec=_service(pods, "openai"))] if cluster.openai else []),
         named_object(pods, "policy/v1", "PodDisruptionBudget", spec={"maxUnavailable": 1, "selector": selector}),
         named_object(pods, "autoscaling/v2", "HorizontalPodAutoscaler", spec=scaling),
         *([_pod_monitor(pods)] if cluster.pod_monitor else []),
@@ -47,6 +54,13 @@ def serving_objects(pods: Pods, template: Object, gpus: int, max_batch_size: int
 def _service(pods: Pods, *names: str) -> Object:
     ports = [{"name": name, "port": PORTS[name], "targetPort": name} for name in names]
     return {"selector": pods.labels("server"), "ports": ports}
+
+
+def _network_policy(pods: Pods) -> Object:
+    """TensorRT-LLM's libraries open ports of their own, which ask for no secret, in the build's pod too."""
+    ingress = [{"ports": [{"protocol": "TCP", "port": port} for port in pods.ports.values()]}]
+    spec = {"podSelector": {"matchLabels": pods.labels()}, "policyTypes": ["Ingress"], "ingress": ingress}
+    return named_object(pods, "networking.k8s.io/v1", "NetworkPolicy", spec=spec)
 
 
 def _pod_monitor(pods: Pods) -> Object:

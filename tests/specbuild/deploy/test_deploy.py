@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shlex
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import yaml
 from specbuild.recipe import load_recipe
 from specserve.cli import main
 from specserve.runtime.triton.metrics import FAMILIES
+from support.certificates import issue
 from support.commands import cli, write_recipe
 from support.manifests import by_kind, moved, pod_of
 
@@ -27,7 +29,7 @@ EVERYTHING = (
 
 
 def deploy(recipe, *options):
-    return by_kind(cli("deploy", recipe, "--no-plan", *options).stdout)
+    return by_kind(cli("deploy", recipe, "--no-plan", "--allow-anonymous", *options).stdout)
 
 
 @pytest.mark.parametrize(("backend", "options"), [("tensorrt", EVERYTHING), ("cpu", "--replicas 1")])
@@ -43,7 +45,7 @@ def test_the_manifests_are_valid_and_their_commands_are_ours(tmp_path, backend, 
         *options.split(),
     )
     kinds = "ConfigMap PersistentVolumeClaim Job Deployment Service PodDisruptionBudget HorizontalPodAutoscaler"
-    assert {kind for kind, _ in objects} == set(kinds.split())
+    assert {kind for kind, _ in objects} == {*kinds.split(), "NetworkPolicy"}
     for each in objects.values():
         kubernetes_validate.validate(each, "1.32", strict=True)
     with pytest.raises(kubernetes_validate.ValidationError):
@@ -65,6 +67,70 @@ def test_the_manifests_are_valid_and_their_commands_are_ours(tmp_path, backend, 
         == "specserve_queue_depth"
     )
     assert "queue_depth" in FAMILIES
+
+
+@pytest.mark.parametrize("options", ["", "--openai", "--tls-secret t"])
+def test_pods_that_anyone_could_use_are_refused_before_the_hub_is_asked(tmp_path, monkeypatch, options):
+    monkeypatch.setattr("specbuild.deploy.resolution.resolve", lambda *_: pytest.fail("The hub was asked."))
+    monkeypatch.setenv("SPECSERVE_ALLOW_ANONYMOUS", "1")  # It is about this machine, and not the cluster.
+    refusal = cli("deploy", write_recipe(tmp_path, "org/big"), *options.split(), status=2)
+    assert "--allow-anonymous" in refusal.stderr
+    assert not refusal.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "http"),
+    [
+        ("--allow-anonymous", True),
+        ("--secret s", False),
+        ("--secret s --tls-secret t", True),
+        ("--tls-secret t --mutual-tls", True),
+    ],
+)
+def test_serve_accepts_the_pods_command_and_opens_the_port_that_probes_call(
+    tmp_path, tiny_repository, monkeypatch, options, http
+):
+    printed = cli("deploy", write_recipe(tmp_path, "org/big"), "--no-plan", *options.split()).stdout
+    (server,) = pod_of(by_kind(printed))["containers"]
+    issue(tmp_path, "tls", issue(tmp_path, "ca"))
+    for variable in server["env"]:
+        monkeypatch.setenv(variable["name"], "from-the-secret")
+    flags = [flag.replace("=/tls/", f"={tmp_path}/") for flag in server["command"][3:]]
+    command = cli("serve", tiny_repository, "--dry-run", *flags).stdout
+    assert ("--allow-anonymous" in flags) == (options == "--allow-anonymous")
+    assert ("--http-address=127.0.0.1 --http-port=8000" in command, "--allow-http=false" in command) == (http, not http)
+    assert ("--url=http://127.0.0.1:8000" in server["livenessProbe"]["exec"]["command"]) == ("--tls-secret" in options)
+
+
+@pytest.mark.parametrize(("options", "ports"), [([], [8001, 8002]), (["--openai"], [8001, 8002, 8080])])
+def test_a_network_policy_closes_every_other_port_of_every_pod(tmp_path, options, ports):
+    recipe = write_recipe(tmp_path, "org/big", backend="tensorrt")
+    objects = deploy(recipe, *options)
+    policy = objects["NetworkPolicy", False]["spec"]
+    assert policy["policyTypes"] == ["Ingress"]
+    assert policy["ingress"] == [{"ports": [{"protocol": "TCP", "port": port} for port in ports]}]
+    others = deploy(write_recipe(tmp_path / "other", "org/big", name="other"))
+    for kind in ("Job", "Deployment"):
+        ours, theirs = (each[kind, False]["spec"]["template"]["metadata"]["labels"] for each in (objects, others))
+        assert policy["podSelector"]["matchLabels"].items() <= ours.items()
+        assert not policy["podSelector"]["matchLabels"].items() <= theirs.items()
+    assert ("NetworkPolicy", False) not in deploy(recipe, "--no-network-policy")
+
+
+def test_no_two_models_share_an_object_and_short_valid_names_are_kept(tmp_path):
+    def names(model, *options):
+        objects = deploy(write_recipe(tmp_path, "org/big", name=model), "--openai", *options)
+        return [(kind, each["metadata"]["name"]) for (kind, _), each in objects.items()]
+
+    long = "meta-llama-3-1-70b-instruct-tuned-for-support"
+    models = [f"{long}-en", f"{long}-de", "a-b", "a.b", "a_b", "a--b", "A-b", "a-b-openai", "x" * 32, "x" * 33]
+    found = [each for model in models for each in names(model)]
+    assert len(set(found)) == len(found)
+    assert all(re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name) for _, name in found)
+    assert {("Service", "specserve-a-b"), ("Service", f"specserve-{'x' * 32}")} <= set(found)
+    given = names("a.b", "--name", "n" * 46)
+    assert ("Deployment", "n" * 46) in given
+    assert max(len(name) for _, name in given) == 63
 
 
 def test_gpus_shared_memory_and_the_grace_period_follow_the_recipe(tmp_path):
@@ -174,6 +240,7 @@ def test_a_rollout_keeps_a_pod_that_clients_can_find(tmp_path, backend, replicas
         ("--toleration a:Never", "The effects are NoSchedule"),
         ("--store-secret s", "is for a pushed repository"),
         ("--pod-monitor-label a=b", "needs --pod-monitor"),
+        ("--name 1st", "with a letter first"),
     ],
 )
 def test_what_kubernetes_would_refuse_or_ignore_is_refused_first(tmp_path, options, message):
@@ -197,7 +264,7 @@ def annotation_bytes(config_map):
 @pytest.mark.parametrize(("letters", "size"), [("abc d\n", 270_000), ('<é>&"\n ', 120_000), ("abcdefg \n", 899_000)])
 def test_a_large_calibration_file_fits_kubectl_apply_and_reaches_the_build_whole(tmp_path, letters, size):
     text = "".join(random.Random(0).choices(letters, k=size))
-    printed = cli("deploy", with_calibration(tmp_path, text), "--no-plan").stdout
+    printed = cli("deploy", with_calibration(tmp_path, text), "--no-plan", "--secret", "s").stdout
     objects = list(yaml.load_all(printed, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
     maps = {each["metadata"]["name"]: each for each in objects if each["kind"] == "ConfigMap"}
     assert max(map(annotation_bytes, maps.values())) < 256 * 1024

@@ -1,6 +1,7 @@
 """`specserve deploy URL`."""
 
 import os
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -9,13 +10,15 @@ import kubernetes_validate
 import pytest
 
 from specbuild.deploy.cluster import Cluster
+from specbuild.deploy.documents import to_yaml
 from specbuild.deploy.needs import needs_of_manifest
 from specbuild.deploy.pushed import PushedManifests
 from specbuild.store.transfer import push
 from specserve import Client
 from specserve.runtime.api.manifest import Manifest, TensorRtEngine
 from support.commands import FREE_PORTS, cli, serving
-from support.manifests import by_kind, moved, pod_of
+from support.machines import write_script
+from support.manifests import by_kind, expanded, moved, pod_of
 
 GIB = 2**30
 
@@ -31,8 +34,9 @@ def reference(store, tiny_repository):
 
 
 def test_pods_serve_the_pinned_repository_with_no_job_claim_or_hub(store, reference, tmp_path):
-    objects = by_kind(cli("deploy", f"file://{store}/tiny", "--mount", f"store={store}").stdout)
-    assert {kind for kind, _ in objects} == {"Deployment", "Service", "PodDisruptionBudget", "HorizontalPodAutoscaler"}
+    objects = by_kind(cli("deploy", f"file://{store}/tiny", "--mount", f"store={store}", "--allow-anonymous").stdout)
+    kinds = "NetworkPolicy Deployment Service PodDisruptionBudget HorizontalPodAutoscaler"
+    assert {kind for kind, _ in objects} == set(kinds.split())
     for each in objects.values():
         kubernetes_validate.validate(each, "1.32", strict=True)
     pod = pod_of(objects)
@@ -54,7 +58,8 @@ def test_pods_serve_the_pinned_repository_with_no_job_claim_or_hub(store, refere
 
 def test_the_stores_credentials_are_named_and_never_copied(store, reference, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
-    done = cli("deploy", reference, "--mount", f"store={store}", "--store-secret", "s3", "--service-account", "llm")
+    options = ["--store-secret", "s3", "--service-account", "llm", "--secret", "llm"]
+    done = cli("deploy", reference, "--mount", f"store={store}", *options)
     pod = pod_of(by_kind(done.stdout))
     assert pod["containers"][0]["envFrom"] == [{"secretRef": {"name": "s3"}}]
     assert pod["serviceAccountName"] == "llm"
@@ -66,6 +71,7 @@ def test_the_stores_credentials_are_named_and_never_copied(store, reference, mon
     [
         ("file:///models/tiny", "", "which pods will not have"),
         ("file:///models-2/tiny", "--mount m=/models", "which pods will not have"),
+        ("file:///models/tiny", "--mount m=/models", "--allow-anonymous"),
         ("file:///models/../tiny", "--mount m=/models", "a dot part"),
         ("file:///models/tiny", "--mount m=/models --backend cpu", "--backend is for a recipe"),
         ("file:///models/tiny", "--mount m=/models --storage-class fast", "--storage-class is for a recipe"),
@@ -73,6 +79,20 @@ def test_the_stores_credentials_are_named_and_never_copied(store, reference, mon
 )
 def test_a_folder_that_pods_lack_and_the_options_of_a_build_are_refused(url, options, message):
     assert message in cli("deploy", url, *options.split(), status=2).stderr
+
+
+def server_of(url, manifest):
+    return pod_of(by_kind(to_yaml(PushedManifests(url, manifest, Cluster()).objects())))["containers"][0]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "llmapi"])
+@pytest.mark.parametrize("text", ["$(SPECSERVE_SECRET)", "a$$b", "$$(SPECSERVE_SECRET)$$$", "$a `b` 'c' \"d\"; * #é$"])
+def test_a_url_reaches_serve_as_it_was_written(tiny_repository, tmp_path, backend, text):
+    server = server_of(f"s3://b/{text}", like(tiny_repository, backend, 1))
+    command = [expanded(word, {"SPECSERVE_SECRET": "leaked"}) for word in server["command"] + server.get("args", [])]
+    write_script(tmp_path / "specserve", 'printf %s "$2"')
+    done = subprocess.run(command, capture_output=True, text=True, env={"PATH": f"{tmp_path}:{os.defpath}"})
+    assert done.stdout == f"s3://b/{text}"
 
 
 def like(repository, backend, gib, **target):
@@ -94,8 +114,7 @@ def like(repository, backend, gib, **target):
 )
 def test_gpus_memory_and_disk_follow_the_manifest(tiny_repository, backend, target, gpus, least, most):
     manifest = like(tiny_repository, backend, 70, **target)
-    deployment = PushedManifests("s3://b/p", manifest, Cluster()).objects()[0]
-    (server,) = deployment["spec"]["template"]["spec"]["containers"]
+    server = server_of("s3://b/p", manifest)
     assert server["resources"]["limits"].get("nvidia.com/gpu", 0) == gpus
     assert least < int(server["resources"]["requests"]["memory"].removesuffix("Gi")) < most
     assert 70 < needs_of_manifest(manifest).disk / GIB < 80

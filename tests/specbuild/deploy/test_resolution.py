@@ -51,7 +51,7 @@ def llamas(hub, tmp_path):
 
 
 def deploy(recipe, *options):
-    done = cli("deploy", recipe, *options)
+    done = cli("deploy", recipe, "--secret", "s", *options)
     return by_kind(done.stdout), done.stderr
 
 
@@ -98,23 +98,40 @@ def test_a_head_is_pinned_and_takes_no_gpu_from_a_target_on_the_cpu(hub, tmp_pat
     assert requested(pod_of(objects)["containers"][0]) == (0, 3)
 
 
-def test_what_cannot_be_read_here_is_a_warning_and_the_rest_is_still_pinned(hub, tmp_path, tiny_draft):
+def test_what_cannot_be_read_here_is_still_pinned_but_not_sized(hub, tmp_path, tiny_draft):
     hub.publish("org/gated", tiny_draft)
     hub.tokens["org/gated"] = "only the cluster has this"
-    objects, said = deploy(write_recipe(tmp_path, "org/private", "org/gated"))
-    assert revisions(objects) == [None, commit("org/gated")]
-    assert "The target org/private is not pinned" in said
+    objects, said = deploy(write_recipe(tmp_path, {"model": "org/private", "revision": "a" * 40}, "org/gated"))
+    assert revisions(objects) == ["a" * 40, commit("org/gated")]
     assert "Pass --memory and --storage" in said
     objects, said = deploy(write_recipe(tmp_path, "/models/big", "org/gated"), "--mount", "models=/models")
     assert revisions(objects) == [None, commit("org/gated")]
     assert "target.model is /models/big, which only the pods have" in said
 
 
-def test_without_the_build_extra_it_warns_and_prints_the_manifests(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("target", "draft", "role"),
+    [
+        ("org/private", None, "target"),
+        ("org/big", "org/private", "draft"),
+        ({"model": "org/big", "revision": "no-such-branch"}, None, "target"),
+    ],
+)
+def test_a_commit_that_cannot_be_pinned_is_an_error_unless_no_plan(hub, tmp_path, tiny_target, target, draft, role):
+    hub.publish("org/big", tiny_target)
+    recipe = write_recipe(tmp_path, target, draft)
+    refusal = cli("deploy", recipe, "--secret", "s", status=2)
+    assert f"set {role}.revision to a full commit hash, or pass --no-plan" in refusal.stderr
+    assert not refusal.stdout
+    assert ("Deployment", False) in deploy(recipe, "--no-plan")[0]
+
+
+def test_without_the_build_extra_only_a_recipe_that_names_its_commit_is_deployed(tmp_path, monkeypatch):
     monkeypatch.setattr("specserve.extras.find_spec", lambda _: None)
-    objects, said = deploy(write_recipe(tmp_path, "org/big"))
-    assert revisions(objects) == [None]
+    said = cli("deploy", write_recipe(tmp_path, "org/big"), "--secret", "s", status=2).stderr
     assert "needs the [build] extra" in said
+    assert "cannot be pinned" in said
+    assert revisions(deploy(write_recipe(tmp_path, {"model": "org/big", "revision": "a" * 40}))[0]) == ["a" * 40]
 
 
 def test_the_70b_recipe_is_sized_from_its_plan(llamas):
