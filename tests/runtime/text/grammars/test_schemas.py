@@ -115,6 +115,27 @@ def test_the_check_agrees_with_the_jsonschema_package():
     assert 0.2 < sum(verdicts) / len(verdicts) < 0.8
 
 
+def test_what_a_grammar_allows_passes_the_check_only_if_it_fits_and_nearly_always_does():
+    draw, faults, end = random.Random(1), [], validation._BYTES.eos_token
+    for _ in range(300):
+        schema = any_schema(draw) | {"type": draw.choice(["string", "number", "array", "object"])}
+        matcher = LLMatcher(validation._BYTES, LLMatcher.grammar_from_json_schema(narrowed(schema, "")), log_level=0)
+        data = bytearray()
+        while len(data) < 80 and not (matcher.is_stopped() or matcher.is_error()):
+            legal = [token for token, bias in enumerate(matcher.compute_logit_bias()[: end + 1]) if bias]
+            closers = [token for token in legal if token == end or token in b'"]}']
+            if not legal or (token := draw.choice(closers if closers and draw.random() < 0.3 else legal)) == end:
+                break
+            matcher.consume_token(token)
+            data.append(token)
+        if not matcher.is_error() and matcher.is_accepting():
+            faults.append(schema_fault(schema, data.decode()))
+            theirs = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker(["date"]))
+            assert (faults[-1] is None) == theirs.is_valid(json.loads(data)), (schema, data, faults[-1])
+    assert len(faults) > 100
+    assert faults.count(None) >= 0.98 * len(faults)
+
+
 DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{number}/schema#" for number in (4, 7))
 
 
