@@ -154,7 +154,8 @@ def test_the_cache_lists_and_prunes_by_age_and_size(tmp_path, cache_folder):
 
     for days in (30, 3, 0):
         recipe = write_recipe(tmp_path, write_checkpoint(tmp_path / f"model-{days}", seed=days))
-        path = json.loads(cli("build", recipe, "--out", tmp_path / "out", "--json").stdout)["engines"]["target"]["path"]
+        report = json.loads(cli("build", recipe, "--out", tmp_path / f"out-{days}", "--json").stdout)
+        path = report["engines"]["target"]["path"]
         os.utime(Path(path).with_name("entry.json"), (0, time.time() - days * 86400))
     (kernels,) = (entry for entry in listed() if entry["kind"] == "cpu kernels")
     os.utime(cache_folder / "v1" / kernels["key"] / "entry.json", (0, time.time() - 8 * 86400))
