@@ -166,7 +166,7 @@ def test_the_cache_lists_and_prunes_by_age_and_size(tmp_path, cache_folder):
     assert [Path(entry["label"]).name for entry in listed()] == ["model-0"]
     cli("cache", "prune", "--all")
     assert listed() == []
-    assert (tmp_path / "out/tiny/1/target/weights.bin").stat().st_size
+    assert (tmp_path / "out-0/tiny/1/target/weights.bin").stat().st_size
 
 
 @pytest.mark.parametrize(
