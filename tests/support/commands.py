@@ -43,7 +43,7 @@ def write_recipe(folder, target, draft=None, **keys):
 
 
 def build_repository(folder, target, draft=None, **keys):
-    cli("build", write_recipe(folder, target, draft, **keys), "--out", folder / "repo")
+    cli("build", write_recipe(folder, target, draft, **keys), "--out", folder / "repo", "--force")
     return folder / "repo"
 
 

@@ -34,6 +34,10 @@ VERSION = 1
 Builds = Callable[[Path], FileRecords | None]  # It fills a folder, and may return the records that it already knows.
 
 
+class ForeignCache(BuildError, PermissionError):
+    """It is an OSError too, for callers that can do without a cache."""
+
+
 @dataclass(frozen=True)
 class Entry:
     key: str  # empty for files that are not the cache's
@@ -175,7 +179,7 @@ class Cache:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         close(folder)
         if not os.access(folder, os.X_OK):
-            raise BuildError(
+            raise ForeignCache(
                 f"{folder} is another user's cache. Set SPECSERVE_CACHE to a folder of your own, "
                 "and share engines with --remote-cache."
             )

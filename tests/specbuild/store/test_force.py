@@ -9,9 +9,15 @@ from specbuild.backends.cpu.builder import CpuBuilder
 from specserve.integrity import check_files, record_files
 from specserve.runtime.api.manifest import Manifest
 from support.checkpoints import write_checkpoint
-from support.commands import build_repository, cli, write_recipe
+from support.commands import cli, write_recipe
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
+
+
+def build_repository(folder, target, draft=None, **keys):
+    """Unlike the shared one, it does not pass --force."""
+    cli("build", write_recipe(folder, target, draft, **keys), "--out", folder / "repo")
+    return folder / "repo"
 
 
 def refusal(folder, *command):

@@ -84,8 +84,8 @@ def test_whatever_hides_a_checkpoint_hides_its_copies(tmp_path, model, name, mod
 def test_every_stage_of_every_backend_is_private_while_it_is_written(tmp_path, private, machine, backend, monkeypatch):
     link_or_copy, seen = output.link_or_copy, []
 
-    def watched(*arguments):
-        link_or_copy(*arguments)
+    def watched(*arguments, **keys):
+        link_or_copy(*arguments, **keys)
         seen.append(exposed(tmp_path))
 
     monkeypatch.setattr(output, "link_or_copy", watched)

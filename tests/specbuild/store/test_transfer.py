@@ -180,7 +180,7 @@ def test_a_pull_does_not_reuse_files_that_a_build_replaced_meanwhile(
 
     def overtaken(*arguments):
         found = download(*arguments)
-        cli("build", write_recipe(tmp_path, tiny_draft), "--out", out, "--force")
+        build_repository(tmp_path, tiny_draft)
         return found
 
     monkeypatch.setattr(transfer, "download", overtaken)
