@@ -37,8 +37,7 @@ class Build:
 
     def findings(self) -> list[Finding]:
         """All that can be learned of the recipe without weights or a GPU."""
-        stored: list[ModelPlan | HeadPlan] = [*self.plan.models, *filter(None, [self.plan.head])]
-        weights = [finding for each in stored for finding in check_weight_files(each)]
+        weights = [finding for each in self._stored for finding in check_weight_files(each)]
         return self._with_common([*self.builder.check(building=True), *weights])
 
     def dry_run(self, out: Path, stage: Stage = "repository", force: bool = False) -> Report:
@@ -105,6 +104,10 @@ class Build:
         return self.builder
 
     @property
+    def _stored(self) -> list[ModelPlan | HeadPlan]:
+        return [*self.plan.models, *filter(None, [self.plan.head])]
+
+    @property
     def _own_head(self) -> HeadPlan | None:
         """The head, if it has files apart from the target's."""
         return self.plan.head if self.plan.head and self.plan.head.shape else None
@@ -138,7 +141,7 @@ class Build:
 
     def _keep_private(self, out: Output, engine_files: Iterable[Path] = ()) -> Report:
         """Close the output if any of its sources is private, and return what the report says of that."""
-        sources = [each.checkpoint.source for each in (*self.plan.models, *filter(None, [self.plan.head]))]
+        sources = [each.checkpoint.source for each in self._stored]
         found = [*(source.private_path(out.folder) for source in sources), private_path(engine_files, out.folder)]
         out.private = any(found)
         return {"private_source": str(next(filter(None, found)))} if out.private else {}
