@@ -58,7 +58,7 @@ def test_a_server_keeps_its_model_when_the_folder_is_rebuilt_or_removed(
     with LocalClient(repository) as local:
         expected = answers(local)
     weights, before = Path("tiny/1/target/weights.bin"), listing(repository)
-    rest = sum(path.stat().st_size for path in repository.rglob("*") if path.is_file() and path.suffix != ".so")
+    rest = sum(path.stat().st_size for path in repository.rglob("[!.]*") if path.is_file() and path.suffix != ".so")
     monkeypatch.setattr(snapshot, "COPIED_BYTES", rest - 1)  # As with a real model, the weights do not fit.
 
     with Server(repository, FREE) as server, Client(server.endpoints.url("grpc"), retries=0) as client:
