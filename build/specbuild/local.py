@@ -80,6 +80,7 @@ class LocalClient(BlockingClient):
             upgrade_snapshot(snapshot, manifest)
             root, manifest = snapshot, Manifest.read(snapshot)
         self._generator = load_generator(root, manifest, triton=None)
+        self._sampling_defaults = manifest.sampling_defaults
         self._info = replace(model_info(manifest, self._generator.tokenizer.chat), exact=self._generator.exact)
 
     def _check_open(self) -> None:
@@ -89,7 +90,8 @@ class LocalClient(BlockingClient):
     def _start(self, prompt: Prompt, options: GenerateOptions, stream: bool) -> Generator[Chunk, None, None]:
         self._check_open()
         timeout = options.get("timeout")
-        return self._chunks(*check_request(prompt, options), Deadline(self.timeout if timeout is None else timeout))
+        request = check_request(prompt, options, self._sampling_defaults)
+        return self._chunks(*request, Deadline(self.timeout if timeout is None else timeout))
 
     def _run_task(self, task: str, prompt: Prompt, options: GenerateOptions) -> Chunk:
         self._check_open()

@@ -38,7 +38,7 @@ def _manifest(plan: Plan, engines: Mapping[Role, EngineEntry], instances: int) -
         backend=recipe.backend,
         built_by=f"specserve {specserve.__version__}",
         tokenizer=f"{recipe.model_name}/1/tokenizer",
-        end_ids=plan.target.checkpoint.end_ids,
+        end_ids=plan.chat.end_ids,
         max_batch_size=recipe.limits.max_batch_size,
         max_draft_tokens=recipe.speculation.max_draft_tokens,
         prompt_lookup=recipe.speculation.prompt_lookup and "lookup" in BACKENDS[recipe.backend].draft_methods,

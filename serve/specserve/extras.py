@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from .runtime.api.errors import SpecserveError
 from .runtime.backends import BACKENDS
 
-_BUILD = ("tokenizers", "jinja2", "huggingface_hub", "safetensors", "filelock", "platformdirs")
+_BUILD = ("tokenizers", "jinja2", "jsonschema", "huggingface_hub", "safetensors", "filelock", "platformdirs")
 _MODULES = {
     "build": _BUILD,
     **{name: (*_BUILD, *backend.modules) for name, backend in BACKENDS.items() if backend.modules},

@@ -56,9 +56,9 @@ def test_int8_greedy_output_is_the_same_at_every_draft_length(int8_repository):
         assert len(sampled) == 1
 
 
-def test_unquantized_output_equals_transformers(tmp_path, reference):
+def test_a_recipe_that_asks_for_nothing_gives_the_answers_of_transformers(tmp_path, reference):
     _, tokenizer, answers = reference
-    repository = build_repository(tmp_path, {"model": TARGET, "quantization": "none"}, DRAFT)
+    repository = build_repository(tmp_path, TARGET, DRAFT)
     with serving(repository) as server, Client(server.url) as client:
         for length in (0, 3, 8):
             replies = client.generate_many(map(chat, QUESTIONS), max_tokens=32, draft_tokens=length)

@@ -26,6 +26,15 @@ def local(tiny_target, tiny_draft):
         yield client
 
 
+def test_the_recipes_rule_for_sampling_holds_in_process_too(local, tiny_target):
+    recipe = {"backend": "cpu", "target": {"model": str(tiny_target)}, "sampling_defaults": "tensorrt_llm"}
+    hot = {"temperature": 5, "seed": 1, "max_tokens": 12, "end_id": -1}
+    greedy = local.generate(CHAT, max_tokens=12, end_id=-1).token_ids
+    with LocalClient(recipe) as client:
+        assert client.generate(CHAT, **hot).token_ids == greedy
+        assert client.generate(CHAT, **hot, top_k=50).token_ids != greedy
+
+
 def test_it_gives_what_a_server_gives(local, tmp_path, tiny_target, tiny_draft):
     repository = build_repository(tmp_path, tiny_target, tiny_draft, limits=LIMITS)
     options = {"max_tokens": 30, "temperature": 0.8, "seed": 7, "draft_tokens": 3, "stop": "never"}

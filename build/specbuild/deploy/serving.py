@@ -16,8 +16,9 @@ NAME_LENGTH = 46  # The Job's name has 17 characters more, and becomes a label, 
 def deployment_name(model: str) -> str:
     """A name that must be cut or rewritten gets a digest, after two dashes, which no name that is kept has."""
     words = re.sub(r"[^a-z0-9]+", "-", model.lower()).strip("-")
-    if words == model and len(model) <= 32 and not f"-{model}".endswith(_OPENAI):
-        return f"specserve-{model}"
+    plain = re.sub(r"(?<=\d)\.(?=\d)", "-", model)  # Most models' names have a version such as 3.1.
+    if words == plain and len(model) <= 32 and not f"-{model}".endswith(_OPENAI):
+        return f"specserve-{words}"
     return f"specserve-{words[:24].strip('-')}--{digest(model)}"
 
 

@@ -22,7 +22,14 @@ from ..runtime.api.errors import (
 )
 from ..runtime.api.options import OPTIONS, Options
 from ..runtime.api.results import Chunk, DraftNode, Round, Speculation, Usage
-from ..runtime.api.wire import DESCRIBE_ID, HEALTH_CHECK_ID, INDEX_OUTPUTS, read_logprobs, read_tool_calls
+from ..runtime.api.wire import (
+    DESCRIBE_ID,
+    HEALTH_CHECK_ID,
+    INDEX_OUTPUTS,
+    read_logprobs,
+    read_tool_calls,
+    with_sampling_defaults,
+)
 from ..runtime.api.wire_errors import read_error
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -122,10 +129,13 @@ def describe_request() -> Any:
     return request
 
 
-def check_request(prompt: Prompt, options: GenerateOptions) -> tuple[Any, Options]:
+def check_request(
+    prompt: Prompt, options: GenerateOptions, sampling_defaults: str = "specserve"
+) -> tuple[Any, Options]:
     """Check and convert a request as a server would, for a client that runs the models itself."""
     encode_request(prompt, options, stream=False)
-    return prompt if isinstance(prompt, str) else json.loads(_messages_json(prompt)), Options(**_given(options))
+    values = with_sampling_defaults(_given(options), sampling_defaults)
+    return prompt if isinstance(prompt, str) else json.loads(_messages_json(prompt)), Options(**values)
 
 
 def denial(message: str) -> AccessDenied | None:

@@ -128,6 +128,7 @@ def test_no_two_models_share_an_object_and_short_valid_names_are_kept(tmp_path):
     assert len(set(found)) == len(found)
     assert all(re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name) for _, name in found)
     assert {("Service", "specserve-a-b"), ("Service", f"specserve-{'x' * 32}")} <= set(found)
+    assert ("Service", "specserve-llama-3-1-8b") in names("llama-3.1-8b")
     given = names("a.b", "--name", "n" * 46)
     assert ("Deployment", "n" * 46) in given
     assert max(len(name) for _, name in given) == 63

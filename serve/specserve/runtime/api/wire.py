@@ -93,13 +93,20 @@ def request_bytes(tensors: Tensors) -> int:
     return size
 
 
+def with_sampling_defaults(given: dict[str, Any], sampling_defaults: str) -> dict[str, Any]:
+    """A request's options, under the recipe's rule for those that it leaves out."""
+    if sampling_defaults != "tensorrt_llm":
+        return given
+    # For TensorRT-LLM, a top_k or top_p of 0 is the same as none.
+    return {"temperature": 1.0} | given | ({} if given.get("top_k") or given.get("top_p") else {"top_k": 1})
+
+
 def read_request(
     tensors: Tensors, parameters: Mapping[str, object], sampling_defaults: str = "specserve"
 ) -> WireRequest:
     _refuse_unsupported(tensors, parameters)
     values = {name: _value(each, tensors[each.tensor]) for name, each in OPTIONS.items() if each.tensor in tensors}
-    if sampling_defaults == "tensorrt_llm":  # For TensorRT-LLM, a top_k or top_p of 0 is the same as none.
-        values = {"temperature": 1.0} | values | ({} if values.get("top_k") or values.get("top_p") else {"top_k": 1})
+    values = with_sampling_defaults(values, sampling_defaults)
     timeout = tensors["timeout_seconds"].item() if "timeout_seconds" in tensors else None
     if timeout is not None and not 0 < timeout < np.inf:
         raise InvalidRequest(f"timeout_seconds is {timeout}, but must be a positive number.", param="timeout_seconds")

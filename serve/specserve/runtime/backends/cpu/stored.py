@@ -82,7 +82,7 @@ def blaming_damage(folder: Path) -> Iterator[None]:
         yield
     except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
         raise RepositoryError(
-            f"The engine in {folder} cannot be loaded: {_reason(error)}. If it is damaged, copy or build it again."
+            f"The engine in {folder} cannot be loaded: {_reason(error)}. If it is damaged, copy it again, or build it with --force."
         ) from error
 
 
