@@ -36,14 +36,15 @@ LLAMA_SETTINGS = {
 @click.command(context_settings={"show_default": True})
 @click.option("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
 @click.option("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-@click.option("--backend", default="cpu", type=click.Choice(["cpu", "torch"]), help="cpu is int8, and torch float32.")
+@click.option("--backend", default="cpu", type=click.Choice(["cpu", "torch"]), help="torch computes in float32.")
+@click.option("--quantization", default="int8", type=click.Choice(["int8", "none"]), help="The target's, on cpu.")
 @click.option("--prompts", default=BUILT_IN, type=click.Path(exists=True, path_type=Path), show_default=False)
 @click.option("--limit", type=int, help="Use this many of the prompts, spread evenly.")
 @click.option("--max-tokens", default=64)
 @click.option("--concurrency", default=1, help="Also the number of llama.cpp's slots.")
 @click.option("--transformers/--no-transformers", default=True, help="With it: unquantized specserve, and int8's KL.")
 @click.option("--llama-server", help="A native build of llama.cpp's server.")
-@click.option("--gguf", nargs=2, metavar="TARGET DRAFT", help="The two models in Q8_0.")
+@click.option("--gguf", nargs=2, metavar="TARGET DRAFT", help="The two models, at the precision to compare with.")
 @click.option("--llama", multiple=True, default=list(LLAMA_SETTINGS), type=click.Choice(list(LLAMA_SETTINGS)))
 @click.option("--against", multiple=True, nargs=2, metavar="NAME URL", help="A running fork of llama.cpp's server.")
 @click.option("--release", metavar="URL", help="A running specserve server of another release, with the same models.")
@@ -55,7 +56,7 @@ def main(target: str, draft: str, max_tokens: int, concurrency: int, save: Path 
     prompts = spread_evenly(read_prompts(given["prompts"]), given["limit"])
     options: dict[str, Any] = {"max_tokens": max_tokens, "reuse_prefix": False}
     with ExitStack() as stack:
-        int8 = given["backend"] == "cpu"
+        int8 = given["backend"] == "cpu" and given["quantization"] == "int8"
         server, client = serve(stack, target, "int8" if int8 else "none", draft, given["backend"])
         contenders = {
             SPECULATIVE: specserve_contender(client, **options),

@@ -82,7 +82,8 @@ def blaming_damage(folder: Path) -> Iterator[None]:
         yield
     except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
         raise RepositoryError(
-            f"The engine in {folder} cannot be loaded: {_reason(error)}. If it is damaged, copy it again, or build it with --force."
+            f"The engine in {folder} cannot be loaded: {_reason(error)}. "
+            "If it is damaged, copy it again, or build it with --force."
         ) from error
 
 

@@ -53,13 +53,24 @@ INLINE const uint16_t *page_at(const Attention *group, int64_t entry) {
   return page_of(group->model, group->layer, group->segment, group->head, min(entry, group->end - 1));
 }
 
+// For each of `rows` rows, adds x[row][i] times the float16 vector at `from + i * step`, for i from `first` to `last`.
+// It also prefetches from `ahead` on, at the same pace.
+INLINE void accumulate(const int rows, Floats *sums, const float *const *x, int64_t first, int64_t last,
+                       const uint16_t *from, int64_t step, uintptr_t ahead) {
+  for (int64_t i = first; i < last; i++, from += step, ahead += LANES * sizeof *from) {
+    __builtin_prefetch((const void *)ahead);
+    Floats values = load_as(FLOAT16, from);
+    UNROLLED_FOR (int row = 0; row < rows; row++) sums[row] = multiply_add(values, x[row][i], sums[row]);
+  }
+}
+
 INLINE void score_keys(const int rows, const Attention *group) {
   int64_t size = group->model->head_size;
   for (int64_t entry = group->first / LANES * LANES; entry < group->end; entry += LANES) {
     Floats sums[FLOAT_ROWS] = {0};
     const uint16_t *keys = page_at(group, entry) + key_offset(size, entry);
     const uint16_t *next = page_at(group, entry + PAGE) + key_offset(size, entry);
-    accumulate(rows, FLOAT16, sums, group->queries, 0, size, keys, LANES, (uintptr_t)next);
+    accumulate(rows, sums, group->queries, 0, size, keys, LANES, (uintptr_t)next);
     UNROLLED_FOR (int row = 0; row < rows; row++) store(group->scores[row] + entry, sums[row]);
   }
 }
@@ -75,7 +86,7 @@ INLINE void add_values(const int rows, const Attention *group, float *const *out
     for (int64_t i = 0; i < size; i += LANES) {
       Floats sums[FLOAT_ROWS];
       UNROLLED_FOR (int row = 0; row < rows; row++) sums[row] = load(outputs[row] + i);
-      accumulate(rows, FLOAT16, sums, (const float *const *)weights, entry, last, values + i, size,
+      accumulate(rows, sums, (const float *const *)weights, entry, last, values + i, size,
                  (uintptr_t)(next + i * PAGE));
       UNROLLED_FOR (int row = 0; row < rows; row++) store(outputs[row] + i, sums[row]);
     }

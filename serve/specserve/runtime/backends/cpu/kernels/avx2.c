@@ -10,7 +10,7 @@
 #include <immintrin.h>
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
 
-enum { MODERN_FLOATS = true, FLOAT_ROWS = 6, SWEEP_ROWS = 32 };
+enum { MODERN_FLOATS = true, FLOAT_ROWS = 6, FLOAT_SWEEP_ROWS = 6, FLOAT_HALVES = 1, SWEEP_ROWS = 32 };
 #include "sweep.h"
 
 INLINE __m256i widened(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }

@@ -6,7 +6,7 @@
 #pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni"))), \
                              apply_to = function)
 
-enum { MODERN_FLOATS = true, FLOAT_ROWS = 8, SWEEP_ROWS = 12 };
+enum { MODERN_FLOATS = true, FLOAT_ROWS = 8, FLOAT_SWEEP_ROWS = 12, FLOAT_HALVES = 2, SWEEP_ROWS = 12 };
 #include "sweep.h"
 
 // All the sums stay in registers: 24 of the 32, for twelve rows.

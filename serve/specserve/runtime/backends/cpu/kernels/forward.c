@@ -23,7 +23,7 @@ typedef struct {
   Row *rows;
   Group *groups;
   Input *inputs;
-  float *residual, *qkv, *attended, *gate_up, *scores, *values;
+  float *residual, *qkv, *attended, *gate_up, *scores, *values, *banded;
   Block *blocks;
 } Pass;
 
@@ -46,8 +46,12 @@ static void prepare_rows(void *context, int64_t first, int64_t last, int worker)
   const Linear *linear = context;
   const Pass *pass = linear->pass;
   int64_t width = linear->matrix->inputs;
+  // The bands are equally tall, because a sweep of very few rows would wait for each of its sums.
+  int64_t band = divide_up(pass->count, divide_up(pass->count, pass->kernels->band));
   (void)worker;
   for (int64_t row = first; row < last; row++) {
+    pass->inputs[row].band = band;
+    pass->inputs[row].banded = pass->banded + row / band * band * stride(width) + row % band * LANES;
     const float *x = linear->in + row * stride(linear->gated ? 2 * width : width);
     const float *up = linear->gated ? x + width : NULL;
     pass->kernels->prepare(pass->model, linear->matrix, x, linear->gain, up, pass->inputs + row);
@@ -197,6 +201,7 @@ const char *ss_forward(const Model *model, const Buffer *segments, const Buffer 
   pass.groups = take(&scratch, rows * (model->heads / model->kv_heads), sizeof(Group));
   pass.inputs = take(&scratch, rows, sizeof(Input));
   pass.values = take(&scratch, rows * widest, sizeof(float));
+  pass.banded = take(&scratch, (rows + pass.kernels->band) * widest, sizeof(float));
   pass.blocks = take(&scratch, rows * widest / LANES, sizeof(Block));
   pass.residual = take(&scratch, rows * stride(model->hidden), sizeof(float));
   pass.qkv = take(&scratch, rows * qkv_stride(model), sizeof(float));

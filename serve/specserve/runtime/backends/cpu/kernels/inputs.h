@@ -16,7 +16,7 @@ static void normalize(const float *x, const float *gain, int64_t width, double e
 #define SWAP(x, d)                                                                                                    \
   __builtin_shufflevector(x, x, 0 ^ d, 1 ^ d, 2 ^ d, 3 ^ d, 4 ^ d, 5 ^ d, 6 ^ d, 7 ^ d, 8 ^ d, 9 ^ d, 10 ^ d, 11 ^ d, \
                           12 ^ d, 13 ^ d, 14 ^ d, 15 ^ d)
-#define BUTTERFLY(x, d) multiply_add(x, (LANE & d) != 0 ? (Floats)-1 : (Floats)1, SWAP(x, d))
+#define BUTTERFLY(x, d) multiply_add(x, (LANE & d) != 0 ? (Floats) - 1 : (Floats)1, SWAP(x, d))
 
 // Multiplies each `block` of values by the signs, and then by a Hadamard matrix. That spreads a few huge channels,
 // which would otherwise set the row's scale and round the rest to nothing. The weights have the inverse built in.
@@ -68,7 +68,10 @@ static void prepare(const Model *model, const Matrix *matrix, const float *x, co
     Floats value = load_first(x + i, width - i);
     store(input->values + i, up ? value / (1 + exponential(-value)) * load_first(up + i, width - i) : value);
   }
-  if (matrix->type != INT8) return;
+  if (matrix->type != INT8) {
+    for (int64_t i = 0; i < width; i += LANES) store(input->banded + i * input->band, load(input->values + i));
+    return;
+  }
   rotate(input->values, width, block, model->signs.data);
   quantize(input, width, block);
 }

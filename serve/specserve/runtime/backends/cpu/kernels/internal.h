@@ -26,9 +26,12 @@ INLINE int64_t size_of(int64_t type) { return type == INT8 ? 1 : type == FLOAT32
 
 // The parts of a packed matrix.
 //
-// Floats are [panels][2][inputs][LANES]. A block of int8 is eight lines, [4 quads of inputs][2][LANES outputs][4
-// inputs], and each of those lines is in a plane of its own, [panels][blocks][LINE]. A product thus reads eight streams
-// at once, which processors fetch from memory much faster than one.
+// Floats are [panels][2 halves][inputs][LANES]. In bfloat16, an output's weights for two inputs in a row share a 32-bit
+// word, so that a shift and a mask widen them.
+//
+// A block of int8 is eight lines, [4 quads of inputs][2][LANES outputs][4 inputs], and each of those lines is in a
+// plane of its own, [panels][blocks][LINE]. A product thus reads eight streams at once, which processors fetch from
+// memory much faster than one.
 typedef struct {
   int64_t panels, blocks, panel_bytes, plane_bytes;  // For int8, `panel_bytes` is within one plane.
   uint8_t *weights;
@@ -47,6 +50,9 @@ typedef struct {
 // One row of a product's input.
 typedef struct {
   float *values;
+  // For a matrix of floats, the values again. The rows of one sweep are a band, which is [blocks][band][LANES].
+  float *banded;
+  int64_t band;
   Block *blocks;  // The rest is only for an int8 matrix.
   float scale;
   int32_t offset;  // It undoes WEIGHT_OFFSET for the whole row.
@@ -81,6 +87,7 @@ enum { MAX_QUERIES = 8 };
 typedef struct {
   const char *name;
   int queries;  // how many `attend` takes at once
+  int band;     // the most rows in a band
   // The input is `x`, normalized if there is a `gain`, or SiLU(x) * up if there is an `up`.
   void (*prepare)(const Model *, const Matrix *, const float *x, const float *gain, const float *up, Input *);
   // Computes the panels from `first` to `last`, and adds them to `out` or replaces it.

@@ -5,7 +5,7 @@
 #include <arm_neon.h>
 #pragma clang attribute push(__attribute__((target("dotprod"))), apply_to = function)
 
-enum { MODERN_FLOATS = true, FLOAT_ROWS = 4, SWEEP_ROWS = 3 };
+enum { MODERN_FLOATS = true, FLOAT_ROWS = 4, FLOAT_SWEEP_ROWS = 6, FLOAT_HALVES = 1, SWEEP_ROWS = 3 };
 #include "sweep.h"
 
 // All the sums stay in registers: 24 of the 32, for three rows. With its offset a weight still fits a signed byte.

@@ -61,10 +61,16 @@ static bool write_int8(const int8_t *restrict tile, uint8_t *restrict to, int64_
   return largest <= MAX_WEIGHT;
 }
 
-static void write_floats(const uint8_t *tile, int64_t size, uint8_t *to, int64_t panel_bytes) {
-  for (int i = 0; i < LANES; i++)
-    for (int half = 0; half < 2; half++)
-      memcpy(to + half * panel_bytes / 2 + i * LANES * size, tile + (i * PANEL + half * LANES) * size, LANES * size);
+static void write_floats(const uint8_t *tile, int64_t type, uint8_t *to, int64_t panel_bytes) {
+  int64_t size = size_of(type);
+  for (int half = 0; half < 2; half++, tile += LANES * size, to += panel_bytes / 2)
+    for (int i = 0; i < LANES; i++) {
+      const uint8_t *from = tile + i * PANEL * size;
+      if (type != BFLOAT16)
+        memcpy(to + i * LANES * size, from, LANES * size);
+      else
+        for (int n = 0; n < LANES; n++) memcpy(to + i / 2 * LINE + 4 * n + i % 2 * 2, from + 2 * n, 2);
+    }
 }
 
 const char *ss_pack(const Matrix *matrix, const Buffer *weights, const Buffer *scales, const Buffer *bias) {
@@ -77,7 +83,7 @@ const char *ss_pack(const Matrix *matrix, const Buffer *weights, const Buffer *s
       uint8_t tile[BLOCK_WEIGHTS * sizeof(float)], *to = parts.weights + panel * parts.panel_bytes;
       read_block(matrix, weights->data, panel, block, tile);
       if (matrix->type != INT8)
-        write_floats(tile, size, to + block * LANES * LANES * size, parts.panel_bytes);
+        write_floats(tile, matrix->type, to + block * LANES * LANES * size, parts.panel_bytes);
       else if (!write_int8((int8_t *)tile, to + block * LINE, parts.plane_bytes,
                            parts.wide + panel * parts.blocks + block))
         return "an int8 weight is outside -63 to 63";

@@ -6,7 +6,7 @@ enum { MODERN_FLOATS = true };
 #else
 enum { MODERN_FLOATS = false };
 #endif
-enum { FLOAT_ROWS = 2, SWEEP_ROWS = 16 };
+enum { FLOAT_ROWS = 2, FLOAT_SWEEP_ROWS = 2, FLOAT_HALVES = 1, SWEEP_ROWS = 16 };
 #include "sweep.h"
 
 static void int8_sums(const Sweep *sweep, int rows, int32_t sums[][PANEL]) {

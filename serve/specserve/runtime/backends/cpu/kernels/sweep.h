@@ -1,6 +1,7 @@
 // The start of each instruction set's file. That file defines these, and then includes kernels.h:
 //   MODERN_FLOATS  whether it has a fused multiply-add and conversions of float16
-//   FLOAT_ROWS     how many vectors of float sums its registers hold
+//   FLOAT_ROWS     how many queries attention takes at once
+//   FLOAT_SWEEP_ROWS, FLOAT_HALVES  the rows, and the halves of a panel, whose float sums its registers hold
 //   SWEEP_ROWS     how many rows `int8_sums` takes
 //   int8_sums      the exact sums of one panel's weights, without their offset, times each row's activations
 #pragma once

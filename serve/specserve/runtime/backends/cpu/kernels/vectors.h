@@ -34,11 +34,11 @@ INLINE Floats load_first(const float *from, int64_t count) {
   return load(part);
 }
 
+// The type is float32 or float16.
 INLINE Floats load_as(const Type type, const void *from) {
   if (type == FLOAT32) return load(from);
-  Bits bits = CONVERT(*(const Shorts *)from, Bits);
-  if (type == BFLOAT16) return BITS_AS(Floats, bits << 16);
   if (MODERN_FLOATS) return CONVERT(*(const Halves *)from, Floats);
+  Bits bits = CONVERT(*(const Shorts *)from, Bits);
   Bits not_finite = (bits & 0x7c00) == 0x7c00 ? (Bits)0x7f800000 : (Bits)0;
   return BITS_AS(Floats, (bits & 0x8000) << 16 | (bits & 0x7fff) << 13 | not_finite) * 0x1p112f;
 }
@@ -64,16 +64,4 @@ INLINE Floats exponential(Floats x) {
   const float terms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
   UNROLLED_FOR (int i = 0; i < 6; i++) series = multiply_add(series, r, terms[i]);
   return series * BITS_AS(Floats, (BITS_AS(Bits, rounded) + 127) << 23);
-}
-
-// For each of `rows` rows, adds x[row][i] times the vector at `from + i * step`, for i from `first` to `last`.
-// It also prefetches from `ahead` on, at the same pace.
-INLINE void accumulate(const int rows, const Type type, Floats *sums, const float *const *x, int64_t first,
-                       int64_t last, const void *from, int64_t step, uintptr_t ahead) {
-  const uint8_t *vector = from;
-  for (int64_t i = first; i < last; i++, vector += step * size_of(type), ahead += LANES * size_of(type)) {
-    __builtin_prefetch((const void *)ahead);
-    Floats values = load_as(type, vector);
-    UNROLLED_FOR (int row = 0; row < rows; row++) sums[row] = multiply_add(values, x[row][i], sums[row]);
-  }
 }
