@@ -14,7 +14,7 @@ from compatibility.pins.recipe_keys import describe_keys
 from compatibility.pins.triton import describe_metrics, describe_model
 from compatibility.recording.gateway import record_fields, record_routes
 from compatibility.recording.recipes import BACKENDS, write_recipes
-from compatibility.recording.writing import WORK, answers, write
+from compatibility.recording.writing import WORK, answers, record_reports, write
 from compatibility.release import FIRST
 from specbuild import LocalClient
 from support.checkpoints import write_checkpoint
@@ -89,10 +89,7 @@ def main():
     write_checkpoint(WORK / "models/draft", noise=0.15, **SMALL)
     write("recipes", write_recipes(WORK / "recipes"))
     prompts = record_repositories()
-    os.environ["SPECSERVE_CACHE"] = str(WORK / "another-cache")  # One of the reports empties it.
-    for name, command in reports.WITHOUT_SERVER.items():
-        places = {"RECIPE": WORK / "recipes/cpu.yaml", "ENGINES": WORK / "engines/cpu", "OUT": WORK / "out" / name}
-        write(f"reports/{name}", reports.report(command, **places))
+    record_reports()
     record_server(prompts[0])
 
 

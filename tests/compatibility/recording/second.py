@@ -10,7 +10,7 @@ from compatibility.pins import reports
 from compatibility.pins.command_line import describe_commands
 from compatibility.pins.triton import describe_model
 from compatibility.recording.recipes import BACKENDS
-from compatibility.recording.writing import WORK, answers, write
+from compatibility.recording.writing import WORK, answers, record_reports, write
 from compatibility.release import SECOND, recorded, unpack
 from support.commands import cli, serving
 
@@ -70,10 +70,7 @@ def main():
     lay_out_inputs(first := unpack(WORK / "first"))
     prompts = [answer["prompt"] for answer in recorded("answers")["cpu"]["greedy"]]
     record_repositories(first, prompts)
-    os.environ["SPECSERVE_CACHE"] = str(WORK / "another-cache")  # One of the reports empties it.
-    for name, command in reports.WITHOUT_SERVER.items():
-        places = {"RECIPE": WORK / "recipes/cpu.yaml", "ENGINES": WORK / "engines/cpu", "OUT": WORK / "out" / name}
-        write(f"reports/{name}", reports.report(command, **places))
+    record_reports()
     record_server(prompts[0])
 
 
