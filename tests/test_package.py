@@ -10,7 +10,7 @@ import pytest
 import specserve
 from support.commands import cli, write_recipe
 
-HEAVY = ["numpy", "grpc", "tritonclient", "pydantic", "rich", "yaml", "tokenizers", "transformers", "onnxruntime"]
+HEAVY = ["numpy", "grpc", "tritonclient", "pydantic", "rich", "yaml", "tokenizers", "transformers", "onnx"]
 HEAVY += ["prompt_toolkit"]
 
 

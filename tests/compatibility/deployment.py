@@ -19,7 +19,8 @@ GREEDY = {"max_tokens": 16, "end_id": -1}
 
 @contextmanager
 def deployed(folder, models):
-    repository = build_repository(folder, models / "target", models / "draft", limits=LIMITS)
+    target = {"model": str(models / "target"), "quantization": "int8"}
+    repository = build_repository(folder, target, models / "draft", limits=LIMITS)
     variables = {**os.environ, "SPECSERVE_SECRET": SECRET, "SPECSERVE_API_KEY": API_KEY}
     with serving(repository, "--openai-port", 0, env=variables) as server:
         yield server

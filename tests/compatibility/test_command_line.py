@@ -17,7 +17,9 @@ from support.commands import SPECSERVE, main
 
 @pytest.mark.parametrize("version", COMMITS)
 def test_commands_flags_and_defaults_are_kept(version):
-    assert list(differences(recorded("commands", version), describe_commands())) == []
+    # Without a secret that port is still 8000, and CHANGELOG.md says what to do with one.
+    changed = ["specserve serve --http-port has the default None, not 8000"]
+    assert list(differences(recorded("commands", version), describe_commands())) == changed
 
 
 def test_every_variable_is_still_named_in_the_source():

@@ -51,6 +51,8 @@ def test_the_releases_client_sees_what_it_saw_of_its_own_server(seen, step):
     then, now = recorded("app", seen["version"])[step], seen[step]
     if step.endswith("describe"):  # A server may take more options than it did.
         assert set(now.pop("options", ())) >= set(then.pop("options", ()))
+    if step == "chat":  # What it finds in the cache depends on who called the server before.
+        then["cached_tokens"] = now["cached_tokens"] = None
     assert now == then
 
 

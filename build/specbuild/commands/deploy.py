@@ -15,9 +15,8 @@ from specserve.references import is_url
 from specserve.runtime.backends import BACKENDS
 from specserve.terminal import output
 
-from ..deploy.cluster import Cluster
+from ..deploy.cluster import NAME_LENGTH, Cluster
 from ..deploy.quantities import bytes_in, in_gib
-from ..deploy.serving import NAME_LENGTH
 from ..errors import RecipeError
 from .options import ModelsPath, backend_option, gpu_option
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+NAME_LENGTH = 46  # The Job's name has 17 characters more, and becomes a label, which has at most 63.
+
 
 @dataclass(frozen=True)
 class Cluster:

@@ -10,7 +10,6 @@ from .pods import PORTS, Pods
 _DISCOVERY_SECONDS = 60
 _PROGRESS_SECONDS = 4 * 3600  # The first pod may have to wait for a build or a pull.
 _OPENAI = "-openai"  # ends the name of the OpenAI API's Service
-NAME_LENGTH = 46  # The Job's name has 17 characters more, and becomes a label, which has at most 63.
 
 
 def deployment_name(model: str) -> str:

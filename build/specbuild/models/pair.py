@@ -58,7 +58,7 @@ def check_pair(target: Checkpoint, draft: Checkpoint) -> Iterator[Finding]:
     if unknown := sorted(set(target.end_ids) - set(draft.end_ids)):
         yield Finding(
             "note",
-            f"The target ends an answer at {target.end_ids} and the draft at {draft.end_ids}. "
+            f"The target names the end tokens {target.end_ids}, and the draft names {draft.end_ids}. "
             f"The target's decide, so the draft may only fail to guess {unknown}.",
         )
 

@@ -58,8 +58,10 @@ def test_a_model_that_does_not_fit_is_refused_with_the_sums(tmp_path, backend):
     )
 
 
-def test_the_cpus_memory_is_summed(tmp_path):
-    assert re.search(r"target weights 63\.8 \+ target KV cache 10\.0 \+ headroom", check(tmp_path, LLAMA_70B))
+@pytest.mark.parametrize(("spec", "gib"), [({"quantization": "int8"}, "63.8"), ({}, "127.5")])
+def test_the_cpus_memory_is_summed(tmp_path, spec, gib):
+    output = check(tmp_path, LLAMA_70B | {"torch_dtype": "bfloat16"}, spec)
+    assert f"target weights {gib} + target KV cache 10.0 + headroom" in output
 
 
 def test_templates_and_end_tokens_are_compared(tmp_path):
@@ -69,8 +71,8 @@ def test_templates_and_end_tokens_are_compared(tmp_path):
     report = json.loads(cli("check", write_recipe(tmp_path, target, draft), "--json").stdout)
     findings = "\n".join(f"{f['level']}: {f['message']} {f['fix']}" for f in report["findings"])
     assert re.search("note: .* has another chat template", findings)
-    assert "ends an answer at [7, 257] and the draft at [257, 258]" in findings
-    assert re.search(r"warning: .*'<\|eot\|>' \(id 258\).*Add 258 to eos_token_id", findings)
+    assert "names the end tokens [7, 257], and the draft names [257, 258]" in findings
+    assert re.search(r"note: .*'<\|eot\|>' \(id 258\), so that is an end token too", findings)
 
 
 @pytest.mark.parametrize(

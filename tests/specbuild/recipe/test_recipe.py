@@ -81,7 +81,7 @@ def test_all_errors_come_at_once_with_file_line_and_nearest_key(tmp_path):
         (1, "name: '../up' cannot name a folder"),
         (3, "target.model is missing"),
         (4, "target.modle is not a recipe key. Did you mean model?"),
-        (5, "target.quantization: 'fp8' is not one of the cpu backend's: int8, none"),
+        (5, "target.quantization: 'fp8' is not one of the cpu backend's: none, int8"),
         (6, "target.tensor_parallel: '2' does not apply to the cpu backend"),
         (7, "draft is 'org/small', but must be a section"),
         (8, "max_seq_len is not a recipe key. It belongs under"),
@@ -108,7 +108,7 @@ def test_all_errors_come_at_once_with_file_line_and_nearest_key(tmp_path):
         ("version: 2\nbackend: cpu\ntarget: {model: a/b}", "upgrade specserve"),
         ("backend: cpu\n---\nbackend: cpu", "second document"),
         ("a: &a [*a]", "too deeply nested"),
-        (b"\x00\x01\x02", "line 1 is not UTF-8 text"),
+        (b"\x00\x01\x02", "line 1 has a zero byte, so it is not UTF-8 text"),
     ],
 )
 def test_bad_recipes_are_explained(tmp_path, content, message):

@@ -16,6 +16,7 @@ from specserve import SpecserveError
 from specserve.runtime.api.manifest import Manifest, RepositoryError
 from specserve.runtime.backends.cpu.runner import CpuRunner
 from specserve.runtime.engine.runner import Segment
+from support.commands import build_repository
 
 GENERATE = "import sys, specbuild; print(specbuild.LocalClient(sys.argv[1]).generate('Hi', max_tokens=9).token_ids)"
 
@@ -23,6 +24,11 @@ GENERATE = "import sys, specbuild; print(specbuild.LocalClient(sys.argv[1]).gene
 @pytest.fixture
 def repository(tmp_path, tiny_repository):
     return shutil.copytree(tiny_repository, tmp_path / "repo")
+
+
+@pytest.fixture
+def int8_repository(tmp_path, tiny_target):
+    return build_repository(tmp_path / "int8", {"model": str(tiny_target), "quantization": "int8"})
 
 
 def load(repository):
@@ -57,7 +63,9 @@ def test_damaged_kernels_are_never_loaded(repository):
         LocalClient(repository)
 
 
-def test_any_wrong_size_in_an_engine_is_an_error(repository):
+@pytest.mark.parametrize("which", ["repository", "int8_repository"])
+def test_any_wrong_size_in_an_engine_is_an_error(request, which):
+    repository = request.getfixturevalue(which)
     path = repository / "tiny/1/target/engine.json"
     spec = json.loads(path.read_text())
     sizes = ("vocab_size", "hidden_size", "intermediate_size", "heads", "kv_heads", "head_size")
@@ -77,8 +85,12 @@ def test_any_wrong_size_in_an_engine_is_an_error(repository):
         load(repository)
 
 
-@pytest.mark.parametrize("damage", ["cut short", "empty", "missing", "random"])
-def test_damaged_weights_are_an_error(repository, damage):
+@pytest.mark.parametrize(
+    ("which", "damage"),
+    [("repository", "cut short"), ("repository", "empty"), ("repository", "missing"), ("int8_repository", "random")],
+)
+def test_damaged_weights_are_an_error(request, which, damage):
+    repository = request.getfixturevalue(which)
     path = repository / "tiny/1/target/weights.bin"
     whole = path.read_bytes()
     path.unlink()
@@ -90,11 +102,15 @@ def test_damaged_weights_are_an_error(repository, damage):
 
 
 @pytest.mark.parametrize("kernels", ["", "portable"])
-@pytest.mark.parametrize("tensor", ["layers.0.mlp_norm", "layers.0.qkv.scales"])
-def test_a_nan_in_an_engine_reaches_the_logits_and_is_not_rounded_away(repository, monkeypatch, tensor, kernels):
+@pytest.mark.parametrize(
+    ("which", "tensor"),
+    [("repository", "mlp_norm"), ("int8_repository", "mlp_norm"), ("int8_repository", "qkv.scales")],
+)
+def test_a_nan_in_an_engine_reaches_the_logits_and_is_not_rounded_away(request, monkeypatch, which, tensor, kernels):
+    repository = request.getfixturevalue(which)
     monkeypatch.setenv("SPECSERVE_KERNELS", kernels)
     folder = repository / "tiny/1/target"
-    place = json.loads((folder / "engine.json").read_text())["tensors"][tensor]
+    place = json.loads((folder / "engine.json").read_text())["tensors"][f"layers.0.{tensor}"]
     with (folder / "weights.bin").open("r+b") as file:
         file.seek(place["offset"] + 4 * (place["shape"][0] - 1))  # The last output of `qkv` is a value.
         file.write(np.float32("nan").tobytes())
