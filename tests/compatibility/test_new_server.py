@@ -12,6 +12,7 @@ from compatibility.pins.openai import ask
 from compatibility.pins.reports import WITH_SERVER, report
 from compatibility.pins.triton import describe_metrics, describe_model
 from compatibility.release import COMMITS, FIRST, environment_of, recorded
+from specserve import Client
 from support.commands import gateway, http
 from support.metrics import eventually, metric
 
@@ -28,6 +29,8 @@ def server(tmp_path_factory, stored):
 
 @pytest.fixture(scope="module", params=COMMITS)
 def seen(releases, server, request):
+    with Client(server.url, secret=SECRET) as client:  # The recorded server had an earlier chat in its cache too.
+        client.generate([{"role": "user", "content": "Another chat"}], **GREEDY)
     seen = run_app(releases[request.param] / "source", server, ANSWER["prompt"])
     assert seen["version"] == request.param
     eventually(lambda: metric(server, "running_requests") == 0)
@@ -51,8 +54,6 @@ def test_the_releases_client_sees_what_it_saw_of_its_own_server(seen, step):
     then, now = recorded("app", seen["version"])[step], seen[step]
     if step.endswith("describe"):  # A server may take more options than it did.
         assert set(now.pop("options", ())) >= set(then.pop("options", ()))
-    if step == "chat":  # What it finds in the cache depends on who called the server before.
-        then["cached_tokens"] = now["cached_tokens"] = None
     assert now == then
 
 
