@@ -1,30 +1,25 @@
 """Trees through a real server, on the real kernels."""
 
-import json
-import shutil
-
 from specserve import Client
-from support.commands import serving
+from support.commands import serving, with_edited_runtime
 
 # The tiny draft is as slow as its target, so this server is told that it is cheap and that rows are free.
-FIXED_COSTS = """
-_load = _local_source
-
-def _local_source(*arguments):
-    source = _load(*arguments)
-    for queue, seconds in zip(source._scheduler._queues, (0.01, 1)):
-        queue.cost.seconds = lambda rows, seconds=seconds: __import__("numpy").full(len(rows), seconds)
-    return source
+# With measured costs, whether any tree grew would depend on the machine's timing.
+LOOP = "    loop = SpeculativeLoop.for_repository("
+FIXED_COSTS = """\
+    import numpy
+    draft.cost.seconds = lambda rows: numpy.full(len(rows), 0.01)
+    target.cost.seconds = lambda rows: numpy.full(len(rows), 1.0)
+    Path({marker!r}).touch()
 """
 
 
 def test_trees_reach_the_client_and_change_no_answer(tmp_path, tiny_repository):
-    repository = shutil.copytree(tiny_repository, tmp_path / "repo")
-    with (repository / "tiny/1/_specserve_runtime/backends/loading.py").open("a") as file:
-        file.write(FIXED_COSTS)
-    manifest = repository / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"files": {}}))
-    with serving(repository) as server, Client(server.url) as client:
+    marker = tmp_path / "costs-are-fixed"
+    edit = FIXED_COSTS.format(marker=str(marker)) + LOOP
+    repository = with_edited_runtime(tiny_repository, tmp_path, "backends/loading.py", LOOP, edit)
+    with serving(repository, "--no-checksums") as server, Client(server.url) as client:
+        assert marker.exists()
         for temperature in (0, 0.8):
             options = {"max_tokens": 80, "end_id": -1, "temperature": temperature, "seed": 3}
             chunks = list(client.stream("Once upon a time", **options))

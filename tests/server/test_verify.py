@@ -2,14 +2,13 @@
 
 import json
 import math
-import shutil
 
 import numpy as np
 import pytest
 
 from specserve.verify.gaps import gap_between, logit_gap
 from specserve.verify.sampled import p_value
-from support.commands import cli, serving
+from support.commands import cli, serving, with_edited_runtime
 
 VERDICT = "        states = HiddenStates(slot.index, len(slot.tokens)) if self._engine.runner.taps else None\n"
 ROW = "        rows[entry] = _row(segment, logits[index], scores)\n"
@@ -40,15 +39,7 @@ def verify(repository, *options, status):
 
 
 def broken(repository, folder, bug):
-    file, old, new = BUGS[bug]
-    copy = shutil.copytree(repository, folder / "repo")
-    path = copy / "tiny/1/_specserve_runtime" / file
-    assert path.read_text().count(old) == 1
-    path.write_text(path.read_text().replace(old, new))
-    manifest = json.loads((copy / "manifest.json").read_text())
-    manifest["files"][path.relative_to(copy).as_posix()]["size"] = path.stat().st_size
-    (copy / "manifest.json").write_text(json.dumps(manifest))
-    return copy
+    return with_edited_runtime(repository, folder, *BUGS[bug])
 
 
 def test_a_sound_server_passes(tiny_repository):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import ssl
 import subprocess
@@ -45,6 +46,22 @@ def write_recipe(folder, target, draft=None, **keys):
 def build_repository(folder, target, draft=None, **keys):
     cli("build", write_recipe(folder, target, draft, **keys), "--out", folder / "repo", "--force")
     return folder / "repo"
+
+
+def with_edited_runtime(repository, folder, file, old, new):
+    """A copy of a repository, with one change to a file of its runtime. Serve it with `--no-checksums`.
+
+    The manifest keeps the file's digest. With any other, `serve` would take the repository for an older one, and run
+    the installed runtime instead of the edited one.
+    """
+    copy = shutil.copytree(repository, folder / "repo")
+    path = copy / "tiny/1/_specserve_runtime" / file
+    assert path.read_text().count(old) == 1
+    path.write_text(path.read_text().replace(old, new))
+    manifest = json.loads((copy / "manifest.json").read_text())
+    manifest["files"][path.relative_to(copy).as_posix()]["size"] = path.stat().st_size
+    (copy / "manifest.json").write_text(json.dumps(manifest))
+    return copy
 
 
 @dataclass
