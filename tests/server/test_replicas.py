@@ -207,6 +207,21 @@ def test_a_unix_socket(steady, tmp_path, monkeypatch):
         assert client.describe().name == "tiny"
 
 
+def test_a_request_whose_connection_breaks_while_it_is_sent_goes_to_another_replica(steady, tmp_path, monkeypatch):
+    """The prompt is larger than the sockets' buffers, so the write itself fails. Only a server can call it too long."""
+
+    async def ask(urls, error):
+        async with AsyncClient(urls, "tiny", retries=0) as client:
+            with pytest.raises(error):
+                await client.generate("Hi " * 3_000_000)
+
+    monkeypatch.chdir(tmp_path)
+    with relay(steady.url, "breaking.sock", breaks_after=5000):
+        for _ in range(5):
+            asyncio.run(ask("unix:breaking.sock", Unavailable))
+            asyncio.run(ask(["unix:breaking.sock", steady.url], InvalidRequest))
+
+
 def test_a_proxy_is_given_the_name_unless_the_name_is_exempt(names, steady, monkeypatch):
     url = f"llm.test:{steady.port}"
     with relay(steady.url) as proxy:

@@ -83,6 +83,16 @@ def test_no_route_generates_without_it(guarded, secret, model):
         )
 
 
+def test_a_refusal_that_comes_while_the_request_is_being_sent_is_still_a_refusal(guarded):
+    async def ask():
+        async with AsyncClient(guarded.url, "tiny", secret="wrong") as client:
+            for _ in range(10):
+                with pytest.raises(AccessDenied):
+                    await client.generate("Hi " * 3_000_000)
+
+    asyncio.run(ask())
+
+
 def test_no_process_shows_a_secret_in_its_arguments(guarded):
     processes = [psutil.Process(guarded.process.pid), *guarded.descendants(), *watchers_of(guarded.process.pid)]
     assert named(guarded, "tritonserver")

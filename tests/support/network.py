@@ -1,5 +1,6 @@
 """Stand-ins for a resolver and for a proxy, so that servers on loopback addresses can be behind a name."""
 
+import math
 import selectors
 import socket
 import socketserver
@@ -45,20 +46,26 @@ class _Relay(socketserver.BaseRequestHandler):
         ):
             ends.register(self.request, selectors.EVENT_READ, behind)
             ends.register(behind, selectors.EVENT_READ, self.request)
+            passed = 0
             while True:
                 for end, _ in ends.select():
-                    if not (data := end.fileobj.recv(2**16)):
+                    passed += len(data := end.fileobj.recv(2**16))
+                    if not data or passed > self.server.breaks_after:
                         return
                     end.data.sendall(data)
 
 
 @contextmanager
-def relay(url, path=None):
-    """An HTTP proxy that leads to `url` whatever it is `asked` for, or with `path`, a Unix socket that leads there."""
+def relay(url, path=None, breaks_after=math.inf):
+    """An HTTP proxy that leads to `url` whatever it is `asked` for, or with `path`, a Unix socket that leads there.
+
+    It closes each connection that has carried `breaks_after` bytes.
+    """
     kind = socketserver.ThreadingUnixStreamServer if path else socketserver.ThreadingTCPServer
     with kind(path or ("127.0.0.1", 0), _Relay) as server:
         host, port = url.split(":")
         server.behind, server.asked, server.daemon_threads = (host, int(port)), [], True
+        server.breaks_after = breaks_after
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield server

@@ -131,7 +131,7 @@ class AsyncClient(BaseClient):
             await self._prepare(attempts)
             with attempts.next_replica() as replica:
                 request.model_name = await self._model_name(replica, attempts)
-                call = replica.stub.ModelStreamInfer(iter([request]), **self._within(attempts))
+                call = replica.infer(request, **self._within(attempts))
                 try:
                     responses, unfinished = aiter(call), choices
                     async for response in responses:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from tritonclient.grpc import service_pb2_grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from ..runtime.api.errors import SpecserveError, Unavailable
 from ..runtime.api.results import ModelInfo
@@ -30,6 +30,7 @@ class Replica:
         self.url = f"{target.url} at {address}" if address else target.url
         self.channel: Any = None
         self.stub: Any = None
+        self.infer: Any = None  # sends one request, and streams its responses
         self.models: list[ModelInfo] | None = None  # what it last said that it serves, if a Catalog has asked
         self.in_flight = 0
         self.failed_at = -math.inf
@@ -47,7 +48,13 @@ class Replica:
         if self.lookup and not self.address:
             raise Unavailable(f"Cannot reach {self.url}: its name has no address ({self.lookup.problem}). Check it.")
         self.channel = open_channel(api, self.target, self.address, tls)
-        # tritonclient's own wrapper allows one stream at a time; its generated stub does not mind.
+        # Triton's method takes a stream of requests, and one request alone looks the same on the wire. If a write to a
+        # stream fails, grpc.aio reports INTERNAL instead of the real status, such as a lost connection or a refusal.
+        self.infer = self.channel.unary_stream(
+            "/inference.GRPCInferenceService/ModelStreamInfer",
+            request_serializer=service_pb2.ModelInferRequest.SerializeToString,
+            response_deserializer=service_pb2.ModelStreamInferResponse.FromString,
+        )
         self.stub = service_pb2_grpc.GRPCInferenceServiceStub(self.channel)
 
 

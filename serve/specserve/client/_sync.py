@@ -84,7 +84,7 @@ class Client(BaseClient, BlockingClient):
             self._prepare(attempts)
             with attempts.next_replica() as replica:
                 request.model_name = self._model_name(replica, attempts)
-                call = replica.stub.ModelStreamInfer(iter([request]), **self._within(attempts))
+                call = replica.infer(request, **self._within(attempts))
                 try:
                     for response in call:
                         if is_last(response):
