@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from . import _moved  # noqa: F401
-
 if TYPE_CHECKING:
     from .local import LocalClient
 

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from . import _moved  # noqa: F401
 from .runtime.api.errors import (
     AccessDenied,
     ContextLengthExceeded,

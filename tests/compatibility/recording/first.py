@@ -9,7 +9,6 @@ from compatibility.deployment import GREEDY, SECRET, deployed, gpu_machine, run_
 from compatibility.pins import reports
 from compatibility.pins.command_line import describe_commands
 from compatibility.pins.launch import launch_words
-from compatibility.pins.names import describe_packages, importing_process
 from compatibility.pins.recipe_keys import describe_keys
 from compatibility.pins.triton import describe_metrics, describe_model
 from compatibility.recording.gateway import record_fields, record_routes
@@ -80,8 +79,6 @@ def record_variables():
 def main():
     assert specserve.__version__ == FIRST
     assert Path(specserve.__file__).is_relative_to(WORK)
-    with importing_process() as process:
-        write("names", process.submit(describe_packages).result())
     write("commands", describe_commands())
     write("recipe-keys", describe_keys())
     record_variables()
