@@ -18,7 +18,7 @@ from specserve.bench.measure import Contender
 from specserve.bench.openai import OpenAIContender
 from specserve.bench.prompts import Prompt
 from specserve.launch.endpoints import Endpoints
-from specserve.runtime.engine.threads import thread_count
+from specserve.runtime.engine.resources import thread_count
 
 
 class Transformers:

@@ -9,7 +9,7 @@ import yaml
 from specbuild.recipe.quantization import SCHEMES
 from specbuild.recipe.schema import Chat, Limits, ModelSpec, Recipe, Speculation
 from specbuild.store.templates import read_config
-from specserve.cli import main
+from specserve.cli.root import main
 from specserve.client import GenerateOptions
 from support.cli_reference import PAGE, reference
 

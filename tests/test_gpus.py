@@ -9,9 +9,10 @@ import sys
 import psutil
 import pytest
 
-from specserve.gpus import KNOWN_GPUS, device_names, gpu_named, visible_gpus
 from specserve.launch.endpoints import Endpoints, LaunchError
 from specserve.launch.server import Server
+from specserve.machine.gpu_catalog import KNOWN_GPUS, gpu_named
+from specserve.machine.nvml import device_names, visible_gpus
 from support.commands import build_repository, cli, write_recipe
 from support.machines import A10, GB10, H100, STANDINS, sliced
 

@@ -51,7 +51,7 @@ def upward_imports(module, source):
 
 
 def test_every_module_is_in_a_layer_and_imports_none_after_its_own():
-    assert {module for module, _ in sources() if layer(module) is None} == {"specbuild.__init__", "specbuild._moved"}
+    assert {module for module, _ in sources() if layer(module) is None} == {"specbuild.__init__"}
     found = {module: upward_imports(module, source) for module, source in sources() if layer(module) is not None}
     assert {module: names for module, names in found.items() if names} == {}
 

@@ -19,7 +19,7 @@ def test_every_exported_name_is_a_class():
 
 
 @pytest.mark.parametrize(
-    "code", ["import specserve", "from specserve.cli import main; main(['--help'], standalone_mode=False)"]
+    "code", ["import specserve", "from specserve.cli.root import main; main(['--help'], standalone_mode=False)"]
 )
 def test_importing_and_help_load_nothing_heavy(code):
     check = f"{code}\nimport sys; assert not set({HEAVY}) & set(sys.modules), set({HEAVY}) & set(sys.modules)"

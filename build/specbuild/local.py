@@ -14,8 +14,8 @@ from typing import Any
 
 from specserve import Chunk, DeadlineExceeded, ModelInfo, ServerError, SpecserveError
 from specserve.client import BlockingClient, Deadline, GenerateOptions, Prompt, check_request
-from specserve.extras import require_extra
 from specserve.integrity import check_files
+from specserve.machine.packages import require_extra
 from specserve.runtime.api.manifest import Manifest
 from specserve.runtime.api.options import Options
 from specserve.runtime.backends import backend_named

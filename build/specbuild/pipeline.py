@@ -6,8 +6,8 @@ from functools import cache as memoized
 from pathlib import Path
 from typing import Any, Literal, cast
 
+from specserve.cli.progress import say
 from specserve.integrity import record_files
-from specserve.progress import say
 from specserve.runtime.backends import BACKENDS
 
 from .backends.builder import Builder, HeadBuilder, builder_for

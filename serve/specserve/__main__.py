@@ -1,3 +1,3 @@
-from .cli import main
+from .cli.root import main
 
 main(prog_name="specserve")

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from .cli.text_files import read_text
 from .runtime.api.errors import InvalidRequest
-from .textfile import read_text
 
 SECRET_VARIABLE = "SPECSERVE_SECRET"
 ANONYMOUS_VARIABLE = "SPECSERVE_ALLOW_ANONYMOUS"

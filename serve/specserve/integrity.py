@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from .progress import waiting
+from .cli.progress import waiting
 from .runtime.api.manifest import Manifest, RepositoryError
 
 _WORTH_A_WORD = 4 * 2**30

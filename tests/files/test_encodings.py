@@ -16,9 +16,9 @@ from specbuild.errors import RecipeError
 from specbuild.recipe import load_recipe
 from specserve.access import read_secret
 from specserve.bench.prompts import PromptFileError, read_prompts
-from specserve.commands.chat_input import questions
-from specserve.commands.request_options import request_options
-from specserve.textfile import NotText, read_text, text_of
+from specserve.cli.commands.chat_input import questions
+from specserve.cli.commands.request_options import request_options
+from specserve.cli.text_files import NotText, read_text, text_of
 from support.commands import cli
 
 RUSSIAN = "Напиши короткое стихотворение про осень.\nПочему небо голубое?\n"

@@ -8,8 +8,8 @@ import click
 import pytest
 
 from specserve import Chunk, Client, DraftNode, Round
-from specserve.commands.chat import by_source
-from specserve.terminal import visible
+from specserve.cli.commands.chat import by_source
+from specserve.cli.terminal import visible
 from support.commands import SPECSERVE, cli, serving, write_recipe
 from support.metrics import eventually, metric
 from support.terminals import HOSTILE, HOSTILE_AS_TEXT, on_a_terminal, typing_to, unstyled

@@ -102,9 +102,9 @@ def test_sigterm_during_a_build_unwinds_it_even_in_a_containers_first_process(tm
     if subprocess.run(["sh", "-c", '"$@" true', "-", *alone], capture_output=True).returncode:
         pytest.skip("needs permission to make a process namespace")
     endless_build = (
-        "import time, specbuild.pipeline, specserve.cli\n"
+        "import time, specbuild.pipeline, specserve.cli.root\n"
         "specbuild.pipeline.Build.run = lambda _, folder: (print('Ready: to build', flush=True), time.sleep(600))\n"
-        "specserve.cli.main()"
+        "specserve.cli.root.main()"
     )
     with serving(write_recipe(tmp_path, tiny_target), command=[*alone, sys.executable, "-c", endless_build]) as server:
         assert list(cache_folder.glob("v*/*/files"))

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from specserve.cli import main
-from specserve.commands.connection import connection_options
+from specserve.cli.commands.connection import connection_options
+from specserve.cli.root import main
 
 PAGE = Path(__file__).parents[2] / "docs/cli.md"
 OPENING = """# Commands

@@ -18,7 +18,7 @@ import psutil
 import yaml
 from click.testing import CliRunner
 
-from specserve.cli import main
+from specserve.cli.root import main
 
 SPECSERVE = [sys.executable, "-m", "specserve"]
 FREE_PORTS = ["--grpc-port", "0", "--http-port", "0", "--metrics-port", "0"]

@@ -6,11 +6,11 @@ import numpy as np
 
 from specserve.runtime.api.options import Options
 from specserve.runtime.api.tokens import TokenRequest
-from specserve.runtime.engine.engine import LocalEngine
+from specserve.runtime.engine.driver import LocalSource
 from specserve.runtime.engine.head_engine import HeadEngine
 from specserve.runtime.engine.host_runner import HostRunner
 from specserve.runtime.engine.scheduler import Scheduler
-from specserve.runtime.engine.source import LocalSource
+from specserve.runtime.engine.session import LocalEngine
 from specserve.runtime.speculation.draft_head import DraftHead
 from specserve.runtime.speculation.draft_model import DraftModel
 from specserve.runtime.speculation.lookup import PromptLookup

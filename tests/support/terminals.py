@@ -15,7 +15,7 @@ import tty
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from unittest import mock
 
-from specserve.cli import main
+from specserve.cli.root import main
 
 # It clears the screen, sets the title and the clipboard, rings, overwrites, reverses, and ends in Rich's markup.
 HOSTILE = "a\x1b[2J\x1b]0;t\x07\x1b]52;c;eA==\x1b\\\x9b2J\b\rb\x7f\u202e\u2066[red]c[/x]:smile:"

@@ -14,10 +14,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specserve import Chunk, ServerError, Speculation, ToolCall, Usage, figures, progress
+from specserve import Chunk, ServerError, Speculation, ToolCall, Usage
+from specserve.cli import progress
+from specserve.cli import tables as figures
+from specserve.cli.terminal import LineEnds, prepare_streams, visible
 from specserve.client import BlockingClient
 from specserve.launch.log import ServerLog
-from specserve.terminal import LineEnds, prepare_streams, visible
 from support.commands import SPECSERVE, cli, write_recipe
 from support.terminals import HOSTILE, HOSTILE_AS_TEXT, on_a_terminal, terminal, unstyled
 

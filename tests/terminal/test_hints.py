@@ -10,7 +10,7 @@ import pytest
 from specbuild.commands.hints import COMMANDS, OPTIONS
 from specbuild.recipe.starter import recipe_schema
 from specserve import __version__
-from specserve.cli import main
+from specserve.cli.root import main
 from support.commands import cli, write_recipe
 
 CASES = {

@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from specserve.gpus import Gpu, visible_gpus
+from specserve.machine.gpu_catalog import Gpu
+from specserve.machine.nvml import visible_gpus
 from specserve.runtime.api.manifest import EngineEntry
 
 from ..errors import RecipeError, refuse_errors

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from specserve.commands.options import json_option, print_json
-from specserve.extras import require_extra
-from specserve.progress import say
+from specserve.cli.commands.options import json_option, print_json
+from specserve.cli.progress import say
+from specserve.cli.terminal import output
+from specserve.machine.packages import require_extra
 from specserve.runtime.backends import BACKENDS
-from specserve.terminal import output
 
 from .options import RECIPE, backend_option, gpu_option
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from specserve.commands.options import json_option, print_json
-from specserve.extras import require_extra
-from specserve.terminal import show
+from specserve.cli.commands.options import json_option, print_json
+from specserve.cli.terminal import show
+from specserve.machine.packages import require_extra
 
 if TYPE_CHECKING:
     from ..store.cache import Cache

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from specserve.commands.options import json_option, print_json
-from specserve.terminal import show
+from specserve.cli.commands.options import json_option, print_json
+from specserve.cli.terminal import show
 
 from .build import open_build
 from .options import RECIPE, backend_option, gpu_option

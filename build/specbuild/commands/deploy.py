@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from specserve.commands.gateway import drain_option
-from specserve.extras import install_command, missing_modules, require_extra
-from specserve.progress import say
+from specserve.cli.commands.gateway import drain_option
+from specserve.cli.progress import say
+from specserve.cli.terminal import output
+from specserve.machine.packages import install_command, missing_modules, require_extra
 from specserve.references import is_url
 from specserve.runtime.backends import BACKENDS
-from specserve.terminal import output
 
 from ..deploy.cluster import NAME_LENGTH, Cluster
 from ..deploy.quantities import bytes_in, in_gib

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import click
 
-from specserve.commands.options import print_json
-from specserve.progress import say
+from specserve.cli.commands.options import print_json
+from specserve.cli.progress import say
+from specserve.cli.terminal import output
 from specserve.runtime.api.disk import users_file
 from specserve.runtime.api.heads import HEAD_NAMES
-from specserve.terminal import output
 
 from .options import quantization_option
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import click
 
-from specserve.commands import chat as chat_module
-from specserve.commands import generate as generate_module
-from specserve.commands.connection import OPEN_CLIENT
+from specserve.cli.commands import chat as chat_module
+from specserve.cli.commands import generate as generate_module
+from specserve.cli.commands.connection import OPEN_CLIENT
 
 from .options import ModelsPath, model_options, named_models
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from specserve.commands.options import stacked
+from specserve.cli.commands.options import stacked
 from specserve.runtime.api.manifest import FILE_NAME
 from specserve.runtime.backends import default_backend
 

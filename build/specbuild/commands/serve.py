@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from specserve.access import SECRET_VARIABLE, read_secret
-from specserve.commands.connection import secret_option
-from specserve.commands.gateway import (
+from specserve.cli.commands.connection import secret_option
+from specserve.cli.commands.gateway import (
     anonymous_option,
     api_key_option,
     cors_option,
@@ -22,11 +22,11 @@ from specserve.commands.gateway import (
     refuse_if_open_to_pages,
     server_tls_options,
 )
-from specserve.commands.options import PORT
-from specserve.extras import require_extra
-from specserve.progress import say
+from specserve.cli.commands.options import PORT
+from specserve.cli.progress import say
+from specserve.cli.terminal import output
+from specserve.machine.packages import require_extra
 from specserve.references import is_url
-from specserve.terminal import output
 
 from .build import start_build
 from .options import ModelsPath, NamedModels, model_options, named_models

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from specserve.commands.options import json_option, print_json
-from specserve.extras import require_extra
-from specserve.progress import say
-from specserve.terminal import output
+from specserve.cli.commands.options import json_option, print_json
+from specserve.cli.progress import say
+from specserve.cli.terminal import output
+from specserve.machine.packages import require_extra
 
 from .build import force_option
 from .options import names_a_model

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from specserve.commands.options import Number, json_option, plot_option, print_json, prompt_options
-from specserve.extras import require_extra
+from specserve.cli.commands.options import Number, json_option, plot_option, print_json, prompt_options
+from specserve.machine.packages import require_extra
 from specserve.runtime.api.options import MAX_DRAFT_TOKENS, Options
 from specserve.runtime.backends import BACKENDS
 

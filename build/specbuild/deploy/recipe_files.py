@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from specserve.bench.prompts import read_prompts
-from specserve.textfile import read_text
+from specserve.cli.text_files import read_text
 
 from ..errors import RecipeError
 from ..recipe import Recipe

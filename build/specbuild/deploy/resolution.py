@@ -9,7 +9,7 @@ from pathlib import Path
 import huggingface_hub as hub
 
 from specserve import SpecserveError
-from specserve.gpus import nearest_gpu
+from specserve.machine.gpu_catalog import nearest_gpu
 
 from ..errors import Finding, RecipeError
 from ..models.checkpoint.hub import ask_hub

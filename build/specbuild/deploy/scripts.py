@@ -1,6 +1,6 @@
 """The shell scripts of the pods. Names and paths reach them as arguments, and never as part of their text."""
 
-from specserve.launch.conditions import NVIDIA_ENTRYPOINT
+from specserve.machine.checks import NVIDIA_ENTRYPOINT
 
 # A pod's command replaces the image's entrypoint, so NVIDIA's is run here. This does what scripts/with-cuda does,
 # but is spelled out because the image may not have that script.

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from specserve.gpus import Gpu, gpu_named
+from specserve.machine.gpu_catalog import Gpu, gpu_named
 
 from ..errors import Finding
 from ..recipe import Recipe

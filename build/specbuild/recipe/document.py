@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from specserve.textfile import read_text, without_fence
+from specserve.cli.text_files import read_text, without_fence
 
 from ..errors import RecipeError
 

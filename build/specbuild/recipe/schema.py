@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from specserve.gpus import KNOWN_GPUS, gpu_named, nearest_gpu
+from specserve.cli.text_files import read_text, without_fence
+from specserve.machine.gpu_catalog import KNOWN_GPUS, gpu_named, nearest_gpu
 from specserve.runtime.api.json_files import parse_json
 from specserve.runtime.api.options import MAX_DRAFT_TOKENS
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.text.formats import REASONING_FORMATS, RESERVED_VARIABLES, TOOL_FORMATS
-from specserve.textfile import read_text, without_fence
 
 from .build_flags import parse_flags
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from specserve.gpus import has_engines, tensorrt_llm_version
+from specserve.machine.packages import has_engines, tensorrt_llm_version
 from specserve.runtime.api.heads import HEAD_NAMES
 from specserve.runtime.backends import BACKENDS, default_backend
 

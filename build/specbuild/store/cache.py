@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
+from specserve.cli.progress import say
 from specserve.integrity import FileRecords, record_files, sha256_of
-from specserve.progress import say
 from specserve.runtime.api.disk import DiskFull, whole_file, writing_to
 from specserve.runtime.api.json_files import parse_json
 

@@ -3,7 +3,7 @@
 from importlib.metadata import version
 from pathlib import Path
 
-from specserve.progress import waiting
+from specserve.cli.progress import waiting
 from specserve.runtime.backends.cpu import compiler
 
 from .cache import Cache, Entry

@@ -14,8 +14,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from specserve import SpecserveError
+from specserve.cli.progress import track
 from specserve.integrity import FileRecords, sha256_of
-from specserve.progress import track
 from specserve.runtime.api.manifest import OWN_PREFIX
 
 from .bucket import Bucket, DamageError

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
+from specserve.cli.progress import say
 from specserve.integrity import FileRecords
-from specserve.progress import say
 from specserve.references import Reference, UrlError
 from specserve.runtime.api.json_files import parse_json
 

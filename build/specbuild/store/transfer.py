@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from specserve.cli.progress import say
 from specserve.integrity import FileRecords, sha256_of
-from specserve.progress import say
 from specserve.references import Reference, UrlError
 from specserve.runtime.api.manifest import FILE_NAME, Manifest, RepositoryError
 from specserve.unchanged import Unchanged

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from specserve.progress import say
+from specserve.cli.progress import say
 
 from ..backends.support import check_head_support
 from ..errors import RecipeError, refuse_errors

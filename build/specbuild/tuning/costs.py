@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from specserve.gpus import Gpu
+from specserve.machine.gpu_catalog import Gpu
 from specserve.runtime.api.heads import HeadShape
 
 from ..backends.torch.runners import fast_obstacle

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from specserve.figures import gain, literal, print_all, save_plot, shown, table
+from specserve.cli.tables import gain, literal, print_all, save_plot, shown, table
 from specserve.runtime.api.heads import HEAD_NAMES
 
 from .costs import LOADS

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
-from specserve.extras import missing_modules, require_extra
-from specserve.gpus import visible_gpus
+from specserve.machine.nvml import visible_gpus
+from specserve.machine.packages import missing_modules, require_extra
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.backends.loading import load_head, load_runner
 from specserve.runtime.engine.runner import Runner

@@ -4,8 +4,8 @@ import time
 from collections.abc import Coroutine, Sequence
 from typing import Any, cast
 
-from specserve.runtime.engine.engine import LocalSession
 from specserve.runtime.engine.scheduler import Scheduler
+from specserve.runtime.engine.session import LocalSession
 from specserve.runtime.speculation.interfaces import HeadSession, HiddenStates
 from specserve.runtime.speculation.plan import DraftPlan
 from specserve.runtime.speculation.tree import Tree

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from specserve.progress import track
-from specserve.runtime.engine.engine import LocalEngine
+from specserve.cli.progress import track
 from specserve.runtime.engine.head_engine import HeadEngine
 from specserve.runtime.engine.runner import Runner
 from specserve.runtime.engine.scheduler import Scheduler
+from specserve.runtime.engine.session import LocalEngine
 
 from ..errors import RecipeError
 from .costs import Costs, StepCost

@@ -9,12 +9,12 @@ from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
 
 from specserve.runtime.api.tokens import TokenRequest, matching_prefix
-from specserve.runtime.engine.engine import LocalEngine
 from specserve.runtime.engine.head_engine import HeadEngine
 from specserve.runtime.engine.host_runner import HostRunner, with_a_row
 from specserve.runtime.engine.runner import Runner, Segment
 from specserve.runtime.engine.sampling import Logits
 from specserve.runtime.engine.scheduler import Scheduler
+from specserve.runtime.engine.session import LocalEngine
 from specserve.runtime.speculation.interfaces import HiddenStates
 from specserve.runtime.speculation.lookup import SuffixLookup
 from specserve.runtime.speculation.tree import Tree

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from specserve.runtime.api.tokens import TokenRequest
-from specserve.runtime.engine.engine import LocalEngine
 from specserve.runtime.engine.runner import Runner
 from specserve.runtime.engine.scheduler import Scheduler
+from specserve.runtime.engine.session import LocalEngine
 from specserve.runtime.speculation.cost import CostCurve
 from specserve.runtime.speculation.draft_model import DraftModel
 from specserve.runtime.speculation.drafters import DraftMethod

@@ -7,8 +7,9 @@ from statistics import fmean
 
 from specserve import InvalidRequest
 from specserve.bench.prompts import Prompt, with_later_turns
-from specserve.gpus import Gpu, gpu_named, visible_gpus
-from specserve.progress import say, track
+from specserve.cli.progress import say, track
+from specserve.machine.gpu_catalog import Gpu, gpu_named
+from specserve.machine.nvml import visible_gpus
 from specserve.runtime.api.heads import HeadShape
 from specserve.runtime.api.options import MAX_DRAFT_TOKENS, Options
 from specserve.runtime.api.tokens import TokenRequest

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..figures import gain, literal, print_all, save_plot, shown, table
+from ..cli.tables import gain, literal, print_all, save_plot, shown, table
 from .report import Figures
 
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from ..cli.progress import track
 from ..client import Client
-from ..progress import track
 from ..runtime.api.results import Round
 from .prompts import Prompt
 

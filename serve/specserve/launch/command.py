@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..access import SECRET_VARIABLE
-from ..gpus import device_names, visible_gpus
+from ..machine.nvml import device_names, visible_gpus
 from ..runtime.backends import backend_named
 from .endpoints import Endpoints
 from .security import Security

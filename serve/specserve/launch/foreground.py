@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
-from ..progress import say
+from ..cli.progress import say
 from ..runtime.backends import backend_named
 from .server import Server
 from .signals import caught_signals, is_urgent

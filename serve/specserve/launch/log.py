@@ -7,8 +7,8 @@ import threading
 from collections import deque
 from typing import IO
 
+from ..cli.terminal import visible
 from ..runtime.api.wire import LOG_PREFIX
-from ..terminal import visible
 
 _RECORD = re.compile(r"([IWE])\d{4} [\d:.]+ +\d+ \S+\] ?(.*)")
 _ESCAPES = {"n": "\n", "t": "\t"}

@@ -9,13 +9,14 @@ from typing import Any
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from ..extras import require_extra
-from ..gpus import TARGETED_RELEASE, Gpu, has_llm_api, image_for, is_called, tensorrt_llm_version, visible_gpus
+from ..cli.progress import say
 from ..integrity import check_files
-from ..progress import say
+from ..machine.checks import Fault, driver_fault, openai_fault, pyarrow_fault
+from ..machine.gpu_catalog import Gpu, is_called
+from ..machine.nvml import visible_gpus
+from ..machine.packages import TARGETED_RELEASE, has_llm_api, image_for, require_extra, tensorrt_llm_version
 from ..runtime.api.manifest import STAGING, Manifest, TensorRtEngine
 from ..runtime.backends import BACKENDS
-from .conditions import Fault, driver_fault, openai_fault, pyarrow_fault
 from .endpoints import LaunchError
 from .triton import system_binary
 

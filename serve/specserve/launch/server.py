@@ -19,7 +19,7 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from ..client import Tls
-from ..extras import require_extra
+from ..machine.packages import require_extra
 from ..runtime.api.manifest import Manifest
 from ..runtime.triton.admission import CONTROL_VARIABLE
 from ..unchanged import Unchanged

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from ..cli.progress import track
 from ..client import Prompt
-from ..progress import track
 from ..runtime.api.results import Reply
 from ..runtime.api.tokens import matching_prefix
 from .gaps import NEAR_TIE, gap_between, logit_gap

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ..progress import say
+from ..cli.progress import say
 from .outcomes import Outcome
 from .sides import Sides
 

@@ -5,8 +5,8 @@ import pytest
 
 from specserve.runtime.api.options import Options
 from specserve.runtime.engine import sampling
-from specserve.runtime.engine.engine import LocalSession
 from specserve.runtime.engine.runner import NOT_FINITE, Segment
+from specserve.runtime.engine.session import LocalSession
 from specserve.runtime.speculation.interfaces import Verdict
 from support.distribution import answer_probabilities, next_token_probabilities, p_value
 from support.scripted import ScriptedRunner, Stack, request

@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from specserve.runtime.engine.engine import LocalEngine
-from specserve.runtime.engine.kv_cache import CacheUsage, SlotPool
+from specserve.runtime.engine.blocks import CacheUsage
+from specserve.runtime.engine.kv_cache import SlotPool
 from specserve.runtime.engine.scheduler import Scheduler
+from specserve.runtime.engine.session import LocalEngine
 from specserve.runtime.speculation.loop import SpeculativeLoop
 from support.scripted import ScriptedRunner, Stack, chaotic, greedy_oracle, request
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from specserve.runtime.engine.threads import thread_count
+from specserve.runtime.engine.resources import thread_count
 
 V1 = "12:cpuset:/\n4:cpu,cpuacct:/pods/a\n0::/pods/a\n"
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specserve.runtime.api.errors import ServerError
-from specserve.runtime.engine.pages import PageTables
+from specserve.runtime.engine.blocks import PageTables
 from specserve.runtime.speculation import planner
 from specserve.runtime.text.generator import TextGenerator
 from specserve.runtime.text.tokenizer import Tokenizer
@@ -213,7 +213,7 @@ def test_a_draft_that_fails_to_catch_up_is_left_behind():
 
 
 def test_a_pass_that_never_ends_times_out_and_one_that_is_only_slow_does_not(monkeypatch):
-    monkeypatch.setattr("specserve.runtime.engine.source._POLL_SECONDS", 0)
+    monkeypatch.setattr("specserve.runtime.engine.driver._POLL_SECONDS", 0)
     asked, target = request([1], max_tokens=3), RoundRunner(TARGET, polls=3)
     assert asyncio.run(Stack(target).served(asked)) == greedy_oracle(TARGET, asked)[0]
     is_stuck, target.timeout = [True], 0.05

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specserve import InvalidRequest, ServerError, UnsupportedOption
-from specserve.runtime.engine.engine import LocalEngine, LocalSession
+from specserve.runtime.engine.session import LocalEngine, LocalSession
 from specserve.runtime.speculation.interfaces import Verdict
 from support.scripted import (
     ScriptedRunner,

@@ -28,7 +28,7 @@ def ours_and_theirs(folder, messages, **options):
     options["chat_template_kwargs"] = {name: options.pop(name) for name in set(options) - {"tools"}}
     generator = dictated(Ours(folder))
     reply_of(generator, messages, **options)
-    return generator._source.request.prompt, theirs
+    return generator.source.request.prompt, theirs
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_control_tokens_can_be_kept_left_out_or_stopped_at(tmp_path):
     ]
     for prompt, adds, starts in [("Q", None, 1), ("Q", False, 0), (HI, None, 2), (HI, True, 3)]:
         reply_of(generator, prompt, add_special_tokens=adds, stop_token_ids=[7])
-        assert (generator._source.request.prompt.count(START), generator._source.request.end_ids) == (starts, {END, 7})
+        assert (generator.source.request.prompt.count(START), generator.source.request.end_ids) == (starts, {END, 7})
 
 
 @pytest.mark.parametrize("backend", [byte_tokenizer(), sentencepiece_tokenizer(["Hello"])], ids=["bytes", "pieces"])

@@ -6,7 +6,7 @@ from specbuild.errors import RecipeError
 from specbuild.pipeline import Build
 from specbuild.recipe import parse_recipe
 from specbuild.tuning.costs import estimated_costs
-from specserve.gpus import gpu_named
+from specserve.machine.gpu_catalog import gpu_named
 from support.checkpoints import write_checkpoint
 
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32}

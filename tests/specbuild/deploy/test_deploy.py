@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from specbuild.recipe import load_recipe
-from specserve.cli import main
+from specserve.cli.root import main
 from specserve.runtime.triton.metrics import FAMILIES
 from support.certificates import issue
 from support.commands import cli, write_recipe

@@ -127,7 +127,7 @@ def test_a_commit_that_cannot_be_pinned_is_an_error_unless_no_plan(hub, tmp_path
 
 
 def test_without_the_build_extra_only_a_recipe_that_names_its_commit_is_deployed(tmp_path, monkeypatch):
-    monkeypatch.setattr("specserve.extras.find_spec", lambda _: None)
+    monkeypatch.setattr("specserve.machine.packages.find_spec", lambda _: None)
     said = cli("deploy", write_recipe(tmp_path, "org/big"), "--secret", "s", status=2).stderr
     assert "needs the [build] extra" in said
     assert "cannot be pinned" in said

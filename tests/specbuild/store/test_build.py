@@ -73,7 +73,7 @@ def test_an_engine_damaged_through_its_hard_link_is_built_again(tmp_path, tiny_t
 
 KILLED_BUILD = """
 import os, pathlib, sys
-from specserve.cli import main
+from specserve.cli.root import main
 import specbuild.backends.cpu.weights as weights, specbuild.repository
 owner = {"check_all_read": weights.Weights, "rename": pathlib.Path, "write_config": specbuild.repository}
 setattr(owner[sys.argv[1]], sys.argv[1], lambda *_: os.kill(os.getpid(), 9))

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from specserve.extras import require_extra
+from specserve.machine.packages import require_extra
 from specserve.runtime.api.manifest import EngineEntry
 from specserve.runtime.backends.cpu import ENGINE_FORMAT, compiler
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from specserve.progress import track
+from specserve.cli.progress import track
 from specserve.runtime.backends.cpu.stored import narrowest, write_engine_files
 
 from ...models.architecture import Architecture

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from specserve.gpus import Gpu
+from specserve.machine.gpu_catalog import Gpu
 from specserve.runtime.backends.llmapi import LlmApiSettings
 
 from ...errors import Finding, RecipeError

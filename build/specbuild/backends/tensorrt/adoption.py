@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from specserve.gpus import gpu_named, is_called
+from specserve.machine.gpu_catalog import gpu_named, is_called
 
 from ...errors import RecipeError, listed
 from ...models.plan import ModelPlan, Plan, Role

@@ -8,7 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from specserve.gpus import Gpu, gpu_named, is_called, visible_gpus
+from specserve.machine.gpu_catalog import Gpu, gpu_named, is_called
+from specserve.machine.nvml import visible_gpus
 from specserve.runtime.api.manifest import EngineEntry
 
 from ...errors import BuildError, Finding, listed

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from specserve.gpus import release_of
+from specserve.machine.packages import release_of
 from specserve.runtime.api.json_files import parse_json
 
 from ...errors import BuildError

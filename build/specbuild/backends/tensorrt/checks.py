@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from specserve.bench.prompts import PromptFileError
-from specserve.gpus import Gpu
+from specserve.machine.gpu_catalog import Gpu
 
 from ...errors import Finding
 from ...models.experts import check_expert_parallel, experts_of

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from specserve.cli.progress import waiting
 from specserve.launch.processes import ending_with_us
-from specserve.progress import waiting
 from specserve.runtime.api.disk import blame_if_full
 
 from ...errors import BuildError

@@ -2,8 +2,8 @@
 
 from dataclasses import asdict, replace
 
-from specserve.gpus import gpu_named
 from specserve.launch.preflight import LOGITS_TYPES
+from specserve.machine.gpu_catalog import gpu_named
 from specserve.runtime.api.manifest import EngineEntry, TensorRtEngine
 from specserve.runtime.backends.tensorrt import TensorRtSettings
 

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from specserve.gpus import TARGETED_RELEASE, Gpu, device_names, image_for, release_of, tensorrt_llm_version
-from specserve.launch.conditions import driver_fault, pyarrow_fault
-from specserve.progress import say
+from specserve.cli.progress import say
+from specserve.machine.checks import driver_fault, pyarrow_fault
+from specserve.machine.gpu_catalog import Gpu
+from specserve.machine.nvml import device_names
+from specserve.machine.packages import TARGETED_RELEASE, image_for, release_of, tensorrt_llm_version
 
 from ...errors import BuildError, listed
 

@@ -5,10 +5,10 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
-from specserve.gpus import Gpu
+from specserve.machine.gpu_catalog import Gpu
 from specserve.runtime.backends.torch import heads
 from specserve.runtime.backends.torch.fast import PAGE, workspace_bytes
-from specserve.runtime.engine.pages import pages_for
+from specserve.runtime.engine.blocks import pages_for
 
 from ...errors import Finding
 from ...models.heads.sizes import head_sizes, own_parameters

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from specserve.gpus import Gpu
+from specserve.machine.gpu_catalog import Gpu
 from specserve.runtime.backends.torch import TorchSettings
 from specserve.runtime.backends.torch.fast import OLDEST_SM, obstacle
 

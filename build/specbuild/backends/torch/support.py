@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from specserve.gpus import Gpu
+from specserve.machine.gpu_catalog import Gpu
 
 from ...errors import Finding
 from ...models.checkpoint.quantization import StoredQuantization

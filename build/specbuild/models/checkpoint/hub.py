@@ -10,7 +10,7 @@ import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
 
-from specserve.progress import say
+from specserve.cli.progress import say
 from specserve.runtime.api.disk import DiskFull, writing_to
 
 from ...errors import BuildError, RecipeError

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import huggingface_hub as hub
 
-from specserve.progress import say
+from specserve.cli.progress import say
 
 from ...errors import RecipeError
 from ...store.cache import Cache, read_json

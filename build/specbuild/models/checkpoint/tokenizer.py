@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from specserve.extras import install_command
+from specserve.machine.packages import install_command
 from specserve.runtime.text.tokenizer_files import (
     TEMPLATE_FILE,
     TOOL_TEMPLATE_FILE,

@@ -99,6 +99,8 @@ class TokenChunk:
 
 
 class TokenSource(Protocol):
+    last_pass_at: float = 0.0  # when a forward pass last ended, by `time.monotonic`, if the backend can see that
+
     def generate(self, request: TokenRequest) -> AsyncGenerator[TokenChunk, None]:
         """Yield chunks up to one with a finish reason. Closing the generator stops the work."""
 

@@ -9,12 +9,12 @@ from ..api.heads import HeadEntry
 from ..api.manifest import EngineEntry, Manifest
 from ..api.tokens import TokenSource
 from ..api.wire import MAX_PROBES
-from ..engine.engine import LocalEngine
+from ..engine.blocks import CacheUsage
+from ..engine.driver import LocalSource
 from ..engine.head_engine import HeadEngine
-from ..engine.kv_cache import SlotPool
 from ..engine.runner import Runner
 from ..engine.scheduler import Scheduler
-from ..engine.source import LocalSource
+from ..engine.session import LocalEngine
 from ..speculation.loop import SpeculativeLoop
 from ..text.generator import TextGenerator
 from ..text.tokenizer import Tokenizer
@@ -27,7 +27,7 @@ def load_generator(
     manifest: Manifest,
     triton: Any,
     on_fallback: Callable[[], None] = lambda: None,
-    on_cache: Callable[[str, SlotPool], None] = lambda *_: None,
+    on_cache: Callable[[str, Callable[[], CacheUsage]], None] = lambda *_: None,
     shared: Path | None = None,
     on_waiting: Callable[[int], None] = lambda _: None,
 ) -> TextGenerator:
@@ -64,7 +64,7 @@ def load_head(backend: str, folder: Path, entry: HeadEntry, target: Runner) -> R
     return runner
 
 
-def _local_source(serving: Serving, on_cache: Callable[[str, SlotPool], None]) -> LocalSource:
+def _local_source(serving: Serving, on_cache: Callable[[str, Callable[[], CacheUsage]], None]) -> LocalSource:
     manifest = serving.manifest
     scheduler = Scheduler(manifest.slots, manifest.max_num_tokens)
     slots = manifest.slots + MAX_PROBES * backend_named(manifest.backend).paged_kv
@@ -84,8 +84,8 @@ def _local_source(serving: Serving, on_cache: Callable[[str, SlotPool], None]) -
         draft.warm_up_after(runner)
     target = LocalEngine(runner, scheduler, manifest.engine_timeout)
     target.warm_up()
-    on_cache("target", target.slots)
+    on_cache("target", target.slots.usage)
     if draft:
-        on_cache("draft", draft.slots)
+        on_cache("draft", draft.slots.usage)
     loop = SpeculativeLoop.for_repository(manifest, target, draft, serving.on_fallback)
     return LocalSource(loop, scheduler, runner.exact)

@@ -16,9 +16,9 @@ from ..api.tokens import TokenRequest
 from ..speculation.interfaces import Draft, HiddenStates
 from ..speculation.plan import DraftPlan
 from ..speculation.tree import ROOT
-from .engine import LocalEngine, LocalSession, finite
 from .kv_cache import Slot
 from .runner import Output, Runner, Segment
+from .session import LocalEngine, LocalSession, finite
 
 Guess = tuple[int, float]  # a token and its confidence
 

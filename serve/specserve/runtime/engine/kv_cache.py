@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ..api.tokens import matching_prefix
-from .pages import pages_for
+from .blocks import CacheUsage, pages_for
 from .runner import Runner
 
 # Finished requests keep their KV up to this much in all. The latest keeps it whatever its size.
@@ -19,15 +19,6 @@ class Slot:
     touched: int = 0  # positions that have memory behind them
     reserved: int = 0  # how long its running request may grow
     salt: str | None = None  # the `cache_salt` of the request that its tokens came from
-
-
-@dataclass(frozen=True)
-class CacheUsage:
-    """In tokens, rounded up to whole pages. A prefix that slots share is counted for each, as it is for admission."""
-
-    running: int  # held by running requests
-    idle: int  # kept from finished requests, and given up when the room is needed
-    capacity: int
 
 
 @dataclass(frozen=True)

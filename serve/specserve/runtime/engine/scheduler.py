@@ -16,8 +16,8 @@ from typing import Any, TypeVar
 
 from ..api.errors import ServerError
 from ..speculation.cost import CostCurve
+from .blocks import pages_for
 from .kv_cache import Slot
-from .pages import pages_for
 from .runner import Output, Runner, Segment
 
 T = TypeVar("T")

@@ -48,7 +48,7 @@ class TextGenerator:
         """`vocab_size` is the model's, which may be padded beyond the tokenizer's."""
         self._check_options = check_options
         self.tokenizer = tokenizer
-        self._source = source
+        self.source = source
         self._max_seq_len = max_seq_len
         self._end_ids = frozenset(end_ids)
         self._vocabulary = Vocabulary(tokenizer.backend)
@@ -96,7 +96,7 @@ class TextGenerator:
         continues = encoded.continues or bool(options.grammar_options)
         writer = ChunkWriter(request, self._vocabulary, self.tokenizer.controls, layout, continues, prompt.lead)
         last = None
-        async with aclosing(self._source.generate(request)) as rounds:
+        async with aclosing(self.source.generate(request)) as rounds:
             async for tokens in rounds:
                 if (last := writer.add(tokens)) and last.finish_reason:
                     break
@@ -117,7 +117,7 @@ class TextGenerator:
         return Chunk(text, ids, "stop", Usage(len(ids), 0), Speculation(), 0, prompt_tokens=len(ids))
 
     def close(self) -> None:
-        self._source.close()
+        self.source.close()
         self.grammars.close()
 
     def _tokenize(self, prompt: str | list[Message], options: Options) -> tuple[str, list[int]]:

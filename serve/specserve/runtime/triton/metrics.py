@@ -8,7 +8,7 @@ from collections import Counter
 from typing import Any
 
 from ..api.results import Chunk
-from ..engine.kv_cache import CacheUsage
+from ..engine.blocks import CacheUsage
 
 OUTCOMES = (
     "stop",

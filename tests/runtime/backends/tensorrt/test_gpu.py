@@ -7,7 +7,8 @@ import pytest
 from scipy.stats import chi2_contingency
 
 from specserve import Client
-from specserve.gpus import has_engines, tensorrt_llm_version, visible_gpus
+from specserve.machine.nvml import visible_gpus
+from specserve.machine.packages import has_engines, tensorrt_llm_version
 from support.agreement import assert_is_the_targets_answer
 from support.commands import build_repository, cli, serving
 

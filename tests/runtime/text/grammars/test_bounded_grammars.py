@@ -92,7 +92,7 @@ def test_others_are_served_while_a_slow_mask_is_made(talker, monkeypatch, ending
             monkeypatch.setattr(matcher, "_MAX_ROUND_SECONDS", -1)
         gate.opened.set()
         (outcome,) = await asyncio.gather(slow, return_exceptions=True)
-        await talker._source._stepping
+        await talker.source._stepping
         return outcome
 
     outcome = asyncio.run(run())
@@ -100,7 +100,7 @@ def test_others_are_served_while_a_slow_mask_is_made(talker, monkeypatch, ending
         assert outcome.text == expected
     else:
         assert isinstance(outcome, InvalidRequest if ending == "error" else asyncio.CancelledError)
-    assert talker._source._loop._planner.running == 0
+    assert talker.source._loop._planner.running == 0
 
 
 def test_the_first_function_at_fault_is_found_in_a_few_tries(generator, compiled):
@@ -119,7 +119,7 @@ def test_tools_that_are_too_costly_are_tried_once(generator, compiled, monkeypat
 
 def test_the_grammars_that_are_kept_are_bounded_by_their_size(generator, monkeypatch):
     monkeypatch.setattr(service, "_CACHED_CHARACTERS", 3000)
-    monkeypatch.setattr(generator._source, "finish_reason", "length")  # Its answer is empty, which is not JSON.
+    monkeypatch.setattr(generator.source, "finish_reason", "length")  # Its answer is empty, which is not JSON.
     for number in range(5):
         reply_of(generator, "Hi", json_schema={"title": str(number) * 1000})
     assert len(generator.grammars._cache) == 2

@@ -13,7 +13,7 @@ from specbuild.models.memory import GIB, plan_memory
 from specbuild.models.plan import make_plan
 from specbuild.recipe import load_recipe
 from specbuild.store.cache import Cache
-from specserve.gpus import gpu_named
+from specserve.machine.gpu_catalog import gpu_named
 from support.checkpoints import write_checkpoint
 from support.commands import cli, write_recipe
 

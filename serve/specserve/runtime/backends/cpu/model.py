@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...api.errors import brief
-from ...engine.lazy_array import LazyArray
+from ...engine.resources import LazyArray
 from .embeddings import Embeddings
 from .library import PAGE, TYPES, Buffer, Layer, Library, Matrix, Model, buffer_of
 from .stored import LARGEST_ROTATION, MATRICES, Shape, Tensors, rotation_signs

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from ...engine.blocks import PageTables, pages_for
 from ...engine.host_runner import HostRunner
 from ...engine.kv_cache import IDLE_BYTES
-from ...engine.pages import PageTables, pages_for
+from ...engine.resources import thread_count
 from ...engine.runner import Segment
 from ...engine.sampling import Logits
-from ...engine.threads import thread_count
 from . import compiler, library
 from .library import MAX_NODES, MAX_THREADS, PAGE, PANEL, buffer_of
 from .model import LoadedModel

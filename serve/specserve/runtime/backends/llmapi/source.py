@@ -13,7 +13,7 @@ from ...api.errors import ServerError, SpecserveError, UnsupportedOption
 from ...api.manifest import Manifest
 from ...api.options import Options
 from ...api.results import FinishReason, Round
-from ...api.tokens import TokenChunk, TokenRequest
+from ...api.tokens import TokenChunk, TokenRequest, TokenSource
 from .arguments import check_options, llm_arguments, sampling_params
 from .guidance import Guidance, Watch
 from .logprobs import check_logprobs, read_logprobs
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _SHUTDOWN_SECONDS = 4
 
 
-class LlmApiSource:
+class LlmApiSource(TokenSource):
     def __init__(self, root: Path, manifest: Manifest) -> None:
         self._speculation = Speculation(root, manifest)
         arguments = llm_arguments(root, manifest, self._speculation)

@@ -5,7 +5,7 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from ...api.manifest import EngineEntry
-from ...api.tokens import TokenChunk, TokenRequest
+from ...api.tokens import TokenChunk, TokenRequest, TokenSource
 from ...speculation.loop import SpeculativeLoop
 from ..record import Serving
 from .bias import check_bias
@@ -15,7 +15,7 @@ from .slots import SharedSlots
 from .watchdog import Watchdog
 
 
-class BlsSource:
+class BlsSource(TokenSource):
     """Runs each request's loop on the event loop. The engines do their own batching."""
 
     def __init__(self, loop: SpeculativeLoop, slots: SharedSlots | int, target: BlsEngine) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from transformers.cache_utils import Cache, DynamicLayer
 
-from ...engine.lazy_array import LazyArray
+from ...engine.resources import LazyArray
 
 
 @dataclass

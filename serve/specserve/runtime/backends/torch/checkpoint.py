@@ -10,7 +10,7 @@ import transformers
 
 from ...api.errors import SpecserveError
 from ...api.manifest import EngineEntry
-from ...engine.threads import thread_count
+from ...engine.resources import thread_count
 from . import TorchSettings
 from .linear import choose_linear_layers
 

@@ -12,7 +12,7 @@ import torch
 from ...api.heads import HeadEntry
 from ...api.manifest import EngineEntry
 from ...api.wire import MAX_PROBES
-from ...engine.pages import pages_for
+from ...engine.blocks import pages_for
 from ...engine.runner import Runner
 from . import TorchSettings
 from .checkpoint import ModelError, placing_of, read_causal_lm

@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from ....engine.pages import PageTables, pages_for
+from ....engine.blocks import PageTables, pages_for
 from ....engine.runner import Drafting, Output, Runner, Segment
 from ..device import Device
 from ..heads import Span

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ....api.heads import HeadShape
-from ....engine.pages import PageTables
+from ....engine.blocks import PageTables
 from ....engine.runner import Segment
 from ..fast import PAGE
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ....api.heads import DRAFT_IDS, HeadEntry
+from ....engine.blocks import pages_for
 from ....engine.kv_cache import IDLE_BYTES
-from ....engine.pages import pages_for
 from ....engine.runner import Output, Runner, Segment
 from ....engine.sampling import sample_rows
 from ..checkpoint import ModelError

@@ -16,8 +16,8 @@ def doctor(backend: str | None, as_json: bool) -> None:
 
     It says what to install for the others, and exits with status 1 if none can run.
     """
-    from ..doctor.backends import BACKENDS, advice, readiness
-    from ..doctor.facts import gather
+    from ...machine.doctor import advice, gather, readiness
+    from ...runtime.backends import BACKENDS
 
     if backend not in (None, *BACKENDS):
         raise click.UsageError(f"--backend is {backend!r}, but must be one of {', '.join(BACKENDS)}.")

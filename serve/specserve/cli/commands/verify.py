@@ -11,7 +11,7 @@ from .connection import baseline_option, require_plain_side, with_client
 from .options import json_option, print_json, prompt_options
 
 if TYPE_CHECKING:
-    from ..client import Client
+    from ...client import Client
 
 _SHOWN_DIFFERENCES = 5
 
@@ -57,10 +57,10 @@ def verify(
     \b
       specserve verify --url 127.0.0.1:8001 --prompts mine.jsonl
     """
-    from ..bench.prompts import choose_prompts, with_later_turns
-    from ..verify.greedy import GreedyChecks
-    from ..verify.sampled import sampling_checks
-    from ..verify.sides import Sides
+    from ...bench.prompts import choose_prompts, with_later_turns
+    from ...verify.greedy import GreedyChecks
+    from ...verify.sampled import sampling_checks
+    from ...verify.sides import Sides
 
     if 0 < samples < 50:
         raise click.UsageError(f"--samples {samples} is too few to show any bias. Ask for 50 or more, or 0 to skip.")

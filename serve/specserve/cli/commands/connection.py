@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..access import SECRET_VARIABLE, read_secret
+from ...access import SECRET_VARIABLE, read_secret
 from .options import FILE, Decorator, Number, stacked
 
 if TYPE_CHECKING:
-    from ..client import Client
+    from ...client import Client
 
 OPEN_CLIENT = "specserve.client"  # With --recipe, the context's meta holds an in-process client under this key.
 
@@ -52,7 +52,7 @@ def connection_options(timeout: float = 600.0) -> Decorator:
 
 def client_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     """Take the values of `connection_options` out of a command's arguments, as a client's keywords."""
-    from ..client import Tls
+    from ...client import Tls
 
     details = [arguments.pop(f"tls_{name}") for name in ("ca", "client_cert", "client_key", "server_name")]
     return {
@@ -68,7 +68,7 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
     @connection_options()
     @functools.wraps(command)
     def connected(**arguments: Any) -> None:
-        from ..client import Client
+        from ...client import Client
 
         keywords = client_arguments(arguments)
         with ExitStack() as stack:

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from ..progress import say
-from ..textfile import lines_of
+from ..text_files import lines_of
 
 
 def questions(commands: Sequence[str], history: Path | None) -> Iterator[str]:

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .gpu_models import Gpu
+from .gpu_catalog import Gpu
 
 _GIB = 2**30
 _SEVERAL_SLICES_DRIVER = 570  # before it, a process that sees a MIG slice sees no other device

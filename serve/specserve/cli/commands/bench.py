@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ...runtime.api.errors import SpecserveError
 from ..progress import say
-from ..runtime.api.errors import SpecserveError
 from .connection import baseline_option, require_plain_side, with_client
 from .options import Number, json_option, plot_option, print_json, prompt_options
 
 if TYPE_CHECKING:
-    from ..client import Client
+    from ...client import Client
 
 
 class _Numbers(click.ParamType):  # type: ignore[type-arg]
@@ -64,7 +64,7 @@ def bench(
       specserve bench
       specserve bench --prompts mine.jsonl --concurrency 1 --min-speedup 1.3
     """
-    from ..bench.display import plot_report, print_report
+    from ...bench.display import plot_report, print_report
 
     if min_speedup and len(min_speedup) not in (1, len(concurrency)):
         raise click.UsageError(f"--min-speedup needs one figure, or {len(concurrency)}: one for each concurrency.")
@@ -92,10 +92,10 @@ def _run(
     against_key: str | None,
     **sampling: Any,
 ) -> dict[str, Any]:
-    from ..bench.measure import WARM_UP, can_read_prompts_cold, measure, specserve_contender, timed
-    from ..bench.openai import OpenAIContender
-    from ..bench.prompts import choose_prompts, with_later_turns
-    from ..bench.report import PLAIN, SPECULATIVE, make_report, summarize
+    from ...bench.measure import WARM_UP, can_read_prompts_cold, measure, specserve_contender, timed
+    from ...bench.openai import OpenAIContender
+    from ...bench.prompts import choose_prompts, with_later_turns
+    from ...bench.report import PLAIN, SPECULATIVE, make_report, summarize
 
     chosen = choose_prompts(prompts, limit)
     require_plain_side(client, baseline)

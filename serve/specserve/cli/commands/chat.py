@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ...runtime.api.errors import ContextLengthExceeded, InvalidRequest, SpecserveError
+from ...runtime.api.results import Chunk, Reply
 from ..progress import say
-from ..runtime.api.errors import ContextLengthExceeded, InvalidRequest, SpecserveError
-from ..runtime.api.results import Chunk, Reply
 from ..terminal import show, show_in_colour
 from .chat_input import questions
 from .connection import with_client
@@ -20,7 +20,7 @@ from .generate import ReasoningDisplay, TextDisplay, check_complete, summary
 from .request_options import request_options
 
 if TYPE_CHECKING:
-    from ..client import BlockingClient
+    from ...client import BlockingClient
 
 _COLOURS = {"model": "green", "lookup": "cyan", "grammar": "yellow", "target": None}
 _LONG_NAMES = {"model": "draft model", "lookup": "prompt lookup"}

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ..extras import require_extra
+from ...machine.packages import require_extra
 from ..terminal import output
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]

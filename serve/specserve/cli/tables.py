@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .runtime.api.disk import users_file
+from ..runtime.api.disk import users_file
 from .terminal import printing, visible
 
 if TYPE_CHECKING:

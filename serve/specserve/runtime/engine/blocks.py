@@ -4,6 +4,7 @@ import heapq
 import threading
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,15 @@ from numpy.typing import NDArray
 
 def pages_for(entries: int, page_size: int) -> int:
     return -(-entries // page_size)
+
+
+@dataclass(frozen=True)
+class CacheUsage:
+    """In tokens, rounded up to whole pages. A prefix that slots share is counted for each, as it is for admission."""
+
+    running: int  # held by running requests
+    idle: int  # kept from finished requests, and given up when the room is needed
+    capacity: int
 
 
 class PageTables:

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from ..access import HTTP_HEADER
-from ..runtime.api.errors import SpecserveError, Unavailable
+from ...access import HTTP_HEADER
+from ...runtime.api.errors import SpecserveError, Unavailable
 from ..terminal import show
 from .connection import client_arguments, connection_options
 from .options import json_option, print_json
@@ -22,7 +22,7 @@ def health(as_json: bool, **arguments: Any) -> None:
     Exits with status 0 if it can and 1 if it cannot, which suits a liveness probe. On the machine of a server that
     has TLS and was given --http-port, --url may be that port, as in http://127.0.0.1:8000.
     """
-    from ..client import Client
+    from ...client import Client
 
     keywords, started, problem = client_arguments(arguments), time.perf_counter(), None
     try:
@@ -49,7 +49,7 @@ def _over_http(url: str, model: str | None, timeout: float, secret: str | None, 
     import http.client
     from urllib.parse import quote, urlsplit
 
-    from ..runtime.api.wire import HEALTH_CHECK_ID
+    from ...runtime.api.wire import HEALTH_CHECK_ID
 
     def call(method: str, route: str, body: object = None) -> Any:
         connection.request(method, f"/v2/{route}", body and json.dumps(body), {HTTP_HEADER: secret} if secret else {})  # type: ignore[arg-type]

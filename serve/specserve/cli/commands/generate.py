@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ...runtime.api.errors import SpecserveError
+from ...runtime.api.options import GRAMMAR_OPTIONS
+from ...runtime.api.results import Chunk, Reply
 from ..progress import say
-from ..runtime.api.errors import SpecserveError
-from ..runtime.api.options import GRAMMAR_OPTIONS
-from ..runtime.api.results import Chunk, Reply
 from ..terminal import LineEnds, output, show, show_in_colour, visible
-from ..textfile import text_of
+from ..text_files import text_of
 from .connection import with_client
 from .options import json_option
 from .request_options import request_options
 
 if TYPE_CHECKING:
-    from ..client import BlockingClient, Prompt
+    from ...client import BlockingClient, Prompt
 
 sampling_options = request_options()
 printable = visible  # Programs may import it by this earlier name.

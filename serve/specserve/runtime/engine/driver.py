@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 
-from ..api.tokens import TokenChunk, TokenRequest
+from ..api.tokens import TokenChunk, TokenRequest, TokenSource
 from ..speculation.loop import SpeculativeLoop
 from .legs import first_leg, in_legs
 from .runner import Output
@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.1  # A longer pass is left to a thread, so that it can time ou
 _IDLE_SECONDS = 0.002  # between two looks for work, while every running request has stepped aside
 
 
-class LocalSource:
+class LocalSource(TokenSource):
     def __init__(self, loop: SpeculativeLoop, scheduler: Scheduler, exact: bool = False) -> None:
         self.exact = exact
         self._loop = loop
@@ -88,7 +88,7 @@ class LocalSource:
             return self._scheduler.fail(batch, error)
         if outputs is None:
             return await self._run(batch, lambda: _finished(launched))
-        return self._scheduler.finish(batch, outputs)
+        return self._finish(batch, outputs)
 
     async def _run(self, batch: Batch, run: Callable[[], list[Output]]) -> None:
         queue, work = batch.queue, self._thread.submit(run)
@@ -103,7 +103,11 @@ class LocalSource:
         elif error := outputs.exception():
             self._scheduler.fail(batch, error)
         else:
-            self._scheduler.finish(batch, outputs.result())
+            self._finish(batch, outputs.result())
+
+    def _finish(self, batch: Batch, outputs: list[Output]) -> None:
+        self.last_pass_at = time.monotonic()
+        self._scheduler.finish(batch, outputs)
 
 
 def _finished(launched: Generator[None, None, list[Output]]) -> list[Output]:

@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from ..runtime.api.json_files import parse_json
-from ..runtime.api.option_types import Json, Switch
-from ..runtime.api.options import MAX_JSON_LENGTH, OPTIONS, Option
-from ..textfile import NotText, json_fault, read_text, without_fence
+from ...runtime.api.json_files import parse_json
+from ...runtime.api.option_types import Json, Switch
+from ...runtime.api.options import MAX_JSON_LENGTH, OPTIONS, Option
+from ..text_files import NotText, json_fault, read_text, without_fence
 from .options import Decorator, stacked
 
 _MAX_FILE_BYTES = 4 * MAX_JSON_LENGTH

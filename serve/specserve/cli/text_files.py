@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from .runtime.api.errors import brief
+from ..runtime.api.errors import brief
 
 
 class NotText(OSError):

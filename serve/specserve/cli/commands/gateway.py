@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
-from ..access import ANONYMOUS_ADVICE, ANONYMOUS_VARIABLE, read_secret
-from ..extras import require_extra
-from ..gateway.limits import DEFAULT_LIMITS, MAX_BODY_BYTES, MIN_BODY_BYTES_PER_SECOND, Limits
-from ..runtime.api.errors import SpecserveError
+from ...access import ANONYMOUS_ADVICE, ANONYMOUS_VARIABLE, read_secret
+from ...gateway.limits import DEFAULT_LIMITS, MAX_BODY_BYTES, MIN_BODY_BYTES_PER_SECOND, Limits
+from ...machine.packages import require_extra
+from ...runtime.api.errors import SpecserveError
 from ..terminal import output
 from .connection import client_arguments, connection_options
 from .options import FILE, PORT, Decorator, Number, stacked
@@ -128,12 +128,12 @@ def gateway(
       specserve gateway --url first:8001,second:8001
     """
     require_extra("openai", "The gateway")
-    from ..client import AsyncClient
-    from ..gateway.app import make_app
-    from ..gateway.server import GatewayServer
-    from ..launch.endpoints import is_loopback, listen, local_url
-    from ..launch.security import Security
-    from ..launch.signals import caught_signals, is_urgent
+    from ...client import AsyncClient
+    from ...gateway.app import make_app
+    from ...gateway.server import GatewayServer
+    from ...launch.endpoints import is_loopback, listen, local_url
+    from ...launch.security import Security
+    from ...launch.signals import caught_signals, is_urgent
 
     keywords = client_arguments(arguments)
     security = Security(None, arguments["tls_cert"], arguments["tls_key"], arguments["tls_client_ca"])

@@ -10,15 +10,15 @@ from typing import Any
 
 import click
 
-from . import __version__
-from .runtime.api.errors import SpecserveError
+from .. import __version__
+from ..runtime.api.errors import SpecserveError
 from .terminal import prepare_streams, show, visible
 
 # Each module imports its heavy dependencies inside the command, so that --help stays quick.
 _COMMANDS = {
     "init": "specbuild.commands.init",
     "schema": "specbuild.commands.init",
-    "doctor": "specserve.commands.doctor",
+    "doctor": "specserve.cli.commands.doctor",
     "check": "specbuild.commands.check",
     "tune": "specbuild.commands.tune",
     "build": "specbuild.commands.build",
@@ -29,14 +29,14 @@ _COMMANDS = {
     "pull": "specbuild.commands.ship",
     "cache": "specbuild.commands.cache",
     "serve": "specbuild.commands.serve",
-    "gateway": "specserve.commands.gateway",
+    "gateway": "specserve.cli.commands.gateway",
     "deploy": "specbuild.commands.deploy",
     "generate": "specbuild.commands.local",
     "chat": "specbuild.commands.local",
-    "health": "specserve.commands.health",
-    "verify": "specserve.commands.verify",
-    "bench": "specserve.commands.bench",
-    "completion": "specserve.commands.completion",
+    "health": "specserve.cli.commands.health",
+    "verify": "specserve.cli.commands.verify",
+    "bench": "specserve.cli.commands.bench",
+    "completion": "specserve.cli.commands.completion",
 }
 _HINTS = "specbuild.commands.hints"
 _DEBUG, _WORDS = "specserve.debug", "specserve.words"
@@ -107,7 +107,7 @@ def _message(error: Exception) -> str:
     if isinstance(error, OSError) and error.errno and error.filename:
         return f"{os.fsdecode(error.filename)}: {error.strerror}."
     if _came_from_importing("tritonclient", error):
-        from .launch.conditions import protobuf_fault
+        from ..machine.checks import protobuf_fault
 
         if (fault := protobuf_fault()) and fault.fatal:
             return str(fault)

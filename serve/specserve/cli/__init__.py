@@ -1,0 +1,1 @@
+"""The `specserve` command, and what its subcommands share: the terminal, progress, tables and users' files."""

@@ -1,1 +1,0 @@
-"""`specserve doctor`: what this machine has, and which backends that allows."""

@@ -1,0 +1,96 @@
+"""The threads and the memory that an engine on the CPU may use, within its cgroup's and its process's limits."""
+
+import math
+import mmap
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+HEADROOM_BYTES = 2**29  # beside the weights and the KV caches, for the buffers of a pass and for requests
+
+# The files of a cgroup with its memory limit, in versions 2 and 1, and the fields of `memory.stat` that count against
+# it. The rest of its usage is cached files, which the kernel drops when it needs the room.
+_MEMORY_FILES = {
+    "memory.max": ("anon", "shmem", "file_mapped"),
+    "memory.limit_in_bytes": ("total_rss", "total_shmem", "total_mapped_file"),
+}
+
+
+def thread_count(root: Path = Path("/")) -> int:
+    """SPECSERVE_THREADS, or the physical cores that this process may use within its CPU quota."""
+    if asked := os.environ.get("SPECSERVE_THREADS", "").strip():
+        if not asked.isdecimal() or int(asked) < 1:
+            raise ValueError(f"SPECSERVE_THREADS is {asked!r}; set it to a whole number from 1, or unset it.")
+        return int(asked)
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    counts = [len({_read(root / f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list") or n for n in cpus})]
+    for group in _cgroups(root, "cpu"):
+        limit = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
+        if all(number.isdecimal() for number in limit):  # Without a quota, the first is `max` or -1.
+            counts.append(int(limit[0]) // int(limit[1]))
+    return max(1, min(counts))
+
+
+def memory_limit(root: Path = Path("/")) -> int:
+    """The most bytes that this process could have: the least of the machine's, its cgroups' and `ulimit -v`."""
+    return min((limit for limit, _ in _memory_limits(root)), default=sys.maxsize)
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """How many more bytes this process can take now, within the same limits."""
+    return min((limit - used for limit, used in _memory_limits(root)), default=sys.maxsize)
+
+
+def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
+    """Each limit on this process's memory, with how much of it is in use. Only Linux reports them."""
+    if "MemAvailable" in (machine := _fields(root / "proc/meminfo")):
+        yield 1024 * machine["MemTotal"], 1024 * (machine["MemTotal"] - machine["MemAvailable"])
+    for group in _cgroups(root, "memory"):
+        for name, counted in _MEMORY_FILES.items():
+            if (limit := _read(group / name)).isdecimal():
+                usage = _fields(group / "memory.stat")
+                yield int(limit), sum(usage.get(field, 0) for field in counted)
+    if address_space := re.search(r"Max address space +(\d+)", _read(root / "proc/self/limits")):
+        yield int(address_space[1]), 1024 * _fields(root / "proc/self/status").get("VmSize", 0)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folder of this process's cgroup, and of each one above it. A container sees its own group as the top."""
+    for line in _read(root / "proc/self/cgroup").splitlines() or ["0::/"]:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):  # Version 2 names no controllers.
+            for group in (PurePosixPath(path), *PurePosixPath(path).parents):
+                yield root / f"sys/fs/cgroup/{controller if controllers else ''}/{group}"
+
+
+def _fields(path: Path) -> dict[str, int]:
+    return {name: int(number) for name, number in re.findall(r"^(\w+):?\s+(\d+)", _read(path), re.MULTILINE)}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+class LazyArray:
+    """Zeros that take memory only where they are written, and can give a slot's share back."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> None:
+        size = np.dtype(dtype).itemsize * math.prod(shape)
+        self._map = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        if hasattr(mmap, "MADV_NOHUGEPAGE") and Path("/sys/kernel/mm/transparent_hugepage").exists():
+            self._map.madvise(mmap.MADV_NOHUGEPAGE)  # A huge page would also commit the unused end of each head.
+        self.array = np.frombuffer(self._map, dtype).reshape(shape)
+
+    def release(self, slot: int) -> None:
+        size, page = self.array[0].nbytes, mmap.PAGESIZE
+        start, end = -(-slot * size // page) * page, (slot + 1) * size // page * page
+        if hasattr(mmap, "MADV_DONTNEED") and end > start:
+            self._map.madvise(mmap.MADV_DONTNEED, start, end - start)
