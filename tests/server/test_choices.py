@@ -73,8 +73,9 @@ def test_one_bad_prompt_refuses_the_request_before_any_choice_runs(server):
     assert metric(server, "completion_tokens_total") == before
 
 
-def test_many_endless_choices_leave_a_slot_to_others(server, client):
-    body = {"text_input": "Hi", "num_choices": 32, "max_tokens": 30000, "end_id": -1, "timeout_seconds": 2}
+@pytest.mark.parametrize("n", [2, 32], ids=["as many as slots", "more"])
+def test_endless_choices_leave_a_slot_to_others(server, client, n):
+    body = {"text_input": "Hi", "num_choices": n, "max_tokens": 30000, "end_id": -1, "timeout_seconds": 2}
     with ThreadPoolExecutor() as pool:
         endless = pool.submit(http, server.address("HTTP"), "v2/models/tiny/generate", body)
         eventually(lambda: metric(server, "running_requests"))

@@ -44,10 +44,10 @@ class Gate:
     def places(self, choices: int) -> Iterator[list[ExitStack]]:
         """For a request that has been admitted, a place for each choice that may run at once. Closing one frees it.
 
-        The first is the request's own, and the rest are taken only if they are free. Choices that do not all fit in
-        the batch would keep it full for long, so they leave one slot to other callers.
+        The first is the request's own, and the rest are taken only if they are free. One request never takes every
+        slot of the batch, so that other callers need not wait for all of its choices.
         """
-        wanted = choices if choices <= self._slots else max(1, self._slots - 1)
+        wanted = min(choices, max(1, self._slots - 1))
         free = self._slots + self._queue - self._requests
         with ExitStack() as stack:
             places = [stack.enter_context(ExitStack()) for _ in range(min(wanted, 1 + free))]

@@ -36,6 +36,10 @@ class Instance:
     sampling_defaults: str
     last_token_at: float = 0.0
 
+    @property
+    def last_worked_at(self) -> float:
+        return max(self.last_token_at, self.generator.source.last_pass_at)
+
 
 class Call:
     def __init__(self, instance: Instance, triton_request: Any, sender: Any) -> None:
@@ -53,8 +57,8 @@ class Call:
             # A choice checks after every round. This covers the wait for a slot, and a long prefill.
             while not (await asyncio.wait([work], timeout=_POLL_SECONDS))[0]:
                 self._check_wanted()
-                # If another request has had a token since this health check arrived, the server is healthy.
-                if is_probe and self._instance.last_token_at > self._arrived:
+                # A health check that is waiting for a slot succeeds as soon as the model finishes any other work.
+                if is_probe and self._instance.last_worked_at > self._arrived:
                     return self.response_without_tokens("")
         finally:
             if work.cancel():
