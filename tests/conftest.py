@@ -24,7 +24,8 @@ os.environ.setdefault("TRITON_INTERPRET", "0" if Path("/dev/nvidiactl").exists()
 
 def pytest_collection_modifyitems(items):
     """Slow files start first, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: not item.get_closest_marker("slow"))
+    slow = {item.path for item in items if item.get_closest_marker("slow") or item.get_closest_marker("full")}
+    items.sort(key=lambda item: item.path not in slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,7 +10,7 @@ from specserve.runtime.engine.runner import Segment
 from support.commands import build_repository, serving
 from support.machines import GpuMachine
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOG = " ".join(f"On day {day} the gauge read {day * 37 % 101} millimetres." for day in range(1, 46))

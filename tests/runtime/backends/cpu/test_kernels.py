@@ -82,6 +82,7 @@ def test_the_avx512_file_with_its_intrinsics_written_out(tmp_path, driver, expec
 
 
 @on_x86
+@pytest.mark.full
 @needs("qemu-x86_64")
 def test_the_same_program_runs_on_a_processor_without_avx(driver):
     old = ["qemu-x86_64", "-cpu", "core2duo", driver]
@@ -89,6 +90,7 @@ def test_the_same_program_runs_on_a_processor_without_avx(driver):
     assert np.array_equal(output(*old, "portable"), output(driver, "portable"))
 
 
+@pytest.mark.full
 @needs("qemu-aarch64")
 @pytest.mark.skipif(not ARM_LIBRARIES.exists(), reason="needs libc6-arm64-cross")
 def test_arm_gives_the_same_bits(tmp_path, expected):
@@ -99,6 +101,7 @@ def test_arm_gives_the_same_bits(tmp_path, expected):
         assert np.array_equal(output(*command, names[0]), expected)
 
 
+@pytest.mark.full
 @needs("gcc")
 def test_under_the_address_and_undefined_behaviour_sanitizers(tmp_path, expected):
     """Zig's compiler adds the checks, but has no runtime for the address sanitizer, so gcc links its own."""

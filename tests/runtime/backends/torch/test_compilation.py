@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 ROOT = Path(__file__).parents[4]
 # The most that one block may have, from the CUDA C++ Programming Guide's table of compute capabilities.

@@ -6,7 +6,7 @@ import transformers
 
 from specbuild import LocalClient
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 PAIRS = [
     ("openai-community/gpt2", "distilbert/distilgpt2"),

@@ -120,6 +120,7 @@ def test_taps_are_found_in_models_of_other_builds(tmp_path, kind):
     torch.testing.assert_close(runner.hidden_states([(1, 0, 9)])[:, :2].cpu(), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.full
 def test_compiled_passes_give_the_same_logits_and_no_request_compiles_again(tmp_path, monkeypatch):
     monkeypatch.setattr("torch._inductor.config.cpp.simdlen", 1)  # Vector code takes much longer to compile.
     folder = write_checkpoint(tmp_path, num_hidden_layers=1)
