@@ -6,8 +6,8 @@ from dataclasses import asdict
 from functools import cache
 
 import numpy as np
-from tritonclient.grpc import model_config_pb2, service_pb2
-from tritonclient.utils import deserialize_bytes_tensor, np_to_triton_dtype, serialize_byte_tensor, triton_to_np_dtype
+from tritonclient.grpc import model_config_pb2
+from tritonclient.utils import triton_to_np_dtype
 
 from fuzz.draws import Draws
 from specbuild.store.templates import read_config
@@ -18,6 +18,7 @@ from specserve.runtime.api.options import OPTIONS, REASONING_EFFORTS, Options
 from specserve.runtime.api.results import Chunk, DraftNode, Round, Speculation, TokenLogprob, ToolCall, Usage
 from specserve.runtime.api.wire import TASKS, read_request, write_chunk
 from specserve.runtime.api.wire_errors import read_error, write_error
+from support.wire import input_arrays, response_message
 
 _TEXT = ["a", " ", "\0", "\n", "é", "😀", "\u2028", '"', "\\", "\\ud800", "{", "}", "[", "]", ",", ":", "1"]
 _ODD_JSON = ["[" * 3000, "9" * 5000, "NaN", "1e999", '"\\ud800"', '{"\\udfff": 1}', '{"1": 2}', "[]", "[[1]]", "null"]
@@ -94,13 +95,10 @@ def _chunk(draws):
             "speculation": Speculation(count(), count(), count()),
             "seed": draws.pick([0, 2**63, 2**64 - 1]),
         }
-    sent, response = Chunk(text(), draws.several(3, count), **fields), service_pb2.ModelStreamInferResponse()
-    for name, array in write_chunk(sent, _read(encode_request("", {}, stream=True))).items():
-        datatype = np_to_triton_dtype(array.dtype)
-        assert datatype == _datatype(_declared("output")[name])
-        response.infer_response.outputs.add(name=name, datatype=datatype, shape=array.shape)
-        raw = serialize_byte_tensor(array).item() if datatype == "BYTES" else array.tobytes()
-        response.infer_response.raw_output_contents.append(raw)
+    sent = Chunk(text(), draws.several(3, count), **fields)
+    response = response_message(write_chunk(sent, _read(encode_request("", {}, stream=True))))
+    for tensor in response.infer_response.outputs:
+        assert tensor.datatype == _datatype(_declared("output")[tensor.name])
     arrived = decode_response(response)
     assert asdict(arrived) == asdict(sent), f"{sent} arrives as {arrived}"  # `==` would skip some fields.
 
@@ -140,13 +138,9 @@ def received(prompt, given):
 
 
 def _read(message):
-    tensors = {}
-    for tensor, raw in zip(message.inputs, message.raw_input_contents, strict=True):
+    for tensor in message.inputs:
         assert tensor.datatype == _datatype(_declared("input")[tensor.name])
-        is_text = tensor.datatype == "BYTES"
-        array = deserialize_bytes_tensor(raw) if is_text else np.frombuffer(raw, triton_to_np_dtype(tensor.datatype))
-        tensors[tensor.name] = array.reshape(tensor.shape)
-    return read_request(tensors, {})
+    return read_request(input_arrays(message), {})
 
 
 @cache

@@ -1,20 +1,36 @@
-"""The gateway in this process, in front of a client that plays back chunks and records what it was asked."""
+"""The gateway and its real client in this process, in front of a fake gRPC stub that plays back chunks.
 
-from contextlib import contextmanager, nullcontext
+The stub reads requests and writes responses with the server's own code, so only Triton and the model are missing.
+"""
+
+from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import openai
 from starlette.testclient import TestClient
+from tritonclient.grpc import service_pb2
 
-from specserve.client._protocol import encode_request
+from specbuild.store.templates import read_config
+from specserve import AsyncClient, SpecserveError
 from specserve.gateway.app import make_app
 from specserve.runtime.api.options import OPTIONS
-from specserve.runtime.api.results import Chunk, ModelInfo, Reply, Speculation, TokenLogprob, Usage
+from specserve.runtime.api.results import Chunk, ModelInfo, Speculation, TokenLogprob, Usage
+from specserve.runtime.api.wire import read_request
+from specserve.runtime.api.wire_errors import write_error
+from specserve.runtime.triton.responses import Responder
+from support.wire import input_arrays, response_message
 
-INFO = ModelInfo("tiny", "cpu", max_seq_len=100, options=tuple(OPTIONS))
+INFO = ModelInfo("tiny", "cpu", max_seq_len=100, options=tuple(OPTIONS), exact=True)
 CHAT = [{"role": "user", "content": "Hi"}]
 FUNCTION = {"name": "weather", "parameters": {"type": "object"}}
 TOOL = {"type": "function", "function": FUNCTION}
+
+_OUTPUTS = {tensor.name for tensor in read_config("public").output}
+_TRITON = SimpleNamespace(
+    Tensor=lambda name, array: (name, array),
+    InferenceResponse=lambda output_tensors: response_message(dict(output_tensors)),
+)
 
 
 def token(spelling, logprob=-1.0, top=()):
@@ -24,48 +40,91 @@ def token(spelling, logprob=-1.0, top=()):
 
 def finished(*chunks, reason="stop"):
     usage = Usage(5, 3, cached_tokens=4, reasoning_tokens=2)
-    return [*chunks[:-1], replace(chunks[-1], finish_reason=reason, usage=usage, speculation=Speculation(), seed=0)]
+    last = replace(chunks[-1], finish_reason=reason, usage=usage, speculation=Speculation(), seed=0, prompt_tokens=5)
+    return [*chunks[:-1], last]
 
 
-class CannedClient(nullcontext):
-    """An exception among the chunks is raised in its turn."""
+class Stub:
+    """Every choice gets the same chunks. An exception among them takes its turn, as a server's error if it is ours.
 
-    def __init__(self, chunks):
-        super().__init__()
-        self.chunks, self.calls = chunks or finished(Chunk("Hello")), []
+    `calls` has each request's prompt and the options that it set, and `requests` has each as the server read it.
+    """
 
-    async def describe(self):
-        return INFO
+    def __init__(self, chunks=()):
+        self.chunks, self.calls, self.requests = chunks or finished(Chunk("Hello")), [], []
 
-    async def stream(self, prompt, **options):
-        self._check(prompt, options)
+    def client(self, model=None):
+        client = AsyncClient("unix:/nonexistent/canned", model, retries=0)
+        (replica,) = client._replicas.candidates()
+        replica.stub, replica.infer = self, lambda message, **_: _Call(self._responses(message))
+        return client
+
+    async def RepositoryIndex(self, request, **_):
+        return service_pb2.RepositoryIndexResponse(models=[{"name": INFO.name}])
+
+    async def ModelMetadata(self, request, **_):
+        return service_pb2.ModelMetadataResponse(inputs=[{"name": "messages"}])
+
+    async def ModelConfig(self, request, **_):
+        parameters = {key: {"string_value": value} for key, value in INFO.to_parameters().items()}
+        return service_pb2.ModelConfigResponse(config={"name": INFO.name, "parameters": parameters})
+
+    async def answer(self, prompt, options):
         for chunk in self.chunks:
             if isinstance(chunk, Exception):
                 raise chunk
             yield chunk
 
-    async def generate(self, prompt, **options):
-        return Reply.from_chunks([chunk async for chunk in self.stream(prompt, **options)])
+    async def _responses(self, message):
+        assert message.model_name == INFO.name
+        try:
+            request = read_request(tensors := input_arrays(message), {})
+            given = {name: getattr(request.options, name) for name, each in OPTIONS.items() if each.tensor in tensors}
+            self.calls.append((request.prompts or request.prompt, given))
+            self.requests.append(request)
+            prompts = list(request.each_prompt())
+            for choice in range(request.total_choices):
+                sent, prompt = [], prompts[choice // request.num_choices]
+                responder = Responder(_TRITON, SimpleNamespace(send=sent.append), request, _OUTPUTS, choice)
+                async for chunk in self.answer(*prompt) if request.task == "generate" else _task(request.task, *prompt):
+                    responder.add(chunk)
+                    await responder.send_if_due()
+                    while sent:
+                        yield sent.pop()
+                yield responder.response()
+        except SpecserveError as error:
+            yield service_pb2.ModelStreamInferResponse(error_message=write_error(error))
 
-    async def tokenize(self, prompt, **options):
-        self._check(prompt, options)
-        return [*str(prompt).encode(errors="replace"), *options.get("input_ids", ())]
 
-    async def detokenize(self, token_ids, skip_special_tokens=False):
-        self._check("", {"input_ids": token_ids})
-        return bytes(token % 128 for token in token_ids).decode()
+async def _task(task, prompt, options):
+    """Each byte is a token."""
+    text = bytes(each % 128 for each in options.input_ids).decode() if task == "detokenize" else ""
+    ids = [*str(prompt).encode(errors="replace"), *options.input_ids] if task == "tokenize" else []
+    yield finished(Chunk(text, ids))[0]
 
-    def _check(self, prompt, options):
-        encode_request(prompt, options, stream=False)
-        self.calls.append((prompt, options))
+
+class _Call:
+    """It stands in for grpc.aio's call. Once it is cancelled, asyncio closes the generator that it has dropped."""
+
+    def __init__(self, responses):
+        self._responses = responses
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        return await anext(self._responses)
+
+    def cancel(self):
+        self._responses = None
 
 
 @contextmanager
-def canned(chunks=(), **arguments):
+def canned(chunks=(), model=None, **arguments):
     """A plain HTTP client. Its `api` is the openai package, which checks every answer against its own types."""
-    client = CannedClient(chunks)
-    with TestClient(make_app(client, **arguments), raise_server_exceptions=False) as web:
-        web.calls = client.calls
+    stub = Stub(chunks)
+    with TestClient(make_app(stub.client(model), **arguments), raise_server_exceptions=False) as web:
+        web.calls, web.requests = stub.calls, stub.requests
         web.api = openai.OpenAI(
             base_url=f"{web.base_url}/v1",
             api_key="key",

@@ -88,3 +88,25 @@ def test_an_echo_alone_needs_no_model(stream):
         lines = web.post("/v1/completions", json=body).text.removesuffix("data: [DONE]\n\n").split("data: ")
     choices = [choice for line in lines if line for choice in json.loads(line)["choices"]]
     assert [(choice["text"], choice["finish_reason"]) for choice in choices] == [("Hi", "length"), ("Ho", "length")]
+
+
+@pytest.mark.parametrize("model", [None, "tiny"], ids=["every model", "one model"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_all_choices_of_all_prompts_are_one_call_and_come_back_in_their_places(model, stream):
+    body = {"prompt": ["A", "B"], "n": 3, "echo": True, "seed": 7, "stream": stream}
+    with canned(finished(Chunk("x", [1]), Chunk("y", [2])), model) as web:
+        answer = web.post("/v1/completions", json=body | {"stream_options": {"include_usage": True}})
+    events = [json.loads(line) for line in answer.text.removesuffix("data: [DONE]\n\n").split("data: ") if line]
+    texts = [""] * 6
+    for choice in (choice for event in events for choice in event["choices"]):
+        texts[choice["index"]] += choice["text"]
+    assert texts == ["Axy"] * 3 + ["Bxy"] * 3
+    assert (events[-1]["usage"]["prompt_tokens"], events[-1]["usage"]["completion_tokens"]) == (2 * 5, 6 * 2)
+    (sent,) = web.requests
+    assert (sent.prompts, sent.num_choices, sent.options.seed, sent.stream) == (("A", "B"), 3, 7, stream)
+
+
+def test_a_prompt_of_token_ids_is_sent_as_input_ids():
+    with canned() as web:
+        assert web.post("/v1/completions", json={"prompt": [40, 41]}).status_code == 200
+    assert (web.calls[0][0], web.calls[0][1]["input_ids"]) == ("", (40, 41))

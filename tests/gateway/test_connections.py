@@ -18,7 +18,7 @@ from http.client import HTTPResponse
 
 import pytest
 
-from gateway.canned import CannedClient, finished
+from gateway.canned import Stub, finished
 from specserve.gateway.app import make_app
 from specserve.gateway.limits import MAX_HEADER_BYTES, Limits
 from specserve.gateway.server import GatewayServer
@@ -43,14 +43,14 @@ def request(prompt="Hi", size=0, **fields):
     return head(len(body)) + body
 
 
-class Model(CannedClient):
+class Model(Stub):
     """It answers the prompt "wait" once it is told to, and writes without end for "endless"."""
 
     def __init__(self, chunks=()):
         super().__init__(chunks)
         self.began, self.may_answer, self.ended = threading.Event(), threading.Event(), threading.Event()
 
-    async def stream(self, prompt, **options):
+    async def answer(self, prompt, options):
         try:
             while prompt == "wait" and not self.may_answer.is_set():
                 self.began.set()
@@ -60,7 +60,7 @@ class Model(CannedClient):
                 await asyncio.sleep(0)
         finally:
             self.ended.set()
-        async for chunk in super().stream(prompt, **options):
+        async for chunk in super().answer(prompt, options):
             yield chunk
 
 
@@ -91,7 +91,7 @@ def running(model=None, authority=None, **limits):
         security, tls = Security(None, own.cert, own.key), ssl.create_default_context(cafile=authority.cert)
         tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
     with listen("127.0.0.1", 0, "") as listener:
-        server = GatewayServer(make_app(model or Model(), limits=limits), listener, security, limits)
+        server = GatewayServer(make_app((model or Model()).client(), limits=limits), listener, security, limits)
         server.start()
         try:
             with Callers(listener.getsockname()[1], tls) as callers:
