@@ -181,4 +181,4 @@ def test_no_other_module_prints_for_itself():
         for call in (ast.unparse(node) for node in calls if isinstance(node, ast.Call)):
             if call.startswith(("click.echo(", "click.secho(", "print(")) and not call.startswith("print(visible("):
                 printers.add(path.relative_to(ROOT).as_posix())
-    assert printers == {"serve/specserve/terminal.py"}
+    assert printers == {"serve/specserve/cli/terminal.py"}

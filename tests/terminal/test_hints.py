@@ -3,61 +3,39 @@
 import re
 import shlex
 import sys
+from pathlib import Path
 
 import click
 import pytest
 
-from specbuild.commands.hints import COMMANDS, OPTIONS
 from specbuild.recipe.starter import recipe_schema
 from specserve import __version__
 from specserve.cli.root import main
 from support.commands import cli, write_recipe
 
 CASES = {
-    "biuld": "Did you mean `specserve build`?",
-    "gen": "Did you mean `specserve generate`?",
-    "help sevre": "Did you mean `specserve serve`?",
-    "run org/model": "`specserve chat --target MODEL`",
-    "start": "`specserve serve`",
-    "stop": "Ctrl-C",
-    "cache clean": "`specserve cache prune`",
-    "cache lst": "`specserve cache list`",
-    "serve --port 80": "Did you mean --openai-port or --grpc-port?",
-    "serve --prot=80": "Did you mean --openai-port or --grpc-port?",
-    "chat --port 80": "Did you mean --url?",
-    "serve --model org/model": "Did you mean --target?",
-    "build --model org/model": "Set `target.model` in the recipe",
-    "chat --model org/model": "give it as --target",
-    "serve --tensor-parallel-size 2": "Set `target.tensor_parallel` in the recipe",
-    "serve -tp 2": "No such option '-tp'. Set `target.tensor_parallel` in the recipe",
-    "serve --max_model_len 9": "Set `limits.max_seq_len` in the recipe",
-    "serve --max-queue 9": "Set `limits.max_queue` in the recipe",
-    "serve --dtype float16": "Set `target.dtype` in the recipe",
-    "serve --temperature 1": "It is an option of `tune`, `generate`, `chat` and `bench`.",
-    "serve --secret x": "Did you mean --secret-file?",
-    "serve -host x": "Did you mean --host?",
-    "serve --version": "`specserve --version`",
-    "chat --temp 1": "Did you mean --temperature?",
-    "chat --taget x": "Did you mean --target?",
-    "chat --max_tokens 1": "Did you mean --max-tokens?",
-    "generate --prompt x": "`specserve generate PROMPT`",
-    "build --config recipe.yaml": "`specserve build RECIPE`",
-    "--url x chat": "Options go after the command, as in `specserve chat --url`.",
-    "deploy recipe.yaml --gpu": "--gpu: Plan for this model of GPU, such as H100",
+    "biuld": "'build'",
+    "help sevre": "'serve'",
+    "cache lst": "'list'",
+    "serve --secret x": "'--secret-file'",
+    "chat --taget x": "'--target'",
+    "chat --max_tokens 1": "'--max-tokens'",
+    "serve --port 80": "`specserve serve --openai-port`",
+    "serve --model org/model": "--target, or `target.model` in the recipe",
+    "serve --tensor-parallel-size 2": "`target.tensor_parallel` in the recipe",
+    "serve --max_model_len 9": "`limits.max_seq_len` in the recipe",
+    "serve --dtype float16": "`target.dtype` in the recipe",
     "deploy recipe.yaml --gpu 2": "`target.tensor_parallel` says how many",
-    "deploy recipe.yaml --gpus 2": "Set `target.tensor_parallel` in the recipe",
     "deploy repo": "`specserve push`",
-    "init org/model": "--target: The model to serve",
     "serve org/model": "`specserve serve --target org/model`",
     "serve checkpoint": "`specserve serve --target checkpoint`",
     "serve llama3:8b": "`specserve serve --target ORG/MODEL`",
-    "chat org/model": "`specserve chat --target org/model`",
+    "chat org/model": "a model with --target",
     "chat --recipe org/model": "`specserve chat --target org/model`",
-    "chat repo": "`specserve chat --recipe repo`",
+    "chat repo": "a recipe with --recipe",
     "pull org/model": "`specserve chat --target org/model`",
-    "generate recipe.yaml Hello": "`specserve generate --recipe recipe.yaml PROMPT`",
+    "generate recipe.yaml Hello": "a recipe with --recipe",
     "generate Hello there": "in quotes",
-    "bench repo": "--url",
     **{f"{name} org/model": "`specserve init --target org/model`" for name in ("build", "check", "tune", "deploy")},
     **{f"{name} --draft org/model": "--draft needs --target" for name in ("serve", "chat", "generate Hello")},
     "chat --target ./checkpoint --recipe recipe.yaml": "Drop one",
@@ -110,14 +88,14 @@ def test_a_mistake_gets_the_right_hint(line, hint):
     assert all(exists(suggested) for suggested in re.findall(r"`specserve ([^`]+)`", message))
 
 
-def test_all_that_the_tables_suggest_exists():
-    commands = [main, *(main.get_command(None, name) for name in main.list_commands(None))]
-    flags = {flag for command in commands for flag in flags_of(command)}
-    usages = " ".join(each.human_readable_name for command in commands for each in command.params)
-    assert [line for line in COMMANDS.values() if not exists(line)] == []
-    assert [name for name in COMMANDS if exists(name)] == []
-    for choice in {choice for choices in OPTIONS.values() for choice in choices}:
-        assert choice in flags if choice[0] == "-" else choice in usages if choice.isupper() else is_a_key(choice)
+def test_each_flag_of_vllm_in_the_docs_is_answered_with_something_that_exists():
+    table = (Path(__file__).parents[2] / "docs/migrating.md").read_text().partition("| Flag of `vllm serve`")[2]
+    flags = {flag for cell in re.findall(r"(?m)^\| (.*?) \|", table) for flag in re.findall(r"`(--[\w-]+)`", cell)}
+    assert len(flags) > 10
+    for flag in flags:
+        named = re.findall(r"`([^`]+)`", error_of(f"check {flag} x"))
+        assert named, flag
+        assert all(exists(name.removeprefix("specserve ")) if " " in name else is_a_key(name) for name in named), flag
     assert not any([exists("serve --port"), exists("cache clean"), is_a_key("target.gpu"), is_a_key("limit")])
 
 
@@ -125,9 +103,6 @@ def test_all_that_the_tables_suggest_exists():
     ("line", "wrong"),
     [
         ("xyzzy", "Did you mean"),
-        ("verify --regexp x", "Did you mean"),
-        ("serve --enable-lora", "Did you mean"),
-        ("generate --stream", "Did you mean"),
         ("serve checkpoint/rpeo", "hub id"),
         ("check recipes/mine.yaml", "hub id"),
         ("serve --api-key=hunter2", "hunter2"),

@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 import traceback
+from collections import UserDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -38,8 +39,28 @@ _COMMANDS = {
     "bench": "specserve.cli.commands.bench",
     "completion": "specserve.cli.commands.completion",
 }
-_HINTS = "specbuild.commands.hints"
-_DEBUG, _WORDS = "specserve.debug", "specserve.words"
+# Click suggests the nearest spelling of an option, which does not help someone who types a flag of `vllm serve`.
+_VLLM_FLAGS = {
+    "--model": "--target, or `target.model` in the recipe",
+    "--revision": "`target.revision` in the recipe",
+    "--dtype": "`target.dtype` in the recipe",
+    "--quantization": "`target.quantization` in the recipe",
+    "--trust-remote-code": "`target.trust_remote_code` in the recipe",
+    "--speculative-config": "`draft.model` and `speculation.max_draft_tokens` in the recipe",
+    "--tensor-parallel-size": "`target.tensor_parallel` in the recipe",
+    "--max-model-len": "`limits.max_seq_len` in the recipe",
+    "--max-num-seqs": "`limits.max_batch_size` in the recipe",
+    "--gpu-memory-utilization": "`gpu_memory_gib` in the recipe",
+    "--served-model-name": "`name` in the recipe",
+    "--chat-template": "`chat.template` in the recipe",
+    "--default-chat-template-kwargs": "`chat.template_kwargs` in the recipe",
+    "--enable-auto-tool-choice": "`chat.tool_format` in the recipe",
+    "--tool-call-parser": "`chat.tool_format` in the recipe",
+    "--reasoning-parser": "`chat.reasoning_format` in the recipe",
+    "--port": "`specserve serve --openai-port`",
+    "--api-key": "`specserve serve --api-key-file`, or the variable SPECSERVE_API_KEY",
+}
+_DEBUG = "specserve.debug"
 
 
 def _remember_debug(context: click.Context, _: click.Parameter, value: bool) -> None:
@@ -52,17 +73,19 @@ def _debug_option() -> click.Option:
     )
 
 
-class _Root(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+class _LazyCommands(UserDict[str, Any]):
+    """Maps each command's name to the command, and imports its module only when it is asked for."""
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
-        command: click.Command = getattr(importlib.import_module(_COMMANDS[cmd_name]), cmd_name)
+    def __getitem__(self, name: str) -> click.Command:
+        command: click.Command = getattr(importlib.import_module(self.data[name]), name)
         if not any(option.name == "debug" for option in command.params):
             command.params.append(_debug_option())
         return command
+
+
+class _Root(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)  # Click would sort them.
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         words = [word for word in args if word != "--debug"]
@@ -70,7 +93,6 @@ class _Root(click.Group):
             args = [*(word for word in words if word != "help"), "--help"]
         elif words[:1] == ["version"]:
             args = ["--version"]
-        ctx.meta[_WORDS] = list(args)
         with _explaining(ctx):
             return super().parse_args(ctx, args)
 
@@ -82,13 +104,13 @@ class _Root(click.Group):
 
 @contextmanager
 def _explaining(context: click.Context) -> Iterator[None]:
-    """Turn any error into one that Click prints, with a hint where there is one, and with its controls escaped."""
+    """Turn any error into one that Click prints, with its control characters escaped."""
     try:
         yield
     except (click.Abort, click.exceptions.Exit, click.exceptions.NoArgsIsHelpError, BrokenPipeError):
         raise
     except click.UsageError as error:
-        message = visible(importlib.import_module(_HINTS).with_hint(error, context, context.meta[_WORDS]))
+        message = visible(_usage_message(error))
         if message == error.format_message():
             raise
         raise click.UsageError(message, error.ctx) from error
@@ -99,6 +121,19 @@ def _explaining(context: click.Context) -> Iterator[None]:
         failure = click.ClickException(visible(_message(error)))
         failure.exit_code = getattr(error, "exit_status", 1)  # type: ignore[misc]
         raise failure from error
+
+
+def _usage_message(error: click.UsageError) -> str:
+    if isinstance(error, click.NoSuchOption) and (ours := _VLLM_FLAGS.get(error.option_name.replace("_", "-"))):
+        return f"No such option {error.option_name!r}. It is a flag of vLLM, and its equivalent here is {ours}."
+    message = error.format_message()
+    if (
+        message.startswith("Got unexpected extra argument")
+        and error.ctx
+        and error.ctx.info_name in ("generate", "chat")
+    ):
+        return f"{message}. Name a model with --target or a recipe with --recipe, and put a prompt in quotes."
+    return message
 
 
 def _message(error: Exception) -> str:
@@ -121,7 +156,12 @@ def _came_from_importing(package: str, error: Exception) -> bool:
     )
 
 
-@click.group(cls=_Root, params=[_debug_option()], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Root,
+    commands=_LazyCommands(_COMMANDS),
+    params=[_debug_option()],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(__version__, prog_name="specserve")
 def main() -> None:
     """Serve a language model faster with speculative decoding, with the same answers.
