@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from specserve import Client
-from specserve.bench.measure import WARM_UP, can_read_prompts_cold, specserve_contender
+from specserve.bench.measure import WARM_UP, specserve_contender
 from support.commands import build_repository, cli, serving
 from support.machines import machine_for
 
@@ -97,7 +97,6 @@ def test_a_backend_that_cannot_turn_reuse_off_still_prefills_every_prompt(tmp_pa
         serving(build_repository(tmp_path, tiny_target, backend="llmapi")) as server,
         Watched(server.url) as client,
     ):
-        assert can_read_prompts_cold(client)
         for cold in (False, False, True, True):
             specserve_contender(client, cold=cold, max_tokens=1)(WARM_UP)
     assert [count > 0 for count in cached] == [False, True, False, False]

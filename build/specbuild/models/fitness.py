@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 
-from ..errors import Finding
 from .features import Refusal
 from .plan import ModelPlan
 
@@ -28,11 +27,6 @@ def unfit_for_speculation(model: ModelPlan) -> Iterator[Refusal]:
         and not model.checkpoint.architecture.endswith(_CAUSAL)
     ):
         yield Refusal(f"{what}, which is not a causal language model", "Choose a decoder-only model with its head.")
-
-
-def check_causal_lm(model: ModelPlan) -> Iterator[Finding]:
-    """The same as findings, which is how release 0.1 gave them."""
-    return (Finding("error", f"The {model.label} {each.reason}.", each.fix) for each in unfit_for_speculation(model))
 
 
 def has_untrusted_code(model: ModelPlan) -> bool:

@@ -72,8 +72,3 @@ def specserve_contender(client: Client, raw: bool = False, cold: bool = False, *
         return ((len(chunk.token_ids), chunk.round) for chunk in chunks)
 
     return answer
-
-
-def can_read_prompts_cold(client: Client) -> bool:
-    """Whether the server can be told to prefill a prompt again, although the previous contender has just sent it."""
-    return not {"reuse_prefix", "cache_salt"}.isdisjoint(client.describe().options or ())

@@ -59,8 +59,3 @@ class Checkpoint(CheckpointFiles):
 
 def open_source(spec: ModelSpec, cache: Cache) -> Source:
     return FolderSource(Path(spec.model), cache) if spec.is_local else HubSource(spec.model, spec.revision, cache)
-
-
-def open_checkpoint(spec: ModelSpec, cache: Cache, pickles: bool = False) -> Checkpoint:
-    """Fetch all of a checkpoint that is needed, apart from its weights."""
-    return Checkpoint(open_source(spec, cache), cache, spec.trust_remote_code, pickles)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ...runtime.api.errors import SpecserveError
-from ..progress import say
 from .connection import baseline_option, require_plain_side, with_client
 from .options import Number, json_option, plot_option, print_json, prompt_options
 
@@ -92,7 +91,7 @@ def _run(
     against_key: str | None,
     **sampling: Any,
 ) -> dict[str, Any]:
-    from ...bench.measure import WARM_UP, can_read_prompts_cold, measure, specserve_contender, timed
+    from ...bench.measure import WARM_UP, measure, specserve_contender, timed
     from ...bench.openai import OpenAIContender
     from ...bench.prompts import choose_prompts, with_later_turns
     from ...bench.report import PLAIN, SPECULATIVE, make_report, summarize
@@ -101,11 +100,8 @@ def _run(
     require_plain_side(client, baseline)
     raw = raw or client.describe().chat is False
     chosen = with_later_turns(chosen, lambda p: client.generate(p.text if raw else p.messages, **sampling).text)
-    cold = can_read_prompts_cold(client) and can_read_prompts_cold(baseline or client)
-    if not cold:
-        say("This server always reuses a prompt that it has just read. The runs take turns to go first.")
     contenders = {
-        name: specserve_contender(side, raw, cold, draft_tokens=length, **sampling)
+        name: specserve_contender(side, raw, cold=True, draft_tokens=length, **sampling)
         for name, side, length in ((SPECULATIVE, client, draft_tokens), (PLAIN, baseline or client, 0))
     }
     if against:
@@ -114,7 +110,7 @@ def _run(
     for contender in contenders.values():
         timed(contender, WARM_UP)
     levels = [summarize(level, measure(contenders, chosen, level)) for level in concurrency]
-    details = {"model": client.model, "prompts": len(chosen), "draft_tokens": draft_tokens, "cold_prompts": cold}
+    details = {"model": client.model, "prompts": len(chosen), "draft_tokens": draft_tokens, "cold_prompts": True}
     return make_report({**details, **sampling}, levels)
 
 

@@ -13,7 +13,7 @@ from ...runtime.api.errors import SpecserveError
 from ...runtime.api.options import GRAMMAR_OPTIONS
 from ...runtime.api.results import Chunk, Reply
 from ..progress import say
-from ..terminal import LineEnds, output, show, show_in_colour, visible
+from ..terminal import LineEnds, output, show, show_in_colour
 from ..text_files import text_of
 from .connection import with_client
 from .options import json_option
@@ -22,16 +22,13 @@ from .request_options import request_options
 if TYPE_CHECKING:
     from ...client import BlockingClient, Prompt
 
-sampling_options = request_options()
-printable = visible  # Programs may import it by this earlier name.
-
 
 @click.command()
 @click.argument("prompt")
 @with_client
 @click.option("--raw", is_flag=True, help="Continue PROMPT as it is, without the chat template.")
 @click.option("--system", help="A system message to put before PROMPT.")
-@sampling_options
+@request_options()
 @json_option
 def generate(
     client: "BlockingClient", prompt: str, raw: bool, system: str | None, as_json: bool, **options: Any
