@@ -167,6 +167,17 @@ def test_an_old_driver_is_refused_only_without_forward_compatibility(
     assert refusal(repositories["tensorrt"]) is None
 
 
+@pytest.mark.parametrize("program", ["tritonserver", "mpirun"])
+def test_doctor_and_serve_agree_about_a_missing_program(machine, repositories, monkeypatch, program):
+    (machine.folder / "bin" / program).unlink()
+    monkeypatch.setenv("PATH", str(machine.folder / "bin"))
+    report = diagnosis(machine)
+    fact = report["facts"][program]
+    for name, repository in repositories.items():
+        assert program in report["backends"][name]["missing"]
+        assert f"{fact['found']} {fact['fix']}" in refusal(repository)
+
+
 def test_a_protobuf_that_is_too_new_is_named_but_stops_nothing(machine):
     machine.declare("protobuf", "7.35.0")
     report = diagnosis(machine, "--backend", "tensorrt")

@@ -80,7 +80,7 @@ def test_devices_are_numbered_as_cuda_numbers_them(machine, monkeypatch, gpus, d
 
 
 def test_a_child_is_on_the_same_machine(machine):
-    code = "from specserve.gpus import visible_gpus; print(visible_gpus())"
+    code = "from specserve.machine.nvml import visible_gpus; print(visible_gpus())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == str(visible_gpus())
     assert [(gpu.name, gpu.sm) for gpu in visible_gpus()] == [(CARD, 90)] * 2
 

@@ -21,7 +21,7 @@ from .store.templates import describe_in, public_code, read_config, write_config
 
 def write_repository(plan: Plan, backend: Builder, engines: Mapping[Role, Entry], out: Output) -> None:
     with replacing(out) as staging:
-        manifest = _manifest(plan, backend.install(engines, staging), backend.instances)
+        manifest = _manifest(plan, backend.install(engines, staging))
         if head := plan.head:
             path = f"{manifest.name}/1/head" if head.shape else None
             if path:
@@ -31,7 +31,7 @@ def write_repository(plan: Plan, backend: Builder, engines: Mapping[Role, Entry]
         staging.manifest = manifest.to_json()
 
 
-def _manifest(plan: Plan, engines: Mapping[Role, EngineEntry], instances: int) -> Manifest:
+def _manifest(plan: Plan, engines: Mapping[Role, EngineEntry]) -> Manifest:
     recipe = plan.recipe
     return Manifest(
         name=recipe.model_name,
@@ -44,7 +44,7 @@ def _manifest(plan: Plan, engines: Mapping[Role, EngineEntry], instances: int) -
         prompt_lookup=recipe.speculation.prompt_lookup and "lookup" in BACKENDS[recipe.backend].draft_methods,
         target=engines["target"],
         draft=engines.get("draft"),
-        instances=instances,
+        instances=recipe.instances,
         engine_timeout=recipe.limits.engine_timeout,
         max_queue=recipe.limits.max_queue,
         max_num_tokens=recipe.limits.max_num_tokens,

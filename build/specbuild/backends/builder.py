@@ -1,45 +1,69 @@
 """What a build needs from each backend."""
 
 import importlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+from specserve.machine.checks import ThisMachine, require
 from specserve.runtime.api.manifest import EngineEntry
+from specserve.runtime.backends import BACKENDS
+from specserve.runtime.backends.hosting import Job
 
-from ..errors import Finding
+from ..errors import BuildError, Finding
 from ..models.heads import HeadPlan
 from ..models.plan import ModelPlan, Plan, Role
 from ..store.cache import Cache, Entry
 from ..store.output import Staging
 
 
-class Builder(Protocol):
-    instances: int  # of the public model
-    gpus: list[int]  # the GPUs that TensorRT-LLM runs on
+class Builder(ABC):
+    """Checks, builds and installs the models of one plan."""
 
+    _MACHINE_ADVICE = ""  # ends the refusal of a machine that cannot build
+
+    def __init__(self, plan: Plan, cache: Cache) -> None:
+        self._plan, self._cache, self._machine = plan, cache, ThisMachine()
+        self.gpus: list[int] = []
+
+    @abstractmethod
     def check(self, building: bool) -> Iterable[Finding]:
         """What is wrong with the plan on this backend. It needs neither weights nor a GPU."""
 
     def check_machine(self) -> None:
         """Raise if engines cannot be built here."""
+        facts = self._machine.check(BACKENDS[self._plan.recipe.backend], Job(builds=True, gpus=self.gpus))
+        require(facts, BuildError, self._MACHINE_ADVICE)
 
+    @abstractmethod
     def describe(self, model: ModelPlan, convert_only: bool) -> list[str]:
         """The steps that `engine`, or only `convert`, would take."""
 
-    def convert(self, model: ModelPlan) -> Entry: ...
+    def convert(self, model: ModelPlan) -> Entry:
+        """The converted checkpoint. A backend that has no such stage gives its engine."""
+        return self.engine(model)
 
-    def engine(self, model: ModelPlan) -> Entry: ...
+    @abstractmethod
+    def engine(self, model: ModelPlan) -> Entry:
+        """The model's files in the form that the backend loads, from the cache if it has them."""
 
+    @abstractmethod
     def adopt(self, folders: Mapping[Role, Path]) -> Plan:
         """Check engines that were built elsewhere, and return the plan as they allow it."""
 
     def install(self, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
-        """Put the engines, and any Triton models that run them, into a repository."""
+        """Put the engines into a repository. By default they go inside the public model, which loads them itself."""
+        installed = {}
+        for model in self._plan.models:
+            path = f"{self._plan.recipe.model_name}/1/{model.role}"
+            staging.add(engines[model.role], path)
+            installed[model.role] = model.manifest_entry(path)
+        return installed
 
 
-class HeadBuilder(Builder, Protocol):
-    """The builder of a backend whose record lists a head among its `draft_methods`."""
+class HeadBuilder(Protocol):
+    """What a builder also has if its backend's record lists a head among its `draft_methods`."""
 
     def head_files(self, head: HeadPlan) -> Entry: ...
 
@@ -50,13 +74,3 @@ def builder_for(plan: Plan, cache: Cache) -> Builder:
     """Each backend's `builder` module names its class as `BUILDER`."""
     builder: Builder = importlib.import_module(f"..{plan.recipe.backend}.builder", __name__).BUILDER(plan, cache)
     return builder
-
-
-def install_in_process(plan: Plan, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
-    """For models that the public model loads itself."""
-    installed = {}
-    for model in plan.models:
-        path = f"{plan.recipe.model_name}/1/{model.role}"
-        staging.add(engines[model.role], path)
-        installed[model.role] = model.manifest_entry(path)
-    return installed

@@ -1,13 +1,12 @@
 """The builder for backends that need no conversion. It puts a checkpoint's own files into the repository."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from specserve.machine.gpu_catalog import Gpu
-from specserve.machine.nvml import visible_gpus
 from specserve.runtime.api.manifest import EngineEntry
 
 from ..errors import RecipeError, refuse_errors
@@ -18,32 +17,20 @@ from ..models.memory import planned_gpu
 from ..models.plan import ModelPlan, Plan, Role
 from ..models.spellings import settle_config
 from ..recipe import ModelSpec
-from ..store.cache import Cache, Entry, read_json, write_json
+from ..store.cache import Entry, read_json, write_json
 from ..store.output import Staging, link_or_copy
-from .builder import install_in_process
+from .builder import Builder
 
 _SETTINGS = ("config.json", "generation_config.json", MODELOPT_FILE, "quant_cfg.json", "quantize_config.json")
 
 
-class UnconvertedBuilder(ABC):
-    def __init__(self, plan: Plan, cache: Cache) -> None:
-        self._plan = plan
-        self._cache = cache
-        self.instances = 1  # The public model holds the weights, so there is only one instance.
-        self.gpus: list[int] = []
-
+class UnconvertedBuilder(Builder):
     @abstractmethod
     def settings(self, model: ModelPlan) -> dict[str, Any]:
         """The backend's class of settings for the model, as the manifest stores it."""
 
-    def check_machine(self) -> None:  # noqa: B027
-        """Any machine can copy files."""
-
     def describe(self, model: ModelPlan, convert_only: bool) -> list[str]:
         return [f"# {model.label}: link or copy its config and weights"]
-
-    def convert(self, model: ModelPlan) -> Entry:
-        return self.engine(model)
 
     def engine(self, model: ModelPlan) -> Entry:
         return self._copied(model.checkpoint, model.spec, _settled_files(model.checkpoint))
@@ -94,7 +81,7 @@ class UnconvertedBuilder(ABC):
         return self._plan
 
     def install(self, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
-        entries = install_in_process(self._plan, engines, staging)
+        entries = super().install(engines, staging)
         for model in self._plan.models:  # a folder from elsewhere may hold the checkpoint's own spellings
             for name, content in _settled_files(model.checkpoint).items():
                 staging.replace(f"{entries[model.role].path}/{name}", content)
@@ -102,7 +89,7 @@ class UnconvertedBuilder(ABC):
 
     def _planned(self, number: int) -> tuple[Gpu | None, float | None]:
         """The GPU that is planned for, and how many GiB of it may be used."""
-        gpu = planned_gpu(self._plan.recipe, visible_gpus(), number)
+        gpu = planned_gpu(self._plan.recipe, self._machine.gpus, number)
         return gpu, self._plan.recipe.gpu_memory_gib or (gpu.memory_gib if gpu else None)
 
 

@@ -27,6 +27,7 @@ from specserve.cli.progress import say
 from specserve.cli.terminal import output
 from specserve.machine.packages import require_extra
 from specserve.references import is_url
+from specserve.runtime.backends import backend_named
 
 from .build import start_build
 from .options import ModelsPath, NamedModels, model_options, named_models
@@ -190,7 +191,8 @@ def _build_for(recipe: Path | None, models: NamedModels | None) -> "Build":
 def _described(
     source: Path | str | None, models: NamedModels | None, endpoints: "Endpoints", security: "Security"
 ) -> str:
-    from specserve.launch.command import SECRET_REFERENCE, as_shell, launch_command
+    from specserve.launch.triton import SECRET_REFERENCE, as_shell, launch_command
+    from specserve.machine.checks import ThisMachine
     from specserve.runtime.api.manifest import Manifest
 
     with tempfile.TemporaryDirectory(prefix="specserve-") as scratch:
@@ -210,5 +212,6 @@ def _described(
             steps, root = build.dry_run(Path(scratch))["steps"], Path("repository")
             backend, gpus = build.plan.recipe.backend, build.builder.gpus
         hidden = replace(security, secret=security.secret and SECRET_REFERENCE)
-        triton = launch_command(backend, gpus, endpoints, Path(scratch), "specserve_", hidden)
+        launch = backend_named(backend).launch(ThisMachine(), gpus)
+        triton = launch_command(launch, endpoints, Path(scratch), "specserve_", hidden)
     return "\n".join([*steps, as_shell(triton, root)])

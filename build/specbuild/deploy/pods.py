@@ -12,7 +12,7 @@ from .cluster import Cluster
 from .documents import Object
 from .needs import Resources, shared_memory
 from .quantities import MIB, in_gib
-from .scripts import WITH_CUDA
+from .scripts import through_entrypoint
 
 PORTS = {"grpc": 8001, "http": 8000, "metrics": 8002, "openai": 8080}
 DATA = "/data"
@@ -84,11 +84,11 @@ class Pods:
     def container(self, name: str, command: list[str], resources: Resources) -> Object:
         cluster, gpus = self.cluster, resources.gpus
         memory = cluster.memory or (resources.memory and in_gib(resources.memory))
-        wrapped = {"command": ["sh", "-c", WITH_CUDA, "with-cuda"], "args": command}
+        entrypoint = self.backend.entrypoint
         return {
             "name": name,
             "image": self.image,
-            **(wrapped if self.backend.in_nvidia_image else {"command": command}),
+            **({"command": through_entrypoint(entrypoint), "args": command} if entrypoint else {"command": command}),
             "resources": {
                 "requests": {"cpu": cluster.cpus} | ({"memory": memory} if memory else {}),
                 "limits": {"nvidia.com/gpu": gpus} if gpus else {"cpu": cluster.cpus},  # the quota sets the threads

@@ -1,15 +1,5 @@
 """The shell scripts of the pods. Names and paths reach them as arguments, and never as part of their text."""
 
-from specserve.machine.checks import NVIDIA_ENTRYPOINT
-
-# A pod's command replaces the image's entrypoint, so NVIDIA's is run here. This does what scripts/with-cuda does,
-# but is spelled out because the image may not have that script.
-WITH_CUDA = f"""\
-test -x {NVIDIA_ENTRYPOINT} || exec "$@"
-unset AIP_MODE
-exec {NVIDIA_ENTRYPOINT} sh -c 'exec "$@" >&9 9>&-' sh "$@" 9>&1 >&2
-"""
-
 # $0 is the repository, at the top of the shared volume.
 _IF_WRITABLE = """\
 test -w "${0%/*}" && exec "$@"
@@ -50,3 +40,16 @@ def after_joining(parts: str, folder: str, command: list[str]) -> list[str]:
 
 def _if_writable(repository: str, command: list[str]) -> list[str]:
     return ["sh", "-c", _IF_WRITABLE, repository, *command]
+
+
+def through_entrypoint(entrypoint: str) -> list[str]:
+    """A pod's command replaces the image's entrypoint, so this runs it, with its banner sent to stderr.
+
+    It does what scripts/with-cuda does, but is spelled out because the image may not have that script.
+    """
+    script = f"""\
+test -x {entrypoint} || exec "$@"
+unset AIP_MODE
+exec {entrypoint} sh -c 'exec "$@" >&9 9>&-' sh "$@" 9>&1 >&2
+"""
+    return ["sh", "-c", script, "with-cuda"]

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from ..cli.progress import say
-from ..runtime.backends import backend_named
 from .server import Server
 from .signals import caught_signals, is_urgent
 
@@ -31,6 +30,6 @@ def run_in_foreground(
             if not (was_idle := server.drain(give_up=lambda: is_urgent(received) or time.monotonic() >= deadline)):
                 server.kill()  # This comes before the companion stops, so that it can pass the error on to its callers.
                 say("Stopping with requests still running.")
-        # With no answer to cut, TensorRT-LLM gets a few seconds to stop its own workers, even after Ctrl-C.
-        if was_idle and not backend_named(server.manifest.backend).in_process:
+        # With no answer to cut, an engine gets a few seconds to stop its own workers, even after Ctrl-C.
+        if was_idle and server.launch.has_workers:
             server.drain(give_up=lambda: len(received) > 1)

@@ -19,12 +19,13 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from ..client import Tls
+from ..machine.checks import ThisMachine
 from ..machine.packages import require_extra
 from ..runtime.api.manifest import Manifest
+from ..runtime.backends import backend_named
 from ..runtime.triton.admission import CONTROL_VARIABLE
 from ..unchanged import Unchanged
 from .cleanup import TRITON_NAME, end_session
-from .command import EXIT_TIMEOUT_SECONDS, launch_command
 from .drain import is_idle, refuse_new_requests
 from .endpoints import LOOPBACK, Endpoints, LaunchError, listen, reserved_loopback_port
 from .log import ServerLog
@@ -36,6 +37,7 @@ from .scratch import scratch_folder, shm_prefix
 from .security import Security
 from .snapshot import take_snapshot
 from .stubs import Stubs
+from .triton import EXIT_TIMEOUT_SECONDS, launch_command
 from .watcher import cleaned_if_killed
 
 _POLL_SECONDS = 0.05
@@ -43,9 +45,6 @@ _EXIT_SECONDS = 2 * EXIT_TIMEOUT_SECONDS
 _SIGNALLED_SECONDS = EXIT_TIMEOUT_SECONDS + 1  # After that, Triton has dropped its requests and hangs.
 _STACK_BYTES = 64 * 2**20
 _KILLED = -signal.SIGKILL, 128 + signal.SIGKILL  # The second is how mpirun reports it.
-
-# Open MPI refuses a list of interfaces to exclude beside our list of those to include.
-_DROPPED_VARIABLES = ("OMPI_MCA_oob_tcp_if_exclude", "OMPI_MCA_btl_tcp_if_exclude")
 
 
 def check_launchable(endpoints: Endpoints, security: Security) -> Endpoints:
@@ -82,6 +81,7 @@ class Server:
         self.own_tls = self._make_own_tls()
         with self._unchanged.checked():
             check_servable(root, self.manifest, checksums)
+        self.launch = backend_named(self.manifest.backend).launch(ThisMachine(), self.manifest.gpus)
         self._ports = ExitStack()
         self.endpoints = self._ports.enter_context(endpoints.reserved())
         self._triton_metrics_port = self._ports.enter_context(reserved_loopback_port())
@@ -97,17 +97,16 @@ class Server:
             with self._unchanged.checked():
                 take_snapshot(self.root, snapshot := scratch / "repository")
                 self._upgrade(snapshot, self.manifest)
-            manifest, security = self.manifest, self._security_in(scratch)
             endpoints = replace(self.endpoints, metrics_host=LOOPBACK, metrics_port=self._triton_metrics_port)
-            triton = launch_command(manifest.backend, manifest.gpus, endpoints, scratch, shm_prefix(scratch), security)
+            triton = launch_command(self.launch, endpoints, scratch, shm_prefix(scratch), self._security_in(scratch))
             triton = stack.enter_context(preloaded(triton, scratch))
             # mpirun takes its workers with it on SIGTERM, whereas Triton would wait a minute for running requests.
-            last_signal = signal.SIGTERM if triton.command[0] == "mpirun" else signal.SIGKILL
+            last_signal = signal.SIGTERM if self.launch.has_workers else signal.SIGKILL
             self._control = scratch
             self.process = subprocess.Popen(
                 triton.command,
                 env={
-                    **{name: value for name, value in os.environ.items() if name not in _DROPPED_VARIABLES},
+                    **{name: value for name, value in os.environ.items() if name not in self.launch.dropped_variables},
                     **triton.environment,
                     **_temporary_files_in(scratch),
                     CONTROL_VARIABLE: str(scratch),

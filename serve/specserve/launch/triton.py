@@ -1,19 +1,38 @@
-"""Finds a `tritonserver`: the system's if there is one, else the one in NVIDIA's pytriton wheel."""
+"""The command that starts Triton: the system's if there is one, and otherwise the embedded one."""
 
 import os
+import shlex
 import shutil
 import site
 import sys
-import sysconfig
 from dataclasses import dataclass
-from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 
+from ..access import SECRET_VARIABLE
+from ..machine.checks import check_embedded_triton, require
+from ..machine.packages import embedded_home, libpython_folder, system_triton
 from ..runtime.api.disk import writing_to
-from .endpoints import LaunchError
+from ..runtime.backends.hosting import Launch
+from .endpoints import Endpoints, LaunchError
+from .security import Security
 
-_IMAGE_BINARY = "/opt/tritonserver/bin/tritonserver"
+EXIT_TIMEOUT_SECONDS = 5  # how long Triton waits for open connections and running requests after a signal
+SECRET_REFERENCE = f"${{{SECRET_VARIABLE}:?}}"  # `as_shell` lets the shell expand this, which fails if it is unset.
+
+_ENVIRONMENT = {
+    "AIP_MODE": "",  # Vertex AI sets it, and Triton then opens one more port, on every address and with no secret.
+    "PYTHONDONTWRITEBYTECODE": "1",
+    # These libraries' thread pools would compete with the engines'.
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+_CONNECTION_FLAGS = [
+    "--grpc-keepalive-time=60000",  # a client that has vanished is dropped, with its requests
+    "--grpc-http2-max-pings-without-data=0",
+    "--grpc-http2-min-recv-ping-interval-without-data=5000",  # our client pings every 20 s
+    # Clients then look the name up again, and find new replicas. Running streams go on.
+    "--grpc-max-connection-age=60000",
+]
 
 
 @dataclass(frozen=True)
@@ -22,25 +41,40 @@ class Triton:
     environment: dict[str, str]  # added to this process's own
 
 
-def find_triton(scratch: Path) -> Triton:
-    """`scratch` is a folder that lasts as long as the server does."""
-    if binary := system_binary():
-        return Triton([binary], _python_environment())
-    return embedded_triton(scratch)
+def launch_command(launch: Launch, endpoints: Endpoints, scratch: Path, shm_prefix: str, security: Security) -> Triton:
+    """The command must be run in the repository's root."""
+    if launch.wrapper:
+        triton = Triton([*launch.wrapper, system_triton() or "tritonserver"], {})
+    else:
+        triton = Triton([binary], _python_environment()) if (binary := system_triton()) else embedded_triton(scratch)
+    flags = [
+        # Triton passes this path to a shell unquoted, so it must not hold the folder's real name.
+        "--model-repository=.",
+        *endpoints.flags(),
+        *security.flags(),
+        *_CONNECTION_FLAGS,
+        "--disable-auto-complete-config",
+        f"--exit-timeout-secs={EXIT_TIMEOUT_SECONDS}",
+        # A name of our own lets us remove what a crashed server leaves in /dev/shm.
+        f"--backend-config=python,shm-region-prefix-name={shm_prefix}",
+        "--pinned-memory-pool-byte-size=0",
+        *launch.flags,
+    ]
+    return Triton([*triton.command, *flags], {**triton.environment, **launch.environment, **_ENVIRONMENT})
 
 
-def system_binary() -> str | None:
-    binary = shutil.which("tritonserver") or shutil.which(_IMAGE_BINARY)
-    return binary and os.path.abspath(binary)
-
-
-def system_backends(binary: str) -> list[str]:
-    homes = (Path(path).resolve().parents[1] / "backends" for path in (binary, _IMAGE_BINARY))
-    return sorted({folder.name for home in homes for folder in home.glob("*") if folder.is_dir()})
+def as_shell(triton: Triton, root: Path | str) -> str:
+    variables = [f"{name}={shlex.quote(value)}" for name, value in triton.environment.items()]
+    words = [shlex.quote(word).replace(SECRET_REFERENCE, f"'\"{SECRET_REFERENCE}\"'") for word in triton.command]
+    return f"cd {shlex.quote(str(root))} && {' '.join([*variables, *words])}"
 
 
 def embedded_triton(scratch: Path) -> Triton:
-    home = embedded_home()
+    """The Triton in NVIDIA's pytriton wheel. `scratch` is a folder that lasts as long as the server does."""
+    require(check_embedded_triton(), LaunchError)
+    home, libpython = embedded_home(), libpython_folder()
+    assert home
+    assert libpython
     backend = scratch / "backends" / "python"
     with writing_to(scratch.parent, "TMPDIR"):
         # Triton refuses symbolic links here, and the wheel keeps each Python's stub elsewhere.
@@ -48,38 +82,10 @@ def embedded_triton(scratch: Path) -> Triton:
         python = f"{sys.version_info.major}.{sys.version_info.minor}"
         shutil.copy(home / "python_backend_stubs" / python / "triton_python_backend_stub", backend)
     # Without our own libpython first, the stub silently takes the system's.
-    libraries = _prepended("LD_LIBRARY_PATH", libpython_folder(), home.parents[1] / "nvidia_pytriton.libs")
+    libraries = _prepended("LD_LIBRARY_PATH", libpython, home.parents[1] / "nvidia_pytriton.libs")
     return Triton(
         [str(home / "bin" / "tritonserver"), f"--backend-directory={backend.parent}"],
         {**_python_environment(), "LD_LIBRARY_PATH": libraries},
-    )
-
-
-def embedded_home() -> Path:
-    """The wheel's Triton folder, once it is known that it can run here."""
-    if sys.platform != "linux":
-        raise LaunchError(f"Triton runs only on Linux, and this is {sys.platform}. Use a Linux container.")
-    spec = find_spec("pytriton")
-    if spec is None or spec.origin is None:
-        raise LaunchError(
-            "There is no tritonserver on PATH, and the embedded one is not installed. "
-            'With Python 3.11 or 3.12, in a clone of specserve, run: pip install ".[cpu]"'
-        )
-    if not version("numpy").startswith("1."):
-        raise LaunchError(f"The embedded Triton crashes with numpy {version('numpy')}. Run: pip install 'numpy<2'")
-    return Path(spec.origin).parent / "tritonserver"
-
-
-def libpython_folder() -> Path:
-    name = f"libpython{sys.version_info.major}.{sys.version_info.minor}.so.1.0"
-    recorded = Path(sysconfig.get_config_var("LIBDIR") or "/usr/lib")
-    multiarch = sysconfig.get_config_var("MULTIARCH") or ""
-    for folder in (recorded, recorded / multiarch, Path(sys.base_prefix, "lib")):
-        if (folder / name).exists():
-            return folder
-    raise LaunchError(
-        f"Triton's Python backend needs {name}, and {sys.executable} has none in {recorded}. Install it "
-        f"(Debian: apt-get install {name.removesuffix('.so.1.0')}), or use a Python built with --enable-shared."
     )
 
 

@@ -1,40 +1,148 @@
-"""Packages and drivers that are installed but do not work together. `doctor`, `serve` and `build` all ask here."""
+"""The checks of a machine that are not one backend's own. `doctor`, `build` and `serve` all ask here."""
 
 import importlib
 import os
 import re
 import subprocess
 import sys
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from importlib import metadata
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.version import Version
 
-from .nvml import driver_version
+from ..cli.progress import say
+from ..runtime.api.errors import SpecserveError
+from ..runtime.backends.hosting import NVIDIA_ENTRYPOINT, Fact, Job
+from ..runtime.backends.record import Backend
+from . import nvml, packages
+from .gpu_catalog import Gpu, is_called
 from .packages import installed
 
-NVIDIA_ENTRYPOINT = "/opt/nvidia/nvidia_entrypoint.sh"
-
-_OPENAI_FLOOR = "1.108.1"
 _CUDA_PROBE = (
     "import ctypes; version = ctypes.c_int(); "
     "ctypes.CDLL('libcuda.so.1').cuDriverGetVersion(ctypes.byref(version)); print(version.value)"
 )
 
 
-@dataclass(frozen=True)
-class Fault:
-    found: str
-    fix: str
-    fatal: bool = True  # false where it is unsupported, but works
+def require(facts: Iterable[Fact], error: type[SpecserveError], advice: str = "") -> None:
+    """Raise the error if any of the facts stops the job. Otherwise, warn of the lesser faults."""
+    faults = [fact for fact in dict.fromkeys(facts) if not fact.ok]
+    if stopping := [str(fact) for fact in faults if fact.stops]:
+        raise error("\n".join([*stopping, advice]).strip())
+    for fact in faults:
+        say(f"Warning: {fact}")
 
-    def __str__(self) -> str:
-        return f"{self.found} {self.fix}"
+
+class ThisMachine:
+    """The `Machine` that backends are given. Each slow answer is found only once."""
+
+    version = staticmethod(installed)
+    device_names = staticmethod(nvml.device_names)
+
+    def __init__(self) -> None:
+        self._probes: dict[str, subprocess.CompletedProcess[str] | None] = {}
+
+    def check(self, backend: Backend, job: Job) -> Iterator[Fact]:
+        if backend.modules and job.serves:
+            yield self.check_extra(backend.name)
+        yield from backend.check_machine(self, job)
+
+    @cached_property
+    def gpus(self) -> list[Gpu]:
+        return nvml.visible_gpus()
+
+    @property
+    def gpu_names(self) -> list[str]:
+        return [gpu.name for gpu in self.gpus]
+
+    @property
+    def has_mig_slices(self) -> bool:
+        return any(gpu.is_slice for gpu in self.gpus)
+
+    def is_gpu(self, number: int, name: str, or_its_card: bool = False) -> bool:
+        gpu = self.gpus[number]
+        return is_called(gpu, name) or (or_its_card and is_called(replace(gpu, name=gpu.card_name), name))
+
+    def triton_backends(self) -> list[str] | None:
+        return packages.triton_backends(binary) if (binary := packages.system_triton()) else None
+
+    def run_python(self, code: str) -> subprocess.CompletedProcess[str] | None:
+        if code not in self._probes:
+            try:
+                command = [sys.executable, "-c", code]
+                self._probes[code] = subprocess.run(command, capture_output=True, text=True, timeout=60)
+            except subprocess.TimeoutExpired:  # A slow machine is no reason to refuse.
+                self._probes[code] = None
+        return self._probes[code]
+
+    def check_extra(self, name: str) -> Fact:
+        if missing := packages.missing_modules(name):
+            found = f"This environment lacks {', '.join(missing)} of the [{name}] extra."
+            return Fact(f"[{name}]", found, packages.install_command(name))
+        return Fact(f"[{name}]", "installed")
+
+    def check_placement(self, gpus: Sequence[int]) -> Iterator[Fact]:
+        if gpus and max(gpus) >= len(self.gpus):
+            found = f"The model uses GPU {max(gpus)}, but only {len(self.gpus)} are visible, numbered from 0."
+            fix = "Check nvidia-smi, CUDA_VISIBLE_DEVICES and Docker's --gpus."
+            yield Fact("GPUs", found if self.gpus else "No NVIDIA GPU is visible.", fix)
+
+    def check_driver(self) -> Fact:
+        """In NVIDIA's image, the CUDA library that a process gets must not be a major release behind the image."""
+        if not (driver := nvml.driver_version()):  # The check of the GPUs is the one that stops a backend.
+            fix = "To use a GPU, install it; give Docker --gpus all."
+            return Fact("driver", "NVIDIA's driver was not found.", fix, fatal=False)
+        folder = os.environ.get("_CUDA_COMPAT_PATH")
+        if folder and (needed := re.match(r"(\d+)\.\d+", os.environ.get("CUDA_VERSION", ""))):
+            # The loader is asked, since a link, LD_LIBRARY_PATH or the container runtime may supply a newer library.
+            probe = self.run_python(_CUDA_PROBE)
+            loaded = int(probe.stdout) if probe and probe.stdout.strip().isdecimal() else 0
+            if loaded and loaded // 1000 < int(needed[1]):
+                supported = f"{loaded // 1000}.{loaded % 1000 // 10}"
+                found = f"This image needs CUDA {needed[1]}, but driver {driver} supports only {supported}"
+                return _without_forward_compatibility(found, folder, needed[0])
+        return Fact("driver", driver)
 
 
-def protobuf_fault() -> Fault | None:
+def _without_forward_compatibility(found: str, folder: str, cuda: str) -> Fact:
+    upgrade = f"the driver to one that supports CUDA {cuda}"
+    status = os.environ.get("_CUDA_COMPAT_STATUS")  # NVIDIA's entrypoint leaves the result of its own trial here.
+    if status and status != "CUDA Driver OK":
+        cause, fix = f"forward compatibility does not work here ({status})", f"Upgrade {upgrade}."
+    elif status or os.path.exists(f"{folder}/lib"):
+        cause = "the forward-compatibility libraries are not on the library path"
+        fix = f"Put {folder}/lib.real first in LD_LIBRARY_PATH, or upgrade {upgrade}."
+    else:
+        cause = f"the forward-compatibility link {folder}/lib is missing because NVIDIA's entrypoint did not run"
+        fix = f"Put {NVIDIA_ENTRYPOINT} before the command, or upgrade {upgrade}."
+    return Fact("driver", f"{found}, and {cause}.", fix)
+
+
+def check_embedded_triton() -> Iterator[Fact]:
+    """What it takes to run the Triton in NVIDIA's pytriton wheel."""
+    if sys.platform != "linux":
+        yield Fact("Triton", f"Triton runs only on Linux, and this is {sys.platform}.", "Use a Linux container.")
+    elif home := packages.embedded_home():
+        yield Fact("Triton", f"embedded, at {home}, with backends: python")
+    else:
+        found = "There is no tritonserver on PATH, and the embedded one is not installed."
+        yield Fact("Triton", found, 'With Python 3.11 or 3.12, in a clone of specserve, run: pip install ".[cpu]"')
+    if folder := packages.libpython_folder():
+        yield Fact("libpython", str(folder))
+    else:
+        found = f"Triton's Python backend needs {packages.LIBPYTHON}, and {sys.executable} has none."
+        debian = f"apt-get install {packages.LIBPYTHON.removesuffix('.so.1.0')}"
+        yield Fact("libpython", found, f"Install it (Debian: {debian}), or use a Python built with --enable-shared.")
+    if (numpy := metadata.version("numpy")).startswith("1."):
+        yield Fact("numpy", numpy)
+    else:
+        yield Fact("numpy", f"The embedded Triton crashes with numpy {numpy}.", "Run: pip install 'numpy<2'")
+
+
+def protobuf_fault() -> Fact | None:
     """tritonclient loads under some releases that it does not declare, and fails under some that it does."""
     version, accepted = installed("protobuf"), _accepted_protobuf()
     client, fix = f"tritonclient {installed('tritonclient')}", f"Run: pip install --upgrade 'protobuf{accepted}'"
@@ -43,10 +151,14 @@ def protobuf_fault() -> Fault | None:
     except Exception as error:  # protobuf's releases refuse generated code with errors of several types
         reason = str(error.__cause__ or error).partition("\n")[0].partition(". ")[0]
         if version and version in accepted and "protobuf" not in reason.lower():
-            return Fault(f"{client} does not load ({reason}).", "Run: pip install --upgrade 'tritonclient[grpc]'")
-        return Fault(f"{client} does not load with protobuf {version or 'missing'} ({reason}).", fix)
+            return Fact(
+                "protobuf", f"{client} does not load ({reason}).", "Run: pip install --upgrade 'tritonclient[grpc]'"
+            )
+        return Fact("protobuf", f"{client} does not load with protobuf {version or 'missing'} ({reason}).", fix)
     if version and not accepted.contains(version, prereleases=True):
-        return Fault(f"{client} loads with protobuf {version}, but supports only {accepted}.", fix, fatal=False)
+        return Fact(
+            "protobuf", f"{client} loads with protobuf {version}, but supports only {accepted}.", fix, fatal=False
+        )
     return None
 
 
@@ -54,65 +166,3 @@ def _accepted_protobuf() -> SpecifierSet:
     lines = metadata.requires("tritonclient") if installed("tritonclient") else None
     requirements = map(Requirement, lines or [])
     return next((each.specifier for each in requirements if each.name == "protobuf"), SpecifierSet())
-
-
-def openai_fault() -> Fault | None:
-    """An old openai breaks only the LLM API, whose executor imports TensorRT-LLM's OpenAI server."""
-    version = installed("openai")
-    if version and Version(version) >= Version(_OPENAI_FLOOR):
-        return None
-    here = f"this environment has {version}" if version else "it is not installed"
-    return Fault(
-        f"TensorRT-LLM's LLM API loads no model without openai {_OPENAI_FLOOR} or later, and {here}.",
-        f"Use the Dockerfile's llmapi image, or run: pip install 'openai>={_OPENAI_FLOOR},<3'",
-    )
-
-
-def pyarrow_fault() -> Fault | None:
-    """This fault breaks any import of tensorrt_llm. Serving engines needs no such import."""
-    pyarrow, numpy = installed("pyarrow"), installed("numpy")
-    if not (pyarrow and numpy):
-        return None
-    probe = _python("import pyarrow")
-    if not (probe and probe.returncode and "numpy" in probe.stderr.lower()):
-        return None
-    wanted = "'pyarrow<26'" if Version(numpy).major < 2 else "--upgrade pyarrow"
-    return Fault(
-        f"pyarrow {pyarrow} refuses numpy {numpy}, so TensorRT-LLM cannot be imported.", f"Run: pip install {wanted}"
-    )
-
-
-def driver_fault() -> Fault | None:
-    """In NVIDIA's image, whether the CUDA library that a process gets is a major release behind the image."""
-    folder, needed = os.environ.get("_CUDA_COMPAT_PATH"), re.match(r"(\d+)\.\d+", os.environ.get("CUDA_VERSION", ""))
-    if not (folder and needed):
-        return None
-    # The loader is asked, since a link, LD_LIBRARY_PATH or the container runtime may each supply a newer library.
-    probe = _python(_CUDA_PROBE)
-    loaded = int(probe.stdout) if probe and probe.stdout.strip().isdecimal() else 0
-    if not loaded or loaded // 1000 >= int(needed[1]):
-        return None
-    found = (
-        f"This image needs CUDA {needed[1]}, but driver {driver_version() or 'of this machine'} supports only "
-        f"{loaded // 1000}.{loaded % 1000 // 10}"
-    )
-    upgrade = f"the driver to one that supports CUDA {needed[0]}"
-    status = os.environ.get("_CUDA_COMPAT_STATUS")  # the entrypoint leaves the result of its own trial here
-    if status and status != "CUDA Driver OK":
-        return Fault(f"{found}, and forward compatibility does not work here ({status}).", f"Upgrade {upgrade}.")
-    if status or os.path.exists(f"{folder}/lib"):
-        return Fault(
-            f"{found}, and the forward-compatibility libraries are not on the library path.",
-            f"Put {folder}/lib.real first in LD_LIBRARY_PATH, or upgrade {upgrade}.",
-        )
-    return Fault(
-        f"{found}, and the forward-compatibility link {folder}/lib is missing because NVIDIA's entrypoint did not run.",
-        f"Put {NVIDIA_ENTRYPOINT} before the command, or upgrade {upgrade}.",
-    )
-
-
-def _python(code: str) -> subprocess.CompletedProcess[str] | None:
-    try:
-        return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
-    except subprocess.TimeoutExpired:  # a slow machine is no reason to refuse
-        return None

@@ -1,4 +1,4 @@
-"""The things that a backend may need of a machine. Neither torch nor CUDA is loaded into this process."""
+"""Examines this machine for `specserve doctor`. Neither torch nor CUDA is loaded into this process."""
 
 import json
 import os
@@ -8,40 +8,26 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
 from packaging.version import Version
 
-from ..launch.endpoints import LaunchError
-from ..launch.triton import embedded_home, libpython_folder, system_backends, system_binary
 from ..runtime.backends import BACKENDS
-from .checks import Fault, driver_fault, openai_fault, protobuf_fault, pyarrow_fault
-from .nvml import driver_version, nvml_failure, visible_gpus
-from .packages import (
-    TARGETED_RELEASE,
-    has_engines,
-    has_llm_api,
-    image_for,
-    install_command,
-    installed,
-    missing_modules,
-    tensorrt_llm_version,
-)
+from ..runtime.backends.hosting import Fact, Job
+from .checks import ThisMachine, check_embedded_triton, protobuf_fault
+from .nvml import nvml_failure
+from .packages import install_command, installed, system_triton, triton_backends
 
-_TRITON = ("Triton", "libpython", "numpy")
-
-
-@dataclass(frozen=True)
-class Fact:
-    name: str
-    found: str
-    fix: str = ""  # empty where all is well
-    fatal: bool = True  # whether a backend that needs it is stopped until the fix is made
-
-    @property
-    def ok(self) -> bool:
-        return not self.fix
+_GIB = 2**30
+_SHM_GIB, _DISK_GIB = 1, 10
+_TORCH_PROBE = """
+import importlib.util, json
+answer = None
+if importlib.util.find_spec("torch"):
+    import torch
+    answer = [torch.__version__, torch.version.cuda, torch.cuda.is_available() and torch.cuda.device_count()]
+print(json.dumps(answer))
+"""
 
 
 @dataclass(frozen=True)
@@ -59,14 +45,30 @@ class Readiness:
         return f"in process only, on the {self.device}; serving {needs}" if self.in_process else f"no; it {needs}"
 
 
-def readiness(facts: Mapping[str, Fact]) -> list[Readiness]:
-    found, stopping = [], {name for name, fact in facts.items() if fact.fatal and not fact.ok}
+def examine() -> tuple[dict[str, Fact], list[Readiness]]:
+    """Every fact about this machine by its name, and what those mean for each backend."""
+    machine, triton = ThisMachine(), _triton()
+    own = {name: list(machine.check(backend, Job(builds=True, serves=True))) for name, backend in BACKENDS.items()}
+    found = [
+        Fact("Python", f"{platform.python_version()} on {sys.platform} {platform.machine()}, at {sys.executable}"),
+        machine.check_extra("build"),
+        protobuf_fault() or Fact("protobuf", str(installed("protobuf"))),
+        *triton,
+        *_torch(bool(machine.gpus)),
+        _gpus(machine),
+        *(fact for each in own.values() for fact in each),
+        _shared_memory(),
+        _disk(),
+    ]
+    facts, backends = {fact.name: fact for fact in found}, []
+    unserved = [fact.name for fact in triton if fact.stops]
     for name, backend in BACKENDS.items():
-        lacking, unserved = ([need for need in needs if need in stopping] for needs in (backend.needs, _TRITON))
+        needed = [*(facts[need] for need in (*backend.needs, "protobuf")), *own[name]]
+        lacking = list(dict.fromkeys(fact.name for fact in needed if fact.stops))
         on_gpu = backend.device == "gpu" or (backend.device == "any" and facts["CUDA"].ok)
         serves, in_process = not (lacking or unserved), backend.in_process and not lacking
-        found.append(Readiness(name, "GPU" if on_gpu else "CPU", serves, in_process, lacking + unserved))
-    return found
+        backends.append(Readiness(name, "GPU" if on_gpu else "CPU", serves, in_process, lacking + unserved))
+    return facts, backends
 
 
 def advice(facts: Mapping[str, Fact], backends: list[Readiness]) -> str:
@@ -81,68 +83,12 @@ def advice(facts: Mapping[str, Fact], backends: list[Readiness]) -> str:
     if best:
         how = "" if best.serves else ", without a server (`specserve generate --recipe`)"
         words = f"This machine can do speculative decoding with `backend: {best.backend}`, on the {best.device}{how}."
-    if facts["protobuf"].fatal and not facts["protobuf"].ok:  # no extra would help
-        return f"{words} {facts['protobuf'].found} {facts['protobuf'].fix}"
+    if facts["protobuf"].stops:  # No extra would help.
+        return f"{words} {facts['protobuf']}"
     if facts["CUDA"].ok and not (best and best.device == "GPU"):
         nearest = facts["[torch]"] if facts["torch"].ok else facts["torch"]
         return f"{words} The shortest way to use its GPU is `backend: torch`. {nearest.fix}"
     return words if best else f"{words} The shortest way is `backend: cpu`. {facts['[cpu]'].fix}"
-
-
-_GIB = 2**30
-_SHM_GIB, _DISK_GIB = 1, 10
-_TORCH_PROBE = """
-import importlib.util, json
-answer = None
-if importlib.util.find_spec("torch"):
-    import torch
-    answer = [torch.__version__, torch.version.cuda, torch.cuda.is_available() and torch.cuda.device_count()]
-print(json.dumps(answer))
-"""
-
-
-def gather() -> dict[str, Fact]:
-    gpus = _gpus()
-    facts = [
-        Fact("Python", f"{platform.python_version()} on {sys.platform} {platform.machine()}, at {sys.executable}"),
-        _extra("build"),
-        *(_extra(name) for name in sorted(BACKENDS) if BACKENDS[name].modules),
-        *_torch(gpus.ok),
-        gpus,
-        _driver(),
-        *_tensorrt_llm(),
-        *_packages(),
-        *_triton(),
-        _shared_memory(),
-        _disk(),
-    ]
-    return {fact.name: fact for fact in facts}
-
-
-def _condition(name: str, found: str, fault: Fault | None) -> Fact:
-    return Fact(name, fault.found, fault.fix, fault.fatal) if fault else Fact(name, found)
-
-
-def _driver() -> Fact:
-    if version := driver_version():
-        return _condition("driver", version, driver_fault())
-    # The backends already list the GPUs as missing.
-    return Fact("driver", "not found", "To use a GPU, install NVIDIA's driver; give Docker --gpus all.", fatal=False)
-
-
-def _packages() -> list[Fact]:
-    faults = {"protobuf": protobuf_fault(), "openai": None, "pyarrow": None}
-    if tensorrt_llm_version():  # nothing else of ours needs these two
-        faults |= {"openai": openai_fault(), "pyarrow": pyarrow_fault()}
-    return [
-        _condition(name, installed(name) or "not installed, and not needed", fault) for name, fault in faults.items()
-    ]
-
-
-def _extra(name: str) -> Fact:
-    if missing := missing_modules(name):
-        return Fact(f"[{name}]", f"lacks {', '.join(missing)}", install_command(name))
-    return Fact(f"[{name}]", "installed")
 
 
 def _torch(has_gpu: bool) -> list[Fact]:
@@ -168,61 +114,24 @@ def _torch(has_gpu: bool) -> list[Fact]:
     return [torch, Fact("CUDA", f"torch is built for {cuda}, but can use no GPU", fix)]
 
 
-def _gpus() -> Fact:
-    gpus = visible_gpus()
-    if not gpus:
+def _gpus(machine: ThisMachine) -> Fact:
+    if not (gpus := machine.gpus):
         found = f"none visible (NVML: {failure})" if (failure := nvml_failure()) else "none visible"
         return Fact("GPUs", found, "Check nvidia-smi and CUDA_VISIBLE_DEVICES; give Docker --gpus all.")
     found = ", ".join(f"{gpu.name} ({gpu.memory_gib:.0f} GiB, SM {gpu.sm})" for gpu in gpus)
     return Fact("GPUs", found, "" if any(gpu.sm >= 80 for gpu in gpus) else "TensorRT-LLM needs Ampere or newer.")
 
 
-def _tensorrt_llm() -> list[Fact]:
-    version, use_image = tensorrt_llm_version(), f"Use {image_for()}."
-    mpirun = shutil.which("mpirun")
-    builder = shutil.which("trtllm-build") or shutil.which("trtllm-build", path=Path(sys.executable).parent)
-    if version is None:
-        llm_api, engines = (
-            Fact("TensorRT-LLM", "not installed", use_image),
-            Fact("engines", "needs TensorRT-LLM", use_image),
-        )
-    else:
-        llm_api = Fact(
-            "TensorRT-LLM",
-            version,
-            "" if has_llm_api(version) else f"llmapi needs {TARGETED_RELEASE} or later. {use_image}",
-        )
-        if not has_engines(version):
-            way = "Set `backend: llmapi`, or use" if llm_api.ok else "Use"
-            engines = Fact(
-                "engines", f"TensorRT-LLM {version} builds none that specserve can run", f"{way} {image_for()}."
-            )
-        else:
-            engines = Fact("engines", builder or "no trtllm-build on PATH", "" if builder else use_image)
-    return [llm_api, engines, Fact("mpirun", mpirun or "not on PATH", "" if mpirun else "apt-get install openmpi-bin")]
-
-
 def _triton() -> list[Fact]:
-    numpy, use_image = metadata.version("numpy"), f"Use {image_for()}."
-    if binary := system_binary():
-        backends = system_backends(binary)
-        found = f"{binary}, with backends: {', '.join(backends) or 'none'}"
-        return [
-            Fact("Triton", found, "" if "python" in backends else "Use a Triton image that has the python backend."),
-            Fact("tensorrtllm backend", *(("present", "") if "tensorrtllm" in backends else ("absent", use_image))),
-            Fact("libpython", "comes with this Triton"),
-            Fact("numpy", numpy),
-        ]
-    try:
-        triton = Fact("Triton", f"embedded, at {embedded_home()}, with backends: python")
-    except LaunchError as error:
-        triton = Fact("Triton", "none", str(error))
-    try:
-        libpython = Fact("libpython", str(libpython_folder()))
-    except LaunchError as error:
-        libpython = Fact("libpython", "not found", str(error))
-    pin = "" if numpy.startswith("1.") else "The embedded Triton crashes with it. Run: pip install 'numpy<2'"
-    return [triton, Fact("tensorrtllm backend", "absent", use_image), libpython, Fact("numpy", numpy, pin)]
+    if not (binary := system_triton()):
+        return list(check_embedded_triton())
+    backends = triton_backends(binary)
+    found = f"{binary}, with backends: {', '.join(backends) or 'none'}"
+    return [
+        Fact("Triton", found, "" if "python" in backends else "Use a Triton image that has the python backend."),
+        Fact("libpython", "comes with this Triton"),
+        Fact("numpy", str(installed("numpy"))),
+    ]
 
 
 def _shared_memory() -> Fact:

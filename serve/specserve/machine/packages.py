@@ -1,12 +1,16 @@
-"""The installed extras and TensorRT-LLM release, found without importing them."""
+"""The installed packages and extras, and the installed Triton. All are found without importing them."""
 
+import os
+import shutil
+import sys
+import sysconfig
 from importlib import metadata
 from importlib.util import find_spec
-
-from packaging.version import InvalidVersion, Version
+from pathlib import Path
 
 from ..runtime.api.errors import SpecserveError
 from ..runtime.backends import BACKENDS
+from ..runtime.backends.tensorrt.hosting import has_engines as has_engines
 
 _BUILD = ("tokenizers", "jinja2", "jsonschema", "huggingface_hub", "safetensors", "filelock", "platformdirs")
 _MODULES = {
@@ -17,6 +21,9 @@ _MODULES = {
     "remote": ("obstore", "boto3", "filelock", "platformdirs"),
     "plot": ("matplotlib",),
 }
+_IMAGE_BINARY = "/opt/tritonserver/bin/tritonserver"
+
+LIBPYTHON = f"libpython{sys.version_info.major}.{sys.version_info.minor}.so.1.0"
 
 
 def missing_modules(extra: str) -> list[str]:
@@ -36,12 +43,6 @@ def require_extra(extra: str, purpose: str, suggest: str = "") -> None:
         )
 
 
-TARGETED_RELEASE = "1.2.1"
-
-# The newest of NVIDIA's Triton images for each TensorRT-LLM release.
-_IMAGE_TAGS = {"1.2.1": "26.07", "1.2.0": "26.03", "1.1.0": "26.02", "1.0.0": "25.10", "0.21.0": "25.08"}
-
-
 def installed(package: str) -> str | None:
     try:
         return metadata.version(package)
@@ -53,23 +54,23 @@ def tensorrt_llm_version() -> str | None:
     return installed("tensorrt_llm")
 
 
-def release_of(version: str, parts: int = 2) -> tuple[int, ...]:
-    """1.3.0rc2 is (1, 3). Text that is no version comes before every release."""
-    try:
-        return Version(version).release[:parts]
-    except InvalidVersion:
-        return ()
+def system_triton() -> str | None:
+    binary = shutil.which("tritonserver") or shutil.which(_IMAGE_BINARY)
+    return binary and os.path.abspath(binary)
 
 
-def has_engines(version: str) -> bool:
-    return (1, 0) <= release_of(version) < (1, 3)
+def triton_backends(binary: str) -> list[str]:
+    homes = (Path(path).resolve().parents[1] / "backends" for path in (binary, _IMAGE_BINARY))
+    return sorted({folder.name for home in homes for folder in home.glob("*") if folder.is_dir()})
 
 
-def has_llm_api(version: str) -> bool:
-    """Whether the release is one that the llmapi backend is written for."""
-    return release_of(version, parts=3) >= (1, 2, 1)
+def embedded_home() -> Path | None:
+    """The folder of the Triton in NVIDIA's pytriton wheel."""
+    spec = find_spec("pytriton")
+    return Path(spec.origin).parent / "tritonserver" if spec and spec.origin else None
 
 
-def image_for(version: str = TARGETED_RELEASE) -> str:
-    tag = _IMAGE_TAGS.get(version)
-    return f"nvcr.io/nvidia/tritonserver:{tag}-trtllm-python-py3" if tag else f"an image with TensorRT-LLM {version}"
+def libpython_folder() -> Path | None:
+    recorded = Path(sysconfig.get_config_var("LIBDIR") or "/usr/lib")
+    folders = recorded, recorded / (sysconfig.get_config_var("MULTIARCH") or ""), Path(sys.base_prefix, "lib")
+    return next((folder for folder in folders if (folder / LIBPYTHON).exists()), None)

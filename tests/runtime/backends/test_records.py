@@ -16,7 +16,7 @@ from specserve.runtime.backends import BACKENDS
 def test_a_record_names_only_options_keys_and_quantizations_that_exist(backend):
     assert set(backend.options) <= set(OPTIONS)
     assert set(backend.model_keys) <= set(ModelSpec.model_fields)
-    assert not backend.in_nvidia_image or backend.quantizations == tuple(SCHEMES)
+    assert backend.device != "gpu" or backend.quantizations == tuple(SCHEMES)
 
 
 def test_an_option_outside_the_allow_list_is_refused_unless_it_has_its_default():

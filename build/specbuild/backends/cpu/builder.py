@@ -5,7 +5,6 @@ from dataclasses import asdict, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from specserve.machine.packages import require_extra
 from specserve.runtime.api.manifest import EngineEntry
 from specserve.runtime.backends.cpu import ENGINE_FORMAT, compiler
 
@@ -14,21 +13,15 @@ from ...migrations import is_format_1
 from ...models.memory import host_memory
 from ...models.plan import ModelPlan, Plan, Role
 from ...models.sizes import sizes_of
-from ...store.cache import Cache, Entry, read_json
+from ...store.cache import Entry, read_json
 from ...store.kernels import cached_kernels
 from ...store.output import Staging
-from ..builder import install_in_process
+from ..builder import Builder
 from ..support import check_support
 from .spec import engine_spec
 
 
-class CpuBuilder:
-    def __init__(self, plan: Plan, cache: Cache) -> None:
-        self._plan = plan
-        self._cache = cache
-        self.instances = 1  # The public model holds the weights, so there is only one instance.
-        self.gpus: list[int] = []
-
+class CpuBuilder(Builder):
     def check(self, building: bool) -> Iterator[Finding]:
         needs = {}
         for model in self._plan.models:
@@ -37,15 +30,8 @@ class CpuBuilder:
             needs[model.role] = sizes.weight_bytes(each, each), sizes.kv_bytes_per_token(2) * model.max_seq_len
         yield host_memory(needs, self._plan.recipe.limits.max_batch_size)
 
-    def check_machine(self) -> None:
-        require_extra("cpu", "Building for the cpu backend")
-        compiler.require_compiler()
-
     def describe(self, model: ModelPlan, convert_only: bool) -> list[str]:
         return [f"# {model.label}: write an engine (quantization: {model.quantization}), in this process"]
-
-    def convert(self, model: ModelPlan) -> Entry:
-        return self.engine(model)  # the engine is written in one step
 
     def engine(self, model: ModelPlan) -> Entry:
         inputs = {
@@ -95,7 +81,7 @@ class CpuBuilder:
         self.check_machine()
         older = {role: entry for role, entry in engines.items() if is_format_1(entry.path)}
         emptied = {role: replace(entry, files={}) for role, entry in older.items()}
-        installed = install_in_process(self._plan, {**engines, **emptied}, staging)
+        installed = super().install({**engines, **emptied}, staging)
         for role, entry in older.items():
             from ...migrations.cpu_engine import convert_engine
 

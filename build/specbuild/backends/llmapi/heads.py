@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from specserve.machine.packages import has_llm_api, tensorrt_llm_version
+from specserve.machine.packages import tensorrt_llm_version
 from specserve.runtime.api.heads import HeadShape
-from specserve.runtime.backends.llmapi import HeadSettings
+from specserve.runtime.backends.llmapi import HeadSettings, has_llm_api
 from specserve.runtime.backends.llmapi.releases import NEWEST, TARGETED, Release, installed_release
 
 from ...errors import Finding, RecipeError

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from specserve.machine.gpu_catalog import Gpu, gpu_named, is_called
-from specserve.machine.nvml import visible_gpus
 from specserve.runtime.api.manifest import EngineEntry
+from specserve.runtime.backends.tensorrt.hosting import image_for
 
 from ...errors import BuildError, Finding, listed
 from ...models.memory import MemoryPlan, plan_memory, planned_gpu
 from ...models.plan import ModelPlan, Plan, Role
 from ...store.cache import Cache, Entry, read_json, write_json
 from ...store.output import Staging
+from ..builder import Builder
 from ..support import check_support
 from .adoption import fit_plan
 from .built import GPU_FILE, BuiltEngine
@@ -27,20 +28,22 @@ from .corrections import corrected, corrections
 from .footprint import footprint
 from .models import install_engine
 from .settings import EngineSettings
-from .toolchain import Toolchain, find_toolchain
+from .toolchain import Toolchain, check_span, find_toolchain
 
 # Part of every cache key. Raise it with any change to what the converter is asked to do.
 CONVERSION_FORMAT = 1
 _NEW_TIMINGS = "timing.cache"
 
 
-class TensorRtBuilder:
+class TensorRtBuilder(Builder):
+    _MACHINE_ADVICE = (
+        f"Build in {image_for()} on the GPU that will serve. "
+        "Without one, --dry-run prints the commands, and --backend cpu builds for the CPU."
+    )
+
     def __init__(self, plan: Plan, cache: Cache) -> None:
-        self._plan = plan
-        self._cache = cache
+        super().__init__(plan, cache)
         self._engines = {model.role: EngineSettings(plan, model) for model in plan.models}
-        self._gpus = visible_gpus()
-        self.instances = plan.recipe.instances
         self.gpus = sorted({gpu for engine in self._engines.values() for gpu in engine.gpus})
 
     def check(self, building: bool) -> Iterator[Finding]:
@@ -52,6 +55,9 @@ class TensorRtBuilder:
             yield from self._memory.findings
 
     def check_machine(self) -> None:
+        super().check_machine()
+        for engine in self._engines.values():
+            check_span([self._machine.gpus[number] for number in engine.gpus])
         named = self._plan.recipe.gpu
         planned = gpu_named(named or "")
         for gpu in (self._toolchain.gpus[number] for number in self.gpus):
@@ -127,7 +133,7 @@ class TensorRtBuilder:
 
     @cached_property
     def _toolchain(self) -> Toolchain:
-        return find_toolchain(self._gpus, [engine.gpus for engine in self._engines.values()])
+        return find_toolchain(self._machine.gpus)
 
     @cached_property
     def _memory(self) -> MemoryPlan:
@@ -140,7 +146,7 @@ class TensorRtBuilder:
         )
 
     def _planned_gpu(self, engine: EngineSettings) -> Gpu | None:
-        return planned_gpu(self._plan.recipe, self._gpus, engine.gpus[0])
+        return planned_gpu(self._plan.recipe, self._machine.gpus, engine.gpus[0])
 
     def _build_gpu(self, model: ModelPlan) -> str:
         return self._toolchain.gpus[self._engines[model.role].gpus[0]].name

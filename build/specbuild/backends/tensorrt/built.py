@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from specserve.machine.packages import release_of
 from specserve.runtime.api.json_files import parse_json
+from specserve.runtime.backends.tensorrt.hosting import has_engines
 
 from ...errors import BuildError
 from ...models.plan import ModelPlan
@@ -79,7 +79,7 @@ class BuiltEngine:
             yield "max_draft_len is 0; build with --speculative_decoding_mode draft_tokens_external --max_draft_len N"
         if facts.get("logits_dtype") not in ("float32", "float16"):
             yield f"logits_dtype is {facts.get('logits_dtype')!r}, but must be float32 or float16"
-        if not (1, 0) <= release_of(self.version) < (1, 3):
+        if not has_engines(self.version):
             yield f"version is {self.version}, but must be from 1.0 to 1.2"
         # config.json is written first, so it can be there without the engine.
         for file in (self.folder / f"rank{rank}.engine" for rank in range(facts["world_size"])):

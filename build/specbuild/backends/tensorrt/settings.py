@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from specserve.machine.packages import TARGETED_RELEASE, release_of
+from specserve.runtime.backends.tensorrt.hosting import TARGETED_RELEASE, release_of
 
 from ...models.families import GEMMAS
 from ...models.memory import TOKENS_PER_BLOCK

@@ -16,13 +16,12 @@ def doctor(backend: str | None, as_json: bool) -> None:
 
     It says what to install for the others, and exits with status 1 if none can run.
     """
-    from ...machine.doctor import advice, gather, readiness
+    from ...machine.doctor import advice, examine
     from ...runtime.backends import BACKENDS
 
     if backend not in (None, *BACKENDS):
         raise click.UsageError(f"--backend is {backend!r}, but must be one of {', '.join(BACKENDS)}.")
-    facts = gather()
-    backends = readiness(facts)
+    facts, backends = examine()
     ok = any(b.serves and b.backend == backend if backend else b.serves or b.in_process for b in backends)
     if as_json:
         details = {

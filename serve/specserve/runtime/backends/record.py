@@ -1,7 +1,7 @@
 """The record that describes a backend. Code outside a backend's folders asks the record, and never the name."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
@@ -12,6 +12,7 @@ from ..api.heads import HeadMethod
 from ..api.manifest import Manifest
 from ..api.options import GRAMMAR_OPTIONS, OPTIONS, Options
 from ..api.results import DraftSource, ModelInfo
+from .hosting import Fact, Job, Launch, Machine, launch_plainly
 
 # The text layer honours these for any backend.
 _TEXT_OPTIONS = (
@@ -42,7 +43,11 @@ class Backend:
     # The request options that it takes. Any other is refused by name, and it may refuse some values of these too.
     options: tuple[str, ...]
     device: Literal["cpu", "gpu", "any"]
-    needs: tuple[str, ...]  # what `specserve doctor` must find, apart from Triton
+    # What it needs of a machine, for `doctor`, `build` and `serve`. They check for its extra and for Triton themselves.
+    check_machine: Callable[[Machine, Job], Iterable[Fact]] = lambda machine, job: ()
+    launch: Callable[[Machine, Sequence[int]], Launch] = launch_plainly  # It is given the GPUs that the models are on.
+    needs: tuple[str, ...] = ()  # the general facts of `doctor` that it also depends on, such as `torch` or `GPUs`
+    entrypoint: str | None = None  # a script in its image, through which a pod must run every command
     # The default for a draft, whose rounding cannot change an answer. A target's default is always `none`.
     draft_quantization: str = "none"
     draft_methods: tuple[DraftSource | HeadMethod, ...] = ("model", "lookup")
@@ -52,8 +57,6 @@ class Backend:
     modules: tuple[str, ...] = ()  # what its extra must provide, unless NVIDIA's image does
 
     in_process: bool = False  # It runs without Triton too, under our own scheduler.
-    in_nvidia_image: bool = False  # It runs in NVIDIA's TensorRT-LLM image, under mpirun.
-    orchestrator: bool = False  # Its engines are Triton models, which run in TensorRT-LLM's orchestrator mode.
     # A token's logits are the same bits whatever shares its pass. With None, each server finds that out as it starts.
     exact: bool | None = False
     paged_kv: bool = False  # A slot of its KV cache costs nothing while it is empty.

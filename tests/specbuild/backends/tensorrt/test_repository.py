@@ -116,7 +116,7 @@ def test_cpu_engines_can_be_adopted_too(tmp_path, tiny_target, built):
         ),
         (None, [H100] * 2, "it is not installed here"),
         ("1.2.1", [A10] * 2, "built for NVIDIA H100 80GB HBM3, but GPU 0 is NVIDIA A10"),
-        ("1.2.1", [H100], "runs on GPU 1, but 1 GPUs are visible"),
+        ("1.2.1", [H100], "uses GPU 1, but only 1 are visible"),
     ],
 )
 def test_serve_refuses_another_release_or_gpu_before_loading(repo, machine, version, gpus, message):

@@ -1,9 +1,23 @@
 """The `cpu` backend: specserve's own kernels, run in this process."""
 
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from ..hosting import Fact, Job, Machine
 from ..record import IN_PROCESS_OPTIONS, Backend
 
 # It is part of every engine's cache key, so raise it with any change to what `stored.py` describes.
 ENGINE_FORMAT = 2
+
+
+def _check_machine(machine: Machine, job: Job) -> Iterator[Fact]:
+    if not job.builds:
+        return
+    yield machine.check_extra("cpu")
+    if not find_spec("ziglang"):  # A repository carries its compiled kernels, so it can be served without this.
+        found = "A build compiles the cpu backend's kernels, but this environment lacks ziglang."
+        yield Fact("ziglang", found, 'In a clone of specserve, run: pip install ".[cpu]"', fatal=not job.serves)
+
 
 BACKEND = Backend(
     name="cpu",
@@ -12,8 +26,8 @@ BACKEND = Backend(
     draft_quantization="int8",
     options=IN_PROCESS_OPTIONS,
     device="cpu",
-    needs=("[cpu]", "protobuf"),
-    modules=("onnx", "ml_dtypes"),  # Only a build needs the compiler, so the builder checks for that.
+    check_machine=_check_machine,
+    modules=("onnx", "ml_dtypes"),
     in_process=True,
     exact=True,
     paged_kv=True,

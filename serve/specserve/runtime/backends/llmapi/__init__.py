@@ -1,11 +1,49 @@
 """The `llmapi` backend: TensorRT-LLM's own PyTorch runtime does the speculating."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from ...api.heads import HeadShape
+from ..hosting import NVIDIA_ENTRYPOINT, Fact, Job, Launch, Machine
 from ..record import USUAL_OPTIONS, Backend
 from ..tensorrt import MODEL_KEYS, NEEDS, QUANTIZATIONS
+from ..tensorrt.hosting import TARGETED_RELEASE, check_common, check_pyarrow, image_for, release_of, under_mpi
+
+_OLDEST_OPENAI = "1.108.1"
+
+
+def has_llm_api(version: str) -> bool:
+    """Whether this backend is written for that release of TensorRT-LLM."""
+    return release_of(version, parts=3) >= (1, 2, 1)
+
+
+def _check_machine(machine: Machine, job: Job) -> Iterator[Fact]:
+    if not job.serves:  # A build only copies files.
+        return
+    version, openai, use_image = machine.version("tensorrt_llm"), machine.version("openai"), f"Use {image_for()}."
+    if version and has_llm_api(version):
+        yield Fact("TensorRT-LLM", version)
+    else:
+        here = f"this machine has {version}" if version else "it is not installed here"
+        found = f"The llmapi backend needs TensorRT-LLM {TARGETED_RELEASE} or later, and {here}."
+        yield Fact("TensorRT-LLM", found, use_image)
+    yield from check_common(machine, job, use_image)
+    yield check_pyarrow(machine)
+    # The LLM API's executor imports TensorRT-LLM's OpenAI server.
+    if version and release_of(openai or "", parts=3) < release_of(_OLDEST_OPENAI, parts=3):
+        here = f"this environment has {openai}" if openai else "it is not installed"
+        found = f"TensorRT-LLM's LLM API loads no model without openai {_OLDEST_OPENAI} or later, and {here}."
+        fix = f"Use the Dockerfile's llmapi image, or run: pip install 'openai>={_OLDEST_OPENAI},<3'"
+        yield Fact("openai", found, fix)
+    else:
+        yield Fact("openai", openai or "not installed, and not needed")
+
+
+def _launch(machine: Machine, gpus: Sequence[int]) -> Launch:
+    """The LLM API takes the first GPUs that it sees, so it is shown only its own."""
+    return under_mpi(len(gpus), {"CUDA_VISIBLE_DEVICES": machine.device_names(gpus)})
+
 
 BACKEND = Backend(
     name="llmapi",
@@ -19,10 +57,12 @@ BACKEND = Backend(
         *("repetition_penalty", "presence_penalty", "frequency_penalty"),
     ),
     device="gpu",
-    needs=(*NEEDS, "TensorRT-LLM", "openai"),
+    check_machine=_check_machine,
+    launch=_launch,
+    needs=NEEDS,
+    entrypoint=NVIDIA_ENTRYPOINT,
     draft_methods=("model", "lookup", "eagle3", "dflash", "mtp"),
     model_keys=MODEL_KEYS,
-    in_nvidia_image=True,
     plans_rounds=False,
     draft_has_own_gpus=False,
 )

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+from ..hosting import NVIDIA_ENTRYPOINT
 from ..record import USUAL_OPTIONS, Backend
+from .hosting import check_machine, launch
 
 # These three hold for anything that runs on TensorRT-LLM.
 QUANTIZATIONS = ("none", "int8", "int4", "fp8", "awq", "w4a8_awq", "nvfp4")
-NEEDS = ("[build]", "protobuf", "GPUs", "driver", "mpirun", "pyarrow")
+NEEDS = ("[build]", "GPUs")
 MODEL_KEYS = ("dtype", "gpus", "tensor_parallel", "expert_parallel", "kv_cache_quantization")
 
 BACKEND = Backend(
@@ -18,10 +20,11 @@ BACKEND = Backend(
     options=(*USUAL_OPTIONS, "min_tokens", "cache_salt", "logit_bias", "penalize_prompt"),
     doubtful_options=("logit_bias", "penalize_prompt", "repetition_penalty"),
     device="gpu",
-    needs=(*NEEDS, "engines", "tensorrtllm backend"),
+    check_machine=check_machine,
+    launch=launch,
+    needs=NEEDS,
+    entrypoint=NVIDIA_ENTRYPOINT,
     model_keys=(*MODEL_KEYS, "calibration", "build_flags"),
-    in_nvidia_image=True,
-    orchestrator=True,
     builds_engines=True,
     max_instances=16,
 )
