@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import cast
 
 import specserve
-from specserve.runtime.api.manifest import EngineEntry, Manifest
+from specserve.runtime.api.manifest import EngineEntry, Footprint, Manifest
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.text.tokenizer_files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE
 
@@ -19,19 +19,19 @@ from .store.output import Output, replacing
 from .store.templates import describe_in, public_code, read_config, write_config
 
 
-def write_repository(plan: Plan, backend: Builder, engines: Mapping[Role, Entry], out: Output) -> None:
+def write_repository(plan: Plan, builder: Builder, engines: Mapping[Role, Entry], out: Output) -> None:
     with replacing(out) as staging:
-        manifest = _manifest(plan, backend.install(engines, staging))
+        manifest = _manifest(plan, builder.install(engines, staging), builder.footprint())
         if head := plan.head:
             path = f"{manifest.name}/1/head" if head.shape else None
             if path:
                 staging.add(engines["draft"], path)
-            manifest = replace(manifest, head=head.manifest_entry(path, cast(HeadBuilder, backend).head_settings(head)))
+            manifest = replace(manifest, head=head.manifest_entry(path, cast(HeadBuilder, builder).head_settings(head)))
         _write_public_model(plan, manifest, staging.root)
         staging.manifest = manifest.to_json()
 
 
-def _manifest(plan: Plan, engines: Mapping[Role, EngineEntry]) -> Manifest:
+def _manifest(plan: Plan, engines: Mapping[Role, EngineEntry], footprint: list[Footprint]) -> Manifest:
     recipe = plan.recipe
     return Manifest(
         name=recipe.model_name,
@@ -51,6 +51,7 @@ def _manifest(plan: Plan, engines: Mapping[Role, EngineEntry]) -> Manifest:
         sampling_defaults=recipe.sampling_defaults,
         chat=plan.chat.settings,
         generation_defaults=generation_defaults(plan.target.checkpoint, BACKENDS[recipe.backend]),
+        footprint=footprint,
     )
 
 

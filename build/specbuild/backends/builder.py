@@ -3,19 +3,30 @@
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from specserve.machine.checks import ThisMachine, require
-from specserve.runtime.api.manifest import EngineEntry
+from specserve.runtime.api.manifest import EngineEntry, Footprint, gpus_of
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.backends.hosting import Job
 
 from ..errors import BuildError, Finding
 from ..models.heads import HeadPlan
 from ..models.plan import ModelPlan, Plan, Role
+from ..models.sizes import checkpoint_bytes
 from ..store.cache import Cache, Entry
 from ..store.output import Staging
+
+
+@dataclass(frozen=True)
+class BuildFootprint:
+    """The bytes that a build takes."""
+
+    disk: float
+    host_memory: float = 0
+    gpu_memory: float = 0  # for weights that it spreads over all the GPUs that it can see
 
 
 class Builder(ABC):
@@ -25,7 +36,19 @@ class Builder(ABC):
 
     def __init__(self, plan: Plan, cache: Cache) -> None:
         self._plan, self._cache, self._machine = plan, cache, ThisMachine()
-        self.gpus: list[int] = []
+
+    @abstractmethod
+    def footprint(self) -> list[Footprint]:
+        """What each model takes as it is served. `check` and `deploy` both use this, and the manifest stores it."""
+
+    def build_footprint(self) -> BuildFootprint:
+        """By default, a build keeps the downloaded checkpoints and one copy of the engines, and needs little memory."""
+        downloads = sum(checkpoint_bytes(model.checkpoint) for model in self._plan.models if not model.spec.is_local)
+        return BuildFootprint(downloads + sum(part.files for part in self.footprint()))
+
+    @property
+    def gpus(self) -> list[int]:
+        return gpus_of(self.footprint())
 
     @abstractmethod
     def check(self, building: bool) -> Iterable[Finding]:

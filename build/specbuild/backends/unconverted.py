@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from specserve.machine.gpu_catalog import Gpu
-from specserve.runtime.api.manifest import EngineEntry
+from specserve.runtime.api.manifest import EngineEntry, Footprint
+from specserve.runtime.backends import BACKENDS
 
 from ..errors import RecipeError, refuse_errors
 from ..models.checkpoint import Checkpoint, CheckpointFiles
@@ -15,11 +16,12 @@ from ..models.checkpoint.quantization import MODELOPT_FILE
 from ..models.heads import HeadPlan, check_fetched_head
 from ..models.memory import planned_gpu
 from ..models.plan import ModelPlan, Plan, Role
+from ..models.sizes import checkpoint_bytes, sizes_of
 from ..models.spellings import settle_config
 from ..recipe import ModelSpec
 from ..store.cache import Entry, read_json, write_json
 from ..store.output import Staging, link_or_copy
-from .builder import Builder
+from .builder import Builder, BuildFootprint
 
 _SETTINGS = ("config.json", "generation_config.json", MODELOPT_FILE, "quant_cfg.json", "quantize_config.json")
 
@@ -28,6 +30,20 @@ class UnconvertedBuilder(Builder):
     @abstractmethod
     def settings(self, model: ModelPlan) -> dict[str, Any]:
         """The backend's class of settings for the model, as the manifest stores it."""
+
+    def footprint(self) -> list[Footprint]:
+        """The weights as they are stored, and a KV cache in 16 bits. A backend that knows better overrides this."""
+        parts, on_cpu = [], BACKENDS[self._plan.recipe.backend].device == "cpu"
+        for model in self._plan.models:
+            ranks, size = model.spec.ranks, checkpoint_bytes(model.checkpoint)
+            gpus = [] if on_cpu else model.spec.gpus or list(range(ranks))
+            kv = sizes_of(model.checkpoint).kv_bytes_per_token(2, ranks)
+            parts.append(Footprint(model.role, gpus, size / ranks, 0, kv, model.max_seq_len, files=size))
+        return parts
+
+    def build_footprint(self) -> BuildFootprint:
+        """The repository's files are hard links to the downloaded ones."""
+        return BuildFootprint(sum(part.files for part in self.footprint()))
 
     def describe(self, model: ModelPlan, convert_only: bool) -> list[str]:
         return [f"# {model.label}: link or copy its config and weights"]

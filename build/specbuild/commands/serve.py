@@ -100,6 +100,7 @@ def serve(
     from specserve.launch.server import Server, check_launchable
     from specserve.launch.signals import exiting_on_signals
 
+    from ..migrations.manifest import with_footprint
     from ..migrations.repository import upgrade_snapshot
 
     models = named_models(arguments)
@@ -121,7 +122,8 @@ def serve(
     if endpoints.is_beyond_loopback("http"):
         say("Warning: HTTP listens beyond loopback. It has no TLS, and anyone can crash Triton with a large upload.")
     with exiting_on_signals(), _repository(source, models) as root:
-        server = Server(root, endpoints, verbose, security, checksums and root == source, upgrade_snapshot)
+        checksums = checksums and root == source  # What was just built or pulled has been checked.
+        server = Server(root, endpoints, verbose, security, checksums, upgrade_snapshot, with_footprint)
         _run(server, api_key, drain_timeout, cors_origins)
 
 
@@ -195,6 +197,8 @@ def _described(
     from specserve.machine.checks import ThisMachine
     from specserve.runtime.api.manifest import Manifest
 
+    from ..migrations.manifest import with_footprint
+
     with tempfile.TemporaryDirectory(prefix="specserve-") as scratch:
         if isinstance(source, str):
             require_extra("remote", "Serving from a store")
@@ -203,10 +207,10 @@ def _described(
             found, root = published(source), Path("repository")
             manifest = Manifest.parse(found.content, found.reference)
             steps = [shlex.join(["specserve", "pull", found.reference, "--out", str(root)])]
-            backend, gpus = manifest.backend, manifest.gpus
+            backend, gpus = manifest.backend, with_footprint(manifest).gpus
         elif source and source.is_dir():
             manifest = Manifest.read(source)
-            steps, root, backend, gpus = [], source.absolute(), manifest.backend, manifest.gpus
+            steps, root, backend, gpus = [], source.absolute(), manifest.backend, with_footprint(manifest).gpus
         else:
             build = _build_for(source, models)
             steps, root = build.dry_run(Path(scratch))["steps"], Path("repository")

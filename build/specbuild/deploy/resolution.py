@@ -1,5 +1,6 @@
 """Reads a recipe's checkpoints, to pin their revisions and to size the deployment. It downloads no weights."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,17 +11,21 @@ import huggingface_hub as hub
 
 from specserve import SpecserveError
 from specserve.machine.gpu_catalog import nearest_gpu
+from specserve.runtime.backends import BACKENDS
 
+from ..backends.builder import BuildFootprint, builder_for
 from ..errors import Finding, RecipeError
 from ..models.checkpoint.hub import ask_hub
 from ..models.plan import Plan, make_plan
 from ..recipe import ModelSpec, Recipe
 from ..store.cache import Cache
-from .needs import Needs
-from .sizing import calibrated_models, needs_of_plan
+from .needs import DISK_MARGIN, Needs, Resources, pod_memory, server_resources
+from .quantities import GIB
 
 _PRODUCT_LABEL = "nvidia.com/gpu.product"
 _USUAL_GPU_GIB = 79
+_GENERATIONS = 2  # An upgrade is built beside the repository that is being served.
+_CALIBRATION_SHARE = 0.85  # of a GPU, for the weights; the rest is for activations
 
 
 @dataclass(frozen=True)
@@ -35,18 +40,29 @@ def resolve(recipe: Recipe, node_selector: Mapping[str, str]) -> Resolution:
     memory_gib = _gpu_memory_gib(recipe, node_selector)
     try:
         plan = _plan(recipe)
-        needs = needs_of_plan(plan, memory_gib or _USUAL_GPU_GIB)
+        builder = builder_for(plan, Cache())
+        server = server_resources(builder.footprint(), recipe.limits.max_batch_size, recipe.instances)
+        build = builder.build_footprint()
     except (SpecserveError, OSError) as error:
         commits = {role: _commit(spec) for role, spec in _specs(recipe).items()}
-        unread = Finding("warning", f"The checkpoints cannot be read here. {error}")
+        unread = Finding("warning", f"The checkpoints cannot be sized here. {error}")
         return Resolution(_pinned(recipe, commits), None, [unread])
     findings = []
-    if calibrated_models(plan) and not memory_gib:
+    if build.gpu_memory and not memory_gib:
         message = f"No GPU is named, so the calibration is sized for GPUs of {_USUAL_GPU_GIB} GiB."
         findings.append(Finding("warning", message, "If yours differ, pass --gpu."))
     parts = {"target": plan.target, "draft": plan.draft or plan.head}
     commits = {role: part.checkpoint.source.commit for role, part in parts.items() if part}
+    needs = _needs(recipe, server, build, memory_gib or _USUAL_GPU_GIB)
     return Resolution(_pinned(recipe, commits), needs, findings)
+
+
+def _needs(recipe: Recipe, server: Resources, build: BuildFootprint, gpu_memory_gib: float) -> Needs:
+    disk = _GENERATIONS * DISK_MARGIN * build.disk
+    if not BACKENDS[recipe.backend].builds_on_gpu:
+        return Needs(server, Resources(0, server.memory), disk)
+    gpus = max(server.gpus, math.ceil(build.gpu_memory / (_CALIBRATION_SHARE * gpu_memory_gib * GIB)))
+    return Needs(server, Resources(gpus, pod_memory(build.host_memory, recipe.instances, gpus)), disk)
 
 
 def _plan(recipe: Recipe) -> Plan:

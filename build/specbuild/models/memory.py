@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 import psutil
 
 from specserve.machine.gpu_catalog import Gpu, gpu_named
+from specserve.runtime.api.manifest import Footprint, Role, gpus_of
+from specserve.runtime.engine.resources import HEADROOM_BYTES
 
 from ..errors import Finding
 from ..recipe import Recipe
-from .plan import Role
 
 GIB = 2**30
 TOKENS_PER_BLOCK = 32
@@ -23,31 +24,15 @@ _HEADROOM = 0.05  # what kv_cache_free_gpu_mem_fraction leaves
 
 
 @dataclass(frozen=True)
-class Footprint:
-    """One rank of one engine, in bytes."""
-
-    role: Role
-    gpus: list[int]
-    weights: float
-    workspace: float
-    kv_per_token: int
-    sequence_tokens: int  # a full-length sequence, in whole blocks and with one to spare
-    takes_share: bool = False  # of the memory that is free as it loads, whatever its budget
-
-    @property
-    def fixed(self) -> float:
-        return self.weights + self.workspace
-
-    @property
-    def kv_per_sequence(self) -> int:
-        return self.kv_per_token * self.sequence_tokens
-
-
-@dataclass(frozen=True)
 class MemoryPlan:
     kv_tokens: dict[Role, int]
     findings: list[Finding]
     kv_shares: dict[Role, float] = field(default_factory=dict)
+
+
+def in_blocks(tokens: int) -> int:
+    """The tokens of TensorRT-LLM's KV cache that a sequence takes, in whole blocks and with one to spare."""
+    return (-(-tokens // TOKENS_PER_BLOCK) + 1) * TOKENS_PER_BLOCK
 
 
 def plan_memory(
@@ -64,7 +49,7 @@ def plan_memory(
     findings, fitting, shares = [], float(sequences), None
     gpus = [
         _Gpu(number, [part for part in parts if number in part.gpus], CUDA_BYTES * (number == server_gpu), memory_gib)
-        for number in sorted({number for part in parts for number in part.gpus})
+        for number in gpus_of(parts)
     ]
     if memory_gib is None and any(part.takes_share for part in parts):
         message = "The KV cache of a model with sliding windows is a share of its GPU's memory, which is not known."
@@ -113,13 +98,8 @@ class _Gpu:
         return spare / sum(part.kv_per_sequence for part in self.parts)
 
     def sums(self, sequences: float) -> str:
-        terms = {}
-        for part in self.parts:
-            terms[f"{part.role} weights"] = part.weights
-            terms[f"{part.role} KV cache"] = sequences * part.kv_per_sequence
-        terms["workspace"] = sum(part.workspace for part in self.parts)
-        terms |= {name: size for name, size in (("Triton", self.server), ("headroom", self.headroom)) if size}
-        return _added(terms, self.memory_gib)
+        others = {name: size for name, size in (("Triton", self.server), ("headroom", self.headroom)) if size}
+        return _added(_terms(self.parts, sequences) | others, self.memory_gib)
 
 
 def _too_small(gpus: Sequence[_Gpu]) -> list[Finding]:
@@ -165,6 +145,15 @@ def _shares(gpus: Sequence[_Gpu], sequences: float) -> dict[Role, float] | None:
     return shares
 
 
+def _terms(parts: Sequence[Footprint], sequences: float) -> dict[str, float]:
+    terms = {}
+    for part in parts:
+        terms[f"{part.role} weights"] = part.weights
+        terms[f"{part.role} KV cache"] = sequences * part.kv_per_sequence
+    workspace = sum(part.workspace for part in parts)
+    return terms | ({"workspace": workspace} if workspace else {})
+
+
 def _added(terms: Mapping[str, float], memory_gib: float | None) -> str:
     added = " + ".join(f"{name} {size / GIB:.1f}" for name, size in terms.items())
     return f"{added} = {sum(terms.values()) / GIB:.1f} GiB" + (f" of {memory_gib:.1f}" if memory_gib else "")
@@ -174,12 +163,14 @@ def planned_gpu(recipe: Recipe, visible: Sequence[Gpu], number: int) -> Gpu | No
     return gpu_named(recipe.gpu) if recipe.gpu else visible[number] if number < len(visible) else None
 
 
-def host_memory(models: Mapping[Role, tuple[float, float]], sequences: int) -> Finding:
-    """For models on the CPU, each as its weights and one full-length KV cache. The caches grow only as they fill."""
-    terms: dict[str, float] = {}
-    for role, (weights, sequence) in models.items():
-        terms |= {f"{role} weights": weights, f"{role} KV cache": sequences * sequence}
-    terms["headroom"] = GIB / 2
+def host_bytes(parts: Sequence[Footprint], sequences: float) -> dict[str, float]:
+    """What models on the CPU take of the host's memory, term by term, with KV caches for so many requests."""
+    return _terms(parts, sequences) | {"headroom": HEADROOM_BYTES}
+
+
+def host_memory(parts: Sequence[Footprint], sequences: int) -> Finding:
+    """Whether models on the CPU fit this machine."""
+    terms = host_bytes(parts, sequences)
     here = psutil.virtual_memory().total / GIB
     message = f"Memory with {sequences} full-length requests: {_added(terms, here)}."
     if sum(terms.values()) > here * GIB:

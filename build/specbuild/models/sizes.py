@@ -87,12 +87,14 @@ def sizes_of(checkpoint: Checkpoint) -> Sizes:
     return replace(sizes, stored_layer_parameters=beside_tables(stored.elements, 1, in_layers))
 
 
-def stored_bits(checkpoint: Checkpoint) -> float | None:
-    """Bits for each weight of a checkpoint that is already quantized."""
-    return checkpoint.quantization.bits if checkpoint.quantization else None
+def checkpoint_bytes(checkpoint: Checkpoint) -> float:
+    """The size of its weight files. Where their metadata cannot be read, it is estimated from the config."""
+    wide = 4 if checkpoint.dtype == "float32" else 2
+    each = checkpoint.quantization.bits / 8 if checkpoint.quantization else wide
+    return max(checkpoint.stored_size.bytes or 0, sizes_of(checkpoint).weight_bytes(each, wide))
 
 
 def gpu_bytes_per_weight(model: ModelPlan) -> float:
-    if bits := stored_bits(model.checkpoint):
-        return bits / 8
+    if (stored := model.checkpoint.quantization) and stored.bits:
+        return stored.bits / 8
     return 4 if model.spec.dtype == "float32" else SCHEMES[model.quantization].bytes_per_weight

@@ -71,11 +71,12 @@ class Server:
         security: Security | None = None,
         checksums: bool = True,
         upgrade: Callable[[Path, Manifest], None] = lambda snapshot, manifest: None,
+        complete: Callable[[Manifest], Manifest] = lambda manifest: manifest,
     ) -> None:
-        """`upgrade` may change the snapshot before Triton reads it."""
+        """For an older repository, `complete` fills in its manifest, and `upgrade` changes its snapshot."""
         self.root = root.resolve()
         self._unchanged = Unchanged(self.root)
-        self.manifest = Manifest.read(self.root)
+        self.manifest = complete(Manifest.read(self.root))
         self.security = security or Security()
         endpoints = check_launchable(endpoints, self.security)
         self.own_tls = self._make_own_tls()

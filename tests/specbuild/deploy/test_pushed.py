@@ -13,10 +13,16 @@ from specbuild.deploy.cluster import Cluster
 from specbuild.deploy.documents import to_yaml
 from specbuild.deploy.needs import needs_of_manifest
 from specbuild.deploy.pushed import PushedManifests
+from specbuild.deploy.resolution import resolve
+from specbuild.migrations.manifest import with_footprint
+from specbuild.models.plan import make_plan
+from specbuild.models.sizes import sizes_of
+from specbuild.recipe import load_recipe
+from specbuild.store.cache import Cache
 from specbuild.store.transfer import push
 from specserve import Client
 from specserve.runtime.api.manifest import Manifest, TensorRtEngine
-from support.commands import FREE_PORTS, cli, serving
+from support.commands import FREE_PORTS, cli, serving, write_recipe
 from support.machines import write_script
 from support.manifests import by_kind, expanded, moved, pod_of
 
@@ -96,10 +102,11 @@ def test_a_url_reaches_serve_as_it_was_written(tiny_repository, tmp_path, backen
 
 
 def like(repository, backend, gib, **target):
+    """A manifest as releases 0.1 and 0.2 wrote it, with no footprint."""
     manifest = Manifest.read(repository)
     files = {f"{manifest.target.path}/weights": {"size": gib * GIB, "sha256": ""}}
     entry = replace(manifest.target, max_seq_len=4096, **target)
-    return replace(manifest, backend=backend, target=entry, draft=None, files=files)
+    return replace(manifest, backend=backend, target=entry, draft=None, files=files, footprint=[])
 
 
 @pytest.mark.parametrize(
@@ -112,10 +119,33 @@ def like(repository, backend, gib, **target):
         ("cpu", {}, 0, 75, 85),
     ],
 )
-def test_gpus_memory_and_disk_follow_the_manifest(tiny_repository, backend, target, gpus, least, most):
+def test_gpus_memory_and_disk_follow_an_older_manifest(tiny_repository, backend, target, gpus, least, most):
     manifest = like(tiny_repository, backend, 70, **target)
     server = server_of("s3://b/p", manifest)
     assert server["resources"]["limits"].get("nvidia.com/gpu", 0) == gpus
     assert least < int(server["resources"]["requests"]["memory"].removesuffix("Gi")) < most
     assert 70 < needs_of_manifest(manifest).disk / GIB < 80
     assert server["startupProbe"]["failureThreshold"] * server["startupProbe"]["periodSeconds"] > 2 * 3600
+
+
+def test_an_older_draft_without_settings_is_on_the_targets_gpus(tiny_repository):
+    manifest = like(tiny_repository, "llmapi", 1, settings={"gpus": [2, 3]})
+    assert with_footprint(replace(manifest, draft=replace(manifest.target, settings={}))).gpus == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("backend", "target", "gpus"),
+    [("cpu", {}, 0), ("torch", {"device": "cpu"}, 0), ("torch", {}, 1), ("llmapi", {"gpus": [1, 2]}, 3)],
+)
+def test_a_recipe_and_its_pushed_build_get_the_same_server(tmp_path, tiny_target, backend, target, gpus):
+    limits = {"max_batch_size": 1024, "max_seq_len": 512}
+    recipe = write_recipe(tmp_path, {"model": str(tiny_target), **target}, backend=backend, limits=limits)
+    cli("build", recipe, "--out", tmp_path / "repo")
+    manifest = Manifest.read(tmp_path / "repo")
+    server = needs_of_manifest(manifest).server
+    assert server == resolve(load_recipe(recipe), {}).needs.server
+    assert server.gpus == gpus
+    if not gpus:
+        cache = 1024 * 512 * sizes_of(make_plan(load_recipe(recipe), Cache()).target.checkpoint).kv_bytes_per_token(2)
+        without_cache = needs_of_manifest(replace(manifest, max_batch_size=0)).server
+        assert server.memory - without_cache.memory >= cache > 0

@@ -9,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
-from specbuild.models.memory import CUDA_BYTES, GIB, Footprint, plan_memory
+from specbuild.models.memory import CUDA_BYTES, GIB, plan_memory
 from specbuild.models.plan import make_plan
 from specbuild.models.sizes import sizes_of
 from specbuild.recipe import parse_recipe
 from specbuild.store.cache import Cache
+from specserve.runtime.api.manifest import Footprint
 from support.checkpoints import LLAMA_70B, write_checkpoint
 from support.commands import cli, write_recipe
 from support.families import FAMILIES, family_config, write_family

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from specserve.runtime.api.manifest import EngineEntry
+from specserve.runtime.api.manifest import EngineEntry, Footprint
 from specserve.runtime.backends.cpu import ENGINE_FORMAT, compiler
 
 from ...errors import Finding, RecipeError
@@ -22,13 +22,13 @@ from .spec import engine_spec
 
 
 class CpuBuilder(Builder):
+    def footprint(self) -> list[Footprint]:
+        return [_footprint(model) for model in self._plan.models]
+
     def check(self, building: bool) -> Iterator[Finding]:
-        needs = {}
         for model in self._plan.models:
             yield from check_support(model, "cpu")
-            sizes, each = sizes_of(model.checkpoint), _bytes_per_weight(model)
-            needs[model.role] = sizes.weight_bytes(each, each), sizes.kv_bytes_per_token(2) * model.max_seq_len
-        yield host_memory(needs, self._plan.recipe.limits.max_batch_size)
+        yield host_memory(self.footprint(), self._plan.recipe.limits.max_batch_size)
 
     def describe(self, model: ModelPlan, convert_only: bool) -> list[str]:
         return [f"# {model.label}: write an engine (quantization: {model.quantization}), in this process"]
@@ -91,10 +91,13 @@ class CpuBuilder(Builder):
         return installed
 
 
-def _bytes_per_weight(model: ModelPlan) -> int:
-    if model.quantization == "int8":
-        return 1
-    return 2 if model.checkpoint.dtype in ("bfloat16", "float16") else 4
+def _footprint(model: ModelPlan) -> Footprint:
+    """An engine keeps the embeddings in the checkpoint's type, and always has an LM head of its own."""
+    checkpoint, sizes = model.checkpoint, sizes_of(model.checkpoint)
+    wide = 2 if checkpoint.dtype in ("bfloat16", "float16") else 4
+    each = 1 if model.quantization == "int8" else wide
+    weights = sizes.layer_bytes(each) + checkpoint.vocab_size * (checkpoint.setting("hidden_size") or 0) * (wide + each)
+    return Footprint(model.role, [], weights, 0, sizes.kv_bytes_per_token(2), model.max_seq_len, files=weights)
 
 
 BUILDER = CpuBuilder

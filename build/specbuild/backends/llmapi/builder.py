@@ -1,5 +1,6 @@
 """The llmapi backend's checks and settings."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from functools import cached_property
@@ -7,23 +8,26 @@ from pathlib import Path
 from typing import Any
 
 from specserve.machine.gpu_catalog import Gpu
+from specserve.runtime.api.heads import EMBEDDINGS, LM_HEAD
+from specserve.runtime.api.manifest import Footprint
 from specserve.runtime.backends.llmapi import LlmApiSettings
+from specserve.runtime.backends.llmapi.releases import TARGETED
 
 from ...errors import Finding, RecipeError
 from ...models.experts import check_expert_parallel
 from ...models.fitness import has_untrusted_code
 from ...models.heads import HeadPlan
+from ...models.heads.sizes import head_file_bytes, head_sizes
 from ...models.lengths import check_longrope, check_window
-from ...models.memory import CUDA_BYTES, GIB, TOKENS_PER_BLOCK, Footprint, MemoryPlan, plan_memory
+from ...models.memory import CUDA_BYTES, GIB, MemoryPlan, in_blocks, plan_memory
 from ...models.plan import ModelPlan, Plan, Role
-from ...models.sizes import gpu_bytes_per_weight, sizes_of
+from ...models.sizes import checkpoint_bytes, gpu_bytes_per_weight, sizes_of
 from ...recipe.quantization import SCHEMES, Scheme
 from ...store.cache import Cache, Entry, read_json
 from ..support import check_overridden_keys, check_support
 from ..unconverted import UnconvertedBuilder
 from .head_layout import converted_head, head_config
-from .head_memory import head_footprint
-from .heads import check_head, settings_of
+from .heads import check_head, release_here, settings_of
 
 _STEP_TOKENS = 8192  # upstream's default
 # A step of more tokens is bound by arithmetic. Recent GPUs do 150 to 400 operations in the time that a byte takes.
@@ -36,21 +40,34 @@ _MXFP4 = Scheme("MXFP4", 0.53, "Hopper or Blackwell", (range(90, 1000),))
 class LlmApiBuilder(UnconvertedBuilder):
     def __init__(self, plan: Plan, cache: Cache) -> None:
         super().__init__(plan, cache)
-        self.gpus = plan.target.spec.gpus or list(range(plan.target.spec.ranks))
+        self._gpus = plan.target.spec.gpus or list(range(plan.target.spec.ranks))
+
+    def footprint(self) -> list[Footprint]:
+        plan, target, ranks, parts = self._plan, self._plan.target, len(self._gpus), []
+        # With the overlap scheduler, a request holds room for two drafts, and one engine keeps a third in reserve.
+        tokens = in_blocks(target.max_seq_len + plan.recipe.speculation.max_draft_tokens * (1 if plan.draft else 3))
+        for model in plan.models:
+            sizes, files = sizes_of(model.checkpoint), checkpoint_bytes(model.checkpoint)
+            in_fp8 = model.fp8_kv_cache or target.spec.kv_cache_quantization == "fp8"
+            kv = max(sizes.kv_bytes_per_token(1 if in_fp8 else 2, ranks, latent=True), 1)
+            weights = sizes.weight_bytes(gpu_bytes_per_weight(model)) / ranks
+            workspace = _WORKSPACE_BYTES if model is target else 0
+            parts.append(Footprint(model.role, self._gpus, weights, workspace, kv, tokens, files=files))
+        return [*parts, _head_footprint(plan.head, plan, parts[0], self._step_tokens)] if plan.head else parts
 
     def check(self, building: bool) -> Iterator[Finding]:
-        gpu, _ = self._planned(self.gpus[0])
+        gpu, _ = self._planned(self._gpus[0])
         for model in self._plan.models:
             yield from (refused := list(check_support(model, "llmapi")))
             if not refused:
                 yield from check_window(model, "the LLM API")
                 yield from check_longrope(model, "past {} tokens, and the LLM API would change them for every request")
-            yield from _check_model(model, len(self.gpus))
+            yield from _check_model(model, len(self._gpus))
             yield from check_overridden_keys(model)
             yield from _check_quantization(model, gpu)
-        yield from check_expert_parallel(self._plan.target, len(self.gpus))
+        yield from check_expert_parallel(self._plan.target, len(self._gpus))
         yield from self._check_pair()
-        yield from check_head(self._plan, len(self.gpus))
+        yield from check_head(self._plan, len(self._gpus))
         if (asked := self._plan.recipe.limits.max_num_tokens) and asked < self._least_step_tokens:
             message = (
                 f"limits.max_num_tokens is {asked}, "
@@ -63,7 +80,7 @@ class LlmApiBuilder(UnconvertedBuilder):
         if model.role == "draft":
             return {}
         settings = LlmApiSettings(
-            gpus=self.gpus,
+            gpus=self._gpus,
             expert_parallel=model.spec.expert_parallel,
             trust_remote_code=model.spec.trust_remote_code,
             max_num_tokens=self._step_tokens,
@@ -104,21 +121,8 @@ class LlmApiBuilder(UnconvertedBuilder):
 
     @cached_property
     def _memory(self) -> MemoryPlan:
-        recipe, target, ranks, parts = self._plan.recipe, self._plan.target, len(self.gpus), []
-        # With the overlap scheduler, a request holds room for two drafts, and one engine keeps a third in reserve.
-        drafts = recipe.speculation.max_draft_tokens * (1 if self._plan.draft else 3)
-        tokens = (-(-(target.max_seq_len + drafts) // TOKENS_PER_BLOCK) + 1) * TOKENS_PER_BLOCK
-        for model in self._plan.models:
-            sizes = sizes_of(model.checkpoint)
-            in_fp8 = model.fp8_kv_cache or target.spec.kv_cache_quantization == "fp8"
-            kv = sizes.kv_bytes_per_token(1 if in_fp8 else 2, ranks, latent=True)
-            weights = sizes.weight_bytes(gpu_bytes_per_weight(model)) / ranks
-            parts.append(
-                Footprint(model.role, self.gpus, weights, _WORKSPACE_BYTES * (model is target), max(kv, 1), tokens)
-            )
-        if self._plan.head:
-            parts.append(head_footprint(self._plan.head, self._plan, parts[0], self._step_tokens))
-        return plan_memory(parts, recipe.limits.max_batch_size, self._planned(self.gpus[0])[1], server_gpu=self.gpus[0])
+        sequences, first = self._plan.recipe.limits.max_batch_size, self._gpus[0]
+        return plan_memory(self.footprint(), sequences, self._planned(first)[1], server_gpu=first)
 
     def _check_pair(self) -> Iterator[Finding]:
         target, draft = self._plan.target, self._plan.draft
@@ -143,6 +147,28 @@ class LlmApiBuilder(UnconvertedBuilder):
                 f"and {target.checkpoint.architecture} may not allow that."
             )
             yield Finding("warning", message, "If it fails to load, use 1.2.1, or `backend: torch`.")
+
+
+def _head_footprint(head: HeadPlan, plan: Plan, target: Footprint, step_tokens: int) -> Footprint:
+    sizes, ranks, shape = sizes_of(plan.target.checkpoint), len(target.gpus), head.shape
+    layer_kv, workspace = target.kv_per_token // max(sizes.layers, 1), 0
+    if shape:
+        counts = {name: math.prod(size) for name, size in shape.tensors().items()}
+        shared = counts[EMBEDDINGS] * (shape.hidden_size == shape.target_hidden_size)
+        shared += counts[LM_HEAD] * (head.method == "dflash")
+        weights = 2 * ((sum(counts.values()) - shared - counts["fc.weight"]) / ranks + counts["fc.weight"])
+        kv = head_sizes(shape).kv_bytes_per_token(2, ranks)
+        workspace = 2 * step_tokens * len(shape.taps) * shape.target_hidden_size  # a step's taps, on every rank
+    else:
+        is_counted = sizes.stored_layer_bytes or sizes.stored_layer_parameters  # among the target's own tensors
+        layer = sizes.layer_bytes(gpu_bytes_per_weight(plan.target)) / max(sizes.layers, 1)
+        weights, kv = 0 if is_counted else head.layers * layer / ranks, head.layers * layer_kv
+    if head.method == "dflash":  # Beside its paged cache, it has a dense one with a slot to spare.
+        workspace += (plan.recipe.limits.max_batch_size + 1) * target.sequence_tokens * kv
+    elif "own_cache" not in (release_here() or TARGETED).features:
+        kv = max(kv, plan.recipe.speculation.max_draft_tokens * layer_kv)  # 1.2 adds a layer for each drafted token.
+    files = head_file_bytes(head)
+    return Footprint("draft", target.gpus, weights, workspace, max(kv, 1), target.sequence_tokens, files=files)
 
 
 def _check_model(model: ModelPlan, ranks: int) -> Iterator[Finding]:

@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from specserve.machine.gpu_catalog import Gpu, gpu_named, is_called
-from specserve.runtime.api.manifest import EngineEntry
+from specserve.runtime.api.manifest import EngineEntry, Footprint
 from specserve.runtime.backends.tensorrt.hosting import image_for
 
-from ...errors import BuildError, Finding, listed
+from ...errors import BuildError, Finding, listed, refuse_errors
 from ...models.memory import MemoryPlan, plan_memory, planned_gpu
 from ...models.plan import ModelPlan, Plan, Role
+from ...models.sizes import checkpoint_bytes
 from ...store.cache import Cache, Entry, read_json, write_json
 from ...store.output import Staging
-from ..builder import Builder
+from ..builder import Builder, BuildFootprint
 from ..support import check_support
 from .adoption import fit_plan
 from .built import GPU_FILE, BuiltEngine
@@ -25,9 +26,8 @@ from .checks import check_engine
 from .child import run_child
 from .conversion import calibration_samples, convert_command, converter_config, stage
 from .corrections import corrected, corrections
-from .footprint import footprint
 from .models import install_engine
-from .settings import EngineSettings
+from .settings import EngineSettings, footprint
 from .toolchain import Toolchain, check_span, find_toolchain
 
 # Part of every cache key. Raise it with any change to what the converter is asked to do.
@@ -44,7 +44,17 @@ class TensorRtBuilder(Builder):
     def __init__(self, plan: Plan, cache: Cache) -> None:
         super().__init__(plan, cache)
         self._engines = {model.role: EngineSettings(plan, model) for model in plan.models}
-        self.gpus = sorted({gpu for engine in self._engines.values() for gpu in engine.gpus})
+
+    def footprint(self) -> list[Footprint]:
+        refuse_errors(finding for model in self._plan.models for finding in check_support(model, "tensorrt"))
+        return [footprint(engine) for engine in self._engines.values()]
+
+    def build_footprint(self) -> BuildFootprint:
+        """The converter holds a whole checkpoint, and what it writes stays in the cache beside the engine."""
+        sizes = {engine.model.role: checkpoint_bytes(engine.model.checkpoint) for engine in self._engines.values()}
+        calibrated = max((sizes[role] for role, engine in self._engines.items() if engine.calibrates), default=0)
+        converted = sum(part.files for part in self.footprint())
+        return BuildFootprint(super().build_footprint().disk + converted, max(converted, *sizes.values()), calibrated)
 
     def check(self, building: bool) -> Iterator[Finding]:
         unsupported = [finding for model in self._plan.models for finding in check_support(model, "tensorrt")]
@@ -141,9 +151,7 @@ class TensorRtBuilder(Builder):
         sizes = [gpu.memory_gib for engine in engines if (gpu := self._planned_gpu(engine))]
         memory = recipe.gpu_memory_gib or min(sizes, default=None)
         # The backend gives Triton's own process a CUDA context on GPU 0, wherever the engines are.
-        return plan_memory(
-            [footprint(engine) for engine in engines], recipe.limits.max_batch_size, memory, server_gpu=0
-        )
+        return plan_memory(self.footprint(), recipe.limits.max_batch_size, memory, server_gpu=0)
 
     def _planned_gpu(self, engine: EngineSettings) -> Gpu | None:
         return planned_gpu(self._plan.recipe, self._machine.gpus, engine.gpus[0])

@@ -11,8 +11,7 @@ from ...store.cache import Entry
 from ...store.output import Staging
 from ...store.templates import read_config, write_config
 from .built import BuiltEngine
-from .footprint import footprint
-from .settings import EngineSettings
+from .settings import EngineSettings, footprint
 
 
 def install_engine(

@@ -1,20 +1,24 @@
 """Everything about one engine that follows from the recipe."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from specserve.runtime.api.manifest import Footprint
 from specserve.runtime.backends.tensorrt.hosting import TARGETED_RELEASE, release_of
 
 from ...models.families import GEMMAS
-from ...models.memory import TOKENS_PER_BLOCK
+from ...models.memory import CUDA_BYTES, GIB, TOKENS_PER_BLOCK, in_blocks
 from ...models.plan import ModelPlan, Plan
+from ...models.sizes import sizes_of
 from ...recipe.build_flags import parse_flags
 from ...recipe.quantization import GROUPWISE, SCHEMES, Scheme
 
 # The scheduler charges a request's whole length to each step, cached or not, so more tokens mean
 # more requests verified together. They also cost activation memory.
 _STEP_TOKENS = 16384
+_RUNTIME_BYTES = CUDA_BYTES + GIB  # The 1 GiB is for the backend's two transfer buffers.
 
 
 @dataclass(frozen=True)
@@ -110,3 +114,30 @@ class EngineSettings:
         if self.tensor_parallel > 1:
             flags["--workers"] = self.tensor_parallel
         return [str(part) for pair in (flags | self.extra_flags).items() for part in pair if part is not None]
+
+
+def footprint(engine: EngineSettings) -> Footprint:
+    """What one rank of the engine takes of its GPU."""
+    shape, ranks, sizes = engine.model.architecture, engine.tensor_parallel, sizes_of(engine.model.checkpoint)
+    # The embeddings and the head stay in 16 bits, are stored apart even if tied, and only the head is split.
+    table = 2 * shape.vocab_size * shape.hidden_size
+    hidden, inner = 6 * shape.hidden_size, shape.intermediate_size
+    if experts := sizes.experts:  # each token is copied for each of its experts
+        hidden += 2 * experts.per_token * shape.hidden_size
+        inner = experts.per_token * experts.width + experts.shared_width
+    activations = 2 * engine.max_num_tokens * (hidden + 3 * inner / ranks)
+    logits = engine.max_batch_size * shape.vocab_size * (3 * 4 * (engine.max_draft_len + 1) + 8)
+    # Each size of window gets a pool of equal bytes, which must hold a whole sequence for its layers.
+    pools = Counter(engine.attention_windows or [0] * shape.layers)
+    layers = len(pools) * max(pools.values())
+    weights = (sizes.layer_bytes(engine.scheme.bytes_per_weight) + table) / ranks + table
+    return Footprint(
+        role=engine.model.role,
+        gpus=engine.gpus,
+        weights=weights,
+        workspace=_RUNTIME_BYTES + activations + logits,
+        kv_per_token=2 * layers * -(-shape.kv_heads // ranks) * shape.head_size * (1 if engine.kv_algorithm else 2),
+        sequence_tokens=in_blocks(engine.model.max_seq_len + engine.max_draft_len),
+        takes_share=len(pools) > 1,
+        files=weights * ranks,
+    )

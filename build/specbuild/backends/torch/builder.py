@@ -1,21 +1,21 @@
 """The torch backend's checks and settings."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
 from specserve.machine.gpu_catalog import Gpu
+from specserve.runtime.api.manifest import Footprint
 from specserve.runtime.backends.torch import heads
 from specserve.runtime.backends.torch.fast import PAGE, workspace_bytes
-from specserve.runtime.engine.blocks import pages_for
 
 from ...errors import Finding
-from ...models.heads.sizes import head_sizes, own_parameters
+from ...models.heads.sizes import head_file_bytes, head_sizes, own_parameters
 from ...models.lengths import check_longrope
-from ...models.memory import CUDA_BYTES, Footprint, MemoryPlan, host_memory, plan_memory
+from ...models.memory import CUDA_BYTES, MemoryPlan, host_memory, plan_memory
 from ...models.plan import ModelPlan
-from ...models.sizes import gpu_bytes_per_weight, sizes_of
+from ...models.sizes import checkpoint_bytes, gpu_bytes_per_weight, sizes_of
 from ..support import check_support
 from ..unconverted import UnconvertedBuilder
 from .runners import check_runner, fast_obstacle, needs_fast_runner, settings_of
@@ -23,6 +23,10 @@ from .support import check_own_code, check_quantizer, stays_quantized
 
 
 class TorchBuilder(UnconvertedBuilder):
+    def footprint(self) -> list[Footprint]:
+        """A repository may be served on another machine, so a model whose device is `auto` is given a GPU."""
+        return self._placed(lambda model: model.spec.device != "cpu")
+
     def check(self, building: bool) -> Iterator[Finding]:
         for model in self._plan.models:
             yield from (refused := list(check_support(model, "torch")))
@@ -34,11 +38,9 @@ class TorchBuilder(UnconvertedBuilder):
             yield from check_runner(model, self._gpu, self._is_on_gpu(model))
             yield from self._check_expansion(model)
         yield from self._memory.findings
-        on_cpu = {model.role: _on_cpu(model) for model in self._plan.models if not self._is_on_gpu(model)}
-        if (gib := self._plan.recipe.gpu_memory_gib) and len(on_cpu) == len(self._plan.models):
+        on_cpu = [part for part in self._placed(self._is_on_gpu) if not part.gpus]
+        if (gib := self._plan.recipe.gpu_memory_gib) and not any(map(self._is_on_gpu, self._plan.models)):
             yield Finding("error", f"gpu_memory_gib is {gib:g}, but every model's device is cpu.", "Remove it.")
-        if on_cpu and (head := self._head_footprint(_cpu_bytes(self._plan.target))):
-            on_cpu["draft"] = head.weights, head.kv_per_sequence
         if on_cpu:
             yield host_memory(on_cpu, self._plan.recipe.limits.max_batch_size)
 
@@ -57,9 +59,8 @@ class TorchBuilder(UnconvertedBuilder):
         if not (models := list(filter(self._is_on_gpu, self._plan.models))):
             return MemoryPlan({}, [])
         paged = not any(fast_obstacle(model, self._gpu) for model in models)
-        sequences = self._plan.recipe.limits.max_batch_size
-        parts = [*map(self._footprint, models), *filter(None, [self._head_footprint(_gpu_bytes(self._plan.target))])]
-        return plan_memory(parts, sequences, self._planned(0)[1], paged)
+        parts = [part for part in self._placed(self._is_on_gpu) if part.gpus]
+        return plan_memory(parts, self._plan.recipe.limits.max_batch_size, self._planned(0)[1], paged)
 
     def _is_on_gpu(self, model: ModelPlan) -> bool:
         spec = model.spec
@@ -67,29 +68,34 @@ class TorchBuilder(UnconvertedBuilder):
             return spec.device == "cuda"
         return bool(spec.gpus or needs_fast_runner(model) or self._planned(0)[1])
 
-    def _footprint(self, model: ModelPlan) -> Footprint:
-        spec, sizes, stored = model.spec, sizes_of(model.checkpoint), model.checkpoint.quantization
-        each = _gpu_bytes(model)
-        kv = max(sizes.kv_bytes_per_token(each) // spec.ranks, 1)
-        if not fast_obstacle(model, self._gpu):
-            hidden, inner = (model.checkpoint.setting(key) or 0 for key in ("hidden_size", "intermediate_size"))
-            buffers = workspace_bytes(hidden, inner, sizes.heads, sizes.head_size, model.checkpoint.vocab_size)
-            weights, tokens = sizes.weight_bytes(gpu_bytes_per_weight(model)), pages_for(model.max_seq_len, PAGE) * PAGE
-            return Footprint(model.role, spec.gpus or [0], weights, CUDA_BYTES + buffers, kv, tokens)
-        weights = replace(sizes, stored_layer_bytes=None).weight_bytes(each, each)
-        if stored and stays_quantized(stored, self._gpu):
-            weights = sizes.weight_bytes(stored.bits / 8, each)
-        return Footprint(model.role, spec.gpus or [0], weights / spec.ranks, CUDA_BYTES, kv, model.max_seq_len + 1)
+    def _placed(self, is_on_gpu: Callable[[ModelPlan], bool]) -> list[Footprint]:
+        parts = [self._model_footprint(model, is_on_gpu(model)) for model in self._plan.models]
+        if (head := self._plan.head) and (shape := head.shape):
+            # A head is on the target's first GPU. The hidden states that the target keeps for it count as its KV cache.
+            target, gpus = self._plan.target, parts[0].gpus[:1]
+            each = _number_bytes(target, bool(gpus))
+            kv = head_sizes(shape).kv_bytes_per_token(each) + len(shape.taps) * shape.target_hidden_size * each
+            workspace = heads.workspace_bytes(shape, self._plan.recipe.limits.max_batch_size, head.max_seq_len, each)
+            weights, tokens = own_parameters(head, target.spec.ranks > 1) * each, _in_whole_pages(target.max_seq_len)
+            parts.append(Footprint("draft", gpus, weights, workspace, kv, tokens, files=head_file_bytes(head)))
+        return parts
 
-    def _head_footprint(self, each: int) -> Footprint | None:
-        """It is on the target's first GPU. The hidden states that the target keeps for it count as its KV cache."""
-        head, target = self._plan.head, self._plan.target
-        if not (head and (shape := head.shape)):
-            return None
-        kv = head_sizes(shape).kv_bytes_per_token(each) + len(shape.taps) * shape.target_hidden_size * each
-        workspace = heads.workspace_bytes(shape, self._plan.recipe.limits.max_batch_size, head.max_seq_len, each)
-        gpus, tokens = (target.spec.gpus or [0])[:1], pages_for(target.max_seq_len, PAGE) * PAGE
-        return Footprint("draft", gpus, own_parameters(head, target.spec.ranks > 1) * each, workspace, kv, tokens)
+    def _model_footprint(self, model: ModelPlan, on_gpu: bool) -> Footprint:
+        spec, checkpoint, sizes = model.spec, model.checkpoint, sizes_of(model.checkpoint)
+        each, stored = _number_bytes(model, on_gpu), checkpoint.quantization
+        weights, kv = replace(sizes, stored_layer_bytes=None).weight_bytes(each, each), sizes.kv_bytes_per_token(each)
+        part = Footprint(model.role, [], weights, 0, kv, model.max_seq_len, files=checkpoint_bytes(checkpoint))
+        if not on_gpu:
+            return part
+        part = replace(part, gpus=spec.gpus or [0], workspace=CUDA_BYTES, kv_per_token=max(kv // spec.ranks, 1))
+        if fast_obstacle(model, self._gpu):
+            if stored and stays_quantized(stored, self._gpu):
+                weights = sizes.weight_bytes(stored.bits / 8, each)
+            return replace(part, weights=weights / spec.ranks, sequence_tokens=model.max_seq_len + 1)
+        hidden, inner = (checkpoint.setting(key) or 0 for key in ("hidden_size", "intermediate_size"))
+        buffers = workspace_bytes(hidden, inner, sizes.heads, sizes.head_size, checkpoint.vocab_size)
+        weights, tokens = sizes.weight_bytes(gpu_bytes_per_weight(model)), _in_whole_pages(model.max_seq_len)
+        return replace(part, weights=weights, workspace=CUDA_BYTES + buffers, sequence_tokens=tokens)
 
     def _check_expansion(self, model: ModelPlan) -> Iterator[Finding]:
         stored = model.checkpoint.quantization
@@ -97,21 +103,14 @@ class TorchBuilder(UnconvertedBuilder):
             yield Finding("note", f"transformers would expand the {stored.name} weights of the {model.label} here.")
 
 
-def _gpu_bytes(model: ModelPlan) -> int:
-    """Of each number that the model computes with."""
-    dtype = model.checkpoint.dtype if model.spec.dtype == "auto" else model.spec.dtype
+def _number_bytes(model: ModelPlan, on_gpu: bool) -> int:
+    """The size of each number that the model computes with. On the CPU, `auto` means float32."""
+    dtype = model.checkpoint.dtype if model.spec.dtype == "auto" and on_gpu else model.spec.dtype
     return 2 if dtype in ("float16", "bfloat16") else 4
 
 
-def _cpu_bytes(model: ModelPlan) -> int:
-    return 4 if model.spec.dtype in ("auto", "float32") else 2
-
-
-def _on_cpu(model: ModelPlan) -> tuple[float, float]:
-    """The bytes of its weights, and of one full-length KV cache."""
-    sizes, each = sizes_of(model.checkpoint), _cpu_bytes(model)
-    weights = replace(sizes, stored_layer_bytes=None).weight_bytes(each, each)
-    return weights, sizes.kv_bytes_per_token(each) * model.max_seq_len
+def _in_whole_pages(tokens: int) -> int:
+    return -(-tokens // PAGE) * PAGE
 
 
 def _check_settings(model: ModelPlan) -> Iterator[Finding]:

@@ -27,3 +27,8 @@ def own_parameters(head: HeadPlan, is_split: bool) -> int:
     return sum(
         math.prod(size) for name, size in shapes.items() if name not in shared or (name == LM_HEAD and is_copied)
     )
+
+
+def head_file_bytes(head: HeadPlan) -> float:
+    """An MTP head has no files of its own."""
+    return (head.checkpoint.stored_size.bytes or 2 * own_parameters(head, is_split=False)) if head.shape else 0

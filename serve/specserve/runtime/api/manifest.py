@@ -1,8 +1,9 @@
 """`manifest.json`: all that a server or a launcher needs to know about a model repository."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from .errors import SpecserveError
 from .heads import HeadEntry
@@ -17,6 +18,7 @@ VERSION = 1
 _REBUILD = "Write it with `specserve build RECIPE --out DIR`."
 
 T = TypeVar("T")
+Role = Literal["target", "draft"]
 
 
 class RepositoryError(SpecserveError):
@@ -59,8 +61,29 @@ class ChatSettings:
 
 
 @dataclass(frozen=True)
-class _Placement:
+class Footprint:
+    """The bytes that one model or head takes on each of its GPUs, or of the host's memory if it has no GPUs."""
+
+    role: Role
     gpus: list[int]
+    weights: float
+    workspace: float
+    kv_per_token: int
+    sequence_tokens: int  # the tokens of KV cache that a full-length request takes
+    takes_share: bool = False  # Its KV cache is a share of the memory that is free as it loads, whatever its budget.
+    files: float = 0  # the size of its files in the repository, for all its GPUs together
+
+    @property
+    def fixed(self) -> float:
+        return self.weights + self.workspace
+
+    @property
+    def kv_per_sequence(self) -> int:
+        return self.kv_per_token * self.sequence_tokens
+
+
+def gpus_of(footprint: Iterable[Footprint]) -> list[int]:
+    return sorted({gpu for part in footprint for gpu in part.gpus})
 
 
 @dataclass(frozen=True)
@@ -84,6 +107,7 @@ class Manifest:
     chat: ChatSettings = field(default_factory=ChatSettings)
     generation_defaults: dict[str, float] = field(default_factory=dict)  # the checkpoint's, as request options
     head: HeadEntry | None = None  # A repository has a draft model or a head, never both.
+    footprint: list[Footprint] = field(default_factory=list)  # `specbuild.migrations` supplies it for older manifests.
 
     @property
     def engines(self) -> list[EngineEntry]:
@@ -91,11 +115,7 @@ class Manifest:
 
     @property
     def gpus(self) -> list[int]:
-        """The GPUs that TensorRT-LLM runs on."""
-        # Only a checkpoint that TensorRT-LLM loads without an engine has this setting.
-        if "kv_cache_tokens" in self.target.settings:
-            return self.target.settings_as(_Placement).gpus
-        return sorted({gpu for entry in self.engines if entry.tensorrt for gpu in entry.tensorrt.gpus})
+        return gpus_of(self.footprint)
 
     @property
     def draft_timeout(self) -> float:

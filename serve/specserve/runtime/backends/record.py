@@ -63,7 +63,6 @@ class Backend:
     plans_rounds: bool = True  # If false, every request gets the recipe's draft length.
     builds_engines: bool = False  # If false, it loads the checkpoint's own files.
     loads_with_transformers: bool = False
-    draft_has_own_gpus: bool = True
     max_instances: int = 1  # of the public model, which on most backends holds the weights
 
     @property

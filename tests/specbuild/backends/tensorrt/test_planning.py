@@ -7,8 +7,7 @@ import pytest
 import yaml
 
 import specbuild
-from specbuild.backends.tensorrt.footprint import footprint
-from specbuild.backends.tensorrt.settings import EngineSettings
+from specbuild.backends.tensorrt.settings import EngineSettings, footprint
 from specbuild.models.memory import GIB, plan_memory
 from specbuild.models.plan import make_plan
 from specbuild.recipe import load_recipe

@@ -64,7 +64,6 @@ BACKEND = Backend(
     draft_methods=("model", "lookup", "eagle3", "dflash", "mtp"),
     model_keys=MODEL_KEYS,
     plans_rounds=False,
-    draft_has_own_gpus=False,
 )
 
 
