@@ -12,7 +12,7 @@ import psutil
 
 from specserve.machine.gpu_catalog import Gpu, gpu_named
 from specserve.runtime.api.manifest import Footprint, Role, gpus_of
-from specserve.runtime.engine.resources import HEADROOM_BYTES
+from specserve.runtime.engine.resources import HEADROOM_BYTES, memory_limit
 
 from ..errors import Finding
 from ..recipe import Recipe
@@ -169,12 +169,18 @@ def host_bytes(parts: Sequence[Footprint], sequences: float) -> dict[str, float]
 
 
 def host_memory(parts: Sequence[Footprint], sequences: int) -> Finding:
-    """Whether models on the CPU fit this machine."""
-    terms = host_bytes(parts, sequences)
-    here = psutil.virtual_memory().total / GIB
-    message = f"Memory with {sequences} full-length requests: {_added(terms, here)}."
-    if sum(terms.values()) > here * GIB:
-        return Finding(
-            "warning", message, "On this machine, lower limits.max_seq_len or max_batch_size, or choose smaller models."
-        )
-    return Finding("note", message)
+    """What a server on the CPU would do with this process's memory. It is no error, since another machine may serve."""
+    limit, terms = min(memory_limit(), psutil.virtual_memory().total), host_bytes(parts, sequences)
+    message = f"Memory with {sequences} full-length requests: {_added(terms, limit / GIB)}."
+    if sum(terms.values()) <= limit:
+        return Finding("note", message)
+    fitting = (limit - sum(host_bytes(parts, 0).values())) / max(sum(part.kv_per_sequence for part in parts), 1)
+    more = "Give it more memory, or choose smaller models."
+    if fitting >= 1:
+        held = int(10 * fitting) / 10
+        message += f" On this machine the KV caches would hold {held} of them, and others would wait for room."
+        return Finding("warning", message, "Shorter requests still run together.")
+    if (tokens := int(fitting * parts[0].sequence_tokens)) > 0:
+        message += f" Not even one fits on this machine, so the server would cut the context to about {tokens} tokens."
+        return Finding("warning", message, f"{more} Otherwise lower limits.max_seq_len.")
+    return Finding("warning", f"{message} On this machine the weights leave no room for a KV cache.", more)

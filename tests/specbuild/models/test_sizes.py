@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,8 +17,9 @@ from specbuild.models.sizes import sizes_of
 from specbuild.recipe import parse_recipe
 from specbuild.store.cache import Cache
 from specserve.runtime.api.manifest import Footprint
+from specserve.runtime.engine.resources import HEADROOM_BYTES, memory_limit
 from support.checkpoints import LLAMA_70B, write_checkpoint
-from support.commands import cli, write_recipe
+from support.commands import SPECSERVE, cli, write_recipe
 from support.families import FAMILIES, family_config, write_family
 
 QWEN3_30B_A3B = {
@@ -150,3 +153,43 @@ def test_a_latent_kv_cache_is_sized_as_such(tmp_path):
         write_checkpoint(tmp_path, weights=False, num_hidden_layers=61, kv_lora_rank=512, qk_rope_head_dim=64)
     )
     assert found.kv_bytes_per_token(2, ranks=8, latent=True) == 61 * 576 * 2
+
+
+def cpu_recipe(folder, backend):
+    """Its weights take under 0.1 GiB, and the KV cache of one request 0.5 GiB."""
+    shape = {"num_hidden_layers": 8, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 128}
+    model = write_checkpoint(folder / "model", weights=False, max_position_embeddings=32768, **shape)
+    keys = {"device": "cpu", "dtype": "bfloat16"} if backend == "torch" else {}
+    limits = {"max_seq_len": 32768, "max_batch_size": 8}
+    return write_recipe(folder, {"model": str(model), **keys}, backend=backend, limits=limits)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize(
+    ("gib", "expected"),
+    [
+        (4.2, r"Note: Memory with 8 full-length requests: .* target KV cache 4\.0 .* of 4\.7\.\n"),
+        (1.5, r"Warning: .* of 2\.0\. .* would hold 2\.9 of them, and others would wait"),
+        (0.25, r"Warning: .* would cut the context to about 16\d\d\d tokens"),
+        (0, r"Warning: .* no room for a KV cache"),
+    ],
+)
+def test_the_plan_for_the_cpu_keeps_within_a_cgroups_limit(tmp_path, monkeypatch, backend, gib, expected):
+    (group := tmp_path / "sys/fs/cgroup").mkdir(parents=True)
+    (group / "memory.max").write_text(str(int(gib * GIB) + HEADROOM_BYTES))
+    monkeypatch.setattr("specbuild.models.memory.memory_limit", partial(memory_limit, tmp_path))
+    assert re.search(expected, cli("check", cpu_recipe(tmp_path, backend)).stdout)
+
+
+def test_the_plan_for_the_cpu_keeps_within_ulimit_v(tmp_path):
+    command = [
+        "sh",
+        "-c",
+        f'ulimit -v {3 * 2**20} && exec "$@"',
+        "sh",
+        *SPECSERVE,
+        "check",
+        cpu_recipe(tmp_path, "cpu"),
+    ]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert re.search(r"Warning: .* GiB of 3\.0\. .* would hold 4\.9 of them", report)
