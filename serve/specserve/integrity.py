@@ -1,6 +1,7 @@
 """Sizes and digests of the files in a folder."""
 
 import hashlib
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
@@ -14,12 +15,21 @@ _WORTH_A_WORD = 4 * 2**30
 FileRecords = dict[str, dict[str, Any]]  # a path within the folder -> its size and sha256
 
 
+def file_stamp(status: os.stat_result) -> tuple[int, int, int]:
+    """A value that changes when the file is edited or replaced."""
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 def sha256_of(path: Path) -> str:
+    return hash_file(path).hexdigest()
+
+
+def hash_file(path: Path) -> "hashlib._Hash":
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(2**20):
             digest.update(block)
-    return digest.hexdigest()
+    return digest
 
 
 def record_files(folder: Path, known: FileRecords | None = None) -> FileRecords:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from .integrity import file_stamp
 from .runtime.api.manifest import FILE_NAME, RepositoryError
 
 
@@ -30,7 +31,6 @@ class Unchanged:
 
     def _identity(self) -> tuple[int, int, int] | None:
         try:
-            status = (self._root / FILE_NAME).stat()
+            return file_stamp((self._root / FILE_NAME).stat())
         except OSError:
             return None
-        return status.st_ino, status.st_size, status.st_mtime_ns

@@ -16,8 +16,8 @@ from specbuild.errors import RecipeError
 from specbuild.recipe import load_recipe
 from specserve.access import read_secret
 from specserve.bench.prompts import PromptFileError, read_prompts
-from specserve.cli.commands.chat_input import questions
-from specserve.cli.commands.request_options import request_options
+from specserve.cli.commands.chat import questions
+from specserve.cli.commands.generate import request_options
 from specserve.cli.text_files import NotText, read_text, text_of
 from support.commands import cli
 

@@ -8,7 +8,7 @@ import pytest
 from specbuild.errors import RecipeError
 from specbuild.recipe import load_recipe
 from specserve.bench.prompts import PromptFileError, read_prompts
-from specserve.cli.commands.request_options import request_options
+from specserve.cli.commands.generate import request_options
 from specserve.runtime.api.manifest import FILE_NAME
 from support.commands import cli, write_recipe
 

@@ -11,7 +11,7 @@ from support.terminals import typing_to
 # It prints each message as JSON. Messages reach a model in tests/server/test_chat.py.
 ECHO = """
 import json, pathlib, sys
-from specserve.cli.commands.chat_input import questions
+from specserve.cli.commands.chat import questions
 for text in questions(["/clear", "/colour", "/exit"], pathlib.Path(sys.argv[1]) if sys.argv[1:] else None):
     print(f"<<{json.dumps(text)}>>", flush=True)
 """

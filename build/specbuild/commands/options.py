@@ -96,7 +96,7 @@ class NamedModels:
 
     def recipe(self) -> "Recipe":
         from ..recipe import parse_recipe
-        from ..recipe.defaults import backend_for, likely_method
+        from ..recipe.starter import backend_for, likely_method
 
         return parse_recipe(
             {

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import RecipeError
 from .families import FAMILIES, GEMMAS, decoder_config, with_defaults
-from .spellings import rope_type, settle_config
+from .spellings import bad_value, rope_type, settle_config
 
 ARCHITECTURES = {family.class_name: name for name, family in FAMILIES.items()}
 
@@ -64,7 +63,7 @@ def read_architecture(config: dict[str, Any], name: str) -> Architecture:
     def size(key: str, default: int | None = None) -> int:
         value = default if config.get(key) is None else config[key]
         if not isinstance(value, int) or value < 1:
-            raise RecipeError(f"{key} is {value!r} in the config.json of {name}; it must be a positive integer.")
+            raise bad_value(key, value, name, "a positive integer")
         return value
 
     heads, layers = size("num_attention_heads"), size("num_hidden_layers")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from .features import Refusal
-from .plan import ModelPlan
+from .model_plan import ModelPlan
 
 _STATE_KEYS = re.compile(r"state_size|ssm_state_size|mamba_d_state|lru_width|linear_conv_kernel_dim|conv_L_cache")
 _STATE_NAMES = re.compile(r"mamba|rwkv|xlstm|recurrent|linear_attention|^conv$|^hybrid$")

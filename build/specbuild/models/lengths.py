@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ..errors import Finding
 from .architecture import family_of, rope_parameters
 from .families import GEMMAS, with_defaults
-from .plan import ModelPlan
+from .model_plan import ModelPlan
 
 _BY_BATCH = "once a batch passes {} tokens, so answers would depend on one another"
 

@@ -1,7 +1,8 @@
-"""A first recipe to edit, and the JSON Schema with which editors complete and check it."""
+"""What `init` writes: a first recipe, with a backend chosen for its models, and the JSON Schema for editors."""
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,11 @@ from specserve.machine.packages import has_engines, tensorrt_llm_version
 from specserve.runtime.api.heads import HEAD_NAMES
 from specserve.runtime.backends import BACKENDS, default_backend
 
-from .defaults import backend_for, backends_for, likely_method
-from .loading import parse_recipe
+from . import parse_recipe
 from .schema import QUANTIZATIONS, ModelSpec, Recipe
 
 SCHEMA_FILE = "specserve.schema.json"
+_SIGNS = {"dflash": "dflash", "eagle3": r"eagle-?3|draft_vocab_size"}
 
 
 def recipe_schema() -> dict[str, Any]:
@@ -70,7 +71,7 @@ def starter_recipe(
         lines += ["# draft:  # without one, drafts are copied from the request's own text", "#   model: org/name"]
     lines += [
         "  # A draft is a small model with the target's tokenizer, or a head that was trained for the target.",
-        *(f"  # {name} heads run on {' and '.join(backends_for(key))}." for key, name in HEAD_NAMES.items()),
+        *(f"  # {name} heads run on {' and '.join(_backends_for(key))}." for key, name in HEAD_NAMES.items()),
         *_speculation_lines(recipe),
         "limits:",
         f"  max_batch_size: {recipe.limits.max_batch_size}  # requests that run at once",
@@ -110,3 +111,20 @@ def _scalar(text: str) -> str:
     if not text.isprintable():
         return yaml.safe_dump(text, default_style='"', width=2**30).strip()
     return yaml.safe_dump({"key": text}, allow_unicode=True, width=2**30).removeprefix("key: ").strip()
+
+
+def likely_method(draft: str | None) -> str:
+    """From a folder's config, or else from the hub id, where published heads name their method."""
+    config = Path(os.path.expanduser(draft or ""), "config.json")
+    text = config.read_text(errors="replace") if draft and os.path.isfile(config) else Path(draft or "").name
+    return next((method for method, sign in _SIGNS.items() if re.search(sign, text, re.IGNORECASE)), "model")
+
+
+def _backends_for(method: str) -> list[str]:
+    return [name for name, backend in BACKENDS.items() if method in backend.draft_methods]
+
+
+def backend_for(method: str, usual: str) -> str:
+    """If the usual one does not run the method, an in-process one is preferred, since that runs on any machine."""
+    able = _backends_for(method)
+    return usual if usual in able else max(able, key=lambda name: BACKENDS[name].in_process)

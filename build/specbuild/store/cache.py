@@ -6,6 +6,7 @@ Only its owner may enter it, because private and public checkpoints with the sam
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 import time
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from .remote_cache import RemoteCache
 
 VERSION = 1
+_UNFINISHED = "unfinished"
 
 Builds = Callable[[Path], FileRecords | None]  # It fills a folder, and may return the records that it already knows.
 
@@ -44,6 +46,17 @@ class Entry:
     path: Path
     files: FileRecords
     hit: bool
+
+
+@dataclass(frozen=True)
+class EntrySummary:
+    """One row of `specserve cache list`."""
+
+    key: str
+    kind: str
+    label: str
+    size: int
+    last_used: float
 
 
 class Cache:
@@ -122,6 +135,28 @@ class Cache:
             self.remove(key, finished=False)
             self._lock_path(key).unlink(missing_ok=True)
 
+    def summaries(self) -> list[EntrySummary]:
+        """Describe every entry, least recently used first."""
+        found = []
+        for home in self.entries.glob("*"):
+            if re.fullmatch("[0-9a-f]{24}", home.name):
+                with suppress(FileNotFoundError):  # A build or another prune has just removed it.
+                    found.append(_summary_of(home))
+        return sorted(found, key=lambda entry: entry.last_used)
+
+    def prune(self, used_before: float | None, max_bytes: float | None) -> list[EntrySummary]:
+        """Remove unfinished entries, old ones, and enough others to fit in `max_bytes`. Return those removed."""
+        entries, removed = self.summaries(), []
+        total = sum(entry.size for entry in entries if entry.kind != _UNFINISHED)
+        for entry in entries:
+            finished = entry.kind != _UNFINISHED
+            stale = used_before is not None and entry.last_used < used_before
+            too_large = max_bytes is not None and total > max_bytes
+            if (not finished or stale or too_large) and self.remove(entry.key, finished):
+                removed.append(entry)
+                total -= entry.size if finished else 0
+        return removed
+
     def remove(self, key: str, finished: bool) -> bool:
         """Remove an entry, unless a build is using it, or `finished` is no longer true of it."""
         record = self.entries / key / "entry.json"
@@ -198,6 +233,16 @@ class Cache:
             if path.stat().st_mtime_ns != record["times"][name] and self.digest(path) != expected["sha256"]:
                 return None
         return record.get("files")
+
+
+def _summary_of(home: Path) -> EntrySummary:
+    if record := read_json(home / "entry.json"):
+        size = sum(file["size"] for file in record["files"].values())
+        return EntrySummary(
+            home.name, record["inputs"]["kind"], record["label"], size, (home / "entry.json").stat().st_mtime
+        )
+    size = sum(path.lstat().st_size for path in home.rglob("*") if not path.is_dir())
+    return EntrySummary(home.name, _UNFINISHED, "in use, or left by a killed build", size, home.stat().st_mtime)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from specserve.integrity import FileRecords, record_files, sha256_of
+from specserve.integrity import FileRecords, file_stamp, record_files, sha256_of
 from specserve.runtime.api.disk import writing_to
 from specserve.runtime.api.manifest import FILE_NAME, OWN_PREFIX, STAGING
 
@@ -117,8 +117,7 @@ class Output:
 
     def _digest(self, path: Path) -> str:
         """The folder is checked before the work and again after it, but its weights are read only once."""
-        status = path.stat()
-        if (stamp := (path, status.st_ino, status.st_size, status.st_mtime_ns)) not in self._digests:
+        if (stamp := (path, *file_stamp(path.stat()))) not in self._digests:
             self._digests[stamp] = sha256_of(path)
         return self._digests[stamp]
 

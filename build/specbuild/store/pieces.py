@@ -3,7 +3,6 @@
 New contents therefore never overwrite old ones, and a transfer that was cut short goes on from its last piece.
 """
 
-import hashlib
 import os
 import re
 from collections import deque
@@ -15,7 +14,7 @@ from typing import Any, TypeVar
 
 from specserve import SpecserveError
 from specserve.cli.progress import track
-from specserve.integrity import FileRecords, sha256_of
+from specserve.integrity import FileRecords, file_stamp, hash_file, sha256_of
 from specserve.runtime.api.manifest import OWN_PREFIX
 
 from .bucket import Bucket, DamageError
@@ -50,7 +49,7 @@ def upload(bucket: Bucket, folder: Path, files: FileRecords, overwrite: bool = F
     """Send the pieces that the store lacks, and return how many bytes that took."""
 
     def check(name: str) -> tuple[int, ...]:
-        stamp = _stamp((folder / name).stat())
+        stamp = file_stamp((folder / name).stat())
         if not _matches(folder / name, files[name]):
             raise SpecserveError(
                 f"{folder / name} is damaged or was edited: its SHA-256 is not the one that was built. "
@@ -66,7 +65,7 @@ def upload(bucket: Bucket, folder: Path, files: FileRecords, overwrite: bool = F
         with (folder / name).open("rb") as file:
             file.seek(start)
             content = file.read(size)
-            if _stamp(os.fstat(file.fileno())) != stamps[name]:
+            if file_stamp(os.fstat(file.fileno())) != stamps[name]:
                 raise SpecserveError(f"{folder / name} changed while it was being sent. Try again.")
         bucket.write(key, content)
         return size
@@ -103,8 +102,7 @@ class _Part:
     """A file that grows piece by piece, and is hashed as it grows."""
 
     def __init__(self, folder: Path, record: Mapping[str, Any], private: bool) -> None:
-        self.path, self.record, self._digest = folder / f"{PART}{record['sha256']}", record, hashlib.sha256()
-        self._private = private
+        self.path, self.record, self._private = folder / f"{PART}{record['sha256']}", record, private
         self.path.touch(0o600 if private else 0o666)
         if private:
             close(self.path)  # An earlier pull may have begun it.
@@ -112,9 +110,7 @@ class _Part:
         if self.resumed != record["size"]:
             self.resumed -= self.resumed % PIECE_BYTES
             os.truncate(self.path, self.resumed)
-        with self.path.open("rb") as file:
-            while block := file.read(2**20):
-                self._digest.update(block)
+        self._digest = hash_file(self.path)
 
     @property
     def sound(self) -> bool:
@@ -171,7 +167,3 @@ def _key(record: Mapping[str, Any], start: int) -> str:
 
 def _matches(path: Path, record: Mapping[str, Any]) -> bool:
     return path.is_file() and path.stat().st_size == record["size"] and sha256_of(path) == record["sha256"]
-
-
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -12,7 +12,7 @@ from ..cli.text_files import json_fault, read_text, without_fence
 from ..runtime.api.errors import InvalidRequest, SpecserveError, brief
 from ..runtime.api.json_files import TOO_DEEP, checked_depth, parse_json
 from ..runtime.text.messages import check_messages
-from .tables import PROMPT_COLUMNS, TableError, is_header, read_table
+from .prompt_tables import PROMPT_COLUMNS, TableError, is_header, read_table
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 

@@ -1,6 +1,7 @@
 """From timings to the figures of a report. The result is plain data, as `--json` prints it."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,14 +28,15 @@ def summarize(concurrency: int, waves: Mapping[str, list[Wave]]) -> Figures:
     for name in waves.keys() - {SPECULATIVE}:
         work = [np.array([_work(wave, basis) for wave in waves[key]]) for key in (SPECULATIVE, name)]
         runs[name] |= dict(zip(("speedup", "speedup_interval"), _speedup(*work), strict=True))
+    rounds = [checked for sample in samples[SPECULATIVE] for checked in sample.rounds]
     names = dict.fromkeys(sample.category for sample in samples[SPECULATIVE])
     return {
         "concurrency": concurrency,
         "speedup_basis": basis,
         "speedup": runs[PLAIN]["speedup"],
         "runs": runs,
-        **_per_round(samples[SPECULATIVE]),
-        "acceptance_by_position": _by_position(samples[SPECULATIVE]),
+        **_per_round(rounds),
+        "acceptance_by_position": _by_position(rounds),
         "categories": {name: _category(name, samples[SPECULATIVE], samples[PLAIN]) for name in names},
     }
 
@@ -53,10 +55,8 @@ def _run_figures(waves: Sequence[Wave], samples: Sequence[Sample]) -> Figures:
 
 
 def _milliseconds(seconds: Sequence[float]) -> Figures:
-    values = (
-        {"median": np.median(seconds), "mean": np.mean(seconds), "p99": np.percentile(seconds, 99)} if seconds else {}
-    )
-    return {name: 1000 * float(values[name]) if values else None for name in ("median", "mean", "p99")}
+    statistics: dict[str, Any] = {"median": np.median, "mean": np.mean, "p99": partial(np.percentile, q=99)}
+    return {name: 1000 * float(of(seconds)) if seconds else None for name, of in statistics.items()}
 
 
 def _decode_rate(samples: Sequence[Sample]) -> float | None:
@@ -90,9 +90,8 @@ def _speedup(ours: Any, theirs: Any) -> tuple[float | None, list[float] | None]:
     return whole, np.percentile(resampled[np.isfinite(resampled)], [2.5, 97.5]).tolist()
 
 
-def _by_position(samples: Sequence[Sample]) -> list[Figures]:
+def _by_position(rounds: Sequence[Round]) -> list[Figures]:
     """A position is tested when the accepted path reached the one before it, and a token was proposed there."""
-    rounds = [checked for sample in samples for checked in sample.rounds]
     reaches = [checked.accepted + _went_further(checked) for checked in rounds]
     figures = []
     for position in range(1, 1 + max((max(checked.positions, default=0) for checked in rounds), default=0)):
@@ -107,9 +106,8 @@ def _went_further(checked: Round) -> bool:
     return any(node.parent == last for node in checked.nodes)
 
 
-def _per_round(samples: Sequence[Sample]) -> Figures:
+def _per_round(rounds: Sequence[Round]) -> Figures:
     """Of the rounds that verified a proposal. The tokens include the bonus token."""
-    rounds = [checked for sample in samples for checked in sample.rounds]
     return {
         "tokens_per_round": _ratio(sum(r.accepted + 1 for r in rounds), len(rounds)),
         "nodes_per_round": _ratio(sum(r.drafted for r in rounds), len(rounds)),
@@ -126,5 +124,5 @@ def _category(name: str, speculative: Sequence[Sample], plain: Sequence[Sample])
         "speedup": _ratio(_decode_rate(ours), _decode_rate(theirs)),
         "speedup_range": [min(known), max(known)] if known else None,
         "acceptance": _ratio(sum(r.accepted for r in rounds), sum(r.drafted for r in rounds)),
-        **_per_round(ours),
+        **_per_round(rounds),
     }

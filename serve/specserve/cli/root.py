@@ -10,10 +10,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import click
+from click.shell_completion import get_completion_class
 
 from .. import __version__
 from ..runtime.api.errors import SpecserveError
-from .terminal import prepare_streams, show, visible
+from .terminal import output, prepare_streams, show, visible
 
 # Each module imports its heavy dependencies inside the command, so that --help stays quick.
 _COMMANDS = {
@@ -26,9 +27,9 @@ _COMMANDS = {
     "convert": "specbuild.commands.build",
     "engines": "specbuild.commands.build",
     "repo": "specbuild.commands.build",
-    "push": "specbuild.commands.ship",
-    "pull": "specbuild.commands.ship",
-    "cache": "specbuild.commands.cache",
+    "push": "specbuild.commands.store",
+    "pull": "specbuild.commands.store",
+    "cache": "specbuild.commands.store",
     "serve": "specbuild.commands.serve",
     "gateway": "specserve.cli.commands.gateway",
     "deploy": "specbuild.commands.deploy",
@@ -37,7 +38,7 @@ _COMMANDS = {
     "health": "specserve.cli.commands.health",
     "verify": "specserve.cli.commands.verify",
     "bench": "specserve.cli.commands.bench",
-    "completion": "specserve.cli.commands.completion",
+    "completion": __name__,
 }
 # Click suggests the nearest spelling of an option, which does not help someone who types a flag of `vllm serve`.
 _VLLM_FLAGS = {
@@ -175,3 +176,16 @@ def main() -> None:
       specserve serve repo
       specserve generate "Why is the sky blue?"
     """
+
+
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print a shell's script for tab completion.
+
+    \b
+      eval "$(specserve completion bash)"
+    """
+    kind = get_completion_class(shell)
+    assert kind
+    output(kind(main, {}, "specserve", "_SPECSERVE_COMPLETE").source())

@@ -6,9 +6,8 @@ from ..cli.progress import track
 from ..client import Prompt
 from ..runtime.api.results import Reply
 from ..runtime.api.tokens import matching_prefix
+from .comparison import Difference, Outcome, Sides, Status
 from .gaps import NEAR_TIE, gap_between, logit_gap
-from .outcomes import Difference, Outcome, Status
-from .sides import Sides
 
 _SHOWN_CHARACTERS = 40
 

@@ -11,8 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..cli.progress import say
-from .outcomes import Outcome
-from .sides import Sides
+from .comparison import Outcome, Sides
 
 # A suspicious result is tested again on twice as many new answers. A sound server fails both once in 10,000 times.
 _SUSPICIOUS, _CONFIRMED = 0.05, 0.002

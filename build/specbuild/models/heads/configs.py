@@ -7,12 +7,11 @@ from specserve.runtime.api.errors import brief
 from specserve.runtime.api.heads import Activation, HeadShape
 
 from ...errors import RecipeError, listed
-from ..architecture import Architecture, read_architecture
-from ..rope import inverse_frequencies, rotary_scale
-from ..spellings import settle_config
-from .recognition import Config, HeadCheckpoint
-from .taps import TAP_KEYS, read_taps
-from .variants import variant_features
+from ..architecture import Architecture, read_architecture, rope_parameters
+from ..features import unusual_keys
+from ..rope import inverse_frequencies, rotary_scale, unsupported_rope
+from ..spellings import Config, bad_value, settle_config
+from .recognition import HeadCheckpoint
 
 _FLAGS = {
     "eagle3": ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"),
@@ -31,6 +30,39 @@ _CAUSAL_KEYS = ("is_causal", "causal")  # DFlash's
 # A flat config often keeps its target's model_type, though the head's layers are a Llama's.
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "phi3")
 _MOST_LAYERS, _LARGEST_BLOCK, _LARGEST_HEAD = 64, 256, 1024
+
+# Where the ids may stand, in vLLM's order of precedence, and what to add to them.
+_TAP_PLACES = (
+    (None, "eagle_aux_hidden_state_layer_ids", 0),  # speculators, and vLLM's reading of a flat config
+    (None, "aux_hidden_state_layer_ids", 0),  # speculators' DFlash
+    ("dflash_config", "target_layer_ids", 1),  # z-lab
+    (None, "target_layer_ids", 1),  # DeepSpec
+    ("eagle_config", "eagle_aux_hidden_state_layer_ids", 1),  # SpecForge and Model Optimizer
+)
+_TAP_KEYS = {key for _, key, _ in _TAP_PLACES}
+
+# The keys, and the values under which they change nothing. They may stand at any level of a config.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm"), (True,)),
+    **dict.fromkeys(("next_layer_regular", "is_neox_style"), (True,)),
+    **dict.fromkeys(("bias", "parallel_drafting", "attention_sink_bias", "add_swa_attention_sink_bias"), (False,)),
+    **dict.fromkeys(
+        ("parallel_draft_step", "input_embedding_scale", "output_multiplier", "attention_value_scale"), (1,)
+    ),
+    **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "n_routed_experts", "backbone_rotary_base"), (0,)),
+    **dict.fromkeys(("conv_kernel_size", "use_aux_norm", "use_swa", "zero_centered_gamma", "causal_head"), (0,)),
+    **dict.fromkeys(("dspark_target_layer_ids", "query_pre_attn_scalar"), ()),
+    **dict.fromkeys(("mrope_section", "quantization_config"), ([], {})),
+    "projector_type": ("dflash",),
+    "attention_mode": ("gqa",),
+}
+# These describe the checkpoint or its training, or say what its tensors show too.
+_HARMLESS = (
+    *("architectures", "auto_map", "dtype", "torch_dtype", "model_type", "transformers_version", "return_dict"),
+    *("speculators_config", "speculators_model_type", "speculators_version", "transformer_layer_config"),
+    *("embed_requires_grad", "tie_word_embeddings", "use_cache", "num_anchors", "loss_decay_gamma"),
+    *("parallel_draft_heads_num_layers", "num_aux_hidden_states", "num_aux_layers", "has_own_lm_head"),
+)
 
 
 class HeadConfig:
@@ -70,7 +102,7 @@ class HeadConfig:
             raise RecipeError(f"{self._name} sets both norm_before_fc and fc_norm, which exclude each other. Keep one.")
         return HeadShape(
             method=self._method,
-            taps=read_taps(self._checkpoint, target_layers, layers.layers),
+            taps=_read_taps(self._checkpoint, target_layers, layers.layers),
             target_hidden_size=self._number("target_hidden_size", layers.hidden_size),
             vocab_size=layers.vocab_size,
             draft_vocab_size=self._number("draft_vocab_size", layers.vocab_size),
@@ -101,8 +133,8 @@ class HeadConfig:
             return
         if self._activation not in get_args(Activation):
             yield f"hidden_act = {brief(self._activation)}"
-        read = {*TAP_KEYS, *_FLAGS[self._method], *_READ_KEYS, *(_CAUSAL_KEYS if self._method == "dflash" else ())}
-        yield from variant_features(self._own | self.layers | self._particular, self._particular, read)
+        read = {*_TAP_KEYS, *_FLAGS[self._method], *_READ_KEYS, *(_CAUSAL_KEYS if self._method == "dflash" else ())}
+        yield from _variant_features(self._own | self.layers | self._particular, self._particular, read)
         if "mask_embedding.pt" in self._checkpoint.source.files:
             yield "an embedding of its own for the mask token (mask_embedding.pt)"
 
@@ -164,9 +196,50 @@ class HeadConfig:
         return _without_nulls(value)
 
     def _damaged(self, key: str, value: object, kind: str) -> RecipeError:
-        return RecipeError(f"{key} is {brief(value)} in the config.json of {self._name}; it must be {kind}.")
+        return bad_value(key, value, self._name, kind)
 
 
 def _without_nulls(config: Config) -> Config:
     """Some exporters write null for every key that they lack."""
     return {key: value for key, value in config.items() if value is not None}
+
+
+def _read_taps(head: HeadCheckpoint, target_layers: int, layers: int) -> list[int]:
+    """In ascending order. `layers` are the head's own."""
+    for section, key, shift in _TAP_PLACES:
+        if not (ids := ((head.config.get(section) or {}) if section else head.config).get(key)):
+            continue
+        if not isinstance(ids, list) or not all(type(each) is int for each in ids) or len(set(ids)) < len(ids):
+            raise bad_value(key, ids, head.name, "a list of different layers")
+        if key == "target_layer_ids" and (ids != sorted(ids) or ids[-1] == target_layers - 1):
+            # The authors' code joins them as listed and norms the last layer's output. Other servers do neither.
+            raise RecipeError(
+                f"{key} is {brief(ids)} in the config.json of {head.name}, whose meaning differs from one trainer to "
+                "another. Choose a head whose layers are in ascending order, without the target's last."
+            )
+        return sorted(each + shift for each in ids)
+    if head.method == "eagle3":
+        return sorted([2, target_layers // 2, target_layers - 3])
+    if head.layout == "speculators":
+        raise RecipeError(
+            f"The config.json of {head.name} has no aux_hidden_state_layer_ids. Add those of its training."
+        )
+    if layers == 1:
+        return [target_layers // 2 + 1]
+    return [round(1 + index * (target_layers - 4) / (layers - 1)) + 1 for index in range(layers)]
+
+
+def _variant_features(keys: Config, particular: Config, read: set[str]) -> Iterator[str]:
+    """`keys` are those of all levels. The `particular` ones are the method's own, so each must be one that we know.
+
+    We implement the keys in `read`.
+    """
+    unread = {key: value for key, value in keys.items() if key not in read}
+    yield from unusual_keys(unread)
+    yield from unsupported_rope(rope_parameters(keys))
+    for kind in sorted(set(keys.get("layer_types") or ()) - {"full_attention", "sliding_attention"}):
+        yield f"layer_types = {brief(kind)}"
+    for key, value in unread.items():
+        is_unknown = key in particular and key not in _HARMLESS and not key.startswith("_")
+        if value not in _NEUTRAL[key] if key in _NEUTRAL else value and is_unknown:
+            yield f"{brief(key)} = {brief(value)}"

@@ -1,6 +1,6 @@
 """Tells a head from a language model by its small files. A head has no tokenizer, and may call itself a Llama."""
 
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
 from specserve.runtime.api.errors import brief
 from specserve.runtime.api.heads import HEAD_NAMES
@@ -8,9 +8,8 @@ from specserve.runtime.api.heads import HEAD_NAMES
 from ...errors import RecipeError
 from ..checkpoint import CheckpointFiles
 from ..checkpoint.sources import Source
-from ..config_types import check_types
+from ..spellings import check_types
 
-Config = dict[str, Any]
 Method = Literal["eagle3", "dflash"]
 
 _METHODS = ("eagle3", "dflash")

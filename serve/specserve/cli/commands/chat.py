@@ -1,9 +1,10 @@
 """`specserve chat`."""
 
 import re
-import time
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,10 +15,9 @@ from ...runtime.api.errors import ContextLengthExceeded, InvalidRequest, Specser
 from ...runtime.api.results import Chunk, Reply
 from ..progress import say
 from ..terminal import show, show_in_colour
-from .chat_input import questions
+from ..text_files import lines_of
 from .connection import with_client
-from .generate import ReasoningDisplay, TextDisplay, check_complete, summary
-from .request_options import request_options
+from .generate import check_complete, print_answer, request_options
 
 if TYPE_CHECKING:
     from ...client import BlockingClient
@@ -109,18 +109,11 @@ class Conversation:
             self.turns += [question, {"role": "assistant", "content": "".join(chunk.text for chunk in chunks)}]
 
     def _answer(self, question: dict[str, str], chunks: list[Chunk]) -> str:
-        times = [time.perf_counter()]
-        with closing(ReasoningDisplay()) as reasoning, closing(TextDisplay()) as display:
-            for chunk in self._stream(question):
-                chunks.append(chunk)
-                times.append(time.perf_counter())
-                reasoning.show(chunk)
-                for text, source in by_source(chunk):
-                    display.write_in_colour(text, _COLOURS[source]) if self.colour else display.write(text)
+        summary = print_answer(self._stream(question), chunks, _coloured if self.colour else None)
         check_complete(Reply.from_chunks(chunks), self._options)
-        return summary(chunks, times)
+        return summary
 
-    def _stream(self, question: dict[str, str]) -> Iterator[Chunk]:
+    def _stream(self, question: dict[str, str]) -> Generator[Chunk, None, None]:
         """Leave out the oldest turns until the conversation fits. If it never does, they are all kept."""
         for skipped in range(0, len(self.turns) + 1, 2):
             with closing(
@@ -140,6 +133,10 @@ class Conversation:
                 return
 
 
+def _coloured(chunk: Chunk) -> list[tuple[str, str | None]]:
+    return [(text, _COLOURS[source]) for text, source in by_source(chunk)]
+
+
 def by_source(chunk: Chunk) -> list[tuple[str, str]]:
     """The chunk's text in parts, each with where its tokens came from."""
     path = [node for node in chunk.round.nodes if node.accepted] if chunk.round else []
@@ -149,3 +146,35 @@ def by_source(chunk: Chunk) -> list[tuple[str, str]]:
         parts.append((chunk.text[start:end], source))
         start = end
     return [part for part in parts if part[0] or not chunk.round]
+
+
+def questions(commands: Sequence[str], history: Path | None) -> Iterator[str]:
+    """Each message, until the input ends. Ctrl-C drops the one that is being typed."""
+    line = input if sys.stdin.isatty() else partial(_piped_line, lines_of(sys.stdin.buffer, "standard input"))
+    read: Callable[[], str] = partial(_continued_line, line)
+    if sys.stdin.isatty() and (sys.stdout.isatty() or sys.stderr.isatty()):
+        from .chat_editor import Editor
+
+        read = Editor(commands, history).read
+    while True:
+        try:
+            text = read()
+        except KeyboardInterrupt:
+            say("")
+            continue
+        except EOFError:
+            return
+        yield text.strip()
+
+
+def _continued_line(line: Callable[[str], str]) -> str:
+    lines = [line("> ")]
+    while lines[-1].endswith("\\"):
+        lines[-1:] = [lines[-1][:-1], line(". ")]
+    return "\n".join(lines)
+
+
+def _piped_line(lines: Iterator[str], _prompt: str) -> str:
+    if (line := next(lines, None)) is None:
+        raise EOFError
+    return line

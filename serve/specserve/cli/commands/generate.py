@@ -1,26 +1,83 @@
-"""`specserve generate`."""
+"""`specserve generate`, and what `chat` shares with it: the flags of the request options, and printing an answer."""
 
 import json
+import os
 import sys
 import time
-from contextlib import closing
+from collections.abc import Callable, Collection, Generator
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ...runtime.api.errors import SpecserveError
-from ...runtime.api.options import GRAMMAR_OPTIONS
+from ...runtime.api.json_files import parse_json
+from ...runtime.api.option_types import Json, Switch
+from ...runtime.api.options import GRAMMAR_OPTIONS, MAX_JSON_LENGTH, OPTIONS, Option
 from ...runtime.api.results import Chunk, Reply
 from ..progress import say
 from ..terminal import LineEnds, output, show, show_in_colour
-from ..text_files import text_of
+from ..text_files import NotText, json_fault, read_text, text_of, without_fence
 from .connection import with_client
-from .options import json_option
-from .request_options import request_options
+from .options import Decorator, json_option, stacked
 
 if TYPE_CHECKING:
     from ...client import BlockingClient, Prompt
+
+_MAX_FILE_BYTES = 4 * MAX_JSON_LENGTH
+
+
+class _TextOrFile(click.ParamType):  # type: ignore[type-arg]
+    """A value is the text itself if it has a sign that such a text always has, and otherwise a file's name."""
+
+    name = "text|file"
+
+    def __init__(self, signs: str, words: Collection[str] = (), is_json: bool = False) -> None:
+        self._signs, self._words, self._is_json = signs, words, is_json
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        path = os.path.expanduser(value)
+        # Unlike pathlib's, this test takes a text that is too long for a name.
+        if value in self._words or (any(sign in value for sign in self._signs) and not os.path.exists(path)):
+            return str(value)
+        try:
+            if os.path.getsize(path) > _MAX_FILE_BYTES:
+                self.fail(f"{value} has more than {_MAX_FILE_BYTES} bytes. Name a smaller file.", param, ctx)
+            text = without_fence(read_text(Path(path)))
+            if text.strip() in self._words:
+                return text.strip()
+            if self._is_json:
+                parse_json(text)  # The option's own check would not name the file.
+            return text
+        except NotText as error:
+            self.fail(f"Cannot read {value}: {error.strerror}.", param, ctx)
+        except json.JSONDecodeError as error:
+            self.fail(f"{value}:{error.lineno}: not valid JSON: {json_fault(error)}.", param, ctx)
+        except ValueError as error:
+            self.fail(f"Cannot read the JSON in {value}: {error}. Mend that file.", param, ctx)
+        except OSError as error:
+            choices = "".join(f"{word}, " for word in self._words)
+            self.fail(f"Cannot read {value!r}: {error.strerror}. Give {choices}a file, or the text itself.", param, ctx)
+
+
+def request_options(without: Collection[str] = ()) -> Decorator:
+    return stacked(*(_flag(each) for name, each in OPTIONS.items() if not each.advanced and name not in without))
+
+
+def _flag(option: Option) -> Decorator:
+    flag, kind = option.name.replace("_", "-"), option.type
+    if isinstance(kind, Switch):
+        return click.option(f"--{flag}/--no-{flag}", default=None, help=option.help)
+    is_json, is_lark = isinstance(kind, Json), option.name == "grammar"
+    reader = _TextOrFile("{[" if is_json else ":", getattr(kind, "words", ()), is_json) if is_json or is_lark else None
+    return click.option(
+        f"--{flag}",
+        type=reader or kind.python_type,
+        multiple=bool(kind.max_items),
+        callback=lambda _, __, value: None if value == () else value,  # A flag that is not given sets nothing.
+        help=option.help,
+    )
 
 
 @click.command()
@@ -75,58 +132,52 @@ def check_complete(reply: Reply, options: dict[str, Any]) -> None:
 
 
 def _print_stream(client: "BlockingClient", request: "Prompt", options: dict[str, Any]) -> Reply:
-    chunks, times = [], [time.perf_counter()]
-    with closing(ReasoningDisplay()) as reasoning, closing(TextDisplay()) as display:
-        for chunk in client.stream(request, **options):
-            chunks.append(chunk)
-            times.append(time.perf_counter())
-            reasoning.show(chunk)
-            display.write(chunk.text)
+    chunks: list[Chunk] = []
+    summary = print_answer(client.stream(request, **options), chunks)
     reply = Reply.from_chunks(chunks)
     if reply.text or not reply.tool_calls:
         show()
     for call in reply.tool_calls:
         output(json.dumps(call.to_json(), ensure_ascii=False))
-    say(summary(chunks, times))
+    say(summary)
     return reply
 
 
-class ReasoningDisplay:
-    """Shows an answer's reasoning dimly on standard error, so that standard output holds only the answer."""
+def print_answer(
+    stream: Generator[Chunk, None, None],
+    chunks: list[Chunk],
+    coloured: Callable[[Chunk], list[tuple[str, str | None]]] | None = None,
+) -> str:
+    """Print an answer as it streams, and return a line of statistics on it.
 
-    def __init__(self) -> None:
-        self._is_open, self._ends = False, LineEnds()
-
-    def show(self, chunk: Chunk) -> None:
-        if chunk.reasoning:
-            show(self._ends.joined(chunk.reasoning), nl=False, err=True, dim=True)
-            self._is_open = True
-        if chunk.text or chunk.finish_reason:
-            self.close()
-
-    def close(self) -> None:
-        if self._is_open:
-            say(self._ends.rest())
-            self._is_open = False
-
-
-class TextDisplay:
-    """Prints an answer's text as its pieces come."""
-
-    def __init__(self) -> None:
-        self._ends = LineEnds()
-
-    def write(self, text: str) -> None:
-        output(self._ends.joined(text), nl=False)
-
-    def write_in_colour(self, text: str, colour: str | None) -> None:
-        show_in_colour(self._ends.joined(text), colour)
-
-    def close(self) -> None:
-        output(self._ends.rest(), nl=False)
+    Each chunk is appended to `chunks`, so the caller has them even if the stream fails. Reasoning goes to standard
+    error, dimmed. `coloured` splits a chunk's text into parts, and gives each part a colour.
+    """
+    times, text_ends, reasoning_ends, in_reasoning = [time.perf_counter()], LineEnds(), LineEnds(), False
+    try:
+        for chunk in stream:
+            chunks.append(chunk)
+            times.append(time.perf_counter())
+            if chunk.reasoning:
+                show(reasoning_ends.joined(chunk.reasoning), nl=False, err=True, dim=True)
+                in_reasoning = True
+            if in_reasoning and (chunk.text or chunk.finish_reason):
+                say(reasoning_ends.rest())
+                in_reasoning = False
+            if coloured:
+                for text, colour in coloured(chunk):
+                    show_in_colour(text_ends.joined(text), colour)
+            else:
+                output(text_ends.joined(chunk.text), nl=False)
+    finally:
+        stream.close()
+        output(text_ends.rest(), nl=False)
+        if in_reasoning:
+            say(reasoning_ends.rest())
+    return _summary(chunks, times)
 
 
-def summary(chunks: list[Chunk], times: list[float]) -> str:
+def _summary(chunks: list[Chunk], times: list[float]) -> str:
     """One line on a streamed answer. `times` holds when it was asked for, then when each chunk came."""
     reply = Reply.from_chunks(chunks)
     parts = [

@@ -58,9 +58,9 @@ def verify(
       specserve verify --url 127.0.0.1:8001 --prompts mine.jsonl
     """
     from ...bench.prompts import choose_prompts, with_later_turns
+    from ...verify.comparison import Sides
     from ...verify.greedy import GreedyChecks
     from ...verify.sampled import sampling_checks
-    from ...verify.sides import Sides
 
     if 0 < samples < 50:
         raise click.UsageError(f"--samples {samples} is too few to show any bias. Ask for 50 or more, or 0 to skip.")
