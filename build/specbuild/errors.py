@@ -14,7 +14,7 @@ class RecipeError(SpecserveError):
 
 
 class BuildError(SpecserveError):
-    """A sound recipe failed to build on this machine."""
+    """A valid recipe failed to build on this machine."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Finding:
 
 
 def listed(problems: Iterable[object]) -> str:
-    """One problem as it is, or several as a list."""
+    """Join problems into one message, as a list if there are several."""
     lines = [str(problem) for problem in problems]
     return lines[0] if len(lines) == 1 else "\n  ".join([f"{len(lines)} problems:", *lines])
 

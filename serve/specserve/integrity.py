@@ -10,7 +10,7 @@ from typing import Any
 from .cli.progress import waiting
 from .runtime.api.manifest import Manifest, RepositoryError
 
-_WORTH_A_WORD = 4 * 2**30
+_SLOW_CHECK_BYTES = 4 * 2**30
 
 FileRecords = dict[str, dict[str, Any]]  # a path within the folder -> its size and sha256
 
@@ -33,7 +33,7 @@ def hash_file(path: Path) -> "hashlib._Hash":
 
 
 def record_files(folder: Path, known: FileRecords | None = None) -> FileRecords:
-    """Describe every file below `folder`, reading only those that are not already `known`."""
+    """Record the size and digest of every file below `folder`. Files that are already `known` are not read."""
     files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     return {
         name: (known or {}).get(name) or {"size": path.stat().st_size, "sha256": sha256_of(path)}
@@ -49,7 +49,7 @@ def check_files(root: Path, manifest: Manifest, checksums: bool) -> None:
         if not path.is_file() or (path in built and built[path]["size"] != path.stat().st_size):
             raise RepositoryError(f"{path} is missing or not the size that was built. {again}")
     if checksums:
-        large = sum(record["size"] for record in built.values()) > _WORTH_A_WORD
+        large = sum(record["size"] for record in built.values()) > _SLOW_CHECK_BYTES
         with waiting("Checking the repository's files") if large else nullcontext(), ThreadPoolExecutor(8) as pool:
             for path, digest in zip(built, pool.map(sha256_of, built), strict=True):
                 if digest != built[path]["sha256"]:

@@ -21,7 +21,7 @@ def is_url(text: str) -> bool:
 class Reference:
     scheme: str
     bucket: str  # empty for a folder
-    path: str  # as typed, since the stores' own tools do not decode percent signs either
+    path: str  # It is kept as typed, since the stores' own tools do not decode percent signs either.
     digest: str | None = None
 
     @property
@@ -37,7 +37,7 @@ class Reference:
         place, pinned, digest = url.partition(_PIN)
         scheme, _, rest = place.partition("://")
         bucket, _, path = rest.partition("/")
-        # A secret key may hold slashes, so its @ need not be in the first part. The URL is not repeated.
+        # A secret key may hold slashes, so its @ may come after the first one. The error must not quote the URL.
         if "?" in url or "@" in bucket or (":" in bucket and "@" in rest):
             raise UrlError(
                 "The URL has a user name or a query, which may hold a credential. "

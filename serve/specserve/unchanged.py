@@ -9,7 +9,7 @@ from .runtime.api.manifest import FILE_NAME, RepositoryError
 
 
 class Unchanged:
-    """Make one before the first read. A build or a pull removes the manifest before it touches any other file."""
+    """Create it before the first read. It watches the manifest, which a build or a pull removes first."""
 
     def __init__(self, root: Path) -> None:
         self._root = root

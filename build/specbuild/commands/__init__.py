@@ -1,1 +1,1 @@
-"""Subcommands that take a recipe."""
+"""The subcommands that work on a recipe, a built repository or the build cache."""

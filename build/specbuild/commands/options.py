@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def names_a_model(text: str) -> bool:
-    """Whether this is a checkpoint's folder, or looks like a hub id and unlike a mistyped path."""
+    """Whether the text is a checkpoint's folder, or looks more like a hub id than like a mistyped path."""
     if os.path.exists(text):
         return os.path.isfile(os.path.join(text, "config.json")) and not is_repository(text)
     is_an_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII) and not re.search(r"(?i)\.(ya?ml|json)$", text)
@@ -30,7 +30,7 @@ def is_repository(text: str) -> bool:
 
 
 class ModelsPath(click.Path):
-    """The path of a recipe or a repository, which says what to do with a model that is given in its place."""
+    """The path of a recipe or a repository. If a model is given instead, the error says how to use that model."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if ctx and (mistake := self._mistake(os.fspath(value), ctx.command)):
@@ -108,7 +108,7 @@ class NamedModels:
 
 
 def named_models(arguments: dict[str, Any]) -> NamedModels | None:
-    """Take the values of `model_options` out of a command's arguments. Without --target, they name nothing."""
+    """Take the values of `model_options` out of a command's arguments. Return None if --target was not given."""
     target, draft, quantization = (arguments.pop(name) for name in ("target", "draft", "quantization"))
     if draft and not target:
         raise click.UsageError("--draft needs --target. In a recipe, the draft is `draft.model`.")

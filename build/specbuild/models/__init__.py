@@ -1,1 +1,1 @@
-"""A checkpoint and what can be known of it without its weights: its architecture, its size and its fit."""
+"""Checkpoints, and what can be learned without their weights: the architecture, the size and the faults."""

@@ -11,7 +11,7 @@ ARCHITECTURES = {family.class_name: name for name, family in FAMILIES.items()}
 
 @dataclass(frozen=True)
 class Architecture:
-    """Its fields are part of the key of every cached cpu engine, so a new one would have them all built again."""
+    """The fields are part of every cached cpu engine's key, so adding one makes all those engines build again."""
 
     family: str
     vocab_size: int
@@ -36,13 +36,13 @@ class Architecture:
 
     @property
     def rope_scaling(self) -> dict[str, Any] | None:
-        """As transformers 4 and TensorRT-LLM take it."""
+        """The rope's scaling, in the form that transformers 4 and TensorRT-LLM take."""
         scaling = {key: value for key, value in self.rope.items() if key != "rope_theta"}
         return None if scaling["rope_type"] == "default" else scaling
 
     @property
     def layer_parameters(self) -> int:
-        """The weights of all the layers' matrices, in a model without experts."""
+        """The number of weights in all the layers' matrices, for a model without experts."""
         attention = 2 * self.hidden_size * self.head_size * (self.heads + self.kv_heads)
         return self.layers * (attention + 3 * self.hidden_size * self.intermediate_size)
 
@@ -91,7 +91,7 @@ def read_architecture(config: dict[str, Any], name: str) -> Architecture:
 
 
 def rope_parameters(config: dict[str, Any]) -> dict[str, Any]:
-    """The kind of scaling, the base and the kind's own parameters, from a config whose spellings are settled."""
+    """The rope's type, base and other parameters. The config must have been through `settle_config`."""
     scaling = config.get("rope_scaling") or {}
     own = {key: value for key, value in scaling.items() if key != "type"}
     return {"rope_theta": config.get("rope_theta") or 10000.0, **own, "rope_type": rope_type(scaling)}
@@ -117,7 +117,7 @@ def sliding_windows(config: dict[str, Any], layers: int) -> tuple[int | None, ..
 
 
 def window_period(windows: tuple[int | None, ...]) -> int | None:
-    """n, if every nth layer attends to everything and all the others slide."""
+    """Return n if every nth layer has full attention and all the others have a sliding window, and else None."""
     period = (*windows, None).index(None) + 1
     regular = all((window is None) == ((layer + 1) % period == 0) for layer, window in enumerate(windows))
     return period if regular else None

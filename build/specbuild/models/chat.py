@@ -27,26 +27,26 @@ class ChatPlan:
 
     @cached_property
     def fault(self) -> str | None:
-        """Why a template does not compile."""
+        """The reason why a template does not compile, or None if they all do."""
         try:
             for source in self.sources.values():
                 ChatTemplate(source, self.special_tokens)
         except TemplateSyntaxError as error:
             return f"{str(error).rstrip('.')} (line {error.lineno})"
-        except (SyntaxError, RecursionError) as error:  # Jinja writes Python, which has limits of its own.
+        except (SyntaxError, RecursionError) as error:  # Jinja compiles to Python, which has its own limits.
             return str(error)
         return None
 
     @cached_property
     def format(self) -> ChatFormat | None:
-        """As the server will have it."""
+        """The chat format that the server will use, or None if there is no usable template."""
         if not self.sources or self.fault:
             return None
         return ChatFormat(self.sources, self.special_tokens, self.target.tokenizer.backend, self.settings)
 
     @cached_property
     def end_ids(self) -> list[int]:
-        """As the server will have them."""
+        """The end tokens that the server will use, which include any that the template adds."""
         named = self.target.end_ids
         return self.format.end_ids(named, self.target.vocab_size) if self.format else named
 

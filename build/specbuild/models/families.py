@@ -7,7 +7,7 @@ from typing import Any
 @dataclass(frozen=True)
 class Family:
     class_name: str
-    defaults: dict[str, Any]  # what its configuration class assumes for a key that is left out
+    defaults: dict[str, Any]  # what its configuration class in transformers assumes for a key that is left out
 
 
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
@@ -28,7 +28,7 @@ _QWEN2_EXPERTS = {
 }
 _QWEN3_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 
-# By model_type.
+# The keys are the config's model_type.
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", {"max_position_embeddings": 2048}),
     "mistral": Family("MistralForCausalLM", _MISTRAL | {"sliding_window": 4096}),
@@ -69,7 +69,7 @@ def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def decoder_config(config: dict[str, Any]) -> dict[str, Any]:
-    """From 4B up, Gemma 3 comes with a vision tower, and its decoder can be used without it."""
+    """The config of the decoder alone. From 4B up, Gemma 3 nests it beside a vision tower, which we do not need."""
     if config.get("model_type") != "gemma3" or not config.get("text_config"):
         return config
     return {**config["text_config"], "model_type": "gemma3_text", "architectures": [FAMILIES["gemma3_text"].class_name]}

@@ -9,7 +9,7 @@ from .architecture import family_of
 from .families import FAMILIES, decoder_config
 from .model_plan import ModelPlan
 
-# The keys, and the values under which they change nothing.
+# For each key, the values with which it leaves the computation as in a plain Llama.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "hidden_activation": ("gelu_pytorch_tanh",),  # Gemma's
@@ -51,7 +51,7 @@ def unimplemented(feature: str, backend: str) -> Refusal:
 
 
 def unreadable(model: ModelPlan, backend: str, families: Collection[str]) -> Refusal | None:
-    """Why `model.architecture` cannot be read for this backend, or None if it can."""
+    """Return a refusal if the model is not of one of the backend's families, or if its config cannot be read."""
     if family_of(model.checkpoint.config) not in families:
         return Refusal(
             f"is a {model.checkpoint.architecture}, which the {backend} backend does not implement",
@@ -71,7 +71,7 @@ def unusual_keys(config: dict[str, Any], keys: Collection[str] = tuple(_NEUTRAL)
 
 
 def unusual_features(model: ModelPlan, implemented: Collection[str] = ()) -> Iterator[str]:
-    """All that the model has beyond a plain Llama, apart from its rope and the `implemented` keys."""
+    """Describe each way in which the model differs from a plain Llama, apart from its rope and `implemented` keys."""
     config, shape = decoder_config(model.checkpoint.config), model.architecture
     yield from unusual_keys(config, [key for key in _NEUTRAL if key not in implemented])
     if "auto_map" not in implemented and "AutoModelForCausalLM" in (config.get("auto_map") or {}):
@@ -81,7 +81,7 @@ def unusual_features(model: ModelPlan, implemented: Collection[str] = ()) -> Ite
             yield f"layer_types = {kind}"
     if shape.family == "llama" and config.get("sliding_window"):
         yield f"sliding_window = {config['sliding_window']} on a Llama"
-    # The attention kernels require both.
+    # The attention kernels cannot handle either of these shapes.
     if shape.head_size % 16:
         yield f"head_dim = {shape.head_size} (not a multiple of 16)"
     if shape.heads % shape.kv_heads:

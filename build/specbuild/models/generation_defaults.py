@@ -13,7 +13,7 @@ _NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def generation_defaults(checkpoint: Checkpoint, backend: Backend) -> dict[str, float]:
-    """Only those that the backend always takes, since a default must not get a request refused."""
+    """The settings that the backend always accepts. Others are left out, so that no default gets a request refused."""
     return {
         name: value
         for name, value in _stated(checkpoint).items()

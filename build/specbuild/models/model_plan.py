@@ -21,7 +21,7 @@ class ModelPlan:
     checkpoint: Checkpoint
     quantization: str
     max_seq_len: int
-    built_limits: Mapping[str, int] = field(default_factory=dict)  # of an engine that exists already
+    built_limits: Mapping[str, int] = field(default_factory=dict)  # the limits of an engine that is already built
 
     @property
     def label(self) -> str:
@@ -29,7 +29,7 @@ class ModelPlan:
 
     @property
     def fp8_kv_cache(self) -> bool:
-        """On TensorRT-LLM, a checkpoint that was calibrated for one keeps it."""
+        """Whether the KV cache is FP8 on TensorRT-LLM, because the recipe asks or the checkpoint was calibrated so."""
         stored = self.checkpoint.quantization
         return self.spec.kv_cache_quantization == "fp8" or bool(stored and stored.kv_cache == "FP8")
 

@@ -1,4 +1,4 @@
-"""A recipe with its checkpoints opened, its defaults filled in and its faults found. No weights yet."""
+"""A recipe with its checkpoints opened, its defaults filled in and its faults found, before any weights are fetched."""
 
 import re
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ from .model_plan import ModelPlan, Role
 __all__ = ["ModelPlan", "Plan", "Role", "check_plan", "check_weight_files", "make_plan"]
 
 _DEFAULT_MAX_SEQ_LEN = 4096
-# Spare ids that are renumbered from one release of a model to the next.
+# These name spare tokens, whose ids change from one release of a model to the next.
 _PLACEHOLDER = re.compile("reserved|unused|control_|dummy|placeholder", re.IGNORECASE)
 _EXAMPLES = 4
 
@@ -76,7 +76,7 @@ def _model_plan(role: Role, recipe: Recipe, checkpoint: Checkpoint, target: Mode
 
 
 def check_plan(plan: Plan) -> Iterator[Finding]:
-    """What is wrong with a plan on any backend."""
+    """The findings that apply to a plan on any backend."""
     backend = BACKENDS[plan.recipe.backend]
     if plan.draft and "model" not in backend.draft_methods:
         yield Finding("error", f"The {backend.name} backend runs no draft model.", "Remove `draft`.")

@@ -43,7 +43,7 @@ def inverse_frequencies(rope: dict[str, Any], head_size: int) -> list[float]:
 
 
 def rotary_scale(rope: dict[str, Any]) -> float:
-    """What the cosines and sines are multiplied by. YaRN uses it to keep attention sharp in a longer context."""
+    """The factor on the cosines and sines, with which YaRN keeps attention sharp in a longer context."""
     if rope["rope_type"] != "yarn":
         return 1.0
     growth = 0.1 * math.log(max(rope["factor"], 1))
@@ -53,7 +53,7 @@ def rotary_scale(rope: dict[str, Any]) -> float:
 
 
 def _yarn(frequencies: list[float], rope: dict[str, Any]) -> list[float]:
-    """Keep the waves that turn often within the original context, slow those that barely turn, and blend between."""
+    """Keep the frequencies with many turns in the original context, scale those with few, and blend in between."""
 
     def index_with(turns: float) -> float:
         wavelength = rope["original_max_position_embeddings"] / turns
@@ -68,7 +68,7 @@ def _yarn(frequencies: list[float], rope: dict[str, Any]) -> list[float]:
 
 
 def _llama3(frequency: float, rope: dict[str, Any]) -> float:
-    """Slow the waves that are long beside the original context, keep the short ones, and blend between."""
+    """Scale a frequency whose wavelength is long for the original context, keep a short one, and blend in between."""
     turns = rope["original_max_position_embeddings"] * frequency / (2 * math.pi)
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     kept = 1.0 if turns >= high else 0.0 if turns <= low else (turns - low) / (high - low)

@@ -1,4 +1,4 @@
-"""Settles the spellings of a config.json, so that every backend reads the same model from it.
+"""Checks and normalizes a config.json, so that every backend reads the same model from it.
 
 transformers 5 moved or renamed several keys, and it still reads the older ones. transformers 4 and
 TensorRT-LLM read only the older ones, and silently take a default where one is absent. So the
@@ -35,7 +35,7 @@ _ANY_MODEL = {
     "mlp_only_layers": _list_of(int, "layers"),
     "original_max_position_embeddings": _COUNT,
 }
-# Other models use some of these names in ways of their own.
+# These rules apply only to the families that we read in full, since other models use the same names differently.
 _OUR_FAMILIES = {
     **dict.fromkeys(("rms_norm_eps", "attention_multiplier", "logits_scaling"), _POSITIVE),
     **dict.fromkeys(("rope_theta", "rope_local_base_freq"), _or_null(_POSITIVE)),
@@ -68,7 +68,7 @@ _LAYER_BASES = {
 
 
 def settle_config(stored: Config, name: str) -> Config:
-    """A config that is settled already comes back equal."""
+    """Check a config's types and fill in the older spellings. Doing it a second time changes nothing."""
     config = dict(stored)
     check_types(config, name)
     if config.get("text_config"):
@@ -98,7 +98,7 @@ def _with_rope(config: Config, rope: Config) -> Config:
 
 def _with_layer_ropes(config: Config) -> Config:
     if config.get("model_type") not in _LAYER_BASES:
-        return config  # transformers 4 lacks this model and refuses it, so nothing can be misread.
+        return config  # transformers 4 refuses this model altogether, so it cannot misread the config.
     full_key, sliding_key = _LAYER_BASES[config["model_type"]]
     full, sliding = (config["rope_parameters"].get(f"{kind}_attention") or {} for kind in ("full", "sliding"))
     settled = _with_rope(config, full)
@@ -124,7 +124,7 @@ def _with_longrope(config: Config) -> Config:
 
 
 def _with_yarn_context(config: Config) -> Config:
-    """Model cards add YaRN and leave max_position_embeddings alone, but TensorRT-LLM's rope table ends there."""
+    """Extend max_position_embeddings by YaRN's factor. Model cards do not, but TensorRT-LLM's rope table ends there."""
     scaling, positions = config.get("rope_scaling") or {}, config.get("max_position_embeddings")
     original = config.get("original_max_position_embeddings") or scaling.get("original_max_position_embeddings")
     original, factor = original or positions, scaling.get("factor")

@@ -21,7 +21,7 @@ def load_recipe(
 ) -> Recipe:
     """Read a recipe file. `backend` and `gpu` take the place of the file's own.
 
-    Paths within the folders of `elsewhere` are another machine's, and need not exist.
+    Paths within the `elsewhere` folders are on another machine, so they need not exist here.
     """
     path = path.expanduser()
     document = read_document(path)
@@ -29,7 +29,7 @@ def load_recipe(
         raise RecipeError(f"{path}:1: a recipe is a set of keys, starting with `backend:` and `target:`.")
     flags = {key: value for key, value in (("backend", backend), ("gpu", gpu)) if value}
     document.data |= flags
-    document.lines |= {(key,): 0 for key in flags}  # They are on no line of the file.
+    document.lines |= {(key,): 0 for key in flags}  # Line 0 marks a value that is not from the file.
     return _validated(document, path.absolute().parent, path, elsewhere)
 
 
@@ -55,7 +55,7 @@ def _validated(document: Document, folder: Path, file: Path | None, elsewhere: S
 
 
 def _without_blanks(data: dict[str, Any], section: type[BaseModel]) -> dict[str, Any]:
-    """A known key with nothing after it, such as a section whose lines are commented out, is left unset."""
+    """Drop each known key that has no value, such as a section whose lines are commented out."""
     kept = {}
     for key, value in data.items():
         inner = _subsection(section, key)

@@ -8,7 +8,7 @@ _SWITCH = ("enable", "disable")
 _DTYPES = ("auto", "float16", "float32", "bfloat16", "int32", "disable")
 _FP8 = ("fp8", "disable")
 
-# Flag -> its choices; () if it takes no value, and int if it takes a count.
+# Each flag's choices, or () if it takes no value, or int if it takes a count.
 _ALLOWED: dict[str, tuple[str, ...] | type[int]] = {
     "--fast_build": (),
     "--fp8_rowwise_gemm_plugin": _DTYPES,
@@ -42,7 +42,7 @@ _RECIPE_KEYS = {
 
 
 def parse_flags(items: Sequence[str]) -> dict[str, str | None]:
-    """Raise ValueError, with a phrase that follows the value, for a flag that is unknown or unsafe."""
+    """Raise ValueError for an unknown or unsafe flag. The message is worded to follow the recipe's key and value."""
     try:
         words = [part for item in items for word in shlex.split(item) for part in word.split("=", 1)]
     except ValueError as error:

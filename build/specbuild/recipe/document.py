@@ -16,10 +16,10 @@ from ..errors import RecipeError
 
 KeyPath = tuple[str | int, ...]
 
-_MAX_BYTES = 2**21  # `deploy` writes the longest template into a recipe, with escapes.
+_MAX_BYTES = 2**21  # This leaves room for the longest chat template, which `deploy` writes into a recipe with escapes.
 _MAX_NODES, _MAX_DEPTH = 10_000, 12  # Aliases can make a small file expand without end.
 _INDENT = re.compile(r"(?m)^[ \xa0]+(?=\w)")
-# Each choice can start only where a run of blanks does, which keeps the search linear.
+# Each alternative can match only at the start of a run of blanks, which keeps the search linear.
 _SEPARATION = re.compile(r"(?m)(?:^|(?<=:))[ \t\xa0]+|(?<![ \t\xa0])[ \t\xa0]+(?=#|$)")
 _UNTYPED = ("chat", "template_kwargs")  # No schema knows the types of a template's variables, so YAML's own apply.
 
@@ -54,7 +54,7 @@ def read_document(path: Path) -> Document:
     except yaml.YAMLError as error:
         raise RecipeError(f"{path} is not a YAML text file: {error}") from error
     if text != written and isinstance(document.data, dict) and isinstance(chat := document.data.get("chat"), dict):
-        # Whitespace in these is part of the prompt, so they are taken from the file as written, if that can be read.
+        # Whitespace in these keys is part of the prompt, so they are taken from the file as written, if it parses.
         for key in chat.keys() & {"template", "template_kwargs"}:
             with suppress(yaml.YAMLError, LookupError, TypeError):
                 if key == "template" or _is_respaced(chat[key], text, written):
@@ -66,15 +66,15 @@ def read_document(path: Path) -> Document:
 
 
 def _is_respaced(value: Any, text: str, written: str) -> bool:
-    """Whether the value has spaces that only `text` has, where the file as written has other blanks."""
+    """Whether the value has a line in which `_with_plain_spaces` replaced a tab or a no-break space."""
     if isinstance(value, (dict, list)):
         return any(_is_respaced(each, text, written) for each in (value.values() if isinstance(value, dict) else value))
     return isinstance(value, str) and any(line not in written and line in text for line in set(value.split("\n")))
 
 
 def _with_plain_spaces(text: str) -> str:
-    """Editors indent with tabs, and web pages with no-break spaces. YAML takes neither as indentation."""
-    level = min(16, min(map(len, _INDENT.findall(text)), default=4))  # A tab is one level of this file's.
+    """Replace the tabs of editors and the no-break spaces of web pages, since YAML takes neither as indentation."""
+    level = min(16, min(map(len, _INDENT.findall(text)), default=4))  # A tab is one level of this file's indentation.
     return _SEPARATION.sub(lambda blanks: " " * len(blanks[0].expandtabs(level)), text)
 
 
@@ -132,7 +132,7 @@ def _plain(node: yaml.Node, path: KeyPath, document: Document, seen: Counter[str
 
 
 def _typed(node: yaml.ScalarNode) -> Any:
-    """A switch, or a number as JSON writes it. A date, a time of day and 007 stay text."""
+    """Convert a boolean, or a number that is written as in JSON. A date, a time of day and 007 stay text."""
     kind = node.tag.rpartition(":")[2]
     with suppress(KeyError, ValueError):
         if kind == "bool":

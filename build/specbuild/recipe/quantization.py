@@ -9,7 +9,7 @@ AWQ_GROUP_SIZE = 128
 class Scheme:
     algorithm: str | None  # a member of QuantAlgo
     bytes_per_weight: float  # scales included
-    gpus: str  # which can run it, in words
+    gpus: str  # the GPUs that can run it, in words
     sms: tuple[range, ...]
     calibrated: bool = False
     allows_fp8_kv_cache: bool = False
@@ -25,7 +25,7 @@ SCHEMES = {
     "none": Scheme(None, 2, "Ampere or newer", (range(80, 1000),)),
     "int8": Scheme("W8A16", 1.01, *_WEIGHT_ONLY),
     "int4": Scheme("W4A16", 0.51, *_WEIGHT_ONLY),
-    # TensorRT's own FP8 products are the faster ones except at the smallest batches.
+    # FP8 uses no GEMM plugin, because TensorRT's own matrix products are faster except at the smallest batches.
     "fp8": Scheme("FP8", 1, "Ada, Hopper or Blackwell", (range(89, 1000),), True, True, "disable"),
     "awq": Scheme("W4A16_AWQ", 0.53, "Ampere, Ada or Hopper", (range(80, 100),), True),
     "w4a8_awq": Scheme("W4A8_AWQ", 0.53, "Ada or Hopper", (range(89, 100),), True, True),

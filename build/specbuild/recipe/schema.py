@@ -42,7 +42,7 @@ class _Section(BaseModel):
 
 
 class ModelSpec(_Section):
-    # It comes first because the check of `model` needs it.
+    # `method` comes first because the validator of `model` reads it.
     method: Literal["auto", "model", "eagle3", "dflash", "mtp"] = Field(
         default="auto", description="For a draft: its kind. By default its checkpoint tells. mtp needs no model."
     )
@@ -86,7 +86,7 @@ class ModelSpec(_Section):
         return len(self.gpus) if self.gpus else self.tensor_parallel
 
     def unlike(self, target: "ModelSpec") -> dict[str, Any]:
-        """For a draft that runs inside its target: the keys in which it asks to differ, with the target's values."""
+        """The keys in which a draft that runs inside its target differs from it, with the target's value of each."""
         theirs = {
             "gpus": target.gpus or list(range(target.ranks)),
             "tensor_parallel": target.ranks,
@@ -137,7 +137,7 @@ class ModelSpec(_Section):
     def _backend_has_key(cls, value: Any, info: ValidationInfo) -> Any:
         key = str(info.field_name)
         backends = [name for name, backend in BACKENDS.items() if key in backend.model_keys]
-        # Any backend takes a key's default. One without a dtype computes in float32.
+        # Every backend accepts a key's default. One that has no dtype key computes in float32, so it accepts that.
         neutral = value == cls.model_fields[key].default or (key, value) == ("dtype", "float32")
         if _backend(info) in BACKENDS and _backend(info) not in backends and not neutral:
             raise ValueError(
@@ -206,11 +206,11 @@ class Chat(_Section):
     @field_validator("template")
     @classmethod
     def _read_template(cls, value: str | None, info: ValidationInfo) -> str | None:
-        """The recipe then holds the text, and so needs the file no more, wherever it is deployed."""
+        """Replace a file's name with its text, so that the recipe can be deployed without the file."""
         if value is None or _JINJA.search(value):
             return value
         path = _beside_recipe(value.strip(), info)
-        if not os.path.isfile(path):  # It is false for a name that is too long, where pathlib would raise.
+        if not os.path.isfile(path):  # pathlib would raise for a name that is too long.
             raise ValueError(f"is neither a Jinja template nor a file (there is none at {path})")
         if path.stat().st_size > _MAX_TEMPLATE_BYTES:
             raise ValueError(f"has more than {_MAX_TEMPLATE_BYTES} bytes. Name a file that holds only the template")

@@ -16,7 +16,7 @@ from . import parse_recipe
 from .schema import QUANTIZATIONS, ModelSpec, Recipe
 
 SCHEMA_FILE = "specserve.schema.json"
-_SIGNS = {"dflash": "dflash", "eagle3": r"eagle-?3|draft_vocab_size"}
+_METHOD_PATTERNS = {"dflash": "dflash", "eagle3": r"eagle-?3|draft_vocab_size"}
 
 
 def recipe_schema() -> dict[str, Any]:
@@ -24,7 +24,7 @@ def recipe_schema() -> dict[str, Any]:
     section = schema["$defs"]["ModelSpec"]
     keys, mtp = section["properties"], {"properties": {"method": {"const": "mtp"}}, "required": ["method"]}
     section |= {"if": mtp, "else": {"required": section.pop("required")}}
-    # What the loader also takes: one value for a list, and a commit that YAML would read as a number.
+    # The loader also accepts a single value for a list, and a commit that YAML would read as a number.
     for key, kinds in (("gpus", ["integer", "string"]), ("build_flags", ["string"]), ("revision", ["number"])):
         keys[key] = {"description": keys[key].pop("description"), "anyOf": [keys[key], {"type": kinds}]}
     keys["quantization"]["examples"] = sorted({name for names in QUANTIZATIONS.values() for name in names})
@@ -82,13 +82,13 @@ def starter_recipe(
 
 def _speculation_lines(recipe: Recipe) -> list[str]:
     length = f"  # max_draft_tokens: {recipe.speculation.max_draft_tokens}  # `specserve tune` suggests one"
-    if recipe.draft and not BACKENDS[recipe.backend].plans_rounds:  # It may have no prompt lookup beside a draft.
+    if recipe.draft and not BACKENDS[recipe.backend].plans_rounds:  # Such a backend may lack lookup beside a draft.
         return ["# speculation:", length]
     return ["speculation:", length, "  prompt_lookup: true  # also draft by copying from the request's own text"]
 
 
 def _quantization_line(recipe: Recipe) -> str:
-    """The backend's quick format is written out, since a recipe that says nothing keeps the checkpoint's numbers."""
+    """Write out the backend's fast quantization, since a recipe that names none keeps the checkpoint's numbers."""
     chosen = recipe.target.quantization or BACKENDS[recipe.backend].draft_quantization
     choices = ", ".join(QUANTIZATIONS[recipe.backend])
     return f"  quantization: {chosen}  # one of {choices}; only none gives the checkpoint's own answers"
@@ -114,10 +114,10 @@ def _scalar(text: str) -> str:
 
 
 def likely_method(draft: str | None) -> str:
-    """From a folder's config, or else from the hub id, where published heads name their method."""
+    """Guess a draft's method without asking the hub, from a folder's config or else from the words in a hub id."""
     config = Path(os.path.expanduser(draft or ""), "config.json")
     text = config.read_text(errors="replace") if draft and os.path.isfile(config) else Path(draft or "").name
-    return next((method for method, sign in _SIGNS.items() if re.search(sign, text, re.IGNORECASE)), "model")
+    return next((method for method, sign in _METHOD_PATTERNS.items() if re.search(sign, text, re.IGNORECASE)), "model")
 
 
 def _backends_for(method: str) -> list[str]:
@@ -125,6 +125,6 @@ def _backends_for(method: str) -> list[str]:
 
 
 def backend_for(method: str, usual: str) -> str:
-    """If the usual one does not run the method, an in-process one is preferred, since that runs on any machine."""
+    """Return `usual` if it runs the method. Otherwise prefer an in-process backend, which runs on any machine."""
     able = _backends_for(method)
     return usual if usual in able else max(able, key=lambda name: BACKENDS[name].in_process)

@@ -1,1 +1,1 @@
-"""What a build writes: the cache, the output folder, and the Triton models that go into it."""
+"""Where builds are kept: the cache, the output folder and object stores."""

@@ -56,7 +56,7 @@ class Bucket:
         raise DamageError(f"{self.place}/{name} is damaged: it has {size:,} bytes, and may have at most {limit:,}.")
 
     def size(self, name: str) -> int | None:
-        """None if the object has yet to be written, or was written for fewer readers than it is to have."""
+        """The object's size, or None if it must be written: it is absent, or is private and should be public."""
         with self._explained("read from"):
             try:
                 if self.folder and not self.private:
@@ -86,7 +86,7 @@ class Bucket:
 
 
 def _write_private(path: Path, content: bytes) -> None:
-    """The store's library gives every file the umask's mode."""
+    """Write a file that only its owner may read. obstore would give it the umask's mode."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, partial = tempfile.mkstemp(dir=path.parent)
     try:
@@ -101,7 +101,7 @@ def _write_private(path: Path, content: bytes) -> None:
 
 
 def _without_secrets(error: str) -> str:
-    """A URL may carry a signature, and a refusal's body may quote the request's headers, so only its code is kept."""
+    """Remove what may hold a credential: a URL's user and query, and all of a response's body but its error code."""
     code = re.search(r"<Code>(\w+)</Code>", error)
     line = re.split(r"[\n<{]", error.strip(), maxsplit=1)[0]
     line = re.sub(r"(?<=://)[^/\s]*@|\?\S+", "", line).rstrip(" :.")

@@ -25,7 +25,7 @@ from specserve.runtime.api.disk import DiskFull, whole_file, writing_to
 from specserve.runtime.api.json_files import parse_json
 
 from ..errors import BuildError
-from .privacy import close, require_closed
+from .privacy import make_private, require_private
 
 if TYPE_CHECKING:
     from .remote_cache import RemoteCache
@@ -33,16 +33,16 @@ if TYPE_CHECKING:
 VERSION = 1
 _UNFINISHED = "unfinished"
 
-Builds = Callable[[Path], FileRecords | None]  # It fills a folder, and may return the records that it already knows.
+Builds = Callable[[Path], FileRecords | None]  # It fills a folder, and may return file records that it already has.
 
 
 class ForeignCache(BuildError, PermissionError):
-    """It is an OSError too, for callers that can do without a cache."""
+    """The cache belongs to another user. This is an OSError too, for callers that can do without a cache."""
 
 
 @dataclass(frozen=True)
 class Entry:
-    key: str  # empty for files that are not the cache's
+    key: str  # empty for files that are not in the cache
     path: Path
     files: FileRecords
     hit: bool
@@ -66,7 +66,8 @@ class Cache:
         self.root = Path(root or default).expanduser().absolute()
         self.entries = self.root / f"v{VERSION}"
         self._leases: ExitStack | None = None
-        # Each checkpoint that is opened adds one. It says what makes the checkpoint private, for copies in a folder.
+        # Each opened checkpoint adds a function here. Given a folder for copies, it returns the path that makes the
+        # checkpoint more private than that folder, if there is one.
         self.sources: list[Callable[[Path], Path | None]] = []
 
     @contextmanager
@@ -89,15 +90,15 @@ class Cache:
         key = self.key(inputs)
         with self.writing(), waiting_lock(self._lock_path(key), f"Waiting for another build of {label}"):
             if self._is_private(self.entries):
-                require_closed(self.entries, "Set SPECSERVE_CACHE to another folder")
+                require_private(self.entries, "Set SPECSERVE_CACHE to another folder")
             entry = self._lease(key) or self._fill(key, label, inputs, build)
             if self._remote:
-                self._remote.keep(key, entry.path, entry.files, self._is_private)
+                self._remote.store(key, entry.path, entry.files, self._is_private)
         return entry
 
     def _fill(self, key: str, label: str, inputs: Mapping[str, Any], build: Builds) -> Entry:
         home, folder = self.entries / key, self.path(key)
-        shutil.rmtree(home, ignore_errors=True)  # what a killed build left
+        shutil.rmtree(home, ignore_errors=True)  # A killed build may have left files.
         folder.mkdir(parents=True)
         try:
             fetched = self._remote.fetch(key, folder) if self._remote else None
@@ -158,14 +159,14 @@ class Cache:
         return removed
 
     def remove(self, key: str, finished: bool) -> bool:
-        """Remove an entry, unless a build is using it, or `finished` is no longer true of it."""
+        """Remove an entry, unless a build is using it, or it has been finished or restarted since the caller looked."""
         record = self.entries / key / "entry.json"
         try:
             with FileLock(self._lock_path(key), timeout=0):
                 if bool(read_json(record)) != finished:
                     return False
                 for lease in self._lock_path(key).parent.glob(f"{key}.*"):
-                    with FileLock(lease, timeout=0):  # free only if its holder was killed
+                    with FileLock(lease, timeout=0):  # The lock is free only if its holder was killed.
                         pass
                     lease.unlink(missing_ok=True)
                 record.unlink(missing_ok=True)
@@ -192,7 +193,7 @@ class Cache:
         return digest
 
     def writing(self) -> AbstractContextManager[None]:
-        """Name the cache if the block fails for want of room."""
+        """Name the cache in the error if the block runs out of space."""
         return writing_to(self.root, "SPECSERVE_CACHE")
 
     def _lease(self, key: str) -> Entry | None:
@@ -212,7 +213,7 @@ class Cache:
 
     def _own(self, folder: Path) -> Path:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        close(folder)
+        make_private(folder)
         if not os.access(folder, os.X_OK):
             raise ForeignCache(
                 f"{folder} is another user's cache. Set SPECSERVE_CACHE to a folder of your own, "

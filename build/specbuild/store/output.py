@@ -15,28 +15,28 @@ from specserve.runtime.api.manifest import FILE_NAME, OWN_PREFIX, STAGING
 
 from ..errors import RecipeError
 from .cache import Entry, read_json, waiting_lock, write_json
-from .privacy import READ_BY_ALL, close, require_closed
+from .privacy import READ_BY_ALL, make_private, require_private
 
-# Like STAGING it is inside the folder, which may be a mount point that cannot be renamed or written beside.
+# Like STAGING, the lock is inside the folder, which may be a mount point with a read-only parent.
 _LOCK = f"{OWN_PREFIX}lock"
 # A pull gathers its files at the top of the folder, where Triton ignores files, so the old contents can be served.
 PART = f"{OWN_PREFIX}part-"
 _PULL_LOCK = f"{OWN_PREFIX}pull-lock"
-# The manifest as it was written, by which an edit of the manifest itself is noticed, and which model it is for.
+# This file records which model the folder is for, and a copy of the manifest, so that an edit of that is noticed.
 _WRITTEN = f"{OWN_PREFIX}written"
-_LITTER = {"__pycache__", ".DS_Store", "lost+found"}
-# People edit these. Through a hard link, an edit would reach the caches and every other repository.
-_TEXT = (".json", ".jinja", ".pbtxt", ".py", ".c", ".h")
+_IGNORED = {"__pycache__", ".DS_Store", "lost+found"}
+# Files that people edit are copied. Through a hard link, an edit would reach the cache and every other repository.
+_EDITABLE_SUFFIXES = (".json", ".jinja", ".pbtxt", ".py", ".c", ".h")
 
 
 @dataclass(frozen=True)
 class Model:
-    """Which model a folder is for. Other settings, another draft and newer weights leave it the same model."""
+    """Identifies the model that a folder is for. Other settings, another draft or newer weights do not change it."""
 
     name: str
     target: str  # a hub id, or a folder's name
-    place: str | None = None  # stands for the whole path of that folder, since many are called `final`
-    weights: Callable[[], str | None] = lambda: None  # stands for their content, and may be slow
+    place: str | None = None  # identifies that folder's whole path, since many are named `final`
+    weights: Callable[[], str | None] = lambda: None  # identifies the weights' content, and may be slow
 
     @classmethod
     def of(cls, manifest: Mapping[str, Any]) -> "Model | None":
@@ -65,7 +65,7 @@ class Model:
 
 @dataclass
 class Output:
-    """A folder to write, and on what terms."""
+    """A folder to write, with the rules for replacing what it holds."""
 
     folder: Path
     model: Model | None = None
@@ -123,7 +123,7 @@ class Output:
 
 
 class Staging:
-    """The folder's next contents."""
+    """Collects the folder's next contents, before they are swapped in."""
 
     def __init__(self, root: Path, private: bool) -> None:
         self.root = root
@@ -160,14 +160,14 @@ class Staging:
             write_json(path, {**self.manifest, **privacy, "files": self.file_records()})
 
     def _put(self, source: Path, name: str, link: bool) -> None:
-        # A link has its source's mode, which may let fewer users read it than a new file's would.
+        # A hard link shares its source's mode, so the file is copied if that mode would let fewer users read it.
         lacking = self.root.stat().st_mode & READ_BY_ALL & ~source.stat().st_mode
         link_or_copy(source, self.root / name, link and (self._private or not lacking))
 
 
 def link_or_copy(source: Path, destination: Path, link: bool = True) -> None:
     destination.parent.mkdir(parents=True, exist_ok=True)
-    if link and destination.suffix not in _TEXT:
+    if link and destination.suffix not in _EDITABLE_SUFFIXES:
         with suppress(OSError):
             os.link(source, destination)
     if not destination.exists():
@@ -176,7 +176,7 @@ def link_or_copy(source: Path, destination: Path, link: bool = True) -> None:
 
 @contextmanager
 def replacing(out: Output) -> Iterator[Staging]:
-    """Stage new contents for the folder, and swap them in if the block ends well."""
+    """Stage new contents for the folder, and swap them in if the block succeeds."""
     out.check()
     folder, area = out.folder, out.folder / STAGING
     with _writing_into(folder), _locked(folder):
@@ -184,7 +184,7 @@ def replacing(out: Output) -> Iterator[Staging]:
         try:
             area.mkdir()
             if out.private:
-                require_closed(area, "Name another --out")
+                require_private(area, "Name another --out")
             staging = Staging(area / "new", out.private)
             staging.root.mkdir()
             yield staging
@@ -197,7 +197,7 @@ def replacing(out: Output) -> Iterator[Staging]:
             raise
         entries = list(staging.root.iterdir())
         for entry in (*entries, area / "new.json", area / _WRITTEN) if out.private else ():
-            close(entry)  # The folder itself may be the user's own, or a mount point, so its mode stays.
+            make_private(entry)  # The folder itself may be the user's own, or a mount point, so its mode stays.
         # The old manifest is removed first and the new one added last, so a killed swap leaves no manifest.
         if (folder / FILE_NAME).exists():
             (folder / FILE_NAME).replace(area / "old.json")
@@ -219,7 +219,7 @@ def gathering(out: Output, files: FileRecords) -> Iterator[None]:
             _clear_remains(folder)
             if out.private:  # This finds out, before any part is written, whether the file system keeps modes.
                 (folder / STAGING).mkdir()
-                require_closed(folder / STAGING, "Name another --out")
+                require_private(folder / STAGING, "Name another --out")
                 (folder / STAGING).rmdir()
         remove_parts(folder, keep={record["sha256"] for record in files.values()})
         yield
@@ -251,7 +251,7 @@ def _locked(folder: Path) -> Any:
 
 
 def _contents(folder: Path) -> list[Path]:
-    own = {STAGING, _LOCK, _PULL_LOCK, _WRITTEN, *_LITTER}
+    own = {STAGING, _LOCK, _PULL_LOCK, _WRITTEN, *_IGNORED}
     entries = folder.iterdir() if folder.is_dir() else ()
     return [entry for entry in entries if entry.name not in own and not entry.name.startswith(PART)]
 
@@ -278,11 +278,11 @@ def unlisted_files(folder: Path) -> Iterator[Path]:
         if path not in ours or path.is_symlink():
             yield path
         elif path.is_dir():
-            pending += [entry for entry in path.iterdir() if entry.name not in _LITTER]
+            pending += [entry for entry in path.iterdir() if entry.name not in _IGNORED]
 
 
 def _listings(folder: Path) -> dict[str, FileRecords]:
-    """The files of the build that is there, and of both sides of a swap that was killed."""
+    """The file lists of the current build, and of the old and new builds if a swap was killed."""
     manifests = {name: read_json(folder / name) for name in (FILE_NAME, f"{STAGING}/old.json", f"{STAGING}/new.json")}
     manifests[_WRITTEN] = read_json(folder / _WRITTEN).get("manifest", {})
     return {name: _listed_files(manifest) for name, manifest in manifests.items()}

@@ -19,18 +19,18 @@ from specserve.runtime.api.manifest import OWN_PREFIX
 
 from .bucket import Bucket, DamageError
 from .output import PART
-from .privacy import close
+from .privacy import make_private
 
 FOLDER = "v1"  # the version of everything that is written to a store
-PIECE_BYTES = 8 * 2**20  # part of that format
-_AT_ONCE = 8
+PIECE_BYTES = 8 * 2**20  # This is part of the stored format, so it cannot change.
+_THREADS = 8
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 def checked_records(files: Any, source: str) -> FileRecords:
-    """A list of files that came from outside, once it is certain that each of them stays in its folder."""
+    """Validate a list of files that came from a store. In particular, no path may lead out of the folder."""
     if not isinstance(files, dict):
         raise DamageError(f"{source} has no list of files.")
     for name, record in files.items():
@@ -70,7 +70,7 @@ def upload(bucket: Bucket, folder: Path, files: FileRecords, overwrite: bool = F
         bucket.write(key, content)
         return size
 
-    # Files are checked first, since a damaged one would be stored under a sound one's name and then be skipped.
+    # Files are checked first. A damaged one would be stored under the intact one's digest, and never sent again.
     stamps = dict(zip(files, _in_order(check, files), strict=True))
     pieces = [(name, start) for name in _distinct(files) for start in range(0, files[name]["size"], PIECE_BYTES)]
     with closing(_in_order(send, pieces)) as sent:
@@ -82,16 +82,16 @@ def download(bucket: Bucket, files: FileRecords, folder: Path, private: bool = F
 
     A file that `folder` already holds is used as it is. The others are gathered beside its contents, as PART files.
     """
-    sound = _in_order(lambda name: _matches(folder / name, files[name]), files)
-    copies = {files[name]["sha256"]: folder / name for name, found in zip(files, sound, strict=True) if found}
+    intact = _in_order(lambda name: _matches(folder / name, files[name]), files)
+    copies = {files[name]["sha256"]: folder / name for name, found in zip(files, intact, strict=True) if found}
     lacking = [name for name in _distinct(files) if files[name]["sha256"] not in copies]
     parts = {name: _Part(folder, files[name], private) for name in lacking}
     fetched = _fill(bucket, parts)
     # The damage may be in what an earlier attempt left, so such a file gets one more try from its start.
-    again = {name: part.emptied() for name, part in parts.items() if part.resumed and not part.sound}
+    again = {name: part.emptied() for name, part in parts.items() if part.resumed and not part.intact}
     fetched += _fill(bucket, again)
     for name, part in (parts | again).items():
-        if not part.sound:
+        if not part.intact:
             part.path.unlink()
             raise DamageError(f"{name} in {bucket.place} is damaged: its SHA-256 is not the one that was built.")
         copies[part.record["sha256"]] = part.path
@@ -105,7 +105,7 @@ class _Part:
         self.path, self.record, self._private = folder / f"{PART}{record['sha256']}", record, private
         self.path.touch(0o600 if private else 0o666)
         if private:
-            close(self.path)  # An earlier pull may have begun it.
+            make_private(self.path)  # An earlier pull may have begun it.
         self.resumed = self.path.stat().st_size
         if self.resumed != record["size"]:
             self.resumed -= self.resumed % PIECE_BYTES
@@ -113,7 +113,7 @@ class _Part:
         self._digest = hash_file(self.path)
 
     @property
-    def sound(self) -> bool:
+    def intact(self) -> bool:
         return bool(self._digest.hexdigest() == self.record["sha256"])
 
     def emptied(self) -> "_Part":
@@ -146,18 +146,18 @@ def _fill(bucket: Bucket, parts: Mapping[str, _Part]) -> int:
 
 def _in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result, None, None]:
     """Like Executor.map, but it runs only a few items ahead, which bounds the memory that results take."""
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         running: deque[Future[Result]] = deque()
         for item in items:
             running.append(pool.submit(function, item))
-            if len(running) == _AT_ONCE:
+            if len(running) == _THREADS:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
 
 
 def _distinct(files: FileRecords) -> Iterator[str]:
-    """One name for each content."""
+    """One name for each distinct digest."""
     return iter({record["sha256"]: name for name, record in files.items()}.values())
 
 

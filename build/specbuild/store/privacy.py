@@ -1,6 +1,6 @@
 """Keeps copies of a checkpoint from users who cannot read the checkpoint itself.
 
-Copies are hidden behind a closed folder. Their own modes are left alone, because hard links share one mode.
+Copies are hidden inside a private folder. Their own modes are left alone, because hard links share one mode.
 """
 
 import os
@@ -25,7 +25,7 @@ def private_path(files: Iterable[Path], copies: Path | None) -> Path | None:
         return None
     shared = {copies.resolve(), *copies.resolve().parents} if copies else set()
     for file in map(Path.resolve, files):
-        # Nothing says that a file which is gone by now was public.
+        # A file that has been deleted since it was read may have been private.
         if not file.exists() or file.stat().st_mode & READ_BY_ALL != READ_BY_ALL:
             return file
         for folder in file.parents if copies else ():
@@ -34,15 +34,15 @@ def private_path(files: Iterable[Path], copies: Path | None) -> Path | None:
     return None
 
 
-def close(path: Path) -> None:
-    """Leave a file or a folder of ours to its owner alone. Some file systems refuse that, or ignore it."""
+def make_private(path: Path) -> None:
+    """Let only the owner use a file or a folder. Some file systems refuse that, or ignore it."""
     if _is_open(path):
         with suppress(OSError):
             path.chmod(stat.S_IMODE(path.stat().st_mode) & ~0o077)
 
 
-def require_closed(folder: Path, advice: str) -> None:
-    close(folder)
+def require_private(folder: Path, advice: str) -> None:
+    make_private(folder)
     if _is_open(folder):
         raise BuildError(
             f"The model is private, but {folder} cannot be closed to other users: it is not yours, or its file system "

@@ -1,4 +1,4 @@
-"""A build cache in a store, which runners share. It can save a build time, and its faults cannot fail one."""
+"""A build cache in an object store, which CI runners share. If the store fails, the build goes on without it."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ _RECORD_BYTES = 16 * 2**20
 
 
 class RemoteCache:
-    """An entry's record is written after its files. If two runners race, the later record names whole files too."""
+    """An entry's record is written after its files, so whichever runner writes it last, it names complete files."""
 
     def __init__(self, url: str) -> None:
         self._reference = Reference.parse(url)
@@ -47,7 +47,7 @@ class RemoteCache:
         folder.mkdir()
         return None
 
-    def keep(self, key: str, folder: Path, files: FileRecords, is_private: Callable[[Path], bool]) -> None:
+    def store(self, key: str, folder: Path, files: FileRecords, is_private: Callable[[Path], bool]) -> None:
         """Store the entry, unless the store has it. `is_private` says whether copies in a folder must be hidden."""
         if not self._writable:
             return
@@ -55,7 +55,7 @@ class RemoteCache:
             self._bucket.private = bool(self._bucket.folder and is_private(self._bucket.folder))
             if key in self._damaged or self._bucket.size(_name(key)) is None:
                 upload(self._bucket, folder, files, overwrite=key in self._damaged)
-                self._bucket.write(_name(key), json.dumps({"files": files, "sha256": _seal(key, files)}).encode())
+                self._bucket.write(_name(key), json.dumps({"files": files, "sha256": _checksum(key, files)}).encode())
                 self._damaged.discard(key)
         except StoreError as error:  # A runner that may only read still gets its hits.
             say(f"Warning: nothing more will be added to the remote cache. {error}")
@@ -70,7 +70,7 @@ def _name(key: str) -> str:
     return f"{FOLDER}/cache/{key}.json"
 
 
-def _seal(key: str, files: object) -> str:
+def _checksum(key: str, files: object) -> str:
     return hashlib.sha256(json.dumps([key, files], sort_keys=True).encode()).hexdigest()
 
 
@@ -78,7 +78,7 @@ def _files_in(content: bytes, key: str) -> FileRecords:
     source = f"The remote cache's entry {key}"
     try:
         record = parse_json(content)
-        if record["sha256"] == _seal(key, record["files"]):
+        if record["sha256"] == _checksum(key, record["files"]):
             return checked_records(record["files"], source)
     except (ValueError, LookupError, TypeError):
         pass

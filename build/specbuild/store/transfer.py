@@ -54,7 +54,7 @@ def push(folder: Path, url: str, overwrite: bool = False, force: bool = False) -
 
     def refuse_another_model() -> None:
         if not force and (model := Model.of(pushed.manifest)):
-            with suppress(DamageError, _NothingThere):
+            with suppress(DamageError, _NotPushed):
                 old = Model.of(_read(bucket, reference).manifest)
                 model.refuse_replacing(old, reference.place, "Push to another URL")
 
@@ -69,14 +69,14 @@ def push(folder: Path, url: str, overwrite: bool = False, force: bool = False) -
 def published(url: str) -> Published:
     """The repository that a URL names now. Only its manifest is fetched."""
     reference = Reference.parse(url)
-    with _advising():
+    with _with_repair_advice():
         return _read(Bucket(reference), reference)
 
 
 def pull(url: str, folder: Path, force: bool = False) -> Published:
     reference = Reference.parse(url)
     bucket = Bucket(reference)
-    with _advising():
+    with _with_repair_advice():
         found = _read(bucket, reference)
         out = Output(folder, Model.of(found.manifest), force, _is_private(found, bucket, folder))
         with gathering(out, found.files):
@@ -89,14 +89,14 @@ def pull(url: str, folder: Path, force: bool = False) -> Published:
 
 @contextmanager
 def pulled(url: str, cache: Cache) -> Iterator[Path]:
-    """A copy in the cache, which is not pruned while it is in use. A pinned copy that is there needs no store."""
+    """Yield a copy in the cache, safe from pruning. For a pinned URL that is already cached, the store is not asked."""
     reference = Reference.parse(url)
     if not reference.digest:
         reference = Reference.parse(published(url).reference)
 
     def fetch(folder: Path) -> FileRecords:
         bucket = Bucket(reference)
-        with _advising():
+        with _with_repair_advice():
             found = _read(bucket, reference)
             download_into(bucket, found.files, folder)
         (folder / FILE_NAME).write_bytes(found.content)
@@ -114,12 +114,12 @@ def download_into(bucket: Bucket, files: FileRecords, folder: Path) -> None:
     remove_parts(folder)
 
 
-class _NothingThere(StoreError):
+class _NotPushed(StoreError):
     pass
 
 
 @contextmanager
-def _advising() -> Iterator[None]:
+def _with_repair_advice() -> Iterator[None]:
     try:
         yield
     except DamageError as error:
@@ -138,10 +138,10 @@ def _manifest_key(digest: str) -> str:
 def _read(bucket: Bucket, reference: Reference) -> Published:
     digest = reference.digest or bytes(bucket.read(_LATEST, 64) or b"").decode("ascii", "replace")
     if not digest:
-        raise _NothingThere(f"No push to {reference} has finished. Check the URL, or run `specserve push` again.")
+        raise _NotPushed(f"No push to {reference} has finished. Check the URL, or run `specserve push` again.")
     content = bucket.read(_manifest_key(digest), _MANIFEST_BYTES) if digest.isalnum() else None
     if content is None and reference.digest:
-        raise _NothingThere(f"{reference.place} has no manifest {digest}. Use a reference that `push` printed for it.")
+        raise _NotPushed(f"{reference.place} has no manifest {digest}. Use a reference that `push` printed for it.")
     if content is None or hashlib.sha256(content).hexdigest() != digest:
         raise DamageError(f"The manifest in {reference.place} is damaged: its SHA-256 is not the one that was pushed.")
     source = f"The manifest in {reference.place}"
@@ -156,7 +156,7 @@ def _checked_files(manifest: Manifest, source: str) -> FileRecords:
 
 
 def _manifest_to_push(folder: Path, force: bool) -> bytes:
-    """The folder's own manifest, unless a config.pbtxt was tuned by hand: then one that lists the tuned file."""
+    """The folder's manifest, with new digests for any config.pbtxt that was tuned by hand."""
     files = _checked_files(Manifest.read(folder), str(folder / FILE_NAME))
     tuned = {}
     for name, record in files.items():

@@ -1,1 +1,1 @@
-"""Measuring a running server: prompts, interleaved runs, and what is made of the timings."""
+"""`specserve bench`: reads prompts, times interleaved runs against a server, and reports the figures."""

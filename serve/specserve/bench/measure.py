@@ -1,4 +1,4 @@
-"""Runs contenders on the same prompts, interleaved, so that a drifting machine treats them alike."""
+"""Times contenders on the same prompts. Their runs are interleaved, so a drift in speed affects them all alike."""
 
 import secrets
 import time
@@ -12,7 +12,7 @@ from ..client import Client
 from ..runtime.api.results import Round
 from .prompts import Prompt
 
-# Streams one answer: for each piece, how many tokens it holds and the round that made it, if known.
+# A contender streams one answer. For each chunk, it yields the number of tokens and their round, if that is known.
 Contender = Callable[[Prompt], Iterable[tuple[int, Round | None]]]
 
 WARM_UP = Prompt([{"role": "user", "content": "Say hello."}])
@@ -20,7 +20,7 @@ WARM_UP = Prompt([{"role": "user", "content": "Say hello."}])
 
 @dataclass(frozen=True)
 class Sample:
-    """One request. The time to its first piece counts as prefill, and the rest as decode."""
+    """The timings of one request. The time to its first chunk counts as prefill, and the rest as decode."""
 
     category: str
     tokens: int
@@ -39,13 +39,13 @@ class Wave:
 
 
 def measure(contenders: Mapping[str, Contender], prompts: Sequence[Prompt], concurrency: int) -> dict[str, list[Wave]]:
-    """Send waves of `concurrency` prompts, the last filled up from the start of the list."""
+    """Send waves of `concurrency` prompts to each contender. The last wave is filled from the start of the list."""
     names = list(contenders)
     waves: dict[str, list[Wave]] = {name: [] for name in names}
     with ThreadPoolExecutor(concurrency) as pool:
         for number in track(range(-(-len(prompts) // concurrency)), f"Concurrency {concurrency}"):
             batch = [prompts[(number * concurrency + i) % len(prompts)] for i in range(concurrency)]
-            for turn in range(len(names)):  # each goes first in turn
+            for turn in range(len(names)):  # The contenders take turns to go first.
                 name = names[(number + turn) % len(names)]
                 started = time.perf_counter()
                 samples = list(pool.map(timed, [contenders[name]] * concurrency, batch))
@@ -55,15 +55,15 @@ def measure(contenders: Mapping[str, Contender], prompts: Sequence[Prompt], conc
 
 def timed(contender: Contender, prompt: Prompt) -> Sample:
     started = time.perf_counter()
-    pieces = [(time.perf_counter(), count, checked) for count, checked in contender(prompt)]
+    pieces = [(time.perf_counter(), count, round_) for count, round_ in contender(prompt)]
     (first, first_count, _), (last, _, _) = pieces[0], pieces[-1]
     tokens = sum(count for _, count, _ in pieces)
-    rounds = [checked for _, _, checked in pieces if checked]
+    rounds = [round_ for _, _, round_ in pieces if round_]
     return Sample(prompt.category, tokens, first - started, tokens - first_count, last - first, rounds)
 
 
 def specserve_contender(client: Client, raw: bool = False, cold: bool = False, **options: Any) -> Contender:
-    """With `cold`, every prompt is prefilled. Where reuse cannot be turned off, a new salt each time does the same."""
+    """With `cold`, no prefix is reused. A backend that cannot turn reuse off gets a new salt for each request."""
     turns_reuse_off = cold and "reuse_prefix" in (client.describe().options or ())
 
     def answer(prompt: Prompt) -> Iterable[tuple[int, Round | None]]:

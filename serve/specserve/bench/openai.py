@@ -17,7 +17,7 @@ class OpenAIContender:
     def __init__(
         self, url: str, settings: Mapping[str, Any], key: str | None = None, raw: bool = False, timeout: float = 600
     ) -> None:
-        """`settings` go into every request. Without a model among them, the server's first is used."""
+        """`settings` go into every request. If they name no model, the first that the server lists is used."""
         url = url if url.startswith(("http://", "https://")) else f"http://{url}"
         self._base = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1"
         self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})

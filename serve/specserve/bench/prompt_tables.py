@@ -14,7 +14,7 @@ PROMPT_COLUMNS = ("messages", "turns", "prompt", "question", "text")
 
 _DELIMITERS = ",;\t|"
 _HEADER_ROWS = 20  # Titles and Excel's "sep=" line may come before the header.
-# What a column's name usually is, and a sentence or a number is not: two words at most. pandas writes "Unnamed: 0".
+# A column's name has two words at most, and is not a number or a sentence. pandas names its index "Unnamed: 0".
 _NAME = re.compile(r"|unnamed: \d+|(?!\d+$)[\w#./-]+( [\w#%./()-]+)?(?<!\.)")
 
 
@@ -25,14 +25,14 @@ class TableError(ValueError):
 
 
 class _Row(NamedTuple):
-    line: int  # the one that it starts on
+    line: int  # the line that the row starts on
     written: str
     cells: list[str]
     delimiter: str
 
     @property
     def names(self) -> list[str]:
-        """The cells as a header's, up to the last that is filled."""
+        """The cells read as column names, without the empty ones at the end."""
         names = [cell.strip().lower() for cell in self.cells]
         while not names[-1]:
             names.pop()
@@ -44,7 +44,7 @@ class _Row(NamedTuple):
 
 
 def read_table(text: str, usual_delimiter: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row with its line, by the lowercase names of its columns. A table of one column has the usual delimiter."""
+    """Yield each row's line and its cells by lowercase column name. A one-column table has `usual_delimiter`."""
     csv.field_size_limit(2**30)
     lines = io.StringIO(text).readlines()
     if not (header := _header(lines, usual_delimiter)):
@@ -53,7 +53,8 @@ def read_table(text: str, usual_delimiter: str) -> Iterator[tuple[int, dict[str,
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise TableError(header.line, f"two columns are named {brief(twice[0])}. Rename one of them.")
     for row in islice(_rows(lines, header.delimiter, header.line, padded=len(header.cells) > 1), 1, None):
-        if row.names == names or re.fullmatch(r"\|[ :|-]+\|\s*", row.written):  # Joined files; Markdown's rule.
+        # Skip a repeated header, which comes from joining files, and the rule below a Markdown header.
+        if row.names == names or re.fullmatch(r"\|[ :|-]+\|\s*", row.written):
             continue
         if sorted(row.names) == sorted(names) or is_header(row.written):
             raise TableError(
@@ -65,7 +66,7 @@ def read_table(text: str, usual_delimiter: str) -> Iterator[tuple[int, dict[str,
 
 
 def is_header(line: str) -> bool:
-    """Whether the line is unmistakably one: it has only short names, and they are not those that data often has."""
+    """Whether the line is surely a header: it has only short names, and they include typical column names."""
     names = {name.strip(' "\n') for name in re.split(f"[{_DELIMITERS}]", line.lower())}
     is_sure = "prompt" in names or (names & {*PROMPT_COLUMNS} and names & {"category", "id", "answer"})
     return bool(is_sure) and all(map(_NAME.fullmatch, names))
@@ -101,7 +102,7 @@ def _header(lines: Sequence[str], usual_delimiter: str) -> _Row | None:
 
 
 def _may_be_data(row: _Row, top: Sequence[_Row]) -> bool:
-    """`question` and `text` are categories too. A header has no sentences in it, and no full row just above it."""
+    """`question` and `text` may be data, such as categories. A header has no sentences, and no full row above it."""
     if "prompt" in row.names or "category" in row.names:
         return False
     above = [each for each in top if each.line + each.written.count("\n") == row.line and each.line < row.line]
@@ -109,9 +110,9 @@ def _may_be_data(row: _Row, top: Sequence[_Row]) -> bool:
 
 
 def _cells(row: _Row, header: _Row) -> list[str]:
-    """One for each of the header's columns, or an error."""
+    """Return one cell for each of the header's columns. Raise if the row has too many or too few, or is ambiguous."""
     delimiter, width = header.delimiter, len(header.names)
-    # A spreadsheet that parts its columns with semicolons does not quote a sentence for its commas.
+    # A spreadsheet that separates its columns with semicolons does not quote a sentence that has commas.
     if len(header.cells) == 1 and not row.written.lstrip().startswith('"'):
         sentence = row.written.strip()
         if sentence.count(delimiter) == sentence.count(f"{delimiter} "):
@@ -139,7 +140,7 @@ def _quoted(cell: str) -> str:
 def _rows(
     lines: Sequence[str], delimiter: str, first_line: int = 1, padded: bool = True, strict: bool = True
 ) -> Iterator[_Row]:
-    """Those that are not empty. If they are `padded`, a quote after a delimiter and a space opens a cell."""
+    """Yield the rows that are not empty. With `padded`, spaces may stand between a delimiter and an opening quote."""
     reader = csv.reader(lines[first_line - 1 :], delimiter=delimiter, skipinitialspace=padded, strict=strict)
     line = first_line
     try:

@@ -17,7 +17,8 @@ from .prompt_tables import PROMPT_COLUMNS, TableError, is_header, read_table
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 
 _SYSTEM_FIELD = re.compile(r"(system|developer)(_?(prompt|message|instruction)s?)?")
-# What data sets and request logs call other parts of a prompt. Each has its own way to put them together.
+# Data sets and request logs keep other parts of a prompt in these fields. We cannot know how to join them, so a
+# record that has one is refused.
 _OTHER_PART = re.compile(
     r"(instruction|input|context|passage|paragraph|document|article|background|examples|demonstration|few_?shot|choice"
     r"|option|prefix|suffix|conversation|dialog(ue)?|(chat_)?history|query|user(_?(prompt|message|input))?|message"
@@ -26,7 +27,7 @@ _OTHER_PART = re.compile(
 )
 
 Item = TypeVar("Item")
-Records = Iterator[tuple[object, Any]]  # each with its place, which is the line that it starts on
+Records = Iterator[tuple[object, Any]]  # Each record comes with its place in the file, for error messages.
 
 
 class PromptFileError(SpecserveError):
@@ -37,11 +38,11 @@ class PromptFileError(SpecserveError):
 class Prompt:
     messages: list[dict[str, Any]]
     category: str = "all"
-    later_turns: tuple[str, ...] = ()  # what the user says next, each after an answer of the model's
+    later_turns: tuple[str, ...] = ()  # the user's later messages, each sent after the model's answer to the last
 
     @property
     def text(self) -> str:
-        """Without a chat template."""
+        """The prompt as raw text, for a request that skips the chat template."""
         return "\n\n".join(message["content"] for message in self.messages)
 
 
@@ -50,7 +51,7 @@ def read_prompts(path: Path = BUILT_IN) -> list[Prompt]:
         text = read_text(path.expanduser())
     except OSError as error:
         raise PromptFileError(f"Cannot read the prompts in {path}: {error.strerror}.") from error
-    text = without_fence(re.sub("(?m)^\ufeff+", "", text))  # Each of several joined files may have had a mark.
+    text = without_fence(re.sub("(?m)^\ufeff+", "", text))  # Joined files may each have a byte order mark.
     prompts = []
     for place, record in _records(text, path):
         try:
@@ -67,14 +68,14 @@ def choose_prompts(path: Path | None, limit: int | None) -> list[Prompt]:
 
 
 def spread_evenly(items: list[Item], count: int | None) -> list[Item]:
-    """`count` items from all through the list, which is often sorted by category."""
+    """Pick `count` items at even intervals, because the list is often sorted by category."""
     if count is None or count >= len(items):
         return items
     return [items[i * len(items) // count] for i in range(count)]
 
 
 def with_later_turns(prompts: Iterable[Prompt], answer: Callable[[Prompt], str]) -> list[Prompt]:
-    """A prompt for every turn. A later turn's has the conversation so far, with the answers that `answer` gives."""
+    """Make a prompt of every turn. Each holds the conversation so far, with the answers that `answer` gives."""
     every = []
     for prompt in prompts:
         every.append(Prompt(prompt.messages, prompt.category))
@@ -85,7 +86,7 @@ def with_later_turns(prompts: Iterable[Prompt], answer: Callable[[Prompt], str])
 
 
 def _records(text: str, path: Path) -> Records:
-    """A spreadsheet saves its tables as .txt too, and a pipe has no suffix, so the first lines count as well."""
+    """Tell the format from the first lines as well as the suffix, since a .txt may be a table and a pipe has none."""
     suffix = path.suffix.lower()
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     top = [line for _, line in lines[:3]]
@@ -96,14 +97,14 @@ def _records(text: str, path: Path) -> Records:
             yield from read_table(text, "," if suffix == ".csv" else "\t")
         except TableError as error:
             raise PromptFileError(f"{path}:{error.line}: {error}") from error
-    elif any(re.match(rf'\{{.*"({"|".join(PROMPT_COLUMNS)})" *:.*}}$', line) for line in top):  # below a title
+    elif any(re.match(rf'\{{.*"({"|".join(PROMPT_COLUMNS)})" *:.*}}$', line) for line in top):  # JSON below a title
         yield from _json_values(text, path)
     else:
         yield from lines
 
 
 def _json_values(text: str, path: Path) -> Records:
-    """Values one after another, on a line each or not. A list at the top is a list of records."""
+    """Read consecutive JSON values, whatever their line breaks. A top-level list is a list of records."""
     decoder, token = json.JSONDecoder(strict=False, object_pairs_hook=_unique), re.compile(r"[^\s,]")
     position, line = 0, 1
     while start := token.search(text, position):
@@ -153,7 +154,7 @@ def _prompt(record: Any) -> Prompt:
                 f"Make it part of {given[0][0]}, or rename or remove it if the model is not to see it."
             )
         messages[:0] = check_messages([{"role": "system", "content": value}])
-    if len(messages) > 1 and messages[-1]["role"] == "assistant":  # a training set's answer
+    if len(messages) > 1 and messages[-1]["role"] == "assistant":  # This is a training set's answer.
         messages.pop()
     return Prompt(messages, str(dict(fields).get("category", "all")).strip(), later_turns)
 

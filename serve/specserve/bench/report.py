@@ -1,4 +1,4 @@
-"""From timings to the figures of a report. The result is plain data, as `--json` prints it."""
+"""Turns timings into the figures of a report. The result is plain data, as `--json` prints it."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -20,7 +20,7 @@ def make_report(settings: Mapping[str, Any], levels: Sequence[Figures]) -> Figur
 
 
 def summarize(concurrency: int, waves: Mapping[str, list[Wave]]) -> Figures:
-    """One level of concurrency. Every ratio is the speculative run over another."""
+    """The figures for one level of concurrency. Every speed-up compares the speculative run with another run."""
     samples = {name: [sample for wave in runs for sample in wave.samples] for name, runs in waves.items()}
     runs = {name: _run_figures(waves[name], samples[name]) for name in waves}
     # Under load, a request's decoding also waits for other requests' prefills, so only the total is comparable.
@@ -28,7 +28,7 @@ def summarize(concurrency: int, waves: Mapping[str, list[Wave]]) -> Figures:
     for name in waves.keys() - {SPECULATIVE}:
         work = [np.array([_work(wave, basis) for wave in waves[key]]) for key in (SPECULATIVE, name)]
         runs[name] |= dict(zip(("speedup", "speedup_interval"), _speedup(*work), strict=True))
-    rounds = [checked for sample in samples[SPECULATIVE] for checked in sample.rounds]
+    rounds = [round_ for sample in samples[SPECULATIVE] for round_ in sample.rounds]
     names = dict.fromkeys(sample.category for sample in samples[SPECULATIVE])
     return {
         "concurrency": concurrency,
@@ -92,22 +92,22 @@ def _speedup(ours: Any, theirs: Any) -> tuple[float | None, list[float] | None]:
 
 def _by_position(rounds: Sequence[Round]) -> list[Figures]:
     """A position is tested when the accepted path reached the one before it, and a token was proposed there."""
-    reaches = [checked.accepted + _went_further(checked) for checked in rounds]
+    reaches = [round_.accepted + _drafted_past_accepted(round_) for round_ in rounds]
     figures = []
-    for position in range(1, 1 + max((max(checked.positions, default=0) for checked in rounds), default=0)):
+    for position in range(1, 1 + max((max(round_.positions, default=0) for round_ in rounds), default=0)):
         tested = sum(reach >= position for reach in reaches)
         accepted = sum(r.accepted >= position for r in rounds)
         figures.append({"position": position, "tested": tested, "acceptance": _ratio(accepted, tested)})
     return figures
 
 
-def _went_further(checked: Round) -> bool:
-    last = max((index for index, node in enumerate(checked.nodes) if node.accepted), default=-1)
-    return any(node.parent == last for node in checked.nodes)
+def _drafted_past_accepted(round_: Round) -> bool:
+    last = max((index for index, node in enumerate(round_.nodes) if node.accepted), default=-1)
+    return any(node.parent == last for node in round_.nodes)
 
 
 def _per_round(rounds: Sequence[Round]) -> Figures:
-    """Of the rounds that verified a proposal. The tokens include the bonus token."""
+    """Means over the rounds that verified a proposal. The tokens include the bonus token."""
     return {
         "tokens_per_round": _ratio(sum(r.accepted + 1 for r in rounds), len(rounds)),
         "nodes_per_round": _ratio(sum(r.drafted for r in rounds), len(rounds)),
@@ -118,7 +118,7 @@ def _category(name: str, speculative: Sequence[Sample], plain: Sequence[Sample])
     ours, theirs = ([sample for sample in samples if sample.category == name] for samples in (speculative, plain))
     each = [_ratio(_decode_rate([a]), _decode_rate([b])) for a, b in zip(ours, theirs, strict=True)]
     known = [value for value in each if value]
-    rounds = [checked for sample in ours for checked in sample.rounds]
+    rounds = [round_ for sample in ours for round_ in sample.rounds]
     return {
         "requests": len(ours),
         "speedup": _ratio(_decode_rate(ours), _decode_rate(theirs)),

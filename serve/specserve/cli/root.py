@@ -16,7 +16,7 @@ from .. import __version__
 from ..runtime.api.errors import SpecserveError
 from .terminal import output, prepare_streams, show, visible
 
-# Each module imports its heavy dependencies inside the command, so that --help stays quick.
+# The module of each command. A module imports its heavy dependencies inside the command, so that --help stays quick.
 _COMMANDS = {
     "init": "specbuild.commands.init",
     "schema": "specbuild.commands.init",

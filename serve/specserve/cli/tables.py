@@ -1,4 +1,4 @@
-"""How reports show their figures. Names in them are users' text, so none of it is read as markup."""
+"""Tables and plots for reports. They hold names that users chose, so no text in them is read as markup."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

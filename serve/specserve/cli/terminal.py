@@ -19,7 +19,7 @@ import click
 
 from ..runtime.api.disk import writing_to
 
-# The last two ranges reorder the text around them. The marks and joiners that ordinary text needs are not among them.
+# The last two ranges reorder the text around them. The direction marks and joiners of ordinary text are not escaped.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 _ESCAPE = "specserve.escape"
 
@@ -30,13 +30,13 @@ def visible(text: str) -> str:
 
 
 def show(text: str = "", *, err: bool = False, nl: bool = True, **style: Any) -> None:
-    """Print what is meant for a person. It is escaped in a pipe or a log too, since those are read on terminals."""
+    """Print text for a person. It is escaped in a pipe or a log too, since those are read on terminals."""
     with printing():
         click.echo(click.style(visible(text), **style) if style else visible(text), nl=nl, err=err)
 
 
 def show_in_colour(text: str, colour: str | None, *, err: bool = False) -> None:
-    """For colours that were asked for, which a pipe gets too."""
+    """Print in a colour that the user asked for, which is kept in a pipe too."""
     click.echo(click.style(visible(text), fg=colour), nl=False, err=err, color=True)
 
 
@@ -51,7 +51,7 @@ def output(data: str | Path, *, nl: bool = True) -> None:
 
 @contextmanager
 def printing() -> Iterator[None]:
-    """Name the folder that standard output goes to, if it is full."""
+    """If a write fails because standard output is on a full disk, name that folder in the error."""
     try:
         yield
     except OSError:
@@ -77,7 +77,7 @@ class LineEnds:
 
 
 def prepare_streams() -> None:
-    """Let no character fail to print, and escape what libraries log."""
+    """Make every character printable whatever the encoding, and escape what libraries log."""
     codecs.register_error(_ESCAPE, _escape_unencodable)
     for stream in (sys.stdin, sys.stdout):  # On Windows, pipes and files default to the ANSI code page.
         if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8" and not stream.isatty():

@@ -20,24 +20,24 @@ def read_text(path: Path) -> str:
 
 
 def text_of(data: bytes, name: str, keep_line_ends: bool = False, first_line: int = 1) -> str:
-    """Decode UTF-8, or UTF-16 or UTF-32 with a mark. An error shows none of the bytes, which may be a secret."""
+    """Decode UTF-8, or UTF-16 or UTF-32 with a byte order mark. Errors quote no bytes, which may be a secret."""
     encoding = json.detect_encoding(data)
-    if encoding.endswith(("-le", "-be")):  # It names a byte order only when it has guessed one, without a mark.
+    if encoding.endswith(("-le", "-be")):  # These are guesses, made when there is no byte order mark.
         raise _not_text(name, first_line, "")
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         raise _not_text(name, first_line, error.object[: error.start].decode(error.encoding)) from None
-    if "\0" in text:  # Other UTF-16 without a mark can be valid UTF-8, as can a file that is not text.
+    if "\0" in text:  # Unmarked UTF-16 and binary files can both be valid UTF-8.
         raise _not_text(name, first_line, text.partition("\0")[0], "has a zero byte, so it is")
     return text if keep_line_ends else _with_unix_line_ends(text)
 
 
 def lines_of(stream: BinaryIO, name: str) -> Iterator[str]:
-    """Each line as soon as it has come, since a program may wait for the answer before it writes the next."""
+    """Yield each line as it arrives, since a program may wait for the answer before it writes the next."""
     for number, data in enumerate(stream, 1):
         if number == 1 and not json.detect_encoding(data).startswith("utf-8"):
-            data += stream.read()  # In UTF-16, the byte of a line feed is also half of other characters.
+            data += stream.read()  # UTF-16 cannot be split at line feeds, whose byte occurs in other characters.
         yield from text_of(data, name, first_line=number).removesuffix("\n").split("\n")
 
 
@@ -52,7 +52,7 @@ def without_fence(text: str, keep_line_numbers: bool = True) -> str:
 
 
 def json_fault(error: json.JSONDecodeError) -> str:
-    """What a person can do about it. The parser's own words do not show the text, or what JSON forbids."""
+    """Describe a syntax error. Unlike the parser's message, this quotes the text and says what JSON forbids."""
     if not error.doc.strip():
         return "it is empty"
     rest = error.doc[error.pos :].partition("\n")[0]

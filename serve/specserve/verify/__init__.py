@@ -1,1 +1,1 @@
-"""`specserve verify`: whether a live server keeps the promise that speculation changes only the speed."""
+"""`specserve verify`: checks on a running server that speculation changes only the speed."""

@@ -32,11 +32,11 @@ class Sides:
         most = (self.info.max_draft_tokens or 0) if self.info.plans_rounds else 0
         return sorted({min(length, most) for length in (1, 3, most)} - {0})
 
-    def at_once(self, client: Client, prompts: Sequence[Prompt], **options: Any) -> list[Reply]:
+    def generate_many(self, client: Client, prompts: Sequence[Prompt], **options: Any) -> list[Reply]:
         return client.generate_many(prompts, concurrency=self.concurrency, **options)
 
     def next_logprobs(self, prompt: Prompt, answer: Sequence[int]) -> dict[int, float]:
-        """Of the likeliest tokens after an answer so far. It is empty if the server gives none."""
+        """The log probabilities of the likeliest tokens after `answer`, or nothing if the server gives none."""
         options: dict[str, Any] = {"max_tokens": 1, "draft_tokens": 0, "end_id": -1, "logprobs": MAX_LOGPROBS}
         try:
             reply = self.plain.generate(prompt, input_ids=answer, **options)
@@ -45,7 +45,7 @@ class Sides:
         return {each.token_id: each.logprob or 0.0 for each in reply.logprobs[0].top}
 
     def next_tokens(self, prompt: Prompt, answers: Sequence[Sequence[int]], **options: Any) -> list[int | None]:
-        """One more token of each answer, from a request of its own, which speculation cannot touch."""
+        """Draw the next token of each answer in a one-token request, which speculation cannot affect."""
 
         def draw(so_far: Sequence[int]) -> int | None:
             reply = self.plain.generate(prompt, input_ids=so_far, max_tokens=1, draft_tokens=0, **options)
@@ -57,7 +57,7 @@ class Sides:
 
 @dataclass(frozen=True)
 class Difference:
-    """The first place where two greedy answers part. A token of None is the end of the answer."""
+    """The first position at which two greedy answers differ. A token of None is the end of the answer."""
 
     prompt: int  # counted from 1
     run: str
@@ -65,7 +65,7 @@ class Difference:
     after: str  # the text just before it
     expected: int | None
     found: int | None
-    gap: float | None  # between the two tokens' logits; None if it was not measured or is too wide to be
+    gap: float | None  # between the two tokens' logits; None if it was not measured, or is too wide to measure
     is_bug: bool
     reason: str
 

@@ -7,7 +7,7 @@ two tokens are drawn in the ratio exp(gap / T), so counting draws measures the g
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-# Reusing a KV cache alone is reported to move a logit by up to about 0.16, and a gap has two ends.
+# Merely reusing a KV cache is reported to move a logit by up to about 0.16, and a gap involves two logits.
 NEAR_TIE = 0.5
 
 _DRAWS = 200
@@ -18,7 +18,7 @@ Draw = Callable[[int, float, int], Sequence[int | None]]  # (draws, temperature,
 
 
 def gap_between(logprobs: Mapping[int, float], first: int, second: int) -> tuple[float | None, bool]:
-    """As `logit_gap`, from the log probabilities of the likeliest tokens."""
+    """Return what `logit_gap` does, computed from the log probabilities of the likeliest tokens."""
     if first not in logprobs or second not in logprobs:
         return None, False
     lower = min(logprobs[first], logprobs[second])
@@ -26,7 +26,7 @@ def gap_between(logprobs: Mapping[int, float], first: int, second: int) -> tuple
 
 
 def logit_gap(draw: Draw, first: int | None, second: int | None) -> tuple[float | None, bool]:
-    """The gap, or None if a token is never drawn, and whether the two are in a near-tie for first place."""
+    """Return the gap and whether the tokens are in a near-tie for first place. A token too rare to count gives None."""
     for temperature in (_COLD, _HOT):
         tokens = draw(_DRAWS, temperature, _TOP_K)
         rarer, commoner = sorted((tokens.count(first), tokens.count(second)))

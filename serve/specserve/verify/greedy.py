@@ -42,7 +42,7 @@ class GreedyChecks:
         indexes = [n % len(self._prompts) for n in range(max(len(self._prompts), sides.concurrency))]
         for length in track([None, *sides.lengths[1:2], *[0] * bool(sides.lengths)], "Answering under concurrency"):
             prompts = [self._prompts[index] for index in indexes]
-            replies = sides.at_once(sides.client, prompts, max_tokens=self._max_tokens, draft_tokens=length)
+            replies = sides.generate_many(sides.client, prompts, max_tokens=self._max_tokens, draft_tokens=length)
             yield from ((index, _run_name(length), reply) for index, reply in zip(indexes, replies, strict=True))
 
     def _streamed(self) -> Outcome:

@@ -1,7 +1,7 @@
-"""Sampled answers, compared with ones put together a token at a time from separate requests.
+"""Compares sampled answers with reference answers that are drawn one token at a time, in separate requests.
 
-Those have a fresh seed and no speculation at every position, so they show what the target's own
-distribution is. There is no top-k or top-p: a cut would turn rounding into a large difference.
+A reference has a fresh seed and no speculation at every position, so it shows what the target's own
+distribution is. No top-k or top-p is used, because their cut-off would turn rounding into a large difference.
 """
 
 import functools
@@ -13,10 +13,10 @@ import numpy as np
 from ..cli.progress import say
 from .comparison import Outcome, Sides
 
-# A suspicious result is tested again on twice as many new answers. A sound server fails both once in 10,000 times.
+# A suspicious result is tested again on twice as many new answers. A correct server fails both tests once in 10,000.
 _SUSPICIOUS, _CONFIRMED = 0.05, 0.002
 
-# Raw text whose continuation is open, and that repeats itself so that prompt lookup drafts too.
+# This text has many likely continuations, and it repeats itself so that prompt lookup drafts too.
 _PROMPT = "Coin tosses: heads, tails, tails, heads, tails, heads, heads, tails,"
 _LENGTH = 4
 _TEMPERATURES = (2.0, 1.5, 1.0, 0.7, 0.5, 0.3, 0.15)
@@ -29,7 +29,7 @@ Answers = Sequence[Sequence[int]]
 def sampling_checks(sides: Sides, samples: int) -> Iterator[Outcome]:
     say("Sampling")
     yield _fresh_randomness(sides)
-    temperature = _telling_temperature(sides)
+    temperature = _sensitive_temperature(sides)
     options = {"temperature": temperature, "end_id": -1}
 
     @functools.cache
@@ -43,7 +43,7 @@ def sampling_checks(sides: Sides, samples: int) -> Iterator[Outcome]:
     runs = {"with speculation": (sides.client, 1 if sides.lengths else None), "without": (sides.plain, 0)}
     for name, (client, length) in runs.items():
         for count, threshold in ((samples, _SUSPICIOUS), (2 * samples, _CONFIRMED)):
-            replies = sides.at_once(client, [_PROMPT] * count, max_tokens=_LENGTH, draft_tokens=length, **options)
+            replies = sides.generate_many(client, [_PROMPT] * count, max_tokens=_LENGTH, draft_tokens=length, **options)
             if (chance := p_value([reply.token_ids for reply in replies], reference(count))) >= threshold:
                 break
         detail = f"{count} answers at temperature {temperature:g} fit the target's distribution with p = {chance:.2g}."
@@ -65,7 +65,7 @@ def p_value(first: Answers, second: Answers) -> float:
 
 
 def _permutation_test(first: Counter[tuple[int, ...]], second: Counter[tuple[int, ...]]) -> float:
-    """Chi-square, with rare outcomes pooled, against its values when the two samples are shuffled together."""
+    """The p-value of the chi-square statistic under shuffles of the two samples. Rare outcomes are pooled."""
     both = first + second
     common = [outcome for outcome, count in both.items() if count >= max(8, both.total() / 50)]
     ours, totals = (np.array([*(c[o] for o in common), c.total() - sum(c[o] for o in common)]) for c in (first, both))
@@ -76,7 +76,7 @@ def _permutation_test(first: Counter[tuple[int, ...]], second: Counter[tuple[int
 
 
 def _fresh_randomness(sides: Sides) -> Outcome:
-    """At this temperature nearly every token is as likely as any other, so repeats are rare."""
+    """Check that seeds are not reused. At temperature 100 all tokens are about as likely, so repeats should be rare."""
     name = "sampled, fresh seeds"
     between = len(set(sides.next_tokens(_PROMPT, [()] * _TRIAL, **_FLAT)))
     if between < _TRIAL / 4:
@@ -91,7 +91,7 @@ def _fresh_randomness(sides: Sides) -> Outcome:
     return Outcome(name, "pass", detail)
 
 
-def _telling_temperature(sides: Sides) -> float:
+def _sensitive_temperature(sides: Sides) -> float:
     """The highest temperature at which one first token is common. A bias is easiest to see there."""
     for temperature in _TEMPERATURES:
         drawn = Counter(sides.next_tokens(_PROMPT, [()] * _TRIAL, temperature=temperature, end_id=-1))

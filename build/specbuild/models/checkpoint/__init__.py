@@ -24,7 +24,7 @@ class CheckpointFiles:
     """The config and the weights, which language models and draft heads both have."""
 
     def __init__(self, source: Source, pickles: bool = False) -> None:
-        """With `pickles`, weights may be in PyTorch's older format."""
+        """With `pickles`, the weights may be in pytorch_model.bin if there are no safetensors."""
         self.source = source
         self.name = source.name
         if "config.json" not in source.files:
@@ -41,7 +41,7 @@ class CheckpointFiles:
 
     @cached_property
     def weight_files(self) -> list[str]:
-        """Only those that the model loads: repositories often hold the same weights in other layouts."""
+        """The weight files that the model loads. A repository often holds the same weights in other layouts too."""
         if self._weights in self.source.files:
             return [self._weights]
         shards = sorted(set(self.weight_index.get("weight_map", {}).values()))
@@ -58,17 +58,17 @@ class CheckpointFiles:
 
     @cached_property
     def stored_size(self) -> StoredSize:
-        """From the metadata of the weights, as far as there is any."""
+        """The size of the weights, as far as their headers or their index give it."""
         found = StoredSize()
         if self._weights == _SAFETENSORS:
-            with suppress(RecipeError):  # missing weights are reported where they are needed
+            with suppress(RecipeError):  # Missing weights are reported where they are needed.
                 found = self.source.size(self.weight_files)
         listed = self.weight_index.get("metadata") or {}
         return StoredSize(found.elements or listed.get("total_parameters"), found.bytes or listed.get("total_size"))
 
     @cached_property
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """From the headers of the weights. It is empty where those cannot be read, as in a pickle."""
+        """The shapes in the weights' headers, or nothing if the headers cannot be read, as in a pickle."""
         if self._weights == _SAFETENSORS:
             with suppress(RecipeError):
                 return self.source.shapes(self.weight_files)
@@ -107,7 +107,7 @@ class Checkpoint(CheckpointFiles):
 
     @property
     def dtype(self) -> str | None:
-        """Of the weights that are not quantized, if the config says."""
+        """The type of the weights that are not quantized, if the config gives it."""
         sections = (self.config, self.text_config)
         return next((part[key] for part in sections for key in ("dtype", "torch_dtype") if part.get(key)), None)
 
@@ -120,7 +120,7 @@ class Checkpoint(CheckpointFiles):
         return self.setting("max_position_embeddings", "n_positions", "max_seq_len")
 
     def setting(self, *names: str) -> int | None:
-        """The first of these keys that holds a size. Architectures have different names for the same one."""
+        """The first positive integer among these config keys, since architectures name the same size differently."""
         return next(
             (value for name in names if isinstance(value := self.text_config.get(name), int) and value > 0), None
         )

@@ -1,4 +1,4 @@
-"""Calls to the Hugging Face hub: trying again where that may help, and naming the true cause where it does not."""
+"""Calls the Hugging Face hub, retries failures that may be transient, and explains the others."""
 
 import re
 import time
@@ -17,14 +17,14 @@ from ...errors import BuildError, RecipeError
 
 Result = TypeVar("Result")
 
-_WAITS = (1, 2, 4, 8, 16)  # in seconds, unless the hub says how long
-_PATIENCE = 330  # seconds for one call; the hub's rate limits start afresh every five minutes
-_BRIEFLY = 5
+_WAITS = (1, 2, 4, 8, 16)  # the seconds before each retry, unless the hub says how long to wait
+_LONG_TIMEOUT = 330  # for one call with its retries; the hub's rate limits reset every five minutes
+_SHORT_TIMEOUT = 5  # for a caller that can do without the hub
 _SET_TOKEN = "set HF_TOKEN to a token that may read it"
 
 
 class HubUnreachable(BuildError):
-    """The hub gave no verdict on a model, so files that were downloaded earlier may be used."""
+    """The hub neither served nor refused a model, so files that were downloaded earlier may be used."""
 
     def __init__(self, model: str, cause: str, fix: str) -> None:
         super().__init__(f"Cannot download {model}: {cause}. {fix}, or name a local folder.")
@@ -32,7 +32,7 @@ class HubUnreachable(BuildError):
 
 
 def ask_hub(model: str, revision: str | None, call: Callable[[], Result], patient: bool = True) -> Result:
-    deadline, waits = time.monotonic() + (_PATIENCE if patient else _BRIEFLY), iter(_WAITS)
+    deadline, waits = time.monotonic() + (_LONG_TIMEOUT if patient else _SHORT_TIMEOUT), iter(_WAITS)
     while True:
         try:
             with writing_to(Path(constants.HF_HUB_CACHE), "HF_HUB_CACHE"):
@@ -55,12 +55,12 @@ def _response_of(error: BaseException | None) -> Any:
     return getattr(error, "response", None)
 
 
-def _is_passing(response: Any) -> bool:
+def _is_transient(response: Any) -> bool:
     return response is not None and (response.status_code == 429 or response.status_code >= 500)
 
 
 def _wait_after(response: Any, usual: int | None) -> int | None:
-    if usual is None or not _is_passing(response):
+    if usual is None or not _is_transient(response):
         return None
     told = re.fullmatch(r"(\d+)", response.headers.get("Retry-After", "").strip())
     if not told and response.status_code == 429:
@@ -84,7 +84,7 @@ def _explained(error: Exception, response: Any, model: str, revision: str | None
     if status == 429:
         fix = "Try again in a few minutes" + ("" if hub.get_token() else " or set HF_TOKEN, which raises the limit")
         return HubUnreachable(model, "the hub limits the rate of requests (429)", fix)
-    if _is_passing(response):
+    if _is_transient(response):
         return HubUnreachable(model, f"the hub fails with status {status}", "Try again later")
     return RecipeError(_refusal(response, model, revision))
 

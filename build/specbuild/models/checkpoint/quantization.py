@@ -1,4 +1,4 @@
-"""How a checkpoint that is already quantized says so. Each tool has its own way."""
+"""Reads how a checkpoint is already quantized. Each tool records that in its own way."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -27,12 +27,12 @@ class StoredQuantization:
 
     @property
     def algorithm(self) -> str | None:
-        """Model Optimizer's name for it, if that is the tool."""
+        """The algorithm's name in Model Optimizer, or None if another tool was used."""
         return str(self.settings.get("quant_algo") or "its KV cache alone") if self.method == "modelopt" else None
 
     @property
     def name(self) -> str:
-        """As a recipe would call it, where a recipe can."""
+        """The recipe's name for this quantization if it has one, and otherwise the tool's."""
         if self.algorithm:
             return _MODELOPT_NAMES.get(self.algorithm, self.algorithm.lower())
         return "fp8" if (self.weights.get("type"), self.bits) == ("float", 8) else self.method
@@ -43,8 +43,8 @@ class StoredQuantization:
 
     @property
     def bits(self) -> float:
-        """For each weight, without the scales."""
-        if self.method == "bitsandbytes":  # its 4-bit settings are present in either case
+        """The bits for each weight, not counting the scales."""
+        if self.method == "bitsandbytes":  # Its config has the 4-bit settings even for 8 bits.
             return 4 if self.settings.get("load_in_4bit") else 8
         stated = self.settings.get("bits") or self.settings.get("w_bit") or self.weights.get("num_bits")
         if isinstance(stated, (int, float)):
@@ -57,7 +57,7 @@ class StoredQuantization:
         if not self.algorithm:
             return None
         scheme = self.settings.get("kv_cache_quant_algo") or self.settings.get("kv_cache_scheme")
-        if isinstance(scheme, dict):  # as config.json has it
+        if isinstance(scheme, dict):  # This is the form in config.json.
             bits = scheme.get("num_bits")
             return ("FP8" if bits == 8 else "NVFP4") if scheme.get("type") == "float" else f"INT{bits}"
         return scheme and str(scheme)

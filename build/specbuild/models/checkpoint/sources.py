@@ -128,7 +128,7 @@ class HubSource(Source):
         if self._unreachable:
             return super().size(files)
         sizes = [file.size or 0 for file in self._info.siblings or () if file.rfilename in files]
-        counted = self._info.safetensors  # by the hub, from the files' headers
+        counted = self._info.safetensors  # The hub counts these from the files' headers.
         return StoredSize(counted.total if counted else None, sum(sizes) if all(sizes) else None)
 
     def shapes(self, files: Sequence[str]) -> dict[str, tuple[int, ...]]:
@@ -152,7 +152,7 @@ class HubSource(Source):
         return super().lacks(what, advice)
 
     def private_path(self, copies: Path) -> Path | None:
-        """A download lies in the home folder, which is often closed. That counts only if the hub's model is private."""
+        """Downloads are in the home folder, which is often private. That counts only if the hub's model is private."""
         used = self._used | {name for name in self.files if name.endswith(".safetensors")}
         return private_path(filter(None, map(self._downloaded, sorted(used))), copies if self._private else None)
 
@@ -174,12 +174,12 @@ class HubSource(Source):
 
 
 def _files_in(folder: Path) -> set[str]:
-    names = [*(path.name for path in folder.iterdir()), TOOL_TEMPLATE_FILE]  # the only file that we read from below
+    names = [*(path.name for path in folder.iterdir()), TOOL_TEMPLATE_FILE]  # No other is read from a subfolder.
     return {name for name in names if (folder / name).is_file()}
 
 
 def _keep_listing(snapshot: Path, files: set[str], private: bool) -> None:
-    """huggingface_hub keeps none for files that are fetched one by one. Ours is in its cache, to be copied with it."""
+    """Record the commit's files, which huggingface_hub does not. The record is in its cache, and is copied with it."""
     listing = {"version": 1, "private": private, "files": sorted(files)}
     if read_json(_own_listing(snapshot)) != listing:
         with suppress(OSError):  # That cache may be read-only.
@@ -187,12 +187,12 @@ def _keep_listing(snapshot: Path, files: set[str], private: bool) -> None:
 
 
 def _is_private(snapshot: Path) -> bool:
-    """Whether the hub said so when it was last asked."""
+    """Whether the hub said that the model is private when it was last asked."""
     return bool(read_json(_own_listing(snapshot)).get("private"))
 
 
 def _missing_from_folder(folder: Path) -> set[str]:
-    """For a folder that a recipe names, which may be a snapshot or come from `hf download --local-dir`."""
+    """The files that a recipe's folder lacks, if it is a snapshot or comes from `hf download --local-dir`."""
     listed = set(_listed(folder)) if folder.parent.name == "snapshots" else set()
     records = folder / ".cache/huggingface"
     if tree := max(records.glob("trees/*.json"), key=lambda path: path.stat().st_mtime, default=None):
@@ -231,7 +231,7 @@ def _absent(folder: Path, expected: set[str]) -> set[str]:
 
 
 def _saved_by_transformers(snapshot: Path) -> set[str]:
-    """The files that it writes beside those that are there. A draft head has no tokenizer, and needs none of them."""
+    """The files that transformers would have saved with this model. A head has no tokenizer, and needs none."""
     present = _files_in(snapshot)
     if not present & {"tokenizer.json", "tokenizer.model", "vocab.json"}:
         return set()
@@ -247,7 +247,7 @@ def _saved_by_transformers(snapshot: Path) -> set[str]:
 
 
 def _was_built(snapshot: Path, repo_id: str, cache: Cache) -> bool:
-    """A build downloads every small file that it needs before the weights, whose digests name its cache entries."""
+    """Whether the cache has a build of these weights. If so, that build fetched every small file that it needs."""
     weights = [path for path in snapshot.iterdir() if path.suffix in _WEIGHTS and path.is_file()]
     digests = [path.readlink().name if path.is_symlink() else cache.digest(path) for path in weights]
     records = map(read_json, cache.entries.glob("*/entry.json"))

@@ -31,9 +31,9 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class StoredSize:
-    """Either is None where it cannot be learned without downloading the weights."""
+    """A field is None if it cannot be learned without downloading the weights."""
 
-    elements: int | None = None  # these are the parameters, unless several are packed into one
+    elements: int | None = None  # the number of parameters, unless several are packed into one element
     bytes: int | None = None
 
 
@@ -50,7 +50,7 @@ def read_tensors(paths: Iterable[Path]) -> dict[str, TensorInfo]:
     tensors = {}
     for path in paths:
         with open_safetensors(path) as file:
-            for name in file.keys():  # noqa: SIM118  It is no dict.
+            for name in file.keys():  # noqa: SIM118  The file is not a dict.
                 part = file.get_slice(name)
                 tensors[name] = TensorInfo(part.get_dtype(), tuple(part.get_shape()))
     return tensors
@@ -68,6 +68,6 @@ def is_weight(name: str) -> bool:
 def size_of_files(paths: Iterable[Path]) -> StoredSize:
     try:
         tensors = read_tensors(paths)
-    except RecipeError:  # a check needs no weights, and a build reports damaged ones as it reads them
+    except RecipeError:  # A check needs no weights, and a build reports damaged ones as it reads them.
         return StoredSize()
     return StoredSize(sum(info.elements for info in tensors.values()), sum(info.bytes for info in tensors.values()))

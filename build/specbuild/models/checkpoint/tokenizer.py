@@ -71,7 +71,9 @@ def _converted(source: Source, cache: Cache, trust_remote_code: bool) -> Path:
     paths = [source.fetch(name) for name in names]
 
     def convert(out: Path) -> None:
-        if "tokenizer.model" in names and not code and not find_spec("sentencepiece"):  # transformers blames tiktoken
+        if (
+            "tokenizer.model" in names and not code and not find_spec("sentencepiece")
+        ):  # transformers would blame tiktoken
             raise RecipeError(f"The tokenizer.model of {source.name} needs sentencepiece. {install_command('build')}")
         from transformers import AutoTokenizer
 

@@ -31,7 +31,8 @@ _CAUSAL_KEYS = ("is_causal", "causal")  # DFlash's
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "phi3")
 _MOST_LAYERS, _LARGEST_BLOCK, _LARGEST_HEAD = 64, 256, 1024
 
-# Where the ids may stand, in vLLM's order of precedence, and what to add to them.
+# The section and key that may list the tapped layers, in vLLM's order of precedence. The number is 1 for a format
+# that counts a hidden state by the layer that it leaves, since we always count it by the layer that it enters.
 _TAP_PLACES = (
     (None, "eagle_aux_hidden_state_layer_ids", 0),  # speculators, and vLLM's reading of a flat config
     (None, "aux_hidden_state_layer_ids", 0),  # speculators' DFlash
@@ -41,7 +42,8 @@ _TAP_PLACES = (
 )
 _TAP_KEYS = {key for _, key, _ in _TAP_PLACES}
 
-# The keys, and the values under which they change nothing. They may stand at any level of a config.
+# Variants of the methods compute something else, and are refused by these keys at any level of a config. Each key
+# has the values with which it changes nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm"), (True,)),
     **dict.fromkeys(("next_layer_regular", "is_neox_style"), (True,)),
@@ -56,7 +58,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "projector_type": ("dflash",),
     "attention_mode": ("gqa",),
 }
-# These describe the checkpoint or its training, or say what its tensors show too.
+# These keys describe the checkpoint or its training, or repeat what its tensors show.
 _HARMLESS = (
     *("architectures", "auto_map", "dtype", "torch_dtype", "model_type", "transformers_version", "return_dict"),
     *("speculators_config", "speculators_model_type", "speculators_version", "transformer_layer_config"),
@@ -80,11 +82,11 @@ class HeadConfig:
         self.layers = settle_config({"model_type": "llama"} | layers, self._name)
         sections = {key: value for name in _SECTIONS for key, value in self._section(stored, name).items()}
         self._own = stored | sections
-        self._particular = sections if self._is_flat else self._own
+        self._method_keys = sections if self._is_flat else self._own
 
     @property
     def target_layers(self) -> int | None:
-        """How many layers it says that its target has."""
+        """The number of layers that the config gives for the head's target, if it gives one."""
         return self._number("num_target_layers", 0) or None
 
     @property
@@ -134,20 +136,20 @@ class HeadConfig:
         if self._activation not in get_args(Activation):
             yield f"hidden_act = {brief(self._activation)}"
         read = {*_TAP_KEYS, *_FLAGS[self._method], *_READ_KEYS, *(_CAUSAL_KEYS if self._method == "dflash" else ())}
-        yield from _variant_features(self._own | self.layers | self._particular, self._particular, read)
+        yield from _variant_features(self._own | self.layers | self._method_keys, self._method_keys, read)
         if "mask_embedding.pt" in self._checkpoint.source.files:
             yield "an embedding of its own for the mask token (mask_embedding.pt)"
 
     def _architecture(self) -> Architecture:
-        """Its windows are not used, because a head takes them from layer_types whatever its family."""
+        """Read the head's layers as a decoder. `_windows` replaces the result's windows, whatever its family."""
         config = self.layers | ({} if self.layers["model_type"] == "qwen3" else {"model_type": "llama"})
         if isinstance(count := config.get("num_hidden_layers"), int) and count > _MOST_LAYERS:
-            raise self._damaged("num_hidden_layers", count, f"at most {_MOST_LAYERS}")
+            raise self._bad_value("num_hidden_layers", count, f"at most {_MOST_LAYERS}")
         layers = read_architecture(config, self._name)
         if layers.heads % layers.kv_heads:
-            raise self._damaged("num_key_value_heads", layers.kv_heads, f"a divisor of its {layers.heads} heads")
+            raise self._bad_value("num_key_value_heads", layers.kv_heads, f"a divisor of its {layers.heads} heads")
         if layers.head_size % 2 or layers.head_size > _LARGEST_HEAD:
-            raise self._damaged("head_dim", layers.head_size, f"an even number up to {_LARGEST_HEAD}")
+            raise self._bad_value("head_dim", layers.head_size, f"an even number up to {_LARGEST_HEAD}")
         return layers
 
     def _has_qk_norm(self, layers: Architecture) -> bool:
@@ -161,41 +163,41 @@ class HeadConfig:
         if not (window and "sliding_attention" in kinds):
             return [None] * layers
         if len(kinds) != layers:
-            raise self._damaged("layer_types", kinds, f"as long as num_hidden_layers, which is {layers}")
+            raise self._bad_value("layer_types", kinds, f"as long as num_hidden_layers, which is {layers}")
         if type(window) is not int or window < 2:
-            raise self._damaged("sliding_window", window, "a whole number from 2 up")
+            raise self._bad_value("sliding_window", window, "a whole number from 2 up")
         return [window if kind == "sliding_attention" else None for kind in kinds]
 
     def _block(self, layers: Architecture) -> Config:
         size, mask = self._own.get("block_size"), self._own.get("mask_token_id")
         if type(size) is not int or not 2 <= size <= _LARGEST_BLOCK:
-            raise self._damaged("block_size", size, f"a whole number from 2 to {_LARGEST_BLOCK}")
+            raise self._bad_value("block_size", size, f"a whole number from 2 to {_LARGEST_BLOCK}")
         if type(mask) is not int or not 0 <= mask < layers.vocab_size:
-            raise self._damaged("mask_token_id", mask, "the id of a token")
+            raise self._bad_value("mask_token_id", mask, "the id of a token")
         block: Config = {"block_size": size, "mask_token_id": mask}
         block |= dict.fromkeys(("scales_embeddings", "window_moves"), self._is_flat)  # speculators does neither.
         if key := next((key for key in _CAUSAL_KEYS if key in self._own), None):
             if self._flag(key) and not all(self._windows(layers.layers)):
-                raise self._damaged(key, True, "false, since specserve has causal blocks only in sliding layers")
+                raise self._bad_value(key, True, "false, since specserve has causal blocks only in sliding layers")
             block["sliding_window_non_causal"] = not self._flag(key)
         return block
 
     def _number(self, key: str, default: int) -> int:
         if type(value := self._own.get(key, default)) is not int or (key in self._own and value < 1):
-            raise self._damaged(key, value, "a positive integer")
+            raise self._bad_value(key, value, "a positive integer")
         return value
 
     def _flag(self, key: str) -> bool:
         if not isinstance(value := self._own.get(key, False), bool):
-            raise self._damaged(key, value, "true or false")
+            raise self._bad_value(key, value, "true or false")
         return value
 
     def _section(self, config: Config, key: str) -> Config:
         if not isinstance(value := config.get(key) or {}, dict):
-            raise self._damaged(key, value, "an object")
+            raise self._bad_value(key, value, "an object")
         return _without_nulls(value)
 
-    def _damaged(self, key: str, value: object, kind: str) -> RecipeError:
+    def _bad_value(self, key: str, value: object, kind: str) -> RecipeError:
         return bad_value(key, value, self._name, kind)
 
 
@@ -205,7 +207,7 @@ def _without_nulls(config: Config) -> Config:
 
 
 def _read_taps(head: HeadCheckpoint, target_layers: int, layers: int) -> list[int]:
-    """In ascending order. `layers` are the head's own."""
+    """The target's layers whose input the head reads, in ascending order. `layers` is the number of the head's own."""
     for section, key, shift in _TAP_PLACES:
         if not (ids := ((head.config.get(section) or {}) if section else head.config).get(key)):
             continue
@@ -229,10 +231,11 @@ def _read_taps(head: HeadCheckpoint, target_layers: int, layers: int) -> list[in
     return [round(1 + index * (target_layers - 4) / (layers - 1)) + 1 for index in range(layers)]
 
 
-def _variant_features(keys: Config, particular: Config, read: set[str]) -> Iterator[str]:
-    """`keys` are those of all levels. The `particular` ones are the method's own, so each must be one that we know.
+def _variant_features(keys: Config, method_keys: Config, read: set[str]) -> Iterator[str]:
+    """Describe each feature of a variant that we do not implement.
 
-    We implement the keys in `read`.
+    `keys` holds every level of the config, and `read` names those that we implement. `method_keys` holds the keys
+    that belong to the method itself, among which any unknown key is refused.
     """
     unread = {key: value for key, value in keys.items() if key not in read}
     yield from unusual_keys(unread)
@@ -240,6 +243,6 @@ def _variant_features(keys: Config, particular: Config, read: set[str]) -> Itera
     for kind in sorted(set(keys.get("layer_types") or ()) - {"full_attention", "sliding_attention"}):
         yield f"layer_types = {brief(kind)}"
     for key, value in unread.items():
-        is_unknown = key in particular and key not in _HARMLESS and not key.startswith("_")
+        is_unknown = key in method_keys and key not in _HARMLESS and not key.startswith("_")
         if value not in _NEUTRAL[key] if key in _NEUTRAL else value and is_unknown:
             yield f"{brief(key)} = {brief(value)}"

@@ -21,10 +21,10 @@ from .recognition import HeadCheckpoint
 
 _MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 _FIXED_LENGTH = 3  # Heads that take a pass for each token are trained for about this many.
-# Of the recipe's `draft`. A head's own code is never needed or run, so permission for that does no harm.
-_TAKEN_KEYS = (
+# The keys of the recipe's `draft` that a head accepts. Its own code is never run, so trust_remote_code is harmless.
+_ACCEPTED_KEYS = (
     *("method", "model", "revision", "max_seq_len", "trust_remote_code"),
-    *("gpus", "tensor_parallel", "expert_parallel", "kv_cache_quantization"),  # if they are the target's
+    *("gpus", "tensor_parallel", "expert_parallel", "kv_cache_quantization"),  # only with the target's values
 )
 _SHOWN_FAULTS = 3
 _RIGHT_HEAD = "Choose a head that was trained for this target."
@@ -38,7 +38,7 @@ class HeadPlan:
     max_seq_len: int
     layers: int
     layout: Literal["original", "speculators"] = "original"
-    config: HeadConfig | None = None  # MTP has neither this nor a shape.
+    config: HeadConfig | None = None  # An MTP head has no config and no shape.
     shape: HeadShape | None = None
 
     @property
@@ -74,7 +74,7 @@ def plan_mtp(spec: ModelSpec, target: ModelPlan) -> HeadPlan:
 
 
 def with_draft_length(recipe: Recipe, head: HeadPlan) -> Recipe:
-    """Unless the recipe sets a length, a block is used whole, and a backend that never adapts drafts a short chain."""
+    """Default max_draft_tokens to the head's whole block, or to a short chain on a backend that never adapts it."""
     length = head.shape and head.shape.block_tokens
     if not length and not BACKENDS[recipe.backend].plans_rounds:
         length = _FIXED_LENGTH
@@ -91,10 +91,10 @@ def check_head(head: HeadPlan, target: ModelPlan, recipe: Recipe) -> Iterator[Fi
             message = f"draft.method is mtp, but the config of the {target.label} has no {' or '.join(_MTP_KEYS[:2])}."
             yield Finding("error", message, "It has no MTP layers, so name a head or a draft model in draft.model.")
         return
-    misfits = list(_misfits(head, shape, target))
-    yield from (Finding("error", f"The {head.label} {misfit}.", _RIGHT_HEAD) for misfit in misfits)
+    mismatches = list(_mismatches(head, shape, target))
+    yield from (Finding("error", f"The {head.label} {mismatch}.", _RIGHT_HEAD) for mismatch in mismatches)
     yield from _check_tensors(head, head.checkpoint.tensor_shapes)
-    if not misfits:
+    if not mismatches:
         yield from _check_name(head, target)
     if shape.block_tokens and (most := recipe.speculation.max_draft_tokens) > shape.block_tokens:
         message = f"speculation.max_draft_tokens is {most}, but the {head.label} drafts {shape.block_tokens} at most."
@@ -102,7 +102,7 @@ def check_head(head: HeadPlan, target: ModelPlan, recipe: Recipe) -> Iterator[Fi
 
 
 def check_fetched_head(head: HeadPlan, copy: Path | None = None) -> Iterator[Finding]:
-    """Check its weights, in a copy or else as fetched. Only torch reads a pickle, so the server checks that."""
+    """Check the head's tensors, in `copy` if it is given. A pickle needs torch, so the server checks that instead."""
     files = head.checkpoint
     yield from _check_files(head, [copy / name for name in files.weight_files] if copy else files.fetch_weights())
 
@@ -124,7 +124,7 @@ def _check_spec(head: HeadPlan, target: ModelPlan) -> Iterator[Finding]:
     )
     for key, field in ModelSpec.model_fields.items():
         value = getattr(head.spec, key)
-        if key in unlike or (key not in _TAKEN_KEYS and value not in (field.default, "none", inherited.get(key))):
+        if key in unlike or (key not in _ACCEPTED_KEYS and value not in (field.default, "none", inherited.get(key))):
             message = (
                 f"draft.{key} is {value}, but a head takes its device and its type from the target, unquantized, "
                 "and has no other settings."
@@ -134,7 +134,7 @@ def _check_spec(head: HeadPlan, target: ModelPlan) -> Iterator[Finding]:
         yield Finding("error", "draft.revision is set, but an MTP head is inside the target.", "Remove it.")
 
 
-def _misfits(head: HeadPlan, shape: HeadShape, target: ModelPlan) -> Iterator[str]:
+def _mismatches(head: HeadPlan, shape: HeadShape, target: ModelPlan) -> Iterator[str]:
     assert head.config
     checkpoint, layers = target.checkpoint, sizes_of(target.checkpoint).layers
     if shape.target_hidden_size != (width := checkpoint.setting("hidden_size", "n_embd", "d_model")):
@@ -150,7 +150,7 @@ def _misfits(head: HeadPlan, shape: HeadShape, target: ModelPlan) -> Iterator[st
 
 
 def _check_name(head: HeadPlan, target: ModelPlan) -> Iterator[Finding]:
-    """The owner is left out, since either model may be a copy in a folder or under another account."""
+    """Warn if the head names another target. The account is ignored, since either model may be a copy."""
     assert head.config
     named, ours = head.config.target_name, (target.spec.model, target.checkpoint.config.get("_name_or_path"))
     if named and _last_part(named) not in [_last_part(str(name)) for name in ours]:

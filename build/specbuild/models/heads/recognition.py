@@ -22,9 +22,9 @@ _OTHER_KINDS = {
     "mtp": "MTP in a checkpoint of its own",
     "mlp_speculator": "an MLP speculator",
 }
-# A kind is known by one of these keys, or by its name in the class. The first that fits decides, because a kind that
+# A kind is recognized by one of these keys, or by its name in the class. The first match decides, because a kind that
 # extends another keeps its keys.
-_SIGNS = {
+_MARKER_KEYS = {
     "medusa": ("medusa_num_heads",),
     "mlp_speculator": ("n_predict",),
     "dspark": ("markov_rank",),
@@ -46,7 +46,7 @@ class HeadCheckpoint(CheckpointFiles):
 
 
 def open_head(source: Source, method: str) -> HeadCheckpoint | None:
-    """Return None for a draft model. `method` is the recipe's."""
+    """Open the checkpoint as a head, or return None if it is a draft model. `method` is the recipe's draft.method."""
     kind = _kind_of(files := CheckpointFiles(source))
     if kind and kind not in _METHODS:
         raise RecipeError(
@@ -90,10 +90,10 @@ def _kind_of(files: CheckpointFiles) -> str | None:
     inner = config.get("dflash_config")
     keys = {key for key, value in (config | (inner if isinstance(inner, dict) else {})).items() if value}
     classes = " ".join(config.get("architectures") or ()).lower()
-    for kind, telling in _SIGNS.items():
-        if keys.intersection(telling) or kind in classes:
+    for kind, markers in _MARKER_KEYS.items():
+        if keys.intersection(markers) or kind in classes:
             return kind
-    if "draft_vocab_size" in keys:  # Most later kinds trim the vocabulary too, so this sign comes last.
+    if "draft_vocab_size" in keys:  # Most later kinds trim the vocabulary too, so this test comes last.
         return "eagle3"
     if config.get("num_hidden_layers") != 1:
         return None

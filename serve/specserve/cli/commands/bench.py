@@ -75,7 +75,7 @@ def bench(
     if plot:
         plot_report(report, plot)
     if min_speedup:
-        _gate(report["levels"], min_speedup * (len(concurrency) // len(min_speedup)))
+        _require_speedups(report["levels"], min_speedup * (len(concurrency) // len(min_speedup)))
 
 
 def _run(
@@ -114,7 +114,7 @@ def _run(
     return make_report({**details, **sampling}, levels)
 
 
-def _gate(levels: list[dict[str, Any]], floors: list[float]) -> None:
+def _require_speedups(levels: list[dict[str, Any]], floors: list[float]) -> None:
     for level, floor in zip(levels, floors, strict=True):
         speedup, at = level["speedup"], f"At concurrency {level['concurrency']}"
         if speedup is None:

@@ -29,8 +29,8 @@ _HELP = (
     "Ctrl-C stops an answer, and Alt-Enter starts a new line."
 )
 _COMMANDS = ("/clear", "/colour", "/exit", "/help")
-# It cannot run a tool, and has nowhere to show log probabilities.
-_UNSUITED = ("tools", "tool_choice", "parallel_tool_calls", "logprobs", "prompt_logprobs")
+# These request options get no flag, because `chat` cannot run a tool or show log probabilities.
+_OMITTED_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "logprobs", "prompt_logprobs")
 
 
 @click.command()
@@ -49,7 +49,7 @@ _UNSUITED = ("tools", "tool_choice", "parallel_tool_calls", "logprobs", "prompt_
     show_envvar=True,
     help="Keep what you type in this file, which only you can read, to recall it in later runs.",
 )
-@request_options(without=_UNSUITED)
+@request_options(without=_OMITTED_OPTIONS)
 def chat(client: "BlockingClient", system: str | None, colour: bool, history: Path | None, **options: Any) -> None:
     """Talk with a model in the terminal.
 
@@ -114,7 +114,7 @@ class Conversation:
         return summary
 
     def _stream(self, question: dict[str, str]) -> Generator[Chunk, None, None]:
-        """Leave out the oldest turns until the conversation fits. If it never does, they are all kept."""
+        """Drop the oldest turns until the conversation fits the context. If it never fits, none is dropped."""
         for skipped in range(0, len(self.turns) + 1, 2):
             with closing(
                 self._client.stream([*self._opening, *self.turns[skipped:], question], **self._options)
@@ -138,7 +138,7 @@ def _coloured(chunk: Chunk) -> list[tuple[str, str | None]]:
 
 
 def by_source(chunk: Chunk) -> list[tuple[str, str]]:
-    """The chunk's text in parts, each with where its tokens came from."""
+    """Split the chunk's text into parts, each with the drafter that proposed it or else `target`."""
     path = [node for node in chunk.round.nodes if node.accepted] if chunk.round else []
     runs = [(source, list(nodes)[-1].text_end) for source, nodes in groupby(path, lambda node: node.source)]
     parts, start = [], 0
@@ -149,7 +149,7 @@ def by_source(chunk: Chunk) -> list[tuple[str, str]]:
 
 
 def questions(commands: Sequence[str], history: Path | None) -> Iterator[str]:
-    """Each message, until the input ends. Ctrl-C drops the one that is being typed."""
+    """Yield each message, from an editor on a terminal or line by line from a pipe. Ctrl-C drops the current one."""
     line = input if sys.stdin.isatty() else partial(_piped_line, lines_of(sys.stdin.buffer, "standard input"))
     read: Callable[[], str] = partial(_continued_line, line)
     if sys.stdin.isatty() and (sys.stdout.isatty() or sys.stderr.isatty()):

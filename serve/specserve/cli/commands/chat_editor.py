@@ -19,13 +19,13 @@ from prompt_toolkit.shortcuts import CompleteStyle
 
 from ..progress import say
 
-# Not every terminal marks a paste. An Enter that more text follows within this time was pasted, since nobody types so.
+# Not every terminal marks a paste, so an Enter counts as pasted if more text follows it within this time.
 _PASTE_SECONDS = 0.05
 
 
 class Editor:
     def __init__(self, commands: Sequence[str], history: Path | None) -> None:
-        self._output = create_output(always_prefer_tty=True)  # It is standard error if the answers go to a file.
+        self._output = create_output(always_prefer_tty=True)  # If standard output is a file, this is standard error.
         with create_app_session(output=self._output):
             self._session = PromptSession[str](
                 "> ",
@@ -106,7 +106,7 @@ class _PrivateHistory(FileHistory):
     def store_string(self, string: str) -> None:
         try:
             if not self._has_failed:
-                self._path.touch(0o600)  # It may have been deleted meanwhile.
+                self._path.touch(0o600)  # The file may have been deleted during the chat.
                 super().store_string(string)
         except OSError as error:
             self._has_failed = True

@@ -1,4 +1,4 @@
-"""The options that name a server, and the client that is made of them."""
+"""The options that name a server, and opening a client from their values."""
 
 import functools
 import os

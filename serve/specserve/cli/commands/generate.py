@@ -29,17 +29,17 @@ _MAX_FILE_BYTES = 4 * MAX_JSON_LENGTH
 
 
 class _TextOrFile(click.ParamType):  # type: ignore[type-arg]
-    """A value is the text itself if it has a sign that such a text always has, and otherwise a file's name."""
+    """A value is the text itself if it has one of the `markers` or is one of the `words`, and else a file's name."""
 
     name = "text|file"
 
-    def __init__(self, signs: str, words: Collection[str] = (), is_json: bool = False) -> None:
-        self._signs, self._words, self._is_json = signs, words, is_json
+    def __init__(self, markers: str, words: Collection[str] = (), is_json: bool = False) -> None:
+        self._markers, self._words, self._is_json = markers, words, is_json
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         path = os.path.expanduser(value)
-        # Unlike pathlib's, this test takes a text that is too long for a name.
-        if value in self._words or (any(sign in value for sign in self._signs) and not os.path.exists(path)):
+        # os.path.exists returns False for a text that is too long to be a file's name, where pathlib would raise.
+        if value in self._words or (any(marker in value for marker in self._markers) and not os.path.exists(path)):
             return str(value)
         try:
             if os.path.getsize(path) > _MAX_FILE_BYTES:
@@ -117,10 +117,10 @@ def generate(
 
 
 def check_complete(reply: Reply, options: dict[str, Any]) -> None:
-    """Free text is of use as far as it goes, but a part of a JSON value or of a call is not."""
+    """Raise if a structured answer or a tool call was cut short. Free text is useful even when it is incomplete."""
     may_call = options.get("tools") is not None and options["tool_choice"] != "none"
-    has_form = may_call or any(options.get(name) is not None for name in GRAMMAR_OPTIONS)
-    if reply.finish_reason != "length" or not has_form:
+    is_structured = may_call or any(options.get(name) is not None for name in GRAMMAR_OPTIONS)
+    if reply.finish_reason != "length" or not is_structured:
         return
     count = reply.usage.completion_tokens
     if count == options["max_tokens"]:
@@ -178,7 +178,7 @@ def print_answer(
 
 
 def _summary(chunks: list[Chunk], times: list[float]) -> str:
-    """One line on a streamed answer. `times` holds when it was asked for, then when each chunk came."""
+    """`times` holds the time of the request, and then the time at which each chunk arrived."""
     reply = Reply.from_chunks(chunks)
     parts = [
         f"{len(reply.token_ids)} tokens ({reply.finish_reason})",

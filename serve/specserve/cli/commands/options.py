@@ -42,7 +42,7 @@ def print_json(data: object) -> None:
     output(json.dumps(data, indent=2))
 
 
-def _drawable(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:
+def _checked_plot_path(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:
     if path:
         require_extra("plot", "--plot")
         if path.suffix.lower() not in _PLOT_SUFFIXES or not path.expanduser().parent.is_dir():
@@ -54,7 +54,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 plot_option = click.option(
     "--plot",
     type=click.Path(dir_okay=False, path_type=Path),
-    callback=_drawable,
+    callback=_checked_plot_path,
     help="Also draw the report in this PNG, SVG or PDF file.",
 )
 

@@ -29,7 +29,7 @@ class DiskFull(SpecserveError, OSError):
 
 @contextmanager
 def writing_to(folder: Path, variable: str | None = None) -> Iterator[None]:
-    """Name the folder if the block fails for want of room, unless a block within it has named another."""
+    """Raise DiskFull for this folder if the block runs out of space, unless an inner block has named another."""
     try:
         yield
     except Exception as error:
@@ -42,7 +42,7 @@ def writing_to(folder: Path, variable: str | None = None) -> Iterator[None]:
 
 
 def blame_if_full(folder: Path, variable: str | None = None) -> None:
-    """For a child process that failed, which does not say where it wrote, and may have had no room to say why."""
+    """Call this after a child process fails. If the folder is full, the child may have had no room to say so."""
     usage = shutil.disk_usage(folder)
     if usage.free < _FULL_BYTES < usage.total:  # Some network file systems give 0 for both.
         raise DiskFull(folder, errno.ENOSPC, variable)
@@ -50,7 +50,7 @@ def blame_if_full(folder: Path, variable: str | None = None) -> None:
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
-    """Give a path to write to, which takes the place of `path` only if the block ends well."""
+    """Yield a temporary path to write to, which atomically replaces `path` if the block succeeds."""
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
         with writing_to(path.absolute().parent):
@@ -63,7 +63,7 @@ def whole_file(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def users_file(path: Path) -> Iterator[Path]:
-    """Like `whole_file`, but a link, a device and a file's permissions stay what they are."""
+    """Like `whole_file`, but it writes through a link or to a device, and keeps an existing file's permissions."""
     if path.exists() and not (path.is_file() and os.access(path.resolve().parent, os.W_OK)):
         with writing_to(path):
             yield path
@@ -83,6 +83,6 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _lack_of_room(causes: list[BaseException]) -> int | None:
-    """Libraries in Rust, child processes and shutil.copytree pass on only the system's words."""
-    words = " ".join(map(str, causes)).replace("NoSpaceLeft", os.strerror(errno.ENOSPC))  # The first is Zig's.
+    """Find the errno by its message, which is all that Rust libraries, child processes and shutil.copytree pass on."""
+    words = " ".join(map(str, causes)).replace("NoSpaceLeft", os.strerror(errno.ENOSPC))  # NoSpaceLeft is Zig's name.
     return next((number for number in _NO_ROOM if os.strerror(number) in words), None)

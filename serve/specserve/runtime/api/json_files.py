@@ -1,9 +1,9 @@
-"""Parses the JSON of a user's file, whose depth nothing else has limited."""
+"""Parses the JSON in a user's file, with a limit on how deeply it is nested."""
 
 import json
 from typing import Any
 
-MAX_DEPTH = 128  # Code that copies or prints a value recurses too, and has less room than the parser.
+MAX_DEPTH = 128  # Copying or printing a value recurses too, and overflows the stack sooner than parsing it does.
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 
