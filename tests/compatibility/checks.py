@@ -19,7 +19,11 @@ def assert_same_answers(client, version, name, **options):
     info = json.loads(json.dumps(asdict(client.describe())))
     assert set(info["options"]) >= set(then["info"].pop("options", ()))
     assert info.items() >= then["info"].items()
-    for answer in then["greedy"]:
+    assert_same_greedy_answers(client, version, name, **options)
+
+
+def assert_same_greedy_answers(client, version, name, **options):
+    for answer in recorded("answers", version)[name]["greedy"]:
         reply = client.generate(answer["prompt"], **GREEDY, **options)
         assert (reply.token_ids, whole(reply.text)) == (answer["token_ids"], whole(answer["text"]))
 

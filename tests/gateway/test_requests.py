@@ -127,13 +127,10 @@ def test_fields_become_options(body, options):
     assert options_of(**body) == options
 
 
-def test_a_server_of_the_first_release_gets_only_what_it_knows():
-    old = replace(INFO, options=("temperature", "presence_penalty"))
-    neutral = {"min_p": 0, "tools": [], "tool_choice": "auto", "parallel_tool_calls": False, "logprobs": False}
-    neutral |= {"reasoning_effort": "none", "add_generation_prompt": True, "skip_special_tokens": True}
-    assert options_of(old, **neutral, presence_penalty=1) == {"presence_penalty": 1}
-    developer = {"messages": [{"role": "developer", "content": "a", "tool_calls": None}]}
-    assert read_completion(developer, True, old).choices[0].prompt == [{"role": "system", "content": "a"}]
+def test_a_field_that_asks_for_nothing_is_no_option_that_a_backend_could_refuse():
+    plain = replace(INFO, options=("temperature", "presence_penalty"))
+    neutral = {"logit_bias": {}, "tools": [], "tool_choice": "auto", "parallel_tool_calls": False, "logprobs": False}
+    assert options_of(plain, **neutral, add_generation_prompt=True, presence_penalty=1) == {"presence_penalty": 1}
 
 
 def test_generation_defaults_fill_only_what_is_left_out_and_what_the_backend_honours():
@@ -142,7 +139,7 @@ def test_generation_defaults_fill_only_what_is_left_out_and_what_the_backend_hon
     assert options_of(info) == options_of(info, prompt="a", top_k=None) == defaults
     assert read_request({"input": "a"}, info)[0].choices[0].options.items() >= defaults.items()
     assert type(options_of(info)["top_k"]) is int
-    assert options_of(info, temperature=0, top_k=-1, min_p=0) == {"temperature": 0}
+    assert options_of(info, temperature=0, top_k=-1, min_p=0) == {"temperature": 0, "min_p": 0}
     assert options_of(replace(info, options=("temperature",))) == {"temperature": 0.6}
 
 

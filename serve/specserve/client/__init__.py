@@ -5,12 +5,11 @@ from ._attempts import Deadline
 from ._blocking import BlockingClient
 from ._catalog import Catalog
 from ._channel import Tls
-from ._choices import CHOICE_INPUTS, stream_choices
+from ._choices import stream_choices
 from ._protocol import GenerateOptions, Prompt, check_request
 from ._sync import Client
 
 __all__ = [
-    "CHOICE_INPUTS",
     "AsyncClient",
     "BlockingClient",
     "Catalog",

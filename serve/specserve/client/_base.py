@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..access import GRPC_HEADER, SECRET_VARIABLE, checked_secret
-from ..runtime.api.errors import DeadlineExceeded, InvalidRequest, Unavailable, brief
+from ..runtime.api.errors import DeadlineExceeded, InvalidRequest, SpecserveError, Unavailable, brief
 from ..runtime.api.results import Chunk, ModelInfo
-from ..runtime.backends import BACKENDS
 from ._attempts import Attempts, Deadline
 from ._channel import Tls
 from ._replicas import Replica, Replicas
@@ -17,11 +16,6 @@ from ._targets import DEFAULT_URL
 
 DEFAULT_TIMEOUT = 600.0
 READY_POLL_SECONDS = 0.1
-
-_FIRST_RELEASE_OPTIONS = {
-    *("max_tokens", "min_tokens", "stop", "end_id", "input_ids", "reuse_prefix", "draft_tokens", "seed"),
-    *("temperature", "top_k", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
-}
 
 
 class BaseClient:
@@ -96,8 +90,9 @@ def with_start_up_facts(info: ModelInfo, answer: Sequence[Chunk]) -> ModelInfo:
 
 def model_info(config: Any) -> ModelInfo:
     info = ModelInfo.from_parameters(config.name, {key: value.string_value for key, value in config.parameters.items()})
-    if info.options is None and info.backend in BACKENDS:  # A repository of release 0.1 gives only its backend's name.
-        info = BACKENDS[info.backend].describe(info)
-        options = tuple(name for name in info.options or () if name in _FIRST_RELEASE_OPTIONS)
-        return replace(info, exact=bool(info.exact), options=options)
+    if info.options is None:
+        raise SpecserveError(
+            f"The server of {config.name} runs release 0.1, which does not say what it supports. "
+            "Restart it with this release's `specserve serve`, which takes the same repository."
+        )
     return info

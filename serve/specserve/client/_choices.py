@@ -18,8 +18,6 @@ from ._protocol import (
     response_indexes,
 )
 
-CHOICE_INPUTS = ("prompts", "num_choices")  # An older repository refuses these as an UnsupportedOption.
-
 
 async def stream_choices(
     client: AsyncClient,

@@ -82,7 +82,7 @@ def read_completion(body: object, chat: bool, info: ModelInfo | None = None) -> 
     streaming = validated(StreamOptions, read.stream_options)
     if chat and read.echo:
         raise ApiError(400, "echo is only for /v1/completions. Leave it out.", "echo", "unsupported_parameter")
-    prompts = [read_messages(given["messages"])] if chat else _prompts(given["prompt"])
+    prompts = [given["messages"]] if chat else _prompts(given["prompt"])
     if not 1 <= read.n * len(prompts) <= MAX_CHOICES:
         raise ApiError(
             400, f"n is {read.n} for {len(prompts)} prompts, but a request makes 1 to {MAX_CHOICES} choices.", "n"
@@ -116,16 +116,6 @@ def read_completion(body: object, chat: bool, info: ModelInfo | None = None) -> 
         logprobs="logprobs" in settings.options,
         legacy_functions=legacy_functions,
     )
-
-
-def read_messages(messages: list[Json]) -> list[Json]:
-    """A server of release 0.1 hands its template any role, and null fields, which a template takes for tool calls."""
-    kept = [{key: value for key, value in message.items() if _says_something(key, value)} for message in messages]
-    return [message | {"role": "system"} if message.get("role") == "developer" else message for message in kept]
-
-
-def _says_something(key: str, value: object) -> bool:
-    return value is not None and (value != [] or key == "content")
 
 
 def _set_logprobs(settings: Settings, given: Json, chat: bool) -> None:

@@ -76,6 +76,3 @@ class ApiResponse:
         if self._request.final_usage:
             data["usage"] = self._tally.for_completions() if self._request.running_usage or not choices else None
         return event(data, size)
-
-
-Answer = ApiResponse  # its name in release 0.1

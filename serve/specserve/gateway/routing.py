@@ -23,7 +23,7 @@ class Router(Protocol):
 
 
 def router_for(client: AsyncClient) -> Router:
-    return EveryModel(Catalog(client)) if isinstance(client, AsyncClient) and not client.model else OneModel(client)
+    return EveryModel(Catalog(client)) if not client.model else OneModel(client)
 
 
 class OneModel:

@@ -17,15 +17,6 @@ _CALLER_FIELDS = ("cache_salt", "prompt_cache_key", "safety_identifier", "user")
 SHARED_FIELDS = frozenset({*_SAME_NAME, *_TEMPLATE_SWITCHES, *_CALLER_FIELDS, "ignore_eos"})
 
 _MODELS_OWN = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-# A server of release 0.1 refuses these options whatever their value, so they are sent only to ask for something.
-_NEUTRAL: Json = {
-    "min_p": 0,
-    "logit_bias": {},
-    "stop_token_ids": [],
-    "skip_special_tokens": True,
-    "chat_template_kwargs": {},
-    "continue_final_message": False,
-}
 
 
 @dataclass
@@ -44,13 +35,11 @@ def honours(info: ModelInfo | None, option: str) -> bool:
 
 def read_settings(given: Json, info: ModelInfo | None) -> Settings:
     """What the request leaves out is the model's own default, or else OpenAI's."""
-    options: Json = {"temperature": 1, "max_tokens": AS_MUCH_AS_FITS} | _models_own(info) | plain_options(given, info)
+    options: Json = {"temperature": 1, "max_tokens": AS_MUCH_AS_FITS} | _models_own(info) | plain_options(given)
     if options.get("top_k") == -1:  # vLLM's "no cut"
         del options["top_k"]
     if options.get("top_p") == 0:  # For OpenAI that is greedy, and for our client it is no cut.
         options["top_k"] = 1
-    if given.get("min_p") == 0:
-        options.pop("min_p", None)
     if isinstance(stop := options.get("stop"), (str, list)):
         options["stop"] = [text for text in ([stop] if isinstance(stop, str) else stop) if text != ""]
     if "seed" in options:
@@ -72,14 +61,13 @@ def check_wants_tokens(settings: Settings) -> None:
         raise invalid(settings.names.get("max_tokens", "max_tokens"), limit, "a whole number from 1")
 
 
-def plain_options(given: Json, info: ModelInfo | None) -> Json:
+def plain_options(given: Json) -> Json:
     """The fields that are options under the same name, less those that ask for nothing."""
     options = {name: given[name] for name in (*_SAME_NAME, *_TEMPLATE_SWITCHES) if name in given}
-    options = {name: value for name, value in options.items() if name not in _NEUTRAL or value != _NEUTRAL[name]}
-    if options.get("add_generation_prompt") is True and "continue_final_message" not in options:
+    if options.get("logit_bias") == {}:  # A backend without biases would refuse even an empty map.
+        del options["logit_bias"]
+    if options.get("add_generation_prompt") is True and not options.get("continue_final_message"):
         del options["add_generation_prompt"]
-    if options.get("reasoning_effort") == "none" and not honours(info, "reasoning_effort"):
-        del options["reasoning_effort"]
     return options
 
 

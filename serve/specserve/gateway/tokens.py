@@ -5,7 +5,6 @@ from ..runtime.api.results import ModelInfo
 from .bodies import DetokenizeBody, TokenizeBody, validated
 from .errors import ApiError, in_own_words
 from .fields import Json, screened
-from .requests import read_messages
 from .settings import Settings, plain_options
 from .tools import TOOL_FIELDS, set_tools
 
@@ -15,14 +14,14 @@ _PROMPT_FIELDS = {
 }
 
 
-def read_tokenize(body: object, info: ModelInfo) -> tuple[Prompt, Json]:
+def read_tokenize(body: object, _: ModelInfo) -> tuple[Prompt, Json]:
     """The prompt and its options."""
     given = screened(body, {*_PROMPT_FIELDS, *TokenizeBody.model_fields}, {"return_token_strs": (False,)})
     read = validated(TokenizeBody, given)
     if (read.prompt is None) == (read.messages is None):
         raise ApiError(400, "Send either prompt or messages, and not both.", "prompt")
-    prompt: Prompt = read_messages(read.messages or []) if read.prompt is None else read.prompt
-    settings = Settings(plain_options(given, info))
+    prompt: Prompt = (read.messages or []) if read.prompt is None else read.prompt
+    settings = Settings(plain_options(given))
     set_tools(settings, given)
     return prompt, settings.options
 

@@ -10,7 +10,7 @@ from ..errors import too_large
 from ..fields import HINTS, Json, Lacking, present, screened, string, unsupported
 from ..formats import FORMAT_FIELDS, set_format
 from ..limits import MAX_REPEATED_BYTES
-from ..requests import Choice, Completion, read_messages
+from ..requests import Choice, Completion
 from ..settings import SHARED_FIELDS, Settings, check_wants_tokens, read_settings
 from ..tools import TOOL_FIELDS, check_is_function, offered, set_tools
 from .items import History
@@ -80,7 +80,7 @@ def read_request(body: object, info: ModelInfo | None = None) -> tuple[Completio
     chat = Completion(
         chat=True,
         model=read.model,
-        choices=[Choice(read_messages(history.messages), settings.options, "")],
+        choices=[Choice(history.messages, settings.options, "")],
         n=1,
         stream=read.stream,
         final_usage=True,

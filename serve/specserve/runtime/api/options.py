@@ -154,8 +154,6 @@ class Options:
         """What logits are divided by, before the penalties. At temperature 0 they are left as they are."""
         return 1.0 if self.temperature < _COLDEST else self.temperature
 
-    divisor = effective_temperature  # its name in release 0.1
-
     @property
     def penalized(self) -> bool:
         return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)

@@ -24,10 +24,6 @@ _BY_CODE = {kind.code: kind for kind in (InvalidRequest, Unavailable, Overloaded
 _BY_REASON = {kind.reason: kind for kind in (ContextLengthExceeded, UnsupportedOption)}
 _JSON_STRING = r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
 _FIELDS = re.compile(rf' (\{{"reason": "\w+", "param": (?:null|{_JSON_STRING})\}})\Z')
-_UNSUPPORTED_IN_FIRST_RELEASE = re.compile(
-    "which is not supported|is not an input|cannot honour|cannot turn reuse off|for every request"
-    "|this server (takes|drafts) at most|has no draft model|needs a chat template"
-)
 
 
 def write_error(error: SpecserveError) -> str:
@@ -42,17 +38,6 @@ def read_error(text: str) -> SpecserveError | None:
     if code != InvalidRequest.code:
         return _BY_CODE[code](message) if code in _BY_CODE else None
     if not (found := _FIELDS.search(message)):
-        return _from_first_release(message)
+        return InvalidRequest(message)
     fields = json.loads(found[1])
     return _BY_REASON.get(fields["reason"], InvalidRequest)(message[: found.start()], param=fields["param"])
-
-
-def _from_first_release(message: str) -> InvalidRequest:
-    """A repository of release 0.1 sends no fields. Its messages can no longer change, so they are read instead."""
-    first_word = message.partition(" ")[0].strip(":'")
-    param = first_word if first_word.islower() else None
-    if message.endswith("build with a larger limits.max_seq_len."):
-        return ContextLengthExceeded(message, param=param or "input_ids")
-    if _UNSUPPORTED_IN_FIRST_RELEASE.search(message):
-        return UnsupportedOption(message, param=param)
-    return InvalidRequest(message, param=param)
