@@ -15,7 +15,7 @@ ROW = "        rows[entry] = _row(segment, logits[index], scores)\n"
 BUGS = {
     # The first wrong draft is kept.
     "off by one": (
-        "engine/engine.py",
+        "engine/session.py",
         VERDICT,
         "        tokens[-1:] = proposal.tokens[len(tokens) - 1 : len(tokens)] or tokens[-1:]\n" + VERDICT,
     ),
