@@ -10,7 +10,7 @@ from specserve.cli.progress import say
 from specserve.integrity import record_files
 from specserve.runtime.backends import BACKENDS
 
-from .backends.builder import Builder, HeadBuilder, builder_for
+from .backends.builder import HeadBuilder, builder_for
 from .backends.support import check_head_support, check_support
 from .errors import Finding, RecipeError, refuse_errors
 from .models.heads import HeadPlan, check_head_folder
@@ -95,13 +95,6 @@ class Build:
         write_repository(self.plan, self.builder, engines, output)
         described = {role: {"path": str(folder.absolute())} for role, folder in folders.items()}
         return self._report(out, engines=described, **privacy)
-
-    around = adopt_engines  # its name in release 0.1
-
-    @property
-    def backend(self) -> Builder:
-        """The builder's name in release 0.1."""
-        return self.builder
 
     @property
     def _stored(self) -> list[ModelPlan | HeadPlan]:

@@ -7,15 +7,11 @@ from specserve.runtime.backends import BACKENDS
 from ..recipe import Recipe
 from . import scripts
 from .cluster import Cluster
-from .documents import Object, digest, to_yaml
+from .documents import Object, digest
 from .needs import Needs, needs_of_recipe
 from .pods import DATA, Pods, from_secret
 from .recipe_files import in_config_maps, recipe_files
 from .serving import deployment_name, named_object, serving_objects
-
-__all__ = ["IMAGES", "Cluster", "Manifests", "Object", "to_yaml"]
-
-IMAGES = {name: backend.image for name, backend in BACKENDS.items()}
 
 
 class Manifests:

@@ -15,7 +15,7 @@ from .settings import EngineSettings, footprint
 
 
 def install_engine(
-    engine: EngineSettings, files: Entry, kv_tokens: int, staging: Staging, kv_share: float | None = None
+    engine: EngineSettings, files: Entry, kv_tokens: int, staging: Staging, kv_share: float | None
 ) -> EngineEntry:
     built, role = BuiltEngine.read(files.path), engine.model.role
     config = read_config("engine")

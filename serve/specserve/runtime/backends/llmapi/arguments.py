@@ -14,8 +14,7 @@ from . import LlmApiSettings
 from .speculation import Speculation
 
 
-def llm_arguments(root: Path, manifest: Manifest, speculation: Speculation | None = None) -> dict[str, Any]:
-    speculation = speculation or Speculation(root, manifest)
+def llm_arguments(root: Path, manifest: Manifest, speculation: Speculation) -> dict[str, Any]:
     settings = manifest.target.settings_as(LlmApiSettings)
     cache = {"max_tokens": settings.kv_cache_tokens, "dtype": settings.kv_cache_dtype}
     arguments = {
@@ -36,7 +35,7 @@ def llm_arguments(root: Path, manifest: Manifest, speculation: Speculation | Non
     return arguments
 
 
-def check_options(options: Options, draft_length: int, sampling_fault: str = "", backs_off: bool = False) -> None:
+def check_options(options: Options, draft_length: int, sampling_fault: str, backs_off: bool) -> None:
     """Refuse what TensorRT-LLM would accept and then ignore, or get wrong."""
     if sampling_fault and not options.greedy:
         raise UnsupportedOption(
@@ -64,7 +63,7 @@ def check_options(options: Options, draft_length: int, sampling_fault: str = "",
         )
 
 
-def sampling_params(request: TokenRequest, lark: str | None = None) -> Any:
+def sampling_params(request: TokenRequest, lark: str | None) -> Any:
     options, ends = request.options, sorted(request.end_ids)
     sampling = {"temperature": options.temperature, "top_k": options.top_k, "top_p": options.nucleus}
     if options.min_p:

@@ -18,10 +18,10 @@ from .watchdog import Watchdog
 class BlsSource(TokenSource):
     """Runs each request's loop on the event loop. The engines do their own batching."""
 
-    def __init__(self, loop: SpeculativeLoop, slots: SharedSlots | int, target: BlsEngine) -> None:
+    def __init__(self, loop: SpeculativeLoop, slots: SharedSlots, target: BlsEngine) -> None:
         self._loop = loop
         self._target = target
-        self._slots = SharedSlots(slots, slots) if isinstance(slots, int) else slots
+        self._slots = slots
         self._watchdog = Watchdog()
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenChunk, None]:
