@@ -14,10 +14,9 @@ import pytest
 
 from compatibility.release import unpack
 from specserve import Client, Unavailable
-from specserve.launch import stubs
 from specserve.launch.endpoints import Endpoints, LaunchError
-from specserve.launch.processes import session_processes
 from specserve.launch.server import Server
+from specserve.launch.triton import session_processes
 from specserve.runtime.triton.admission import BUSY_FILE
 from support.commands import http, serving, write_recipe
 from support.connections import posted
@@ -155,7 +154,7 @@ def on_current_triton(tmp_path, monkeypatch, repository):
     write_script(tmp_path / "bin/tritonserver", f'exec {sys.executable} {STANDINS / "reaping_triton.py"} "$@"')
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
     monkeypatch.setenv("STANDIN_CONTROL", str(tmp_path))
-    monkeypatch.setattr(stubs, "_SCAN_SECONDS", 0)
+    monkeypatch.setattr("specserve.launch.triton._SCAN_SECONDS", 0)
     monkeypatch.setattr("specserve.launch.cleanup._MPIRUN_SECONDS", 0)  # The stand-in does not have Triton's name.
     with Server(repository, FREE) as server:
         eventually((tmp_path / "completing").exists)
@@ -171,7 +170,7 @@ def test_a_stub_that_current_triton_has_reaped_is_missed(tmp_path, monkeypatch, 
         (stub,) = psutil.Process(server.process.pid).children()
         stub.kill()
         eventually(lambda: http(server.endpoints.url("http"), "v2/health/ready")[0] == 400)
-        assert not any(process.dead for process in session_processes(server.process.pid))
+        assert not any(process.status() == psutil.STATUS_ZOMBIE for process in session_processes(server.process.pid))
         with pytest.raises(LaunchError, match=r"lost the model's Python process .* while serving"):
             server.check_alive()
         assert not is_running(psutil.Process(server.process.pid))

@@ -16,8 +16,8 @@ import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from specserve import AccessDenied, AsyncClient, Client, InvalidRequest, Tls, Unavailable
+from specserve.launch.cleanup import shm_prefix
 from specserve.launch.endpoints import Endpoints, LaunchError
-from specserve.launch.scratch import shm_prefix
 from specserve.launch.security import Security
 from specserve.launch.server import Server
 from support.certificates import issue
@@ -124,7 +124,7 @@ def test_a_region_is_never_readable_by_others_even_for_a_moment(tiny_repository)
 
 
 def test_triton_does_not_start_without_the_library_that_brings_its_secrets(tiny_repository, monkeypatch):
-    monkeypatch.setattr("specserve.launch.preload._compiled", lambda _: b"no library")
+    monkeypatch.setattr("specserve.launch.security._compiled", lambda _: b"no library")
     server = Server(tiny_repository, Endpoints(grpc_port=0, metrics_port=0), security=Security(SECRET))
     with server, pytest.raises(LaunchError, match="option format is"):
         server.wait_until_ready()
@@ -138,7 +138,7 @@ def test_zig_compiles_that_library_where_the_systems_compilers_cannot(tiny_repos
         assert server.wait_until_ready()
         with Client(server.endpoints.url("grpc"), secret=SECRET) as client:
             assert client.generate("Hi", max_tokens=2).token_ids
-    monkeypatch.setattr("specserve.launch.preload.find_spec", lambda _: None)
+    monkeypatch.setattr("specserve.launch.security.find_spec", lambda _: None)
     monkeypatch.setenv("PATH", "")
     assert "needs a C compiler" in cli("serve", tiny_repository, *FREE_PORTS, status=1).stderr
 

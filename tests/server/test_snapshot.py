@@ -12,8 +12,8 @@ import pytest
 from specbuild import LocalClient
 from specserve import Client
 from specserve.launch import snapshot
+from specserve.launch.cleanup import scratch_folder
 from specserve.launch.endpoints import Endpoints, LaunchError
-from specserve.launch.scratch import scratch_folder
 from specserve.launch.server import Server
 from specserve.runtime.api.manifest import RepositoryError
 from specserve.runtime.backends import loading

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from specserve.machine.checks import ThisMachine, require
+from specserve.machine.gpu_catalog import Gpu, gpu_named
 from specserve.runtime.api.manifest import EngineEntry, Footprint, gpus_of
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.backends.hosting import Job
@@ -83,6 +84,17 @@ class Builder(ABC):
             staging.add(engines[model.role], path)
             installed[model.role] = model.manifest_entry(path)
         return installed
+
+    def _planned_gpu(self, number: int) -> Gpu | None:
+        """The recipe's model of GPU, or else this machine's GPU of that number."""
+        if named := self._plan.recipe.gpu:
+            return gpu_named(named)
+        return self._machine.gpus[number] if number < len(self._machine.gpus) else None
+
+    def _planned_gib(self, *numbers: int) -> float | None:
+        """How much memory may be used on each of these GPUs, if that is known."""
+        sizes = [gpu.memory_gib for number in numbers if (gpu := self._planned_gpu(number))]
+        return self._plan.recipe.gpu_memory_gib or min(sizes, default=None)
 
 
 class HeadBuilder(Protocol):

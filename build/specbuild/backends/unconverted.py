@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from specserve.machine.gpu_catalog import Gpu
 from specserve.runtime.api.manifest import EngineEntry, Footprint
 from specserve.runtime.backends import BACKENDS
 
@@ -14,7 +13,6 @@ from ..errors import RecipeError, refuse_errors
 from ..models.checkpoint import Checkpoint, CheckpointFiles
 from ..models.checkpoint.quantization import MODELOPT_FILE
 from ..models.heads import HeadPlan, check_fetched_head
-from ..models.memory import planned_gpu
 from ..models.plan import ModelPlan, Plan, Role
 from ..models.sizes import checkpoint_bytes, sizes_of
 from ..models.spellings import settle_config
@@ -102,11 +100,6 @@ class UnconvertedBuilder(Builder):
             for name, content in _settled_files(model.checkpoint).items():
                 staging.replace(f"{entries[model.role].path}/{name}", content)
         return {m.role: replace(entries[m.role], settings=self.settings(m)) for m in self._plan.models}
-
-    def _planned(self, number: int) -> tuple[Gpu | None, float | None]:
-        """The GPU that is planned for, and how many GiB of it may be used."""
-        gpu = planned_gpu(self._plan.recipe, self._machine.gpus, number)
-        return gpu, self._plan.recipe.gpu_memory_gib or (gpu.memory_gib if gpu else None)
 
 
 def _settled_files(checkpoint: Checkpoint) -> dict[str, dict[str, Any]]:

@@ -15,14 +15,13 @@ from specserve.machine.packages import install_command, missing_modules, require
 from specserve.references import is_url
 from specserve.runtime.backends import BACKENDS
 
-from ..deploy.cluster import NAME_LENGTH, Cluster
-from ..deploy.quantities import bytes_in, in_gib
+from ..deploy.cluster import NAME_LENGTH, Cluster, bytes_in, in_gib
 from ..errors import RecipeError
 from .options import ModelsPath, backend_option, gpu_option
 
 if TYPE_CHECKING:
-    from ..deploy.documents import Object
     from ..deploy.needs import Needs
+    from ..deploy.pods import Object
     from ..recipe import Recipe
 
 
@@ -166,7 +165,7 @@ def deploy(source: str, backend: str | None, gpu: str | None, plan: bool, **sett
       specserve deploy s3://models/llama --image registry.example.com/specserve:gpu --secret llm | kubectl apply -f -
       specserve deploy recipe.yaml --image registry.example.com/specserve:gpu --secret llm | kubectl apply -f -
     """
-    from ..deploy.documents import to_yaml
+    from ..deploy.serving import to_yaml
 
     settings["max_replicas"] = settings["max_replicas"] or 4 * settings["replicas"]
     settings |= {key: dict(pair.split("=", 1) for pair in settings[key]) for key in _PAIRS}
@@ -193,7 +192,7 @@ def _of_url(url: str, cluster: Cluster) -> list["Object"]:
     from specserve.runtime.api.manifest import Manifest
 
     from ..deploy.needs import needs_of_manifest
-    from ..deploy.pushed import PushedManifests, check_reachable
+    from ..deploy.serving import check_reachable, pushed_objects
 
     if flags := _given(*_FOR_RECIPES):
         raise click.UsageError(f"{flags[0]} is for a recipe, and a pushed repository is already built. Remove it.")
@@ -209,11 +208,11 @@ def _of_url(url: str, cluster: Cluster) -> list["Object"]:
     if not (cluster.store_secret or cluster.service_account or found.reference.startswith("file:")):
         say("Warning: Without --store-secret or --service-account, pods have only their node's access to the store.")
     _warn_if_nodes_may_differ(manifest.backend, cluster)
-    return PushedManifests(found.reference, manifest, cluster).objects()
+    return pushed_objects(found.reference, manifest, cluster)
 
 
 def _of_recipe(path: Path, backend: str | None, gpu: str | None, plan: bool, cluster: Cluster) -> list["Object"]:
-    from ..deploy.kubernetes import Manifests
+    from ..deploy.building import RecipeDeployment
     from ..deploy.recipe_files import recipe_files
     from ..recipe import load_recipe
 
@@ -234,7 +233,7 @@ def _of_recipe(path: Path, backend: str | None, gpu: str | None, plan: bool, clu
                 "If the cluster has none to spare, build elsewhere, push, and deploy the URL."
             )
     _warn_if_nodes_may_differ(recipe.backend, cluster)
-    return Manifests(recipe, cluster, needs).objects()
+    return RecipeDeployment(recipe, cluster, needs).objects()
 
 
 def _resolved(recipe: "Recipe", cluster: Cluster) -> tuple["Recipe", "Needs | None"]:

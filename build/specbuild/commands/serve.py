@@ -145,8 +145,6 @@ def _network(
 
 
 def _run(server: "Server", api_key: str | None, drain_seconds: float, cors_origins: tuple[str, ...]) -> None:
-    from specserve.launch.foreground import run_in_foreground
-
     endpoints, gateway = server.endpoints, None
     labels = {"grpc": "gRPC", "http": "HTTP", "metrics": "metrics", "openai": "OpenAI"}
     addresses = ", ".join(f"{labels[protocol]} {endpoints.url(protocol)}" for protocol in endpoints.protocols)
@@ -155,7 +153,7 @@ def _run(server: "Server", api_key: str | None, drain_seconds: float, cors_origi
         from specserve.gateway.embedded import beside
 
         gateway = beside(server, api_key, cors_origins)
-    run_in_foreground(server, lambda: output(line), drain_seconds, gateway)
+    server.run_in_foreground(lambda: output(line), drain_seconds, gateway)
 
 
 @contextmanager
@@ -171,7 +169,7 @@ def _repository(source: Path | str | None, models: NamedModels | None) -> Iterat
     if source and source.is_dir():
         yield source
         return
-    from specserve.launch.watcher import cleaned_if_killed
+    from specserve.launch.cleanup import cleaned_if_killed
 
     build = _build_for(source, models)
     # In the cache, the engines can be hard links, which take no room.

@@ -1,9 +1,14 @@
-"""What a deployment needs to know about its cluster."""
+"""What a deployment needs to know about its cluster, and sizes as Kubernetes writes them."""
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 NAME_LENGTH = 46  # The Job's name has 17 characters more, and becomes a label, which has at most 63.
+MIB, GIB = 2**20, 2**30
+
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,9})?)(k|Ki|[MGT]i?)", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -36,3 +41,15 @@ class Cluster:
     pod_labels: Mapping[str, str] = field(default_factory=dict)
     pod_monitor: bool = False
     pod_monitor_labels: Mapping[str, str] = field(default_factory=dict)
+
+
+def bytes_in(size: str) -> float | None:
+    """It is None for text that is not such a size. Kubernetes knows `k` and `Ki`, but not `K`."""
+    if not (match := _SIZE.fullmatch(size)):
+        return None
+    base = 1024 if size.endswith("i") else 1000
+    return float(float(match[1]) * base ** ("KMGT".index(match[2][0].upper()) + 1))
+
+
+def in_gib(size: float) -> str:
+    return f"{math.ceil(size / GIB)}Gi"

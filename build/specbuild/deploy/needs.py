@@ -9,7 +9,7 @@ from specserve.runtime.backends import BACKENDS
 from ..migrations.manifest import with_footprint
 from ..models.memory import host_bytes
 from ..recipe import Recipe
-from .quantities import GIB, MIB
+from .cluster import GIB, MIB
 
 DISK_MARGIN = 1.1
 

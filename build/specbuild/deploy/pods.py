@@ -4,15 +4,15 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from specserve.access import SECRET_VARIABLE
 from specserve.runtime.backends.record import Backend
 
-from .cluster import Cluster
-from .documents import Object
+from .cluster import MIB, Cluster, in_gib
 from .needs import Resources, shared_memory
-from .quantities import MIB, in_gib
-from .scripts import through_entrypoint
+
+Object = dict[str, Any]  # a Kubernetes object, or a part of one
 
 PORTS = {"grpc": 8001, "http": 8000, "metrics": 8002, "openai": 8080}
 DATA = "/data"
@@ -88,7 +88,7 @@ class Pods:
         return {
             "name": name,
             "image": self.image,
-            **({"command": through_entrypoint(entrypoint), "args": command} if entrypoint else {"command": command}),
+            **({"command": _through_entrypoint(entrypoint), "args": command} if entrypoint else {"command": command}),
             "resources": {
                 "requests": {"cpu": cluster.cpus} | ({"memory": memory} if memory else {}),
                 "limits": {"nvidia.com/gpu": gpus} if gpus else {"cpu": cluster.cpus},  # the quota sets the threads
@@ -136,6 +136,19 @@ class Pods:
 
 def from_secret(variable: str, secret: str, key: str, optional: bool = False) -> Object:
     return {"name": variable, "valueFrom": {"secretKeyRef": {"name": secret, "key": key, "optional": optional}}}
+
+
+def _through_entrypoint(entrypoint: str) -> list[str]:
+    """A pod's command replaces the image's entrypoint, so this runs it, with its banner sent to stderr.
+
+    It does what scripts/with-cuda does, but is spelled out because the image may not have that script.
+    """
+    script = f"""\
+test -x {entrypoint} || exec "$@"
+unset AIP_MODE
+exec {entrypoint} sh -c 'exec "$@" >&9 9>&-' sh "$@" 9>&1 >&2
+"""
+    return ["sh", "-c", script, "with-cuda"]
 
 
 def _literal(text: str) -> str:

@@ -19,8 +19,8 @@ from ..models.checkpoint.hub import ask_hub
 from ..models.plan import Plan, make_plan
 from ..recipe import ModelSpec, Recipe
 from ..store.cache import Cache
+from .cluster import GIB
 from .needs import DISK_MARGIN, Needs, Resources, pod_memory, server_resources
-from .quantities import GIB
 
 _PRODUCT_LABEL = "nvidia.com/gpu.product"
 _USUAL_GPU_GIB = 79

@@ -1,15 +1,51 @@
-"""The objects that keep servers running and reachable, wherever their repository comes from."""
+"""The objects that keep servers running and reachable. A pushed repository needs no others."""
 
+import hashlib
 import re
+from pathlib import PurePosixPath
 from typing import Any
 
-from .documents import Object, digest
-from .pods import PORTS, Pods
+import yaml
+
+from specserve.references import Reference
+from specserve.runtime.api.manifest import Manifest
+from specserve.runtime.backends import backend_named
+
+from ..errors import RecipeError
+from .cluster import Cluster
+from .needs import needs_of_manifest
+from .pods import DATA, PORTS, Object, Pods
 
 # A rollout waits this long with each new pod, so that clients look its address up before the next old pod stops.
 _DISCOVERY_SECONDS = 60
 _PROGRESS_SECONDS = 4 * 3600  # The first pod may have to wait for a build or a pull.
 _OPENAI = "-openai"  # ends the name of the OpenAI API's Service
+_SLOWEST_PULL = 20e6  # bytes a second; a pod that is slower still is restarted
+
+
+def pushed_objects(reference: str, manifest: Manifest, cluster: Cluster) -> list[Object]:
+    """Each pod pulls its own copy of the repository. `reference` is its URL, with its manifest's digest."""
+    name, needs = cluster.name or deployment_name(manifest.name), needs_of_manifest(manifest)
+    pods = Pods(name, cluster, backend_named(manifest.backend), manifest.instances)
+    server = pods.server(reference, needs.server, (needs.disk or 0) / _SLOWEST_PULL)
+    server["env"] += [{"name": "SPECSERVE_CACHE", "value": f"{DATA}/cache"}, {"name": "HF_HUB_OFFLINE", "value": "1"}]
+    if cluster.store_secret:
+        server["envFrom"] = [{"secretRef": {"name": cluster.store_secret}}]
+    server["resources"]["requests"]["ephemeral-storage"] = cluster.storage
+    server["volumeMounts"] += pods.user_mounts()
+    pod = pods.server_pod(server, needs.server.gpus, [{"name": "data", "emptyDir": {}}, *pods.user_volumes()])
+    return serving_objects(pods, pod, needs.server.gpus, manifest.max_batch_size, manifest.max_queue)
+
+
+def check_reachable(url: str, cluster: Cluster) -> None:
+    """Raise if the URL is a folder that the pods do not have."""
+    reference = Reference.parse(url)
+    folder = PurePosixPath("/", reference.path)
+    if reference.scheme == "file" and not any(map(folder.is_relative_to, cluster.mounts.values())):
+        raise RecipeError(
+            f"{url} is a folder of this machine, which pods will not have. Push the repository to S3, GCS or Azure, "
+            "or pass --mount CLAIM=FOLDER for a volume that holds it at the same path."
+        )
 
 
 def deployment_name(model: str) -> str:
@@ -92,3 +128,21 @@ def _autoscaling(pods: Pods, max_batch_size: int, max_queue: int) -> Object:
             }
         },
     }
+
+
+def to_yaml(objects: list[Object]) -> str:
+    class Dumper(yaml.SafeDumper):
+        def ignore_aliases(self, data: object) -> bool:
+            return True
+
+        def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+            # Kubernetes reads more words as numbers and booleans than PyYAML does, such as 1e3 and y.
+            risky = tag.endswith(":str") and re.fullmatch(r"[-+.\d][\w.+-]*|[yYnN]", value)
+            return super().represent_scalar(tag, value, "|" if "\n" in value else '"' if risky else style)
+
+    return yaml.dump_all(objects, Dumper=Dumper, sort_keys=False, width=120)
+
+
+def digest(*values: object) -> str:
+    """A suffix for the name of an object that cannot be changed."""
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:10]

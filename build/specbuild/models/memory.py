@@ -10,12 +10,10 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from specserve.machine.gpu_catalog import Gpu, gpu_named
 from specserve.runtime.api.manifest import Footprint, Role, gpus_of
 from specserve.runtime.engine.resources import HEADROOM_BYTES, memory_limit
 
 from ..errors import Finding
-from ..recipe import Recipe
 
 GIB = 2**30
 TOKENS_PER_BLOCK = 32
@@ -157,10 +155,6 @@ def _terms(parts: Sequence[Footprint], sequences: float) -> dict[str, float]:
 def _added(terms: Mapping[str, float], memory_gib: float | None) -> str:
     added = " + ".join(f"{name} {size / GIB:.1f}" for name, size in terms.items())
     return f"{added} = {sum(terms.values()) / GIB:.1f} GiB" + (f" of {memory_gib:.1f}" if memory_gib else "")
-
-
-def planned_gpu(recipe: Recipe, visible: Sequence[Gpu], number: int) -> Gpu | None:
-    return gpu_named(recipe.gpu) if recipe.gpu else visible[number] if number < len(visible) else None
 
 
 def host_bytes(parts: Sequence[Footprint], sequences: float) -> dict[str, float]:

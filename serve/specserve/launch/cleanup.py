@@ -1,22 +1,80 @@
-"""Ends a server's processes and removes its files.
+"""Leaves nothing of a server behind: not its processes, its temporary folder or its shared memory.
 
-`watcher.py` also runs this file as a program, so it imports only the standard library.
+A server cleans up as it stops. If it is killed, a watcher process does that, and if the watcher is killed too, the next
+server removes the files. The watcher runs this file as a program, so it imports only the standard library.
 """
 
+import fcntl
 import os
+import shlex
 import shutil
 import signal
+import socket
+import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 TRITON_NAME = "tritonserver"
-DISMISSED = "dismissed"
+_DISMISSED = "dismissed"
 
+_PREFIX = "specserve-server-"
 _MPIRUN_SECONDS = 3
 _KILL_SECONDS = 10  # A process that is stuck in a driver cannot be killed.
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """The folder is locked while it is in use. That also keeps systemd from clearing out its old files."""
+    parent = _plain_temp()
+    # A lock on a folder is seen only on this machine, and other machines may share the parent.
+    mark = f"locked-on-{socket.gethostname()}"
+    for other in parent.glob(f"{_PREFIX}*"):
+        with suppress(OSError):  # It is in use, or another user's.
+            if other.lstat().st_uid == os.getuid() and (other / mark).exists():
+                with _locked(other):
+                    _remove(other, mark)
+    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+    with _locked(folder):
+        try:
+            (folder / mark).touch()
+            yield folder
+        finally:
+            _remove(folder, mark)
+
+
+def shm_prefix(scratch: Path) -> str:
+    """How the names of this server's shared memory regions begin. They are removed with the folder."""
+    return f"specserve_{scratch.name.removeprefix(_PREFIX)}_"
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _remove(folder: Path, mark: str) -> None:
+    """The subfolders go before the mark, so that the next server finishes a removal that was killed."""
+    with suppress(OSError):
+        _remove_regions(shm_prefix(folder))
+        for entry in folder.iterdir():
+            if entry.name != mark:
+                shutil.rmtree(entry, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _plain_temp() -> Path:
+    """A temporary folder whose name survives the shell through which Triton starts its Python."""
+    folder = tempfile.gettempdir()
+    return Path(folder if shlex.quote(folder) == folder else "/tmp")
 
 
 def end_session(session: int) -> None:
@@ -33,7 +91,7 @@ def end_session(session: int) -> None:
         time.sleep(0.01)
 
 
-def remove_regions(prefix: str) -> None:
+def _remove_regions(prefix: str) -> None:
     for region in Path("/dev/shm").glob(f"{prefix}*"):
         region.unlink(missing_ok=True)
 
@@ -50,6 +108,36 @@ def _running(session: int) -> Iterator[tuple[int, str]]:
                     yield pid, status["Name"]
 
 
+@contextmanager
+def cleaned_if_killed(folder: Path, shm_prefix: str = "") -> Iterator[Callable[[int], None]]:
+    """If this process dies in the block, the folder and the shared memory regions are removed.
+
+    The block gets a function that takes the id of a session, whose processes are then ended first.
+    """
+    command = [sys.executable, "-I", "-S", __file__, str(folder.absolute()), shm_prefix]
+    with subprocess.Popen(
+        command,
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # A signal to our process group must not reach it.
+    ) as starter:
+        starter.wait()
+
+        def tell(message: object) -> None:
+            assert starter.stdin
+            with suppress(BrokenPipeError):  # The server can run without its watcher.
+                starter.stdin.write(f"{message}\n".encode())
+
+        try:
+            yield tell
+        finally:
+            tell(_DISMISSED)
+            assert starter.stdout
+            starter.stdout.read()  # This returns when the watcher has gone.
+
+
 def _watch(folder: str, shm_prefix: str = "") -> None:
     """The input has a session's id on each line. If it closes without a dismissal, its writer has died."""
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # systemd signals every process of a service.
@@ -58,13 +146,13 @@ def _watch(folder: str, shm_prefix: str = "") -> None:
         return
     sessions = []
     for line in sys.stdin:
-        if line.strip() == DISMISSED:
+        if line.strip() == _DISMISSED:
             return
         sessions.append(int(line))
     for session in sessions:
         end_session(session)
     if shm_prefix:
-        remove_regions(shm_prefix)
+        _remove_regions(shm_prefix)
     shutil.rmtree(folder, ignore_errors=True)
 
 

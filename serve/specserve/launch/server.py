@@ -1,5 +1,6 @@
 """One Triton process: started, waited for, and stopped without leaving anything behind."""
 
+import fcntl
 import functools
 import getpass
 import http.client
@@ -11,40 +12,37 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from ..client import Tls
+from ..cli.progress import say
 from ..machine.checks import ThisMachine
 from ..machine.packages import require_extra
 from ..runtime.api.manifest import Manifest
 from ..runtime.backends import backend_named
-from ..runtime.triton.admission import CONTROL_VARIABLE
+from ..runtime.triton.admission import BUSY_FILE, CONTROL_VARIABLE, DRAIN_FILE
 from ..unchanged import Unchanged
-from .cleanup import TRITON_NAME, end_session
-from .drain import is_idle, refuse_new_requests
-from .endpoints import LOOPBACK, Endpoints, LaunchError, listen, reserved_loopback_port
+from .cleanup import TRITON_NAME, cleaned_if_killed, end_session, scratch_folder, shm_prefix
+from .endpoints import LOOPBACK, Endpoints, LaunchError, listen, relaying_metrics, reserved_loopback_port
 from .log import ServerLog
-from .metrics_relay import relaying_metrics
 from .preflight import check_servable
-from .preload import compilers, preloaded
-from .processes import ending_with_us, session_processes
-from .scratch import scratch_folder, shm_prefix
-from .security import Security
+from .security import Security, compilers, preloaded
+from .signals import caught_signals, ending_with_us, is_urgent
 from .snapshot import take_snapshot
-from .stubs import Stubs
-from .triton import EXIT_TIMEOUT_SECONDS, launch_command
-from .watcher import cleaned_if_killed
+from .triton import EXIT_TIMEOUT_SECONDS, Stubs, launch_command, session_processes
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _WATCH_SECONDS = 0.05, 0.1
 _EXIT_SECONDS = 2 * EXIT_TIMEOUT_SECONDS
 _SIGNALLED_SECONDS = EXIT_TIMEOUT_SECONDS + 1  # After that, Triton has dropped its requests and hangs.
 _STACK_BYTES = 64 * 2**20
 _KILLED = -signal.SIGKILL, 128 + signal.SIGKILL  # The second is how mpirun reports it.
+
+
+Companion = AbstractContextManager[Callable[[], None]]  # runs while the server does, and gives a check that it is alive
 
 
 def check_launchable(endpoints: Endpoints, security: Security) -> Endpoints:
@@ -79,10 +77,10 @@ class Server:
         self.manifest = complete(Manifest.read(self.root))
         self.security = security or Security()
         endpoints = check_launchable(endpoints, self.security)
-        self.own_tls = self._make_own_tls()
+        self.own_tls = self.security.own_tls()
         with self._unchanged.checked():
             check_servable(root, self.manifest, checksums)
-        self.launch = backend_named(self.manifest.backend).launch(ThisMachine(), self.manifest.gpus)
+        self._launch = backend_named(self.manifest.backend).launch(ThisMachine(), self.manifest.gpus)
         self._ports = ExitStack()
         self.endpoints = self._ports.enter_context(endpoints.reserved())
         self._triton_metrics_port = self._ports.enter_context(reserved_loopback_port())
@@ -99,16 +97,18 @@ class Server:
                 take_snapshot(self.root, snapshot := scratch / "repository")
                 self._upgrade(snapshot, self.manifest)
             endpoints = replace(self.endpoints, metrics_host=LOOPBACK, metrics_port=self._triton_metrics_port)
-            triton = launch_command(self.launch, endpoints, scratch, shm_prefix(scratch), self._security_in(scratch))
-            triton = stack.enter_context(preloaded(triton, scratch))
+            security = self.security.trusting(self.own_tls, scratch)
+            triton = launch_command(self._launch, endpoints, scratch, shm_prefix(scratch), security)
+            command, preload = stack.enter_context(preloaded(triton.command, scratch))
             # mpirun takes its workers with it on SIGTERM, whereas Triton would wait a minute for running requests.
-            last_signal = signal.SIGTERM if self.launch.has_workers else signal.SIGKILL
+            last_signal = signal.SIGTERM if self._launch.has_workers else signal.SIGKILL
             self._control = scratch
             self.process = subprocess.Popen(
-                triton.command,
+                command,
                 env={
-                    **{name: value for name, value in os.environ.items() if name not in self.launch.dropped_variables},
+                    **{name: value for name, value in os.environ.items() if name not in self._launch.dropped_variables},
                     **triton.environment,
+                    **preload,
                     **_temporary_files_in(scratch),
                     CONTROL_VARIABLE: str(scratch),
                 },
@@ -134,6 +134,27 @@ class Server:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
+    def run_in_foreground(
+        self, on_ready: Callable[[], None], drain_seconds: float, companion: Companion | None
+    ) -> None:
+        """Return after SIGINT, SIGTERM or SIGHUP. Raise LaunchError if the server ends by itself."""
+        with caught_signals() as received, self:
+            if not self.wait_until_ready(give_up=lambda: bool(received)):
+                return
+            with companion or nullcontext(lambda: None) as check_companion:
+                on_ready()
+                while not received:
+                    self.check_alive()
+                    check_companion()
+                    time.sleep(_WATCH_SECONDS)
+                deadline = time.monotonic() + drain_seconds
+                if not (was_idle := self.drain(give_up=lambda: is_urgent(received) or time.monotonic() >= deadline)):
+                    self.kill()  # The companion is still running, so it can pass the error on to its callers.
+                    say("Stopping with requests still running.")
+            # With no answer to cut, an engine gets a few seconds to stop its own workers, even after Ctrl-C.
+            if was_idle and self._launch.has_workers:
+                self.drain(give_up=lambda: len(received) > 1)
+
     def wait_until_ready(self, give_up: Callable[[], bool] = lambda: False) -> bool:
         """Return whether the model became ready before `give_up` said so. Loading has no time limit."""
         while not give_up():
@@ -155,8 +176,8 @@ class Server:
         A signal cannot do this, because Triton then also refuses the engine calls that running requests need.
         """
         self._give_up, unsignalled = give_up, time.monotonic()
-        refuse_new_requests(self._control)
-        while not is_idle(self._control):
+        (self._control / DRAIN_FILE).touch()
+        while not self._is_idle():
             if give_up():
                 return False
             if not self._log.stop_signal:
@@ -196,20 +217,14 @@ class Server:
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         raise LaunchError(f"Triton {how} while {when}:\n{reason}")
 
-    def _make_own_tls(self) -> Tls | None:
-        if not self.security.cert:
-            return None
-        from .own_tls import own_tls
-
-        return own_tls(self.security.cert, mutual=bool(self.security.client_ca))
-
-    def _security_in(self, scratch: Path) -> Security:
-        if not (self.security.client_ca and self.own_tls and isinstance(self.own_tls.cert, bytes)):
-            return self.security
-        (clients := scratch / "clients.pem").write_bytes(
-            self.security.client_ca.read_bytes() + b"\n" + self.own_tls.cert
-        )
-        return replace(self.security, client_ca=clients)
+    def _is_idle(self) -> bool:
+        """Each instance of the public model holds a shared lock on this file while it has requests."""
+        with (self._control / BUSY_FILE).open("a") as busy:
+            try:
+                fcntl.flock(busy, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+        return True
 
     def _has_loaded(self) -> bool:
         """Triton exits if a model fails to load. Otherwise it then opens its ports, and the one for metrics last."""
@@ -258,9 +273,9 @@ class Server:
         """Triton may still hold the ends of finished answers, and it sends them before it exits."""
         self._log.serving = False
         # Triton gets the signal directly, because mpirun would abort it.
-        tritons = [process.pid for process in session_processes(self.process.pid) if process.name == TRITON_NAME]
+        tritons = session_processes(self.process.pid, TRITON_NAME)
         with suppress(ProcessLookupError):
-            os.kill(tritons[0], signal.SIGTERM) if tritons else self.process.terminate()
+            os.kill(tritons[0].pid, signal.SIGTERM) if tritons else self.process.terminate()
         deadline = time.monotonic() + _EXIT_SECONDS
         while self.process.poll() is None and not self.is_out_of_time() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)

@@ -1,8 +1,21 @@
-"""The signals that ask a foreground command to stop."""
+"""The signals that ask a command to stop, and the one that stops its children if it dies."""
 
+import ctypes
 import signal
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+_PR_SET_PDEATHSIG = 1
+
+
+def ending_with_us(number: int) -> Callable[[], None] | None:
+    """A `preexec_fn` under which a child gets this signal if we die, however we die."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl  # looked up before the fork
+    return lambda: prctl(_PR_SET_PDEATHSIG, int(number))
 
 
 def is_urgent(received: list[int]) -> bool:
@@ -31,6 +44,9 @@ def exiting_on_signals() -> Iterator[None]:
 
 @contextmanager
 def _handled_by(handle: Callable[[int], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # Only that thread may set handlers.
+        yield
+        return
     stops = [signal.SIGINT, signal.SIGTERM]
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         stops.append(signal.SIGHUP)

@@ -1,12 +1,16 @@
-"""The command that starts Triton: the system's if there is one, and otherwise the embedded one."""
+"""Triton's command, and its processes. The system's Triton is used if there is one, and otherwise the embedded one."""
 
 import os
 import shlex
 import shutil
 import site
 import sys
+import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from ..access import SECRET_VARIABLE
 from ..machine.checks import check_embedded_triton, require
@@ -19,6 +23,8 @@ from .security import Security
 EXIT_TIMEOUT_SECONDS = 5  # how long Triton waits for open connections and running requests after a signal
 SECRET_REFERENCE = f"${{{SECRET_VARIABLE}:?}}"  # `as_shell` lets the shell expand this, which fails if it is unset.
 
+_STUB_NAME = "triton_python"
+_SCAN_SECONDS = 1.0
 _ENVIRONMENT = {
     "AIP_MODE": "",  # Vertex AI sets it, and Triton then opens one more port, on every address and with no secret.
     "PYTHONDONTWRITEBYTECODE": "1",
@@ -99,3 +105,62 @@ def _python_environment() -> dict[str, str]:
 
 def _prepended(variable: str, *folders: Path) -> str:
     return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable)]))
+
+
+class Stubs:
+    """Notices the death of a stub, which is the process that runs the Python of one model instance.
+
+    Triton never restarts one. Triton 2.51 leaves it a zombie and says that it is ready. Current releases reap it at the
+    next ready check, so that it is simply gone.
+    """
+
+    def __init__(self, session: int) -> None:
+        self._session = session
+        self._loaded: list[psutil.Process] | None = None
+        self._expected = 0
+        self._zombies: set[int] = set()
+        self._next_scan = 0.0
+
+    def note_loaded(self, expected: int) -> None:
+        """Every model has loaded, so the stubs that exist now must last as long as the server.
+
+        Another program's ready check may already have had one reaped, and there are then fewer than `expected`.
+        """
+        if self._loaded is None:
+            self._loaded, self._expected = self._find(), expected
+
+    def one_has_died(self) -> bool:
+        if self._loaded is not None:
+            return len(self._loaded) < self._expected or any(map(_has_ended, self._loaded))
+        if time.monotonic() < self._next_scan:
+            return False
+        self._next_scan = time.monotonic() + _SCAN_SECONDS
+        # While it loads, Triton ends some stubs itself, such as the one that completes a model's configuration.
+        # It reaps those at once, so they are not seen twice.
+        before, self._zombies = self._zombies, {stub.pid for stub in self._find() if _has_ended(stub)}
+        return bool(before & self._zombies)
+
+    def _find(self) -> list[psutil.Process]:
+        named, found = session_processes(self._session, _STUB_NAME), []
+        for process in named:
+            with suppress(psutil.Error):
+                if process.parent() not in named:  # A stub's forks have its name too.
+                    found.append(process)
+        return found
+
+
+def session_processes(session: int, prefix: str = "") -> list[psutil.Process]:
+    """The processes of a session whose names start with the prefix, including any zombies."""
+    found = []
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.Error):  # It has just ended, or is another user's.
+            if os.getsid(pid) == session and (process := psutil.Process(pid)).name().startswith(prefix):
+                found.append(process)
+    return found
+
+
+def _has_ended(process: psutil.Process) -> bool:
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

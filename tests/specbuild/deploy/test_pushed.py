@@ -10,10 +10,9 @@ import kubernetes_validate
 import pytest
 
 from specbuild.deploy.cluster import Cluster
-from specbuild.deploy.documents import to_yaml
 from specbuild.deploy.needs import needs_of_manifest
-from specbuild.deploy.pushed import PushedManifests
 from specbuild.deploy.resolution import resolve
+from specbuild.deploy.serving import pushed_objects, to_yaml
 from specbuild.migrations.manifest import with_footprint
 from specbuild.models.plan import make_plan
 from specbuild.models.sizes import sizes_of
@@ -88,7 +87,7 @@ def test_a_folder_that_pods_lack_and_the_options_of_a_build_are_refused(url, opt
 
 
 def server_of(url, manifest):
-    return pod_of(by_kind(to_yaml(PushedManifests(url, manifest, Cluster()).objects())))["containers"][0]
+    return pod_of(by_kind(to_yaml(pushed_objects(url, manifest, Cluster()))))["containers"][0]
 
 
 @pytest.mark.parametrize("backend", ["cpu", "llmapi"])

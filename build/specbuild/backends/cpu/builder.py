@@ -18,7 +18,7 @@ from ...store.kernels import cached_kernels
 from ...store.output import Staging
 from ..builder import Builder
 from ..support import check_support
-from .spec import engine_spec
+from .support import engine_spec
 
 
 class CpuBuilder(Builder):

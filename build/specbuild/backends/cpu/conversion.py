@@ -12,7 +12,7 @@ from specserve.runtime.backends.cpu.stored import narrowest, write_engine_files
 
 from ...models.architecture import Architecture
 from .quantize import quantize
-from .spec import engine_spec
+from .support import engine_spec
 from .weights import Weights
 
 Named = Iterator[tuple[str, NDArray[Any]]]

@@ -1,10 +1,14 @@
-"""Which checkpoints the cpu engine computes faithfully."""
+"""Which checkpoints the cpu engine computes faithfully, and how it describes them."""
 
 from collections.abc import Iterator
+from typing import Any
 
+from specserve.runtime.backends.cpu import ENGINE_FORMAT
+
+from ...models.architecture import Architecture
 from ...models.features import Refusal, unimplemented, unreadable, unusual_features
 from ...models.plan import ModelPlan
-from ...models.rope import unsupported_rope
+from ...models.rope import inverse_frequencies, rotary_scale, unsupported_rope
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -20,3 +24,22 @@ def refusals(model: ModelPlan) -> Iterator[Refusal]:
             f"is quantized by {stored.label}, as its quantization_config says, which the cpu backend does not read",
             "Name the original checkpoint, which it quantizes itself.",
         )
+
+
+def engine_spec(shape: Architecture, int8: bool) -> dict[str, Any]:
+    """What `engine.json` says about the model's shape."""
+    return {
+        "version": ENGINE_FORMAT,
+        "quantization": "int8" if int8 else "none",
+        "vocab_size": shape.vocab_size,
+        "hidden_size": shape.hidden_size,
+        "intermediate_size": shape.intermediate_size,
+        "layers": shape.layers,
+        "heads": shape.heads,
+        "kv_heads": shape.kv_heads,
+        "head_size": shape.head_size,
+        "norm_epsilon": shape.norm_epsilon,
+        "windows": list(shape.windows),
+        "inv_freq": [float(f"{frequency:.12g}") for frequency in inverse_frequencies(shape.rope, shape.head_size)],
+        "rope_scale": float(f"{rotary_scale(shape.rope):.12g}"),
+    }

@@ -14,20 +14,19 @@ from specserve.runtime.backends.llmapi import LlmApiSettings
 from specserve.runtime.backends.llmapi.releases import TARGETED
 
 from ...errors import Finding, RecipeError
-from ...models.experts import check_expert_parallel
 from ...models.fitness import has_untrusted_code
 from ...models.heads import HeadPlan
 from ...models.heads.sizes import head_file_bytes, head_sizes
 from ...models.lengths import check_longrope, check_window
 from ...models.memory import CUDA_BYTES, GIB, MemoryPlan, in_blocks, plan_memory
 from ...models.plan import ModelPlan, Plan, Role
-from ...models.sizes import checkpoint_bytes, gpu_bytes_per_weight, sizes_of
+from ...models.sizes import check_expert_parallel, checkpoint_bytes, gpu_bytes_per_weight, sizes_of
 from ...recipe.quantization import SCHEMES, Scheme
 from ...store.cache import Cache, Entry, read_json
 from ..support import check_overridden_keys, check_support
 from ..unconverted import UnconvertedBuilder
 from .head_layout import converted_head, head_config
-from .heads import check_head, release_here, settings_of
+from .support import check_head, check_split, release_here, settings_for_head
 
 _STEP_TOKENS = 8192  # upstream's default
 # A step of more tokens is bound by arithmetic. Recent GPUs do 150 to 400 operations in the time that a byte takes.
@@ -56,7 +55,7 @@ class LlmApiBuilder(UnconvertedBuilder):
         return [*parts, _head_footprint(plan.head, plan, parts[0], self._step_tokens)] if plan.head else parts
 
     def check(self, building: bool) -> Iterator[Finding]:
-        gpu, _ = self._planned(self._gpus[0])
+        gpu = self._planned_gpu(self._gpus[0])
         for model in self._plan.models:
             yield from (refused := list(check_support(model, "llmapi")))
             if not refused:
@@ -97,7 +96,7 @@ class LlmApiBuilder(UnconvertedBuilder):
         return converted_head(head, config, self._cache)
 
     def head_settings(self, head: HeadPlan) -> dict[str, Any]:
-        return asdict(settings_of(head, self._plan))
+        return asdict(settings_for_head(head, self._plan))
 
     def adopt(self, folders: Mapping[Role, Path]) -> Plan:
         head = self._plan.head
@@ -122,7 +121,7 @@ class LlmApiBuilder(UnconvertedBuilder):
     @cached_property
     def _memory(self) -> MemoryPlan:
         sequences, first = self._plan.recipe.limits.max_batch_size, self._gpus[0]
-        return plan_memory(self.footprint(), sequences, self._planned(first)[1], server_gpu=first)
+        return plan_memory(self.footprint(), sequences, self._planned_gib(first), server_gpu=first)
 
     def _check_pair(self) -> Iterator[Finding]:
         target, draft = self._plan.target, self._plan.draft
@@ -176,12 +175,7 @@ def _check_model(model: ModelPlan, ranks: int) -> Iterator[Finding]:
     if has_untrusted_code(model):
         message = f"The {model.label} has Python code of its own (auto_map), which TensorRT-LLM may run unasked."
         yield Finding("error", message, "Read it, and set trust_remote_code: true.")
-    if sizes.heads % ranks or (sizes.kv_heads % ranks and ranks % sizes.kv_heads):
-        message = (
-            f"The {model.label} runs on {ranks} ranks, "
-            f"which do not split its {sizes.heads} heads and {sizes.kv_heads} KV heads evenly."
-        )
-        yield Finding("error", message, "Choose another target.tensor_parallel.")
+    yield from check_split(model.label, sizes.heads, sizes.kv_heads, ranks)
     if spec.dtype not in ("auto", checkpoint.dtype):
         yield Finding(
             "error",

@@ -1,19 +1,23 @@
 """Which checkpoints and heads TensorRT-LLM's LLM API loads, and computes as their configs say."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
-from specserve.runtime.backends.llmapi.releases import TARGETED
+from specserve.machine.packages import tensorrt_llm_version
+from specserve.runtime.api.heads import HeadShape
+from specserve.runtime.backends.llmapi import HeadSettings, has_llm_api
+from specserve.runtime.backends.llmapi.releases import NEWEST, TARGETED, Release, installed_release
 
+from ...errors import Finding, RecipeError
 from ...models.architecture import family_of, rope_parameters
 from ...models.checkpoint.quantization import StoredQuantization
 from ...models.families import GEMMAS
 from ...models.features import Refusal, unusual_keys
 from ...models.fitness import unfit_for_speculation
-from ...models.plan import ModelPlan
+from ...models.heads import HeadPlan
+from ...models.plan import ModelPlan, Plan
 from ...models.rope import unsupported_rope
-from .heads import head_refusals, release_here
-
-__all__ = ["head_refusals", "refusals"]
+from ...models.sizes import sizes_of
 
 _MODELOPT_ALGORITHMS = (
     *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_BLOCK_SCALES", "fp8_pb_wo", "NVFP4", "W4A16_AWQ", "W4A8_AWQ"),
@@ -26,6 +30,10 @@ _NO_ROPE_SCALING = ("qwen", "glm4_moe")
 _IGNORED_KEYS = ("mlp_only_layers", "decoder_sparse_step")
 _IGNORED_GEMMA_KEYS = ("hidden_activation", "final_logit_softcapping", "use_bidirectional_attention")
 _NORMALIZES_EXPERTS = {"qwen2_moe": False, "qwen3_moe": True}  # whatever norm_topk_prob says
+
+
+def release_here() -> Release | None:
+    return installed_release() if has_llm_api(tensorrt_llm_version() or "") else None
 
 
 def refusals(model: ModelPlan) -> Iterator[Refusal]:
@@ -82,3 +90,100 @@ def _loads(stored: StoredQuantization) -> bool:
             scaling == ("block", "group") and inputs.get("group_size") == _BLOCK[0]
         )
     return stored.method == "mxfp4"
+
+
+def settings_for_head(head: HeadPlan, plan: Plan) -> HeadSettings:
+    if not (shape := head.shape):
+        # One MTP layer is run again for each token, but several draft one token each.
+        return HeadSettings(longest_draft=head.layers if head.layers > 1 else None)
+    target = sizes_of(plan.target.checkpoint)
+    same_rows = not target.latent_size and (shape.kv_heads, shape.head_size) == (target.kv_heads, target.head_size)
+    # 1.2 adds a layer to the target's cache for each drafted token, however many the head has.
+    fits = same_rows and shape.layers <= plan.recipe.speculation.max_draft_tokens
+    return HeadSettings(shape.block_tokens, fits)
+
+
+def head_refusals(plan: Plan) -> Iterator[Refusal]:
+    """The LLM API loads most other heads too, but their drafts are then just wrong.
+
+    Where no release is installed, only what every release lacks is refused.
+    """
+    head = plan.head
+    assert head
+    if head.shape:
+        yield from _unimplemented_in_head(head, head.shape, plan)
+    release = release_here() or NEWEST
+    for need in _lacking(release, head, plan):
+        later = "A later release has it." if need not in _lacking(NEWEST, head, plan) else ""
+        yield Refusal(f"needs {need}, which TensorRT-LLM {release.version} lacks", later)
+
+
+def check_head(plan: Plan, ranks: int) -> Iterator[Finding]:
+    if not (head := plan.head):
+        return
+    if head.max_seq_len < plan.target.max_seq_len:
+        message = f"draft.max_seq_len is {head.max_seq_len}, and the llmapi backend cannot go on without its head."
+        yield Finding("error", message, "Remove it.")
+    if shape := head.shape:
+        yield from check_split(head.label, shape.heads, shape.kv_heads, ranks)
+    if not release_here() and not list(head_refusals(plan)) and (needs := _lacking(TARGETED, head, plan)):
+        message = (
+            f"The {head.label} needs {' and '.join(needs)}, "
+            f"which TensorRT-LLM {TARGETED.version}, the release in the default image, lacks."
+        )
+        yield Finding("warning", message, "Serve it with a later release, or use `backend: torch`.")
+    if not shape and head.layers > 1 and (most := plan.recipe.speculation.max_draft_tokens) > head.layers:
+        yield Finding("note", f"speculation.max_draft_tokens is {most}, but the {head.label} drafts {head.layers}.")
+
+
+def check_split(label: str, heads: int, kv_heads: int, ranks: int) -> Iterator[Finding]:
+    if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
+        message = f"The {label} runs on {ranks} ranks, which do not split its {heads} heads and {kv_heads} KV heads"
+        yield Finding("error", f"{message} evenly.", "Choose another target.tensor_parallel.")
+
+
+def _lacking(release: Release, head: HeadPlan, plan: Plan) -> list[str]:
+    return list(release.lacks(head.shape, settings_for_head(head, plan), plan.target.checkpoint.config))
+
+
+def _unimplemented_in_head(head: HeadPlan, shape: HeadShape, plan: Plan) -> Iterator[Refusal]:
+    def refusal(feature: str, fix: str = "") -> Refusal:
+        return Refusal(f"has {feature}, which the LLM API does not implement", fix)
+
+    if 0 in shape.taps:
+        yield refusal("a tap on the target's embeddings (layer 0)")
+    if shape.activation != "silu":
+        yield refusal(f"hidden_act = {shape.activation}")
+    yield from map(refusal, _dflash_features(head, shape) if head.method == "dflash" else _eagle_features(head, shape))
+    window = min(filter(None, shape.windows), default=plan.target.max_seq_len)
+    if window < plan.target.max_seq_len and (head.method != "dflash" or shape.sliding_window_non_causal):
+        feature = "sliding_window_non_causal" if shape.sliding_window_non_causal else f"sliding_window = {window}"
+        yield refusal(feature, f"With a limits.max_seq_len of {window} or less, the window makes no difference.")
+    with suppress(RecipeError):  # Missing weights are reported on their own.
+        is_pickled = head.checkpoint.weight_files[0].endswith(".bin")
+        if is_pickled and head.method == "eagle3" and (head.layout == "speculators" or shape.layers > 1):
+            yield Refusal("is a pickle whose tensors the LLM API needs under other names", "Save it as safetensors.")
+
+
+def _eagle_features(head: HeadPlan, shape: HeadShape) -> Iterator[str]:
+    if shape.norm_before_residual:
+        yield "norm_before_residual"
+    if shape.qk_norm:
+        yield "q_norm and k_norm (layers of the model_type qwen3)"
+    if len(shape.taps) == 1 or len(shape.taps) * shape.target_hidden_size == shape.hidden_size:
+        yield "an fc for one tap, or one that keeps the width"  # Upstream takes that width to mean that fc has run.
+    takes_targets_embeddings = shape.hidden_size == shape.target_hidden_size
+    if takes_targets_embeddings and head.checkpoint.read_json("config.json").get("embed_requires_grad"):
+        yield "trained embeddings (embed_requires_grad)"
+
+
+def _dflash_features(head: HeadPlan, shape: HeadShape) -> Iterator[str]:
+    assert head.config
+    if shape.sample_from_anchor:
+        yield "sample_from_anchor"
+    if shape.draft_vocab_size < shape.vocab_size:
+        yield f"a vocabulary of its own (draft_vocab_size = {shape.draft_vocab_size})"
+    if shape.hidden_size != shape.target_hidden_size:
+        yield f"another width than its target (target_hidden_size = {shape.target_hidden_size})"
+    # Its layers become those of upstream's Qwen3, which always run unscaled.
+    yield from unsupported_rope(rope_parameters(head.config.layers), ("default",))

@@ -4,29 +4,30 @@ import json
 import os
 import shlex
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from specserve.machine.gpu_catalog import Gpu, gpu_named, is_called
-from specserve.runtime.api.manifest import EngineEntry, Footprint
+from specserve.launch.preflight import LOGITS_TYPES
+from specserve.machine.gpu_catalog import gpu_named, is_called
+from specserve.runtime.api.manifest import EngineEntry, Footprint, TensorRtEngine
+from specserve.runtime.backends.tensorrt import TensorRtSettings
 from specserve.runtime.backends.tensorrt.hosting import image_for
 
 from ...errors import BuildError, Finding, listed, refuse_errors
-from ...models.memory import MemoryPlan, plan_memory, planned_gpu
+from ...models.memory import MemoryPlan, plan_memory
 from ...models.plan import ModelPlan, Plan, Role
 from ...models.sizes import checkpoint_bytes
 from ...store.cache import Cache, Entry, read_json, write_json
 from ...store.output import Staging
+from ...store.templates import read_config, write_config
 from ..builder import Builder, BuildFootprint
 from ..support import check_support
-from .adoption import fit_plan
-from .built import GPU_FILE, BuiltEngine
+from .built import GPU_FILE, BuiltEngine, fit_plan
 from .checks import check_engine
 from .child import run_child
-from .conversion import calibration_samples, convert_command, converter_config, stage
-from .corrections import corrected, corrections
-from .models import install_engine
+from .conversion import calibration_samples, convert_command, converter_config, corrected, corrections, stage
 from .settings import EngineSettings, footprint
 from .toolchain import Toolchain, check_span, find_toolchain
 
@@ -61,7 +62,7 @@ class TensorRtBuilder(Builder):
         yield from unsupported
         if not unsupported:
             for engine in self._engines.values():
-                yield from check_engine(engine, self._planned_gpu(engine), building)
+                yield from check_engine(engine, self._planned_gpu(engine.gpus[0]), building)
             yield from self._memory.findings
 
     def check_machine(self) -> None:
@@ -137,7 +138,7 @@ class TensorRtBuilder(Builder):
     def install(self, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
         tokens, shares = self._memory.kv_tokens, self._memory.kv_shares
         return {
-            role: install_engine(self._engines[role], files, tokens[role], staging, shares.get(role))
+            role: _install_engine(self._engines[role], files, tokens[role], staging, shares.get(role))
             for role, files in engines.items()
         }
 
@@ -147,14 +148,9 @@ class TensorRtBuilder(Builder):
 
     @cached_property
     def _memory(self) -> MemoryPlan:
-        recipe, engines = self._plan.recipe, self._engines.values()
-        sizes = [gpu.memory_gib for engine in engines if (gpu := self._planned_gpu(engine))]
-        memory = recipe.gpu_memory_gib or min(sizes, default=None)
+        memory = self._planned_gib(*(engine.gpus[0] for engine in self._engines.values()))
         # The backend gives Triton's own process a CUDA context on GPU 0, wherever the engines are.
-        return plan_memory(self.footprint(), recipe.limits.max_batch_size, memory, server_gpu=0)
-
-    def _planned_gpu(self, engine: EngineSettings) -> Gpu | None:
-        return planned_gpu(self._plan.recipe, self._machine.gpus, engine.gpus[0])
+        return plan_memory(self.footprint(), self._plan.recipe.limits.max_batch_size, memory, server_gpu=0)
 
     def _build_gpu(self, model: ModelPlan) -> str:
         return self._toolchain.gpus[self._engines[model.role].gpus[0]].name
@@ -188,6 +184,45 @@ def _build_command(
         "--output_timing_cache": _NEW_TIMINGS,
     }
     return [program, *(str(part) for pair in paths.items() for part in pair), *engine.build_flags()]
+
+
+def _install_engine(
+    engine: EngineSettings, files: Entry, kv_tokens: int, staging: Staging, kv_share: float | None
+) -> EngineEntry:
+    """Write the `tensorrtllm` Triton model that runs an engine."""
+    built, role = BuiltEngine.read(files.path), engine.model.role
+    config = read_config("engine")
+    config.name = f"{engine.plan.recipe.model_name}_{role}"
+    config.max_batch_size = engine.max_batch_size
+    for tensor in config.input:
+        if tensor.name == "draft_logits":
+            tensor.data_type = LOGITS_TYPES[built.facts["logits_dtype"]]
+    path = f"{config.name}/1"
+    parameters = {
+        "gpt_model_path": path,
+        "gpu_device_ids": ",".join(map(str, engine.gpus)),
+        "max_tokens_in_paged_kv_cache": min(kv_tokens, 2**31 - 1),
+    }
+    if windows := engine.attention_windows:
+        parameters["max_attention_window_size"] = ",".join(map(str, windows))
+    if kv_share is not None:
+        parameters["kv_cache_free_gpu_mem_fraction"] = f"{kv_share:.6g}"
+    for key, value in parameters.items():
+        config.parameters[key].string_value = str(value)
+    write_config(config, staging.root)
+    staging.add(files, path)
+    named = gpu_named(engine.plan.recipe.gpu or "")
+    details = TensorRtEngine(
+        triton_model=config.name,
+        version=built.version,
+        gpu_name=built.gpu_name or (named.name if named else None),
+        gpus=engine.gpus,
+        padded_vocab_size=built.padded_vocab_size,
+        logits_dtype=built.facts["logits_dtype"],
+        bytes_per_gpu=int(footprint(engine).weights),
+    )
+    settings = TensorRtSettings(takes_bias=built.facts["vocab_size"] == built.padded_vocab_size)
+    return replace(engine.model.manifest_entry(path), tensorrt=details, settings=asdict(settings))
 
 
 BUILDER = TensorRtBuilder

@@ -6,14 +6,14 @@ from specserve.bench.prompts import PromptFileError
 from specserve.machine.gpu_catalog import Gpu
 
 from ...errors import Finding
-from ...models.experts import check_expert_parallel, experts_of
 from ...models.families import GEMMAS
 from ...models.lengths import check_longrope, check_window
+from ...models.sizes import check_expert_parallel, experts_of
 from ...recipe.quantization import AWQ_GROUP_SIZE, SCHEMES
 from ..support import check_overridden_keys, elsewhere
 from .conversion import calibration_samples
-from .converters import CONVERTERS
 from .settings import EngineSettings
+from .support import CONVERTERS
 
 
 def check_engine(engine: EngineSettings, gpu: Gpu | None, building: bool) -> Iterator[Finding]:

@@ -4,16 +4,14 @@ import os
 import shlex
 import signal
 import subprocess
-import sys
 import tempfile
-import threading
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from specserve.cli.progress import waiting
-from specserve.launch.processes import ending_with_us
+from specserve.launch.signals import ending_with_us, exiting_on_signals
 from specserve.runtime.api.disk import blame_if_full
 
 from ...errors import BuildError
@@ -37,7 +35,7 @@ def run_child(job: str, command: Sequence[str], folder: Path, log: Path, environ
             preexec_fn=ending_with_us(signal.SIGKILL),
         )
         try:
-            with _exiting_on_sigterm():
+            with exiting_on_signals():  # A cancelled CI job gets SIGTERM, which by default skips the clean-up.
                 status = child.wait()
         finally:  # Its workers are ended too, or they would keep the GPU.
             with suppress(ProcessLookupError):
@@ -50,16 +48,3 @@ def run_child(job: str, command: Sequence[str], folder: Path, log: Path, environ
             tail = "".join(f"  {line[:400].rstrip()}\n" for line in deque(lines, _TAIL_LINES))
         how = "was killed, perhaps for want of memory" if status == -signal.SIGKILL else f"failed with status {status}"
         raise BuildError(f"{job} {how}. Its last lines:\n{tail}The whole log is {log}")
-
-
-@contextmanager
-def _exiting_on_sigterm() -> Iterator[None]:
-    """A cancelled CI job gets SIGTERM, which by default would skip our clean-up."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)

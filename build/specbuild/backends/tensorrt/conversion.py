@@ -6,6 +6,7 @@ relative names.
 """
 
 import json
+import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,18 @@ from typing import Any
 from specserve.bench.prompts import read_prompts, spread_evenly
 
 from ...errors import RecipeError
+from ...models.architecture import window_period
 from ...models.checkpoint.quantization import MODELOPT_FILE
 from ...models.checkpoint.tensors import FLOATS, TensorInfo, is_weight, read_tensors
-from ...models.families import GEMMAS, decoder_config
+from ...models.families import GEMMAS, decoder_config, with_defaults
 from ...models.plan import ModelPlan
 from .settings import EngineSettings
 
 _MODEL, _CALIBRATION = "model", "calibration"
 _SAMPLE_CHARACTERS = 2560  # a little over the 512 tokens at which samples are cut
+_AS_ROUTED, _RENORMALIZED = 0, 1  # of MoeConfig.ExpertScaleNormalizationMode
+# Calibration always trusts remote code, so any mention of such code is removed.
+_DROPPED_KEYS = ("auto_map", "rope_parameters", "_name_or_path", "transformers_version", "quantization_config")
 
 
 def convert_command(engine: EngineSettings, out: Path | str) -> list[str]:
@@ -74,10 +79,6 @@ def converter_config(model: ModelPlan) -> dict[str, Any]:
     return config
 
 
-# Calibration always trusts remote code, so any mention of such code is removed.
-_DROPPED_KEYS = ("auto_map", "rope_parameters", "_name_or_path", "transformers_version", "quantization_config")
-
-
 def stage(model: ModelPlan, folder: Path) -> None:
     checkpoint, staged = model.checkpoint, folder / _MODEL
     staged.mkdir()
@@ -118,3 +119,30 @@ def _check_tensors(model: ModelPlan, tensors: dict[str, TensorInfo]) -> None:
     for layer in range(model.architecture.layers):
         if (name := f"model.layers.{layer}.input_layernorm.weight") not in tensors and prefix + name not in tensors:
             raise RecipeError(f"{checkpoint.name} has no tensor {prefix}{name}. Check that its config.json is its own.")
+
+
+def corrections(model: ModelPlan) -> dict[str, Any]:
+    """Settings that TensorRT-LLM's model classes implement, but that its converter reads wrongly or not at all.
+
+    They are written into the converted checkpoint's config.json, from which `trtllm-build` makes the network. None
+    changes a weight. An engine from elsewhere is checked for the same values. A dot marks a key within a section.
+    """
+    shape, config = model.architecture, model.checkpoint.text_config
+    if shape.family in ("qwen2_moe", "qwen3_moe"):
+        # The converter never reads norm_topk_prob, which every published Qwen3 sets.
+        return {"moe.normalization_mode": _RENORMALIZED if config.get("norm_topk_prob") else _AS_ROUTED}
+    if shape.family == "gemma3_text":
+        # The converter ignores layer_types. The rope tables depend on the scaling, so `converter_config` sets it too.
+        return {"rotary_scaling": shape.rope_scaling, "_sliding_window_pattern": window_period(shape.windows)}
+    if shape.family == "granite":
+        # The converter takes a multiplier of exactly 1 to mean the usual scale.
+        return {"attention_multiplier": with_defaults(config)["attention_multiplier"] * math.sqrt(shape.head_size)}
+    return {}
+
+
+def corrected(config: dict[str, Any], model: ModelPlan) -> dict[str, Any]:
+    config = dict(config)
+    for name, value in corrections(model).items():
+        section, _, key = name.rpartition(".")
+        config |= {section: config[section] | {key: value}} if section else {key: value}
+    return config

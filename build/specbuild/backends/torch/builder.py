@@ -51,7 +51,7 @@ class TorchBuilder(UnconvertedBuilder):
 
     @cached_property
     def _gpu(self) -> Gpu | None:
-        return self._planned(0)[0]
+        return self._planned_gpu(0)
 
     @cached_property
     def _memory(self) -> MemoryPlan:
@@ -60,13 +60,13 @@ class TorchBuilder(UnconvertedBuilder):
             return MemoryPlan({}, [])
         paged = not any(fast_obstacle(model, self._gpu) for model in models)
         parts = [part for part in self._placed(self._is_on_gpu) if part.gpus]
-        return plan_memory(parts, self._plan.recipe.limits.max_batch_size, self._planned(0)[1], paged)
+        return plan_memory(parts, self._plan.recipe.limits.max_batch_size, self._planned_gib(0), paged)
 
     def _is_on_gpu(self, model: ModelPlan) -> bool:
         spec = model.spec
         if spec.device != "auto":
             return spec.device == "cuda"
-        return bool(spec.gpus or needs_fast_runner(model) or self._planned(0)[1])
+        return bool(spec.gpus or needs_fast_runner(model) or self._planned_gib(0))
 
     def _placed(self, is_on_gpu: Callable[[ModelPlan], bool]) -> list[Footprint]:
         parts = [self._model_footprint(model, is_on_gpu(model)) for model in self._plan.models]

@@ -14,13 +14,12 @@ from specserve import UnsupportedOption
 from specserve.runtime.api.manifest import Manifest, RepositoryError
 from specserve.runtime.api.options import Options
 from specserve.runtime.api.tokens import TokenRequest
-from specserve.runtime.backends.llmapi.schedule import draft_schedule
 from support.commands import build_repository
 from support.llmapi_heads import MTP, QWEN2, write_head, write_target
 from support.machines import STANDINS
 
 OURS = "specserve.runtime.backends.llmapi"
-IMPORTERS = [f"{OURS}.{name}" for name in ("source", "arguments", "speculation", "guidance", "logprobs")]
+IMPORTERS = [f"{OURS}.{name}" for name in ("loading", "arguments", "speculation", "guidance")]
 BUSY = {"limits": {"max_batch_size": 64}}
 WINDOWS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64}
 
@@ -53,7 +52,7 @@ def load(machine, standin, tmp_path):
         machine.fit(built_on or version)
         model = write_target(tmp_path / "target", **target or {})
         root = build_repository(tmp_path, model, draft, backend="llmapi", **keys)
-        source = standin(version, f"{OURS}.source").LlmApiSource(root, change(Manifest.read(root)))
+        source = standin(version, f"{OURS}.loading").LlmApiSource(root, change(Manifest.read(root)))
         return stack.enter_context(closing(source)), machine.calls("llm")[-1]
 
     with ExitStack() as stack:
@@ -204,8 +203,8 @@ def test_lookup_takes_the_suffix_automaton_where_the_target_can_run_it(load, cap
         (1, 200, {128: 1}),
     ],
 )
-def test_a_draft_is_halved_whenever_a_step_would_grow_too_large(length, batch, schedule):
-    assert draft_schedule(length, batch, 256) == schedule
+def test_a_draft_is_halved_whenever_a_step_would_grow_too_large(standin, length, batch, schedule):
+    assert standin("1.4.0", f"{OURS}.speculation").draft_schedule(length, batch, 256) == schedule
 
 
 def with_budget(tokens):

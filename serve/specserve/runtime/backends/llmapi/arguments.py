@@ -11,10 +11,10 @@ from ...api.manifest import Manifest
 from ...api.options import Options
 from ...api.tokens import TokenRequest
 from . import LlmApiSettings
-from .speculation import Speculation
+from .speculation import SpeculationSetup
 
 
-def llm_arguments(root: Path, manifest: Manifest, speculation: Speculation) -> dict[str, Any]:
+def llm_arguments(root: Path, manifest: Manifest, speculation: SpeculationSetup) -> dict[str, Any]:
     settings = manifest.target.settings_as(LlmApiSettings)
     cache = {"max_tokens": settings.kv_cache_tokens, "dtype": settings.kv_cache_dtype}
     arguments = {
@@ -61,6 +61,32 @@ def check_options(options: Options, draft_length: int, sampling_fault: str, back
             "Leave it out, or use another backend.",
             param=name,
         )
+
+
+def check_logprobs(request: TokenRequest, speculation: SpeculationSetup) -> None:
+    if request.options.logprobs is not None and (obstacle := _logprobs_obstacle(request, speculation)):
+        raise UnsupportedOption(
+            f"logprobs is {request.options.logprobs}, but on the llmapi backend {obstacle}", param="logprobs"
+        )
+
+
+def _logprobs_obstacle(request: TokenRequest, speculation: SpeculationSetup) -> str | None:
+    options = request.options
+    if speculation.in_one_engine:
+        return (
+            "this TensorRT-LLM gives none while it speculates. "
+            "Leave it out, or build with no draft and with prompt_lookup: false."
+        )
+    # Both of these change the logits in place, before even the "raw" log probabilities are taken.
+    if request.constraint:
+        return f"they would come after the mask of {request.constraint.param}. Leave one of the two out."
+    if options.penalized:
+        return "they would come after the penalties. Leave it out, or the penalties."
+    # Rejection sampling replaces the token whose log probability was recorded.
+    with_draft = speculation.source == "model"
+    if not options.greedy and (with_draft or not hasattr(SamplingParams, "logprobs_mode")):
+        return "this TensorRT-LLM gives none for a sampled token. Use temperature 0, or another backend."
+    return None
 
 
 def sampling_params(request: TokenRequest, lark: str | None) -> Any:

@@ -13,7 +13,6 @@ from ...api.manifest import Manifest, RepositoryError
 from ...api.results import DraftSource
 from . import HeadSettings, LlmApiSettings, captured_layers
 from .releases import installed_release
-from .schedule import draft_schedule
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +22,9 @@ _GREEDY_DRAFTS = "_allow_greedy_draft_tokens"
 _Choice = tuple[Any, dict[str, Any]]  # a config class, and its own fields
 
 
-class Speculation:
+class SpeculationSetup:
+    """The speculative decoding config for a repository on this release, and what follows from that choice."""
+
     def __init__(self, root: Path, manifest: Manifest) -> None:
         self._root, self._manifest, self._release = root, manifest, installed_release()
         self._target = json.loads((root / manifest.target.path / "config.json").read_bytes())
@@ -143,6 +144,22 @@ class Speculation:
             self.schedule = schedule
             return {"draft_len_schedule": schedule}
         return {}
+
+
+def draft_schedule(length: int, max_batch_size: int, verified_tokens: int | None) -> dict[int, int]:
+    """The draft length for up to so many requests, halved whenever a step would verify more than `verified_tokens`.
+
+    Drafts are nearly free only while a step is bound by reading the weights, so they get shorter under load.
+    Past the last key nothing is drafted. It is empty if even a full batch can have full drafts.
+    """
+    if not verified_tokens or max_batch_size * (length + 1) <= verified_tokens:
+        return {}
+    schedule: dict[int, int] = {}
+    while length:
+        # Upstream captures a CUDA graph for each key, so none may be larger than a batch.
+        schedule.setdefault(min(max(verified_tokens // (length + 1), 1), max_batch_size), length)
+        length //= 2
+    return schedule
 
 
 def _private(kind: Any) -> dict[str, Any]:

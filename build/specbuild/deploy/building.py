@@ -1,20 +1,44 @@
-"""Kubernetes manifests that build a recipe once and serve it from several pods."""
+"""The Kubernetes objects that build a recipe once, on a shared volume, and serve it from several pods."""
 
 from dataclasses import replace
 
 from specserve.runtime.backends import BACKENDS
 
 from ..recipe import Recipe
-from . import scripts
 from .cluster import Cluster
-from .documents import Object, digest
 from .needs import Needs, needs_of_recipe
-from .pods import DATA, Pods, from_secret
+from .pods import DATA, Object, Pods, from_secret
 from .recipe_files import in_config_maps, recipe_files
-from .serving import deployment_name, named_object, serving_objects
+from .serving import deployment_name, digest, named_object, serving_objects
+
+# The pods' shell scripts. Names and paths reach them as arguments, and never as part of their text.
+# $0 is the repository, at the top of the shared volume.
+_IF_WRITABLE = """\
+test -w "${0%/*}" && exec "$@"
+echo "Error: User $(id -u) cannot write to the shared volume at ${0%/*}," \\
+  "which has $(stat -c 'owner %u, group %g and mode %a' "${0%/*}")." \\
+  "Its storage ignores the pod's fsGroup, as NFS and many other ReadWriteMany volumes do, or is read-only." \\
+  "Run 'chown $(id -u):$(id -g)' on the volume's top folder, choose a --storage-class that sets the owner," \\
+  "or push the repository and deploy its URL, which needs no shared volume." >&2
+exit 1
+"""
+_BUILD_ONCE = 'test -f "$0/manifest.json" || exec specserve build /recipe/recipe.yaml --out "$0"'
+_WAIT = """\
+test -f "$0/manifest.json" || echo "Waiting for the build Job, which needs $1 free GPUs on one node." >&2
+until test -f "$0/manifest.json"; do sleep 2; done
+"""
+# $0 holds the parts NAME.000, NAME.001 and so on, and $1 gets each NAME.
+_JOIN = """\
+for first in "$0"/*.000; do
+  name=${first##*/}
+  cat "${first%.000}".[0-9][0-9][0-9] > "$1/${name%.000}" || exit
+done
+shift
+exec "$@"
+"""
 
 
-class Manifests:
+class RecipeDeployment:
     def __init__(self, recipe: Recipe, cluster: Cluster, needs: Needs | None = None) -> None:
         """`resolution.resolve` finds the `needs`. Without them, pods request only the recipe's GPUs."""
         self._limits, self._cluster, self._needs = recipe.limits, cluster, needs or needs_of_recipe(recipe)
@@ -53,7 +77,7 @@ class Manifests:
         """
         pods, needs = self._pods, self._needs
         if needs.build.gpus > needs.server.gpus:
-            waiting = scripts.wait_for_build(self._repository, needs.build.gpus)
+            waiting = self._if_writable("sh", "-c", _WAIT, self._repository, str(needs.build.gpus))
             first, volumes = pods.container("wait", waiting, replace(needs.server, gpus=0)), [self._shared_volume()]
         else:
             first, volumes = self._builder(), self._build_volumes()
@@ -61,14 +85,18 @@ class Manifests:
         return pods.server_pod(server, needs.server.gpus, volumes, initContainers=[first])
 
     def _builder(self) -> Object:
-        command, mounts = scripts.build_once(self._repository), [{"name": "recipe", "mountPath": "/recipe"}]
+        command = self._if_writable("flock", f"{self._repository}.lock", "sh", "-c", _BUILD_ONCE, self._repository)
+        mounts = [{"name": "recipe", "mountPath": "/recipe"}]
         if self._is_split:
-            command = scripts.after_joining("/recipe-parts", "/recipe", command)
+            command = ["sh", "-c", _JOIN, "/recipe-parts", "/recipe", *command]
             mounts.append({"name": "recipe-parts", "mountPath": "/recipe-parts"})
         builder = self._pods.container("build", command, self._needs.build)
         builder["env"] = [from_secret("HF_TOKEN", self._cluster.hub_secret, "token", optional=True)]
         builder["volumeMounts"] += [*mounts, *self._pods.user_mounts()]
         return builder
+
+    def _if_writable(self, *command: str) -> list[str]:
+        return ["sh", "-c", _IF_WRITABLE, self._repository, *command]
 
     def _shared_volume(self) -> Object:
         return {"name": "data", "persistentVolumeClaim": {"claimName": self._pods.name}}
