@@ -37,18 +37,19 @@ class Build:
 
     def findings(self) -> list[Finding]:
         """All that can be learned of the recipe without weights or a GPU."""
-        weights = [finding for each in self._stored for finding in check_weight_files(each)]
-        return self._with_common([*self.builder.check(building=True), *weights])
+        weights = [finding for each in self._parts for finding in check_weight_files(each)]
+        return self._all_findings([*self.builder.check(building=True), *weights])
 
     def dry_run(self, out: Path, stage: Stage = "repository", force: bool = False) -> Report:
-        self._checked(out, force, self.builder.check(building=True))
+        self._checked_output(out, force, self.builder.check(building=True))
         steps = [step for model in self.plan.models for step in self.builder.describe(model, stage == "checkpoints")]
-        steps += [f"# {self._own_head.label}: link, copy or convert its config and weights"] if self._own_head else []
+        if head := self._separate_head:
+            steps.append(f"# {head.label}: link, copy or convert its config and weights")
         return self._report(out, steps=steps)
 
     def run(self, out: Path, stage: Stage = "repository", force: bool = False) -> Report:
         """Build as far as `stage`, and write what it makes to `out`. `force` replaces edits or another model there."""
-        output = self._checked(out, force, self.findings())
+        output = self._checked_output(out, force, self.findings())
         self.builder.check_machine()
         with self.cache.leasing():
             return self._make(output, stage)
@@ -61,7 +62,7 @@ class Build:
             made[role] = entry
             say(f"{'Reused' if entry.hit else 'Built'} the {label} ({entry.key})")
 
-        if head := self._own_head:  # It is first because it is small, and its tensors may yet be refused.
+        if head := self._separate_head:  # The head is built first, since it is small and may yet be refused.
             record("draft", head.label, cast(HeadBuilder, self.builder).head_files(head))
         for model in self.plan.models:
             record(model.role, model.label, make(model))
@@ -80,16 +81,16 @@ class Build:
 
     def adopt_engines(self, folders: Mapping[Role, Path], out: Path, force: bool = False) -> Report:
         """Write a repository for engines that were built earlier or elsewhere."""
-        if ("draft" in folders) != bool(self.plan.draft or self._own_head):
+        if ("draft" in folders) != bool(self.plan.draft or self._separate_head):
             raise RecipeError("Give --draft-engine if the recipe has a draft, and only then.")
         refuse_errors(check_head_support(self.plan))
-        if self._own_head:
-            check_head_folder(self._own_head, folders["draft"])
+        if self._separate_head:
+            check_head_folder(self._separate_head, folders["draft"])
         if BACKENDS[backend := self.plan.recipe.backend].builds_engines:
             refuse_errors(finding for model in self.plan.models for finding in check_support(model, backend))
         self.plan = self.builder.adopt(folders)
         self.builder = builder_for(self.plan, self.cache)
-        output = self._checked(out, force, self.builder.check(building=False))
+        output = self._checked_output(out, force, self.builder.check(building=False))
         engines = {role: Entry("", folder, record_files(folder), hit=False) for role, folder in folders.items()}
         privacy = self._keep_private(output, [entry.path / name for entry in engines.values() for name in entry.files])
         write_repository(self.plan, self.builder, engines, output)
@@ -97,19 +98,19 @@ class Build:
         return self._report(out, engines=described, **privacy)
 
     @property
-    def _stored(self) -> list[ModelPlan | HeadPlan]:
+    def _parts(self) -> list[ModelPlan | HeadPlan]:
         return [*self.plan.models, *filter(None, [self.plan.head])]
 
     @property
-    def _own_head(self) -> HeadPlan | None:
+    def _separate_head(self) -> HeadPlan | None:
         """The head, if it has files apart from the target's."""
         return self.plan.head if self.plan.head and self.plan.head.shape else None
 
-    def _with_common(self, more: Iterable[Finding]) -> list[Finding]:
+    def _all_findings(self, more: Iterable[Finding]) -> list[Finding]:
         return list(dict.fromkeys([*check_plan(self.plan), *check_head_support(self.plan), *more]))
 
-    def _checked(self, out: Path, force: bool, more: Iterable[Finding]) -> Output:
-        findings = self._with_common(more)
+    def _checked_output(self, out: Path, force: bool, more: Iterable[Finding]) -> Output:
+        findings = self._all_findings(more)
         refuse_errors(findings)
         for finding in findings:
             say(finding.labelled)
@@ -133,8 +134,8 @@ class Build:
         return Model(name, target.spec.short_name, place, weights)
 
     def _keep_private(self, out: Output, engine_files: Iterable[Path] = ()) -> Report:
-        """Close the output if any of its sources is private, and return what the report says of that."""
-        sources = [each.checkpoint.source for each in self._stored]
+        """Hide the output from other users if any of its sources is private, and return the report's key for that."""
+        sources = [each.checkpoint.source for each in self._parts]
         found = [*(source.private_path(out.folder) for source in sources), private_path(engine_files, out.folder)]
         out.private = any(found)
         return {"private_source": str(next(filter(None, found)))} if out.private else {}

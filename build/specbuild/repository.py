@@ -68,6 +68,6 @@ def _write_public_model(plan: Plan, manifest: Manifest, root: Path) -> None:
     for destination, source in copies.items():
         destination.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, destination)
-    if template := plan.recipe.chat.template:  # This file comes before any other place that holds a template.
+    if template := plan.recipe.chat.template:  # This file takes precedence over any other that holds a template.
         (root / manifest.tokenizer / TEMPLATE_FILE).write_text(template, encoding="utf-8", newline="")
         (root / manifest.tokenizer / TOOL_TEMPLATE_FILE).unlink(missing_ok=True)

@@ -22,7 +22,7 @@ def _refusals(model: ModelPlan, backend: str) -> list[Refusal]:
 
 def check_support(model: ModelPlan, backend: str) -> Iterator[Finding]:
     if refusals := _refusals(model, backend):
-        others = elsewhere(model, backend)
+        others = other_backends(model, backend)
         for refusal in refusals:
             yield Finding("error", f"The {model.label} {refusal.reason}.", f"{refusal.fix} {others}".strip())
 
@@ -50,7 +50,7 @@ def check_head_support(plan: Plan) -> Iterator[Finding]:
         others = [name for name in BACKENDS if not _head_refusals(plan, name) and not _refusals(plan.target, name)]
         for refusal in refusals:
             yield Finding(
-                "error", f"The {plan.head.label} {refusal.reason}.", f"{refusal.fix} {_named(others)}".strip()
+                "error", f"The {plan.head.label} {refusal.reason}.", f"{refusal.fix} {_which_runs_it(others)}".strip()
             )
 
 
@@ -61,15 +61,15 @@ def _head_refusals(plan: Plan, backend: str) -> list[Refusal]:
     return list(_support(backend).head_refusals(plan))
 
 
-def _named(backends: list[str]) -> str:
+def _which_runs_it(backends: list[str]) -> str:
     named = " or ".join(f"`backend: {name}`" for name in backends)
     return f"{named} runs it." if backends else "No other backend runs it as it is."
 
 
-def elsewhere(model: ModelPlan, backend: str) -> str:
+def other_backends(model: ModelPlan, backend: str) -> str:
     """A sentence that names the backends, other than this one, that take the model."""
     others = [name for name in BACKENDS if name != backend and not _refusals(model, name)]
-    sentence = _named(others)
+    sentence = _which_runs_it(others)
     for name in others:
         if model.checkpoint.quantization and BACKENDS[name].loads_with_transformers:
             sentence += f" On {name}, that format may need a further package."

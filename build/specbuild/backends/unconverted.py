@@ -50,7 +50,7 @@ class UnconvertedBuilder(Builder):
         return self._copied(model.checkpoint, model.spec, _settled_files(model.checkpoint))
 
     def head_files(self, head: HeadPlan) -> Entry:
-        """The files of a head that has its own, as the backend loads them."""
+        """The head's files, as the backend loads them. An MTP head has none."""
         entry = self._copied(head.checkpoint, head.spec.model_copy(update={"trust_remote_code": False}), {})
         refuse_errors(check_fetched_head(head, entry.path))
         return entry
@@ -73,7 +73,7 @@ class UnconvertedBuilder(Builder):
                 # A hard link is safe only for the hub's cache, since users may edit their own files.
                 link_or_copy(path, destination, link=not spec.is_local)
             for name, content in settled.items():
-                write_json(folder / name, content)  # this replaces a link, and leaves the hub's file alone
+                write_json(folder / name, content)  # This replaces a link, and leaves the hub's file alone.
 
         digests = {name: self._cache.digest(source.fetch(name)) for name in small}
         inputs = {
@@ -96,7 +96,7 @@ class UnconvertedBuilder(Builder):
 
     def install(self, engines: Mapping[Role, Entry], staging: Staging) -> dict[Role, EngineEntry]:
         entries = super().install(engines, staging)
-        for model in self._plan.models:  # a folder from elsewhere may hold the checkpoint's own spellings
+        for model in self._plan.models:  # A folder from elsewhere may still hold the checkpoint's uncorrected files.
             for name, content in _settled_files(model.checkpoint).items():
                 staging.replace(f"{entries[model.role].path}/{name}", content)
         return {m.role: replace(entries[m.role], settings=self.settings(m)) for m in self._plan.models}

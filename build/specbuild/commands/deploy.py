@@ -271,7 +271,7 @@ def _sized(cluster: Cluster, needs: "Needs", least_disk: float) -> Cluster:
 
 
 def _given(*names: str) -> list[str]:
-    """The flags of those options that do not have their value by default."""
+    """The flags of those of these options that the user gave."""
     context = click.get_current_context()
     given = [name for name in names if context.get_parameter_source(name) is not ParameterSource.DEFAULT]
     return ["/".join([*each.opts, *each.secondary_opts]) for each in context.command.params if each.name in given]

@@ -40,7 +40,7 @@ exec "$@"
 
 class RecipeDeployment:
     def __init__(self, recipe: Recipe, cluster: Cluster, needs: Needs | None = None) -> None:
-        """`resolution.resolve` finds the `needs`. Without them, pods request only the recipe's GPUs."""
+        """`needs` comes from `resolution.resolve`. Without it, pods request only the recipe's GPUs."""
         self._limits, self._cluster, self._needs = recipe.limits, cluster, needs or needs_of_recipe(recipe)
         name = cluster.name or deployment_name(recipe.model_name)
         self._pods = Pods(name, cluster, BACKENDS[recipe.backend], recipe.instances)

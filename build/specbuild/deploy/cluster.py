@@ -44,7 +44,7 @@ class Cluster:
 
 
 def bytes_in(size: str) -> float | None:
-    """It is None for text that is not such a size. Kubernetes knows `k` and `Ki`, but not `K`."""
+    """The bytes in a size such as 200Gi, or None if it is no size. Kubernetes knows `k` and `Ki`, but not `K`."""
     if not (match := _SIZE.fullmatch(size)):
         return None
     base = 1024 if size.endswith("i") else 1000

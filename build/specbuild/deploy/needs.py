@@ -21,7 +21,7 @@ _SCRATCH = 2 * GIB  # for logs and compiled kernels
 
 @dataclass(frozen=True)
 class Resources:
-    """Those of one container."""
+    """What one container requests."""
 
     gpus: int
     memory: float | None = None  # in bytes, if it is known
@@ -40,7 +40,7 @@ def shared_memory(instances: int, gpus: int) -> int:
 
 
 def pod_memory(models: float, instances: int, gpus: int) -> float:
-    """`models` is what they take of the host's memory."""
+    """`models` is the bytes that the models take of the host's memory."""
     return models + _SERVER + _INSTANCE * instances + _HOST_FOR_GPU * gpus + shared_memory(instances, gpus)
 
 
@@ -53,7 +53,7 @@ def server_resources(footprint: Sequence[Footprint], max_batch_size: int, instan
 
 
 def needs_of_recipe(recipe: Recipe) -> Needs:
-    """All that can be told without its checkpoints."""
+    """The GPUs that a recipe needs, which is all that can be told without its checkpoints."""
     backend, specs = BACKENDS[recipe.backend], (recipe.target, recipe.draft)
     used = [max(spec.gpus or [spec.ranks - 1]) + 1 for spec in specs if spec and spec.device != "cpu"]
     gpus = 0 if backend.device == "cpu" else max(used, default=0)

@@ -46,7 +46,7 @@ class Pods:
 
     @property
     def ports(self) -> dict[str, int]:
-        """Those that other pods may call."""
+        """The ports that other pods may call."""
         return {name: PORTS[name] for name in ("grpc", "metrics", *["openai"] * self.cluster.openai)}
 
     def labels(self, component: str | None = None) -> dict[str, str]:
@@ -76,7 +76,7 @@ class Pods:
         pod = self.pod(
             "server", gpus, [*volumes, *tls], **spec, containers=[server], terminationGracePeriodSeconds=grace
         )
-        if not cluster.pod_monitor:  # A Prometheus that followed both would count every request twice.
+        if not cluster.pod_monitor:  # With both, Prometheus would scrape each pod twice.
             scrape = {"prometheus.io/scrape": "true", "prometheus.io/port": str(PORTS["metrics"])}
             pod["metadata"]["annotations"] = scrape
         return pod
@@ -91,7 +91,7 @@ class Pods:
             **({"command": _through_entrypoint(entrypoint), "args": command} if entrypoint else {"command": command}),
             "resources": {
                 "requests": {"cpu": cluster.cpus} | ({"memory": memory} if memory else {}),
-                "limits": {"nvidia.com/gpu": gpus} if gpus else {"cpu": cluster.cpus},  # the quota sets the threads
+                "limits": {"nvidia.com/gpu": gpus} if gpus else {"cpu": cluster.cpus},  # It sets the thread count.
             },
             "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
             "terminationMessagePolicy": "FallbackToLogsOnError",  # `kubectl describe` then shows why it failed

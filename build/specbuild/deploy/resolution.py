@@ -36,7 +36,7 @@ class Resolution:
 
 
 def resolve(recipe: Recipe, node_selector: Mapping[str, str]) -> Resolution:
-    """The pods may have a token or a volume that this machine lacks, so what cannot be read is only not sized."""
+    """The pods may have a token or a volume that this machine lacks, so an unreadable checkpoint is only a warning."""
     memory_gib = _gpu_memory_gib(recipe, node_selector)
     try:
         plan = _plan(recipe)
@@ -73,7 +73,7 @@ def _plan(recipe: Recipe) -> Plan:
 
 
 def _specs(recipe: Recipe) -> dict[str, ModelSpec]:
-    """Those that name a checkpoint, which an MTP head does not."""
+    """The sections of the recipe that name a checkpoint. An MTP head's section names none."""
     return {role: spec for role, spec in (("target", recipe.target), ("draft", recipe.draft)) if spec and spec.model}
 
 

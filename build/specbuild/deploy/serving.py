@@ -49,7 +49,7 @@ def check_reachable(url: str, cluster: Cluster) -> None:
 
 
 def deployment_name(model: str) -> str:
-    """A name that must be cut or rewritten gets a digest, after two dashes, which no name that is kept has."""
+    """A name that must be cut or rewritten ends in two dashes and a digest, so it cannot clash with a plain name."""
     words = re.sub(r"[^a-z0-9]+", "-", model.lower()).strip("-")
     plain = re.sub(r"(?<=\d)\.(?=\d)", "-", model)  # Most models' names have a version such as 3.1.
     if words == plain and len(model) <= 32 and not f"-{model}".endswith(_OPENAI):

@@ -39,7 +39,7 @@ def convert_engine(folder: Path, out: Path) -> None:
         spec, tensors = _read(folder)
 
     def read(name: str) -> NDArray[Any]:
-        with blaming_damage(folder):  # The writing is left out, so that a full disk is not called damage.
+        with blaming_damage(folder):  # Only reading is wrapped, so that a full disk is not reported as damage.
             return tensors[name]()
 
     write_engine_files(out, spec, ((name, read(name)) for name in tensors))

@@ -87,7 +87,7 @@ def _upgraded(snapshot: Path, entry: EngineEntry) -> EngineEntry:
 
 
 def _add_engine_tensors(snapshot: Path, triton_model: str) -> None:
-    """Those that it has stay as they are, because their types follow the engine."""
+    """Add the tensors that an engine's model lacks. The others stay, because their types follow the engine."""
     config, current = stored_config(snapshot / triton_model), read_config("engine")
     for kind in ("input", "output"):
         known = {tensor.name for tensor in getattr(config, kind)}

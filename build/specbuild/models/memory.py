@@ -61,7 +61,7 @@ def plan_memory(
         if fitting < 1:
             findings += _too_small(gpus)
     if fitting >= 1:
-        findings += [Finding("note", f"GPU {gpu.number}: {gpu.sums(fitting)}.") for gpu in gpus]
+        findings += [Finding("note", f"GPU {gpu.number}: {gpu.breakdown(fitting)}.") for gpu in gpus]
     if server_gpu is not None and server_gpu not in [gpu.number for gpu in gpus]:
         message = f"No engine is on GPU {server_gpu}, but Triton itself takes about {CUDA_BYTES / GIB} GiB there."
         findings.append(Finding("note", message, "To keep it off, choose the GPUs with CUDA_VISIBLE_DEVICES instead."))
@@ -77,12 +77,12 @@ def plan_memory(
 class _Gpu:
     number: int
     parts: Sequence[Footprint]
-    server: float  # bytes of Triton's own
+    server: float  # the bytes that Triton's own process takes
     memory_gib: float | None
 
     @property
     def free(self) -> float:
-        """Before any engine loads."""
+        """The bytes that are free before any engine loads."""
         return (self.memory_gib or 0) * GIB - self.server
 
     @property
@@ -91,23 +91,25 @@ class _Gpu:
 
     @property
     def room(self) -> float:
-        """In full-length sequences."""
+        """How many full-length sequences its KV caches have room for."""
         spare = self.free - self.headroom - sum(part.fixed for part in self.parts)
         return spare / sum(part.kv_per_sequence for part in self.parts)
 
-    def sums(self, sequences: float) -> str:
+    def breakdown(self, sequences: float) -> str:
         others = {name: size for name, size in (("Triton", self.server), ("headroom", self.headroom)) if size}
-        return _added(_terms(self.parts, sequences) | others, self.memory_gib)
+        return _as_sum(_terms(self.parts, sequences) | others, self.memory_gib)
 
 
 def _too_small(gpus: Sequence[_Gpu]) -> list[Finding]:
     if full := [gpu for gpu in gpus if gpu.room < 1]:
         fix = "Quantize, use more GPUs (tensor_parallel, or gpus for the draft), or lower limits.max_seq_len."
-        return [Finding("error", f"Not even one request fits on GPU {gpu.number}: {gpu.sums(1)}.", fix) for gpu in full]
+        return [
+            Finding("error", f"Not even one request fits on GPU {gpu.number}: {gpu.breakdown(1)}.", fix) for gpu in full
+        ]
     gpu = min(gpus, key=lambda gpu: gpu.room)
     message = (
         "An engine with sliding windows takes a share of whatever is free as it loads, so the first to load could "
-        f"leave the other too little of GPU {gpu.number}, on which one request takes {gpu.sums(1)}."
+        f"leave the other too little of GPU {gpu.number}, on which one request takes {gpu.breakdown(1)}."
     )
     return [
         Finding("error", message, "Give the draft its own GPU (draft.gpus), quantize, or lower limits.max_seq_len.")
@@ -152,7 +154,7 @@ def _terms(parts: Sequence[Footprint], sequences: float) -> dict[str, float]:
     return terms | ({"workspace": workspace} if workspace else {})
 
 
-def _added(terms: Mapping[str, float], memory_gib: float | None) -> str:
+def _as_sum(terms: Mapping[str, float], memory_gib: float | None) -> str:
     added = " + ".join(f"{name} {size / GIB:.1f}" for name, size in terms.items())
     return f"{added} = {sum(terms.values()) / GIB:.1f} GiB" + (f" of {memory_gib:.1f}" if memory_gib else "")
 
@@ -165,7 +167,7 @@ def host_bytes(parts: Sequence[Footprint], sequences: float) -> dict[str, float]
 def host_memory(parts: Sequence[Footprint], sequences: int) -> Finding:
     """What a server on the CPU would do with this process's memory. It is no error, since another machine may serve."""
     limit, terms = min(memory_limit(), psutil.virtual_memory().total), host_bytes(parts, sequences)
-    message = f"Memory with {sequences} full-length requests: {_added(terms, limit / GIB)}."
+    message = f"Memory with {sequences} full-length requests: {_as_sum(terms, limit / GIB)}."
     if sum(terms.values()) <= limit:
         return Finding("note", message)
     fitting = (limit - sum(host_bytes(parts, 0).values())) / max(sum(part.kv_per_sequence for part in parts), 1)

@@ -24,7 +24,7 @@ class Experts:
     per_token: int
     width: int
     shared_width: int  # of the experts that every token passes through
-    layers: int  # the others have an ordinary MLP
+    layers: int  # how many layers have experts; the others have an ordinary MLP
 
     def share_touched(self, rows: float) -> float:
         """The share of the experts that a pass of so many tokens reads, if the router spreads them evenly."""
@@ -40,7 +40,7 @@ class Sizes:
     layer_parameters: int
     table_parameters: int  # the embeddings, and the head unless they are tied
     experts: Experts | None = None
-    expert_parameters: int = 0  # the routed experts' part of layer_parameters
+    expert_parameters: int = 0  # the part of layer_parameters that is in routed experts
     stored_layer_parameters: int | None = None  # all but the tables, in a checkpoint that is not quantized
     stored_layer_bytes: int | None = None  # the same in one that is, scales included
     latent_size: int | None = None  # what DeepSeek's attention caches for a token in place of keys and values
@@ -62,7 +62,7 @@ class Sizes:
         return 1 - (1 - self.experts.share_touched(rows)) * self.expert_parameters / self.layer_parameters
 
     def kv_bytes_per_token(self, each: int, ranks: int = 1, latent: bool = False) -> int:
-        """TensorRT-LLM caches the `latent` where there is one, whole on every rank. transformers expands it."""
+        """With `latent`, a model's latent vector is cached whole on every rank, as TensorRT-LLM does it."""
         if latent and self.latent_size:
             return self.layers * self.latent_size * each
         return 2 * self.layers * -(-self.kv_heads // ranks) * self.head_size * each

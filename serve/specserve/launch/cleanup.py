@@ -28,7 +28,7 @@ _KILL_SECONDS = 10  # A process that is stuck in a driver cannot be killed.
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """The folder is locked while it is in use. That also keeps systemd from clearing out its old files."""
+    """A server's temporary folder. It is locked while in use, which also keeps systemd from removing its old files."""
     parent = _plain_temp()
     # A lock on a folder is seen only on this machine, and other machines may share the parent.
     mark = f"locked-on-{socket.gethostname()}"
@@ -47,7 +47,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def shm_prefix(scratch: Path) -> str:
-    """How the names of this server's shared memory regions begin. They are removed with the folder."""
+    """The prefix of the names of this server's shared memory regions, which are removed with its folder."""
     return f"specserve_{scratch.name.removeprefix(_PREFIX)}_"
 
 
@@ -62,7 +62,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _remove(folder: Path, mark: str) -> None:
-    """The subfolders go before the mark, so that the next server finishes a removal that was killed."""
+    """The marker file is removed last, so that the next server finishes a removal that was interrupted."""
     with suppress(OSError):
         _remove_regions(shm_prefix(folder))
         for entry in folder.iterdir():
@@ -139,7 +139,7 @@ def cleaned_if_killed(folder: Path, shm_prefix: str = "") -> Iterator[Callable[[
 
 
 def _watch(folder: str, shm_prefix: str = "") -> None:
-    """The input has a session's id on each line. If it closes without a dismissal, its writer has died."""
+    """The watcher. Each line of its input is a session's id. If that ends with no dismissal, the server has died."""
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):  # systemd signals every process of a service.
         signal.signal(number, signal.SIG_IGN)
     if os.fork():  # As an orphan, the watcher also survives a tool that kills a whole tree of processes.

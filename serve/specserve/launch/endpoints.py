@@ -26,11 +26,11 @@ class LaunchError(SpecserveError):
 class Endpoints:
     host: str = LOOPBACK
     grpc_port: int = 8001
-    http_port: int | None = None  # Unless it is given, `Security.applied_to` decides whether there is one.
+    http_port: int | None = None  # If this is None, `Security.applied_to` decides whether HTTP is served.
     metrics_port: int = 8002
     http_host: str | None = None  # by default loopback, whatever `host` is
     metrics_host: str | None = None  # by default `host`
-    openai_port: int | None = None  # the gateway's, not Triton's
+    openai_port: int | None = None  # The gateway listens here, and not Triton.
 
     def claimed(self) -> "Endpoints":
         """Check that every port is free, and choose a free one for each that is 0."""
@@ -82,7 +82,7 @@ class Endpoints:
 
     @property
     def protocols(self) -> list[str]:
-        """Those that have a port."""
+        """The protocols that have a port."""
         return [name for name in ("grpc", "http", "metrics", "openai") if getattr(self, f"{name}_port") is not None]
 
     def _port(self, protocol: str) -> int:
@@ -91,7 +91,8 @@ class Endpoints:
 
 def listen(host: str, port: int, protocol: str) -> socket.socket:
     family, address = _resolved(host)
-    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)  # asyncio sets NODELAY only for this
+    # asyncio sets TCP_NODELAY only if the protocol is named.
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     with ExitStack() as stack:
         _bind(stack.enter_context(listener), address, port, protocol)
         listener.listen(2048)
@@ -110,7 +111,7 @@ def local_url(host: str, port: int) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    """A name counts only if all its addresses do."""
+    """A name counts as loopback only if all of its addresses are loopback."""
     return all(ipaddress.ip_address(address).is_loopback for _, address in _addresses(host))
 
 
@@ -172,9 +173,7 @@ class _Relay(ThreadingHTTPServer):
     def process_request(self, request: Any, client_address: Any) -> None:
         with self._lock:
             self._open = [*(each for each in self._open if each.fileno() >= 0), request]
-            if (
-                len(self._open) > MAX_RELAY_CONNECTIONS
-            ):  # The oldest goes, so that idle callers cannot keep a scraper out.
+            if len(self._open) > MAX_RELAY_CONNECTIONS:  # Drop the oldest, so that idlers cannot keep a scraper out.
                 with suppress(OSError):
                     self._open.pop(0).shutdown(socket.SHUT_RDWR)
         super().process_request(request, client_address)

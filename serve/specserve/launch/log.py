@@ -21,9 +21,9 @@ _STOP_SIGNAL = re.compile(r"Signal \((2|15)\) received\.$")
 
 class ServerLog:
     def __init__(self, output: IO[bytes], verbose: bool) -> None:
-        self.serving = False  # From then on, Triton's warnings and errors are passed on too, and not only ours.
-        self.lock_was_abandoned = False  # final once `reason` has returned
-        self.stop_signal: signal.Signals | None = None  # one that Triton says it has received
+        self.serving = False  # While Triton loads, only our own warnings are passed on, and not Triton's.
+        self.lock_was_abandoned = False  # It is reliable only after `reason` has returned.
+        self.stop_signal: signal.Signals | None = None  # a signal that Triton says it has received
         self._verbose = verbose
         self._lines: deque[str] = deque(maxlen=30)
         self._reader = threading.Thread(target=self._read, args=(output,), daemon=True)
@@ -59,5 +59,5 @@ def _unquoted(message: str) -> str:
 def _forward(text: str) -> None:
     try:
         print(visible(text), file=sys.stderr, flush=True)
-    except (OSError, ValueError):  # go on reading: Triton would block on a full pipe
+    except (OSError, ValueError):  # Reading must go on, or Triton would block on a full pipe.
         return

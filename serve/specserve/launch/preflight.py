@@ -1,4 +1,4 @@
-"""Whether this machine can serve a repository, found out before Triton spends minutes loading it."""
+"""Checks that this machine can serve a repository, before Triton spends minutes loading it."""
 
 import json
 from pathlib import Path
@@ -43,7 +43,7 @@ def stored_config(folder: Path) -> Any:
 
 
 def _check_logits_type(root: Path, path: str, engine: TensorRtEngine) -> None:
-    """The backend does not compare these, and reads logits of the wrong type as garbage."""
+    """Triton's backend does not compare the config with the engine, and reads logits of the wrong type as garbage."""
     actual = json.loads((root / path / "config.json").read_bytes())["pretrained_config"]["logits_dtype"]
     file, config = root / engine.triton_model / "config.pbtxt", stored_config(root / engine.triton_model)
     for tensor in [*config.input, *config.output]:

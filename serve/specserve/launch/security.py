@@ -36,7 +36,7 @@ class Security:
     allow_anonymous: bool = False
 
     def check(self) -> None:
-        """Given a file that it cannot use, Triton says only that it failed to listen."""
+        """Check the TLS files, because Triton reports a bad one only as a failure to listen."""
         if bool(self.cert) != bool(self.key) or (self.client_ca and not self.cert):
             raise LaunchError("TLS needs both --tls-cert and --tls-key, and --tls-client-ca needs TLS.")
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -133,7 +133,7 @@ def _self_signed() -> tuple[bytes, bytes]:
 
 
 def compilers() -> list[list[str]]:
-    """The system's come first, since Zig's takes half a second longer. NVIDIA's images have clang."""
+    """The C compilers that are here. Zig's is last, since it takes half a second longer. NVIDIA's images have clang."""
     found = [[path] for name in ("gcc", "clang") if (path := shutil.which(name))]
     if find_spec("ziglang"):
         target = f"{platform.machine()}-linux-gnu.2.17"

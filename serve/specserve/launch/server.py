@@ -46,7 +46,7 @@ Companion = AbstractContextManager[Callable[[], None]]  # runs while the server 
 
 
 def check_launchable(endpoints: Endpoints, security: Security) -> Endpoints:
-    """All that can be checked before there is a repository. Return the endpoints as `security` settles them."""
+    """Check all that can be checked without a repository. Return the endpoints with their defaults filled in."""
     security.check()
     endpoints = security.applied_to(endpoints)
     if security.cert:
@@ -90,7 +90,7 @@ class Server:
     def __enter__(self) -> "Server":
         with ExitStack() as stack:
             stack.push(self._ports)
-            watching = stack.enter_context(ExitStack())  # The watcher stays until the folder has been removed.
+            watching = stack.enter_context(ExitStack())  # The watcher must outlast the folder's removal.
             scratch = stack.enter_context(scratch_folder())
             watch_session = watching.enter_context(cleaned_if_killed(scratch, shm_prefix(scratch)))
             with self._unchanged.checked():
@@ -151,7 +151,7 @@ class Server:
                 if not (was_idle := self.drain(give_up=lambda: is_urgent(received) or time.monotonic() >= deadline)):
                     self.kill()  # The companion is still running, so it can pass the error on to its callers.
                     say("Stopping with requests still running.")
-            # With no answer to cut, an engine gets a few seconds to stop its own workers, even after Ctrl-C.
+            # No answer is running, so the engine gets a few seconds to stop its own workers, even after Ctrl-C.
             if was_idle and self._launch.has_workers:
                 self.drain(give_up=lambda: len(received) > 1)
 
@@ -210,7 +210,7 @@ class Server:
         reason = self._log.reason()
         if stopping and self._log.stop_signal:
             how = f"was stopped by {self._log.stop_signal.name}"
-        # If one dies with their lock, the other aborts. So Python died first, unless Triton was killed.
+        # Triton aborts if its Python dies holding their shared lock. So Python died first, unless Triton was killed.
         elif status is None or (self._log.lock_was_abandoned and status not in _KILLED):
             how = "lost the model's Python process (out of memory, or deadlocked?)"
         else:
@@ -227,7 +227,7 @@ class Server:
         return True
 
     def _has_loaded(self) -> bool:
-        """Triton exits if a model fails to load. Otherwise it then opens its ports, and the one for metrics last."""
+        """Triton opens its ports once every model has loaded, and the metrics port last. If a model fails, it exits."""
         with suppress(OSError), socket.create_connection((LOOPBACK, self._triton_metrics_port), timeout=1):
             return True
         return False
@@ -282,7 +282,7 @@ class Server:
 
 
 def _temporary_files_in(scratch: Path) -> dict[str, str]:
-    """Variables under which a killed process's temporary files are removed with the server's folder."""
+    """Variables that put Triton's temporary files in the server's folder, so that they are removed with it."""
     (folder := scratch / "tmp").mkdir()
     # PyTorch's compiled kernels must outlast the server, and are by default under TMPDIR.
     kernels = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or f"{tempfile.gettempdir()}/torchinductor_{_user()}"

@@ -25,7 +25,7 @@ def is_urgent(received: list[int]) -> bool:
 
 @contextmanager
 def caught_signals() -> Iterator[list[int]]:
-    """The signals to stop that have come so far."""
+    """Catch the stop signals, and give the block a list of those that have arrived."""
     received: list[int] = []
     with _handled_by(received.append):
         yield received
@@ -33,7 +33,7 @@ def caught_signals() -> Iterator[list[int]]:
 
 @contextmanager
 def exiting_on_signals() -> Iterator[None]:
-    """A signal to stop unwinds the stack. By default it would skip that, or be ignored by a container's PID 1."""
+    """Make a stop signal raise an exception. By default it skips all clean-up, and a container's PID 1 ignores it."""
 
     def stop(number: int) -> None:
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

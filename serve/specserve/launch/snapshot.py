@@ -11,12 +11,12 @@ from pathlib import Path
 from ..runtime.api.manifest import OWN_PREFIX, STAGING
 from .endpoints import LaunchError
 
-COPIED_BYTES = 64 * 2**20  # in all, with the smallest files first
+COPIED_BYTES = 64 * 2**20  # the most that is copied, with the smallest files first
 _SKIPPED = {STAGING, "__pycache__"}
 
 
 def take_snapshot(root: Path, snapshot: Path) -> None:
-    """`root` is absolute, and is only read. `snapshot` does not exist yet."""
+    """Copy the repository at the absolute path `root` to `snapshot`, which must not exist yet."""
     try:
         room = COPIED_BYTES
         for size, name in sorted(_mirror_folders(root, snapshot)):

@@ -28,14 +28,14 @@ _SCAN_SECONDS = 1.0
 _ENVIRONMENT = {
     "AIP_MODE": "",  # Vertex AI sets it, and Triton then opens one more port, on every address and with no secret.
     "PYTHONDONTWRITEBYTECODE": "1",
-    # These libraries' thread pools would compete with the engines'.
+    # These libraries' thread pools would compete with the engines for the cores.
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
 _CONNECTION_FLAGS = [
-    "--grpc-keepalive-time=60000",  # a client that has vanished is dropped, with its requests
+    "--grpc-keepalive-time=60000",  # A client that has vanished is dropped, with its requests.
     "--grpc-http2-max-pings-without-data=0",
-    "--grpc-http2-min-recv-ping-interval-without-data=5000",  # our client pings every 20 s
+    "--grpc-http2-min-recv-ping-interval-without-data=5000",  # Our client pings every 20 s.
     # Clients then look the name up again, and find new replicas. Running streams go on.
     "--grpc-max-connection-age=60000",
 ]
@@ -98,7 +98,7 @@ def embedded_triton(scratch: Path) -> Triton:
 def _python_environment() -> dict[str, str]:
     # The stub embeds Python, which takes its packages from the first python3 on PATH.
     environment = {"PATH": _prepended("PATH", Path(sys.executable).parent)}
-    if site.getusersitepackages() in sys.path:  # It does not find those of `pip install --user` by itself.
+    if site.getusersitepackages() in sys.path:  # It would not find the packages of `pip install --user`.
         environment["PYTHONPATH"] = _prepended("PYTHONPATH", Path(site.getusersitepackages()))
     return environment
 

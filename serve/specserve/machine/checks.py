@@ -87,8 +87,9 @@ class ThisMachine:
     def check_placement(self, gpus: Sequence[int]) -> Iterator[Fact]:
         if gpus and max(gpus) >= len(self.gpus):
             found = f"The model uses GPU {max(gpus)}, but only {len(self.gpus)} are visible, numbered from 0."
+            none = f"No NVIDIA GPU is visible, and the model uses GPU {max(gpus)}."
             fix = "Check nvidia-smi, CUDA_VISIBLE_DEVICES and Docker's --gpus."
-            yield Fact("GPUs", found if self.gpus else "No NVIDIA GPU is visible.", fix)
+            yield Fact("GPUs", found if self.gpus else none, fix)
 
     def check_driver(self) -> Fact:
         """In NVIDIA's image, the CUDA library that a process gets must not be a major release behind the image."""

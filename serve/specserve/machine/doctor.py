@@ -36,7 +36,7 @@ class Readiness:
     device: str
     serves: bool
     in_process: bool
-    missing: list[str]  # names of facts
+    missing: list[str]  # the names of the facts that stop it
 
     def __str__(self) -> str:
         needs = f"needs {', '.join(self.missing)}"

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-# A slice's name ends with its profile: compute units, if it shares them, of so many units and gigabytes.
+# A MIG slice's name ends with its profile. "1c.3g.20gb" is one compute unit of an instance with three and 20 GB.
 _PROFILE = re.compile(r"[ -]MIG[ -]((?:(\d)c\.)?([1-7])g\.(\d+)gb\S*)$", re.IGNORECASE)
 
 
@@ -12,7 +12,7 @@ class Gpu:
     name: str
     memory_gib: float
     sm: int  # compute capability 8.9 is 89
-    # From the data sheet, for estimates. Unknown for a GPU as the driver lists it.
+    # These two come from the data sheet, for estimates. They are 0 for a GPU that the driver lists.
     gb_per_second: float = 0
     teraflops: float = 0  # dense, in 16 bits
 
@@ -26,7 +26,7 @@ class Gpu:
         return _PROFILE.sub("", self.name)
 
 
-# For planning on a machine without them. Memory as the driver reports it, rounded down.
+# These allow planning on a machine without the GPU. The memory is what the driver reports, rounded down.
 _BASE_MODELS = [
     Gpu("T4", 15, 75, 320, 65),
     Gpu("A10", 22, 86, 600, 125),
@@ -74,7 +74,7 @@ _SLICE_USABLE = 0.9  # the driver keeps up to a tenth of a slice's share of the 
 
 
 def gpu_named(name: str) -> Gpu | None:
-    """Takes our names in any case, and the driver's, such as "NVIDIA A100-SXM4-80GB" or "... MIG 3g.40gb"."""
+    """Look up one of our names in any case, or the driver's, such as "NVIDIA A100-SXM4-80GB" or "... MIG 3g.40gb"."""
     if profile := _PROFILE.search(name):
         card = gpu_named(name[: profile.start()])
         return card and _slice_of(card, profile)
@@ -85,20 +85,20 @@ def gpu_named(name: str) -> Gpu | None:
 
 
 def nearest_gpu(name: str) -> Gpu | None:
-    """For a recipe, which may have words of the user's own, as in "H100 DGX". A laptop's GPU must match exactly."""
+    """Like `gpu_named`, but skip a user's own words, as in "H100 DGX". A laptop's GPU or a slice must match fully."""
     guessable = not (_words(name) & {"laptop", "mobile", "mig"})
     return gpu_named(name) or (_closest(name, KNOWN_GPUS) if guessable else None)
 
 
 def is_called(gpu: Gpu, name: str) -> bool:
-    """Whether a manifest's `name` is this GPU's: the driver's name for it, ours, or that of its base model."""
+    """Whether `name` means this GPU. It may be the driver's name, our name, or the name of its base model."""
     models = [gpu, gpu_named(gpu.name), None if gpu.is_slice else _closest(gpu.name, _BASE_MODELS)]
     return any(model and model.name == name for model in models)
 
 
 def _closest(name: str, models: list[Gpu]) -> Gpu | None:
     fitting = [gpu for gpu in models if _words(gpu.name) <= _words(name)]
-    # Of two with as many words, the earlier wins: an "H100 NVL PCIe" is an H100 NVL.
+    # If two names match as many words, the earlier wins: an "H100 NVL PCIe" is an H100 NVL.
     return max(fitting, key=lambda gpu: len(_words(gpu.name)), default=None)
 
 
@@ -115,7 +115,7 @@ def _describes(word: str, gpu: Gpu) -> bool:
 
 
 def _slice_of(card: Gpu, profile: re.Match[str]) -> Gpu | None:
-    """Bandwidth goes with a slice's eighths of the memory, and arithmetic with its compute units."""
+    """A slice's bandwidth is in proportion to its memory, and its arithmetic to its compute units."""
     units = int(profile[2] or profile[3]) / (4 if card.name.startswith("RTX-PRO") else 7)
     share = round(8 * int(profile[4]) / card.memory_gib) / 8
     if not (0 < share <= 1 and 0 < units <= 1):

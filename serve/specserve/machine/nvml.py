@@ -24,7 +24,7 @@ class _Device:
 
 
 def visible_gpus() -> list[Gpu]:
-    """In the order that CUDA numbers them under CUDA_DEVICE_ORDER=PCI_BUS_ID. A MIG slice counts as a GPU."""
+    """The GPUs, in the order of CUDA_DEVICE_ORDER=PCI_BUS_ID. A MIG slice counts as a GPU."""
     return [device.gpu for device in _visible_devices()]
 
 
@@ -78,7 +78,7 @@ def _visible_devices() -> list[_Device]:
             return []
         several_slices = int(nvml.nvmlSystemGetDriverVersion().split(".")[0]) >= _SEVERAL_SLICES_DRIVER
         devices = _all_devices(nvml)
-    if any(device.gpu.is_slice for device in devices):  # NVIDIA does not document how numbers then run
+    if any(device.gpu.is_slice for device in devices):  # NVIDIA does not document how slices are numbered.
         devices = [replace(device, selector=device.uuid) for device in devices]
     numbered = _first_of_each(devices, by_instance=several_slices)
     entries = _entries()
@@ -99,9 +99,9 @@ def _selected(entries: list[str], numbered: list[_Device], devices: list[_Device
     chosen: list[_Device] = []
     for entry in entries:
         found = numbered[int(entry) :][:1] if entry.isdecimal() else _with_uuid(entry, devices)
-        if len(found) != 1:  # CUDA ignores everything from an entry that is unknown or ambiguous
+        if len(found) != 1:  # CUDA stops reading at an entry that is unknown or ambiguous.
             break
-        if found[0] in chosen:  # and shows no device at all if one is listed twice
+        if found[0] in chosen:  # CUDA shows no device at all if one is listed twice.
             return []
         chosen += found
     return chosen

@@ -35,7 +35,7 @@ def install_command(extra: str) -> str:
 
 
 def require_extra(extra: str, purpose: str, suggest: str = "") -> None:
-    """`suggest` is a larger extra that the user will need next anyway."""
+    """Raise if the extra is not installed. `suggest` is a larger extra that the user will need next anyway."""
     if missing := missing_modules(extra):
         raise SpecserveError(
             f"{purpose} needs the [{extra}] extra, but this environment lacks {', '.join(missing)}. "

@@ -41,7 +41,7 @@ class CpuBuilder(Builder):
             "architecture": asdict(model.architecture),
             "quantization": model.quantization,
         }
-        older = self._cache.find(inputs | {"format": 1})  # It has the same weights, so they need no download.
+        older = self._cache.find(inputs | {"format": 1})  # An engine of format 1 spares us the download.
 
         def build(folder: Path) -> None:
             from ...migrations.cpu_engine import convert_engine

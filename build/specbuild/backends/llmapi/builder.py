@@ -29,7 +29,7 @@ from .head_layout import converted_head, head_config
 from .support import check_head, check_split, release_here, settings_for_head
 
 _STEP_TOKENS = 8192  # upstream's default
-# A step of more tokens is bound by arithmetic. Recent GPUs do 150 to 400 operations in the time that a byte takes.
+# A step of more tokens is compute-bound, since recent GPUs do 150 to 400 operations in the time to read a byte.
 _VERIFIED_TOKENS = 256
 _WORKSPACE_BYTES = CUDA_BYTES + GIB  # activations and CUDA graphs, as an estimate
 _TESTED_TARGETS = ("LlamaForCausalLM", "Qwen3ForCausalLM")
@@ -162,7 +162,7 @@ def _head_footprint(head: HeadPlan, plan: Plan, target: Footprint, step_tokens: 
         is_counted = sizes.stored_layer_bytes or sizes.stored_layer_parameters  # among the target's own tensors
         layer = sizes.layer_bytes(gpu_bytes_per_weight(plan.target)) / max(sizes.layers, 1)
         weights, kv = 0 if is_counted else head.layers * layer / ranks, head.layers * layer_kv
-    if head.method == "dflash":  # Beside its paged cache, it has a dense one with a slot to spare.
+    if head.method == "dflash":  # Beside its paged KV cache, it has a dense one with a spare slot.
         workspace += (plan.recipe.limits.max_batch_size + 1) * target.sequence_tokens * kv
     elif "own_cache" not in (release_here() or TARGETED).features:
         kv = max(kv, plan.recipe.speculation.max_draft_tokens * layer_kv)  # 1.2 adds a layer for each drafted token.

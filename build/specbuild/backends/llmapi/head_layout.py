@@ -19,7 +19,7 @@ _COPIED_BYTES = 2**24
 
 
 def head_config(head: HeadPlan, target: ModelPlan) -> dict[str, Any]:
-    """It is always written afresh, because upstream runs any code that a head's own config names."""
+    """The head's config.json. It is always written afresh, because upstream runs any code that the original names."""
     assert head.config
     assert head.shape
     shape, layers = head.shape, head.config.layers
@@ -38,7 +38,7 @@ def head_config(head: HeadPlan, target: ModelPlan) -> dict[str, Any]:
         "tie_word_embeddings": False,
         "rope_theta": layers.get("rope_theta") or 10000.0,
         "rope_scaling": layers.get("rope_scaling"),
-        # A head's own figure is only what it was trained at, and upstream ends its context there.
+        # A head's own value is only the length that it was trained at, and upstream would end its context there.
         "max_position_embeddings": max(target.checkpoint.context_length or 0, target.max_seq_len),
         # It shares the target's embeddings, and may share its KV cache.
         "torch_dtype": target.checkpoint.dtype,
@@ -58,8 +58,8 @@ def _eagle_keys(shape: HeadShape) -> dict[str, Any]:
 
 
 def _dflash_keys(shape: HeadShape) -> dict[str, Any]:
-    """It must have no draft_vocab_size, by which upstream knows an EAGLE-3 head."""
-    # Upstream makes every windowed layer causal. One that is not gets here only if no request outgrows its window.
+    """There must be no draft_vocab_size, because upstream takes that key to mean an EAGLE-3 head."""
+    # Upstream makes every windowed layer causal. A non-causal head passes `check` only if its window is never reached.
     windows = [None if shape.sliding_window_non_causal else window for window in shape.windows]
     return {
         "architectures": ["Qwen3ForCausalLM"],
@@ -122,7 +122,7 @@ def _tensors(path: Path, shape: HeadShape) -> Iterator[_Tensor]:
 
 
 def _write(path: Path, tensors: list[_Tensor]) -> None:
-    # The widest types go first, so that each tensor is aligned to its own.
+    # The widest types go first, so that each tensor is aligned to the size of its elements.
     tensors = sorted(tensors, key=lambda each: (-each.size // max(math.prod(each.shape), 1), each.name))
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0

@@ -10,7 +10,7 @@ from ...models.families import GEMMAS
 from ...models.lengths import check_longrope, check_window
 from ...models.sizes import check_expert_parallel, experts_of
 from ...recipe.quantization import AWQ_GROUP_SIZE, SCHEMES
-from ..support import check_overridden_keys, elsewhere
+from ..support import check_overridden_keys, other_backends
 from .conversion import calibration_samples
 from .settings import EngineSettings
 from .support import CONVERTERS
@@ -38,7 +38,7 @@ def check_engine(engine: EngineSettings, gpu: Gpu | None, building: bool) -> Ite
     yield from check_overridden_keys(model)
     yield from check_expert_parallel(model, engine.tensor_parallel)
     problems = list(_converter_limits(engine))
-    problems = problems or [*_numbers(engine, gpu), *_calibration(engine), *_shapes(engine)]
+    problems = problems or [*_precision(engine, gpu), *_calibration(engine), *_shapes(engine)]
     for message, fix in (*problems, *_flags(engine)):
         yield Finding("error", message, fix)
 
@@ -58,7 +58,7 @@ def _converter_limits(engine: EngineSettings) -> Iterator[tuple[str, str]]:
         yield (
             f"The {model.label} is to run on {engine.tensor_parallel} GPUs, "
             f"but TensorRT-LLM's converter splits the MLP of a {kind} wrongly.",
-            f"Use one GPU. On several, {elsewhere(model, 'tensorrt')}",
+            f"Use one GPU. On several, {other_backends(model, 'tensorrt')}",
         )
     if engine.expert_parallel > 1 and engine.calibrates:
         yield (
@@ -67,7 +67,7 @@ def _converter_limits(engine: EngineSettings) -> Iterator[tuple[str, str]]:
         )
 
 
-def _numbers(engine: EngineSettings, gpu: Gpu | None) -> Iterator[tuple[str, str]]:
+def _precision(engine: EngineSettings, gpu: Gpu | None) -> Iterator[tuple[str, str]]:
     role, quantization = engine.model.role, engine.model.quantization
     stored = engine.model.checkpoint.quantization
     if engine.dtype == "float32":

@@ -52,7 +52,7 @@ def convert_command(engine: EngineSettings, out: Path | str) -> list[str]:
 
 
 def calibration_samples(model: ModelPlan) -> list[str]:
-    """Samples of one length, from all through the file.
+    """Calibration samples of equal length, spread evenly over the file.
 
     Upstream pads short samples and calibrates on the padding, and for AWQ reads only the first 32.
     """

@@ -1,4 +1,4 @@
-"""Converts a Hugging Face checkpoint to TensorRT-LLM's. It runs as a child, which gives the GPU back."""
+"""Converts a Hugging Face checkpoint to TensorRT-LLM's. It runs as a child process, whose exit frees the GPU."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Everything about one engine that follows from the recipe."""
+"""The settings of one engine that follow from the recipe, and the memory that it then takes."""
 
 from collections import Counter
 from collections.abc import Iterator

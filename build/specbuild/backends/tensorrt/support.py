@@ -35,9 +35,9 @@ class Converter:
     For anything not listed here, it either fails after the weights are downloaded, or writes a wrong model.
     """
 
-    keys: tuple[str, ...] = ()  # those of `features.py` that it implements
+    keys: tuple[str, ...] = ()  # the config keys from `models/features.py` that it implements
     ropes: tuple[str, ...] = ("default", "linear", "llama3", "yarn")
-    quantizations: tuple[str, ...] = ("int8", "int4", "fp8", "awq", "w4a8_awq", "nvfp4")  # that it can apply
+    quantizations: tuple[str, ...] = ("int8", "int4", "fp8", "awq", "w4a8_awq", "nvfp4")  # those it can apply
     # The quantized checkpoints that it reads: by Model Optimizer's algorithm, or by another tool's method.
     stored: tuple[str, ...] = ("FP8", "NVFP4", "awq", "gptq")
     attention_bias: bool = True
@@ -123,7 +123,7 @@ def _dropped_features(model: ModelPlan, converter: Converter) -> Iterator[str]:
 
 
 def _unread_quantization(stored: StoredQuantization, converter: Converter) -> Iterator[str]:
-    """Each is a phrase that follows the method's name."""
+    """What the converter cannot read of a quantized checkpoint, as phrases that follow the method's name."""
     if (stored.algorithm or stored.method) not in converter.stored:
         yield ""
         return

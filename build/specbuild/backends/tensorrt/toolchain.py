@@ -20,17 +20,17 @@ class Toolchain:
     gpus: Sequence[Gpu]
 
     def environment(self, numbers: Sequence[int]) -> dict[str, str]:
-        """For a child that must build on the model of GPU that `numbers` are."""
-        # Calibration spreads the whole unquantized model over all that it can see. MIG slices cannot share one.
+        """The environment of a child process that builds for the GPUs with these numbers."""
+        # Calibration spreads the unquantized model over all the GPUs that it sees, which MIG slices cannot do.
         alike = [n for n, gpu in enumerate(self.gpus) if n not in numbers and gpu == self.gpus[numbers[0]]]
         visible = device_names(numbers if self.gpus[numbers[0]].is_slice else [*numbers, *alike])
         environment = {**os.environ, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": visible}
-        environment.pop("TRTLLM_DISABLE_UNIFIED_CONVERTER", None)  # any value selects an older loader
+        environment.pop("TRTLLM_DISABLE_UNIFIED_CONVERTER", None)  # Any value selects an older loader.
         return environment
 
 
 def find_toolchain(gpus: Sequence[Gpu]) -> Toolchain:
-    """For a machine that has passed the backend's `check_machine`."""
+    """The machine must already have passed the backend's `check_machine`."""
     version, program = tensorrt_llm_version(), find_trtllm_build()
     assert version
     assert program

@@ -55,7 +55,7 @@ class TorchBuilder(UnconvertedBuilder):
 
     @cached_property
     def _memory(self) -> MemoryPlan:
-        """For the models on GPUs. Only the fast runner's cache is paged, so only it can do with less than it all."""
+        """The plan for the models on GPUs. Only the fast runner's KV cache is paged, and may hold less than a batch."""
         if not (models := list(filter(self._is_on_gpu, self._plan.models))):
             return MemoryPlan({}, [])
         paged = not any(fast_obstacle(model, self._gpu) for model in models)

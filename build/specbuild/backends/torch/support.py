@@ -33,7 +33,7 @@ def refusals(model: ModelPlan) -> Iterator[Refusal]:
 
 
 def head_refusals(plan: Plan) -> Iterator[Refusal]:
-    """It computes all that a head's shape can describe."""
+    """This backend runs every head that a `HeadShape` can describe."""
     yield from ()
 
 
@@ -82,7 +82,7 @@ def check_quantizer(model: ModelPlan, stored: StoredQuantization) -> Iterator[Fi
         if quantizer is None or isinstance(error, ImportError):
             fix = "Otherwise name the original checkpoint."
             yield Finding("error", f"{what}, which transformers cannot load here: {reason}.", fix)
-        else:  # the machine that serves may have the GPU that this one lacks
+        else:  # The machine that serves may have the GPU that this one lacks.
             yield Finding("warning", f"{what}, which would not load on this machine: {reason}.")
 
 

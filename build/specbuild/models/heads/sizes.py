@@ -9,14 +9,14 @@ from .plan import HeadPlan
 
 
 def head_sizes(shape: HeadShape) -> Sizes:
-    """Its table is the LM head alone, because a pass reads only a few rows of the embeddings."""
+    """The head's sizes. Only its LM head counts as a table, because a pass reads only a few rows of the embeddings."""
     counts = {name: math.prod(size) for name, size in shape.tensors().items()}
     layers = sum(count for name, count in counts.items() if name not in (EMBEDDINGS, LM_HEAD, DRAFT_IDS))
     return Sizes(shape.layers, shape.heads, shape.kv_heads, shape.head_size, layers, counts[LM_HEAD])
 
 
 def own_parameters(head: HeadPlan, is_split: bool) -> int:
-    """Those that it does not share with the target. Where its tensors cannot be read, it may have them all.
+    """The parameters that the head does not share with the target. If its tensors cannot be read, all are counted.
 
     It needs its own copy of the target's LM head if it takes only some rows, or if the target `is_split` over GPUs.
     """

@@ -26,7 +26,7 @@ class HeadShape:
     # and the number after the last layer stands for the input of the final norm.
     taps: list[int]
     target_hidden_size: int
-    vocab_size: int  # the target's
+    vocab_size: int  # of the target
     draft_vocab_size: int  # how many of the target's tokens it can draft
     hidden_size: int
     intermediate_size: int
@@ -42,13 +42,13 @@ class HeadShape:
     mlp_bias: bool = False
     qk_norm: bool = False
 
-    # These are EAGLE-3's, under the names that speculators gives them.
+    # These apply to EAGLE-3, and have the names that the speculators library gives them.
     norm_before_residual: bool = False
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_output: bool = False
 
-    # And these are DFlash's.
+    # These apply to DFlash.
     block_size: int = 0
     mask_token_id: int = 0
     sample_from_anchor: bool = False
@@ -82,7 +82,8 @@ class HeadShape:
         """How a checkpoint's tensors differ from this description. Each is a clause, such as "lacks fc.weight"."""
         found = {name: tuple(shape) for stored_name, shape in stored.items() if (name := tensor_name(stored_name))}
         expected = self.tensors()
-        optional = {EMBEDDINGS, LM_HEAD} if self.hidden_size == self.target_hidden_size else set()  # The target's do.
+        # A head of the target's width may use the target's embeddings and LM head.
+        optional = {EMBEDDINGS, LM_HEAD} if self.hidden_size == self.target_hidden_size else set()
         optional |= {DRAFT_IDS} if self.draft_vocab_size == self.vocab_size else set()
         for name, shape in expected.items():
             if name in found and found[name] != shape:
@@ -95,7 +96,7 @@ class HeadShape:
     def _layer_tensors(self, layer: int) -> Iterator[tuple[str, tuple[int, ...]]]:
         width, inner = self.hidden_size, self.intermediate_size
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        inputs = 2 * width if self.method == "eagle3" and layer == 0 else width  # an embedding beside a state
+        inputs = 2 * width if self.method == "eagle3" and layer == 0 else width  # an embedding and a hidden state
         attention = {"q": (queries, inputs), "k": (keys, inputs), "v": (keys, inputs), "o": (width, queries)}
         mlp = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
         for part, matrices, has_bias in (("self_attn", attention, self.attention_bias), ("mlp", mlp, self.mlp_bias)):
@@ -119,11 +120,11 @@ class HeadEntry:
     path: str | None  # from the repository's root; an MTP head has none, since it is inside the target
     shape: HeadShape | None  # of any head but MTP
     max_seq_len: int
-    settings: dict[str, Any] = field(default_factory=dict)  # the backend's own
+    settings: dict[str, Any] = field(default_factory=dict)  # Each backend has its own class for them.
 
 
 def tensor_name(stored: str) -> str | None:
-    """The name that speculators gives a tensor of any layout, or None if drafting does not use the tensor."""
+    """The speculators library's name for a tensor of any layout, or None if drafting does not use the tensor."""
     name = stored.removeprefix("model.")
     if name.endswith(_UNUSED):
         return None
@@ -134,6 +135,6 @@ def tensor_name(stored: str) -> str | None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those of a head that has been built, or copied from a build."""
+    """The weight files in the folder of a head that has been built, or copied from a build."""
     patterns = ("model.safetensors", "*.safetensors", "pytorch_model*.bin")
     return next((found for pattern in patterns if (found := sorted(folder.glob(pattern)))), [])

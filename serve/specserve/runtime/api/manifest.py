@@ -11,7 +11,7 @@ from .json_files import parse_json
 from .results import ModelInfo
 
 FILE_NAME = "manifest.json"
-OWN_PREFIX = ".specserve-"  # of the names that a build or a pull uses while it works
+OWN_PREFIX = ".specserve-"  # starts the temporary names that a build or a pull uses
 STAGING = f"{OWN_PREFIX}staging"  # the folder in which a build prepares a repository's next contents
 FORMAT = "specserve-repository"
 VERSION = 1
@@ -29,7 +29,7 @@ class RepositoryError(SpecserveError):
 class TensorRtEngine:
     triton_model: str
     version: str  # of TensorRT-LLM
-    gpu_name: str | None  # the driver's, or the recipe's for an engine built elsewhere
+    gpu_name: str | None  # as the driver names it, or as the recipe does for an engine that was built elsewhere
     gpus: list[int]
     padded_vocab_size: int
     logits_dtype: str
@@ -102,10 +102,10 @@ class Manifest:
     engine_timeout: float = 120.0
     max_queue: int = 128
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # path -> size and sha256
-    max_num_tokens: int | None = None  # the recipe's, for the models that run in process
+    max_num_tokens: int | None = None  # from the recipe, for the models that run in process
     sampling_defaults: str = "specserve"
     chat: ChatSettings = field(default_factory=ChatSettings)
-    generation_defaults: dict[str, float] = field(default_factory=dict)  # the checkpoint's, as request options
+    generation_defaults: dict[str, float] = field(default_factory=dict)  # from the checkpoint, as request options
     head: HeadEntry | None = None  # A repository has a draft model or a head, never both.
     footprint: list[Footprint] = field(default_factory=list)  # `specbuild.migrations` supplies it for older manifests.
 
@@ -124,7 +124,7 @@ class Manifest:
 
     @property
     def fair_share(self) -> int:
-        """One instance's part of `max_batch_size`."""
+        """Each instance's equal share of `max_batch_size`."""
         return -(-self.max_batch_size // self.instances)
 
     @property

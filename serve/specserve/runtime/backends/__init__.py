@@ -11,12 +11,12 @@ BACKENDS: dict[str, Backend] = {name: importlib.import_module(f".{name}", __name
 
 
 def backend_named(name: str) -> Backend:
-    """For a name from a manifest, which a later release may have written."""
+    """Look up a name from a manifest, which a later release may have written."""
     if name not in BACKENDS:
         raise RepositoryError(f"The repository is for the {name} backend, which this release lacks. Upgrade specserve.")
     return BACKENDS[name]
 
 
 def default_backend(gpu: bool = False, engines: bool = True) -> str:
-    """For a user who names none. `engines` is false where TensorRT-LLM is too new to build any."""
+    """The backend for a user who names none. `engines` is false if TensorRT-LLM is too new to build engines."""
     return ("tensorrt" if engines else "llmapi") if gpu else "cpu"

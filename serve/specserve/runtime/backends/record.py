@@ -14,20 +14,20 @@ from ..api.options import GRAMMAR_OPTIONS, OPTIONS, Options
 from ..api.results import DraftSource, ModelInfo
 from .hosting import Fact, Job, Launch, Machine, launch_plainly
 
-# The text layer honours these for any backend.
+# The text layer implements these options, so every backend has them.
 _TEXT_OPTIONS = (
     *("max_tokens", "stop", "end_id", "input_ids", "stop_token_ids", "add_special_tokens", "skip_special_tokens"),
     *("tools", "tool_choice", "parallel_tool_calls"),
     *("chat_template_kwargs", "reasoning_effort", "add_generation_prompt", "continue_final_message"),
 )
-# Every backend so far takes these.
+# Every backend supports these options.
 USUAL_OPTIONS = (
     *_TEXT_OPTIONS,
     *GRAMMAR_OPTIONS,
     *("temperature", "top_k", "top_p", "seed", "draft_tokens"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
-# Our own engine and samplers honour these as well.
+# Our own engine and samplers support these options.
 IN_PROCESS_OPTIONS = (
     *USUAL_OPTIONS,
     *("min_tokens", "reuse_prefix", "min_p", "logit_bias", "penalize_prompt", "logprobs", "prompt_logprobs"),
@@ -48,13 +48,13 @@ class Backend:
     launch: Callable[[Machine, Sequence[int]], Launch] = launch_plainly  # It is given the GPUs that the models are on.
     needs: tuple[str, ...] = ()  # the general facts of `doctor` that it also depends on, such as `torch` or `GPUs`
     entrypoint: str | None = None  # a script in its image, through which a pod must run every command
-    # The default for a draft, whose rounding cannot change an answer. A target's default is always `none`.
+    # A draft's default quantization, which cannot change an answer. A target's default is always `none`.
     draft_quantization: str = "none"
     draft_methods: tuple[DraftSource | HeadMethod, ...] = ("model", "lookup")
     # The options that it takes with some values or releases only. A checkpoint's defaults for them are not used.
     doubtful_options: tuple[str, ...] = ()
     model_keys: tuple[str, ...] = ()  # the keys of `target` and `draft` that not every backend has
-    modules: tuple[str, ...] = ()  # what its extra must provide, unless NVIDIA's image does
+    modules: tuple[str, ...] = ()  # the Python modules that its extra provides; empty if its image has them
 
     in_process: bool = False  # It runs without Triton too, under our own scheduler.
     # A token's logits are the same bits whatever shares its pass. With None, each server finds that out as it starts.
@@ -62,8 +62,8 @@ class Backend:
     paged_kv: bool = False  # A slot of its KV cache costs nothing while it is empty.
     plans_rounds: bool = True  # If false, every request gets the recipe's draft length.
     builds_engines: bool = False  # If false, it loads the checkpoint's own files.
-    loads_with_transformers: bool = False
-    max_instances: int = 1  # of the public model, which on most backends holds the weights
+    loads_with_transformers: bool = False  # It reads pickles, and any quantized format that transformers does.
+    max_instances: int = 1  # of the public model; each one would hold its own weights on most backends
 
     @property
     def builds_on_gpu(self) -> bool:
@@ -88,7 +88,7 @@ class Backend:
         )
 
     def loader(self) -> ModuleType:
-        """Its `loading` module, which imports its libraries.
+        """The backend's `loading` module, which imports its libraries.
 
         An in-process backend has `load_runner(folder, entry, slots, exact)` there. If it runs heads, that also takes
         `taps`, and there is `load_head(folder, entry, target)`. Any other backend has `load_source(serving)`.

@@ -45,7 +45,7 @@ def test_a_marker_that_is_not_special_ends_free_text_and_just_the_requests_end_t
     tokenizer.add_tokens(["[THINK]", "[/THINK]", "<beyond the model>"])
     with guidance(tokenizer, CLOSER + 1, [END, EOT]) as made:
         theirs = GUIDED["load_tokenizer"](made.load({})["tokenizer"], CLOSER + 1)
-        lark = made.watch(asking(f"start: /(?s:.*)/ <[{CLOSER}]> /a+/", ends)).lark
+        lark = made.check_for(asking(f"start: /(?s:.*)/ <[{CLOSER}]> /a+/", ends)).lark
     guide, a = GUIDED["Guide"](theirs, SimpleNamespace(given=["grammar"], grammar=lark)), tokenizer.token_to_id("a")
     free, _, answer, end = (mask.nonzero()[0].tolist() for mask in guide.masks([a, CLOSER, a]))
     assert ([token for token in free if token > 255], answer, end) == ([CLOSER], [a], [a, *ends])
@@ -55,10 +55,10 @@ def test_a_sentencepiece_model_gets_grammars_and_one_that_upstream_cannot_compil
     tokenizer = sentencepiece_tokenizer(["yes"])
     ends = [tokenizer.token_to_id("<|end|>")]
     with guidance(tokenizer, tokenizer.get_vocab_size(), ends) as made:
-        watch = made.watch(asking('start: " yes"', ends, "choice"))
+        watch = made.check_for(asking('start: " yes"', ends, "choice"))
         assert watch.follow(tokenizer.encode("yes").ids, [])
         with pytest.raises(UnsupportedOption, match=r"^grammar cannot be used by TensorRT-LLM: .*nothing"):
-            made.watch(asking("start: <nothing>", ends))
+            made.check_for(asking("start: <nothing>", ends))
 
 
 def test_a_model_with_no_end_token_for_a_matcher_is_loaded_as_before(guidance, caplog):

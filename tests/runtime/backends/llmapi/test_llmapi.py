@@ -219,7 +219,9 @@ def test_a_head_of_speculators_drafts_for_a_server_that_answers_as_its_target_do
 def test_an_older_release_or_too_few_gpus_is_refused_before_loading(machine, tmp_path, tiny_target):
     repository = build_repository(tmp_path, {"model": str(tiny_target), "tensor_parallel": 2}, backend="llmapi")
     machine.fit("1.2.1", gpus=())
-    assert "runs on GPU 1, but 0 GPUs" in cli("serve", repository, *FREE_PORTS, status=1).stderr
+    assert (
+        "No NVIDIA GPU is visible, and the model uses GPU 1" in cli("serve", repository, *FREE_PORTS, status=1).stderr
+    )
     machine.fit("1.1.0")
     assert "1.2.1 or later, and this machine has 1.1.0" in cli("serve", repository, *FREE_PORTS, status=1).stderr
 

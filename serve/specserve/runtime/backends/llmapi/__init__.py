@@ -1,4 +1,4 @@
-"""The `llmapi` backend: TensorRT-LLM's own PyTorch runtime does the speculating."""
+"""The `llmapi` backend, on which TensorRT-LLM's own PyTorch runtime speculates. "Upstream" here means TensorRT-LLM."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -49,7 +49,7 @@ BACKEND = Backend(
     name="llmapi",
     image="specserve:llmapi",
     quantizations=QUANTIZATIONS,
-    # Upstream's logit bias fails a whole batch whose last request has none. For a prompt's log probabilities it holds
+    # TensorRT-LLM's logit bias fails a batch whose last request has none. For a prompt's log probabilities it holds
     # the logits of the whole prompt, which the memory plan has no room for, and skips any prefix that is cached.
     options=(*USUAL_OPTIONS, "min_p", "penalize_prompt", "logprobs", "cache_salt"),
     doubtful_options=(
@@ -89,5 +89,5 @@ class HeadSettings:
 
 
 def captured_layers(shape: HeadShape) -> list[int]:
-    """Upstream names the layer whose output is read, which is one before the layer that takes it in."""
+    """Upstream numbers a tap by the layer that outputs it, which is one before the layer that takes it as input."""
     return [tap - 1 for tap in shape.taps]

@@ -98,7 +98,7 @@ def sampling_params(request: TokenRequest, lark: str | None) -> Any:
     if options.penalized and request.penalty_start:  # Every release that has the penalties has this too.
         extras["prompt_ignore_length"] = request.penalty_start
     if options.logprobs is not None:
-        extras["logprobs"] = max(options.logprobs, 1)  # For 1.2, 0 means none at all.
+        extras["logprobs"] = max(options.logprobs, 1)  # In release 1.2, 0 turns log probabilities off.
     if lark:
         extras["guided_decoding"] = llmapi.GuidedDecodingParams(grammar=lark)
     return SamplingParams(
@@ -114,7 +114,7 @@ def sampling_params(request: TokenRequest, lark: str | None) -> Any:
 
 
 def _knows_min_p() -> bool:
-    """Every release has the field. The change that made the sampler read it also made it a reason to sample."""
+    """Every release has the field. Those whose sampler reads it also take it into account in deciding on greediness."""
     is_greedy = getattr(SamplingParams, "params_imply_greedy_decoding", None)
     return is_greedy is not None and "min_p" in signature(is_greedy).parameters
 

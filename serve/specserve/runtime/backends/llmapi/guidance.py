@@ -20,9 +20,9 @@ log = logging.getLogger(__name__)
 
 
 class Guidance:
-    """Upstream builds its matchers from a transformers tokenizer, and lets them end with that one's eos_token alone.
+    """Upstream builds its matchers from a transformers tokenizer, and ends a grammar only with its eos_token.
 
-    It gets a tokenizer that is written here, since a checkpoint's own may need remote code or name no end token.
+    We write that tokenizer ourselves, since a checkpoint's own may need remote code or name no end token.
     """
 
     def __init__(self, root: Path, manifest: Manifest) -> None:
@@ -46,7 +46,7 @@ class Guidance:
                 self._give_up(error.__cause__ or error)
         return LLM(**arguments)
 
-    def watch(self, request: TokenRequest) -> "Watch":
+    def check_for(self, request: TokenRequest) -> "GrammarCheck":
         """Compile the grammar as upstream will. An LLM without guided decoding would ignore it."""
         constraint, options = request.constraint, request.options
         assert constraint
@@ -64,7 +64,7 @@ class Guidance:
                         f"an answer that follows {constraint.param}. Leave it out, or name a special token.",
                         param=name,
                     )
-        return Watch(self._tokenizer, constraint, request.end_ids)
+        return GrammarCheck(self._tokenizer, constraint, request.end_ids)
 
     def close(self) -> None:
         if self._folder:
@@ -92,15 +92,15 @@ class Guidance:
         self._folder = self._tokenizer = None
 
 
-class Watch:
+class GrammarCheck:
     """Follows one answer, because upstream decodes on without a mask if a matcher fails inside a CUDA graph.
 
-    The request's own constraint would not do, since it may cut forced text into other tokens than upstream does.
+    The request's own constraint cannot check this, since it may tokenize forced text differently from upstream.
     """
 
     def __init__(self, tokenizer: LLTokenizer, constraint: Constraint, end_ids: frozenset[int]) -> None:
         self.lark = constraint.lark  # what upstream is given
-        # Its matcher knows one end token, so the grammar names the others. If they are optional, its own is legal too.
+        # Upstream's matcher knows one end token, so the grammar names the others. Making them optional allows that one.
         if others := sorted(token for token in end_ids - {tokenizer.eos_token} if token < tokenizer.vocab_size):
             ending = f"<[{','.join(map(str, others))}]>{'?' * (tokenizer.eos_token in end_ids)}"
             self.lark = f"start: answer {ending}\nanswer: %lark {{\n{constraint.lark}\n}}"

@@ -16,7 +16,7 @@ from ...api.results import FinishReason, Round
 from ...api.tokens import Logprobs, TokenChunk, TokenRequest, TokenSource
 from ..record import Serving
 from .arguments import check_logprobs, check_options, llm_arguments, sampling_params
-from .guidance import Guidance, Watch
+from .guidance import GrammarCheck, Guidance
 from .speculation import SpeculationSetup
 
 log = logging.getLogger(__name__)
@@ -44,9 +44,9 @@ class LlmApiSource(TokenSource):
         speculation = self._speculation
         check_options(request.options, speculation.length, speculation.sampling_fault, bool(speculation.schedule))
         check_logprobs(request, speculation)
-        watch = await asyncio.to_thread(self._guidance.watch, request) if request.constraint else None
+        grammar = await asyncio.to_thread(self._guidance.check_for, request) if request.constraint else None
         async with self._slots:
-            result = self._submit(request, watch.lark if watch else None)
+            result = self._submit(request, grammar.lark if grammar else None)
             self._running += 1
             try:
                 steps, seen, counted, chunk = aiter(result), 0, 0, TokenChunk([])
@@ -56,7 +56,7 @@ class LlmApiSource(TokenSource):
                     new = list(output.token_ids[seen : request.max_tokens])
                     drafted = self._drafted(result, counted)
                     counted += drafted
-                    chunk = self._chunk(request, new, seen, drafted, output.finish_reason, watch)
+                    chunk = self._chunk(request, new, seen, drafted, output.finish_reason, grammar)
                     if request.options.logprobs is not None:
                         chunk = _with_logprobs(chunk, output.logprobs[seen:], request.options)
                     if not seen:
@@ -89,7 +89,7 @@ class LlmApiSource(TokenSource):
             raise _failure(request, error) from error
 
     async def _next(self, steps: Any, request: TokenRequest) -> Any:
-        """A dead worker sends no error, so it is a failure if no request at all has had an answer for the timeout."""
+        """A dead worker sends no error, so this fails if no request at all has had an answer within the timeout."""
         step, timeout = asyncio.ensure_future(anext(steps, None)), self._manifest.engine_timeout
         try:
             while not (await asyncio.wait([step], timeout=timeout))[0]:
@@ -116,11 +116,11 @@ class LlmApiSource(TokenSource):
         seen: int,
         drafted: int,
         their_reason: str | None,
-        watch: Watch | None,
+        grammar: GrammarCheck | None,
     ) -> TokenChunk:
         end = next((i for i, token in enumerate(new) if token in request.end_ids), None)
         reason: FinishReason | None = None
-        is_complete = watch and watch.follow(new[:end], [] if end is None else [new[end]])
+        is_complete = grammar and grammar.follow(new[:end], [] if end is None else [new[end]])
         if is_complete or end is not None:
             reason = "stop"
         elif seen + len(new) == request.max_tokens or their_reason == "length":
@@ -144,7 +144,7 @@ def _with_logprobs(chunk: TokenChunk, entries: Sequence[Any], options: Options) 
 
 
 def _read_logprobs(token: int, entries: Mapping[int, Any], alternatives: int, greedy: bool) -> Logprobs:
-    """`entries` has the likeliest tokens, and from 1.3 on also the chosen one."""
+    """`entries` has the likeliest tokens, and from release 1.3 on also the chosen token."""
     ranked = sorted(((each, float(entry.logprob)) for each, entry in entries.items()), key=lambda p: (-p[1], p[0]))
     if token in entries:
         return [(token, float(entries[token].logprob)), *ranked[:alternatives]]

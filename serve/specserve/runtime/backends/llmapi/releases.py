@@ -14,7 +14,7 @@ from . import HeadSettings
 _HOST = "SpecDecOneEngineForCausalLM"
 _HEAD_FILES = ("_torch/models/modeling_speculative.py", "_torch/models/modeling_dflash.py")
 _OTHER_FILES = ("_torch/speculative/interface.py", "llmapi/llm_args.py")
-# Upstream skips a config key that it does not know, so a feature is there only if the source has its mark.
+# Upstream skips a config key that it does not know, so a feature counts only if its pattern is in the source.
 _MARKS = {
     "dflash": r"class DFlashDecodingConfig\(",
     "dflash_windows": r"get_layer_attention_window\(",
@@ -69,7 +69,7 @@ _OTHERS = _classes(
     *("Exaone4", "Gemma3", "HunYuanDenseV1", "HunYuanMoEV1", "MiniMaxM2", "Mistral", "MistralLarge3", "Mixtral"),
     *("Nemotron", "NemotronH", "Phi3", "Qwen2", "Qwen2Moe", "Qwen3Next", "Starcoder2"),
 )
-# These two stand in where there is no source to read.
+# These two releases are assumed where TensorRT-LLM's source is not there to read.
 TARGETED = Release(
     "1.2.1",
     _HOSTS | _OTHERS,

@@ -1,4 +1,4 @@
-"""How TensorRT-LLM is told to speculate. Its classes and their fields differ between releases, so they are asked."""
+"""Tells TensorRT-LLM how to speculate. Its config classes differ between releases, so their fields are inspected."""
 
 import json
 import logging
@@ -40,7 +40,7 @@ class SpeculationSetup:
 
     @property
     def in_one_engine(self) -> bool:
-        """Such a mode drafts and samples inside the target's own pass, with a sampler that does less."""
+        """Whether it drafts and samples inside the target's own pass, where its sampler supports fewer options."""
         if self._manifest.draft:
             return not self._is_1_2
         return bool(self.length) and not isinstance(self.config, getattr(llmapi, "NGramDecodingConfig", ()))
@@ -80,7 +80,7 @@ class SpeculationSetup:
         return self._lookup() if self._manifest.prompt_lookup else None
 
     def _lookup(self) -> _Choice | None:
-        """Each kind has a pool that would draft one request's text for another."""
+        """Each kind of lookup has a shared pool. It is turned off, so that no request drafts from another's text."""
         if hasattr(llmapi, "SADecodingConfig") and self._release.is_host(self._target):
             return llmapi.SADecodingConfig, _private(llmapi.SADecodingConfig)
         if hasattr(llmapi, "NGramDecodingConfig"):
@@ -100,7 +100,7 @@ class SpeculationSetup:
         fields: dict[str, Any]
         if not (head.shape and head.path):
             kind = llmapi.MTPDecodingConfig
-            # Where this field's companion exists, it is the length, whatever max_draft_len says.
+            # In releases with this field, num_nextn_predict_layers sets the draft length, and max_draft_len does not.
             is_length = "num_nextn_predict_layers_from_model_config" in kind.model_fields
             fields = {"num_nextn_predict_layers": self.length} if is_length else {}
         elif head.method == "dflash":
@@ -129,9 +129,9 @@ class SpeculationSetup:
         return config
 
     def _back_off(self, config: Any) -> dict[str, Any]:
-        """Every mode takes both settings, but most modes of 1.2 ignore them.
+        """The settings that shorten drafts under load. Every mode accepts them, but most modes of 1.2 ignore them.
 
-        Its draft model obeys them, and then runs rejection sampling on the padding of each draft that it cut short.
+        The draft model of 1.2 obeys them, but then runs rejection sampling on the padding of each shortened draft.
         """
         tokens = self._manifest.target.settings_as(LlmApiSettings).verified_tokens
         if not (schedule := draft_schedule(self.length, self._manifest.max_batch_size, tokens)):

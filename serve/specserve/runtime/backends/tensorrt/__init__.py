@@ -6,7 +6,7 @@ from ..hosting import NVIDIA_ENTRYPOINT
 from ..record import USUAL_OPTIONS, Backend
 from .hosting import check_machine, launch
 
-# These three hold for anything that runs on TensorRT-LLM.
+# The llmapi backend shares these three.
 QUANTIZATIONS = ("none", "int8", "int4", "fp8", "awq", "w4a8_awq", "nvfp4")
 NEEDS = ("[build]", "GPUs")
 MODEL_KEYS = ("dtype", "gpus", "tensor_parallel", "expert_parallel", "kv_cache_quantization")
@@ -34,6 +34,6 @@ BACKEND = Backend(
 class TensorRtSettings:
     """The manifest's settings for an engine."""
 
-    # Upstream wants `embedding_bias` as wide as the engine's vocabulary, and copies it to a row that is padded to a
+    # TensorRT-LLM wants `embedding_bias` as wide as the engine's vocabulary, and copies it to a row that is padded to a
     # multiple of the ranks. Where those differ, any bias is an error, in a step that other requests share.
     takes_bias: bool = False

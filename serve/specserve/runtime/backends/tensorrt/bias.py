@@ -18,7 +18,7 @@ _TEMPERATURE_GUARD = 1e-6  # The engine adds this to any temperature but 1.
 
 
 def check_bias(request: TokenRequest, engine: TensorRtEngine, takes_bias: bool) -> None:
-    """Refuse what the target's bias cannot carry. A draft may do without one."""
+    """Refuse options that need a bias which the target cannot take. A draft can run without the bias."""
     options, penalty = request.options, _sparing_penalty(request)
     if not takes_bias and (name := "logit_bias" if options.biases else penalty):
         raise UnsupportedOption(
@@ -39,7 +39,7 @@ def check_bias(request: TokenRequest, engine: TensorRtEngine, takes_bias: bool) 
 def bias_tensors(
     request: TokenRequest, width: int, takes_bias: bool, tokens: Sequence[int], mask: Mask | None
 ) -> Tensors:
-    """For a call after `tokens`, to an engine whose padded vocabulary has this width."""
+    """The bias for a call that continues `tokens`. `width` is the engine's padded vocabulary size."""
     options, penalty = request.options, _sparing_penalty(request)
     if mask is not None:  # An engine's vocabulary may be wider than its model's.
         mask = np.pad(mask, (0, width - len(mask)))
@@ -57,7 +57,7 @@ def bias_tensors(
         divisor = temperature + _TEMPERATURE_GUARD * (temperature != 1)
         bias[written] -= (options.presence_penalty + options.frequency_penalty * counts) * divisor
     if mask is not None:
-        bias[~mask] = -np.inf  # No temperature shrinks it. The engine clamps it to its type's lowest number.
+        bias[~mask] = -np.inf  # Infinity survives any temperature. The engine clamps it to its type's minimum.
     return {"embedding_bias": bias[None]}
 
 

@@ -34,7 +34,7 @@ class EngineModel:
         self._last_heard = self._cooldown_ends = 0.0
         self._retired: deque[tuple[float, Any]] = deque()
         self._retiring = threading.Lock()
-        # Each engine has its own pools, so that one that hangs cannot block another engine or its own stop calls.
+        # With separate pools, calls that hang cannot block another engine's calls, or the calls that stop them.
         self._calls = ThreadPoolExecutor(4 * concurrency, thread_name_prefix=name)
         self._stops = ThreadPoolExecutor(concurrency, thread_name_prefix=f"{name}-stop")
 
@@ -71,7 +71,7 @@ class EngineModel:
         try:
             for response in self._execute(tensors, call.id):
                 self._last_heard = time.monotonic()
-                if response.has_error():  # read on, to the end of the stream
+                if response.has_error():  # The stream must still be read to its end.
                     last = RuntimeError(response.error().message())
                     continue
                 if call.abandoned and not call.stopped_again:
@@ -81,7 +81,7 @@ class EngineModel:
                 # A stream may end with an empty response.
                 if outputs and (length := outputs["sequence_length"].item()):
                     awaited -= length
-                    call.over = awaited <= 0  # The caller may leave before the stream's end, and need stop nothing.
+                    call.over = awaited <= 0  # Once every token has come, a caller that leaves need not stop it.
                     call.deliver(outputs["output_ids"][0, 0, :length].tolist())
         except Exception as error:
             last = error
@@ -134,6 +134,6 @@ class EngineModel:
 
 class _Call:
     def __init__(self, deliver: Callable[[_Item], object]) -> None:
-        self.id = uuid.uuid4().hex  # the backend does not check that ids are unique
+        self.id = uuid.uuid4().hex  # The backend does not check that ids are unique.
         self.deliver = deliver
         self.over = self.abandoned = self.stopped_again = False

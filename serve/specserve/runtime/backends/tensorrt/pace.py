@@ -2,13 +2,13 @@
 
 
 class Pace:
-    """It goes by the request's own history and never by the clock, so that a seeded request repeats."""
+    """The length depends on the request's own history and never on the clock, so that a seeded request repeats."""
 
     def __init__(self, longest: int) -> None:
         self.length = 1  # A single token is never wasted, since its call can have the right bias and mask.
         self._longest = longest
-        self._singles = 0  # to ask for before a longer run is tried again
-        self._patience = 1
+        self._singles = 0  # how many single tokens to ask for before a longer run is tried again
+        self._patience = 1  # how many single tokens follow a run that failed at once
 
     def observe(self, asked: int, sound: int) -> None:
         """Of the `asked` tokens of a call, the first `sound` could be kept."""

@@ -18,7 +18,7 @@ from ...api.tokens import TokenRequest
 
 Tensors = dict[str, NDArray[Any]]
 
-_MAX_TOP_K = 1024  # the engine clips a larger one, with only a line in its log
+_MAX_TOP_K = 1024  # The engine clips a larger top_k, with only a line in its log.
 _IMPOSSIBLE = -1e4  # a logit whose probability is exactly 0, and which fits in float16
 
 
@@ -61,7 +61,7 @@ def has_nucleus(options: Options) -> bool:
 
 
 def one_token(request: TokenRequest, engine: TensorRtEngine, tokens: Sequence[int]) -> Tensors:
-    """Ask for the next token, which is the first of the answer.
+    """Ask for the next token, which will be the first in the engine's response.
 
     Without drafts, the engine gives the token that crosses top_p only the part of its probability that lies below the
     threshold. A verification gives it all, and has the right distribution whatever is proposed.
@@ -101,7 +101,7 @@ def verification(
 
 
 def stop() -> Tensors:
-    """Ends the request that has the same id. Triton insists on the other two, which are not read."""
+    """Stop the request that has the same id. Triton requires the other two tensors, but they are not read."""
     zero = scalar(0, np.int32)
     return {"stop": scalar(True, np.bool_), "input_lengths": zero, "request_output_len": zero}
 
@@ -111,7 +111,7 @@ def scalar(value: float, dtype: type) -> NDArray[Any]:
 
 
 def _truncation(options: Options, width: int) -> Tensors:
-    # With neither of these, the engine is greedy whatever the temperature.
+    # If a call has neither top_k nor top_p, the engine is greedy whatever the temperature.
     if 0 < options.top_k <= _MAX_TOP_K:
         top_k = scalar(options.top_k, np.int32)
         return {"runtime_top_k": top_k, "runtime_top_p": scalar(options.nucleus, np.float32)}

@@ -17,7 +17,7 @@ class SharedSlots:
     def __init__(
         self, total: int, most: int, folder: Path | None = None, on_waiting: Callable[[int], None] = lambda _: None
     ) -> None:
-        """This instance takes at most `most` of the slots that it shares with those that have the same folder.
+        """This instance takes up to `most` of the `total` slots, which it shares with all that have the same folder.
 
         `on_waiting` is told how many of this instance's requests are waiting for one.
         """
@@ -47,7 +47,7 @@ class SharedSlots:
         self._count(+counted)
         try:
             async with self._line:
-                # A release wakes nobody, because this instance would then keep its slots from the others for ever.
+                # If freeing a slot woke this instance's next request, other instances would never get it. So it polls.
                 while (taken := self._take()) is None:  # noqa: ASYNC110
                     await asyncio.sleep(_POLL_SECONDS)
                 return taken
