@@ -26,6 +26,16 @@ def test_importing_and_help_load_nothing_heavy(code):
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
+def test_the_client_loads_only_itself_and_the_api():
+    code = "from specserve import AsyncClient, Client; Client().close(); AsyncClient(); import sys; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "click" not in loaded
+    ours = {name for name in loaded if name.startswith(("specserve.", "specbuild"))}
+    assert "specserve.client" in ours
+    others = {name for name in ours if not name.startswith(("specserve.client", "specserve.runtime.api"))}
+    assert others <= {"specserve.runtime", "specserve.access"}
+
+
 @pytest.mark.parametrize("module", ["ziglang", "tokenizers"])
 def test_a_missing_extra_says_what_to_install(tmp_path, tiny_target, monkeypatch, module):
     monkeypatch.setitem(sys.modules, module, None)

@@ -46,7 +46,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name in ("Client", "AsyncClient", "Tls"):  # these bring in gRPC and numpy
+    if name in ("Client", "AsyncClient", "Tls"):  # They are loaded on first use, since they import gRPC and numpy.
         from . import client
 
         return getattr(client, name)

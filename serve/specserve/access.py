@@ -1,9 +1,8 @@
-"""The shared secret, as the server and its clients both take it."""
+"""The shared secret, which the server requires and its clients send."""
 
 import re
 from pathlib import Path
 
-from .cli.text_files import read_text
 from .runtime.api.errors import InvalidRequest
 
 SECRET_VARIABLE = "SPECSERVE_SECRET"
@@ -14,7 +13,7 @@ GRPC_HEADER = f"triton-grpc-protocol-{HTTP_HEADER}"
 
 
 def checked_secret(secret: str, source: str = "The secret") -> str:
-    """It travels in a header. The message never shows it."""
+    """Check that the secret can travel in a header. The error never shows it."""
     if not re.fullmatch(r"[!-~]{1,512}", secret.strip()):
         raise InvalidRequest(
             f"{source} must be 1 to 512 printable ASCII characters, without spaces. "
@@ -24,7 +23,9 @@ def checked_secret(secret: str, source: str = "The secret") -> str:
 
 
 def read_secret(file: Path | None, variable: str | None) -> str | None:
-    """From the file if there is one, else from the variable's value. An empty secret is an error."""
+    """Read the secret from the file if there is one, or else from the variable's value. It must not be empty."""
     if file:
+        from .cli.text_files import read_text  # The client imports this module, and must not load the command line.
+
         return checked_secret(read_text(file.expanduser()), f"The secret in {file}")
     return None if variable is None else checked_secret(variable, "The secret in the environment")

@@ -9,7 +9,7 @@ import pytest
 from fuzz import engine_file, reasoning, tool_calls, wire
 from fuzz.draws import random_inputs
 from fuzz.engine_file import GRAPH_FILE, logits_of
-from specserve.runtime.api.wire_errors import read_error
+from specserve.runtime.api.errors import read_error
 from specserve.runtime.backends.cpu.library import load_library
 from specserve.runtime.backends.cpu.stored import SPEC_FILE
 

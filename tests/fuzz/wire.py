@@ -13,11 +13,11 @@ from fuzz.draws import Draws
 from specbuild.store.templates import read_config
 from specserve.client._protocol import decode_response, encode_request
 from specserve.runtime.api import errors, option_types
-from specserve.runtime.api.errors import InvalidRequest
+from specserve.runtime.api.errors import InvalidRequest, read_error, write_error
 from specserve.runtime.api.options import OPTIONS, REASONING_EFFORTS, Options
+from specserve.runtime.api.outputs import write_chunk
 from specserve.runtime.api.results import Chunk, DraftNode, Round, Speculation, TokenLogprob, ToolCall, Usage
-from specserve.runtime.api.wire import TASKS, read_request, write_chunk
-from specserve.runtime.api.wire_errors import read_error, write_error
+from specserve.runtime.api.wire import TASKS, read_request
 from support.wire import input_arrays, response_message
 
 _TEXT = ["a", " ", "\0", "\n", "é", "😀", "\u2028", '"', "\\", "\\ud800", "{", "}", "[", "]", ",", ":", "1"]
@@ -96,7 +96,7 @@ def _chunk(draws):
             "seed": draws.pick([0, 2**63, 2**64 - 1]),
         }
     sent = Chunk(text(), draws.several(3, count), **fields)
-    response = response_message(write_chunk(sent, _read(encode_request("", {}, stream=True))))
+    response = response_message(write_chunk(sent, _read(encode_request("", {}, stream=True)).flags))
     for tensor in response.infer_response.outputs:
         assert tensor.datatype == _datatype(_declared("output")[tensor.name])
     arrived = decode_response(response)

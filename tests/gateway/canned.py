@@ -14,10 +14,10 @@ from tritonclient.grpc import service_pb2
 from specbuild.store.templates import read_config
 from specserve import AsyncClient, SpecserveError
 from specserve.gateway.app import make_app
+from specserve.runtime.api.errors import write_error
 from specserve.runtime.api.options import OPTIONS
 from specserve.runtime.api.results import Chunk, ModelInfo, Speculation, TokenLogprob, Usage
 from specserve.runtime.api.wire import read_request
-from specserve.runtime.api.wire_errors import write_error
 from specserve.runtime.triton.responses import Responder
 from support.wire import input_arrays, response_message
 
@@ -91,7 +91,7 @@ class Stub:
                     await responder.send_if_due()
                     while sent:
                         yield sent.pop()
-                yield responder.response()
+                yield await responder.response()
         except SpecserveError as error:
             yield service_pb2.ModelStreamInferResponse(error_message=write_error(error))
 

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from gateway.canned import CHAT, FUNCTION, TOOL, canned, finished, token
-from specserve.gateway.logprobs import Columns
+from specserve.gateway.openai.logprobs import Columns
 from specserve.runtime.api.results import Chunk, ToolCall
 
 CALLS = finished(

@@ -7,9 +7,11 @@ import tracemalloc
 
 import pytest
 
-from gateway.canned import CHAT, canned, finished, token
-from specserve.gateway import app, encoding, intake
+from gateway.canned import CHAT, INFO, canned, finished, token
+from specserve.gateway import app, exchange
 from specserve.gateway.errors import ApiError
+from specserve.gateway.http import bodies
+from specserve.gateway.http.bodies import parse, parsed_size
 from specserve.gateway.limits import (
     BODY_LIMIT,
     MAX_FLOATS,
@@ -17,12 +19,12 @@ from specserve.gateway.limits import (
     MAX_REPEATED_BYTES,
     TOKENS_BODY_LIMIT,
 )
-from specserve.gateway.logprobs import Columns
-from specserve.gateway.parsing import measured, parsed
-from specserve.gateway.responses_api.items import History
+from specserve.gateway.openai import completions
+from specserve.gateway.openai.logprobs import Columns
+from specserve.gateway.openai.responses import read_request
+from specserve.runtime.api.limits import MAX_TOOLS
 from specserve.runtime.api.options import MAX_INPUT_IDS
 from specserve.runtime.api.results import Chunk
-from specserve.runtime.text.tools import MAX_TOOLS
 
 CHATS, TEXTS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 ROUTES = {CHATS: BODY_LIMIT, RESPONSES: BODY_LIMIT, "/tokenize": BODY_LIMIT}
@@ -47,7 +49,7 @@ def refusal(answer):
 def test_nested_lists_under_an_extra_key_are_refused_unparsed(web, mib, monkeypatch):
     junk = repeated("[[]]", mib * 2**20 // 5)
     body = f'{{"n": 8, "messages": [{{"role": "user", "content": "Hi", "extra": {junk}}}]}}'
-    monkeypatch.setattr(intake, "parsed", None)
+    monkeypatch.setattr(bodies, "parse", None)
     answer = web.post(CHATS, content=body)
     status, message = refusal(answer)
     assert (status, answer.json()["error"]["code"]) == (413, "request_too_large")
@@ -78,25 +80,25 @@ def test_every_route_counts_unknown_fields(web, route, limit):
     ids=["floats", "whole", "fraction"],
 )
 def test_numbers_that_are_slow_to_read_or_write_are_refused(legal, illegal, limit):
-    assert parsed(legal.encode()) == json.loads(legal)
+    assert parse(legal.encode()) == json.loads(legal)
     with pytest.raises(ApiError, match=rf" {limit}\b") as caught:
-        parsed(illegal.encode())
+        parse(illegal.encode())
     assert caught.value.status == 413
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_another_encoding_is_read_and_hides_nothing(encoding):
     """One byte of the bullet is a quote, so to a count of bytes all that follows it is inside a string."""
-    assert parsed('["•", []]'.encode(encoding)) == ["•", []]
+    assert parse('["•", []]'.encode(encoding)) == ["•", []]
     with pytest.raises(ApiError, match="lists and objects"):
-        measured(f'["•", {repeated("[]", BODY_LIMIT.containers)}]'.encode(encoding), BODY_LIMIT)
+        parsed_size(f'["•", {repeated("[]", BODY_LIMIT.containers)}]'.encode(encoding), BODY_LIMIT)
 
 
 def test_the_collector_does_not_run_during_a_parse_and_does_afterwards(monkeypatch):
     seen, loads = [], json.loads
     monkeypatch.setattr(json, "loads", lambda text, **hooks: seen.append(gc.isenabled()) or loads(text, **hooks))
     with pytest.raises(ApiError, match="not valid JSON"):
-        parsed(b"[")
+        parse(b"[")
     assert (seen, gc.isenabled()) == ([False], True)
 
 
@@ -118,11 +120,11 @@ def test_the_memory_of_a_parsed_body_is_estimated_within_a_half(body):
     data = body.encode()
     tracemalloc.start()
     try:
-        _kept = parsed(data)
+        _kept = parse(data)
         taken = tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
-    assert taken / 1.5 < measured(data, BODY_LIMIT) < taken * 1.5
+    assert taken / 1.5 < parsed_size(data, BODY_LIMIT) < taken * 1.5
 
 
 @pytest.mark.parametrize("length", ["abc", "-1", "1e3", "9" * 5000], ids=len)
@@ -163,36 +165,39 @@ def test_only_a_large_body_leaves_the_event_loop(web, size, threads, monkeypatch
         monkeypatch.setattr(owner, name, lambda *given: seen.update({name: threading.get_ident()}) or real(*given))
 
     recording(app._Api, "_authorize")
-    recording(intake, "measured")
-    recording(intake, "parsed")
-    recording(app, "read_completion")
+    recording(bodies, "parsed_size")
+    recording(bodies, "parse")
+    recording(completions, "read_chat")
+    recording(exchange, "encode_choices")
     assert web.post(CHATS, json={"messages": CHAT, "user": "a" * size}).status_code == 200
-    assert seen["measured"] == seen["parsed"] == seen["read_completion"]
+    assert seen["parsed_size"] == seen["parse"] == seen["read_chat"] == seen["encode_choices"]
     assert len(set(seen.values())) == threads
 
 
+@pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("route", "body"),
     [
-        (CHATS, {"messages": CHAT, "logprobs": True, "top_logprobs": 20, "stream": True}),
-        (TEXTS, {"prompt": "Hi", "logprobs": 20, "stream": True}),
-        (RESPONSES, {"input": "Hi", "top_logprobs": 20, "stream": True}),
+        (CHATS, {"messages": CHAT, "logprobs": True, "top_logprobs": 20}),
+        (TEXTS, {"prompt": "Hi", "logprobs": 20}),
+        (RESPONSES, {"input": "Hi", "top_logprobs": 20}),
     ],
 )
-def test_a_large_answer_is_written_in_small_pieces(route, body, monkeypatch):
-    lengths, dumps = [], encoding._dumps
-    monkeypatch.setattr(encoding, "_dumps", lambda data: lengths.append(len(text := dumps(data))) or text)
+def test_a_large_answer_is_written_off_the_event_loop_and_lets_it_run_at_every_token(route, body, stream, monkeypatch):
+    """The encoder holds the GIL except while its hook runs."""
+    threads, hook = [], exchange._ENCODER.default
+    monkeypatch.setattr(
+        exchange._ENCODER, "default", lambda each: threads.append(threading.current_thread()) or hook(each)
+    )
     tokens = [token("a", top=[token(str(index)) for index in range(20)])] * 1200
     with canned(finished(Chunk("a" * len(tokens), logprobs=tokens))) as web:
-        answer = web.post(route, json=body)
-    assert answer.text.count('"19"') >= len(tokens)
-    assert max(lengths) < len(answer.content) / 20
+        answer = web.post(route, json=body | {"stream": stream})
+    assert answer.text.count('"19"') == len(threads) >= len(tokens)
+    assert {thread.name for thread in threads} == {"large-work_0"}
 
 
-@pytest.mark.parametrize("length", [0, 1, 32, 33, 64, 65])
-def test_the_pieces_make_the_same_json(length):
-    data = {"a": [[{}, "é\ud800", None]] * length, "b": dict.fromkeys(map(str, range(length)), (1.5,))}
-    assert encoding.encoded(data, 2**30) == json.dumps(data, separators=(",", ":")).encode()
+def test_json_is_written_in_ascii():
+    assert exchange.to_json({"a": ["é\ud800\u2028", lambda: None]}) == rb'{"a":["\u00e9\ud800\u2028",null]}'
 
 
 def test_a_streams_placed_text_is_not_copied_again_for_each_token():
@@ -205,6 +210,7 @@ def test_a_streams_placed_text_is_not_copied_again_for_each_token():
 
 def test_items_that_join_one_message_keep_their_order():
     thoughts = [{"type": "reasoning", "summary": [{"type": "summary_text", "text": text}]} for text in "xyz"]
-    system, answer = History("a", [{"role": "system", "content": text} for text in "bcd"] + thoughts).messages
+    items = [{"role": "system", "content": text} for text in "bcd"] + thoughts
+    system, answer = read_request({"instructions": "a", "input": items}, INFO)[1]
     assert [part["text"] for part in system["content"]] == list("abcd")
     assert answer["reasoning_content"] == "x\n\ny\n\nz"

@@ -13,9 +13,9 @@ from openai.types import CompletionCreateParams, chat, responses
 
 from gateway.canned import CHAT, FUNCTION, INFO, TOOL, canned
 from specserve import ContextLengthExceeded, InvalidRequest
-from specserve.gateway.errors import ApiError, translated
-from specserve.gateway.requests import read_completion
-from specserve.gateway.responses_api.request import read_request
+from specserve.gateway.errors import ApiError, api_error
+from specserve.gateway.openai.completions import read_chat, read_text
+from specserve.gateway.openai.responses import read_request
 
 CHATS, RESPONSES = "/v1/chat/completions", "/v1/responses"
 SCHEMA = {"type": "integer"}
@@ -65,8 +65,8 @@ RICH_BODIES = {
         ({"prompt": [0.5] * 5000}, "prompt"),
         ({"prompt": [None, *["a"] * 5000]}, "prompt"),
         ({"messages": [0] * 5000}, "messages"),
-        ({"prompt": "a", "stream_options": {str(n): 1 for n in range(5000)}}, "stream_options"),
-        ({"prompt": "a", "stream_options": {"include_usage": 1}}, "include_usage"),
+        ({"prompt": "a", "stream_options": {str(n): 1 for n in range(5000)}}, "stream_options.0"),
+        ({"prompt": "a", "stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
         ({"prompt": "a", "n": True}, "n"),
         ({"prompt": "a", "seed": 2**64}, "seed"),
         ({"messages": [{}], "echo": True}, "echo"),
@@ -74,28 +74,28 @@ RICH_BODIES = {
     ],
 )
 def test_a_bad_field_is_named_without_listing_every_bad_item(body, param):
-    with pytest.raises(ApiError, match=f"^{param} ") as caught:
-        read_completion(body, chat="messages" in body)
+    with pytest.raises(ApiError, match=f"^'?{param}'? ") as caught:
+        (read_chat if "messages" in body else read_text)(body, INFO)
     assert (caught.value.status, caught.value.param) == (400, param)
-    assert not caught.value.__cause__ or caught.value.__cause__.error_count() < 10
+    error = caught.value.__cause__
+    while error:  # A validator's refusal may stand in for the errors of the items within its field.
+        assert error.error_count() < 10
+        error = getattr(error.errors()[0].get("ctx", {}).get("error"), "__cause__", None)
 
 
 @pytest.mark.parametrize(
-    ("message", "param", "told"),
-    [
-        ("text_input has 9 tokens.", "text_input", "prompt has 9 tokens."),
-        ("With input_ids the prompt has 9 tokens.", "input_ids", "With input_ids the prompt has 9 tokens."),
-    ],
+    ("message", "param"), [("text_input has 9 tokens.", "text_input"), ("With input_ids it has 9 tokens.", "input_ids")]
 )
-def test_a_refusal_gets_the_apis_name_for_its_parameter(message, param, told):
-    error = translated(ContextLengthExceeded(message, param=param))
-    assert (str(error), error.param, error.code) == (told, "prompt", "context_length_exceeded")
+def test_a_refusal_gets_the_apis_name_for_its_parameter_and_keeps_its_words(message, param):
+    error = api_error(ContextLengthExceeded(message, param=param))
+    assert (str(error), error.param) == (f"prompt was refused: {message}", "prompt")
+    assert error.code == "context_length_exceeded"
+    assert str(api_error(InvalidRequest("top_k is bad.", param="top_k"))) == "top_k is bad."
 
 
 def options_of(info=INFO, **body):
     """Without those that every request has."""
-    request = read_completion(body if "prompt" in body else {"messages": CHAT, **body}, "prompt" not in body, info)
-    options = request.choices[0].options
+    options = (read_text(body, info) if "prompt" in body else read_chat({"messages": CHAT, **body}, info))[-1].options
     return {name: value for name, value in options.items() if (name, value) not in ALWAYS}
 
 
@@ -137,7 +137,7 @@ def test_generation_defaults_fill_only_what_is_left_out_and_what_the_backend_hon
     defaults = {"temperature": 0.6, "top_k": 20.0, "min_p": 0.1}
     info = replace(INFO, generation_defaults=defaults)
     assert options_of(info) == options_of(info, prompt="a", top_k=None) == defaults
-    assert read_request({"input": "a"}, info)[0].choices[0].options.items() >= defaults.items()
+    assert read_request({"input": "a"}, info)[-1].options.items() >= defaults.items()
     assert type(options_of(info)["top_k"]) is int
     assert options_of(info, temperature=0, top_k=-1, min_p=0) == {"temperature": 0, "min_p": 0}
     assert options_of(replace(info, options=("temperature",))) == {"temperature": 0.6}
@@ -192,11 +192,18 @@ def test_a_refusal_names_the_field_as_the_request_spells_it(web, route, fields, 
     assert param in answer.json()["error"]["message"]
 
 
-def test_a_path_in_a_refusal_is_renamed_by_its_longest_start():
-    names = read_request({"instructions": "a", "input": CHAT, "tools": [{"type": "function", "name": "a"}]})[0].names
-    for ours, theirs in {"messages[1].content": "input[0].content", "tools[0].function.name": "tools[0].name"}.items():
-        error = translated(InvalidRequest(f"{ours} is bad.", param=ours), names)
-        assert (str(error), error.param) == (f"{theirs} is bad.", theirs)
+@pytest.mark.parametrize(
+    ("route", "fields", "ours", "theirs"),
+    [
+        (RESPONSES, {}, "messages", "input"),
+        (CHATS, {"functions": [FUNCTION]}, "tools", "functions"),
+        (CHATS, {"response_format": {"type": "json_object"}}, "json_schema", "response_format"),
+    ],
+)
+def test_the_servers_refusal_names_the_field_behind_its_input(route, fields, ours, theirs):
+    with canned([InvalidRequest(f"{ours} is bad.", param=ours)]) as web:
+        error = web.post(route, json=BODIES[route] | fields).json()["error"]
+    assert (error["message"], error["param"]) == (f"{theirs} was refused: {ours} is bad.", theirs)
 
 
 @pytest.mark.parametrize(
@@ -285,3 +292,9 @@ def test_only_free_text_on_the_completions_route_has_a_limit_that_nobody_asked_f
     for name in ("max_tokens", "max_completion_tokens"):
         assert sent(web, "/v1/completions", **forms[0], **{name: 5})["max_tokens"] == 5
         assert sent(web, "/v1/completions", **{name: 50})["max_tokens"] == 50
+
+
+def test_a_gateway_for_one_model_that_no_server_has_answers_404():
+    with canned(model="absent") as web:
+        for answer in (web.get("/v1/models"), web.post(CHATS, json=BODIES[CHATS] | {"model": "tiny"})):
+            assert (answer.status_code, answer.json()["error"]["code"]) == (404, "model_not_found")

@@ -5,9 +5,9 @@ import json
 import openai
 import pytest
 
-from gateway.canned import FUNCTION, TOOL, canned, finished, token
+from gateway.canned import FUNCTION, INFO, TOOL, canned, finished, token
 from specserve import Unavailable
-from specserve.gateway.responses_api.request import read_request
+from specserve.gateway.openai.responses import read_request
 from specserve.runtime.api.results import Chunk, ToolCall
 
 ASK = {"model": "tiny", "input": "Hi"}
@@ -70,7 +70,7 @@ def test_its_fields_become_those_of_a_chat():
         "max_output_tokens": 9,
     }
     allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "weather"}}]}
-    assert read_request(body)[0].choices[0].options == {
+    assert read_request(body, INFO)[-1].options == {
         "tools": [TOOL],
         "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed},
         "json_schema": {"type": "integer"},

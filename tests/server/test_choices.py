@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from specserve import Client, InvalidRequest
-from specserve.runtime.api.wire import MAX_PROMPT_LOGPROBS
+from specserve.runtime.api.limits import MAX_PROMPT_LOGPROBS
 from support.commands import build_repository, gateway, http, serving
 from support.leftovers import shared_memory_of
 from support.metrics import eventually, metric

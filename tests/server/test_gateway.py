@@ -210,10 +210,11 @@ def test_no_body_makes_the_gateway_fail(server, fields):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_server_is_a_429_and_hanging_up_cancels(server, api, stream):
     host, _, port = server.address("OpenAI").partition(":")
-    body = json.dumps({**ENDLESS, "n": 8, "stream": stream})
-    with socket.create_connection((host, int(port))) as caller:
+    body = json.dumps({**ENDLESS, "n": 4, "stream": stream})  # One request alone never takes every slot.
+    with socket.create_connection((host, int(port))) as first, socket.create_connection((host, int(port))) as second:
         head = ["POST /v1/completions HTTP/1.1", "Host: a", "Authorization: Bearer key", f"Content-Length: {len(body)}"]
-        caller.sendall("\r\n".join([*head, "", body]).encode())
+        for caller in (first, second):
+            caller.sendall("\r\n".join([*head, "", body]).encode())
         eventually(lambda: metric(server, "running_requests") == 8)
         with pytest.raises(openai.RateLimitError) as caught:
             api.completions.create(prompt="Hi", stream=stream, **GREEDY)

@@ -211,7 +211,7 @@ def test_the_servers_refusals_name_the_apis_fields_and_have_the_headers(api):
         chat(api, False, messages=CHAT, response_format=form, extra_headers={"Origin": PAGE})
     assert (caught.value.param, caught.value.request_id[:4]) == ("response_format", "req_")
     assert caught.value.response.headers["access-control-allow-origin"] == PAGE
-    with pytest.raises(openai.BadRequestError, match=r"min_tokens .* text\.format "):
+    with pytest.raises(openai.BadRequestError, match=r"min_tokens .* json_schema "):
         respond(api, False, input="Hi", text_format=Forecast, extra_body={"min_tokens": 2})
     with pytest.raises(openai.BadRequestError) as caught:
         api.responses.create(model="tiny", input="x" * 2000)

@@ -16,7 +16,7 @@ from tritonclient.grpc import service_pb2_grpc
 
 from specserve import Client, InvalidRequest, Overloaded, Reply, SpecserveError, Unavailable
 from specserve.client._protocol import encode_request
-from specserve.runtime.api.wire import SCALAR_OPTIONS
+from specserve.runtime.api.options import OPTIONS
 from specserve.runtime.triton.metrics import FAMILIES
 from support.commands import FREE_PORTS, build_repository, cli, http, serving
 from support.connections import posted
@@ -197,7 +197,8 @@ VALUES = st.recursive(
     ),
     max_leaves=6,
 )
-FIELDS = [name for name, _ in SCALAR_OPTIONS.values() if name != "max_tokens"] + ["stop_words", "input_ids", "other"]
+FIELDS = [each.tensor for each in OPTIONS.values() if not each.type.max_items and each.name != "max_tokens"]
+FIELDS += ["stop_words", "input_ids", "other"]
 
 
 @given(

@@ -9,6 +9,7 @@ from specserve import runtime
 from specserve.launch.preflight import stored_config
 from specserve.runtime.api.manifest import Manifest
 from specserve.runtime.api.options import OPTIONS
+from specserve.runtime.api.outputs import OUTPUTS
 from specserve.runtime.api.results import ModelInfo
 from specserve.runtime.backends import backend_named
 
@@ -49,13 +50,21 @@ def describe_in(config: Any, manifest: Manifest, chat: "ChatFormat | None") -> N
 
 
 def read_config(name: str) -> Any:
+    """The template's configuration. The public model's also gets an input for each option, and its outputs."""
     config = stored_config(template_folder(name))
-    for option in OPTIONS.values() if name == "public" else ():
-        datatype = "TYPE_" + option.type.datatype.replace("BYTES", "STRING")
-        config.input.add(
-            name=option.tensor, data_type=datatype, dims=[-1 if option.type.max_items else 1], optional=True
-        )
+    if name == "public":
+        for option in OPTIONS.values():
+            dims = [-1 if option.type.max_items else 1]
+            config.input.add(name=option.tensor, data_type=_config_type(option.type.datatype), dims=dims, optional=True)
+        for output in OUTPUTS:
+            encoding = output.encoding
+            config.output.add(name=output.name, data_type=_config_type(encoding.datatype), dims=encoding.dims)
     return config
+
+
+def _config_type(datatype: str) -> str:
+    """A model's configuration spells data types differently from Triton's protocol."""
+    return "TYPE_" + datatype.replace("BYTES", "STRING")
 
 
 def write_config(config: Any, root: Path) -> None:

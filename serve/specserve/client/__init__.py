@@ -1,23 +1,23 @@
-"""The gRPC client, blocking and async."""
+"""The gRPC client, blocking and async. Of the rest of specserve, it imports only what `runtime/api` holds."""
 
 from ._async import AsyncClient
-from ._attempts import Deadline
-from ._blocking import BlockingClient
-from ._catalog import Catalog
 from ._channel import Tls
-from ._choices import stream_choices
-from ._protocol import GenerateOptions, Prompt, check_request
-from ._sync import Client
+from ._protocol import GenerateOptions, Prompt, check_request, encode_choices, task_request
+from ._replicas import Replica, Replicas
+from ._retries import Deadline
+from ._sync import BlockingClient, Client
 
 __all__ = [
     "AsyncClient",
     "BlockingClient",
-    "Catalog",
     "Client",
     "Deadline",
     "GenerateOptions",
     "Prompt",
+    "Replica",
+    "Replicas",
     "Tls",
     "check_request",
-    "stream_choices",
+    "encode_choices",
+    "task_request",
 ]

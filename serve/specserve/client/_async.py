@@ -3,31 +3,40 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import grpc
 from tritonclient.grpc import service_pb2
 
-from ..runtime.api.errors import DeadlineExceeded, Unavailable
-from ..runtime.api.large_work import by_size, rough_size
+from ..runtime.api.errors import DeadlineExceeded, SpecserveError, Unavailable
 from ..runtime.api.results import Chunk, ModelInfo, Reply
-from ._attempts import Attempts, Deadline
-from ._base import READY_POLL_SECONDS, BaseClient, cut_short, lacks_start_up_facts, model_info, with_start_up_facts
-from ._many import in_tasks
+from ..runtime.api.tasks import LARGE_BYTES, offload, run_together
+from ..runtime.api.wire import DESCRIBE_ID
+from ._base import (
+    READY_POLL_SECONDS,
+    BaseClient,
+    checked_prompts,
+    cut_short,
+    model_info,
+    public_models,
+    with_runtime_facts,
+)
 from ._protocol import (
     GenerateOptions,
     Prompt,
+    decode_choice,
     decode_response,
-    describe_request,
     encode_request,
-    health_request,
     is_last,
+    probe_request,
     task_request,
 )
-from ._replicas import Replica
+from ._replicas import Replica, Replicas
+from ._retries import Attempts, Deadline
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -40,12 +49,11 @@ class AsyncClient(BaseClient):
 
     async def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Reply:
         """Return a whole answer. A str is raw text; a list of messages goes through the chat template."""
-        request = await by_size(rough_size(prompt, options), lambda: encode_request(prompt, options, stream=False))
-        return Reply.from_chunks([chunk async for chunk in self._call(request, self._attempts(options.get("timeout")))])
+        return Reply.from_chunks([chunk async for chunk in self._start(prompt, options, stream=False)])
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> AsyncGenerator[Chunk, None]:
         """Yield the answer as it is made. Closing or dropping the iterator cancels it on the server."""
-        return self._call(encode_request(prompt, options, stream=True), self._attempts(options.get("timeout")))
+        return self._start(prompt, options, stream=True)
 
     async def generate_many(
         self,
@@ -56,15 +64,29 @@ class AsyncClient(BaseClient):
         **options: Unpack[GenerateOptions],
     ) -> list[Any]:
         """Return a Reply for each prompt, in order. With `return_exceptions`, a failed one's error takes its place."""
-        return await in_tasks(lambda prompt: self.generate(prompt, **options), prompts, concurrency, return_exceptions)
+        results: list[Any] = checked_prompts(prompts, concurrency)
+        waiting = iter(range(len(results)))
+
+        async def work() -> None:
+            for index in waiting:
+                try:
+                    results[index] = await self.generate(results[index], **options)
+                except SpecserveError as error:
+                    if not return_exceptions:
+                        raise
+                    results[index] = error
+
+        if results:
+            await run_together(*(work() for _ in results[:concurrency]))
+        return results
 
     async def tokenize(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> list[int]:
         """The tokens that the model would be given for this prompt and these options."""
-        return (await self._run_task("tokenize", prompt, options)).token_ids
+        return (await self.send(task_request("tokenize", prompt, options), options.get("timeout"))).token_ids
 
     async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         options: GenerateOptions = {"input_ids": token_ids, "skip_special_tokens": skip_special_tokens}
-        return (await self._run_task("detokenize", "", options)).text
+        return (await self.send(task_request("detokenize", "", options))).text
 
     async def describe(self) -> ModelInfo:
         """The model's name, backend and limits."""
@@ -72,18 +94,15 @@ class AsyncClient(BaseClient):
         while True:
             await self._prepare(attempts)
             with attempts.next_replica() as replica:
-                request = service_pb2.ModelConfigRequest(name=await self._model_name(replica, attempts))
-                info = model_info((await replica.stub.ModelConfig(request, **self._within(attempts))).config)
+                info = await self._model_info(replica, await self._model_name(replica, attempts), attempts)
                 break
-        if lacks_start_up_facts(info):
-            return with_start_up_facts(
-                info, [each async for each in self._call(describe_request(), self._attempts(None))]
-            )
+        if info.exact is None:
+            return with_runtime_facts(info, await self.send(probe_request(DESCRIBE_ID)))
         return info
 
     async def check_health(self, timeout: float = 30.0) -> None:
         """Raise unless the server is making tokens. The check skips a full queue, and is not retried."""
-        async for _ in self._call(health_request(), self._attempts(timeout, retries=0)):
+        async for _ in self._decoded(probe_request(), self._attempts(timeout, retries=0), decode_response):
             pass
 
     async def wait_until_ready(self, timeout: float = 60.0) -> None:
@@ -97,7 +116,7 @@ class AsyncClient(BaseClient):
                     await self._prepare(attempts)
                     with attempts.next_replica() as replica:
                         request = service_pb2.ModelReadyRequest(name=await self._model_name(replica, attempts))
-                        if (await replica.stub.ModelReady(request, **self._within(attempts))).ready:
+                        if (await replica.stub.ModelReady(request, **self._call_options(attempts))).ready:
                             return
                         raise Unavailable(f"Its model {self.model} is not loaded.")
             except Unavailable as error:
@@ -117,21 +136,64 @@ class AsyncClient(BaseClient):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _run_task(self, task: str, prompt: Prompt, options: GenerateOptions) -> Chunk:
-        request = await by_size(rough_size(prompt, options), lambda: task_request(task, prompt, options))
-        return [chunk async for chunk in self._call(request, self._attempts(options.get("timeout")))][-1]
+    # The gateway is built on the next methods. They are not for other programs, and may change in any release.
 
-    def _call(self, request: Any, attempts: Attempts) -> AsyncGenerator[Chunk, None]:
-        return self._decoded(request, attempts, decode_response)
+    async def send(self, request: Any, timeout: float | None = None) -> Chunk:
+        """Send an encoded request that has one response."""
+        return [chunk async for chunk in self._decoded(request, self._attempts(timeout), decode_response)][-1]
+
+    async def send_choices(
+        self, request: Any, prompts: int, num_choices: int, stream: bool
+    ) -> AsyncGenerator[tuple[int, Chunk], None]:
+        """Send what `encode_choices` made, and yield each chunk with the number of its choice."""
+        attempts, finished = self._attempts(None), set[int]()
+        decode = partial(decode_choice, num_choices=num_choices)
+        async with aclosing(self._decoded(request, attempts, decode, prompts * num_choices)) as chunks:
+            async for index, chunk in chunks:
+                if index not in finished:
+                    yield index, chunk
+                if not stream:  # Each choice comes whole, so another replica can still take over the rest.
+                    finished.add(index)
+                    attempts.started = False
+
+    async def current_replicas(self, urgent: bool) -> Replicas:
+        """Look up the names that are due, and close the channels of addresses that have gone."""
+        deadline = self._attempts(None).deadline
+        for pause in self._replicas.lookup_pauses(urgent):
+            if not deadline.remaining:
+                break
+            await asyncio.sleep(pause)
+        await self._close_spent_channels()
+        return self._replicas
+
+    async def models_of(self, replica: Replica, timeout: float) -> list[ModelInfo]:
+        """Ask one replica what it serves, without retries."""
+        attempts = self._attempts(timeout)
+        self._connect(replica)
+        with attempts.translating(replica):
+            names = public_models(replica, await self._ready_models(replica, attempts))
+            return [await self._model_info(replica, name, attempts) for name in names]
+
+    def for_model(self, name: str, route: str) -> Self:
+        """A client that shares these channels, and uses only the replicas that serve `route`. It needs no closing."""
+        client = copy.copy(self)
+        client.model, client._route = name, route
+        return client
+
+    def _start(self, prompt: Prompt, options: GenerateOptions, stream: bool) -> AsyncGenerator[Chunk, None]:
+        """Check the request at once, and send it when the first chunk is asked for."""
+        request = encode_request(prompt, options, stream)
+        return self._decoded(request, self._attempts(options.get("timeout")), decode_response)
 
     async def _decoded(
         self, request: Any, attempts: Attempts, decode: Callable[[Any], Decoded], choices: int = 1
     ) -> AsyncGenerator[Decoded, None]:
+        """Send a request, with retries, and yield its decoded responses until all of its choices have ended."""
         while True:
             await self._prepare(attempts)
             with attempts.next_replica() as replica:
                 request.model_name = await self._model_name(replica, attempts)
-                call = replica.infer(request, **self._within(attempts))
+                call = replica.infer(request, **self._call_options(attempts))
                 try:
                     responses, unfinished = aiter(call), choices
                     async for response in responses:
@@ -140,7 +202,7 @@ class AsyncClient(BaseClient):
                         if not unfinished:
                             with suppress(grpc.RpcError):
                                 await anext(responses, None)
-                        chunk = await by_size(response.ByteSize(), partial(decode, response))
+                        chunk = await offload(partial(decode, response), response.ByteSize() > LARGE_BYTES)
                         attempts.started = True
                         yield chunk
                         if not unfinished:
@@ -150,27 +212,37 @@ class AsyncClient(BaseClient):
                 raise cut_short(replica)
 
     async def _prepare(self, attempts: Attempts) -> None:
+        """Wait until the next try is due, and close the channels that are no longer needed."""
         for pause in attempts.pauses():
             await asyncio.sleep(pause)
+        await self._close_spent_channels()
+
+    async def _close_spent_channels(self) -> None:
         for channel in self._replicas.spent_channels():
             await channel.close()
 
     async def _model_name(self, replica: Replica, attempts: Attempts) -> str:
-        """Connect to the replica if need be, and ask it if the name is not yet known."""
+        """Connect to the replica if need be, and ask it for the model's name if that is not known yet."""
         self._connect(replica)
         if self.model is None:
             self.model = self._choose_model(replica, await self._ready_models(replica, attempts))
         return self.model
 
     def _connect(self, replica: Replica) -> None:
-        if replica.stub is None:  # an asyncio channel belongs to the loop that made it
+        if replica.stub is None:  # An asyncio channel belongs to the loop that made it, so it is not made earlier.
             replica.open(grpc.aio, self._tls)
 
+    async def _model_info(self, replica: Replica, name: str, attempts: Attempts) -> ModelInfo:
+        request = service_pb2.ModelConfigRequest(name=name)
+        return model_info((await replica.stub.ModelConfig(request, **self._call_options(attempts))).config)
+
     async def _ready_models(self, replica: Replica, attempts: Attempts) -> dict[str, Any]:
-        """The metadata of each, by name."""
+        """The metadata of each model that is ready, by name."""
         stub, metadata = replica.stub, {}
-        index = await stub.RepositoryIndex(service_pb2.RepositoryIndexRequest(ready=True), **self._within(attempts))
+        index = await stub.RepositoryIndex(
+            service_pb2.RepositoryIndexRequest(ready=True), **self._call_options(attempts)
+        )
         for model in index.models:
             request = service_pb2.ModelMetadataRequest(name=model.name)
-            metadata[model.name] = await stub.ModelMetadata(request, **self._within(attempts))
+            metadata[model.name] = await stub.ModelMetadata(request, **self._call_options(attempts))
         return metadata

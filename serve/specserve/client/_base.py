@@ -1,18 +1,18 @@
-"""What the two gRPC clients share: their settings, and making sense of what a server says it holds."""
+"""What the two gRPC clients share: their settings, and how they read a server's list of models."""
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ..access import GRPC_HEADER, SECRET_VARIABLE, checked_secret
 from ..runtime.api.errors import DeadlineExceeded, InvalidRequest, SpecserveError, Unavailable, brief
 from ..runtime.api.results import Chunk, ModelInfo
-from ._attempts import Attempts, Deadline
-from ._channel import Tls
+from ._channel import DEFAULT_URL, Tls
+from ._protocol import Prompt
 from ._replicas import Replica, Replicas
-from ._targets import DEFAULT_URL
+from ._retries import Attempts, Deadline
 
 DEFAULT_TIMEOUT = 600.0
 READY_POLL_SECONDS = 0.1
@@ -38,12 +38,12 @@ class BaseClient:
         self._replicas = Replicas(url)
         self.url = self._replicas.url
         self.model = model
-        self._route: str | None = None  # A Catalog sets the name or hub id by which replicas are chosen.
+        self._route: str | None = None  # If this name or hub id is set, only replicas that serve it are used.
         self.timeout = Deadline(timeout).seconds
         self.retries = retries
         self._tls = Tls() if tls is True else tls or None
         if self._tls:
-            self._tls.credentials()  # a missing file is reported now
+            self._tls.credentials()  # This reports a missing file at once.
         secret = os.environ.get(SECRET_VARIABLE) if secret is None else secret
         self._metadata = ((GRPC_HEADER, checked_secret(secret)),) if secret else ()
 
@@ -52,40 +52,36 @@ class BaseClient:
         deadline = Deadline(self.timeout if timeout is None else timeout)
         return Attempts(self._replicas, deadline, self.retries if retries is None else retries, self._route)
 
-    def _within(self, attempts: Attempts) -> dict[str, Any]:
-        """The keywords of every call to a stub."""
+    def _call_options(self, attempts: Attempts) -> dict[str, Any]:
+        """The keyword arguments that every gRPC call takes."""
         return {"timeout": attempts.deadline.remaining, "metadata": self._metadata}
 
     def _choose_model(self, replica: Replica, metadata: Mapping[str, Any]) -> str:
-        public = public_models(metadata)
+        public = public_models(replica, metadata)
         if len(public) > 1:
             raise InvalidRequest(
                 f"{replica.url} serves {', '.join(sorted(public))}. Choose one with model=.", param="model"
             )
-        if not public:
-            raise Unavailable(f"{replica.url} has no specserve model ready. Wait for it, or check the address.")
         return public[0]
 
     def _never_ready(self, deadline: Deadline, reason: object) -> DeadlineExceeded:
         return DeadlineExceeded(f"{self.url} was not ready within {deadline.seconds:g} s. {reason}")
 
 
-def public_models(metadata: Mapping[str, Any]) -> list[str]:
-    """The names of those that take requests, as the engines behind them do not."""
-    return [name for name, model in metadata.items() if "messages" in (i.name for i in model.inputs)]
+def public_models(replica: Replica, metadata: Mapping[str, Any]) -> list[str]:
+    """The names of the models that take requests, which the engines behind them do not."""
+    if names := [name for name, model in metadata.items() if "messages" in (i.name for i in model.inputs)]:
+        return names
+    raise Unavailable(f"{replica.url} has no specserve model ready. Wait for it, or check the address.")
 
 
 def cut_short(replica: Replica) -> Unavailable:
     return Unavailable(f"{replica.url} ended the stream before the answer was complete. Send it again.")
 
 
-def lacks_start_up_facts(info: ModelInfo) -> bool:
-    """Whether the repository leaves something for the running server to say."""
-    return info.options is not None and info.exact is None
-
-
-def with_start_up_facts(info: ModelInfo, answer: Sequence[Chunk]) -> ModelInfo:
-    return replace(info, exact=json.loads(answer[-1].text)["exact"])
+def with_runtime_facts(info: ModelInfo, answer: Chunk) -> ModelInfo:
+    """Add what only a running server knows, from its answer to a request with `DESCRIBE_ID`."""
+    return replace(info, exact=json.loads(answer.text)["exact"])
 
 
 def model_info(config: Any) -> ModelInfo:
@@ -96,3 +92,16 @@ def model_info(config: Any) -> ModelInfo:
             "Restart it with this release's `specserve serve`, which takes the same repository."
         )
     return info
+
+
+def checked_prompts(prompts: Iterable[Prompt], concurrency: int) -> list[Prompt]:
+    """Check the arguments of `generate_many`."""
+    if isinstance(concurrency, bool) or not isinstance(concurrency, int) or concurrency < 1:
+        raise InvalidRequest(
+            f"concurrency is {brief(concurrency)}, but must be a whole number from 1.", param="concurrency"
+        )
+    if isinstance(prompts, (str, Mapping)) or not isinstance(prompts, Iterable):
+        raise InvalidRequest(
+            f"prompts is {brief(prompts)}, but must be a list of prompts. For one, call generate.", param="prompts"
+        )
+    return list(prompts)

@@ -1,6 +1,9 @@
-"""The gRPC channel to one server."""
+"""Reads the addresses in a client's `url`, and opens a gRPC channel to one server."""
 
+import ipaddress
 import os
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,12 +11,67 @@ from urllib.parse import quote
 
 import grpc
 
-from ..runtime.api.errors import InvalidRequest
-from ._targets import Target
+from ..runtime.api.errors import InvalidRequest, brief
 
-KEEPALIVE_SECONDS = 20  # the server allows pings twice as often
+DEFAULT_URL = "127.0.0.1:8001"
+
+_HOST_AND_PORT = re.compile(r"(grpc://|dns:///|ipv[46]:(?=.*[.:]))?(\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::(\d{1,5}))?/?")
+_UNIX_SOCKET = re.compile(r"unix(?:-abstract)?:(?!\d+$).+")  # unix:8001 is a host and a port.
+_KEEPALIVE_SECONDS = 20  # The server allows pings twice as often.
 
 Pem = str | os.PathLike[str] | bytes  # a file, or its contents
+
+
+@dataclass(frozen=True)
+class Target:
+    """One item of a client's `url`. If its host is a name, several replicas may be behind it."""
+
+    url: str
+    host: str = ""  # A Unix socket has none.
+    port: int = 0
+
+    @property
+    def is_local(self) -> bool:
+        return self.host in ("", "localhost", "::1") or (_is_address(self.host) and self.host.startswith("127."))
+
+    @property
+    def needs_lookup(self) -> bool:
+        """All of localhost's addresses are one server, and a proxy looks up the names behind it itself."""
+        return not (self.is_local or _is_address(self.host) or _is_proxied(self.host))
+
+
+def read_targets(urls: str | Sequence[str]) -> list[Target]:
+    listed = urls.split(",") if isinstance(urls, str) else urls if isinstance(urls, Collection) and urls else [urls]
+    return [_read_target(url) for url in listed]
+
+
+def _read_target(url: object) -> Target:
+    text = url.strip() if isinstance(url, str) else ""
+    if _UNIX_SOCKET.fullmatch(text):
+        return Target(text)
+    match = _HOST_AND_PORT.fullmatch(text)
+    if not match or not 0 < (port := int(match[3] or 8001)) < 2**16:
+        raise InvalidRequest(f"The url is {brief(url)}, but must be the gRPC HOST:PORT, as in {DEFAULT_URL}.")
+    return Target(f"{match[2]}:{port}", match[2].strip("[]"), port)
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _is_proxied(name: str) -> bool:
+    """This follows gRPC, which reads only these variables, and matches an exception by the end of the name."""
+    exceptions = [each.strip().lower() for each in _first_set("no_grpc_proxy", "no_proxy").split(",")]
+    is_exempt = name.lower().endswith(tuple(filter(None, exceptions)))
+    return bool(_first_set("grpc_proxy", "https_proxy", "http_proxy")) and not is_exempt
+
+
+def _first_set(*variables: str) -> str:
+    return next((os.environ[name] for name in variables if name in os.environ), "")
 
 
 @dataclass(frozen=True)
@@ -23,7 +81,7 @@ class Tls:
     ca: Pem | None = None
     cert: Pem | None = None
     key: Pem | None = None
-    server_name: str | None = None  # the name in the certificate, where the address is another
+    server_name: str | None = None  # the name in the certificate, if it differs from the address
 
     def __repr__(self) -> str:
         return f"Tls(server_name={self.server_name!r}, ...)"
@@ -47,7 +105,7 @@ def _pem(source: Pem | None) -> bytes | None:
 
 
 def open_channel(api: Any, target: Target, address: str | None, tls: Tls | None) -> Any:
-    """`api` is `grpc` or `grpc.aio`. With an `address` behind the target's name, the server is still told the name."""
+    """`api` is `grpc` or `grpc.aio`. If `address` is one behind the target's name, the server still gets the name."""
     options: list[tuple[str, object]] = [
         ("grpc.max_send_message_length", -1),
         ("grpc.max_receive_message_length", -1),
@@ -58,8 +116,8 @@ def open_channel(api: Any, target: Target, address: str | None, tls: Tls | None)
         # These two matter only for a name that is left to gRPC, such as localhost.
         ("grpc.lb_policy_name", "round_robin"),
         ("grpc.dns_min_time_between_resolutions_ms", 1000),
-        ("grpc.keepalive_time_ms", 1000 * KEEPALIVE_SECONDS),
-        ("grpc.keepalive_timeout_ms", 1000 * KEEPALIVE_SECONDS),
+        ("grpc.keepalive_time_ms", 1000 * _KEEPALIVE_SECONDS),
+        ("grpc.keepalive_timeout_ms", 1000 * _KEEPALIVE_SECONDS),
         ("grpc.http2.max_pings_without_data", 0),
     ]
     if address or target.is_local:

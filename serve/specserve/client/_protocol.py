@@ -4,7 +4,6 @@ import difflib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, TypedDict
 
 import numpy as np
@@ -19,18 +18,12 @@ from ..runtime.api.errors import (
     Unavailable,
     UnsupportedOption,
     brief,
+    read_error,
 )
 from ..runtime.api.options import OPTIONS, Options
-from ..runtime.api.results import Chunk, DraftNode, Round, Speculation, Usage
-from ..runtime.api.wire import (
-    DESCRIBE_ID,
-    HEALTH_CHECK_ID,
-    INDEX_OUTPUTS,
-    read_logprobs,
-    read_tool_calls,
-    with_sampling_defaults,
-)
-from ..runtime.api.wire_errors import read_error
+from ..runtime.api.outputs import INDEX_OUTPUTS, read_chunk
+from ..runtime.api.results import Chunk
+from ..runtime.api.wire import HEALTH_CHECK_ID, with_sampling_defaults
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -38,7 +31,7 @@ Prompt = str | Sequence[Mapping[str, Any]]
 # the server is starting, stopping or dying.
 _NOT_SERVING = ("Server not ready", "no available versions", "not at ready state", "Stub process", "CANCELLED")
 _UNKNOWN_INPUT = re.compile(r"unexpected inference input '(\w+)'")
-_LEAST_TOP_P = 2.0**-126  # In 32 bits a smaller one could become 0, which means no cut at all.
+_MIN_TOP_P = 2.0**-126  # In 32 bits a smaller one could become 0, which means no cut at all.
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -91,14 +84,33 @@ def encode_request(prompt: Prompt, options: GenerateOptions, stream: bool) -> An
     return request
 
 
+def encode_choices(
+    prompts: Sequence[Prompt | tuple[int, ...]], num_choices: int, options: GenerateOptions, stream: bool
+) -> Any:
+    """Build one message for several choices, so that one server admits, drains and cancels them together.
+
+    A tuple is token ids. A prompt can be messages only if it is the only prompt.
+    """
+    if len(prompts) > 1:
+        request = encode_options(options, stream)
+        add_input(request, "prompts", "BYTES", [json.dumps(prompts, ensure_ascii=False, separators=(",", ":"))])
+    elif isinstance(prompts[0], tuple):
+        request = encode_request("", {**options, "input_ids": prompts[0]}, stream)
+    else:
+        request = encode_request(prompts[0], options, stream)
+    if num_choices > 1:
+        add_input(request, "num_choices", "INT32", [num_choices])
+    return request
+
+
 def encode_options(options: GenerateOptions, stream: bool) -> Any:
-    """A request that still lacks its prompt."""
+    """Build a message that still lacks its prompt."""
     given = _given(options)
     checked = Options(**given)
-    given["max_tokens"] = checked.max_tokens  # No server's own default may cut the answer.
+    given["max_tokens"] = checked.max_tokens  # Otherwise a server's own default could cut the answer short.
     # These are sent explicitly, so that a server with TensorRT-LLM's sampling defaults reads them the same way.
     if given.keys() & {"temperature", "top_k", "top_p"}:
-        given |= {"temperature": checked.temperature, "top_p": max(checked.nucleus, _LEAST_TOP_P)}
+        given |= {"temperature": checked.temperature, "top_p": max(checked.nucleus, _MIN_TOP_P)}
     request = service_pb2.ModelInferRequest()
     for name, value in given.items():
         option = OPTIONS[name]
@@ -117,15 +129,10 @@ def task_request(task: str, prompt: Prompt, options: GenerateOptions) -> Any:
     return request
 
 
-def health_request() -> Any:
+def probe_request(request_id: str = HEALTH_CHECK_ID) -> Any:
+    """A request for one token, whose id tells the server what it is for."""
     request = encode_request("Hello", {"max_tokens": 1, "end_id": -1}, stream=False)
-    request.id = HEALTH_CHECK_ID
-    return request
-
-
-def describe_request() -> Any:
-    request = health_request()
-    request.id = DESCRIBE_ID
+    request.id = request_id
     return request
 
 
@@ -139,13 +146,14 @@ def check_request(
 
 
 def denial(message: str) -> AccessDenied | None:
+    """The error for Triton's refusal of a secret, if that is what the message is."""
     if "is restricted, expecting header" not in message:
         return None
     return AccessDenied("The server refused the secret, or there was none. Pass secret=, or set SPECSERVE_SECRET.")
 
 
 def is_last(response: Any) -> bool:
-    """Whether it ends a choice.
+    """Whether the response ends a choice.
 
     After a request's last response, the stream must be read to its end. Cancelling it can leak a descriptor in Triton.
     """
@@ -154,61 +162,27 @@ def is_last(response: Any) -> bool:
     return any(tensor.name == "finish_reason" for tensor in response.infer_response.outputs)
 
 
-def response_indexes(response: Any) -> tuple[int, int]:
-    """Which prompt a response is for, and which of its choices. A request with one choice is not told."""
-    message = response.infer_response
-    found = {
-        tensor.name: int.from_bytes(message.raw_output_contents[place], "little")
-        for place, tensor in enumerate(message.outputs)
-        if tensor.name in INDEX_OUTPUTS
-    }
-    prompt, choice = (found.get(name, 0) for name in INDEX_OUTPUTS)
-    return prompt, choice
-
-
 def decode_response(response: Any) -> Chunk:
+    return read_chunk(_tensors(response))
+
+
+def decode_choice(response: Any, num_choices: int) -> tuple[int, Chunk]:
+    """Also return the chunk's choice, numbered over all prompts. A request with one choice is sent no indexes."""
+    tensors = _tensors(response)
+    prompt, choice = (tensors.get(output.name, [0])[0] for output in INDEX_OUTPUTS)
+    return prompt * num_choices + choice, read_chunk(tensors)
+
+
+def _tensors(response: Any) -> dict[str, list[Any]]:
     if response.error_message:
         raise _error_from(response.error_message)
     message = response.infer_response
-    values = {
-        tensor.name: _values(tensor.datatype, raw)
-        for tensor, raw in zip(message.outputs, message.raw_output_contents, strict=True)
-    }
-    one = {name: items[0] for name, items in values.items() if items}
-    chunk = Chunk(
-        one["text_output"],
-        values["output_ids"],
-        prompt_tokens=one.get("num_input_tokens"),
-        reasoning=one.get("reasoning_output", ""),
-        tool_calls=read_tool_calls(one["tool_calls"]) if "tool_calls" in one else [],
-        logprobs=read_logprobs(one["token_logprobs"]) if "token_logprobs" in one else [],
-        prompt_logprobs=read_logprobs(one["prompt_token_logprobs"]) if "prompt_token_logprobs" in one else [],
-    )
-    if "round_draft_source" in one:
-        counts = one["round_draft_tokens"], one["round_accepted_draft_tokens"], one.get("round_accepted_characters", 0)
-        chunk = replace(chunk, round=Round(one["round_draft_source"], *counts, _tree(values)))
-    if "finish_reason" not in one:
-        return chunk
-    return replace(
-        chunk,
-        finish_reason=one["finish_reason"],
-        usage=Usage(
-            one.get("num_input_tokens", 0),
-            one["num_output_tokens"],
-            one.get("num_cached_tokens"),
-            one.get("num_reasoning_tokens", 0),
-        ),
-        speculation=Speculation(one["num_rounds"], one["total_draft_tokens"], one["total_accepted_draft_tokens"]),
-        seed=one["seed_used"],
-    )
-
-
-def _tree(values: Mapping[str, Any]) -> tuple[DraftNode, ...]:
-    numbers, sources = values.get("round_tree", []), values.get("round_tree_sources", [])
-    return tuple(map(DraftNode, numbers[0::3], sources, map(bool, numbers[1::3]), numbers[2::3]))
+    pairs = zip(message.outputs, message.raw_output_contents, strict=True)
+    return {tensor.name: _values(tensor.datatype, raw) for tensor, raw in pairs}
 
 
 def _given(options: GenerateOptions) -> dict[str, Any]:
+    """The options that are set, in the form that `Options` holds. An unknown one is refused."""
     known = [*OPTIONS, "timeout"]
     for name in options:
         if name not in known:

@@ -1,40 +1,72 @@
 """The servers that a client talks to, and which of them gets the next request."""
 
 import math
+import socket
 import threading
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from ..runtime.api.errors import SpecserveError, Unavailable
 from ..runtime.api.results import ModelInfo
-from ._channel import Tls, open_channel
-from ._lookup import Lookup
-from ._targets import Target, read_targets
+from ._channel import Target, Tls, open_channel, read_targets
 
 LOOKUP_SECONDS = 5.0
 
 _AFTER_FAILURE_SECONDS = 1.0  # A name is looked up again if one of its replicas fails and the answer is this old.
-_URGENT_SECONDS = 0.05  # This is the same for a call that has nowhere left to go.
+_URGENT_SECONDS = 0.05  # A call that has no replica left to try looks again if the answer is this old.
 _PATIENCE_SECONDS = 1.0  # A call waits this long for a lookup, if it has an address to try without it.
 _POLL_SECONDS = 0.005
-_SHORTEST_AVOIDANCE, _LONGEST_AVOIDANCE = 1.0, 4.0
+_SHORTEST_BACKOFF, _LONGEST_BACKOFF = 1.0, 4.0  # seconds
+
+
+class Lookup:
+    """Finds the addresses behind a name in a thread, so that a slow resolver blocks no event loop."""
+
+    def __init__(self, target: Target, report: Callable[[Target, list[str]], None]) -> None:
+        """`report` is given each answer, as HOST:PORT. A failure reports nothing, so the last answer stands."""
+        self.target = target
+        self.problem = "the lookup has not finished"
+        self.started_at = self.finished_at = -math.inf
+        self._report = report
+        self._thread: threading.Thread | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def start_if_older(self, seconds: float) -> None:
+        if not self.is_running and time.monotonic() - self.finished_at >= seconds:
+            self.started_at = time.monotonic()
+            self._thread = threading.Thread(target=self._run, name="specserve-lookup", daemon=True)
+            self._thread.start()
+
+    def _run(self) -> None:
+        try:
+            found = socket.getaddrinfo(self.target.host, self.target.port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            self.problem = str(error)
+        else:
+            hosts = dict.fromkeys(f"[{a[0]}]" if family == socket.AF_INET6 else a[0] for family, *_, a in found)
+            if hosts:
+                self._report(self.target, [f"{host}:{self.target.port}" for host in hosts])
+        self.finished_at = time.monotonic()
 
 
 class Replica:
     def __init__(self, target: Target, address: str | None = None, lookup: Lookup | None = None) -> None:
-        """One with a `lookup` and no `address` holds the place of a name that has never had an answer."""
+        """A replica with a `lookup` and no `address` stands in for a name that has never been resolved."""
         self.target, self.address, self.lookup = target, address, lookup
         self.url = f"{target.url} at {address}" if address else target.url
         self.channel: Any = None
         self.stub: Any = None
         self.infer: Any = None  # sends one request, and streams its responses
-        self.models: list[ModelInfo] | None = None  # what it last said that it serves, if a Catalog has asked
+        self.models: list[ModelInfo] | None = None  # what it last said that it serves, if the gateway has asked
         self.in_flight = 0
         self.failed_at = -math.inf
-        self.avoidance = 0.0  # for how many seconds after `failed_at` the others are preferred
+        self.backoff = 0.0  # For this many seconds after `failed_at`, other replicas are preferred.
 
     @property
     def has_address(self) -> bool:
@@ -69,24 +101,24 @@ class Replicas:
         self.url = ",".join(target.url for target in targets)
         self.closed = False
         self._lookups = {target: Lookup(target, self._replace) for target in targets if target.needs_lookup}
-        # The least recently taken is first.
+        # The replica that was used least recently comes first.
         self._current = [Replica(target, lookup=self._lookups.get(target)) for target in dict.fromkeys(targets)]
         self._retired: list[Replica] = []  # Their addresses are gone, but their channels may still carry streams.
-        self._lock = threading.RLock()  # an abandoned stream may be collected while it is held
+        self._lock = threading.RLock()  # An abandoned stream may be garbage collected while this is held.
 
     def check_open(self) -> None:
         if self.closed:
             raise SpecserveError("This client is closed. Make a new one.")
 
     def candidates(self, model: str | None = None) -> list[Replica]:
-        """All but those that are known to serve only other models."""
+        """Every replica, except those that are known to serve only other models."""
         with self._lock:
             return [replica for replica in self._current if replica.may_serve(model)] or list(self._current)
 
     def lookup_pauses(self, urgent: bool = False) -> Iterator[float]:
         """Start the lookups that are due, and yield pauses to sleep for while one is worth waiting for.
 
-        A routine lookup is not. The first is, and so is one after an idle time, or for a caller that is `urgent`.
+        A call waits for the first lookup, for one after an idle time, and for any if it is `urgent`.
         """
         if not self._lookups:
             return
@@ -103,11 +135,12 @@ class Replicas:
             yield _POLL_SECONDS
 
     def take(self, tried: Collection[Replica], model: str | None = None) -> Replica:
+        """Choose the replica for the next try, and hold it."""
         with self._lock:
             now = time.monotonic()
             replica = min(
                 self.candidates(model),
-                key=lambda r: (r in tried, now < r.failed_at + r.avoidance, r.models is None, r.in_flight),
+                key=lambda r: (r in tried, now < r.failed_at + r.backoff, r.models is None, r.in_flight),
             )
             self._current.remove(replica)
             self._current.append(replica)
@@ -115,7 +148,7 @@ class Replicas:
             return replica
 
     def hold(self, replica: Replica) -> None:
-        """Its channel stays open until it is given back."""
+        """Keep the replica's channel open until it is given back."""
         with self._lock:
             replica.in_flight += 1
 
@@ -127,20 +160,20 @@ class Replicas:
         """A server that drains finishes its older requests, so those say nothing of whether it takes new ones."""
         with self._lock:
             if began_at > replica.failed_at:
-                replica.avoidance = 0.0
+                replica.backoff = 0.0
 
     def note_failure(self, replica: Replica, began_at: float, only_busy: bool = False) -> None:
         """Requests that were running together count as one failure."""
         with self._lock:
             if only_busy or began_at > replica.failed_at:
-                doubled = 0.0 if only_busy else 2 * replica.avoidance
-                replica.avoidance = min(max(doubled, _SHORTEST_AVOIDANCE), _LONGEST_AVOIDANCE)
+                doubled = 0.0 if only_busy else 2 * replica.backoff
+                replica.backoff = min(max(doubled, _SHORTEST_BACKOFF), _LONGEST_BACKOFF)
             replica.failed_at = time.monotonic()
             if replica.lookup and not self.closed:
                 replica.lookup.start_if_older(_AFTER_FAILURE_SECONDS)
 
     def spent_channels(self) -> list[Any]:
-        """The channels of vanished addresses whose last stream has ended. The caller closes them."""
+        """Return the channels whose address has left DNS and whose last stream has ended. The caller closes them."""
         with self._lock:
             spent = [replica for replica in self._retired if not replica.in_flight]
             self._retired = [replica for replica in self._retired if replica not in spent]

@@ -1,12 +1,11 @@
-"""What one caller, and all callers together, may take of the gateway."""
+"""The gateway's limits, on each caller and on all callers together."""
 
 from dataclasses import dataclass
 
-from ..runtime.api.json_size import MESSAGES_LIMIT, JsonLimit
+from ..runtime.api.limits import MESSAGES_LIMIT, JsonLimit
 from ..runtime.api.options import MAX_INPUT_IDS
 
 MAX_BODY_BYTES = 16 * 2**20
-SMALL_BODY_BYTES = 2**16  # Such a body is never refused for want of memory.
 MIN_BODY_BYTES_PER_SECOND = 2**14
 MAX_HEADER_BYTES = 2**16
 
@@ -14,7 +13,7 @@ MAX_HEADER_BYTES = 2**16
 BODY_LIMIT = JsonLimit(2 * MESSAGES_LIMIT.values, 2 * MESSAGES_LIMIT.strings, 2 * MESSAGES_LIMIT.containers)
 # This one is for the routes that take token ids, which take neither messages nor tools.
 TOKENS_BODY_LIMIT = JsonLimit(values=MAX_INPUT_IDS + 2**16, strings=2**16, containers=BODY_LIMIT.containers)
-MAX_FLOATS = 2**15  # Writing one again takes up to thirty times as long as writing a whole number.
+MAX_FLOATS = 2**15  # Writing a float as JSON takes up to thirty times as long as writing a whole number.
 MAX_NUMBER_LENGTH = 100  # in characters
 MAX_REPEATED_BYTES = 2**22  # of the metadata, text, tool_choice and tools that /v1/responses repeats
 

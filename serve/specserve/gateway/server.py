@@ -15,8 +15,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from ..launch.endpoints import LaunchError
 from ..launch.security import Security
-from .acceptor import Acceptor
-from .connection import watched
+from .http.connections import Acceptor, watched
 from .limits import DEFAULT_LIMITS, MAX_HEADER_BYTES, Limits
 
 _LAST_BYTES_SECONDS = 0.4  # Callers get this long to be told that their model server has gone.
@@ -92,5 +91,5 @@ class _Server(uvicorn.Server):
         await draining
 
     def _http(self, state: dict[str, Any]) -> asyncio.Protocol:
-        """It is h11 even where httptools is installed, since that takes headers of any size."""
+        """Use h11 even where httptools is installed, because httptools accepts headers of any size."""
         return H11Protocol(config=self.config, server_state=self.server_state, app_state=self.lifespan.state | state)

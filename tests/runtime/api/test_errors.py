@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specserve import ContextLengthExceeded, InvalidRequest, Overloaded, ServerError, UnsupportedOption
-from specserve.runtime.api.wire_errors import read_error, write_error
+from specserve.runtime.api.errors import read_error, write_error
 
 KINDS = [InvalidRequest, ContextLengthExceeded, UnsupportedOption]
 FORGED = ' {"reason": "context_length_exceeded", "param": "forged"}'

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specserve.runtime.api.json_size import JsonLimit, count_marks
-from specserve.runtime.api.large_work import SMALL_BYTES, by_size, rough_size
+from specserve.runtime.api.limits import JsonLimit, count_marks
+from specserve.runtime.api.tasks import offload
 
 TEXT = st.text('[]{},:"\\ué', max_size=6)
 DATA = st.recursive(
@@ -46,29 +46,24 @@ def test_marks_are_counted_once_each_in_data_of_any_length(size):
     assert count_marks(b"," * size, b",:") == size
 
 
-@pytest.mark.parametrize("large", ["x" * 2**17, [0] * 2**13, [[[0] * 20] * 20] * 20, [{"a": {"b": ["x" * 2**17]}}]])
-def test_data_is_large_wherever_its_bulk_lies(large):
-    assert rough_size([{"role": "user", "content": "Hi"}] * 20, {"max_tokens": 1}) < SMALL_BYTES < rough_size(0, large)
-
-
-def test_large_work_takes_turns_smallest_first_and_small_work_does_not_wait():
+def test_large_work_takes_turns_on_one_thread_and_small_work_does_not_wait():
     order, began, release = [], threading.Event(), threading.Event()
 
-    def job(size):
-        return asyncio.ensure_future(by_size(size, lambda: order.append(size // SMALL_BYTES)))
+    def job(name, is_large=True):
+        return asyncio.ensure_future(offload(lambda: order.append(name), is_large))
 
     async def run():
-        first = asyncio.ensure_future(by_size(9 * SMALL_BYTES, lambda: began.set() or release.wait(60)))
+        first = asyncio.ensure_future(offload(lambda: began.set() or release.wait(60), is_large=True))
         await asyncio.to_thread(began.wait)
-        waiting = [job(size * SMALL_BYTES) for size in (4, 2, 5, 3)]
-        await job(0)
+        waiting = [job(name) for name in "abcd"]
+        await job("small", is_large=False)
         waiting[2].cancel()
         await asyncio.wait([waiting.pop(2)])
-        assert order == [0]
+        assert order == ["small"]
         release.set()
         await asyncio.gather(first, *waiting)
         with pytest.raises(ZeroDivisionError):
-            await by_size(9 * SMALL_BYTES, lambda: 1 / 0)
+            await offload(lambda: 1 / 0, is_large=True)
 
     asyncio.run(run())
-    assert order == [0, 2, 3, 4]
+    assert order == ["small", "a", "b", "d"]

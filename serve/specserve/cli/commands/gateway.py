@@ -21,7 +21,7 @@ _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/?#*@\s]+")
 
 
 def _origins(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
-    """As browsers send them, since they are compared as text."""
+    """Spell the origins as browsers send them, since they are compared as text."""
     origins = tuple(value.lower().removesuffix("/") for value in values)
     for value, origin in zip(values, origins, strict=True):
         if not _ORIGIN.fullmatch(origin):

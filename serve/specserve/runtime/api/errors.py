@@ -1,11 +1,19 @@
-"""The exception tree."""
+"""The exception tree, and how an error crosses a gRPC stream, which can carry only text.
+
+On the stream, an error is `CODE: message`. A refused request adds its reason and its parameter as JSON at the end:
+
+    INVALID_REQUEST: messages has 9000 tokens, ... {"reason": "context_length_exceeded", "param": "messages"}
+"""
+
+import json
+import re
 
 
 class SpecserveError(Exception):
     """The root of every error that specserve raises on purpose."""
 
     code = "INTERNAL"
-    exit_status = 1  # of a command that ends with it
+    exit_status = 1  # A command that fails with this error exits with this status.
 
 
 class InvalidRequest(SpecserveError):
@@ -45,7 +53,7 @@ class Overloaded(Unavailable):
 
 
 class AccessDenied(SpecserveError):
-    """The server asks for a secret, and the request had none or another."""
+    """The server requires a secret, and the request had none or the wrong one."""
 
     code = "ACCESS_DENIED"
 
@@ -60,6 +68,29 @@ class ServerError(SpecserveError):
     """The server failed while it was working on a valid request."""
 
     code = "SERVER_ERROR"
+
+
+_BY_CODE = {kind.code: kind for kind in (Unavailable, Overloaded, DeadlineExceeded, ServerError)}
+_BY_REASON = {kind.reason: kind for kind in (ContextLengthExceeded, UnsupportedOption)}
+_JSON_STRING = r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"'
+_FIELDS = re.compile(rf' (\{{"reason": "\w+", "param": (?:null|{_JSON_STRING})\}})\Z')
+
+
+def write_error(error: SpecserveError) -> str:
+    if not isinstance(error, InvalidRequest):
+        return f"{error.code}: {error}"
+    return f"{error.code}: {error} {json.dumps({'reason': error.reason, 'param': error.param})}"
+
+
+def read_error(text: str) -> SpecserveError | None:
+    """Return None if the text is not one of our errors, and so comes from Triton itself."""
+    code, _, message = text.partition(": ")
+    if code != InvalidRequest.code:
+        return _BY_CODE[code](message) if code in _BY_CODE else None
+    if not (found := _FIELDS.search(message)):
+        return InvalidRequest(message)
+    fields = json.loads(found[1])
+    return _BY_REASON.get(fields["reason"], InvalidRequest)(message[: found.start()], param=fields["param"])
 
 
 def drop_tracebacks(error: BaseException | None) -> None:

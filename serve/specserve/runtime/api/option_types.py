@@ -16,14 +16,14 @@ class OptionType:
     datatype: str
     python_type: type
     max_items: int | None = None  # None for a single value
-    items = "values"  # what a message calls them
+    items = "values"  # what an error message calls the items of a list
 
     def fault(self, value: Any) -> str | None:
-        """What is wrong with a value, as the rest of a sentence that starts with the option's name."""
+        """Say what is wrong with a value, as the rest of a sentence that starts with the option's name."""
         raise NotImplementedError
 
     def from_caller(self, value: Any) -> Any:
-        """A client's keyword argument, in the form that `Options` holds."""
+        """Convert a client's keyword argument to the form that `Options` holds."""
         return value
 
 
@@ -119,7 +119,7 @@ class Json(Text):
     """`Options` holds it as JSON text, as the wire does. A caller gives the data, a pydantic model or that text."""
 
     kind: type = dict
-    words: tuple[str, ...] = ()  # that may stand in its place
+    words: tuple[str, ...] = ()  # plain words that are accepted instead of JSON
 
     def fault(self, value: Any) -> str | None:
         expected = f"a JSON {'object' if self.kind is dict else 'list'}"
@@ -151,7 +151,7 @@ class Json(Text):
 
 @dataclass
 class Biases(Json):
-    """A number for each of some token ids."""
+    """A JSON object that maps token ids to numbers."""
 
     max_tokens: int = 0
     largest: float = 0
@@ -169,7 +169,7 @@ class Biases(Json):
         return None
 
     def from_caller(self, value: Any) -> Any:
-        is_map = isinstance(value, Mapping)  # Its ids may be numpy's, which JSON does not take as keys.
+        is_map = isinstance(value, Mapping)  # The ids may be numpy integers, which JSON does not take as keys.
         return super().from_caller({str(token): bias for token, bias in value.items()} if is_map else value)
 
 

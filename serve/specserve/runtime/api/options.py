@@ -12,7 +12,7 @@ from typing import Any
 from .errors import InvalidRequest
 from .option_types import INT32_MAX, Biases, Json, Number, OptionType, Strings, Switch, Text, TokenIds, Whole, Word
 
-AS_MUCH_AS_FITS = INT32_MAX  # as `max_tokens`, which is always cut to the room that the context has
+AS_MUCH_AS_FITS = INT32_MAX  # This `max_tokens` sets no limit, since every answer is cut to fit the context.
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_INPUT_IDS = 2**21
@@ -25,7 +25,7 @@ MAX_SALT_LENGTH = 1024
 MAX_DRAFT_TOKENS = 32  # the most that a recipe may allow
 GRAMMAR_OPTIONS = ("json_schema", "regex", "grammar", "choice")
 REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_COLDEST = 1e-5  # A lower temperature could overflow the logits, so it counts as greedy.
+_MIN_TEMPERATURE = 1e-5  # A lower temperature could overflow the logits, so it counts as greedy.
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,9 @@ class Options:
                 param="cache_salt",
             )
         if len(grammars := self.grammar_options) > 1:
-            raise InvalidRequest(f"{' and '.join(grammars)} are set, but an answer has one form.", param=grammars[1])
+            raise InvalidRequest(
+                f"{' and '.join(grammars)} are set, but an answer can have only one format.", param=grammars[1]
+            )
         if self.continue_final_message and self.add_generation_prompt:
             raise InvalidRequest(
                 "continue_final_message and add_generation_prompt are both true. Set only one of them.",
@@ -137,7 +139,7 @@ class Options:
 
     @property
     def grammar_options(self) -> list[str]:
-        """The names of those that are set."""
+        """The names of the structured output options that are set."""
         return [name for name in GRAMMAR_OPTIONS if getattr(self, name) not in (None, ())]
 
     @cached_property
@@ -147,12 +149,12 @@ class Options:
 
     @property
     def greedy(self) -> bool:
-        return self.temperature < _COLDEST or self.top_k == 1
+        return self.temperature < _MIN_TEMPERATURE or self.top_k == 1
 
     @property
     def effective_temperature(self) -> float:
-        """What logits are divided by, before the penalties. At temperature 0 they are left as they are."""
-        return 1.0 if self.temperature < _COLDEST else self.temperature
+        """The divisor of the logits, before the penalties apply. At temperature 0 it is 1."""
+        return 1.0 if self.temperature < _MIN_TEMPERATURE else self.temperature
 
     @property
     def penalized(self) -> bool:

@@ -30,7 +30,7 @@ class ModelInfo:
     generation_defaults: dict[str, float] | None = field(default=None, compare=False)  # for the OpenAI routes
 
     def to_parameters(self) -> dict[str, str]:
-        """As the parameters of a Triton model's configuration."""
+        """The fields as parameters for a Triton model's configuration."""
         return {key: json.dumps(value) for key, value in asdict(self).items() if key != "name"}
 
     @classmethod
@@ -45,9 +45,9 @@ class ModelInfo:
 class Usage:
     prompt_tokens: int
     completion_tokens: int
-    # Of the prompt's tokens, those that were in the KV cache already. It is None if the backend does not say.
+    # How many of the prompt's tokens were in the KV cache already, or None if the backend does not say.
     cached_tokens: int | None = field(default=None, compare=False)
-    reasoning_tokens: int = field(default=0, compare=False)  # of the completion's
+    reasoning_tokens: int = field(default=0, compare=False)  # These are among the completion's tokens.
 
     @property
     def total_tokens(self) -> int:
@@ -71,7 +71,7 @@ class Speculation:
 
     @property
     def tokens_per_round(self) -> float:
-        """With the bonus token."""
+        """The mean number of tokens that a round added, including its bonus token."""
         return 1 + self.accepted / self.rounds if self.rounds else 1.0
 
     def __add__(self, other: "Speculation") -> "Speculation":
@@ -96,9 +96,9 @@ class Round:
     """
 
     source: DraftSource
-    drafted: int  # on all branches
+    drafted: int  # This counts the tokens of all branches.
     accepted: int
-    accepted_characters: int = field(default=0, compare=False)  # of the chunk's text
+    accepted_characters: int = field(default=0, compare=False)  # how much of the chunk's text they make
     tree: tuple[DraftNode, ...] = field(default=(), compare=False, repr=False)  # empty for a chain from one source
 
     @property
@@ -116,7 +116,7 @@ class Round:
         return positions
 
     def with_text(self, ends: Sequence[int]) -> "Round":
-        """Given where each of the chunk's tokens ends in its text. An end token, or one after a stop, has no text."""
+        """Add where each accepted token ends in the chunk's text. `ends` lacks end tokens and those after a stop."""
         padded = [0, *ends, *[max(ends, default=0)] * self.accepted]
         path = iter(padded[1:])
         tree = tuple(replace(node, text_end=next(path)) if node.accepted else node for node in self.tree)
@@ -130,10 +130,10 @@ class ToolCall:
     id: str
     name: str
     arguments: str  # a JSON object, as text
-    index: int = 0  # among the answer's calls
+    index: int = 0  # its position among the answer's calls
 
     def to_json(self) -> dict[str, Any]:
-        """As it stands in the `tool_calls` of a message."""
+        """The call as an item of a message's `tool_calls`."""
         return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
 
@@ -159,15 +159,15 @@ class Chunk:
     speculation: Speculation | None = None
     seed: int | None = None
     round: Round | None = None  # None where the target decoded alone
-    prompt_tokens: int | None = None  # on the first and the last
+    prompt_tokens: int | None = None  # Only the first chunk and the last have this.
     reasoning: str = ""  # It comes before this chunk's text.
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)  # one for each of `token_ids`, if they were asked for
-    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # all on the first chunk
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)  # The first chunk has all of these.
 
     @classmethod
     def joined(cls, chunks: "Sequence[Chunk]") -> "Chunk":
-        """One chunk with all that these hold, apart from their rounds."""
+        """Merge the chunks into one, which has no round."""
         pieces: dict[int, list[ToolCall]] = {}
         for call in (call for chunk in chunks for call in chunk.tool_calls):
             pieces.setdefault(call.index, []).append(call)

@@ -1,36 +1,28 @@
-"""The public model's tensors, as plain arrays: reading a request, and writing a response."""
+"""Reads a request from the public model's input tensors. "Upstream" is TensorRT-LLM's tensorrt_llm_bls model."""
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .errors import InvalidRequest, UnsupportedOption, brief
-from .json_size import MESSAGES_LIMIT, JsonLimit
-from .large_work import SMALL_BYTES
+from .limits import MAX_CHOICES, MAX_TEXT_BYTES, MESSAGES_LIMIT, JsonLimit
 from .options import MAX_INPUT_IDS, OPTIONS, Option, Options
-from .results import Chunk, TokenLogprob, ToolCall
 
 Tensors = dict[str, NDArray[Any]]
 
-MAX_TEXT_BYTES = 16 * 2**20
-MAX_CHOICES = 32  # prompts times num_choices
-MAX_PROMPT_LOGPROBS = 2**18  # in all of a request's choices, with the alternatives
-HEALTH_CHECK_ID = "specserve-health"  # a request with this id is a probe
-# A request with this id runs no model. Its text is JSON: the fields of `ModelInfo` that only a running server knows.
+HEALTH_CHECK_ID = "specserve-health"  # A request with this id is a health probe.
+# A request with this id runs no model. It gets the `ModelInfo` fields that only a running server knows, as JSON.
 DESCRIBE_ID = "specserve-describe"
 LOG_PREFIX = "specserve: "  # It marks our lines in Triton's log.
-MAX_PROBES = 4  # that may run at once, apart from the queue
+MAX_PROBES = 4  # This many health probes may run at once, outside the queue.
 TASKS = ("generate", "tokenize", "detokenize")
 
-# The options that have a single value, each with its tensor and Triton data type.
-SCALAR_OPTIONS = {name: (each.tensor, each.type.datatype) for name, each in OPTIONS.items() if not each.type.max_items}
-
-# Inputs of upstream's tensorrt_llm_bls for features that we lack, each with the value that turns the feature off.
-_NEUTRAL: dict[str, object] = {
+# Upstream's inputs for features that we lack, each with the value that turns the feature off.
+_OFF_VALUES: dict[str, object] = {
     "bad_words": b"",
     "beam_width": 1,
     "num_return_sequences": 1,
@@ -47,31 +39,29 @@ _NEUTRAL: dict[str, object] = {
     **dict.fromkeys(("image_input", "image_bytes_input", "image_sizes_input", "video_bytes_input")),
     **dict.fromkeys(("prompt_embedding_table", "prompt_vocab_size", "prompt_table_extra_id")),
 }
-_INSTEAD = {
+_ADVICE = {
     "return_perf_metrics": " The last response has total_draft_tokens and total_accepted_draft_tokens without it.",
 }
-# Upstream's kinds of guide, each with our option for it.
+# Our option for each of upstream's kinds of guided decoding.
 _GUIDES = {"json": "json_schema", "json_schema": "json_schema", "regex": "regex"}
-# Upstream's outputs that say which prompt a response is for, and which of that prompt's choices.
-INDEX_OUTPUTS = ("batch_index", "sequence_index")
-_BYTES_PER_MESSAGE = 128
-_LOGPROB_BYTES = 80  # about what one log probability takes as JSON
+_FLAGS = ("stream", "return_num_input_tokens", "return_num_output_tokens", "return_log_probs")
 _PROMPTS_LIMIT = JsonLimit(values=MAX_INPUT_IDS, strings=MAX_CHOICES, containers=1 + MAX_CHOICES)
 
 
 @dataclass(frozen=True)
 class WireRequest:
-    prompt: Any  # raw text, or messages that are not yet checked
-    options: Options
-    stream: bool
-    echo: bool
-    count_input: bool
-    count_output: bool
+    prompt: Any = ""  # raw text, or messages that are not yet checked
+    options: Options = field(default_factory=Options)
+    flags: frozenset[str] = frozenset()  # the names of the boolean inputs that are true
+    echo: bool = False
     timeout: float | None = None
     task: str = "generate"
-    upstream_logprobs: bool = False  # whether to write them as upstream's tensors too
-    prompts: tuple[str | list[int], ...] = ()  # Texts or token ids, which take the place of `prompt`.
+    prompts: tuple[str | list[int], ...] = ()  # If there are any of these texts or token ids, they replace `prompt`.
     num_choices: int = 1  # for each prompt
+
+    @property
+    def stream(self) -> bool:
+        return "stream" in self.flags
 
     @property
     def total_choices(self) -> int:
@@ -84,17 +74,8 @@ class WireRequest:
             yield (each, self.options) if isinstance(each, str) else ("", replace(self.options, input_ids=tuple(each)))
 
 
-def request_bytes(tensors: Tensors) -> int:
-    """About how much there is to read. It takes little time however many strings a tensor has."""
-    strings = (each for each in tensors.values() if each.dtype == object and each.size <= 2**13)
-    size = sum(each.nbytes for each in tensors.values()) + sum(len(item) for each in strings for item in each.flat)
-    if size <= SMALL_BYTES and "messages" in tensors:  # Some chat templates are slow on many messages, however short.
-        size += _BYTES_PER_MESSAGE * sum(item.count(b"{") for item in tensors["messages"].flat)
-    return size
-
-
 def with_sampling_defaults(given: dict[str, Any], sampling_defaults: str) -> dict[str, Any]:
-    """A request's options, under the recipe's rule for those that it leaves out."""
+    """Fill in the sampling options that a request leaves out, if the recipe asks for TensorRT-LLM's defaults."""
     if sampling_defaults != "tensorrt_llm":
         return given
     # For TensorRT-LLM, a top_k or top_p of 0 is the same as none.
@@ -110,11 +91,8 @@ def read_request(
     timeout = tensors["timeout_seconds"].item() if "timeout_seconds" in tensors else None
     if timeout is not None and not 0 < timeout < np.inf:
         raise InvalidRequest(f"timeout_seconds is {timeout}, but must be a positive number.", param="timeout_seconds")
-
-    def flag(name: str, default: bool = False) -> bool:
-        return bool(tensors[name].item()) if name in tensors else default
-
-    if flag("return_log_probs"):
+    flags = frozenset(name for name in _FLAGS if name in tensors and tensors[name].item())
+    if "return_log_probs" in flags:
         values.setdefault("logprobs", 0)
     task = _text(tensors["task"].item(), "task") if "task" in tensors else TASKS[0]
     if task not in TASKS:
@@ -123,81 +101,13 @@ def read_request(
     return WireRequest(
         prompt="" if prompts else _prompt(tensors),
         options=Options(**_guide(tensors) | values),
-        stream=flag("stream"),
-        echo=not flag("exclude_input_in_output", default=True),
-        count_input=flag("return_num_input_tokens"),
-        count_output=flag("return_num_output_tokens"),
+        flags=flags,
+        echo="exclude_input_in_output" in tensors and not tensors["exclude_input_in_output"].item(),
         timeout=timeout,
         task=task,
-        upstream_logprobs=flag("return_log_probs"),
         prompts=prompts,
         num_choices=_num_choices(tensors, len(prompts) or 1, task),
     )
-
-
-def chunk_bytes(chunk: Chunk) -> int:
-    """About how much there is to write."""
-    logprobs = sum(len(each) * (1 + len(each[-1].top)) for each in (chunk.logprobs, chunk.prompt_logprobs) if each)
-    return len(chunk.text) + len(chunk.reasoning) + _LOGPROB_BYTES * logprobs
-
-
-def write_chunk(chunk: Chunk, request: WireRequest) -> Tensors:
-    # Like upstream's, the strings have no batch dimension; Triton's OpenAI frontend relies on that.
-    tensors: Tensors = {
-        "text_output": np.array([chunk.text.encode()], dtype=object),
-        "output_ids": np.array([chunk.token_ids], dtype=np.int32),
-    }
-    texts = {
-        "reasoning_output": chunk.reasoning,
-        "tool_calls": _json(chunk.tool_calls),
-        "token_logprobs": _json(chunk.logprobs),
-        "prompt_token_logprobs": _json(chunk.prompt_logprobs),
-    }
-    tensors |= {name: np.array([text.encode()], dtype=object) for name, text in texts.items() if text}
-    if request.upstream_logprobs:
-        tensors["output_log_probs"] = np.array([[[each.logprob for each in chunk.logprobs]]], dtype=np.float32)
-    if request.count_input and chunk.prompt_tokens:
-        tensors["num_input_tokens"] = np.array([[chunk.prompt_tokens]], dtype=np.int32)
-    if chunk.round:
-        tensors["round_draft_tokens"] = np.array([[chunk.round.drafted]], dtype=np.int32)
-        tensors["round_accepted_draft_tokens"] = np.array([[chunk.round.accepted]], dtype=np.int32)
-        tensors["round_accepted_characters"] = np.array([[chunk.round.accepted_characters]], dtype=np.int32)
-        tensors["round_draft_source"] = np.array([chunk.round.source.encode()], dtype=object)
-    if chunk.round and (tree := chunk.round.tree):
-        tensors["round_tree"] = np.array([[(n.parent, n.accepted, n.text_end) for n in tree]], dtype=np.int32)
-        tensors["round_tree_sources"] = np.array([node.source.encode() for node in tree], dtype=object)
-    if chunk.finish_reason and chunk.usage and chunk.speculation:
-        counts = {
-            "num_rounds": chunk.speculation.rounds,
-            "total_draft_tokens": chunk.speculation.drafted,
-            "total_accepted_draft_tokens": chunk.speculation.accepted,
-        }
-        if request.count_output:
-            counts["num_output_tokens"] = chunk.usage.completion_tokens
-            if chunk.usage.reasoning_tokens:
-                counts["num_reasoning_tokens"] = chunk.usage.reasoning_tokens
-        if request.count_input and chunk.usage.cached_tokens is not None:
-            counts["num_cached_tokens"] = chunk.usage.cached_tokens
-        tensors |= {name: np.array([[count]], dtype=np.int32) for name, count in counts.items()}
-        tensors["finish_reason"] = np.array([chunk.finish_reason.encode()], dtype=object)
-        tensors["seed_used"] = np.array([[chunk.seed]], dtype=np.uint64)
-    return tensors
-
-
-def read_tool_calls(text: str) -> list[ToolCall]:
-    return [ToolCall(each["id"], each["name"], each["arguments"], each["index"]) for each in json.loads(text)]
-
-
-def read_logprobs(text: str) -> list[TokenLogprob]:
-    def read(each: dict[str, Any]) -> TokenLogprob:
-        return TokenLogprob(each["token_id"], each["text"], each["bytes"], each["logprob"], each["top"])
-
-    return list(json.loads(text, object_hook=read))  # Other threads can run during the calls of a hook.
-
-
-def _json(items: list[Any]) -> str:
-    # The default is a Python function, because other threads cannot run during a call of `vars` itself.
-    return json.dumps(items, default=lambda each: vars(each), separators=(",", ":")) if items else ""
 
 
 def _guide(tensors: Tensors) -> dict[str, Any]:
@@ -237,10 +147,10 @@ def _refuse_unsupported(tensors: Tensors, parameters: Mapping[str, object]) -> N
         name = "text_input" if "text_input" in batched else batched[0]
         raise InvalidRequest(f"{name} is a batch of {len(tensors[name])}. Send one prompt in each request.", param=name)
     for name, tensor in tensors.items():
-        if name in _NEUTRAL and any(value != _NEUTRAL[name] for value in tensor.flat):
+        if name in _OFF_VALUES and any(value != _OFF_VALUES[name] for value in tensor.flat):
             shown = brief(tensor.item() if tensor.size == 1 else tensor.flat[:8].tolist())
             raise UnsupportedOption(
-                f"{name} is {shown}, which is not supported. Leave it out.{_INSTEAD.get(name, '')}", param=name
+                f"{name} is {shown}, which is not supported. Leave it out.{_ADVICE.get(name, '')}", param=name
             )
 
 

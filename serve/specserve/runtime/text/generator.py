@@ -8,10 +8,10 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 
 from ..api.errors import ContextLengthExceeded, InvalidRequest, ServerError
+from ..api.limits import MAX_TEXT_BYTES
 from ..api.options import Options
 from ..api.results import Chunk, Speculation, Usage
 from ..api.tokens import TokenRequest, TokenSource
-from ..api.wire import MAX_TEXT_BYTES
 from .grammars import Grammars
 from .messages import Message
 from .parsing.answer import AnswerLayout

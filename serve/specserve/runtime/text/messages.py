@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from ..api.errors import InvalidRequest, brief
-from ..api.json_size import MESSAGES_LIMIT, count_marks, without_escaped_quotes
+from ..api.limits import MESSAGES_LIMIT, count_marks, without_escaped_quotes
 
 Message = dict[str, Any]
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..api.errors import InvalidRequest, UnsupportedOption, brief
+from ..api.limits import MAX_TOOLS
 from ..api.options import Options
 from .messages import check_values
 
-MAX_TOOLS = 512
 MAX_SCHEMA_DEPTH = 100
 
 _NAME = re.compile(r"[\w.:/-]{1,128}")

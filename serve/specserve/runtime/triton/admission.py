@@ -1,4 +1,4 @@
-"""Which requests an instance takes on: a bounded number, and none once the server is draining.
+"""Admission control: an instance takes a bounded number of requests, and none once the server is draining.
 
 `specserve serve` and the instances share a folder. Each instance holds a shared lock there while it
 has requests, so the launcher can create the drain file and then wait for that lock.
@@ -35,17 +35,17 @@ class Gate:
             )
         self._count(+1)
         try:
-            self._refuse_if_draining()  # after taking the lock, so that the launcher cannot miss a request
+            self._refuse_if_draining()  # This follows the lock, so that the launcher cannot miss a request.
             yield
         finally:
             self._count(-1)
 
     @contextmanager
     def places(self, choices: int) -> Iterator[list[ExitStack]]:
-        """For a request that has been admitted, a place for each choice that may run at once. Closing one frees it.
+        """Give an admitted request one place for each of its choices that may run at once. Closing a place frees it.
 
-        The first is the request's own, and the rest are taken only if they are free. One request never takes every
-        slot of the batch, so that other callers need not wait for all of its choices.
+        The first place is the one that the request already holds, and more are taken only if they are free. A request
+        never takes every slot of the batch, so that other callers need not wait for all of its choices.
         """
         wanted = min(choices, max(1, self._slots - 1))
         free = self._slots + self._queue - self._requests

@@ -1,6 +1,7 @@
 """One request to the public model, from reading its tensors to the last response of its last choice."""
 
 import asyncio
+import json
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, aclosing
@@ -8,14 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..api.errors import DeadlineExceeded, InvalidRequest, SpecserveError
-from ..api.large_work import off_loop
-from ..api.options import Options
+from ..api.limits import MAX_PROMPT_LOGPROBS
 from ..api.results import Chunk, Speculation, Usage
-from ..api.tasks import run_together
-from ..api.wire import HEALTH_CHECK_ID, MAX_PROMPT_LOGPROBS, Tensors, WireRequest, read_request, request_bytes
+from ..api.tasks import LARGE_BYTES, in_thread, run_together
+from ..api.wire import DESCRIBE_ID, HEALTH_CHECK_ID, Tensors, WireRequest, read_request
 from ..text.generator import PreparedPrompt, TextGenerator
 from .admission import Gate
-from .metrics import Metrics, Tally
+from .metrics import CacheSampler, Metrics, Tally
 from .responses import Responder
 
 _POLL_SECONDS = 0.2
@@ -33,6 +33,7 @@ class Instance:
     generator: TextGenerator
     gate: Gate
     metrics: Metrics
+    caches: CacheSampler
     sampling_defaults: str
     last_token_at: float = 0.0
 
@@ -45,38 +46,47 @@ class Call:
     def __init__(self, instance: Instance, triton_request: Any, sender: Any) -> None:
         self._instance, self._triton_request, self._sender = instance, triton_request, sender
         self._arrived = time.monotonic()
-        self._request = WireRequest("", Options(), False, False, True, True)  # until the real one has been read
+        self._request = WireRequest()  # This stands in until the real one has been read.
         self._running: list[Tally] = []
         self._is_probe = False
 
-    async def run(self, parameters: Mapping[str, object], is_probe: bool) -> Any:
-        """Send every response but the last, and return that one."""
-        self._is_probe = is_probe
-        work = asyncio.create_task(self._work(parameters))
+    async def run(self) -> Any:
+        """Send every response but the last, and return that one.
+
+        A health probe is an ordinary request for one token, except that it skips the queue, is left out of the metrics
+        and of the KV cache, and may end early.
+        """
+        instance, parameters = self._instance, _parameters(self._triton_request)
+        # Triton 2.51's /generate route passes the id as a parameter.
+        ids = {self._triton_request.request_id(), parameters.pop("id", None)}
+        if DESCRIBE_ID in ids:
+            return await self._only_response(_without_tokens(json.dumps({"exact": instance.generator.exact})))
+        self._is_probe = HEALTH_CHECK_ID in ids
+        with instance.gate.probe() if self._is_probe else instance.gate.request(), instance.caches.request():
+            return await self._supervise(asyncio.create_task(self._work(parameters)))
+
+    def record_failure(self, outcome: str) -> None:
+        """Each choice that was running counts as a request. So does a request that failed before any began."""
+        for tally in self._running or [Tally()]:
+            self._record(tally, outcome)
+
+    async def _supervise(self, work: asyncio.Task[Any]) -> Any:
+        """A choice checks for a cancel after every round. This also checks while it waits for a slot or a prefill."""
         try:
-            # A choice checks after every round. This covers the wait for a slot, and a long prefill.
             while not (await asyncio.wait([work], timeout=_POLL_SECONDS))[0]:
                 self._check_wanted()
-                # A health check that is waiting for a slot succeeds as soon as the model finishes any other work.
-                if is_probe and self._instance.last_worked_at > self._arrived:
-                    return self.response_without_tokens("")
+                # Any pass that the model has finished since a probe arrived shows that the model is alive.
+                if self._is_probe and self._instance.last_worked_at > self._arrived:
+                    return await self._only_response(_without_tokens(""))
         finally:
             if work.cancel():
                 await asyncio.gather(work, return_exceptions=True)
         return work.result()
 
-    def response_without_tokens(self, text: str) -> Any:
-        return self._only_response(Chunk(text, [], "length", Usage(1, 0), Speculation(), 0, prompt_tokens=1))
-
-    def record_failure(self, outcome: str) -> None:
-        """Each choice that was running counts as a request. So does a request that failed before any began."""
-        for tally in self._running or [Tally()]:
-            self._instance.metrics.record(tally, outcome)
-
     async def _work(self, parameters: Mapping[str, object]) -> Any:
         prepared = await self._read(parameters)
         if isinstance(prepared, Chunk):
-            return self._only_response(prepared)
+            return await self._only_response(prepared)
         waiting, unfinished = iter(range(self._request.total_choices)), self._request.total_choices
         last = None
 
@@ -95,9 +105,9 @@ class Call:
         return last
 
     async def _read(self, parameters: Mapping[str, object]) -> list[PreparedPrompt] | Chunk:
-        """The prompts, or the result of a task that runs no model."""
+        """Return the prepared prompts, or the result of a task that runs no model."""
         tensors = {tensor.name(): tensor.as_numpy() for tensor in self._triton_request.inputs()}
-        self._request, prepared = await off_loop(request_bytes(tensors), lambda: self._prepare(tensors, parameters))
+        self._request, prepared = await in_thread(lambda: self._prepare(tensors, parameters), _is_large(tensors))
         return prepared
 
     def _prepare(
@@ -129,16 +139,19 @@ class Call:
                 self._check_wanted()
                 responder.add(chunk)
                 await responder.send_if_due()
-        response = await responder.large_response()
+        response = await responder.response()
         self._running.remove(tally)
-        if not self._is_probe:
-            self._instance.metrics.record(tally, tally.finish_reason)
+        self._record(tally, tally.finish_reason)
         return response
 
-    def _only_response(self, chunk: Chunk) -> Any:
+    def _record(self, tally: Tally, outcome: str) -> None:
+        if not self._is_probe:
+            self._instance.metrics.record(tally, outcome)
+
+    async def _only_response(self, chunk: Chunk) -> Any:
         responder = self._responder(0)
         responder.add(chunk)
-        return responder.response()
+        return await responder.response()
 
     def _responder(self, choice: int) -> Responder:
         wanted = set(self._triton_request.requested_output_names())
@@ -149,6 +162,24 @@ class Call:
             raise _Cancelled("The request was cancelled.")
         if (timeout := self._request.timeout) and time.monotonic() - self._arrived > timeout:
             raise DeadlineExceeded(f"The request did not finish within timeout_seconds ({timeout:g}).")
+
+
+def _parameters(triton_request: Any) -> dict[str, object]:
+    try:
+        return dict(json.loads(triton_request.parameters() or "{}"))
+    except ValueError as error:
+        raise InvalidRequest("A parameter is not valid UTF-8. This model takes only its inputs.") from error
+
+
+def _is_large(tensors: Tensors) -> bool:
+    """An array of strings holds only pointers. They are counted first, so that a huge array is never walked."""
+    size = sum(each.nbytes for each in tensors.values())
+    strings = (item for each in tensors.values() if each.dtype == object for item in each.flat)
+    return size > LARGE_BYTES or size + sum(map(len, strings)) > LARGE_BYTES
+
+
+def _without_tokens(text: str) -> Chunk:
+    return Chunk(text, [], "length", Usage(1, 0), Speculation(), 0, prompt_tokens=1)
 
 
 def _check_prompt_logprobs(request: WireRequest, prompt_tokens: int) -> None:

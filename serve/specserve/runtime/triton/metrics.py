@@ -3,8 +3,11 @@
 Each update is a call into Triton, so a request keeps a tally and reports it once, when it ends.
 """
 
+import asyncio
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ..api.results import Chunk
@@ -37,6 +40,7 @@ FAMILIES = {
     "kv_cache_capacity_tokens": ("GAUGE", "Tokens that a KV cache can hold, by role."),
 }
 _BUCKETS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0]
+_SAMPLE_SECONDS = 0.2
 
 
 class Tally:
@@ -46,7 +50,7 @@ class Tally:
         self.arrived = arrived or time.monotonic()
         self.first = self.last = 0.0
         self.prompt_tokens = self.first_tokens = self.tokens = 0
-        # The keys are a metric, a source, and another label and its value.
+        # Each key is a metric's name, a draft source, and the name and value of one more label.
         self.drafts: Counter[tuple[str, str, str, int]] = Counter()
         self.finish_reason = ""
 
@@ -59,10 +63,10 @@ class Tally:
                 chunk.prompt_tokens or 0,
             )
         self.tokens += len(chunk.token_ids)
-        checked = chunk.round
-        source, length = (checked.source, checked.drafted) if checked else ("none", 0)
+        verified = chunk.round
+        source, length = (verified.source, verified.drafted) if verified else ("none", 0)
         self.drafts["rounds_total", source, "length", length] += 1
-        for node, position in zip(checked.nodes, checked.positions, strict=True) if checked else ():
+        for node, position in zip(verified.nodes, verified.positions, strict=True) if verified else ():
             self.drafts["draft_tokens_total", node.source, "position", position] += 1
             if node.accepted:
                 self.drafts["accepted_tokens_total", node.source, "position", position] += 1
@@ -123,3 +127,44 @@ class Metrics:
             buckets = {"buckets": _BUCKETS} if FAMILIES[name][0] == "HISTOGRAM" else {}
             self._series[key] = self._families[name].Metric(labels={"model": self._model, **labels}, **buckets)
         return self._series[key]
+
+
+class CacheSampler:
+    """Samples the in-process KV caches on a timer, so that a round pays nothing for their metrics."""
+
+    def __init__(self, report: Callable[[str, CacheUsage], None]) -> None:
+        self._report = report
+        self._caches: dict[str, Callable[[], CacheUsage]] = {}
+        self._requests = 0
+        self._is_due = False
+
+    def add(self, role: str, usage: Callable[[], CacheUsage]) -> None:
+        self._caches[role] = usage
+        self._report(role, usage())
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        """Keep sampling during the block, and afterwards until no request holds any of a cache."""
+        self._requests += 1
+        self._schedule()
+        try:
+            yield
+        finally:
+            self._requests -= 1
+
+    def close(self) -> None:
+        self._caches = {}
+
+    def _schedule(self) -> None:
+        if self._caches and not self._is_due:
+            self._is_due = True
+            asyncio.get_running_loop().call_later(_SAMPLE_SECONDS, self._sample)
+
+    def _sample(self) -> None:
+        self._is_due = False
+        usages = {role: usage() for role, usage in self._caches.items()}
+        # A cancelled request keeps its part of the cache until the pass that is running has ended.
+        if self._requests or any(usage.running for usage in usages.values()):
+            self._schedule()
+        for role, usage in usages.items():
+            self._report(role, usage)

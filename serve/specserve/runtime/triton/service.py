@@ -2,20 +2,17 @@
 
 import asyncio
 import gc
-import json
 import logging
 from pathlib import Path
 from typing import Any
 
-from ..api.errors import InvalidRequest, ServerError, SpecserveError, drop_tracebacks
+from ..api.errors import ServerError, SpecserveError, drop_tracebacks, write_error
 from ..api.manifest import Manifest
-from ..api.wire import DESCRIBE_ID, HEALTH_CHECK_ID, LOG_PREFIX
-from ..api.wire_errors import write_error
+from ..api.wire import LOG_PREFIX
 from ..backends.loading import load_generator
 from .admission import Gate
-from .cache_watch import CacheWatch
 from .call import Call, Instance
-from .metrics import Metrics
+from .metrics import CacheSampler, Metrics
 
 log = logging.getLogger(__name__)
 
@@ -28,13 +25,13 @@ class PublicModel:
         manifest = Manifest.read(root)
         metrics = Metrics(triton, manifest.name, instance)
         gate = Gate(manifest.fair_share, -(-manifest.max_queue // manifest.instances), metrics.set_load)
-        self._caches = CacheWatch(metrics.set_cache)
+        caches = CacheSampler(metrics.set_cache)
         generator = load_generator(
-            root, manifest, triton, metrics.count_fallback, self._caches.add, gate.control, gate.set_waiting
+            root, manifest, triton, metrics.count_fallback, caches.add, gate.control, gate.set_waiting
         )
         generator.grammars.warm_up()
         generator.tokenizer.warm_up()
-        self._instance = Instance(triton, generator, gate, metrics, manifest.sampling_defaults)
+        self._instance = Instance(triton, generator, gate, metrics, caches, manifest.sampling_defaults)
         gc.freeze()  # Otherwise each full collection would walk all of the libraries' objects, and stall every request.
 
     async def execute(self, requests: list[Any]) -> None:
@@ -42,40 +39,25 @@ class PublicModel:
         await asyncio.sleep(0.05)  # Triton leaks a call that returns before Triton has registered it.
 
     def close(self) -> None:
-        self._caches.close()
+        self._instance.caches.close()
         self._instance.generator.close()
 
     async def _serve(self, request: Any) -> None:
-        sender, gate = request.get_response_sender(), self._instance.gate
-        call, is_probe, outcome = Call(self._instance, request, sender), False, ""
+        sender = request.get_response_sender()
+        call, outcome = Call(self._instance, request, sender), ""
         try:
-            parameters = _parameters(request)
-            # Triton 2.51's /generate passes the id as a parameter.
-            ids = {request.request_id(), parameters.pop("id", None)}
-            is_probe = not ids.isdisjoint((HEALTH_CHECK_ID, DESCRIBE_ID))
-            if DESCRIBE_ID in ids:
-                last = call.response_without_tokens(json.dumps({"exact": self._instance.generator.exact}))
-            else:
-                with gate.probe() if is_probe else gate.request(), self._caches.request():
-                    last = await call.run(parameters, is_probe)
-        except Exception as caught:  # Triton would only log it, and the client would wait for ever
+            last = await call.run()
+        except Exception as caught:  # Triton would only log it, and the client would wait forever.
             error = _safe_to_send(caught)
             last = self._triton.InferenceResponse(error=self._triton.TritonError(write_error(error)))
             outcome = error.code.lower()
             drop_tracebacks(caught)
         try:
-            if outcome and not is_probe:
+            if outcome:
                 call.record_failure(outcome)
         finally:
             # The final flag is sent with a response, because most gRPC clients never see a flag on its own.
             sender.send(last, flags=self._triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
-
-
-def _parameters(request: Any) -> dict[str, object]:
-    try:
-        return dict(json.loads(request.parameters() or "{}"))
-    except ValueError as error:
-        raise InvalidRequest("A parameter is not valid UTF-8. This model takes only its inputs.") from error
 
 
 def _safe_to_send(error: Exception) -> SpecserveError:

@@ -15,8 +15,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from ...api.errors import InvalidRequest, UnsupportedOption
-from ...api.large_work import by_size, off_loop
 from ...api.options import Options
+from ...api.tasks import LARGE_BYTES, in_thread, offload
 from ...api.tokens import Constraint
 from ..controls import ControlTokens
 from ..parsing.answer import AnswerLayout
@@ -67,13 +67,13 @@ class Grammars:
         from .matcher import GrammarConstraint
 
         texts = options.json_schema, options.regex, options.grammar, options.tools, *options.choice
-        size, salt = sum(map(len, filter(None, texts))), options.cache_salt
-        answer, arguments = await off_loop(size, lambda: (answer_form(options), argument_forms(layout)))
+        is_large, salt = sum(map(len, filter(None, texts))) > LARGE_BYTES, options.cache_salt
+        answer, arguments = await in_thread(lambda: (answer_form(options), argument_forms(layout)), is_large)
         if answer:
             grammar = await self._grammar((salt, answer.alone), answer)
             begins_with_newline = not options.json_schema and grammar.may_begin_with_newline
             layout = replace(layout, gap=0 if begins_with_newline else GAP)
-        lark = await by_size(size, lambda: LarkWriter(layout, self._marker_ids).write(answer, arguments))
+        lark = await offload(lambda: LarkWriter(layout, self._marker_ids).write(answer, arguments), is_large)
         try:
             grammar = await self._grammar((salt, lark), Form(param, f"{param}, as a whole,", ""))
         except InvalidRequest as error:

@@ -1,4 +1,4 @@
-"""A call's deadline, and its tries: which may be repeated, where, and after how long."""
+"""A call's deadline and its retries: which errors allow another try, on which replica, and after how long."""
 
 import math
 import random
@@ -30,7 +30,7 @@ class Deadline:
                 f"timeout is {brief(seconds)}, but must be a positive number of seconds.", param="timeout"
             )
         self.seconds = seconds
-        self._end = time.monotonic() + min(seconds, 1e8)  # gRPC overflows on much more
+        self._end = time.monotonic() + min(seconds, 1e8)  # A much longer timeout overflows in gRPC.
 
     @property
     def remaining(self) -> float:
@@ -48,14 +48,14 @@ class Attempts:
         self.replicas = replicas
         self.deadline = deadline
         self.retries = retries
-        self.started = False  # set once the caller has been given part of an answer
+        self.started = False  # Once the caller has been given part of an answer, no retry is possible.
         self._model = model
         self._pause = 0.0
-        self._failures: dict[Replica, SpecserveError] = {}  # in this round
-        self._rounds = 0
+        self._failures: dict[Replica, SpecserveError] = {}  # since the last pause
+        self._passes = 0  # how many times every replica has been tried
 
     def pauses(self) -> Iterator[float]:
-        """The pause between two rounds, and then any wait for a name's addresses."""
+        """Yield the seconds to sleep before the next try, for backoff and then for any lookup of a name."""
         if self._pause:
             yield self._pause
         for pause in self.replicas.lookup_pauses(urgent=bool(self._pause)):
@@ -93,17 +93,17 @@ class Attempts:
             raise self._translated(error, replica.url) from error
 
     def _plan_another(self, failed: Replica, error: SpecserveError) -> None:
-        """If there is to be no other try, raise the error of the replica that came nearest to serving the call."""
+        """Set the pause before the next try. If there is to be none, raise the most informative of the errors."""
         self._failures[failed], self._pause = error, 0.0
-        nearest = max(reversed(self._failures.values()), key=_nearness)
+        best = max(reversed(self._failures.values()), key=_progress)
         if all(replica in self._failures for replica in self.replicas.candidates(self._model)):
-            if _lacks_model(nearest):
-                raise nearest
-            self._pause = min(_FIRST_PAUSE * 2 ** min(self._rounds, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1)
+            if _lacks_model(best):
+                raise best
+            self._pause = min(_FIRST_PAUSE * 2 ** min(self._passes, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1)
             self._failures.clear()
-            self._rounds += 1
-        if self._rounds > self.retries or self._pause >= self.deadline.remaining:
-            raise nearest
+            self._passes += 1
+        if self._passes > self.retries or self._pause >= self.deadline.remaining:
+            raise best
 
     def _translated(self, error: grpc.RpcError, url: str) -> SpecserveError:
         code, details = error.code(), error.details() or ""
@@ -129,6 +129,7 @@ def _lacks_model(error: SpecserveError) -> bool:
     return isinstance(error, InvalidRequest) and error.param == "model"
 
 
-def _nearness(error: SpecserveError) -> tuple[bool, bool, bool]:
+def _progress(error: SpecserveError) -> tuple[bool, bool, bool]:
+    """Rank an error by how close its replica came to serving the call."""
     was_reached = not isinstance(error.__cause__, grpc.RpcError)
     return isinstance(error, Overloaded), isinstance(error, Unavailable), was_reached

@@ -1,10 +1,15 @@
-"""Measures JSON without parsing it.
+"""The limits on a whole request, and a way to measure JSON without parsing it. Each option has its own limits too.
 
 Parsing holds the GIL from start to end, so a thread does not keep it from stalling an event loop. Its time and memory
 follow the number of values, and above all of lists and objects, far more than the number of bytes.
 """
 
 from dataclasses import dataclass
+
+MAX_TEXT_BYTES = 16 * 2**20
+MAX_CHOICES = 32  # the number of prompts times num_choices
+MAX_PROMPT_LOGPROBS = 2**18  # This counts all of a request's choices, and the alternatives of each token.
+MAX_TOOLS = 512
 
 _PIECE_BYTES = 2**18  # A piece of this size stays in the processor's cache.
 
@@ -16,7 +21,7 @@ class JsonLimit:
     containers: int  # lists and objects
 
     def excess(self, data: bytes) -> str | None:
-        """What UTF-8 JSON has too much of, such as "more than 8 strings". This takes a few passes over the bytes."""
+        """Say which limit the UTF-8 JSON exceeds, as in "more than 8 strings", or return None."""
         quotes = count_marks(data, b'"')
         if quotes <= 2 * self.strings and not self._excess_of_marks(data):
             return None  # It is within the limit even with the punctuation in its strings counted.
@@ -36,7 +41,7 @@ class JsonLimit:
 
 
 def count_marks(data: bytes, marks: bytes) -> int:
-    """How many bytes are one of `marks`. On megabytes, this is several times as fast as `bytes.count`."""
+    """Count the bytes that are one of `marks`. On megabytes, this is several times as fast as `bytes.count`."""
     import numpy as np
 
     view = np.frombuffer(data, np.uint8)
@@ -45,7 +50,7 @@ def count_marks(data: bytes, marks: bytes) -> int:
 
 
 def without_escaped_quotes(data: bytes) -> bytes:
-    """Every quote that is left opens or closes a string."""
+    """Remove the escaped quotes, so that every remaining quote opens or closes a string."""
     if b"\\" not in data:  # Looking for one byte is far quicker than looking for two.
         return data
     return data.replace(b"\\\\", b"").replace(b'\\"', b"")

@@ -10,7 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _HEADER = "x-request-id"
-_SANE_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)  # It goes into the log and into a header.
+_SAFE_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)  # A caller's id goes into the log and a header.
 
 
 class WrappedApp(Starlette):
@@ -44,7 +44,7 @@ def _with_request_id(app: ASGIApp) -> ASGIApp:
 
         if scope["type"] == "http":
             given = Headers(scope=scope).get(_HEADER, "")
-            scope[_HEADER] = given if _SANE_ID.fullmatch(given) else f"req_{secrets.token_hex(16)}"
+            scope[_HEADER] = given if _SAFE_ID.fullmatch(given) else f"req_{secrets.token_hex(16)}"
         await app(scope, receive, send_labelled)
 
     return labelled

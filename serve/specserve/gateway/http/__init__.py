@@ -1,0 +1,1 @@
+"""What the gateway does for any API: connections, request bodies and common headers."""
