@@ -61,7 +61,7 @@ class LocalClient(BlockingClient):
             self._thread.join()
             self._loop.close()
             self._generator.close()
-            del self._generator  # and with it the weights
+            del self._generator  # This frees the weights.
             self._cleanup.close()
 
     def _load(self, root: Path, stack: ExitStack) -> None:
@@ -95,8 +95,7 @@ class LocalClient(BlockingClient):
 
     def _run_task(self, task: str, prompt: Prompt, options: GenerateOptions) -> Chunk:
         self._check_open()
-        work = self._generator.run_task(task, *check_request(prompt, options))
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        return self._generator.run_task(task, *check_request(prompt, options))
 
     def _chunks(self, prompt: Any, options: Options, deadline: Deadline) -> Generator[Chunk, None, None]:
         made: queue.SimpleQueue[Chunk | None] = queue.SimpleQueue()

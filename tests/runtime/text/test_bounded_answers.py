@@ -4,9 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from specserve.runtime.text.detokenizer import Detokenizer
-from specserve.runtime.text.stop import StopScanner
-from specserve.runtime.text.vocabulary import Vocabulary
+from specserve.runtime.text.vocabulary import Detokenizer, Vocabulary
+from specserve.runtime.text.writer import StopScanner
 from support.checkpoints import START, byte_tokenizer
 
 

@@ -10,7 +10,7 @@ from tokenizers import AddedToken
 
 from specserve import InvalidRequest
 from specserve.runtime.api.errors import ContextLengthExceeded
-from specserve.runtime.text import controls, conversation, messages, sandbox
+from specserve.runtime.text import chat, controls, conversation, messages
 from specserve.runtime.text.chat import ChatTemplate
 from specserve.runtime.text.tokenizer import Tokenizer
 from support.answers import HI, options_of
@@ -92,7 +92,7 @@ def test_a_slow_template_is_stopped_and_not_tried_again(tmp_path, monkeypatch):
     quadratic = "{% for a in messages %}{% for b in messages if b.role == 'none' %}{% endfor %}{% endfor %}!"
     tokenizer, renders, render = Tokenizer(write_tokenizer(tmp_path, template=quadratic)), [], ChatTemplate.render
     monkeypatch.setattr(ChatTemplate, "render", lambda *given: renders.append(1) or render(*given))
-    monkeypatch.setattr(sandbox, "MAX_RENDER_SECONDS", 0.01)
+    monkeypatch.setattr(chat, "MAX_RENDER_SECONDS", 0.01)
     with pytest.raises(InvalidRequest, match=r"takes more than 0\.01 s"):
         encode(tokenizer, HI * 3000, 9999)
     assert len(renders) == 1

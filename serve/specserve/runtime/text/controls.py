@@ -23,7 +23,7 @@ _SLICE = 2**14
 
 class ControlTokens:
     def __init__(self, backend: tokenizers.Tokenizer, template_text: str = "") -> None:
-        """They are the special tokens, and the other added tokens that the template writes as markup."""
+        """The control tokens are the special tokens, and any other added tokens that the template writes as markup."""
         self._backend = backend
         added = backend.get_added_tokens_decoder()
         self.special = {each.content for each in added.values() if each.special}
@@ -43,7 +43,7 @@ class ControlTokens:
         self._names = {text: f"\ue000{self.mark[::-1]}-{token}\ue001" for text, token in self.ids.items()}
 
     def starts(self, text: str) -> Iterable[int]:
-        """Where each control token begins that the text spells."""
+        """The position of each control token that the text spells."""
         return self._find(text) if len(text) > _SLICE or self._starts.search(text) else ()
 
     def _find(self, text: str) -> Iterator[int]:
@@ -53,7 +53,7 @@ class ControlTokens:
                     yield match.start()
 
     def seal(self, text: str) -> str:
-        """Put the mark after an ending that the next text could complete to a control token."""
+        """If the text ends with the start of a control token, add the mark, so that the next text cannot finish it."""
         body = text.rstrip()
         firsts = self._firsts.finditer(body, max(0, len(body) - self._longest))
         is_open = any(body[match.start() :] in self._beginnings for match in firsts)
@@ -88,12 +88,12 @@ class ControlTokens:
 
 
 class Escaper:
-    """Marks the texts of one request. A mark is longer than most tokens, so their number has a limit."""
+    """Marks the texts of one request. A mark is longer than most tokens, so the number of marks is limited."""
 
     def __init__(self, controls: ControlTokens, most: int) -> None:
         self._controls, self._most = controls, most
         self._spelled = 0
-        self.added = 0  # characters
+        self.added = 0  # how many characters the marks have added
 
     def escape(self, value: Any, param: str, keep: tuple[str, ...] = ()) -> Any:
         """Put the mark inside each control token that any string of this data spells, apart from those to `keep`."""

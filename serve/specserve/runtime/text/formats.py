@@ -1,4 +1,4 @@
-"""How each family of models writes its reasoning and its tool calls, and how a chat template gives its family away."""
+"""How each family of models writes its reasoning and its tool calls, and how to recognize it from a chat template."""
 
 import json
 import re
@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-# Where the answer stands as the prompt ends: before any reasoning, within it, or past it.
+# The point that the answer has reached when the prompt ends: before any reasoning, within it, or after it.
 Stage = Literal["start", "reasoning", "answer"]
 
-# A template's variables that a request's other options decide.
+# A request's other options decide these variables of a template, so `chat_template_kwargs` may not set them.
 RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
 CHANNEL, MESSAGE, START, END, CONSTRAIN = "<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|constrain|>"
@@ -22,7 +22,7 @@ class ReasoningFormat:
     name: str
     opener: str
     closer: str
-    markers: tuple[str, ...]  # the markup in it. Each is one token in most vocabularies, and text in others.
+    markers: tuple[str, ...]  # Each of these is one token in most vocabularies, and plain text in others.
     answer_opener: str = ""
 
 
@@ -97,7 +97,8 @@ REASONING_FORMATS = {
     )
 }
 
-# The first that a template's text or its rendering of a call matches. Some others use the same tags around XML.
+# A template has the first format whose pattern matches its source or its rendering of a call. The entry `none` is for
+# models that put XML inside the same tags.
 _TOOL_SIGNS = {
     CHANNELS: r"(?s)<\|channel\|>.*to=\W*functions\.",
     "mistral": r"\[TOOL_CALLS\]",

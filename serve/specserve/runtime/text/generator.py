@@ -1,4 +1,4 @@
-"""A request's whole path: a prompt goes in, and chunks of text come out."""
+"""Runs a request from its prompt to chunks of text, over any backend's source of tokens."""
 
 import asyncio
 import secrets
@@ -12,14 +12,14 @@ from ..api.limits import MAX_TEXT_BYTES
 from ..api.options import Options
 from ..api.results import Chunk, Speculation, Usage
 from ..api.tokens import TokenRequest, TokenSource
-from .grammars import Grammars
+from .grammars.service import Grammars
 from .messages import Message
 from .parsing.answer import AnswerLayout
 from .tokenizer import EncodedPrompt, Tokenizer
 from .vocabulary import Vocabulary
 from .writer import ChunkWriter
 
-MAX_TOKENIZED = 2**18  # Tokenizing takes this many tokens even where the context is shorter.
+MAX_TOKENIZED = 2**18  # The tokenize task accepts this many tokens even if the context is shorter.
 
 
 @dataclass(frozen=True)
@@ -29,8 +29,8 @@ class PreparedPrompt:
     encoded: EncodedPrompt
     options: Options
     end_ids: frozenset[int]
-    lead: str  # what the text starts with
-    constraining: asyncio.Lock = field(default_factory=asyncio.Lock)  # Its choices take turns to set up a grammar.
+    echoed_prompt: str  # The answer's text starts with this.
+    grammar_lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # Its choices take turns to set up a grammar.
 
 
 class TextGenerator:
@@ -69,18 +69,18 @@ class TextGenerator:
         """This takes time in proportion to the request, so it is called off the event loop."""
         self._check_options(options)
         encoded = self.tokenizer.encode_request(prompt, options, self._max_seq_len - 1)
-        lead = ""
+        echoed = ""
         if echo:
             is_text = isinstance(prompt, str) and not options.input_ids
-            lead = str(prompt) if is_text else self._decode(encoded.ids, options)
-        return PreparedPrompt(encoded, options, self._end_ids_for(options, encoded), lead)
+            echoed = str(prompt) if is_text else self._decode(encoded.ids, options)
+        return PreparedPrompt(encoded, options, self._end_ids_for(options, encoded), echoed)
 
     async def answer(
         self, prompt: PreparedPrompt, choice: int = 0, is_probe: bool = False
     ) -> AsyncGenerator[Chunk, None]:
         """Yield a chunk for each round. A choice's seed is the request's, plus its number among the prompt's."""
         encoded, options = prompt.encoded, prompt.options
-        async with prompt.constraining:
+        async with prompt.grammar_lock:
             constraint, layout = await self.grammars.constrain(options, _layout(encoded), prompt.end_ids)
         request = TokenRequest(
             prompt=encoded.ids,
@@ -92,9 +92,11 @@ class TextGenerator:
             is_probe=is_probe,
             constraint=constraint,
         )
-        # A form may begin with a space, so under one the first token keeps its own.
+        # An output format may require a leading space, so the first token then keeps its space.
         continues = encoded.continues or bool(options.grammar_options)
-        writer = ChunkWriter(request, self._vocabulary, self.tokenizer.controls, layout, continues, prompt.lead)
+        writer = ChunkWriter(
+            request, self._vocabulary, self.tokenizer.controls, layout, continues, prompt.echoed_prompt
+        )
         last = None
         async with aclosing(self.source.generate(request)) as rounds:
             async for tokens in rounds:
@@ -108,10 +110,7 @@ class TextGenerator:
             await self.grammars.check(constraint, options, layout, writer.answer())
         yield last  # The source is closed first, so its request has already finished or been cancelled.
 
-    async def run_task(self, task: str, prompt: str | list[Message], options: Options) -> Chunk:
-        return await asyncio.to_thread(self.task_result, task, prompt, options)
-
-    def task_result(self, task: str, prompt: str | list[Message], options: Options) -> Chunk:
+    def run_task(self, task: str, prompt: str | list[Message], options: Options) -> Chunk:
         """Tokenize the prompt, or detokenize `input_ids`. No model runs."""
         text, ids = self._tokenize(prompt, options) if task == "tokenize" else (self._detokenize(options), [])
         return Chunk(text, ids, "stop", Usage(len(ids), 0), Speculation(), 0, prompt_tokens=len(ids))
@@ -161,7 +160,7 @@ class TextGenerator:
         return frozenset(ends)
 
     def _check_token(self, token: int, subject: str, advice: str) -> str:
-        """Return its spelling in the vocabulary."""
+        """Refuse an id that is not in the vocabulary, and return the spelling of one that is."""
         if (spelling := self.tokenizer.backend.id_to_token(token)) is None:
             raise InvalidRequest(
                 f"{subject} {token}, which is not a token of this model. {advice}", param=subject.split()[0]

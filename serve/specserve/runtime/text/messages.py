@@ -1,4 +1,4 @@
-"""Checks chat messages, and brings the many forms in which clients replay them to one."""
+"""Checks chat messages, and normalizes the many shapes in which clients send them."""
 
 import json
 from typing import Any
@@ -10,7 +10,7 @@ Message = dict[str, Any]
 
 MAX_MESSAGES = 10_000
 MAX_DEPTH = 32
-MAX_DIGITS = 2**21  # of all whole numbers. Writing a long one takes quadratic time, and holds the GIL.
+MAX_DIGITS = 2**21  # This counts all whole numbers. Writing a long one takes quadratic time, and holds the GIL.
 
 _BITS_PER_DIGIT = 3.33
 _ROLES = {"developer": "system", "function": "tool"}
@@ -24,7 +24,7 @@ def check_messages(messages: object) -> list[Message]:
 
 
 def read_messages(messages: object) -> list[Message]:
-    """Content is then a string or text parts, and a call's arguments are an object unless their text is not one."""
+    """Afterwards, content is a string or text parts, and a call's arguments are an object if they parse as one."""
     if not isinstance(messages, list) or not 0 < len(messages) <= MAX_MESSAGES:
         raise InvalidRequest(
             f"messages is {brief(messages)}, but must be a list of 1 to {MAX_MESSAGES} objects "
@@ -116,7 +116,7 @@ def _read_arguments(functions: list[dict[str, Any]]) -> None:
 
 
 def _closed(data: bytes) -> bytes:
-    """A text that was cut short within a string must not make the next one pass for that string's rest."""
+    """Close any string that is left open, or else the next call's arguments would be counted as part of it."""
     data = without_escaped_quotes(data)
     return data + b' "' * (count_marks(data, b'"') % 2)
 
@@ -142,7 +142,7 @@ def _arguments(given: Any) -> dict[str, Any] | str:
 
 def _link_results(messages: list[Message]) -> None:
     """Some templates know a result by its call's id, and others by its function's name, so each gets both."""
-    calls: dict[str, str] = {}  # names by id, of the latest calls that have no result yet
+    calls: dict[str, str] = {}  # the function's name by call id, for the latest calls that have no result yet
     for message in messages:
         if "tool_calls" in message:
             calls = {call["id"]: call["function"]["name"] for call in message["tool_calls"]}

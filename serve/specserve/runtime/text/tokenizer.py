@@ -13,16 +13,14 @@ from .controls import ControlTokens, token_ids
 from .conversation import ChatFormat
 from .formats import Stage
 from .messages import Message, read_messages, text_of
-from .tokenizer_files import load_tokenizer, read_chat_template, read_chat_templates, read_special_tokens
+from .tokenizer_files import load_tokenizer, read_chat_templates, read_special_tokens
 from .tools import ToolUse, read_tools
 
-__all__ = ["EncodedPrompt", "Tokenizer", "read_chat_template", "read_special_tokens"]
-
-_CHARACTERS_PER_TOKEN = 8  # generous for prose
-_PIECE = 2**14  # characters
+_CHARACTERS_PER_TOKEN = 8  # Prose has fewer than this.
+_PIECE_CHARACTERS = 2**14
 _CUT_TOKENS = 64  # Cutting a piece out of a text adds fewer tokens than this.
-_SAMPLED_SHARE = 8
-_FEW_TURNS = 1024  # So few are rendered even where the context is shorter, since a template may merge them.
+_SAMPLED_SHARE = 8  # One part in this many is sampled before a text is taken to fit.
+_FEW_TURNS = 1024  # This many turns are rendered even if the context is shorter, since a template may merge them.
 _SPARE_CHARACTERS = 2**16  # A prompt that is only a little too long is tokenized, so that the error has its length.
 _SHORTEN = "Shorten it, or build with a larger limits.max_seq_len."
 _CHAT_OPTIONS = ("tools", "chat_template_kwargs", "reasoning_effort", "add_generation_prompt", "continue_final_message")
@@ -61,7 +59,7 @@ class Tokenizer:
         return self.encode_request(prompt, Options(), limit).ids
 
     def encode_request(self, prompt: str | list[Message], options: Options, limit: int) -> EncodedPrompt:
-        """The same, with the options that shape a prompt."""
+        """Like `encode`, but with the options that shape a prompt."""
         tools, more = read_tools(options), options.input_ids
         if isinstance(prompt, str):
             return EncodedPrompt(_extended(self._raw(prompt, options, limit), more, limit), tools)
@@ -84,9 +82,9 @@ class Tokenizer:
         return EncodedPrompt(ids, tools, chat, stage, continues)
 
     def _most_characters(self, messages: list[Message], limit: int) -> int:
-        """How much the template may write. Messages that cannot fit are refused here, before it runs.
+        """Return how much the template may write. Messages that cannot fit are refused here, before it runs.
 
-        Only their content is sure to be in the prompt. The rest of a request counts as the template writes it.
+        Only their content is sure to be in the prompt, so the rest of a request is counted as the template writes it.
         """
         fitting, size = limit * self._longest_token, sum(len(text_of(message)) for message in messages)
         for count, unit, most in (
@@ -130,13 +128,13 @@ def _within(limit: int, text: str, field: str, encode: Callable[[str], list[int]
 
 
 def _estimate_beyond(limit: int, text: str, encode: Callable[[str], list[int]]) -> int | None:
-    """About how many tokens the text has, if some of its pieces prove that it has too many.
+    """Estimate the text's tokens if a sample of its pieces proves that it has too many, or else return None.
 
     Tokenizing takes over a hundred bytes for each character, so this spares a huge text one whole call. The pieces
     come in a random order, so that a few of them show that an ordinary prompt will fit.
     """
     usual = _CHARACTERS_PER_TOKEN * (limit + _CUT_TOKENS)
-    if len(text) <= (size := min(usual, _PIECE)):
+    if len(text) <= (size := min(usual, _PIECE_CHARACTERS)):
         return None
     starts = range(0, len(text), size)
     count_in = cache(lambda piece: len(encode(piece)))  # A run of spaces is slow to tokenize, and has few tokens.

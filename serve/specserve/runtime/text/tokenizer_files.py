@@ -14,7 +14,7 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def load_tokenizer(folder: Path) -> tokenizers.Tokenizer:
-    """tokenizer.json, with the tokens that only the files beside it declare."""
+    """Load tokenizer.json, and add the tokens that only the files beside it declare."""
     content = (folder / "tokenizer.json").read_bytes()
     try:
         backend = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
@@ -39,7 +39,7 @@ def load_tokenizer(folder: Path) -> tokenizers.Tokenizer:
 
 
 def read_chat_templates(folder: Path) -> dict[str, str]:
-    """By name. `default` is the usual one, and `tool_use` is for requests with tools."""
+    """The templates by name. `default` is the usual one, and `tool_use` is for requests with tools."""
     files = {"default": folder / TEMPLATE_FILE, "tool_use": folder / TOOL_TEMPLATE_FILE}
     if files["default"].is_file():
         return {name: path.read_text(encoding="utf-8-sig") for name, path in files.items() if path.is_file()}

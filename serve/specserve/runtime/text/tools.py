@@ -25,7 +25,7 @@ _EXAMPLE = '{"type": "function", "function": {"name": "clock", "parameters": {"t
 @dataclass(frozen=True)
 class ToolUse:
     shown: list[dict[str, Any]] = field(default_factory=list)  # the tools that the prompt describes
-    functions: dict[str, dict[str, Any]] = field(default_factory=dict)  # those that the answer may call, by name
+    functions: dict[str, dict[str, Any]] = field(default_factory=dict)  # the functions that the answer may call
     required: bool = False
     parallel: bool = True
 

@@ -1,5 +1,6 @@
-"""The bytes that each token adds to a text. Grammars match them, and log probabilities report them."""
+"""From tokens to bytes and to text. Grammars match a token's bytes, and log probabilities report them."""
 
+import codecs
 import functools
 import re
 from collections.abc import Sequence
@@ -9,8 +10,9 @@ import tokenizers
 from ..api.results import TokenLogprob
 from ..api.tokens import Logprobs
 
+_REPLACEMENT = "\ufffd"
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity, so OpenAI's API gives this for an impossible token.
-BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 # A byte-level vocabulary writes a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
@@ -25,7 +27,7 @@ class Vocabulary:
         self._spelling = functools.cache(self._spell)
 
     def token_bytes(self, tokens: Sequence[int]) -> list[bytes]:
-        """An id that only pads the model's vocabulary has none."""
+        """The bytes that each token adds to a text. An id that only pads the model's vocabulary adds none."""
         texts = self.backend.decode_batch([[*self._anchor, token] for token in tokens], skip_special_tokens=False)
         return [self._bytes(token, text[self._anchor_length :]) for token, text in zip(tokens, texts, strict=True)]
 
@@ -34,7 +36,7 @@ class Vocabulary:
         return TokenLogprob(*own, [TokenLogprob(*each) for each in top])
 
     def unpredicted(self, token: int) -> TokenLogprob:
-        """A prompt's first token."""
+        """The entry for a prompt's first token, which has no log probability."""
         return TokenLogprob(token, *self._spelling(token), None)
 
     def _spell(self, token: int) -> tuple[str, list[int]]:
@@ -44,13 +46,57 @@ class Vocabulary:
         return data.decode(errors="replace"), list(data)
 
     def _bytes(self, token: int, text: str) -> bytes:
-        return spelled_bytes(self.backend.id_to_token(token) or "", text)
+        return _spelled_bytes(self.backend.id_to_token(token) or "", text)
 
 
-def spelled_bytes(piece: str, text: str) -> bytes:
-    """The bytes of a token, given its entry in the vocabulary and its decoding, which cannot show half a character."""
+def _spelled_bytes(piece: str, text: str) -> bytes:
+    """A token's bytes. They come from its decoded `text`, or from its vocabulary entry if it splits a character."""
     if "\ufffd" not in text:
         return text.encode()
-    if byte := BYTE_TOKEN.fullmatch(piece):
+    if byte := _BYTE_TOKEN.fullmatch(piece):
         return bytes.fromhex(byte[1])
     return bytes(map(_BYTE_OF.__getitem__, piece)) if _BYTE_OF.keys() >= set(piece) else text.encode()
+
+
+class Detokenizer:
+    """Decodes tokens one at a time, and never splits a character. The text is the tokenizer's own decoding.
+
+    There is one exception. With byte fallback, a stray byte makes the tokenizer also replace the complete characters
+    before it in the same run of byte tokens. Those have been sent already, so here they stay.
+    """
+
+    def __init__(self, backend: tokenizers.Tokenizer, continues: bool = True, skip_special_tokens: bool = True) -> None:
+        """SentencePiece drops the space before a text's first word. Output that `continues` a text keeps it."""
+        self._backend, self._skips = backend, skip_special_tokens
+        self._anchor: list[int] = backend.encode("a", add_special_tokens=False).ids
+        self._before = self._anchor if continues else []
+        self._held = b""  # the first bytes of an incomplete character
+        self._is_fallback = False  # whether the last token was a byte such as <0xC3>
+        self._has_stray_byte = False  # whether the current run of such tokens is invalid UTF-8
+
+    def add(self, token: int) -> str:
+        """Return the text that this token completes, which may be none."""
+        decode, piece = self._backend.decode, self._backend.id_to_token(token)
+        text = decode([*self._before, token], self._skips)[len(decode(self._before, False)) :]
+        if piece is None or (not text and decode([token], self._skips) != decode([token], False)):
+            return ""  # Decoding first drops the special tokens, and those that only pad the vocabulary.
+        is_fallback = bool(_BYTE_TOKEN.fullmatch(piece)) and text != piece
+        ended = self.flush(is_whole=True) if is_fallback != self._is_fallback else ""
+        self._before, self._is_fallback = self._anchor if _REPLACEMENT in text else [token], is_fallback
+        return ended + self._complete(self._held + _spelled_bytes(piece, text))
+
+    def flush(self, is_whole: bool = False) -> str:
+        """End the text. A character that was cut short is left out, unless the text `is_whole`."""
+        held, self._held, self._has_stray_byte = self._held if is_whole else b"", b"", False
+        return _REPLACEMENT * len(held) if self._is_fallback else held.decode(errors="replace")
+
+    def _complete(self, data: bytes) -> str:
+        if not self._has_stray_byte:
+            try:
+                text, used = codecs.utf_8_decode(data, "strict" if self._is_fallback else "replace", False)
+            except UnicodeDecodeError:
+                self._held, self._has_stray_byte = b"", True
+            else:
+                self._held = data[used:]
+                return text
+        return _REPLACEMENT * len(data)

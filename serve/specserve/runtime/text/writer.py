@@ -1,17 +1,45 @@
 """Turns rounds of tokens into chunks of an answer, as if the tokens had come one at a time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..api.results import Chunk, FinishReason, Speculation, TokenLogprob, ToolCall, Usage
 from ..api.tokens import TokenChunk, TokenRequest
 from .controls import ControlTokens
-from .detokenizer import Detokenizer
 from .parsing.answer import AnswerLayout, AnswerParser
-from .parsing.parts import Piece
-from .stop import StopScanner
-from .vocabulary import Vocabulary
+from .parsing.reader import Piece, start_of_partial
+from .vocabulary import Detokenizer, Vocabulary
 
 _FIRST_SURROGATE, _SURROGATES = 0xD800, 0x800
+
+
+class StopScanner:
+    """Passes text through, but holds back any ending that could be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._stops = stops
+        self._held = ""
+        self._starts = [0] * len(stops)  # In the held text, each stop string can begin no earlier than this.
+
+    def add(self, text: str) -> str:
+        """Return the text that is now safe to send. A stop string itself never is."""
+        if not self._stops:
+            return text
+        text = self._held + text
+        places = list(zip(self._stops, self._starts, strict=True))
+        if hits := [index for stop, start in places if (index := text.find(stop, start)) >= 0]:
+            self.stopped = True
+            self.flush()
+            return text[: min(hits)]
+        starts = [start_of_partial(text, stop, start) for stop, start in places]
+        safe = min(starts)
+        self._held, self._starts = text[safe:], [start - safe for start in starts]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held, self._starts = self._held, "", [0] * len(self._stops)
+        return held
 
 
 class Marks:
@@ -21,7 +49,7 @@ class Marks:
     """
 
     def __init__(self, controls: ControlTokens, texts: list[str], hidden: set[str]) -> None:
-        """`hidden` are the tokens that are left out of the text where they mean nothing."""
+        """A `hidden` token is left out of the text wherever it is not markup."""
         found = list(dict.fromkeys(token for text in texts for token in controls.pattern.findall(text)))[:_SURROGATES]
         self._pattern = controls.pattern
         self._marks = {token: chr(_FIRST_SURROGATE + index) for index, token in enumerate(found)}
@@ -48,11 +76,11 @@ class ChunkWriter:
         controls: ControlTokens,
         layout: AnswerLayout,
         continues: bool,
-        lead: str,
+        echoed_prompt: str,
     ) -> None:
-        """The text starts with `lead`. If it `continues` other text, its first word keeps the space before it."""
+        """If the answer `continues` other text, its first word keeps the space before it."""
         options = request.options
-        self._request, self._vocabulary, self._lead = request, vocabulary, lead
+        self._request, self._vocabulary, self._echoed = request, vocabulary, echoed_prompt
         self._detokenizer = Detokenizer(vocabulary.backend, continues, options.skip_special_tokens)
         markers = [marker for each in (layout.reasoning, layout.calls) if each for marker in each.markers]
         hidden = controls.special if options.skip_special_tokens else set()
@@ -61,7 +89,7 @@ class ChunkWriter:
         # A stop string applies to the answer's text. One that holds markup is also looked for before parsing.
         markup = [stop for stop in options.stop if controls.pattern.search(stop) or any(m in stop for m in markers)]
         self._markup_stops, self._stops = StopScanner(list(map(self._marks.marked, markup))), StopScanner(options.stop)
-        self._kept: list[Chunk] = []  # only of an answer with a constraint
+        self._kept: list[Chunk] = []  # An answer with a constraint is kept, to be checked at its end.
         self._length = self._reasoning_tokens = self._calls = 0
         self._cached_tokens: int | None = None
         self._speculation = Speculation()
@@ -78,7 +106,7 @@ class ChunkWriter:
             self._speculation += Speculation(1, chunk.round.drafted, chunk.round.accepted)
         if self._cached_tokens is None:
             self._cached_tokens = chunk.cached_tokens
-        is_first, whole, ends = not self._length, Piece(text=self._lead), []
+        is_first, whole, ends = not self._length, Piece(text=self._echoed), []
         for token in chunk.tokens:
             mark = self._marks.by_id.get(token)
             self._write(self._detokenizer.flush(is_whole=True) + mark if mark else self._detokenizer.add(token), whole)
@@ -98,9 +126,9 @@ class ChunkWriter:
             prompt_logprobs=self._prompt_logprobs,
         )
         if self._request.constraint:
-            text = whole.text[len(self._lead) :]
+            text = whole.text[len(self._echoed) :]
             self._kept.append(Chunk(text, written.token_ids, reason, tool_calls=whole.tool_calls))
-        self._lead, self._prompt_logprobs = "", []
+        self._echoed, self._prompt_logprobs = "", []
         if reason is None:
             return written
         usage = Usage(len(self._request.prompt), self._length, self._cached_tokens, self._reasoning_tokens)

@@ -122,7 +122,7 @@ class Call:
         # Parsed messages take far more memory than their tokens, so they are not kept while the request waits.
         kept = replace(request, prompt="")
         if request.task != "generate":
-            return kept, generator.task_result(request.task, *next(request.each_prompt()))
+            return kept, generator.run_task(request.task, *next(request.each_prompt()))
         prompts = [generator.prepare(prompt, options, request.echo) for prompt, options in request.each_prompt()]
         _check_prompt_logprobs(request, sum(len(prompt.encoded.ids) for prompt in prompts))
         return kept, prompts

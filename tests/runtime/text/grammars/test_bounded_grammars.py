@@ -8,7 +8,7 @@ import pytest
 from specserve import InvalidRequest, Reply
 from specserve.runtime.engine.scheduler import Aside, Scheduler
 from specserve.runtime.text.generator import TextGenerator
-from specserve.runtime.text.grammars import compiler, matcher, service, trial
+from specserve.runtime.text.grammars import compiler, matcher, service
 from support.answers import HI, dictated, options_of, reply_of
 from support.checkpoints import END
 from support.scripted import ScriptedRunner, Stack
@@ -62,7 +62,7 @@ async def reply(generator, **options):
 
 def test_plain_requests_and_known_grammars_pass_a_slow_trial(generator, monkeypatch):
     reply_of(generator, regex="known")
-    gate = Gate(monkeypatch, trial.Trial, "fault")
+    gate = Gate(monkeypatch, compiler._Trial, "fault")
 
     async def run():
         slow = [asyncio.create_task(reply(generator, regex=f"new{number}")) for number in range(40)]
@@ -111,7 +111,7 @@ def test_the_first_function_at_fault_is_found_in_a_few_tries(generator, compiled
 
 
 def test_tools_that_are_too_costly_are_tried_once(generator, compiled, monkeypatch):
-    monkeypatch.setattr(trial.Trial, "fault", lambda *_: "it is slow")
+    monkeypatch.setattr(compiler._Trial, "fault", lambda *_: "it is slow")
     with pytest.raises(InvalidRequest, match="tools, as a whole, is too costly"):
         reply_of(generator, tools=[{"name": "slow"}, {"name": "slower"}], tool_choice="required")
     assert len(compiled) == 1

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from specserve import InvalidRequest, Reply
 from specserve.runtime.api.options import Options
 from specserve.runtime.text.generator import TextGenerator
-from specserve.runtime.text.grammars import compiler, matcher, trial
+from specserve.runtime.text.grammars import compiler, matcher
 from specserve.runtime.text.tokenizer import Tokenizer
 from support.answers import CLOCK, HI, PING, ZONE, calls_of, chunks_of, dictated, options_of, reply_of
 from support.checkpoints import sentencepiece_tokenizer, write_tokenizer
@@ -351,7 +351,7 @@ def references(count):
         ({"grammar": "start: a\na[temperature=0.5]: /.*/"}, "grammar", "uses temperature="),
         ({"regex": "a\\\\\\"}, "regex", "lone backslash"),
         ({"json_schema": {"x-guidance": {"item_separator": ",+"}}}, "json_schema", "may only set whitespace_flexible"),
-        ({"regex": "a", "choice": ["a"]}, "choice", "an answer has one form"),
+        ({"regex": "a", "choice": ["a"]}, "choice", "only one format"),
         ({"regex": "a", "min_tokens": 1}, "min_tokens", "decides where"),
         ({"regex": "a", "end_id": -1}, "regex", "needs an end token"),
         (
@@ -369,7 +369,7 @@ def test_a_bad_grammar_is_refused_with_its_cause_and_the_next_one_works(model, o
 
 
 def test_compiling_is_bounded_cached_and_off_the_event_loop(family, monkeypatch):
-    monkeypatch.setattr(trial, "MAX_SECONDS", 0.1)
+    monkeypatch.setattr(compiler, "MAX_TRIAL_SECONDS", 0.1)
     threads, compile_one = [], compiler.Compiler.compile
     monkeypatch.setattr(
         compiler.Compiler, "compile", lambda *given: threads.append(threading.current_thread()) or compile_one(*given)

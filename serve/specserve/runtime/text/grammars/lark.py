@@ -1,6 +1,6 @@
-"""Writes the grammar of a whole answer in llguidance's Lark: free reasoning, and then calls or text of some form.
+"""Writes the grammar of a whole answer in llguidance's Lark: free reasoning, and then calls or formatted text.
 
-With the reasoning inside the grammar, nothing else needs to know at which token the form begins to apply.
+With the reasoning inside the grammar, nothing else needs to know at which token the output format begins to apply.
 """
 
 import json
@@ -35,36 +35,37 @@ _JSON_LEXEMES = re.compile(r'("[^"]*"|[{}\[\]]|[,:] )')
 
 
 @dataclass(frozen=True)
-class Form:
-    """A grammar that came from the user."""
+class OutputFormat:
+    """The format that a request asks for its answer, or for one function's arguments."""
 
     param: str
     label: str  # how an error names it
-    body: str  # what may stand after a rule's colon
-    lark: str = ""  # If it is a whole grammar already, this is it.
+    body: str  # the right-hand side of a Lark rule
+    lark: str = ""  # the whole grammar, if the request gave one
 
     @property
     def alone(self) -> str:
+        """A whole grammar that has only this format."""
         return self.lark or f"start: {self.body}"
 
 
-def answer_form(options: Options) -> Form | None:
+def answer_format(options: Options) -> OutputFormat | None:
     if options.json_schema is not None:
         check_values(schema := json.loads(options.json_schema), "json_schema", MAX_SCHEMA_DEPTH)
-        return Form("json_schema", "json_schema", _json(schema, "json_schema"))
+        return OutputFormat("json_schema", "json_schema", _json(schema, "json_schema"))
     if options.regex is not None:
         from llguidance import regex_to_lark
 
         if (len(options.regex) - len(options.regex.rstrip("\\"))) % 2:  # regex_to_lark would drop it.
             raise InvalidRequest("regex ends with a lone backslash. Double it, or leave it out.", param="regex")
-        return Form("regex", "regex", f"/{regex_to_lark(options.regex, '')}/" if options.regex else '""')
+        return OutputFormat("regex", "regex", f"/{regex_to_lark(options.regex, '')}/" if options.regex else '""')
     if options.grammar is not None:
         lark = options.grammar + NO_FORCING
-        return Form("grammar", "grammar", f"%lark {{\n{lark}}}", lark)
+        return OutputFormat("grammar", "grammar", f"%lark {{\n{lark}}}", lark)
     if (size := sum(map(len, options.choice))) > MAX_GRAMMAR_LENGTH:
         raise InvalidRequest(f"choice has {size} characters; send at most {MAX_GRAMMAR_LENGTH}.", param="choice")
-    if options.choice:  # As one terminal they are one lexeme, of which the parser takes any number.
-        return Form("choice", "choice", f"CHOICE\nCHOICE: {' | '.join(map(_literal, options.choice))}")
+    if options.choice:  # As one terminal, the choices are a single lexeme however many there are.
+        return OutputFormat("choice", "choice", f"CHOICE\nCHOICE: {' | '.join(map(_literal, options.choice))}")
     return None
 
 
@@ -76,41 +77,41 @@ def argument_schema(tools: ToolUse, name: str) -> Schema | None:
     return {"type": "object", **(function.get("parameters") or _NO_ARGUMENTS)}
 
 
-def argument_forms(layout: AnswerLayout) -> dict[str, Form]:
-    """By function."""
-    forms = {}
+def argument_formats(layout: AnswerLayout) -> dict[str, OutputFormat]:
+    """The format of each function's arguments, by the function's name."""
+    formats = {}
     for name in layout.tools.functions:
         schema = argument_schema(layout.tools, name) or {"type": "object"}
         if schema["type"] != "object":
             raise InvalidRequest(f"tools has {name}, whose parameters must have the type object.", param="tools")
-        forms[name] = Form("tools", f"tools has {name}, whose schema", _json(schema, "tools"))
-    return forms
+        formats[name] = OutputFormat("tools", f"tools has {name}, whose schema", _json(schema, "tools"))
+    return formats
 
 
-def in_a_row(forms: Sequence[Form]) -> str:
+def concatenated(formats: Sequence[OutputFormat]) -> str:
     """A grammar that compiles only if each of these does."""
-    rules = {f"form_{index}": form.body for index, form in enumerate(forms)}
+    rules = {f"format_{index}": each.body for index, each in enumerate(formats)}
     return "\n".join([f"start: {' '.join(rules)}", *(f"{name}: {body}" for name, body in rules.items())])
 
 
 class LarkWriter:
     def __init__(self, layout: AnswerLayout, marker_ids: Mapping[str, int]) -> None:
-        """`marker_ids` has the markers that are tokens."""
+        """`marker_ids` has the id of each marker that is a single token."""
         self._layout, self._marker_ids = layout, marker_ids
         self._markers = [marker for each in (layout.reasoning, layout.calls) if each for marker in each.markers]
         self._rules: list[str] = []
 
-    def write(self, answer: Form | None, arguments: Mapping[str, Form]) -> str:
+    def write(self, answer: OutputFormat | None, arguments: Mapping[str, OutputFormat]) -> str:
         layout, calls = self._layout, self._layout.calls
         reasoning = REASONING_FORMATS[CHANNELS] if layout.has_channels else layout.reasoning
         reasoning = None if layout.stage == "answer" else reasoning
         if answer and not (reasoning or calls):
             return answer.alone
-        lead, choices = self._spell(reasoning.answer_opener if reasoning else ""), []
+        opener, choices = self._spell(reasoning.answer_opener if reasoning else ""), []
         if calls:
             self._write_calls(calls, arguments, beside_json=answer is not None)
         if not layout.tools.required:
-            choices.append(f"{lead} {self._rule('answer', answer.body) if answer else self._free_text(calls)}")
+            choices.append(f"{opener} {self._rule('answer', answer.body) if answer else self._free_text(calls)}")
         if calls and calls.opener and not (answer or layout.tools.required):
             if calls.opener in self._marker_ids:
                 choices.append(f"TEXT? {self._spell(calls.opener)} calls")
@@ -139,10 +140,10 @@ class LarkWriter:
             return self._rule("NO_CALL", "TEXT & ~(OPENER TEXT)") + "?"
         return "TEXT?"
 
-    def _write_calls(self, calls: ToolFormat, arguments: Mapping[str, Form], beside_json: bool) -> None:
+    def _write_calls(self, calls: ToolFormat, arguments: Mapping[str, OutputFormat], beside_json: bool) -> None:
         heads = []
-        for index, (name, form) in enumerate(arguments.items()):
-            rule = self._rule(f"arguments_{index}", form.body)
+        for index, (name, schema) in enumerate(arguments.items()):
+            rule = self._rule(f"arguments_{index}", schema.body)
             # With one spelling, more of a required call is forced.
             spellings = [calls.head_for(name)] if self._layout.tools.required else calls.heads_for(name)
             heads += [f"{self._spell(head, beside_json)} {rule}" for head in spellings]
@@ -151,7 +152,7 @@ class LarkWriter:
         self._rule("calls", f"{self._spell(calls.before)} call {more} {self._spell(calls.after)}")
 
     def _text_until(self, ending: str, name: str) -> str:
-        """Any text, up to the first place where this ending begins."""
+        """Lark for any text, up to and including the first occurrence of `ending`."""
         marker = next(marker for marker in self._markers if ending.startswith(marker))
         if marker in self._marker_ids:
             return f"TEXT? {self._spell(ending)}"

@@ -1,4 +1,4 @@
-"""One request's place in its grammar, and the masks of the paths that drafts try from there."""
+"""One request's position in its grammar, and the token masks for the paths that drafts try from there."""
 
 import time
 from collections.abc import Sequence
@@ -8,11 +8,10 @@ import numpy as np
 
 from ...api.errors import InvalidRequest
 from ...api.tokens import Mask, matching_prefix
-from .compiler import CompiledGrammar, cause
+from .compiler import CompiledGrammar, GrammarTokens, cause
 from .lark import NO_FORCING
-from .tokens import GrammarTokens
 
-# Every other request waits while a mask is made, unless it is prepared on a thread. These are all CPU time.
+# Every other request waits while a mask is made, unless it is prepared on a thread. These limits are in CPU time.
 _SLOW_MASK_SECONDS = 0.01
 _COSTLY_MASK_SECONDS = 0.05  # After such a mask, the request counts as slow to its end.
 _MAX_ROUND_SECONDS = 0.5  # for all the masks between two tokens of the output
@@ -21,7 +20,7 @@ Path = tuple[int, ...]
 
 
 class GrammarConstraint:
-    """Legal means in the mask. llguidance takes forced text in any tokens, but its mask has only the usual ones."""
+    """A token is legal only if it is in the mask, although llguidance would consume forced text in any tokens."""
 
     def __init__(
         self, grammar: CompiledGrammar, lark: str, param: str, tokens: GrammarTokens, end_ids: frozenset[int]

@@ -29,7 +29,7 @@ _DOT_ALL = re.compile(r"\(\?[a-zA-Z]*s")
 
 
 def rewritten(part: Any, change: Callable[[Schema], Schema]) -> Any:
-    """A copy with each schema in it changed. A `$ref` may point under any key, so unknown keys are followed too."""
+    """Copy a schema, and apply `change` to each subschema. A `$ref` may point anywhere, so unknown keys count too."""
     if isinstance(part, list):
         return [rewritten(each, change) for each in part]
     if not isinstance(part, dict):

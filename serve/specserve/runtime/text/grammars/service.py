@@ -22,16 +22,16 @@ from ..controls import ControlTokens
 from ..parsing.answer import AnswerLayout
 from ..vocabulary import Vocabulary
 from ..writer import Answer
-from .lark import GAP, Form, LarkWriter, answer_form, argument_forms, argument_schema, in_a_row
+from .lark import GAP, LarkWriter, OutputFormat, answer_format, argument_formats, argument_schema, concatenated
 
 if TYPE_CHECKING:
     from .compiler import CompiledGrammar, Compiler
 
 _CACHED = 64
-_CACHED_CHARACTERS = 2**21  # of their Lark. A compiled grammar takes hundreds of bytes for each.
+_CACHED_CHARACTERS = 2**21  # A compiled grammar takes hundreds of bytes for each character of its Lark.
 _POSITION = re.compile(r"(at )?\d+\(\d+\): ")
 
-# A request's cache_salt, and the Lark. Without the salt, a quick start would tell one caller of another's schema.
+# The key is a request's cache_salt and its Lark. Without the salt, a cache hit would reveal another caller's schema.
 _Key = tuple[str | None, str]
 
 
@@ -57,7 +57,7 @@ class Grammars:
     async def constrain(
         self, options: Options, layout: AnswerLayout, end_ids: frozenset[int]
     ) -> tuple[Constraint | None, AnswerLayout]:
-        """The constraint, if the request needs one, and the layout that its answer then has."""
+        """Return the constraint, if the request needs one, and the layout that its answer has under that constraint."""
         tools = layout.tools
         if not (options.grammar_options or tools.required or tools.has_strict):
             return None, layout
@@ -68,23 +68,23 @@ class Grammars:
 
         texts = options.json_schema, options.regex, options.grammar, options.tools, *options.choice
         is_large, salt = sum(map(len, filter(None, texts))) > LARGE_BYTES, options.cache_salt
-        answer, arguments = await in_thread(lambda: (answer_form(options), argument_forms(layout)), is_large)
+        answer, arguments = await in_thread(lambda: (answer_format(options), argument_formats(layout)), is_large)
         if answer:
             grammar = await self._grammar((salt, answer.alone), answer)
             begins_with_newline = not options.json_schema and grammar.may_begin_with_newline
             layout = replace(layout, gap=0 if begins_with_newline else GAP)
         lark = await offload(lambda: LarkWriter(layout, self._marker_ids).write(answer, arguments), is_large)
         try:
-            grammar = await self._grammar((salt, lark), Form(param, f"{param}, as a whole,", ""))
+            grammar = await self._grammar((salt, lark), OutputFormat(param, f"{param}, as a whole,", ""))
         except InvalidRequest as error:
             # Each try of a costly grammar would take as long again.
             if arguments and TOO_COSTLY not in str(error):
-                await self._blame(salt, list(arguments.values()))
+                await self._raise_for_function(salt, list(arguments.values()))
             raise
         return await asyncio.to_thread(GrammarConstraint, grammar, lark, param, self._compiler.tokens, end_ids), layout
 
     async def check(self, constraint: Constraint, options: Options, layout: AnswerLayout, answer: Answer) -> None:
-        """Raise an error if an answer that has ended would pass for one that fits its constraint, but does not."""
+        """Raise an error if a finished answer breaks its constraint in a way that the grammar could not prevent."""
         whole, cut_by = answer.whole, self._cut_by(options, answer)
         is_ended = whole.finish_reason != "length"
         param, fault = constraint.param, await asyncio.to_thread(_json_fault, options, layout, answer)
@@ -133,29 +133,29 @@ class Grammars:
 
     async def _is_whole(self, constraint: Constraint, options: Options, answer: Answer) -> bool:
         """Whether the grammar could have ended where the answer did."""
-        form = await asyncio.to_thread(answer_form, options)
-        assert form
+        output = await asyncio.to_thread(answer_format, options)
+        assert output
         lark, tokens = constraint.lark, answer.whole.token_ids
         if answer.met_stop_string:  # The tokens spell the stop string too, so only the text can tell.
-            lark, tokens = form.alone, self._compiler.tokens(answer.whole.text.encode())
-        return await asyncio.to_thread((await self._grammar((options.cache_salt, lark), form)).accepts, tokens)
+            lark, tokens = output.alone, self._compiler.tokens(answer.whole.text.encode())
+        return await asyncio.to_thread((await self._grammar((options.cache_salt, lark), output)).accepts, tokens)
 
-    async def _blame(self, salt: str | None, forms: list[Form]) -> None:
-        """If one function is at fault, raise the error that names it. Halving finds it in a few tries."""
-        while len(forms) > 1:
-            first, second = forms[: len(forms) // 2], forms[len(forms) // 2 :]
-            forms = first if isinstance(await self._outcome((salt, in_a_row(first))), str) else second
-        await self._grammar((salt, forms[0].alone), forms[0])
+    async def _raise_for_function(self, salt: str | None, formats: list[OutputFormat]) -> None:
+        """If one function is at fault, raise the error that names it. A binary search finds it."""
+        while len(formats) > 1:
+            first, second = formats[: len(formats) // 2], formats[len(formats) // 2 :]
+            formats = first if isinstance(await self._outcome((salt, concatenated(first))), str) else second
+        await self._grammar((salt, formats[0].alone), formats[0])
 
     async def _outcome(self, key: _Key) -> "CompiledGrammar | str":
         if (found := self._cached(key)) is not None:
             return found
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._compile, key)
 
-    async def _grammar(self, key: _Key, form: Form) -> "CompiledGrammar":
+    async def _grammar(self, key: _Key, output: OutputFormat) -> "CompiledGrammar":
         if isinstance(found := await self._outcome(key), str):
-            reason = found if form.lark else _POSITION.sub("", found)  # A place in our own Lark would only mislead.
-            raise InvalidRequest(f"{form.label} {reason}", param=form.param)
+            reason = found if output.lark else _POSITION.sub("", found)  # A place in our own Lark would only mislead.
+            raise InvalidRequest(f"{output.label} {reason}", param=output.param)
         return found
 
     def _cached(self, key: _Key) -> "CompiledGrammar | str | None":
@@ -189,7 +189,7 @@ class Grammars:
 
 
 def _json_fault(options: Options, layout: AnswerLayout, answer: Answer) -> str | None:
-    """What does not fit its schema, apart from the part that `max_tokens` cut short."""
+    """Say which JSON in the answer does not fit its schema. JSON that `max_tokens` cut short is not checked."""
     from .validation import schema_fault
 
     whole, is_cut = answer.whole, answer.whole.finish_reason == "length"

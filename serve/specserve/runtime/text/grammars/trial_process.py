@@ -1,4 +1,4 @@
-"""The program that `trial.py` runs. It compiles each line of its input, and answers with an empty line if it lives."""
+"""The child process of `compiler.py`. It compiles each line of its input, and prints an empty line if it survives."""
 
 import json
 import resource

@@ -1,4 +1,4 @@
-"""Checks finished JSON against its schema, since a grammar cannot enforce all of one. It cannot tell keys apart, say.
+"""Checks finished JSON against its schema, since a grammar cannot enforce every rule, such as distinct keys.
 
 The jsonschema package does the checking, with some keywords replaced. Its own would run a request's patterns in
 Python's `re`, which has another syntax and can hold the GIL for hours, and would divide decimals as doubles.
@@ -31,7 +31,7 @@ _BYTES = LLTokenizer(TokenizerWrapper(ByteVocabulary(0, [])), slices=[])
 
 
 class _Work:
-    """What one check remembers."""
+    """The deadline and the caches of one check."""
 
     def __init__(self) -> None:
         self.deadline = time.thread_time() + MAX_SECONDS
@@ -43,7 +43,7 @@ _work: ContextVar[_Work] = ContextVar("work")
 
 
 def schema_fault(schema: Schema, text: str) -> str | None:
-    """Why the text does not fit, as a clause, or None."""
+    """Return a clause that says why the text does not fit the schema, or None."""
     try:
         data = json.loads(text)
     except (ValueError, RecursionError):
@@ -128,7 +128,7 @@ def _fits(validator: Any, branch: Any, data: Any) -> bool:
 
 
 def _matches(keyword: str, value: str, data: Any) -> bool:
-    """Whether a string fits a pattern or a format, as a grammar reads it. A format that is not known asks nothing."""
+    """Whether a string fits a pattern or a format, as a grammar reads it. Any string fits an unknown format."""
     if not isinstance(data, str):
         return True
     _check_time()

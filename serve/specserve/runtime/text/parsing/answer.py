@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from ..formats import CHANNEL, CHANNELS, CONSTRAIN, END, MESSAGE, START, ReasoningFormat, Stage, ToolFormat
 from ..tools import ToolUse
 from .calls import CallReader
-from .parts import Parts, Piece
-from .reader import Reader, Reading, Sink
+from .reader import Parts, Piece, Reader, Reading, Sink
 
 _RECIPIENT = "to=functions."
 
@@ -20,7 +19,8 @@ class AnswerLayout:
     calls: ToolFormat | None
     tools: ToolUse
     stage: Stage
-    # If the text has a form of its own, up to this many newlines before it are layout, and nothing in it is markup.
+    # This is set if the text has an output format. Up to this many newlines before the text are then dropped, and
+    # nothing within it is markup.
     gap: int | None = None
 
     @property
@@ -30,7 +30,7 @@ class AnswerLayout:
 
 class AnswerParser:
     def __init__(self, layout: AnswerLayout, marked: Callable[[str], str], spellings: Mapping[int, str]) -> None:
-        """`marked` gives a marker as it stands in the text that is fed, and `spellings` translates that back."""
+        """`marked` spells a marker as it appears in the text that is fed, and `spellings` translates that back."""
         self.is_reasoning = layout.stage == "reasoning"
         self.is_done = False  # The answer has made all the calls that it may.
         self._layout, self._marked, self._spellings, self._reader = layout, marked, spellings, Reader()
@@ -76,11 +76,11 @@ class AnswerParser:
         yield from reader.until([], parts.text)
 
     def _calls_if_alone(self, calls: ToolFormat) -> Reading[None]:
-        """Hold calls back to the answer's end. If words follow them, they were quoted, and are left unread."""
+        """Hold calls back until the answer ends. If words follow them, they were only quoted, so they count as text."""
         reader, parts, held = self._reader, self._parts, list[str]()
         tools = replace(self._layout.tools, parallel=True, required=True)  # Required calls are not held back.
         ahead = AnswerParser(AnswerLayout(None, calls, tools, "answer"), self._marked, self._spellings)
-        found, marks = dict[tuple[int, str], list[str]](), list[str]()  # A stray bracket after a call is no word.
+        found, marks = dict[tuple[int, str], list[str]](), list[str]()  # `marks` collects stray punctuation.
         while True:
             held.append(reader.unread)
             piece, reader.unread = ahead._parse(reader.unread, reader.closed), ""

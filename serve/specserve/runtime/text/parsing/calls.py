@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 from ..formats import ToolFormat
 from ..tools import ToolUse
-from .parts import Parts
-from .reader import Reader, Reading
+from .reader import Parts, Reader, Reading
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _OTHER_KEYS = ("name", "id", "type")
@@ -47,17 +46,17 @@ class CallReader:
         reader = self._reader
         in_list = yield from reader.take("[" if self._format.opener else "")
         yield from reader.spaces()
-        if in_list and (yield from reader.take("]")):  # SmolLM2 says so that it needs no function.
-            self._forget()
+        if in_list and (yield from reader.take("]")):  # SmolLM2 writes an empty list when it needs no function.
+            self._commit()
             return
         while (yield from self._object()):
-            self._forget()
+            self._commit()
             if self.is_done:
                 return
             yield from reader.spaces()
             if not (yield from reader.take(",", ";")) and (yield from reader.peek()) != "{":
                 yield from reader.take("]" if in_list else "")
-                self._forget()
+                self._commit()
                 return
 
     def _object(self) -> Reading[bool]:
@@ -96,7 +95,7 @@ class CallReader:
                 yield from reader.json_value(len, self._markers, depth=1)
 
     def _whole(self, values: dict[str, str]) -> bool:
-        """The arguments came before the name, or as a string, or not at all."""
+        """Emit a call at once, if its arguments came before its name, or as a string, or not at all."""
         if "name" not in values or not (self._format.opener or "arguments" in values):
             return False
         self._parts.start_call(values["name"])
@@ -113,7 +112,7 @@ class CallReader:
             yield from reader.spaces()
             if (yield from reader.peek()) == "{":
                 yield from self._stream(function)
-                self._forget()
+                self._commit()
 
     def _stream(self, name: str) -> Reading[None]:
         self._parts.start_call(name)
@@ -123,7 +122,7 @@ class CallReader:
         if self._format.after.endswith(self._format.markers[-1]):
             yield from self._reader.spaces()
             if (yield from self._reader.take(self._markers[-1])):
-                self._forget()
+                self._commit()
 
     def _raw(self) -> Reading[str | None]:
         pieces: list[str] = []
@@ -139,6 +138,6 @@ class CallReader:
         except ValueError:
             return None
 
-    def _forget(self) -> None:
-        """What has been read so far belongs to a call."""
+    def _commit(self) -> None:
+        """What has been read so far belongs to a call, so it will not be given back as text."""
         self._reader.record = []
