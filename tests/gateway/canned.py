@@ -53,11 +53,16 @@ class Stub:
     def __init__(self, chunks=()):
         self.chunks, self.calls, self.requests = chunks or finished(Chunk("Hello")), [], []
 
-    def client(self, model=None):
-        client = AsyncClient("unix:/nonexistent/canned", model, retries=0)
-        (replica,) = client._replicas.candidates()
-        replica.stub, replica.infer = self, lambda message, **_: _Call(self._responses(message))
+    def client(self, model=None, others=()):
+        """`others` are the stubs of further replicas."""
+        stubs = [self, *others]
+        client = AsyncClient([f"unix:/nonexistent/{number}" for number in range(len(stubs))], model, retries=0)
+        for replica, stub in zip(client._replicas.candidates(), stubs, strict=True):
+            replica.stub, replica.infer = stub, stub.infer
         return client
+
+    def infer(self, message, **_):
+        return _Call(self._responses(message))
 
     async def RepositoryIndex(self, request, **_):
         return service_pb2.RepositoryIndexResponse(models=[{"name": INFO.name}])

@@ -10,9 +10,11 @@ from typing import get_args
 
 import pytest
 from openai.types import CompletionCreateParams, chat, responses
+from starlette.testclient import TestClient
 
-from gateway.canned import CHAT, FUNCTION, INFO, TOOL, canned
-from specserve import ContextLengthExceeded, InvalidRequest
+from gateway.canned import CHAT, FUNCTION, INFO, TOOL, Stub, canned
+from specserve import ContextLengthExceeded, InvalidRequest, Unavailable
+from specserve.gateway.app import make_app
 from specserve.gateway.errors import ApiError, api_error
 from specserve.gateway.openai.completions import read_chat, read_text
 from specserve.gateway.openai.responses import read_request
@@ -298,3 +300,17 @@ def test_a_gateway_for_one_model_that_no_server_has_answers_404():
     with canned(model="absent") as web:
         for answer in (web.get("/v1/models"), web.post(CHATS, json=BODIES[CHATS] | {"model": "tiny"})):
             assert (answer.status_code, answer.json()["error"]["code"]) == (404, "model_not_found")
+
+
+def test_a_replica_of_the_first_release_is_not_even_a_last_resort():
+    class FirstRelease(Stub):
+        async def ModelConfig(self, request, **_):
+            answer = await super().ModelConfig(request)
+            del answer.config.parameters["options"]
+            return answer
+
+    failing, old = Stub([Unavailable("gone")]), FirstRelease()
+    with TestClient(make_app(failing.client(others=[old]))) as web:
+        assert web.get("/v1/models").status_code == 200
+        assert web.post(CHATS, json=BODIES[CHATS]).status_code == 503
+    assert (len(failing.calls), old.calls) == (1, [])

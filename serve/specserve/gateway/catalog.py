@@ -88,6 +88,8 @@ class Catalog:
             error = caught
             if isinstance(caught, (DeadlineExceeded, InvalidRequest)):  # No caller's request is to blame for these.
                 error = Unavailable(f"{replica.url} did not say what it serves. Check that it is running.")
+            if type(error) is SpecserveError:  # Its release is too old, so it must not even be a last resort.
+                replica.models = []
             if type(error) is not type(inquiry.error) and not replicas.closed:
                 log.warning("%s", error)
             inquiry.error = error
