@@ -46,7 +46,8 @@ class Call:
     def __init__(self, instance: Instance, triton_request: Any, sender: Any) -> None:
         self._instance, self._triton_request, self._sender = instance, triton_request, sender
         self._arrived = time.monotonic()
-        self._request = WireRequest()  # This stands in until the real one has been read.
+        # This stands in until the real request has been read. A description is sent without reading it at all.
+        self._request = WireRequest(flags=frozenset({"return_num_input_tokens", "return_num_output_tokens"}))
         self._running: list[Tally] = []
         self._is_probe = False
 
