@@ -41,7 +41,7 @@ class SimulatedEngine:
     row_ms: float
     plain_run: int = 16
     gives_confidences: bool = False
-    runs_rounds = False
+    holds_plans = False
     max_branches: int = 1
     vocab_size: int = 3
     max_seq_len: int = 10**6

@@ -85,7 +85,7 @@ class _KnownTarget:
 
     plain_run = 1
     seed_fixes_text = True
-    runs_rounds = False
+    holds_plans = False
 
     def __init__(self, target: Runner, cost: StepCost) -> None:
         self.vocab_size, self.max_branches, self.cost = target.vocab_size, target.max_branches, _FixedCurve(cost)

@@ -34,7 +34,7 @@ def often_right(context):
 class RoundRunner(ScriptedRunner):
     """It takes real pages, so it fails if the engine ever uses more than the budget."""
 
-    runs_rounds, page_size, drafting_seconds = True, 4, 1e-6
+    is_asynchronous, page_size, drafting_seconds = True, 4, 1e-6
 
     def __init__(self, rule, max_pages=1000, polls=1, **settings):
         super().__init__(rule, **settings)

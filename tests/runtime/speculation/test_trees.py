@@ -50,6 +50,7 @@ class Proposing:
         added = {ROOT: ROOT}
         for index, node in enumerate(self.proposals[len(self.verdicts) % len(self.proposals)].nodes):
             added[index] = tree.add(node.token, added[node.parent], self.source, node.chance)
+        return tree
 
     def observe(self, verdict):
         self.verdicts.append(verdict)

@@ -72,7 +72,7 @@ class LocalSource(TokenSource):
                 if batch is None:
                     await asyncio.sleep(_IDLE_SECONDS)
                 else:
-                    await (self._poll(batch) if batch.queue.runner.runs_rounds else self._run(batch, batch.run))
+                    await (self._poll(batch) if batch.queue.runner.is_asynchronous else self._run(batch, batch.run))
         finally:  # If this task is cancelled or fails, no request is left waiting for it.
             self._scheduler.cancel_all()
 

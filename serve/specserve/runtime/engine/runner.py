@@ -132,14 +132,14 @@ class Runner(Protocol):
     page_size: int = 1
 
     # Such a runner takes segments whose `draft` is on another like it.
-    runs_rounds: bool = False
+    is_asynchronous: bool = False
     drafting_seconds: float = 0.0  # the part of its last pass that the draft took
 
     def run(self, segments: Sequence[Segment]) -> list[Output]:
         """One pass. No two segments have the same slot."""
 
     def launch(self, segments: Sequence[Segment]) -> Generator[None, None, list[Output]]:
-        """The same pass. If the runner `runs_rounds`, this never blocks, but yields while the device is busy."""
+        """The same pass. If the runner `is_asynchronous`, this never blocks, but yields while the device is busy."""
         yield from ()
         return self.run(segments)
 

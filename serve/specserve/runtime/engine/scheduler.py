@@ -136,6 +136,10 @@ class Scheduler:
         return self._queues[-1]
 
     @property
+    def target(self) -> RunnerQueue:
+        return self._queues[-1]
+
+    @property
     def is_short_of_pages(self) -> bool:
         """Whether some KV cache cannot hold as many full-length requests as may run."""
         return any(

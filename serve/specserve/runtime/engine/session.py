@@ -9,7 +9,7 @@ import numpy as np
 from ..api.errors import ServerError
 from ..api.tokens import Logprobs, TokenRequest, matching_prefix
 from ..speculation.cost import CostCurve
-from ..speculation.interfaces import Candidates, Draft, HiddenStates, Verdict
+from ..speculation.interfaces import Candidates, Draft, HiddenStates, PendingChain, Verdict
 from ..speculation.plan import DraftPlan
 from ..speculation.tree import ROOT, Tree
 from .kv_cache import Slot, SlotPool
@@ -31,8 +31,8 @@ class LocalEngine:
             runner.max_branches,
         )
         # A round that runs whole cannot stop at a doubtful token, so confidences would be of no use to it.
-        self.runs_rounds, self.gives_confidences = runner.runs_rounds, not runner.runs_rounds
-        self.cost = CostCurve(seconds=0.05, knee=256 if runner.runs_rounds else 16)
+        self.holds_plans, self.gives_confidences = runner.is_asynchronous, not runner.is_asynchronous
+        self.cost = CostCurve(seconds=0.05, knee=256 if runner.is_asynchronous else 16)
         self.runner, self.scheduler = runner, scheduler
         self.slots = SlotPool(runner, runner.idle_bytes, spare=runner.slots - scheduler.max_running)
         self.queue = scheduler.add_runner(runner, self.cost, timeout)
@@ -61,6 +61,10 @@ class LocalSession:
         self._reuses_prefix, self._cached_tokens = request.options.reuse_prefix, 0
 
     async def draft(self, tokens: Sequence[int], plan: DraftPlan) -> Draft:
+        on_one_device = self._engine.runner.is_asynchronous and self._engine.scheduler.target.runner.is_asynchronous
+        if on_one_device and plan.is_verified_whole and not self._request.constraint:
+            pending = await self._catch_up(tokens, plan.max_tokens)
+            return Draft([0] * pending[1].steps, (), pending)
         slot, new = self._roll_back(tokens)
         drafted: list[int] = []
         confidences: list[float] = []
@@ -82,6 +86,8 @@ class LocalSession:
         return [finite(row).candidates for row in output.rows]
 
     async def verify(self, tokens: Sequence[int], proposal: Tree) -> Verdict:
+        if isinstance(proposal, PendingChain):
+            return await self._verify_pending(tokens, proposal.draft)
         return await self._verify(*self._roll_back(tokens), proposal)
 
     async def decode(self, tokens: Sequence[int], count: int) -> AsyncGenerator[Verdict, None]:
@@ -104,7 +110,7 @@ class LocalSession:
             output = await self._engine.scheduler.run(self._engine.queue, slot, segment)
             yield [finite(row).logprobs for row in output.rows]
 
-    async def catch_up(self, tokens: Sequence[int], steps: int) -> "tuple[Slot, Drafting]":
+    async def _catch_up(self, tokens: Sequence[int], steps: int) -> "tuple[Slot, Drafting]":
         slot, new = self._roll_back(tokens)
         if len(new) > 2:  # After a round whose tokens were all accepted, a draft lacks two.
             new = await self._prefill(slot, new)
@@ -114,8 +120,8 @@ class LocalSession:
             slot.touched = end
         return slot, Drafting(self._engine.runner, self._segment(slot, new, 1, len(tokens)), steps)
 
-    async def speculate(self, tokens: Sequence[int], caught_up: "tuple[Slot, Drafting]") -> tuple[Draft, Verdict]:
-        (slot, new), (draft_slot, draft) = self._roll_back(tokens), caught_up
+    async def _verify_pending(self, tokens: Sequence[int], chain: Draft) -> Verdict:
+        (slot, new), (draft_slot, draft) = self._roll_back(tokens), chain.pending
         if len(new) > 1:
             new = await self._prefill(slot, new)
         segment = self._segment(slot, [new[0]] * (1 + draft.steps), 1 + draft.steps, len(tokens))
@@ -132,7 +138,8 @@ class LocalSession:
         draft_slot.tokens += draft.segment.tokens
         draft_slot.tokens += tokens[: draft.steps - 1]  # The draft never computed its last token.
         logprobs = () if segment.logprobs is None else [finite(each).logprobs for each in output.rows[: accepted + 1]]
-        return Draft(drafted), Verdict([*tokens, finite(row).token], None, logprobs, self._cached_tokens)
+        chain.tokens = drafted
+        return Verdict([*tokens, finite(row).token], None, logprobs, self._cached_tokens)
 
     def close(self) -> None:
         if self._slot:

@@ -48,11 +48,11 @@ class HeadDrafter(ModelDrafter):
             offer.block_tokens, offer.step_seconds, offer.catch_up_seconds = reach, step, behind - step
         return offer
 
-    async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> None:
+    async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> Tree:
         if plan.thresholds:
             trusted = list(accumulate(self.trust.factors(plan.max_tokens), operator.mul))[1:]
             plan = replace(plan, thresholds=list(map(operator.truediv, plan.thresholds, trusted)))
-        await super().propose(tree, tokens, plan)
+        return await super().propose(tree, tokens, plan)
 
     def observe(self, verdict: Verdict) -> None:
         super().observe(verdict)

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import repeat, takewhile
-from typing import cast
 
 from ..api.errors import InvalidRequest
 from ..api.results import DraftSource
@@ -13,14 +12,14 @@ from .acceptance import Acceptance, Predictor
 from .calibration import Calibration, Weights
 from .drafters import outcomes
 from .growth import CANDIDATES, Growth
-from .interfaces import Draft, Engine, RoundSession, Verdict
+from .interfaces import Draft, Engine, PendingChain, Verdict
 from .plan import CONFIDENCE_BANDS, DraftPlan, PaidOffer, TreePlan, band_of
 from .tree import Tree
 
 log = logging.getLogger(__name__)
 
 _POOLED_TRIALS = 30  # The pooled acceptance rate remembers about this many tokens for each running request.
-_SCORED_REQUESTS = 12  # Of whole rounds, about this many in a pass are learned from. More would only cost time.
+_SCORED_REQUESTS = 12  # About this many pending chains in a pass are learned from. More would keep the GPU waiting.
 _WIDE_STEP = 4  # rows in a typical step that grows a tree
 _NO_DRAFT = Draft([])
 _BAND_PRIORS = [(band + 1) / (CONFIDENCE_BANDS + 1) for band in range(CONFIDENCE_BANDS)]
@@ -57,15 +56,13 @@ class ModelDrafter:
     def __init__(self, model: DraftModel, request: TokenRequest, history: _History) -> None:
         self._model, self._history = model, history
         self._session = model.engine.open(request)
-        self._round_session = cast(RoundSession, self._session)  # if the engine runs rounds
         self._overall, self._by_confidence = Acceptance(history.overall), Acceptance(history.by_confidence)
         self._calibration, self._end_ids = Calibration(history.for_trees), request.end_ids
         self._constraint = request.constraint
         self._context: list[int] = []  # the sequence, as far as the draft model has been given it
         self._draft = _NO_DRAFT
         self._growth: Growth | None = None
-        self._failed, self._whole_rounds = False, 0
-        self.runs_rounds = model.engine.runs_rounds
+        self._failed, self._pending_rounds = False, 0
         model.running += 1
 
     def offer(self, tokens: Sequence[int], max_tokens: int, load: float | None) -> PaidOffer | None:
@@ -75,8 +72,8 @@ class ModelDrafter:
         if load is None:
             return PaidOffer(self.source, acceptance_rate=0, pooled_acceptance_rate=0, step_seconds=0)
         is_behind = unseen > max_tokens + 1  # The last round's tokens are computed as part of the first draft step.
-        # A step on a GPU is bound by its weights, so a few rows are priced as one. The same answer then serves again.
-        rows = 1 if self.runs_rounds and not is_behind else unseen
+        # On a GPU a few rows cost the same as one, and pricing them so lets the cost curve repeat its last answer.
+        rows = 1 if engine.holds_plans and not is_behind else unseen
         step, wide, prefill, probe = engine.cost.remembered((load, load * _WIDE_STEP, load * rows, rows)).tolist()
         return PaidOffer(
             self.source,
@@ -91,35 +88,32 @@ class ModelDrafter:
             row_seconds=(wide - step) / (_WIDE_STEP - 1) if engine.max_branches > 1 else None,
         )
 
-    async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> None:
+    async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> Tree:
         if (room := self._follow(tokens)) < plan.max_tokens:
             plan = replace(plan, max_tokens=room)
         try:
-            if plan.max_tokens:
-                await (self._grow(tree, plan.tree, plan.max_tokens) if plan.tree else self._add_chain(tree, plan))
+            if room and plan.tree:
+                await self._grow(tree, plan.tree, plan.max_tokens)
+            elif room:
+                self._draft = await self._session.draft(self._context, plan)
+                if self._draft.pending:
+                    return PendingChain(self.source, self._draft)
+                self._add_chain(tree, plan.max_tokens)
         except InvalidRequest:
-            raise  # The request's grammar is at fault, and not the draft model.
+            raise  # The request's grammar is the cause, and not the draft model.
         except Exception as error:
             self._fail(error)
-
-    async def speculate(self, target: RoundSession, tokens: Sequence[int], steps: int) -> tuple[int, Verdict] | None:
-        """Draft and verify in one call. Return how many tokens were drafted, and the verdict, unless none could be."""
-        if not (room := self._follow(tokens)):
-            return None
-        try:
-            caught_up = await self._round_session.catch_up(self._context, steps if steps < room else room)
-        except Exception as error:
-            self._fail(error)
-            return None
-        draft, verdict = await target.speculate(tokens, caught_up)
-        if min(draft.tokens) < 0:
-            self._fail(ValueError("Its logits are not finite."))
-        self._whole_rounds += 1
-        if not self._whole_rounds % (1 + self._model.running // _SCORED_REQUESTS):
-            self._draft = draft
-        return len(draft.tokens), verdict
+        return tree
 
     def observe(self, verdict: Verdict) -> None:
+        if self._draft.pending:
+            if min(self._draft.tokens) < 0:
+                self._fail(ValueError("Its logits are not finite."))
+            self._pending_rounds += 1
+            if self._pending_rounds % (1 + self._model.running // _SCORED_REQUESTS):
+                self._draft = _NO_DRAFT
+        if self._draft is _NO_DRAFT and not self._growth:
+            return
         hits = self._growth.learn(verdict.tokens) if self._growth else outcomes(self._draft.tokens, verdict.tokens)
         history, decay = self._history, 1 - 1 / (_POOLED_TRIALS * self._model.running)
         for hit in hits:
@@ -157,9 +151,9 @@ class ModelDrafter:
         self._failed = True
         self._model.on_failure()
 
-    async def _add_chain(self, tree: Tree, plan: DraftPlan) -> None:
-        draft = await self._session.draft(self._context, plan)
-        known = list(takewhile(lambda token: 0 <= token < self._model.vocab_size, draft.tokens[: plan.max_tokens]))
+    def _add_chain(self, tree: Tree, most: int) -> None:
+        draft = self._draft
+        known = list(takewhile(lambda token: 0 <= token < self._model.vocab_size, draft.tokens[:most]))
         self._draft = Draft(known, draft.confidences)
         tree.add_chain(known, self.source, self._rates(draft.confidences) or repeat(self._overall.chance()))
 

@@ -21,8 +21,8 @@ class Drafter(Protocol):
         `load` is None for a request with a fixed draft length, where only having an offer matters.
         """
 
-    async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> None:
-        """Add its tokens to the round's tree. This is called only after an offer, and only if the plan uses it."""
+    async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> Tree:
+        """Return the round's tree with its tokens added. This is called only after an offer that the plan uses."""
 
     def observe(self, verdict: Verdict) -> None:
         """Learn from what the target produced. This is called for every verdict, whoever proposed."""

@@ -13,10 +13,10 @@ from .constrained import add_forced
 from .interfaces import Candidates
 from .plan import TreePlan
 from .policy import best_count
-from .tree import ROOT, Tree
+from .tree import MAX_NODES, ROOT, Tree
 
 CANDIDATES = 4  # children of each node that is expanded
-_MOST_IN_A_PASS, _MOST_EXPANDED = 8, 64
+_MOST_IN_A_PASS = 8
 _FOLLOW_ON = 1.4  # A child's siblings and descendants make an expansion worth this many times the child alone.
 
 
@@ -94,7 +94,7 @@ class Growth:
         order = sorted(range(len(nodes)), key=lambda index: -nodes[index].chance)  # Parents come first.
         bar = _bar([nodes[index].chance for index in order], plan.prices)
         chosen, surplus = list[int](), 0.0
-        room = min(_MOST_IN_A_PASS, _MOST_EXPANDED - len(self.expanded))
+        room = min(_MOST_IN_A_PASS, MAX_NODES - len(self.expanded))
         for index in order:
             node = nodes[index]
             gain = _FOLLOW_ON * (node.chance * plan.acceptance_rate - bar)

@@ -1,10 +1,12 @@
 """The seam between the speculation loop and an engine, which runs one model for many requests."""
 
+import functools
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ..api.tokens import Logprobs, TokenRequest
+from ..api.results import DraftSource, Round
+from ..api.tokens import Logprobs, TokenRequest, matching_prefix
 from .cost import CostCurve
 from .plan import DraftPlan
 from .tree import Tree
@@ -16,6 +18,26 @@ Candidates = Sequence[tuple[int, float]]  # the likeliest next tokens, from the 
 class Draft:
     tokens: list[int]
     confidences: Sequence[float] = ()  # for each token, if the engine gives them
+    # With this, the draft has yet to run on a device. The target's `verify` takes it, and then fills in `tokens`.
+    pending: Any = None
+
+
+class PendingChain(Tree):
+    """A proposal whose tokens the host learns only when the target has verified them, so it has no nodes."""
+
+    nodes = ()  # type: ignore[assignment]
+
+    def __init__(self, source: DraftSource, draft: Draft) -> None:
+        self.source, self.draft = source, draft
+
+    def __len__(self) -> int:
+        return len(self.draft.tokens)
+
+    def report(self, produced: Sequence[int], forced: int) -> Round:
+        return _chain_report(self.source, len(self.draft.tokens), matching_prefix(self.draft.tokens, produced))
+
+
+_chain_report = functools.cache(Round)  # There are few different ones, and finding one is faster than making it.
 
 
 @dataclass(slots=True)
@@ -71,16 +93,6 @@ class ScoringSession(Session, Protocol):
         """Yield the log probabilities of the tokens from the second on, some at a time. This is its first call."""
 
 
-class RoundSession(Session, Protocol):
-    """The session of an engine that `runs_rounds`. Two of them draft and verify a chain with one wait between them."""
-
-    async def catch_up(self, tokens: Sequence[int], steps: int) -> Any:
-        """Get the draft ready to choose `steps` tokens. Return what the target's `speculate` takes."""
-
-    async def speculate(self, tokens: Sequence[int], caught_up: Any) -> tuple[Draft, Verdict]:
-        """A token of the draft is negative if the draft model could not choose one."""
-
-
 class HeadSession(Session, Protocol):
     """The session of a trained head. It only drafts chains, and does so from the target's hidden states."""
 
@@ -97,8 +109,8 @@ class Engine(Protocol):
     max_branches: int  # in a proposal; 1 if it verifies only chains
     cost: CostCurve  # The engine measures it, because only the engine knows how many rows shared a step.
     plain_run: int  # tokens to decode between two plans; it is larger where each call has a high overhead
+    holds_plans: bool  # Its rounds are so short that under load one plan must serve for several.
     gives_confidences: bool
     seed_fixes_text: bool  # whether a seed gives the same text at every draft length
-    runs_rounds: bool  # whether its sessions are `RoundSession`s
 
     def open(self, request: TokenRequest) -> Session: ...

@@ -43,8 +43,9 @@ class LookupDrafter:
             self._kinds = [None if constraint.forced(found[:i]) else self._kinds[i] for i in range(len(found))]
         return FreeOffer(self.source, self._rates()) if self._found else None
 
-    async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> None:
+    async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> Tree:
         tree.add_chain(self._found[: plan.max_tokens], self.source, self._rates())
+        return tree
 
     def observe(self, verdict: Verdict) -> None:
         """Compare the tokens that it found with the target's, even if the plan did not propose them."""

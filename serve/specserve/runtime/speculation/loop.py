@@ -1,17 +1,18 @@
 """The speculation loop: plan, propose, verify, commit. It is the same for every engine."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import ExitStack, aclosing, closing
 from typing import cast
 
 from ..api.errors import ServerError, UnsupportedOption
 from ..api.manifest import Manifest
+from ..api.results import DraftSource
 from ..api.tokens import Constraint, TokenChunk, TokenRequest
 from .constrained import add_forced, legal_part
 from .draft_head import DraftHead
-from .draft_model import DraftModel, ModelDrafter
+from .draft_model import DraftModel
 from .drafters import Drafter, DraftMethod
-from .interfaces import Engine, RoundSession, ScoringSession, Session, Verdict
+from .interfaces import Engine, ScoringSession, Session, Verdict
 from .lookup import PromptLookup
 from .plan import Plan
 from .planner import Planner
@@ -49,50 +50,53 @@ class SpeculativeLoop:
     def generate(self, request: TokenRequest) -> AsyncGenerator[TokenChunk, None]:
         """Check the request at once. Its rounds begin when the first chunk is asked for."""
         request.check_vocabulary(self._target.vocab_size)
-        return self._rounds(request, self._fixed_length(request))
+        return self._generate(request, self._fixed_length(request))
 
-    async def _rounds(self, request: TokenRequest, length: int | None) -> AsyncGenerator[TokenChunk, None]:
-        sequence, plan, options, constraint = OutputSequence(request), None, request.options, request.constraint
-        jumps = constraint and length != 0 and options.logprobs is None  # A log probability needs its token's row.
+    async def _generate(self, request: TokenRequest, length: int | None) -> AsyncGenerator[TokenChunk, None]:
+        sequence = OutputSequence(request)
         with ExitStack() as stack:
             drafters, target = self._open(request, self._methods if length != 0 else (), stack)
-            if options.prompt_logprobs is not None:
-                scores = cast(ScoringSession, target).score(request.prompt, options.prompt_logprobs)
-                async with aclosing(scores):
-                    async for logprobs in scores:
-                        yield TokenChunk([], prompt_logprobs=logprobs)
-            # A mask depends on the tokens before it, so under a grammar the host must see each draft as it is made.
-            model = None if constraint else self._whole_round_drafter(drafters)
-            whole, steps = cast(RoundSession, target), 0
-            while True:
-                if jumps and constraint and not constraint.is_slow:
-                    sequence.take_forced()
-                if sequence.finish_reason:  # It has ended without a pass.
-                    yield sequence.commit(Verdict([]), Tree())
-                    return
-                if constraint and constraint.is_slow:
-                    plan = Plan()
-                elif not (plan and len(sequence.tokens) < plan.holds_until and self._planner.keeps(plan)):
-                    plan = self._plan(drafters, sequence, length, plan)
-                    steps = _whole_round_length(plan, model) if model else 0
-                if model and steps:
-                    if result := await model.speculate(whole, sequence.tokens, steps):
-                        for drafter in drafters:
-                            drafter.observe(result[1])
-                        yield sequence.commit_chain(result[1], model.source, drafted=result[0])
-                    else:
-                        plan = None
-                else:
-                    proposal = await _propose(drafters, sequence.tokens, plan, constraint)
-                    async with aclosing(_verify(target, sequence, proposal, plan)) as verdicts:
-                        async for verdict in verdicts:
-                            for drafter in drafters:
-                                drafter.observe(verdict)
-                            yield sequence.commit(verdict, proposal)
-                            if sequence.finish_reason or (jumps and constraint and constraint.forced()):
-                                break
-                if sequence.finish_reason:
-                    return
+            for part in _score(target, request, sequence), self._rounds(drafters, target, sequence, length):
+                async with aclosing(part) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
+
+    async def _rounds(
+        self, drafters: list[Drafter], target: Session, sequence: OutputSequence, length: int | None
+    ) -> AsyncGenerator[TokenChunk, None]:
+        def commit(verdict: Verdict) -> TokenChunk:
+            for drafter in drafters:
+                drafter.observe(verdict)
+            return sequence.commit(verdict, proposal)
+
+        plan, tokens, constraint = None, sequence.tokens, sequence.constraint
+        by_source = {drafter.source: drafter for drafter in drafters}
+        jumps = constraint if length != 0 and sequence.may_jump else None
+        while True:
+            if jumps and not jumps.is_slow:
+                sequence.take_forced()
+            if sequence.finish_reason:  # It has ended without a pass.
+                yield sequence.commit(Verdict([]), Tree())
+                return
+            before = len(tokens)
+            if constraint and constraint.is_slow:
+                plan = Plan()  # Each drafted token would need a mask.
+            elif not (plan and before < plan.holds_until and self._planner.keeps(plan)):
+                plan = self._plan(drafters, sequence, length, plan)
+            proposal = await _propose(by_source, tokens, plan, constraint)
+            if proposal:
+                yield commit(await target.verify(tokens, proposal))
+            else:
+                plan.holds_until = 0
+                async with aclosing(target.decode(tokens, min(plan.plain_run, sequence.room))) as verdicts:
+                    async for verdict in verdicts:
+                        yield commit(verdict)
+                        if sequence.finish_reason or (jumps and jumps.forced()):
+                            break
+            if sequence.finish_reason:
+                return
+            if len(tokens) == before:
+                raise ServerError("The target engine returned no token. See the server's log.")
 
     def _open(
         self, request: TokenRequest, methods: Sequence[DraftMethod], stack: ExitStack
@@ -104,11 +108,6 @@ class SpeculativeLoop:
         stack.callback(leave)
         drafters = [stack.enter_context(closing(method.open(request))) for method in methods]
         return drafters, stack.enter_context(closing(self._target.open(request)))
-
-    def _whole_round_drafter(self, drafters: Sequence[Drafter]) -> ModelDrafter | None:
-        """The drafter whose rounds the two engines can run as one, if there is any."""
-        models = [each for each in drafters if isinstance(each, ModelDrafter) and each.runs_rounds]
-        return models[0] if models and self._target.runs_rounds else None
 
     def _plan(
         self, drafters: list[Drafter], sequence: OutputSequence, length: int | None, previous: Plan | None
@@ -137,35 +136,25 @@ class SpeculativeLoop:
         return options.draft_tokens
 
 
-def _whole_round_length(plan: Plan, model: ModelDrafter) -> int:
-    """The length of the model's chain, if that is the plan's only draft and all of it is to be verified. Else 0."""
-    draft = plan.drafts.get(model.source)
-    return draft.max_tokens if draft and len(plan.drafts) == 1 and draft.max_tokens <= plan.max_nodes else 0
+async def _score(target: Session, request: TokenRequest, sequence: OutputSequence) -> AsyncGenerator[TokenChunk, None]:
+    """Yield the prompt's log probabilities if they are wanted, but none that were sent before a preemption."""
+    alternatives, computed = request.options.prompt_logprobs, 0
+    if alternatives is None or sequence.scored == len(request.prompt) - 1:
+        return
+    async with aclosing(cast(ScoringSession, target).score(request.prompt, alternatives)) as scores:
+        async for logprobs in scores:
+            if (computed := computed + len(logprobs)) > sequence.scored:
+                sequence.scored = computed
+                yield TokenChunk([], prompt_logprobs=logprobs)
 
 
 async def _propose(
-    drafters: Sequence[Drafter], tokens: Sequence[int], plan: Plan, constraint: Constraint | None
+    drafters: Mapping[DraftSource, Drafter], tokens: Sequence[int], plan: Plan, constraint: Constraint | None
 ) -> Tree:
     tree = Tree()
-    by_source = {drafter.source: drafter for drafter in drafters}
     for source, draft in plan.drafts.items():
-        await by_source[source].propose(tree, tokens, draft)
+        tree = await drafters[source].propose(tree, tokens, draft)
         if constraint:
             tree = legal_part(tree, constraint)
             add_forced(tree, constraint, plan.max_depth or plan.max_nodes)
-    return worth_verifying(tree, plan) if tree else tree
-
-
-async def _verify(
-    target: Session, sequence: OutputSequence, proposal: Tree, plan: Plan
-) -> AsyncGenerator[Verdict, None]:
-    """Verify the proposal and yield its verdict. If it is empty, decode plainly and yield verdicts as they come."""
-    length = len(sequence.tokens)
-    if proposal:
-        yield await target.verify(sequence.tokens, proposal)
-    else:
-        async with aclosing(target.decode(sequence.tokens, min(plan.plain_run, sequence.room))) as verdicts:
-            async for verdict in verdicts:
-                yield verdict
-    if len(sequence.tokens) == length:
-        raise ServerError("The target engine returned no token. See the server's log.")
+    return worth_verifying(tree, plan) if tree.nodes else tree

@@ -54,6 +54,8 @@ class DraftPlan:
     thresholds: Sequence[float] = ()
     calibration: Sequence[float] = ()
     tree: TreePlan | None = None  # Without it, the draft is a chain.
+    # The target will verify this draft alone and uncut, so the host has no need to see it first.
+    is_verified_whole: bool = False
 
     def goes_on(self, confidences: Sequence[float]) -> bool:
         """Whether to draft another token after those with these confidences."""

@@ -33,7 +33,7 @@ class Planner:
         """Plan a round that may produce `room` tokens, for a request that has `remaining` still to generate."""
         if not drafters:
             return Plan(plain_run=room)
-        if not self._target.runs_rounds:
+        if not self._target.holds_plans:
             return self._fresh(drafters, tokens, room, remaining, previous)
         # Rounds on a GPU take milliseconds, so planning each of them for every request would keep the GPU waiting.
         # A plan holds for longer with each other request, so a round has about as much planning at any load.
@@ -45,7 +45,10 @@ class Planner:
         return self._fresh(drafters, tokens, room, remaining, previous, hold)
 
     def keeps(self, plan: Plan) -> bool:
-        """Whether a plan that still holds is used for this round too. A fixed length has no speed-up to doubt."""
+        """Whether a plan that still holds is used for this round too, or the round must be a plain one.
+
+        A plan with a fixed length has a `speedup` of 1, and is never interrupted.
+        """
         return not (plan.speedup != 1 and plan.speedup < _DOUBTFUL_SPEEDUP and self._is_control_round())
 
     def fixed(self, drafters: Sequence[Drafter], tokens: Sequence[int], room: int, length: int) -> Plan:
@@ -53,10 +56,10 @@ class Planner:
         count = min(length, room - 1)
         source = next((drafter.source for drafter in drafters if count and drafter.offer(tokens, count, None)), None)
         return Plan(
-            {source: DraftPlan(count)} if source else {},
+            {source: DraftPlan(count, is_verified_whole=True)} if source else {},
             max_nodes=count,
             plain_run=self._target.plain_run if drafters else room,
-            holds_until=len(tokens) + room - count if source == "model" and self._target.runs_rounds else 0,
+            holds_until=len(tokens) + room - count if source == "model" and self._target.holds_plans else 0,
         )
 
     def _fresh(

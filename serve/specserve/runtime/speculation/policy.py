@@ -87,7 +87,7 @@ def plan_round(
     if paid.block_tokens:
         return replace(plan, drafts={paid.source: DraftPlan(min(depth, paid.block_tokens)), **drafts})
     if not paid.calibration:
-        plan.drafts, plan.prices = {paid.source: DraftPlan(length), **drafts}, ()
+        plan.drafts, plan.prices = {paid.source: DraftPlan(length, is_verified_whole=not drafts), **drafts}, ()
         return plan
     # A confident draft may run past the best length, but less so under load, where it holds up other requests.
     longest = min(depth, length + round(depth / load))

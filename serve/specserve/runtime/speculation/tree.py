@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..api.results import DraftSource
+from ..api.results import DraftNode, DraftSource, Round
 
 ROOT = -1  # the parent of a node that follows the sequence's last token
+MAX_NODES = 64  # the most that any engine is given
 
 
 @dataclass
@@ -60,6 +61,17 @@ class Tree:
                 break
             path.append(node)
         return path[1:]
+
+    def report(self, produced: Sequence[int], forced: int) -> Round | None:
+        """How it fared against the target's tokens. Forced tokens are reported as a chain that the tree hangs from."""
+        if not (self.nodes or forced):
+            return None
+        path = self.path(produced)
+        nodes = [DraftNode(ROOT + index, "grammar", True) for index in range(forced)]
+        nodes += [DraftNode(node.parent + forced, node.source, index in path) for index, node in enumerate(self.nodes)]
+        source = nodes[path[-1] + forced if path else 0].source
+        is_plain = all(node.parent == ROOT + index and node.source == source for index, node in enumerate(nodes))
+        return Round(source, len(nodes), forced + len(path), tree=() if is_plain else tuple(nodes))
 
     def tokens_to(self, index: int) -> list[int]:
         """The tokens of a node's ancestors and of the node, in order."""

@@ -28,7 +28,7 @@ class BlsEngine:
     max_branches = 1
     plain_run = 16
     gives_confidences = False
-    runs_rounds = False
+    holds_plans = False
     seed_fixes_text = False
 
     def __init__(self, entry: EngineEntry, model: EngineModel, replicas: int) -> None:

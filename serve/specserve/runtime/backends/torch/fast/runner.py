@@ -24,7 +24,7 @@ _steps_of = attrgetter("steps")
 class FastRunner(Runner):
     max_branches = 1
     on_gpu = True
-    runs_rounds = True
+    is_asynchronous = True
     page_size = PAGE
     embedding_scale = 1.0
     max_pages: int
