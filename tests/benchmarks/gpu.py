@@ -20,6 +20,7 @@ from specserve.runtime.api.wire import MAX_PROBES
 from specserve.runtime.backends.torch.device import device_for
 from specserve.runtime.backends.torch.fast.checks import proven_runner
 from specserve.runtime.backends.torch.toolchain import provide_c_compiler
+from specserve.runtime.engine.blocks import BlockManager
 from support.decoders import ON_GPU, PLACE
 from support.scripted import Stack, request
 
@@ -129,8 +130,7 @@ class Contest:
 
     def _forget_prefixes(self):
         for engine in (self.stack.target, self.stack.draft):
-            for slot in engine.slots._slots:
-                engine.slots._clear(slot)
+            engine.blocks = engine.queue.blocks = BlockManager(engine.runner)
 
 
 def table(contest, laps, bytes_a_second):

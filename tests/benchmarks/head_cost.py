@@ -27,12 +27,12 @@ LOADS, TOKENS = (1, 4), 64
 def sides(root, manifest, load):
     """The two targets share their weights and their kind of linear layer, so that neither is luckier with those."""
     head, folder = manifest.head, root / manifest.target.path
-    plain, tapped = (load_runner("torch", folder, manifest.target, load, True, taps) for taps in ((), head.shape.taps))
+    plain, tapped = (load_runner("torch", folder, manifest.target, load, taps) for taps in ((), head.shape.taps))
     for ours, theirs in zip(tapped._lm.modules(), plain._lm.modules(), strict=True):
         ours.__class__, ours._parameters = type(theirs), theirs._parameters
     settings = {"prompt_lookup": False, "max_draft_tokens": manifest.max_draft_tokens}
     stacks = Stack(plain, **settings), Stack(tapped, load_head("torch", root / head.path, head, tapped), **settings)
-    stacks[1].draft.warm_up_after(tapped)
+    stacks[1].draft.warm_up()
     for stack in stacks:
         stack.target.warm_up()
     return stacks

@@ -87,9 +87,6 @@ def measure(target, draft, load, **options):
     length = 4 * (SETTLING + ROUNDS)
     requests = [request(each, [VOCAB - 1], max_tokens=length, seed=n, **options) for n, each in enumerate(prompts)]
     asyncio.run(serve(stack, requests))
-    for slot in range(target.slots):
-        target.release(slot)
-        draft.release(slot)
     rounds, following = slice(SETTLING, SETTLING + ROUNDS), slice(SETTLING + 1, SETTLING + ROUNDS + 1)
     spans = (np.subtract(later[following], device.ended[rounds]) for later in (device.queued, device.ended))
     return *(1000 * span.mean() for span in spans), np.mean(device.drafted[rounds]) / load

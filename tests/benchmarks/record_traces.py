@@ -19,7 +19,7 @@ with Server(Path(sys.argv[1]), Endpoints(grpc_port=0, http_port=0, metrics_port=
     server.wait_until_ready()
     manifest, traces = server.manifest, []
     tokenizer = Tokenizer(server.root / manifest.tokenizer)
-    draft = CpuRunner(server.root / manifest.draft.path, 2048, 1, exact=False)
+    draft = CpuRunner(server.root / manifest.draft.path, 2048, 1)
     with Client(server.endpoints.url("grpc")) as client:
         for prompt in read_prompts():
             answer = client.generate(prompt.messages, max_tokens=96).token_ids

@@ -7,6 +7,7 @@ from pathlib import Path
 from specbuild.models.plan import make_plan
 from specbuild.recipe import parse_recipe
 from specbuild.store.cache import Cache
+from support.slotted import Slotted
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TARGET, TARGET_LAYERS = FIXTURES / "target", 8
@@ -24,7 +25,7 @@ def runner_for(head, target):
     from specserve.runtime.backends.torch.heads.runner import HeadRunner
 
     entry = plan_for(head, limits={"max_seq_len": target.max_seq_len}).head.manifest_entry(".", {})
-    return HeadRunner(head, entry, target)
+    return Slotted(HeadRunner(head, entry, target))
 
 
 def changed(head, folder, layers=None, **keys):

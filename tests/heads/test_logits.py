@@ -14,6 +14,7 @@ from specserve.runtime.engine.noise import gumbel_noise
 from specserve.runtime.engine.runner import Segment
 
 TARGET_SLOT = 2
+TARGET_PAGES = (7, 2, 5, 4)
 
 
 def assert_close(found, expected):
@@ -23,14 +24,14 @@ def assert_close(found, expected):
 
 def our_logits(head, target, tokens, beside=0):
     """The rows that the fixtures hold. The head catches up in two passes, `beside` a sequence of another length."""
-    target.run([Segment(TARGET_SLOT, 0, tokens, 1)])
+    target.run([Segment(TARGET_SLOT, 0, tokens, 1, pages=TARGET_PAGES)])
 
     def rows(start, end, **fields):
-        own = Segment(1, start, tokens[start:end], 1, target_slot=TARGET_SLOT, **fields)
-        others = [Segment(0, 0, tokens[:beside], 0, target_slot=TARGET_SLOT)] if beside else []
+        own = Segment(1, start, tokens[start:end], 1, target_pages=TARGET_PAGES, **fields)
+        others = [Segment(0, 0, tokens[:beside], 0, target_pages=TARGET_PAGES)] if beside else []
         return head.forward([*others, own])
 
-    head.forward([Segment(1, 0, tokens[:7], 0, target_slot=TARGET_SLOT)])
+    head.forward([Segment(1, 0, tokens[:7], 0, target_pages=TARGET_PAGES)])
     if head.block_tokens:
         return rows(7, len(tokens), block=head.block_tokens).cpu()
     known = len(tokens) - 2
@@ -122,7 +123,7 @@ def test_a_mixed_batch_gives_each_request_the_rows_that_it_gets_alone(tapped):
 def test_each_row_of_a_block_is_drawn_with_the_noise_of_its_own_position(tapped):
     head, tokens, options = runner_for(RANDOM["dflash-plain"], tapped), list(range(20)), Options(temperature=30)
     logits = our_logits(head, tapped, tokens).numpy()
-    segment = Segment(1, 7, tokens[7:], 1, options=options, seed=9, target_slot=TARGET_SLOT, block=3)
+    segment = Segment(1, 7, tokens[7:], 1, options=options, seed=9, target_pages=TARGET_PAGES, block=3)
     expected = [int((row / 30 + gumbel_noise(9, 20 + n, len(row))).argmax()) for n, row in enumerate(logits)]
     assert [row.token for row in head.run([segment])[0].rows] == expected != logits.argmax(1).tolist()
 

@@ -78,7 +78,7 @@ def test_the_gpu_repository_serves_the_same_text_over_stand_in_engines(tmp_path,
 
 def test_int8_stays_close_to_float32(int8_repository, reference):
     model, _, answers = reference
-    engine = CpuRunner(int8_repository / "tiny/1/target", 2048, 1, exact=True)
+    engine = CpuRunner(int8_repository / "tiny/1/target", 2048, 1)
     divergences = []
     for prompt, answer in answers:
         with torch.no_grad():

@@ -8,8 +8,8 @@ from support.commands import serving, with_edited_runtime
 LOOP = "    loop = SpeculativeLoop.for_repository("
 FIXED_COSTS = """\
     import numpy
-    draft.cost.seconds = lambda rows: numpy.full(len(rows), 0.01)
-    target.cost.seconds = lambda rows: numpy.full(len(rows), 1.0)
+    engines["draft"].cost.seconds = lambda rows: numpy.full(len(rows), 0.01)
+    engines["target"].cost.seconds = lambda rows: numpy.full(len(rows), 1.0)
     Path({marker!r}).touch()
 """
 

@@ -19,6 +19,6 @@ def open_engine(folder, unpacked, slots, windows=None):
     settings = {"dtype": "float32", "device": "cpu", "gpus": None, "compile": False, "trust_remote_code": False}
     entry = EngineEntry("engine", None, ".", "none", model["vocab_size"], longest, settings=settings)
     if (unpacked / "engine.json").exists():
-        return load_runner("cpu", unpacked, entry, slots, exact=True)
+        return load_runner("cpu", unpacked, entry, slots)
     (unpacked / "config.json").write_text(json.dumps(_FAMILIES["as_transformers_config"](model, windows)))
-    return load_runner("torch", unpacked, entry, slots, exact=True)
+    return load_runner("torch", unpacked, entry, slots)

@@ -20,16 +20,16 @@ from specserve.runtime.speculation.loop import SpeculativeLoop
 class ScriptedRunner(HostRunner):
     """Each entry of its "KV cache" is the whole context in which that token was computed.
 
-    A pass checks that the entries that it attends to belong together, so a wrong rollback, a wrong
-    reuse or a wrong accepted path fails at once. An entry is also its token's "hidden state".
+    A pass checks that the entries that it attends to belong together, so a wrong rollback, a wrong reuse, a wrong
+    accepted path or a write to another request's page fails at once. An entry is also its token's "hidden state".
     """
 
-    kv_bytes_per_token = 1
+    kv_bytes_per_token, page_size = 1, 4
 
-    def __init__(self, rule, vocab_size=12, max_seq_len=256, slots=4, max_branches=1):
+    def __init__(self, rule, vocab_size=12, max_seq_len=256, slots=4, max_branches=1, pages=None):
         self.rule, self.vocab_size, self.max_seq_len, self.slots = rule, vocab_size, max_seq_len, slots
-        self.max_branches, self.paths_moved = max_branches, 0
-        self.cache = [[] for _ in range(slots)]
+        self.max_branches, self.pages, self.paths_moved = max_branches, pages, 0
+        self.cache = {}  # by page and place in it
         self.passes = []  # for each, how many tokens of each sequence it computed
 
     def forward(self, segments):
@@ -38,30 +38,37 @@ class ScriptedRunner(HostRunner):
         return [self._logits(segment) for segment in segments]
 
     def _logits(self, segment):
-        entries, parents = self.cache[segment.slot], list(segment.parents)
-        assert segment.start <= len(entries)
+        entries, parents = self.read(segment.pages, segment.start), list(segment.parents)
         assert 1 <= segment.logit_rows <= len(segment.tokens)
         assert all(0 <= token < self.vocab_size for token in segment.tokens)
         assert len(parents) - len(set(parents)) < self.max_branches
-        del entries[segment.start :]
         tree_start = segment.start + len(segment.tokens) - len(parents)
         for entry, token in enumerate(segment.tokens, segment.start):
             parent = entry - 1 if entry < tree_start else tree_start + parents[entry - tree_start]
             entries.append((*(entries[parent] if parent >= 0 else ()), token))
             assert len(entries[-1]) <= self.max_seq_len
         assert [entry[-1] for entry in entries[:tree_start]] == list(entries[tree_start - 1])
+        self.write(segment.pages, segment.start, entries[segment.start :])
         return np.array([self.rule(list(context)) for context in entries[-segment.logit_rows :]], np.float32)
 
-    def keep(self, slot, start, entries):
+    def read(self, pages, count):
+        size = self.page_size
+        return [self.cache[pages[entry // size], entry % size] for entry in range(count)]
+
+    def write(self, pages, start, entries):
+        assert self.pages is None or max(pages) < self.pages
+        for entry, value in enumerate(entries, start):
+            self.cache[pages[entry // self.page_size], entry % self.page_size] = value
+
+    def keep(self, pages, start, entries):
         assert self.max_branches > 1
         self.paths_moved += 1
-        self.cache[slot][start:] = [self.cache[slot][entry] for entry in entries]
+        held = self.read(pages, max(entries) + 1)
+        self.write(pages, start, [held[entry] for entry in entries])
 
-    def copy_prefix(self, source, destination, length):
-        self.cache[destination] = self.cache[source][:length]
-
-    def release(self, slot):
-        self.cache[slot] = []
+    def copy_pages(self, sources, destinations):
+        for source, destination in zip(sources, destinations, strict=True):
+            self.cache |= {(destination, place): self.cache.get((source, place)) for place in range(self.page_size)}
 
     @property
     def tokens_computed(self):
@@ -104,11 +111,19 @@ class Stack:
 
     def run(self, token_request):
         """The tokens, the finish reason and the chunks of one request."""
-        (chunks,) = self.scheduler.complete(self.chunks(token_request))
+        (chunks,) = self.chunks_together([token_request])
         return joined(chunks), chunks[-1].finish_reason, chunks
 
     def run_together(self, token_requests):
-        return [joined(chunks) for chunks in self.scheduler.complete(*map(self.chunks, token_requests))]
+        return list(map(joined, self.chunks_together(token_requests)))
+
+    def chunks_together(self, token_requests):
+        results = list(map(self.add, token_requests))
+        self.scheduler.complete()
+        return [result.result() for result in results]
+
+    def add(self, token_request):
+        return self.scheduler.add(self.chunks(token_request), token_request)
 
     async def served(self, token_request):
         return joined([chunk async for chunk in self.source.generate(token_request)])

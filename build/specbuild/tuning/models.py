@@ -73,7 +73,7 @@ def load(plan: Plan, model: ModelPlan, cache: Cache, taps: Sequence[int] = ()) -
     refuse_errors([*builder.check(building=True), *check_weight_files(model)])
     settings = builder.settings(model) if isinstance(builder, UnconvertedBuilder) else {}
     entry = replace(model.manifest_entry("."), settings=settings)
-    return load_runner(plan.recipe.backend, builder.engine(model).path, entry, BATCH, model.role == "target", taps)
+    return load_runner(plan.recipe.backend, builder.engine(model).path, entry, BATCH, taps)
 
 
 def load_plans_head(plan: Plan, target: Runner, cache: Cache) -> Runner:

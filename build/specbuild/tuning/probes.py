@@ -57,7 +57,7 @@ class HeadProbe(Probe):
         self._plan, self._steps = (DraftPlan(block), 1) if block else (DraftPlan(DRAFT_STEPS), DRAFT_STEPS)
         tokens = tokens if tokens[1:] else tokens * 2  # A head needs the states of one token before the last.
         for session in sessions:
-            cast(HeadSession, session).follow(HiddenStates(target.first_result.hidden_states.slot, len(tokens) - 1))
+            cast(HeadSession, session).follow(HiddenStates(target.first_result.hidden_states.pages, len(tokens) - 1))
         super().__init__(target._scheduler, sessions, tokens, timings)
 
     def time_drafting(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from specserve.cli.progress import track
 from specserve.runtime.engine.head_engine import HeadEngine
-from specserve.runtime.engine.runner import Runner
+from specserve.runtime.engine.runner import Runner, pages_for
 from specserve.runtime.engine.scheduler import Scheduler
 from specserve.runtime.engine.session import LocalEngine
 
@@ -57,7 +57,8 @@ def _time_all(
     most_rows = max(sizes[-1], DRAFT_STEPS + 1)
     longest_sequence = max(length for _, length in places) + most_rows
     for name, engine in engines.items():
-        if not engine.queue.has_room_for(longest_sequence, count=BATCH):
+        pages = pages_for(min(longest_sequence, engine.max_seq_len), engine.runner.page_size)
+        if engine.runner.slots < BATCH or engine.blocks.capacity < BATCH * pages:
             raise RecipeError(
                 f"tune times {BATCH} requests at once, but the KV cache of {name or 'the target'} has no room for that "
                 f"many on this GPU. Lower max_seq_len, which is {engine.max_seq_len}, or use shorter prompts."

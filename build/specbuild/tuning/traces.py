@@ -4,15 +4,12 @@ Up to its first wrong token, a draft model's context is exactly the target's ans
 over that answer shows how many of its tokens would be accepted from any position, at any draft length.
 """
 
-from collections.abc import Sequence
 from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
 
 from specserve.runtime.api.tokens import TokenRequest, matching_prefix
 from specserve.runtime.engine.head_engine import HeadEngine
-from specserve.runtime.engine.host_runner import HostRunner, with_a_row
 from specserve.runtime.engine.runner import Runner, Segment
-from specserve.runtime.engine.sampling import Logits
 from specserve.runtime.engine.scheduler import Scheduler
 from specserve.runtime.engine.session import LocalEngine
 from specserve.runtime.speculation.interfaces import HiddenStates
@@ -94,7 +91,7 @@ def replay_head(head: Runner, target: Runner, answer: Answer, longest: int, shar
             assert states
             for length in range(len(request.prompt) + 1, min(len(sequence), head.max_seq_len)):
                 position = length - len(request.prompt)  # The first token comes before any hidden states.
-                session.follow(HiddenStates(states.slot, length - 1))
+                session.follow(HiddenStates(states.pages, length - 1))
                 room = min(len(sequence), head.max_seq_len) - length
                 offered[position] = min(longest, session.reach(length), room)
                 async with aclosing(session.guesses(sequence[:length], offered[position])) as guesses:
@@ -116,15 +113,3 @@ def replay_lookup(answer: Answer, longest: int) -> Trace:
         right.append(matching_prefix(found, answer.tokens[position : position + longest]))
         sequence.append(token)
     return Trace(offered, right)
-
-
-def read(model: HostRunner, tokens: Sequence[int], first_row: int, slot: int = 0) -> list[Logits]:
-    """Prefill a slot with `tokens`, and return the logits after each of them from `first_row` on.
-
-    `tune` does not call this. It stays for programs that were written against release 0.1.0.
-    """
-    rest, rows = Segment(slot, 0, tokens, max(0, len(tokens) - first_row)), list[Logits]()
-    while rest.tokens:
-        chunk, rest = rest.split(min(_CHUNK, len(rest.tokens)))
-        rows.extend(model.forward([with_a_row(chunk)])[0][: chunk.logit_rows])
-    return rows

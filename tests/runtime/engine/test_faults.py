@@ -119,7 +119,7 @@ def test_a_request_that_is_cancelled_during_a_pass_keeps_its_slot_until_the_pass
         doomed.cancel()
         waiting = asyncio.create_task(stack.served(REQUEST))
         await asyncio.sleep(0.05)
-        assert target.cache[0][0] == (5,)  # Handing the slot on would have emptied it.
+        assert stack.scheduler._waiting
         target.mended.set()
         return await waiting
 

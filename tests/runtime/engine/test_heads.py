@@ -29,14 +29,13 @@ class ScriptedHead(ScriptedRunner):
         return [Output(self._rows(segment)) for segment in segments]
 
     def _rows(self, segment):
-        entries = self.cache[segment.slot]
-        assert segment.start <= len(entries)
-        del entries[segment.start :]
+        entries = self.read(segment.pages, segment.start)
         assert all(from_target for _, from_target in entries[: segment.tree_start])
         for token in segment.tokens:
             before = entries[-1][0] if entries else ()
-            assert segment.parents or not before or self.target.cache[segment.target_slot][len(before) - 1] == before
+            assert segment.parents or not before or self.target.read(segment.target_pages, len(before))[-1] == before
             entries.append(((*before, token), not segment.parents))
+        self.write(segment.pages, segment.start, entries[segment.start :])
         context, logits = list(entries[-1][0]), []
         assert segment.block <= (self.block_tokens or 0)
         for _ in range(segment.block or segment.logit_rows):

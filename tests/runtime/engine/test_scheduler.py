@@ -1,16 +1,10 @@
 """The scheduler, with no event loop: shared passes, prefill chunks, cancelling and cached prefixes."""
 
 import inspect
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from specserve.runtime.engine.blocks import CacheUsage
-from specserve.runtime.engine.kv_cache import SlotPool
-from specserve.runtime.engine.scheduler import Scheduler
-from specserve.runtime.engine.session import LocalEngine
-from specserve.runtime.speculation.loop import SpeculativeLoop
 from support.scripted import ScriptedRunner, Stack, chaotic, greedy_oracle, request
 
 SYSTEM = np.random.default_rng(0).integers(0, 12, 500).tolist()
@@ -84,6 +78,15 @@ def test_cancelling_after_any_step_leaves_the_kv_cache_sound(steps):
     assert stack.run(asked)[:2] == greedy_oracle(rule, asked)
 
 
+def test_scoring_a_prompt_takes_its_turn_as_prefill_does():
+    target = ScriptedRunner(chaotic(0), slots=8)
+    scored = [request([n] * 200, max_tokens=1, draft_tokens=0, prompt_logprobs=0) for n in range(7)]
+    results = Stack(target).chunks_together([request([1], max_tokens=60, draft_tokens=0), *scored])
+    assert [sum(len(chunk.prompt_logprobs) for chunk in chunks) for chunks in results[1:]] == [199] * 7
+    assert [sum(rows > 1 for rows in each) for each in target.passes[:29]] == [1] * 28 + [0]
+    assert max(map(sum, target.passes)) == 1 + 64
+
+
 def test_a_short_prompt_does_not_wait_behind_a_long_one():
     target = ScriptedRunner(chaotic(0), max_seq_len=999)
     loop = Stack(target)
@@ -109,32 +112,6 @@ def test_a_system_prompt_and_earlier_turns_are_not_computed_again():
     assert read_for([*SYSTEM, 2, 2], reuse_prefix=False)[1] == 502
 
 
-def test_a_prefix_is_copied_from_a_running_request_and_idle_memory_is_bounded():
-    model = ScriptedRunner(chaotic(0))
-    pool = SlotPool(model, idle_bytes=700)
-    first = pool.acquire(SYSTEM)
-    first.tokens, first.touched, model.cache[first.index] = list(SYSTEM), 500, list(SYSTEM)
-    second = pool.acquire([*SYSTEM[:300], 12])
-    assert second is not first
-    assert second.tokens == model.cache[second.index] == SYSTEM[:300]
-    pool.release(first)
-    pool.release(second)
-    assert (first.touched, model.cache[first.index], second.touched) == (0, [], 300)
-
-
-@pytest.mark.parametrize(
-    ("max_pages", "page_size", "expected"), [(None, 1, CacheUsage(33, 5, 200)), (6, 16, CacheUsage(48, 16, 96))]
-)
-def test_usage_counts_whole_pages_and_leaves_health_probes_out(max_pages, page_size, expected):
-    model = ScriptedRunner(chaotic(0), slots=3, max_seq_len=100)
-    model.max_pages, model.page_size = max_pages, page_size
-    pool = SlotPool(model, spare=1)
-    running, finished, probe = pool.acquire([1]), pool.acquire([2]), pool.borrow()
-    running.touched, finished.touched, probe.touched = 33, 5, 2
-    pool.release(finished)
-    assert pool.usage() == expected
-
-
 @pytest.mark.parametrize("most", [2, 5, 12])
 def test_no_pass_exceeds_max_num_tokens_and_the_answers_are_the_same(most):
     target, draft = (ScriptedRunner(chaotic(0), slots=4, max_seq_len=999) for _ in "td")
@@ -145,39 +122,16 @@ def test_no_pass_exceeds_max_num_tokens_and_the_answers_are_the_same(most):
     assert max(sum(rows) for rows in target.passes + draft.passes) == most
 
 
-@pytest.mark.parametrize("spare", [0, 1])
-def test_a_health_probe_takes_a_spare_slot_or_else_the_one_with_the_least_to_lose(spare):
-    runner, scheduler = ScriptedRunner(chaotic(0), slots=3 + spare), Scheduler(max_running=3)
-    loop = SpeculativeLoop(LocalEngine(runner, scheduler), [], 1)
-
-    async def run(asked):
-        return [chunk async for chunk in loop.generate(asked)]
-
-    conversations = [request([n] * length, max_tokens=1) for n, length in enumerate((30, 10, 20))]
-    for asked in (*conversations, *[replace(request([7], max_tokens=1), is_probe=True)] * 5):
-        scheduler.complete(run(asked))
-    assert sorted(map(len, runner.cache)) == [0, *[10] * spare, 20, 30]
-
-
 @pytest.mark.parametrize(("first", "second", "shared"), [("a", "a", 1), ("a", "b", 0), ("a", None, 0), (None, "b", 0)])
 @pytest.mark.parametrize("first_has_ended", [False, True])
 def test_both_models_reuse_a_prefix_only_under_its_own_salt(first, second, shared, first_has_ended):
     target, draft = (ScriptedRunner(chaotic(0), max_seq_len=999) for _ in "td")
-    stack, prompt = Stack(target, draft), SYSTEM[:50]
+    stack, prompt = Stack(target, draft), SYSTEM[:49]
     earlier = stack.scheduler.add(stack.chunks(request(prompt, max_tokens=40, draft_tokens=1, cache_salt=first)))
     while not (earlier.done() if first_has_ended else target.passes):
         stack.scheduler.step()
     del target.passes[:], draft.passes[:]
     asked = request(prompt, max_tokens=4, draft_tokens=1, cache_salt=second)
     tokens, _, chunks = stack.run(asked)
-    assert (tokens, chunks[0].cached_tokens) == (greedy_oracle(chaotic(0), asked)[0], 49 * shared)
-    assert [max(map(max, runner.passes)) < 50 for runner in (target, draft)] == [shared] * 2
-
-
-def test_a_slot_that_changes_hands_and_a_probes_slot_give_nothing_to_another_salt():
-    stack = Stack(ScriptedRunner(chaotic(0), slots=1))
-    cached = [stack.run(request(SYSTEM[:9], max_tokens=1, cache_salt=salt))[2][0].cached_tokens for salt in "abbaa"]
-    assert cached == [0, 0, 8, 0, 8]
-    pool = SlotPool(ScriptedRunner(chaotic(0)), spare=1)
-    pool.borrow().tokens = SYSTEM[:9]
-    assert pool.acquire(SYSTEM).tokens == []
+    assert (tokens, chunks[0].cached_tokens) == (greedy_oracle(chaotic(0), asked)[0], 48 * shared)
+    assert [max(map(max, runner.passes)) < 49 for runner in (target, draft)] == [shared] * 2

@@ -108,7 +108,7 @@ def test_a_verdict_is_the_longest_right_path_and_the_bonus_token_and_only_that_p
 
     kept = [*prompt, *plain[:accepted]]
     contexts = [tuple(kept[:length]) for length in range(1, len(kept) + 1)]
-    assert target.cache[verdict.hidden_states.slot][: verdict.hidden_states.length] == contexts
+    assert target.read(verdict.hidden_states.pages, verdict.hidden_states.length) == contexts
 
 
 @pytest.mark.parametrize("cancelled", [False, True])
@@ -120,7 +120,7 @@ def test_a_half_computed_tree_is_never_taken_for_a_prefix(cancelled):
     stack = eager(target, Proposing([siblings]), max_num_tokens=4)
     first = stack.scheduler.add(stack.chunks(request([0], max_tokens=9)))
     stack.scheduler.step()
-    assert target.cache[0] == [(0,), (0, 1), (0, 2), (0, 3)]
+    assert target.read([0], 4) == [(0,), (0, 1), (0, 2), (0, 3)]
     if cancelled:
         first.cancel()
     asked = request([0, 1, 2, 3, 7], max_tokens=3, draft_tokens=0)

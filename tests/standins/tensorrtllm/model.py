@@ -62,7 +62,7 @@ class TritonPythonModel:
     def initialize(self, args):
         from engines import open_engine
 
-        from specserve.runtime.engine.kv_cache import SlotPool
+        from specserve.runtime.engine.blocks import BlockManager
 
         config = json.loads(args["model_config"])
         parameters = check_config(config)
@@ -86,7 +86,7 @@ class TritonPythonModel:
         self.sleep = json.loads(os.environ.get("STANDIN_SLEEP", "{}")).get(self.role)
         windows = [int(size) for size in parameters.get("max_attention_window_size", "").split(",") if size]
         self.model = open_engine(folder, Path(tempfile.mkdtemp(dir=CONTROL)), SLOTS, windows)
-        self.pool, self.lock, self.free = SlotPool(self.model), threading.Lock(), threading.Semaphore(SLOTS)
+        self.pool, self.lock, self.free = BlockManager(self.model), threading.Lock(), threading.Semaphore(SLOTS)
         self.running, self.barrier = {}, threading.Barrier(8)
 
     def execute(self, requests):
@@ -154,7 +154,7 @@ class TritonPythonModel:
         decoder = Decoder(inputs, self.vocab_size, self.width, self.logits_dtype)
         with self.free:
             with self.lock:
-                slot = self.pool.acquire(tokens, salt=scope)
+                slot = self.open_slot(tokens, scope)
             self.log("reuse", role=self.role, tokens=len(slot.tokens))
             try:
                 for step in range(1 if drafts else count):  # with drafts there is one step, whatever was asked
@@ -167,7 +167,7 @@ class TritonPythonModel:
                     yield made, not drafts and step < count - 1
             finally:
                 with self.lock:
-                    self.pool.release(slot)
+                    self.pool.close(slot)
 
     def checked(self, inputs):
         require(inputs["input_ids"].ndim == 2 and len(inputs["input_ids"]) == 1, "input_ids must be [1, n]")
@@ -184,14 +184,24 @@ class TritonPythonModel:
             require(logits.dtype == self.logits_dtype, "draft_logits has the wrong type")
         return tokens, drafts, logits
 
+    def open_slot(self, tokens, scope):
+        from specserve.runtime.api.options import Options
+        from specserve.runtime.api.tokens import TokenRequest
+
+        slot = self.pool.open(TokenRequest(tokens, Options(cache_salt=repr(scope)), 1, frozenset(), 0))
+        self.pool.reuse(slot, tokens)
+        return slot
+
     def forward(self, slot, tokens, rows):
         from specserve.runtime.api.tokens import matching_prefix
         from specserve.runtime.engine.runner import Segment
 
         with self.lock:
             start = min(matching_prefix(slot.tokens, tokens), len(tokens) - rows)
-            (logits,) = self.model.forward([Segment(slot.index, start, tokens[start:], rows)])
-            slot.tokens, slot.touched = list(tokens), max(slot.touched, len(tokens))
+            del slot.tokens[start:]
+            require(self.pool.allocate(slot, start, len(tokens)), "the KV pool is full")
+            (logits,) = self.model.forward([Segment(slot.index, start, tokens[start:], rows, pages=slot.pages)])
+            slot.tokens = list(tokens)
         return logits
 
     def response(self, tokens):

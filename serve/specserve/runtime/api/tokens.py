@@ -56,21 +56,16 @@ class TokenRequest:
     seed: int  # options.seed, or a fresh one
     is_probe: bool = False  # A health probe leaves nothing in the KV cache, and takes nothing from it.
     constraint: Constraint | None = None
-    resumed: int = 0  # how many of the prompt's last tokens are this answer's own, from an earlier leg
 
     @property
     def penalty_start(self) -> int:
         """The position from which the presence and frequency penalties count tokens."""
-        return 0 if self.options.penalize_prompt else len(self.prompt) - self.resumed
+        return 0 if self.options.penalize_prompt else len(self.prompt)
 
     @property
     def min_length(self) -> int:
         """End tokens are banned while the sequence, prompt included, is shorter than this."""
         return len(self.prompt) + self.options.min_tokens
-
-    @property
-    def max_length(self) -> int:
-        return len(self.prompt) + self.max_tokens
 
     def check_vocabulary(self, size: int) -> None:
         if (largest := max(self.prompt)) >= size:

@@ -1,17 +1,20 @@
 """Loads a repository: its backend's models, the speculation loop over them, and its tokenizer."""
 
+import logging
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..api.errors import SpecserveError
 from ..api.heads import HeadEntry
 from ..api.manifest import EngineEntry, Manifest
 from ..api.tokens import TokenSource
-from ..api.wire import MAX_PROBES
 from ..engine.blocks import CacheUsage
 from ..engine.driver import LocalSource
 from ..engine.head_engine import HeadEngine
+from ..engine.resources import cache_memory
 from ..engine.runner import Runner
 from ..engine.scheduler import Scheduler
 from ..engine.session import LocalEngine
@@ -20,6 +23,10 @@ from ..text.generator import TextGenerator
 from ..text.tokenizer import Tokenizer
 from . import backend_named
 from .record import Serving
+
+log = logging.getLogger(__name__)
+
+_SHORTEST_CONTEXT = 256  # A server with room for fewer tokens than this would be of no use.
 
 
 def load_generator(
@@ -39,22 +46,23 @@ def load_generator(
     tokenizer, target = Tokenizer(root / manifest.tokenizer, manifest.chat), manifest.target
     manifest = replace(manifest, end_ids=tokenizer.end_ids(manifest.end_ids, target.vocab_size))
     serving = Serving(root, manifest, triton, on_fallback, shared, on_waiting)
-    source: TokenSource = (
-        _local_source(serving, on_cache) if backend.in_process else backend.loader().load_source(serving)
-    )
+    source: TokenSource
+    if backend.in_process:
+        source, engine = _local_source(serving, on_cache)
+        max_seq_len, exact = engine.max_seq_len, engine.runner.exact
+    else:
+        source, max_seq_len, exact = backend.loader().load_source(serving), target.max_seq_len, False
     generator = TextGenerator(
-        tokenizer, source, target.max_seq_len, manifest.end_ids, backend.check_options, target.vocab_size
+        tokenizer, source, max_seq_len, manifest.end_ids, backend.check_options, target.vocab_size
     )
-    generator.exact = bool(backend.exact) or (isinstance(source, LocalSource) and source.exact)
+    generator.exact = bool(backend.exact) or exact
     return generator
 
 
-def load_runner(
-    backend: str, folder: Path, entry: EngineEntry, slots: int, exact: bool, taps: Sequence[int] = ()
-) -> Runner:
+def load_runner(backend: str, folder: Path, entry: EngineEntry, slots: int, taps: Sequence[int] = ()) -> Runner:
     """Load one model of an in-process backend. Only a backend that runs heads takes `taps`."""
     tapping = {"taps": sorted(set(taps))} if taps else {}
-    runner: Runner = backend_named(backend).loader().load_runner(folder, entry, slots, exact, **tapping)
+    runner: Runner = backend_named(backend).loader().load_runner(folder, entry, slots, True, **tapping)
     return runner
 
 
@@ -64,28 +72,49 @@ def load_head(backend: str, folder: Path, entry: HeadEntry, target: Runner) -> R
     return runner
 
 
-def _local_source(serving: Serving, on_cache: Callable[[str, Callable[[], CacheUsage]], None]) -> LocalSource:
+def _local_source(
+    serving: Serving, on_cache: Callable[[str, Callable[[], CacheUsage]], None]
+) -> tuple[LocalSource, LocalEngine]:
+    """Return the source and the target's engine."""
     manifest = serving.manifest
-    scheduler = Scheduler(manifest.slots, manifest.max_num_tokens)
-    slots = manifest.slots + MAX_PROBES * backend_named(manifest.backend).paged_kv
+    runners, scheduler = _load_runners(serving), Scheduler(manifest.slots, manifest.max_num_tokens)
+    # The caches in the host's memory get room for the same number of tokens. Those on a GPU were sized by the build.
+    host_bytes = sum(runner.kv_bytes_per_token for runner in runners.values() if not runner.on_gpu)
+    host_tokens = cache_memory() // max(host_bytes, 1)
+    engines: dict[str, LocalEngine] = {}
+    for role, runner in runners.items():
+        timeout = manifest.engine_timeout if role == "target" else manifest.draft_timeout
+        kind = HeadEngine if runner.is_head else LocalEngine
+        engines[role] = kind(runner, scheduler, timeout, sys.maxsize if runner.on_gpu else host_tokens)
+    _check_context(engines, manifest)
+    for role, engine in engines.items():
+        engine.warm_up()
+        on_cache(role, engine.blocks.usage)
+    loop = SpeculativeLoop.for_repository(manifest, engines["target"], engines.get("draft"), serving.on_fallback)
+    return LocalSource(loop, scheduler), engines["target"]
 
-    def load(entry: EngineEntry, exact: bool, taps: Sequence[int] = ()) -> Runner:
-        return load_runner(manifest.backend, serving.root / entry.path, entry, slots, exact, taps)
 
-    # The draft is added first, so that the scheduler serves it first. Its rounding cannot change the output.
-    draft, head, timeout = None, manifest.head, manifest.draft_timeout
-    if manifest.draft:
-        draft = LocalEngine(load(manifest.draft, exact=False), scheduler, timeout)
-        draft.warm_up()
-    runner = load(manifest.target, exact=True, taps=head.shape.taps if head and head.shape else ())
+def _load_runners(serving: Serving) -> dict[str, Runner]:
+    """By role. The draft comes first, so that the scheduler serves it first."""
+    manifest, head = serving.manifest, serving.manifest.head
+
+    def load(entry: EngineEntry, taps: Sequence[int] = ()) -> Runner:
+        return load_runner(manifest.backend, serving.root / entry.path, entry, manifest.slots, taps)
+
+    target = load(manifest.target, head.shape.taps if head and head.shape else ())
     if head and head.shape and head.path:
-        head_runner = load_head(manifest.backend, serving.root / head.path, head, runner)
-        draft = HeadEngine(head_runner, scheduler, timeout)
-        draft.warm_up_after(runner)
-    target = LocalEngine(runner, scheduler, manifest.engine_timeout)
-    target.warm_up()
-    on_cache("target", target.slots.usage)
-    if draft:
-        on_cache("draft", draft.slots.usage)
-    loop = SpeculativeLoop.for_repository(manifest, target, draft, serving.on_fallback)
-    return LocalSource(loop, scheduler, runner.exact)
+        return {"draft": load_head(manifest.backend, serving.root / head.path, head, target), "target": target}
+    return {"draft": load(manifest.draft), "target": target} if manifest.draft else {"target": target}
+
+
+def _check_context(engines: dict[str, LocalEngine], manifest: Manifest) -> None:
+    """If memory is too short for even one full-length request, the server takes shorter ones."""
+    wanted, fitting = manifest.target.max_seq_len, max(engines["target"].max_seq_len, 0)
+    message = (
+        f"The memory that this process may use holds the KV cache of only {fitting} tokens, but limits.max_seq_len is "
+        f"{wanted}. Give it more memory, raise its `ulimit -v`, or choose smaller models."
+    )
+    if any(each.max_seq_len < min(each.runner.max_seq_len, _SHORTEST_CONTEXT) for each in engines.values()):
+        raise SpecserveError(message)
+    if fitting < wanted:
+        log.warning(f"{message} Until then, the context ends at {fitting} tokens.")

@@ -59,7 +59,6 @@ class Backend:
     in_process: bool = False  # It runs without Triton too, under our own scheduler.
     # A token's logits are the same bits whatever shares its pass. With None, each server finds that out as it starts.
     exact: bool | None = False
-    paged_kv: bool = False  # A slot of its KV cache costs nothing while it is empty.
     plans_rounds: bool = True  # If false, every request gets the recipe's draft length.
     builds_engines: bool = False  # If false, it loads the checkpoint's own files.
     loads_with_transformers: bool = False  # It reads pickles, and any quantized format that transformers does.

@@ -1,95 +1,211 @@
-"""Which pages of the KV cache each slot has. Slots with the same prefix share its pages until one of them writes."""
+"""The block manager, which owns one model's KV cache: its page tables, its prefix cache, and the count of its room.
+
+A page is in one of three states. It is *in use* while the table of a running request lists it, and it then counts once
+however many tables do. It is *idle* if it is only in the prefix cache, and otherwise it is *free*. A request takes free
+pages first, and then evicts the idle page that was least recently used. It never writes to a page that another request
+or the prefix cache can see, but gets a copy of that page first.
+
+Everything here runs between passes, on the scheduler's thread. A runner only reads the tables that it is given.
+"""
 
 import heapq
-import threading
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+import sys
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
-
-
-def pages_for(entries: int, page_size: int) -> int:
-    return -(-entries // page_size)
+from ..api.tokens import TokenRequest
+from ..speculation.tree import MAX_NODES
+from .prefixes import Node, PrefixTree
+from .runner import Runner, pages_for
 
 
 @dataclass(frozen=True)
 class CacheUsage:
-    """In tokens, rounded up to whole pages. A prefix that slots share is counted for each, as it is for admission."""
+    """In tokens, rounded up to whole pages."""
 
     running: int  # held by running requests
     idle: int  # kept from finished requests, and given up when the room is needed
     capacity: int
 
 
-class PageTables:
-    def __init__(
-        self,
-        slots: int,
-        pages: int,
-        page_size: int,
-        copy: Callable[[int, int], None],
-        discard: Callable[[int], None] = lambda _: None,
-    ) -> None:
-        """`copy` takes a source and a destination page. `discard` is called for a page that no slot has any more."""
-        self._tables: list[list[int]] = [[] for _ in range(slots)]
-        self._users: Counter[int] = Counter()
-        self._free = list(range(pages))  # a heap
-        self._size, self._copy, self._discard = page_size, copy, discard
-        self._lock = threading.Lock()  # A slot may be released while a pass that timed out is still running.
+@dataclass(eq=False, slots=True)
+class Slot:
+    """One running request's part of one KV cache."""
+
+    index: int  # its row in whatever the runner keeps for each running request
+    scope: str  # Only requests with the same scope share pages.
+    reads_cache: bool
+    writes_cache: bool
+    expected: int  # the length that it is about to reach, for which admission leaves room
+    node: Node  # where its tokens were last found in the prefix tree, so that a search need not start at the root
+    tokens: list[int] = field(default_factory=list)  # the sequence whose keys and values it holds
+    pages: tuple[int, ...] = ()  # its page table, which is replaced and never changed, since a pass may still read it
+    shared: int = 0  # Pages from this number on are its own, and not in the prefix cache.
+    reused: int = 0  # how many of its tokens came from the prefix cache
+
+
+class BlockManager:
+    def __init__(self, runner: Runner, max_tokens: int = sys.maxsize) -> None:
+        """It uses all the runner's pages, or as many as hold `max_tokens`."""
+        self._runner, self._size = runner, runner.page_size
+        overhang = MAX_NODES if runner.max_branches > 1 else 0  # A tree is stored after the sequence's last token.
+        wanted = runner.slots * pages_for(runner.max_seq_len + overhang, self._size)
+        self.capacity = min(wanted, max_tokens // self._size, wanted if runner.pages is None else runner.pages)
+        self.max_seq_len = min(runner.max_seq_len, self.capacity * self._size - overhang)  # that fits by itself
+        self._is_ample = self.capacity == wanted
+        self._tree = PrefixTree(self._size)
+        self._users: dict[int, int] = {}  # for each page that is in use, how many tables list it
+        self._idle: OrderedDict[int, None] = OrderedDict()  # from the least recently used
+        # On a CPU a page takes memory once it is written, so freed pages are used again before untouched ones.
+        self._freed: list[int] = []
+        self._touched = 0
+        self._slots: set[Slot] = set()
+        self._free_slots = list(range(runner.slots))  # a heap, so that running requests stay close together
 
     @property
-    def pages_in_use(self) -> int:
-        return len(self._users)
+    def available(self) -> int:
+        """The pages that are free or idle."""
+        return self.capacity - len(self._users)
 
-    def is_ready(self, slot: int, start: int, end: int) -> bool:
-        """Whether these entries lie in one page that is the slot's own already, as they do in most passes."""
-        table, index = self._tables[slot], start // self._size
-        return index == (end - 1) // self._size and index < len(table) and self._users[table[index]] == 1
+    def usage(self) -> CacheUsage:
+        return CacheUsage(*(self._size * pages for pages in (len(self._users), len(self._idle), self.capacity)))
 
-    def for_writing(self, slot: int, start: int, end: int) -> list[int]:
-        """The slot's pages, of which those for the entries from `start` to `end` are now its own."""
-        with self._lock:
-            table = self._tables[slot]
-            if len(table) < pages_for(start, self._size):
-                raise ValueError(f"slot {slot} does not hold the {start} entries before the segment")
-            for index in range(start // self._size, pages_for(end, self._size)):
-                if index == len(table):
-                    table.append(self._take())
-                elif self._users[shared := table[index]] > 1:
-                    table[index] = self._take()
-                    self._copy(shared, table[index])
-                    self._users[shared] -= 1
-            return list(table)
+    def has_room(self, request: TokenRequest, tokens: Sequence[int]) -> bool:
+        """Whether a request that starts from `tokens` fits beside the prompts of those that are running."""
+        if self._is_ample:
+            return True
+        promised = sum(max(0, pages_for(slot.expected, self._size) - len(slot.pages)) for slot in self._slots)
+        lacking = pages_for(len(tokens), self._size) + promised - self.available
+        if lacking > 0 and _reads_cache(request) and self._runner.shares_pages:
+            pages, length = self._tree.match(_scope(request), tokens[:-1], self._tree.root)
+            lacking -= sum(page in self._users for page in pages[: length // self._size])
+        return lacking <= 0
 
-    def places(self, slot: int, entries: NDArray[np.int64]) -> NDArray[np.int64]:
-        """Where these entries of a slot lie, with all the pages laid end to end."""
-        pages = np.array(self._tables[slot], np.int64)[entries // self._size]
-        return np.asarray(pages * self._size + entries % self._size)
+    def open(self, request: TokenRequest) -> Slot:
+        """A health probe takes nothing from the prefix cache, and leaves nothing in it."""
+        index, reads, writes = heapq.heappop(self._free_slots), _reads_cache(request), not request.is_probe
+        self._slots.add(slot := Slot(index, _scope(request), reads, writes, len(request.prompt), self._tree.root))
+        return slot
 
-    def share(self, source: int, destination: int, length: int) -> list[int]:
-        """Return the destination's pages."""
-        with self._lock:
-            shared = self._tables[source][: pages_for(length, self._size)]
-            self._users.update(shared)
-            self._replace(destination, shared)
-            return list(shared)
+    def reuse(self, slot: Slot, tokens: Sequence[int]) -> int:
+        """Extend the slot with as much of `tokens` as the prefix cache has. Return how many tokens it has gained."""
+        if not slot.reads_cache:
+            return 0
+        held, node = len(slot.tokens), self._last_node(slot)
+        pages, length = self._tree.match(slot.scope, tokens, node)
+        if length <= held:
+            return 0
+        kept = held // self._size
+        pages = pages[kept - node.depth :]
+        if not self._runner.shares_pages and len(pages) > self.available:
+            return 0  # Each would cost an available page: itself if it is idle, and otherwise its copy.
+        self._hold(pages)
+        self._cut(slot, kept)
+        slot.pages += tuple(pages if self._runner.shares_pages else self._unshared(pages))
+        slot.tokens += tokens[held:length]
+        slot.node, slot.shared, slot.reused = node, len(slot.pages), slot.reused + length - held
+        self._runner.resume(slot.index, slot.tokens)
+        return length - held
 
-    def release(self, slot: int) -> None:
-        with self._lock:
-            self._replace(slot, [])
+    def allocate(self, slot: Slot, start: int, end: int) -> bool:
+        """Give the slot pages of its own for the entries from `start` to `end`. Return False if there are too few."""
+        if start < slot.shared * self._size and not self._take_over(slot, start):
+            return False
+        if end > len(slot.pages) * self._size:
+            if (count := pages_for(end, self._size) - len(slot.pages)) > self.available:
+                return False
+            slot.pages += tuple(self._take() for _ in range(count))
+        return True
+
+    def publish(self, slot: Slot, is_final: bool = False) -> None:
+        """Add the slot's full pages to the prefix cache. If it will write no more, add its last page too."""
+        if not slot.writes_cache:
+            return
+        node = self._last_node(slot)
+        count = pages_for(len(slot.tokens), self._size) if is_final else len(slot.tokens) // self._size
+        for page in slot.pages[node.depth : count]:
+            node, removed = self._tree.insert(slot.scope, slot.tokens, node, page)
+            self._free_if_idle(removed)
+        slot.node, slot.shared = node, max(slot.shared, count)
+
+    def close(self, slot: Slot) -> None:
+        self.publish(slot, is_final=True)
+        self._cut(slot, 0)
+        for node in slot.node.path_to_root():  # A sequence is evicted from its end, since its start is of more use.
+            if node.page in self._idle:
+                self._idle.move_to_end(node.page)
+        self._slots.remove(slot)
+        heapq.heappush(self._free_slots, slot.index)
+
+    def _last_node(self, slot: Slot) -> Node:
+        """The slot's node, unless that has been evicted or the slot has been rolled back past it."""
+        node = slot.node
+        return node if node.parent and node.depth * self._size <= len(slot.tokens) else self._tree.root
+
+    def _take_over(self, slot: Slot, start: int) -> bool:
+        """Drop the pages after entry `start`, and copy the page that it lies in if others can see that."""
+        index = start // self._size
+        self._cut(slot, pages_for(start, self._size))
+        slot.node = self._last_node(slot)
+        for page in slot.pages[index:]:
+            if self._users[page] > 1 and not self.available:
+                return False
+            if self._users[page] > 1 or page in self._tree.nodes:
+                self._cut(slot, index)
+                slot.pages += (self._take(),)  # In a full cache this may evict the same page, which saves the copy.
+                if slot.pages[index] != page:
+                    self._runner.copy_pages([page], slot.pages[index:])
+        slot.shared = index
+        return True
+
+    def _unshared(self, pages: Sequence[int]) -> list[int]:
+        """Swap the pages that another running request also holds for copies."""
+        copies = {page: self._take() for page in pages if self._users[page] > 1}
+        if copies:
+            self._runner.copy_pages(list(copies), list(copies.values()))
+            self._release(copies)
+        return [copies.get(page, page) for page in pages]
 
     def _take(self) -> int:
-        page = heapq.heappop(self._free)
-        self._users[page] = 1
+        if not self._freed and self._touched < self.capacity:
+            self._freed.append(self._touched)
+            self._touched += 1
+        elif not self._freed:
+            self._free_if_idle(self._tree.remove(self._tree.nodes[next(iter(self._idle))]))
+        self._users[page := self._freed.pop()] = 1
         return page
 
-    def _replace(self, slot: int, table: list[int]) -> None:
-        for page in self._tables[slot]:
-            self._users[page] -= 1
-            if not self._users[page]:
-                del self._users[page]
-                self._discard(page)
-                heapq.heappush(self._free, page)
-        self._tables[slot] = table
+    def _hold(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._idle.pop(page, None)
+            self._users[page] = self._users.get(page, 0) + 1
+
+    def _cut(self, slot: Slot, count: int) -> None:
+        self._release(reversed(slot.pages[count:]))
+        slot.pages = slot.pages[:count]
+
+    def _release(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            if users := self._users.pop(page) - 1:
+                self._users[page] = users
+            elif page in self._tree.nodes:
+                self._idle[page] = None
+            else:
+                self._freed.append(page)
+
+    def _free_if_idle(self, pages: Iterable[int]) -> None:
+        """These pages have left the prefix cache. Those that are in use are freed when they are released."""
+        for page in pages:
+            if page in self._idle:
+                del self._idle[page]
+                self._freed.append(page)
+
+
+def _scope(request: TokenRequest) -> str:
+    return repr(request.options.cache_salt)
+
+
+def _reads_cache(request: TokenRequest) -> bool:
+    """Scoring a prompt needs the logits of every token, which the cache does not keep."""
+    return request.options.reuse_prefix and request.options.prompt_logprobs is None and not request.is_probe

@@ -12,7 +12,6 @@ from contextlib import aclosing
 
 from ..api.tokens import TokenChunk, TokenRequest, TokenSource
 from ..speculation.loop import SpeculativeLoop
-from .legs import first_leg, in_legs
 from .runner import Output
 from .scheduler import Batch, Scheduler
 
@@ -21,8 +20,7 @@ _IDLE_SECONDS = 0.002  # between two looks for work, while every running request
 
 
 class LocalSource(TokenSource):
-    def __init__(self, loop: SpeculativeLoop, scheduler: Scheduler, exact: bool = False) -> None:
-        self.exact = exact
+    def __init__(self, loop: SpeculativeLoop, scheduler: Scheduler) -> None:
         self._loop = loop
         self._scheduler = scheduler
         self._thread = _pass_thread()
@@ -32,9 +30,7 @@ class LocalSource(TokenSource):
     async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenChunk, None]:
         """The engine does not wait for the caller, so one more pass may run for a request that has left."""
         rounds, chunks = self._loop.generate(request), asyncio.Queue[TokenChunk | None]()
-        event_loop, max_length = asyncio.get_running_loop(), request.max_length
-        if self._scheduler.is_short_of_pages:  # The rounds above have checked the request, and have not begun.
-            rounds, max_length = in_legs(self._loop, request), first_leg(request).max_length
+        event_loop = asyncio.get_running_loop()
 
         def deliver(chunk: TokenChunk | None) -> None:
             # Callers are woken only after the next pass has been started, so that a GPU does not wait for that.
@@ -47,7 +43,7 @@ class LocalSource(TokenSource):
                 async for chunk in rounds:
                     deliver(chunk)
 
-        result = self._scheduler.add(speculate(), max_length)
+        result = self._scheduler.add(speculate(), request)
         result.add_done_callback(lambda _: deliver(None))
         if self._stepping is None or self._stepping.done():
             self._stepping = asyncio.create_task(self._step_while_busy())

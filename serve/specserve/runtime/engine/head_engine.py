@@ -1,7 +1,7 @@
 """A trained head's drafts, as segments for its runner.
 
 Entry n of a head's KV cache is made from token n and the target's hidden states at token n - 1, and entry 0 is empty.
-An entry therefore depends only on the tokens up to its own, so slots and prefix reuse work as for any model.
+An entry therefore depends only on the tokens up to its own, so pages and prefix reuse work as for any model.
 
 EAGLE-3 drafts further from its own states. Those entries are given as the nodes of a tree, which a slot never keeps,
 so the next round makes them again from the target's states. DFlash drafts a whole block in the pass that catches up.
@@ -16,8 +16,7 @@ from ..api.tokens import TokenRequest
 from ..speculation.interfaces import Draft, HiddenStates
 from ..speculation.plan import DraftPlan
 from ..speculation.tree import ROOT
-from .kv_cache import Slot
-from .runner import Output, Runner, Segment
+from .runner import Output, Segment
 from .session import LocalEngine, LocalSession, finite
 
 Guess = tuple[int, float]  # a token and its confidence
@@ -28,19 +27,20 @@ _WARM_UP_ROWS = (2, 2, 128, 32, 8, 4, 2)
 
 
 class HeadEngine(LocalEngine):
-    def warm_up_after(self, target: Runner) -> None:
-        """As `warm_up`, but the target must first compute some hidden states."""
-        longest = min(max(_WARM_UP_ROWS), self.max_seq_len - 1, self.scheduler.max_num_tokens)
-        target.run([Segment(0, 0, [0] * longest, 1)])
+    def warm_up(self) -> None:
+        """The target must first compute some hidden states."""
+        target = self.scheduler.target
+        most = min(self.max_seq_len, target.blocks.max_seq_len)
+        longest = min(max(_WARM_UP_ROWS), most - 1, self.scheduler.max_num_tokens)
+        target.runner.run([Segment(0, 0, [0] * longest, 1)])
         for attempt, rows in enumerate(_WARM_UP_ROWS):
             rows = min(rows, longest)
-            block = min(self.runner.block_tokens or 0, self.max_seq_len - rows)
+            block = min(self.runner.block_tokens or 0, most - rows)
+            segment = Segment(0, 0, [0] * rows, int(rows > 1), block=block * (rows > 1))
             started = time.perf_counter()
-            self.runner.run([Segment(0, 0, [0] * rows, int(rows > 1), block=block * (rows > 1))])
+            self.runner.run([segment])
             if attempt:
                 self.cost.observe(rows + block, time.perf_counter() - started)
-        self.runner.release(0)
-        target.release(0)
 
     def open(self, request: TokenRequest) -> "LocalHeadSession":
         return LocalHeadSession(self, request)
@@ -75,10 +75,10 @@ class LocalHeadSession(LocalSession):
             return
         assert self._states
         known = self._states.length + 1
-        slot, new = self._roll_back(tokens if known == len(tokens) else tokens[:known])
+        new = self._roll_back(tokens if known == len(tokens) else tokens[:known])
         unseen = list(tokens[known:])
         if self._engine.runner.block_tokens:
-            for guess in await self._block(slot, new, len(unseen), count):
+            for guess in await self._block(new, len(unseen), count):
                 yield guess
             return
         drafted: list[int] = []
@@ -90,35 +90,35 @@ class LocalHeadSession(LocalSession):
             else:
                 waiting = [*unseen, *drafted][len(nodes) :]
                 if new:
-                    output, new = await self._step(slot, new, (), None if waiting else drafted), ()
+                    output, new = await self._step(new, (), None if waiting else drafted), ()
                 for left, token in zip(reversed(range(len(waiting))), waiting, strict=True):
                     nodes.append(token)
-                    output = await self._step(slot, [token], nodes, None if left else drafted)
+                    output = await self._step([token], nodes, None if left else drafted)
                 guess = finite(output.rows[0]).candidates[0]
             drafted.append(guess[0])
             yield guess
 
-    async def _step(self, slot: Slot, new: Sequence[int], nodes: Sequence[int], after: Sequence[int] | None) -> Output:
+    async def _step(self, new: Sequence[int], nodes: Sequence[int], after: Sequence[int] | None) -> Output:
         """Add `new`, which is the last of `nodes` if there are any. Choose the token `after` a draft, unless None."""
-        segment = self._segment(slot, new, int(after is not None), len(slot.tokens) + (0 if nodes else len(new)))
+        segment = self._segment(new, int(after is not None), len(self._slot.tokens) + (0 if nodes else len(new)))
         if nodes:
             segment.start += len(nodes) - 1
             segment.parents = range(ROOT, len(nodes) - 1)
-            segment.cached = [*slot.tokens, *nodes] if self._request.options.penalized else ()
+            segment.cached = [*self._slot.tokens, *nodes] if self._request.options.penalized else ()
         if after is not None and (constraint := self._request.constraint):
             segment.masks = [self._fitted(constraint.mask(after))]
-        return await self._send(slot, segment)
+        return await self._send(segment)
 
-    async def _block(self, slot: Slot, new: Sequence[int], skipped: int, count: int) -> list[Guess]:
+    async def _block(self, new: Sequence[int], skipped: int, count: int) -> list[Guess]:
         """Under a grammar only the first token is masked, since the others are chosen without knowing it."""
-        segment = self._segment(slot, new, skipped + count, len(slot.tokens) + len(new))
+        segment = self._segment(new, skipped + count, len(self._slot.tokens) + len(new))
         segment.block, segment.logit_rows = segment.logit_rows, 1
         if constraint := self._request.constraint:
             first = self._fitted(constraint.mask(()))
             segment.masks = [first if row == skipped else None for row in range(segment.block)]
-        return [finite(row).candidates[0] for row in (await self._send(slot, segment)).rows[skipped:]]
+        return [finite(row).candidates[0] for row in (await self._send(segment)).rows[skipped:]]
 
-    async def _send(self, slot: Slot, segment: Segment) -> Output:
+    async def _send(self, segment: Segment) -> Output:
         assert self._states
-        segment.target_slot, segment.candidates = self._states.slot, 1
-        return await self._engine.scheduler.run(self._engine.queue, slot, segment)
+        segment.target_pages, segment.candidates = self._states.pages, 1
+        return await self._submit(segment)

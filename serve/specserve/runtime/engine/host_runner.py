@@ -4,15 +4,11 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .kv_cache import IDLE_BYTES
 from .runner import Output, Runner, Segment
 from .sampling import Logits, sample_rows
 
 
 class HostRunner(Runner):
-    max_branches = 1
-    on_gpu = False
-    idle_bytes = IDLE_BYTES
     needs_a_row = True  # whether `forward` must be asked for at least one row of each segment
 
     @abstractmethod
@@ -22,9 +18,6 @@ class HostRunner(Runner):
     def run(self, segments: Sequence[Segment]) -> list[Output]:
         logits = self.forward([with_a_row(segment) for segment in segments] if self.needs_a_row else segments)
         return [Output(sample_rows(segment, rows)) for segment, rows in zip(segments, logits, strict=True)]
-
-    def keep(self, slot: int, start: int, entries: Sequence[int]) -> None:
-        raise NotImplementedError("The accepted part of a chain is already in place, so this is only for trees.")
 
 
 def with_a_row(segment: Segment) -> Segment:

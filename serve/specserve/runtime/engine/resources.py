@@ -38,16 +38,30 @@ def thread_count(root: Path = Path("/")) -> int:
 
 def memory_limit(root: Path = Path("/")) -> int:
     """The most bytes that this process could have: the least of the machine's, its cgroups' and `ulimit -v`."""
-    return min((limit for limit, _ in _memory_limits(root)), default=sys.maxsize)
+    return min([_address_limit(root), *(limit for limit, _ in _memory_limits(root))])
 
 
-def available_memory(root: Path = Path("/")) -> int:
-    """How many more bytes this process can take now, within the same limits."""
-    return min((limit - used for limit, used in _memory_limits(root)), default=sys.maxsize)
+def cache_memory(root: Path = Path("/")) -> int:
+    """How many bytes the KV caches may fill, now that the weights are loaded."""
+    return _less_headroom(min((limit - used for limit, used in _memory_limits(root)), default=sys.maxsize))
+
+
+def cache_address_space(root: Path = Path("/")) -> int:
+    """How many bytes one KV cache may reserve under `ulimit -v`. Half is left for a model that loads after it."""
+    return _less_headroom(_address_limit(root) - 1024 * _fields(root / "proc/self/status").get("VmSize", 0)) // 2
+
+
+def _less_headroom(available: int) -> int:
+    return max(available - HEADROOM_BYTES, available // 2, 0)
+
+
+def _address_limit(root: Path) -> int:
+    found = re.search(r"Max address space +(\d+)", _read(root / "proc/self/limits"))
+    return int(found[1]) if found else sys.maxsize
 
 
 def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
-    """Each limit on this process's memory, with how much of it is in use. Only Linux reports them."""
+    """The machine's memory and each cgroup's limit, with how much of it is in use. Only Linux reports them."""
     if "MemAvailable" in (machine := _fields(root / "proc/meminfo")):
         yield 1024 * machine["MemTotal"], 1024 * (machine["MemTotal"] - machine["MemAvailable"])
     for group in _cgroups(root, "memory"):
@@ -55,8 +69,6 @@ def _memory_limits(root: Path) -> Iterator[tuple[int, int]]:
             if (limit := _read(group / name)).isdecimal():
                 usage = _fields(group / "memory.stat")
                 yield int(limit), sum(usage.get(field, 0) for field in counted)
-    if address_space := re.search(r"Max address space +(\d+)", _read(root / "proc/self/limits")):
-        yield int(address_space[1]), 1024 * _fields(root / "proc/self/status").get("VmSize", 0)
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
@@ -80,7 +92,7 @@ def _read(path: Path) -> str:
 
 
 class LazyArray:
-    """Zeros that take memory only where they are written, and can give a slot's share back."""
+    """Zeros that take memory only where they are written."""
 
     def __init__(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> None:
         size = np.dtype(dtype).itemsize * math.prod(shape)
@@ -89,8 +101,8 @@ class LazyArray:
             self._map.madvise(mmap.MADV_NOHUGEPAGE)  # A huge page would also commit the unused end of each head.
         self.array = np.frombuffer(self._map, dtype).reshape(shape)
 
-    def release(self, slot: int) -> None:
-        size, page = self.array[0].nbytes, mmap.PAGESIZE
-        start, end = -(-slot * size // page) * page, (slot + 1) * size // page * page
+    def discard(self, start: int, size: int) -> None:
+        """Give back the memory of these bytes, as far as they fill whole pages of the system's."""
+        start, end = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE, (start + size) // mmap.PAGESIZE * mmap.PAGESIZE
         if hasattr(mmap, "MADV_DONTNEED") and end > start:
             self._map.madvise(mmap.MADV_DONTNEED, start, end - start)

@@ -1,8 +1,11 @@
 """The seam between the in-process engine and a runner, which does one model's batched passes and returns tokens."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..api.options import Options
 from ..api.tokens import Mask as Mask
@@ -10,18 +13,19 @@ from ..speculation.tree import ROOT
 
 NOT_FINITE = -1  # the token of a row whose logits hold a NaN or allow nothing; it fails only that row's request
 _DECODE_TOKENS = 16  # A segment with up to this many tokens beyond its rows is still scheduled as decoding.
+_FIRST_PAGES = range(2**31)  # the table of a sequence that has the runner to itself, as in a warm-up
 
 
 # The classes here are not frozen, because a round makes many and a frozen one takes five times as long to make.
 @dataclass(slots=True)
 class Segment:
-    """One sequence's share of a pass. Its tokens go into the slot's KV cache as the entries from `start` on."""
+    """One sequence's share of a pass. Its tokens go into the KV cache as the sequence's entries from `start` on."""
 
-    slot: int
+    slot: int  # the sequence's number among those that are running
     start: int
     tokens: Sequence[int]
     logit_rows: int  # A row is wanted after each of this many of the last tokens.
-    # The slot's last entries, up to the end of this segment, may be the nodes of a tree. These are their parents,
+    # The sequence's last entries, up to the end of this segment, may be the nodes of a tree. These are their parents,
     # as in `Tree.parents`. A node attends to the entries before the tree and to its own ancestors.
     parents: Sequence[int] = ()
     cached: Sequence[int] = ()  # the tokens of the entries before `start`; they are needed only for penalties
@@ -30,6 +34,8 @@ class Segment:
     seed: int = 0
     masks: Sequence[Mask | None] = ()  # one for each row, or none at all
 
+    pages: Sequence[int] = _FIRST_PAGES  # the sequence's page table, which may reach beyond the segment's end
+
     # A runner returns these only if they are asked for.
     candidates: int = 0
     logprobs: int | None = None  # how many alternatives to give beside the chosen token
@@ -37,9 +43,10 @@ class Segment:
     # With this, the last tokens are only placeholders for those that a draft chooses. Such a segment is never split.
     draft: "Drafting | None" = None
     penalty_start: int = 0  # The presence and frequency penalties count only the tokens from this position on.
+    is_scoring: bool = False  # Its rows are for a prompt's log probabilities, so it is a prefill however many it has.
 
     # These two are for a head; see `head_engine.py`.
-    target_slot: int = 0  # where the target keeps the sequence's hidden states
+    target_pages: Sequence[int] = _FIRST_PAGES  # where the target keeps the sequence's hidden states
     block: int = 0  # With this, the one logit row stands for so many rows of a block, and `masks` are for those.
 
     @property
@@ -48,11 +55,15 @@ class Segment:
 
     @property
     def is_prefill(self) -> bool:
-        return len(self.tokens) > self.logit_rows + _DECODE_TOKENS
+        return len(self.tokens) > self.logit_rows + _DECODE_TOKENS or self.is_scoring
 
     @property
     def tree_start(self) -> int:
         return self.end - len(self.parents)
+
+    def table(self, page_size: int) -> Sequence[int]:
+        """The pages up to the segment's end."""
+        return self.pages[: pages_for(self.end, page_size)]
 
     def lineage(self, entry: int) -> list[int]:
         """The entries of a node's ancestors and of the node, in order. It is empty for an entry before the tree."""
@@ -78,7 +89,7 @@ class Segment:
 
 @dataclass(slots=True)
 class Drafting:
-    """The draft model's part of a round that a runner does whole."""
+    """The draft model's steps that an asynchronous runner queues ahead of its own pass, on the same device."""
 
     runner: "Runner"
     segment: Segment  # the one or two tokens that the draft lacks, with one row
@@ -106,52 +117,60 @@ class Output:
 
 
 class Runner(Protocol):
-    """A model with a KV cache of `slots` sequences, each up to `max_seq_len` long.
+    """A model that runs up to `slots` sequences at once, each up to `max_seq_len` long.
 
-    Its methods are called one at a time, though not always from the same thread. The exception is `release`,
-    which may be called while a pass is still running: one that has timed out, or the last one at shutdown.
+    It has the memory of a paged KV cache, but `blocks.py` decides what each page holds. Its methods are called one at
+    a time, though not always from the same thread.
     """
 
     vocab_size: int
     max_seq_len: int
     slots: int
-    kv_bytes_per_token: int
-    idle_bytes: int  # how much KV finished requests may keep between them
-    # A runner that takes more than one branch needs room in each slot for a whole tree beyond `max_seq_len`.
-    max_branches: int
-    on_gpu: bool
+    max_branches: int = 1  # in a proposal
+    on_gpu: bool = False
     exact: bool = False  # A token's logits are known to be the same bits whatever shares its pass.
+
+    kv_bytes_per_token: int
+    page_size: int = 32  # in tokens
+    pages: int | None = None  # how many it has; None is as many as its slots can fill
+    shares_pages: bool = True  # whether two running sequences can read one page, or each needs a copy
 
     # For a head, it keeps the input of these layers beside the KV of each token. Layer 0 takes the embeddings.
     taps: Sequence[int] = ()
     is_head: bool = False
     block_tokens: int | None = None  # how many tokens a head drafts in one pass, if not one at a time
 
-    # If the slots share too little memory for all to be full at once, it is this many pages of this many tokens.
-    max_pages: int | None = None
-    page_size: int = 1
-
-    # Such a runner takes segments whose `draft` is on another like it.
+    # An asynchronous runner only queues work on a device, and takes segments whose `draft` is on another like it.
     is_asynchronous: bool = False
-    drafting_seconds: float = 0.0  # the part of its last pass that the draft took
+    drafting_seconds: float = 0.0  # the part of its last pass that such a draft took
 
     def run(self, segments: Sequence[Segment]) -> list[Output]:
         """One pass. No two segments have the same slot."""
 
     def launch(self, segments: Sequence[Segment]) -> Generator[None, None, list[Output]]:
-        """The same pass. If the runner `is_asynchronous`, this never blocks, but yields while the device is busy."""
+        """The same pass. On an asynchronous runner this never blocks, but yields while the device is busy."""
         yield from ()
         return self.run(segments)
 
-    def keep(self, slot: int, start: int, entries: Sequence[int]) -> None:
+    def keep(self, pages: Sequence[int], start: int, entries: Sequence[int]) -> None:
         """Move the KV of an accepted path's entries down, so that they are the entries from `start` on."""
+        assert self.max_branches == 1, "The accepted part of a chain is already in place, but that of a tree is not."
 
-    def copy_prefix(self, source: int, destination: int, length: int) -> None:
-        """Make the destination hold only the source's first `length` entries. They may be the same slot."""
+    def copy_pages(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        """Give each destination the contents of its source."""
 
-    def set_aside(self, slot: int, length: int) -> Callable[[], None] | None:
-        """Save a slot's first entries, and return a function that puts them back. A runner that cannot returns None."""
-        return None
+    def resume(self, slot: int, tokens: Sequence[int]) -> None:
+        """The slot goes on from these tokens, whose pages came from the prefix cache. Restore what pages lack."""
+        return
 
-    def release(self, slot: int) -> None:
-        """Give the memory of a slot back."""
+
+def pages_for(entries: int, page_size: int) -> int:
+    return -(-entries // page_size)
+
+
+def places_of(entries: NDArray[np.int64], pages: Sequence[int], page_size: int) -> NDArray[np.int64]:
+    """Where some entries of a sequence lie, if all the pages are laid end to end."""
+    indexes = entries // page_size
+    return np.asarray(
+        np.array(pages[: indexes.max(initial=0) + 1], np.int64)[indexes] * page_size + entries % page_size
+    )

@@ -1,54 +1,52 @@
 """The scheduler: each step makes one batch of decode rows and a prefill chunk, runs it, and hands the results back.
 
-A request is a coroutine that awaits only `Scheduler.run`, `Requeue` or `Aside`. The scheduler resumes it, as an event
+A request is a coroutine that awaits only `Scheduler.run`, `Preempted` or `Aside`. The scheduler resumes it, as an event
 loop would, until it asks for its next pass. So every running request has a job waiting when a batch is made, unless it
-has stepped aside, and no event loop is needed. `source.py` does the same steps for a server.
+has stepped aside, and no event loop is needed. `driver.py` does the same steps for a server.
+
+A request is admitted when the target's KV cache has room for its prompt, and takes further pages as it grows. Many
+clients ask for as many tokens as fit and then stop early, so reserving them all would leave the cache mostly empty. If
+the pages run out, the request that arrived last is preempted: it gives its pages back, and waits for its turn again.
 """
 
 import itertools
 import sys
 import time
 from asyncio import CancelledError
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ..api.errors import ServerError
+from ..api.tokens import TokenRequest
 from ..speculation.cost import CostCurve
-from .blocks import pages_for
-from .kv_cache import Slot
+from ..speculation.interfaces import Preempted
+from .blocks import BlockManager, Slot
 from .runner import Output, Runner, Segment
 
 T = TypeVar("T")
 
 _SHARED_CHUNK, _SOLO_CHUNK = 64, 256  # A prefill chunk is smaller while other requests are decoding.
 _GPU_CHUNK_SCALE = 8
-_MEASURED_ROUNDS = 8  # One in this many whole rounds updates the costs. They are frequent, and their times are steady.
+_MEASURED_ROUNDS = 8  # Passes that include a draft are frequent and steady, so one in this many updates the costs.
 
 
 @dataclass(eq=False)
 class RunnerQueue:
     runner: Runner
+    blocks: BlockManager
     cost: CostCurve
     timeout: float | None  # for one pass
     jobs: list["Job"] = field(default_factory=list)  # from the one that has waited longest
     overdue: "Future[list[Output]] | None" = None  # a pass that timed out
-    promised_pages: int = 0  # to the running requests
-
-    def pages_for(self, length: int) -> int:
-        return pages_for(min(length, self.runner.max_seq_len), self.runner.page_size)
-
-    def has_room_for(self, length: int, count: int = 1) -> bool:
-        limit = self.runner.max_pages
-        return limit is None or self.promised_pages + count * self.pages_for(length) <= limit
 
     @property
     def is_answering(self) -> bool:
         return not self.overdue or self.overdue.done()
 
     def check_answering(self) -> None:
-        """A pass that timed out may still write to its slots, so the runner gets no work until it returns."""
+        """A pass that timed out may still write to its pages, so the runner gets no work until it returns."""
         if not self.is_answering:
             raise self.timed_out()
 
@@ -78,16 +76,6 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Requeue:
-    """A request with no open session awaits this to get room for more tokens. It keeps its place in the order."""
-
-    max_length: int
-
-    def __await__(self) -> Generator["Requeue", None, None]:
-        yield self
-
-
-@dataclass(frozen=True)
 class Aside:
     """A request awaits this to have slow work of its own done on a thread. Passes go on without it meanwhile."""
 
@@ -99,9 +87,10 @@ class Aside:
 
 @dataclass(eq=False)
 class _Request:
-    coroutine: Coroutine[Job | Requeue | Aside, None, Any]
+    coroutine: Coroutine[Job | Preempted | Aside, None, Any]
     result: "Future[Any]"
-    max_length: int
+    asked: TokenRequest | None
+    tokens: Sequence[int]  # the sequence that it will start or resume from
     arrival: int = field(default_factory=itertools.count().__next__)
 
 
@@ -127,40 +116,29 @@ class Scheduler:
         self._aside: dict[Future[object], _Request] = {}
         self._aside_thread = ThreadPoolExecutor(1, thread_name_prefix="aside")
         self._may_prefill = True  # It is false once this round has had its prefill chunk.
-        self._prefilled = self._whole_rounds = 0
+        self._prefilled = self._drafted_passes = 0
         self._has_cancelled = False  # whether a running request may have been cancelled
+        # After a preemption, admitting another request would only cause the next one, so admission waits for an end.
+        self._is_full = False
 
-    def add_runner(self, runner: Runner, cost: CostCurve, timeout: float | None = None) -> RunnerQueue:
+    def add_queue(self, queue: RunnerQueue) -> None:
         """Runners are served in the order added. Add the target last, so that one pass verifies every draft."""
-        self._queues.append(RunnerQueue(runner, cost, timeout))
-        return self._queues[-1]
+        self._queues.append(queue)
+        self.max_running = min(self.max_running, queue.runner.slots)
 
     @property
     def target(self) -> RunnerQueue:
         return self._queues[-1]
 
     @property
-    def is_short_of_pages(self) -> bool:
-        """Whether some KV cache cannot hold as many full-length requests as may run."""
-        return any(
-            queue.runner.max_pages is not None
-            and queue.runner.max_pages < self.max_running * queue.pages_for(sys.maxsize)
-            and queue.pages_for(sys.maxsize) > 1
-            for queue in self._queues
-        )
-
-    @property
     def has_aside(self) -> bool:
         """Whether a request will need more passes even if there is none to schedule now."""
         return bool(self._aside)
 
-    def add(self, request: Coroutine[Any, Any, T], max_length: int = 0) -> "Future[T]":
-        """Queue a request. Cancelling the future ends it before the next pass.
-
-        It starts only when every KV cache has room for `max_length` tokens, so no pass can run out of pages.
-        """
+    def add(self, request: Coroutine[Any, Any, T], asked: TokenRequest | None = None) -> "Future[T]":
+        """Queue a request, which waits for room for the prompt of `asked`. Cancel the future to end it."""
         result: Future[T] = Future()
-        self._waiting[result] = _Request(request, result, max_length)
+        self._waiting[result] = _Request(request, result, asked, asked.prompt if asked else ())
         result.add_done_callback(self._stop_waiting)
         return result
 
@@ -170,10 +148,8 @@ class Scheduler:
         The segment's tokens are added to `slot.tokens` as they are computed, except for the nodes of a tree.
         """
         queue.check_answering()
-        size = len(segment.tokens)
-        if slot.touched < segment.start + size:  # It is counted now, because a pass that fails takes memory too.
-            slot.touched = segment.start + size
-        return Job(queue, slot, segment, self._prefilled + size, segment.is_prefill and not queue.runner.is_head)
+        due = self._prefilled + len(segment.tokens)
+        return Job(queue, slot, segment, due, segment.is_prefill and not queue.runner.is_head)
 
     def step(self) -> bool:
         """Run one pass on this thread. Return False if there was no work."""
@@ -197,27 +173,26 @@ class Scheduler:
     def schedule(self) -> Batch | None:
         """Choose the next pass. It must be finished or failed before another is chosen."""
         self._admit()
-        prefills = [job for job in self._running if job.is_prefill]
-        decoding = len(prefills) < len(self._running)
-        # While requests are decoding, each round carries one prefill chunk, for the draft or for the target.
-        prefill = min(prefills, key=lambda job: job.due) if prefills and (self._may_prefill or not decoding) else None
-        for queue in self._queues:
-            has_prefill = prefill is not None and prefill.queue is queue
-            if prefill and has_prefill and prefill.runs_alone:
-                ready = [prefill]
-            elif not (ready := [job for job in queue.jobs if job is prefill or not job.is_prefill]):
-                continue
-            ends_round = queue is self._queues[-1] and ready != [prefill]
-            self._may_prefill = ends_round or (self._may_prefill and not has_prefill)
-            chunk = (_SHARED_CHUNK if decoding else _SOLO_CHUNK) * (_GPU_CHUNK_SCALE if queue.runner.on_gpu else 1)
-            return self._batch(queue, ready, chunk)
+        while self._running:
+            queue, jobs, segments = self._choose()
+            if self._allocate(queue, jobs, segments):
+                is_only_prefill = len(jobs) == 1 and jobs[0].is_prefill
+                if queue is self.target and not is_only_prefill:
+                    self._may_prefill = True  # This pass ends a round.
+                elif any(job.is_prefill for job in jobs):
+                    self._may_prefill = False
+                return Batch(queue, jobs, segments)
+            self._preempt()
+            self._admit()
         return None
 
     def finish(self, batch: Batch, outputs: list[Output]) -> None:
         for job, segment, output in zip(batch.jobs, batch.segments, outputs, strict=True):
-            self._prefilled += len(segment.tokens) if job.is_prefill else 0
             # A tree's nodes are not a sequence, so another request must never take them for a prefix.
             job.slot.tokens.extend(segment.tokens[: -len(segment.parents) or None])
+            if job.is_prefill:
+                self._prefilled += len(segment.tokens)
+                job.queue.blocks.publish(job.slot)
             if job.output:
                 output = Output(job.output.rows + output.rows)
             job.output = output
@@ -255,44 +230,51 @@ class Scheduler:
             self._has_cancelled = False
             for job in [job for job, request in self._running.items() if request.result.cancelled()]:
                 self._resume(self._take(job), CancelledError())
-        while self._waiting and len(self._running) + len(self._aside) < self.max_running:
+        while self._waiting and (running := len(self._running) + len(self._aside)) < self.max_running:
             request = next(iter(self._waiting.values()))
-            if not all(queue.has_room_for(request.max_length) for queue in self._queues):
+            if running and not self._has_room(request):
                 break  # Later requests wait behind it, or short ones could keep a long one out for ever.
-            self._promise(request, +1)
             self._resume(self._waiting.pop(request.result))
 
-    def _take_back(self) -> None:
-        for work, request in list(self._aside.items()):
-            if request.result.cancelled():
-                work.cancel()
-                self._resume(self._aside.pop(work), CancelledError())
-            elif work.done():
-                self._resume(self._aside.pop(work), work.exception())
+    def _has_room(self, request: _Request) -> bool:
+        return not self._is_full and (not request.asked or self.target.blocks.has_room(request.asked, request.tokens))
 
-    def _promise(self, request: _Request, sign: int) -> None:
+    def _preempt(self) -> None:
+        job = max(self._running, key=lambda job: self._running[job].arrival)
+        if len(self._running) + len(self._aside) > 1:
+            self.abort([job], Preempted())
+        else:
+            self.abort([job], ServerError("The request does not fit in the KV cache. Send a shorter one."))
+
+    def _choose(self) -> tuple[RunnerQueue, list[Job], list[Segment]]:
+        """The first runner that has work, with its waiting decode rows and perhaps a prefill chunk."""
+        prefill, decoding = self._next_prefill()
         for queue in self._queues:
-            queue.promised_pages += sign * queue.pages_for(request.max_length)
+            if prefill and prefill.queue is queue and prefill.runs_alone:
+                jobs = [prefill]
+            elif not (jobs := [job for job in queue.jobs if job is prefill or not job.is_prefill]):
+                continue
+            chunk = (_SHARED_CHUNK if decoding else _SOLO_CHUNK) * (_GPU_CHUNK_SCALE if queue.runner.on_gpu else 1)
+            segments = self._segments(jobs, chunk)
+            return queue, jobs[: len(segments)], segments
+        raise AssertionError("Every running request has a job.")
 
-    def _stop_waiting(self, result: "Future[Any]") -> None:
-        self._has_cancelled |= result.cancelled()
-        if request := self._waiting.pop(result, None):
-            request.coroutine.close()
+    def _next_prefill(self) -> tuple[Job | None, bool]:
+        """The prefill whose turn it is, and whether any request is decoding.
 
-    def _observe_costs(self, batch: Batch) -> None:
-        seconds = time.perf_counter() - batch.started
-        if drafts := [segment.draft for segment in batch.segments if segment.draft]:
-            self._whole_rounds += 1
-            if self._whole_rounds % _MEASURED_ROUNDS != 1:
-                return
-            steps, drafting = [draft.steps for draft in drafts], batch.queue.runner.drafting_seconds
-            cost = next(queue.cost for queue in self._queues if queue.runner is drafts[0].runner)
-            cost.observe(round(sum(steps) / max(steps)), drafting / max(steps))
-            seconds -= drafting
-        batch.queue.cost.observe(sum([len(segment.tokens) + segment.block for segment in batch.segments]), seconds)
+        While requests are decoding, each round carries one prefill chunk, for the draft or for the target.
+        """
+        while prefills := [job for job in self._running if job.is_prefill]:
+            decoding = len(prefills) < len(self._running)
+            if decoding and not self._may_prefill:
+                break
+            _skip_cached(job := min(prefills, key=lambda job: job.due))
+            if job.is_prefill:
+                return job, decoding
+        return None, True
 
-    def _batch(self, queue: RunnerQueue, jobs: list[Job], chunk: int) -> Batch:
-        """Jobs that `max_num_tokens` has no room for stay at the front of the queue."""
+    def _segments(self, jobs: list[Job], chunk: int) -> list[Segment]:
+        """Jobs that `max_num_tokens` has no room for get no segment, and stay at the front of the queue."""
         segments, room = [], self.max_num_tokens
         for job in jobs:
             size = len(job.segment.tokens)
@@ -305,7 +287,39 @@ class Scheduler:
                 segments.append(job.segment.split(count := min(count, room))[0])
             if not (room := room - count):
                 break
-        return Batch(queue, jobs[: len(segments)], segments)
+        return segments
+
+    def _allocate(self, queue: RunnerQueue, jobs: list[Job], segments: list[Segment]) -> bool:
+        for job, segment in zip(jobs, segments, strict=True):
+            if not queue.blocks.allocate(job.slot, segment.start, segment.start + len(segment.tokens)):
+                return False
+            segment.pages = job.slot.pages
+        return True
+
+    def _take_back(self) -> None:
+        for work, request in list(self._aside.items()):
+            if request.result.cancelled():
+                work.cancel()
+                self._resume(self._aside.pop(work), CancelledError())
+            elif work.done():
+                self._resume(self._aside.pop(work), work.exception())
+
+    def _stop_waiting(self, result: "Future[Any]") -> None:
+        self._has_cancelled |= result.cancelled()
+        if request := self._waiting.pop(result, None):
+            request.coroutine.close()
+
+    def _observe_costs(self, batch: Batch) -> None:
+        seconds = time.perf_counter() - batch.started
+        if drafts := [segment.draft for segment in batch.segments if segment.draft]:
+            self._drafted_passes += 1
+            if self._drafted_passes % _MEASURED_ROUNDS != 1:
+                return
+            steps, drafting = [draft.steps for draft in drafts], batch.queue.runner.drafting_seconds
+            cost = next(queue.cost for queue in self._queues if queue.runner is drafts[0].runner)
+            cost.observe(round(sum(steps) / max(steps)), drafting / max(steps))
+            seconds -= drafting
+        batch.queue.cost.observe(sum([len(segment.tokens) + segment.block for segment in batch.segments]), seconds)
 
     def _take(self, job: Job) -> _Request:
         job.queue.jobs.remove(job)
@@ -331,12 +345,22 @@ class Scheduler:
             elif isinstance(job, Aside):
                 self._aside[self._aside_thread.submit(job.work)] = request
             else:
-                self._requeue(request, job.max_length)
+                self._requeue(request, job.tokens)
             return
-        self._promise(request, -1)
+        self._is_full = False
 
-    def _requeue(self, request: _Request, max_length: int) -> None:
-        self._promise(request, -1)
-        request.max_length = max_length
+    def _requeue(self, request: _Request, tokens: Sequence[int]) -> None:
+        """A preempted request keeps its place in the order of arrival."""
+        request.tokens, self._is_full = tokens, True
         waiting = sorted([request, *self._waiting.values()], key=lambda each: each.arrival)
         self._waiting = {each.result: each for each in waiting}
+
+
+def _skip_cached(job: Job) -> None:
+    """Leave out what other requests have computed while this one waited. So a burst prefills its common prompt once."""
+    segment = job.segment
+    if job.slot.reads_cache:
+        tokens = [*job.slot.tokens, *segment.tokens[: -max(segment.logit_rows, 1)]]
+        if skipped := job.queue.blocks.reuse(job.slot, tokens):
+            job.segment = segment.split(skipped)[1]
+            job.is_prefill = job.segment.is_prefill

@@ -12,7 +12,7 @@ from .acceptance import Acceptance, Predictor
 from .calibration import Calibration, Weights
 from .drafters import outcomes
 from .growth import CANDIDATES, Growth
-from .interfaces import Draft, Engine, PendingChain, Verdict
+from .interfaces import Draft, Engine, PendingChain, Preempted, Verdict
 from .plan import CONFIDENCE_BANDS, DraftPlan, PaidOffer, TreePlan, band_of
 from .tree import Tree
 
@@ -99,8 +99,8 @@ class ModelDrafter:
                 if self._draft.pending:
                     return PendingChain(self.source, self._draft)
                 self._add_chain(tree, plan.max_tokens)
-        except InvalidRequest:
-            raise  # The request's grammar is the cause, and not the draft model.
+        except (InvalidRequest, Preempted):
+            raise  # The request's grammar or a full KV cache is the cause, and not the draft model.
         except Exception as error:
             self._fail(error)
         return tree

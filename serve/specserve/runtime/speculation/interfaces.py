@@ -1,10 +1,11 @@
 """The seam between the speculation loop and an engine, which runs one model for many requests."""
 
 import functools
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from ..api.errors import ServerError
 from ..api.results import DraftSource, Round
 from ..api.tokens import Logprobs, TokenRequest, matching_prefix
 from .cost import CostCurve
@@ -40,11 +41,23 @@ class PendingChain(Tree):
 _chain_report = functools.cache(Round)  # There are few different ones, and finding one is faster than making it.
 
 
+class Preempted(ServerError):
+    """An engine raises this in a request whose KV cache it needs for others.
+
+    The request closes its sessions, sets `tokens`, and awaits the error. That ends when there is room for those tokens.
+    """
+
+    tokens: Sequence[int] = ()
+
+    def __await__(self) -> Generator["Preempted", None, None]:
+        yield self
+
+
 @dataclass(slots=True)
 class HiddenStates:
     """Where a target keeps the hidden states of a sequence. They lie beside its KV, and never leave its device."""
 
-    slot: int
+    pages: Sequence[int]
     length: int  # It has them for this many tokens, from the first on.
 
 

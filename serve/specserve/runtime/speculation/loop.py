@@ -12,7 +12,7 @@ from .constrained import add_forced, legal_part
 from .draft_head import DraftHead
 from .draft_model import DraftModel
 from .drafters import Drafter, DraftMethod
-from .interfaces import Engine, ScoringSession, Session, Verdict
+from .interfaces import Engine, Preempted, ScoringSession, Session, Verdict
 from .lookup import PromptLookup
 from .plan import Plan
 from .planner import Planner
@@ -53,13 +53,23 @@ class SpeculativeLoop:
         return self._generate(request, self._fixed_length(request))
 
     async def _generate(self, request: TokenRequest, length: int | None) -> AsyncGenerator[TokenChunk, None]:
+        """A request that is preempted starts new sessions, and goes on from the tokens that it has.
+
+        Its text is the same, because a token depends only on the seed and the tokens before it.
+        """
         sequence = OutputSequence(request)
-        with ExitStack() as stack:
-            drafters, target = self._open(request, self._methods if length != 0 else (), stack)
-            for part in _score(target, request, sequence), self._rounds(drafters, target, sequence, length):
-                async with aclosing(part) as chunks:
-                    async for chunk in chunks:
-                        yield chunk
+        while True:
+            try:
+                with ExitStack() as stack:
+                    drafters, target = self._open(request, self._methods if length != 0 else (), stack)
+                    for part in _score(target, request, sequence), self._rounds(drafters, target, sequence, length):
+                        async with aclosing(part) as chunks:
+                            async for chunk in chunks:
+                                yield chunk
+                return
+            except Preempted as room:
+                room.tokens = sequence.tokens
+                await room
 
     async def _rounds(
         self, drafters: list[Drafter], target: Session, sequence: OutputSequence, length: int | None

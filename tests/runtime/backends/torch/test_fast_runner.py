@@ -12,6 +12,7 @@ from specserve.runtime.backends.torch.fast import runner as fast
 from specserve.runtime.engine.runner import NOT_FINITE, Segment
 from support.decoders import ON_GPU, VOCAB, exact_logits, fast_runner, tiny_model
 from support.scripted import ScriptedRunner, Stack, request
+from support.slotted import Slotted
 
 pytestmark = pytest.mark.slow
 
@@ -52,7 +53,7 @@ def test_logits_are_transformers_after_a_rejected_draft_and_in_a_mixed_pass(monk
             monkeypatch.setattr(module, "PAGE", 16)
         monkeypatch.setattr(attention, "SPLITS", 2)
     length, model = 390 if ON_GPU else 36, tiny_model(kind, dtype=dtype, **ARCHITECTURES[kind])
-    runner, expected = fast_runner(model, max_seq_len=400, int8=int8), exact_logits(model, TOKENS[:length])
+    runner, expected = Slotted(fast_runner(model, max_seq_len=400, int8=int8)), exact_logits(model, TOKENS[:length])
     runner.decoder.cache.fill_(torch.nan)  # An earlier request may have left anything there.
     runner.run([Segment(2, 0, [*TOKENS[: length - 5], 9, 9], 0)])
     runner.run([Segment(0, 0, TOKENS[:3], 1), Segment(2, length - 5, TOKENS[length - 5 : length], 2)])
@@ -60,21 +61,16 @@ def test_logits_are_transformers_after_a_rejected_draft_and_in_a_mixed_pass(monk
     assert bound / 20 < error(runner, expected[[2, length - 2, length - 1]]) < bound
 
 
-def test_slots_share_a_prefix_until_one_writes_and_a_batch_may_exceed_the_largest_graph(cuda):
+def test_sequences_share_the_pages_of_a_prefix_and_a_batch_may_exceed_the_largest_graph(cuda):
     model, shared = tiny_model(), PAGE + 3
     runner = with_graphs(model)
     (prompt,) = runner.run([Segment(0, 0, TOKENS[: shared + 2], 7)])
     assert [row.token for row in prompt.rows] == exact_logits(model, TOKENS[: shared + 2])[-7:].argmax(1).tolist()
-    runner.copy_prefix(0, 1, shared)
-    assert runner.pages.pages_in_use == 2
-    runner.run([Segment(1, shared, [7], 1), Segment(0, shared + 2, [8], 1)])
-    assert runner.pages.pages_in_use == 3
+    runner.copy_pages([1], [5])
+    runner.run([Segment(1, shared, [7], 1, pages=(0, 5)), Segment(0, shared + 2, [8], 1)])
     contexts = [*TOKENS[:shared], 7], [*TOKENS[: shared + 2], 8]
     assert error(runner, torch.stack([exact_logits(model, each)[-1] for each in contexts])) < 0.004
-    # This slot's pages are all its own again, but the device has yet to hear of them.
-    runner.copy_prefix(1, 2, shared + 1)
-    runner.release(1)
-    runner.run([Segment(2, shared + 1, [5], 1)])
+    runner.run([Segment(0, shared + 1, [5], 1, pages=(0, 5))])  # A slot goes on with the pages of another.
     assert error(runner, exact_logits(model, [*contexts[0], 5])[-1:]) < 0.004
     with pytest.raises(ValueError, match="beyond max_seq_len"):
         runner.run([Segment(0, 128, [1], 1)])
@@ -103,6 +99,8 @@ def test_the_text_is_the_same_at_any_draft_length_and_load(cuda):
         assert asyncio.run(served(lengths)) == expected
     tokens, _, chunks = stack.run(at(3, requests[0]))
     assert tokens == expected[0]
+    stack.run(request(TOKENS[9:19], max_tokens=1))  # The penalties must not see this, which last had the slot.
+    assert stack.run(requests[1])[0] == expected[1]
     assert sum(chunk.round.accepted for chunk in chunks if chunk.round) >= count // 3
     assert not stack.fallbacks
 

@@ -13,6 +13,7 @@ from specserve.runtime.backends.torch.heads.runner import HeadRunner
 from specserve.runtime.engine.runner import Segment
 from support.decoders import ON_GPU, fast_runner, tiny_model
 from support.scripted import Stack, request
+from support.slotted import Slotted
 
 pytestmark = pytest.mark.slow
 
@@ -22,7 +23,7 @@ ANSWER = json.loads((FIXTURES / "overfit/answers.json").read_text())[0]
 
 def test_hidden_states_are_transformers_and_are_shared_with_a_prefix(cuda):
     model, tokens = tiny_model(), list(range(PAGE + 3 if ON_GPU else 5))
-    runner = fast_runner(model, taps=[0, 1])
+    runner = Slotted(fast_runner(model, taps=[0, 1]))
     runner.record_graphs()
     runner.run([Segment(0, 0, tokens, 0)])
     runner.copy_prefix(0, 2, len(tokens) - 1)

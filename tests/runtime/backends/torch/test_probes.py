@@ -26,14 +26,12 @@ def test_the_turn_after_a_probe_computes_only_its_new_tokens(tmp_path, tiny_targ
         return chunks[-1].usage.cached_tokens, [each.logprob for chunk in chunks for each in chunk.logprobs or ()]
 
     async def converse():
+        _, expected = await ask(CHAT + "ok", logprobs=0, cache_salt="another")
         await ask(CHAT)
-        _, expected = await ask(CHAT + "ok", logprobs=0)
-        await ask(CHAT)
-        await ask("Hello", is_probe=True)
+        for _ in range(3):
+            await ask("Hello", is_probe=True)
         assert len(expected) == 4
-        assert await ask(CHAT + "ok", logprobs=0) == (1500, pytest.approx(expected, abs=1e-6))
-        await ask("z" * 100, is_probe=True)  # This overwrites more than the transformers runner sets aside.
-        assert (await ask(CHAT + "ok", logprobs=0))[1] == pytest.approx(expected, abs=1e-4)
+        assert await ask(CHAT + "ok", logprobs=0) == (1500, pytest.approx(expected, abs=1e-4))
 
     try:
         asyncio.run(converse())

@@ -147,7 +147,7 @@ def test_int8_is_not_dropped_in_silence_and_the_plans_budget_still_holds(load, m
     no_compiler(monkeypatch)
     runner = load(quantization="int8", kv_tokens=1024 if ON_GPU else 11)
     assert "It has no int8" in caplog.records[0].message
-    assert (runner.slots, runner.max_pages, runner.page_size) == (1, 1, runner.max_seq_len)
+    assert (runner.slots, runner.pages) == (1, -(-runner.max_seq_len // runner.page_size))
 
 
 def test_the_transformers_runner_samples_on_the_host_if_the_devices_sampler_is_wrong(load, monkeypatch, caplog):

@@ -9,12 +9,18 @@ from specserve.runtime.api.options import Options
 from specserve.runtime.backends.torch.linear import WeightsFirstLinear
 from specserve.runtime.engine.host_runner import HostRunner
 from specserve.runtime.engine.runner import Segment
+from support import transformers_models
 from support.checkpoints import write_checkpoint
-from support.transformers_models import KINDS, LLAMA_LIKE, load, write_model
+from support.slotted import Slotted
+from support.transformers_models import KINDS, LLAMA_LIKE, write_model
 
 pytestmark = pytest.mark.slow
 
 TOKENS = np.random.default_rng(0).integers(0, 264, 100).tolist()
+
+
+def load(folder, **settings):
+    return Slotted(transformers_models.load(folder, **settings))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -65,16 +71,17 @@ def test_a_model_that_drops_early_queries_verifies_a_draft_together_with_its_pro
     assert runner.forward([Segment(0, 0, TOKENS[:20], 5)])[0] == pytest.approx(expected, abs=2e-3)
 
 
-def test_what_a_failed_request_left_in_a_slot_does_not_reach_the_next(tmp_path):
-    expected = write_model(tmp_path, "phi3", **KINDS["phi3"])(torch.tensor([TOKENS[:6]])).logits[0, 5].detach().numpy()
+@pytest.mark.parametrize("first_rows", [0, 1])
+def test_what_a_failed_request_left_in_a_row_does_not_reach_the_next(tmp_path, first_rows):
+    expected = write_model(tmp_path, "phi3", **KINDS["phi3"])(torch.tensor([TOKENS[:6]])).logits[0, 5].log_softmax(-1)
     runner = load(tmp_path)
     runner.run([Segment(slot, 0, TOKENS[:40], 0) for slot in range(3)])
     for buffer in runner._store.buffers.values():
         buffer[1:, :, 5:40] = torch.nan
-    runner.copy_prefix(1, 1, 5)
-    runner.release(2)
-    found = runner.forward([Segment(0, 40, [1], 1), Segment(1, 5, TOKENS[5:6], 1), Segment(2, 0, TOKENS[:6], 1)])
-    assert np.concatenate(found[1:]) == pytest.approx(np.stack([expected] * 2), abs=2e-3)
+    runner.run([Segment(0, 40, [1], 1), Segment(2, 0, TOKENS[:5], first_rows)])
+    outputs = runner.run([Segment(0, 41, [1], 1), *(Segment(slot, 5, TOKENS[5:6], 1, logprobs=0) for slot in (1, 2))])
+    best = (int(expected.argmax()), pytest.approx(expected.max().item(), abs=2e-3))
+    assert [output.rows[0].logprobs for output in outputs[1:]] == [[best]] * 2
 
 
 def test_it_samples_on_the_device_what_the_host_would(tmp_path, monkeypatch):
@@ -83,8 +90,8 @@ def test_it_samples_on_the_device_what_the_host_would(tmp_path, monkeypatch):
     if not runner.on_gpu:
         runner.sample_on_device()
     segments = [Segment(2, 0, TOKENS[:5], 3, options=options, seed=3), Segment(0, 0, [1, 2], 0), Segment(1, 0, [4], 1)]
-    expected = HostRunner.run(runner, segments)
-    monkeypatch.setattr(runner, "_to_numpy", lambda logits: pytest.fail("Logits went to the host."))
+    expected = HostRunner.run(runner.runner, runner.paged(segments))
+    monkeypatch.setattr(runner.runner, "_to_numpy", lambda logits: pytest.fail("Logits went to the host."))
     ours, hosts = (
         [[row.token for row in each.rows] for each in outputs] for outputs in (runner.run(segments), expected)
     )

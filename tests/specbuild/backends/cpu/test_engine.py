@@ -10,13 +10,13 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 from specbuild.backends.cpu.quantize import rotation
-from specbuild.tuning.traces import read
 from specserve.runtime.backends.cpu.library import load_library
 from specserve.runtime.backends.cpu.runner import CpuRunner
 from specserve.runtime.engine.runner import Segment
 from support.checkpoints import write_checkpoint, write_tokenizer
 from support.commands import build_repository
 from support.families import YARN
+from support.slotted import Slotted
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
 CASES = {
@@ -55,7 +55,7 @@ def reference_model(folder, case, dtype=torch.float32, **saving):
 
 def open_engine(tmp_path, folder, quantization, slots=1):
     repository = build_repository(tmp_path, {"model": str(folder), "quantization": quantization})
-    return CpuRunner(repository / "tiny/1/target", len(TOKENS), slots, exact=True)
+    return Slotted(CpuRunner(repository / "tiny/1/target", len(TOKENS), slots))
 
 
 def logits_in_steps(engine, tokens, step):
@@ -108,7 +108,7 @@ def test_a_tokens_logits_are_the_same_bits_however_it_is_reached(tmp_path, case,
     alone = logits_in_steps(engine, TOKENS, 1)
     for step, engine.threads in zip((2, 3, 9, 33, 65, 129, 257), (1, 1, 2, 7, 4, 3, 1), strict=True):
         assert np.array_equal(logits_in_steps(engine, TOKENS, step), alone), step
-    assert np.array_equal(read(engine, TOKENS[:600], first_row=300, slot=3), alone[300:600])
+    assert np.array_equal(engine.forward([Segment(3, 0, TOKENS[:600], 300)])[0], alone[300:600])
 
     # A new prompt that is wider than all that the sequence beside it holds.
     engine.copy_prefix(0, 1, 4)
@@ -151,7 +151,10 @@ def test_a_tokens_logits_are_the_same_bits_however_it_is_reached(tmp_path, case,
 def test_a_tree_has_the_bits_of_plain_decoding_at_the_end_of_a_long_context(tmp_path, tiny_target):
     longest, random = 8192, np.random.default_rng(2)
     repository = build_repository(tmp_path, tiny_target, limits={"max_seq_len": longest})
-    engine, tokens = CpuRunner(repository / "tiny/1/target", longest, 2), random.integers(0, 256, longest).tolist()
+    engine, tokens = (
+        Slotted(CpuRunner(repository / "tiny/1/target", longest, 2)),
+        random.integers(0, 256, longest).tolist(),
+    )
     start = longest - 4
     engine.forward([Segment(0, 0, tokens[:start], 0)])
     engine.copy_prefix(0, 1, start)
@@ -169,20 +172,17 @@ def test_a_tree_has_the_bits_of_plain_decoding_at_the_end_of_a_long_context(tmp_
         engine.forward([Segment(1, longest, [0], 1)])
 
 
-def test_slots_share_the_pages_of_a_prefix_until_one_writes(tiny_repository):
+def test_sequences_read_the_same_pages_of_a_prefix_beside_a_copy_of_its_last(tiny_repository):
     engine = CpuRunner(tiny_repository / "tiny/1/target", 256, 3)
     (alone,) = engine.forward([Segment(0, 0, TOKENS[:101], 101)])
-    for slot in (1, 2):
-        engine.copy_prefix(0, slot, 70)
-    assert engine.pages.pages_in_use == 4
-    engine.forward([Segment(1, 70, TOKENS[500:510], 1)])
-    assert engine.pages.pages_in_use == 5
-    assert np.array_equal(engine.forward([Segment(0, 100, TOKENS[100:101], 1)])[0], alone[100:])
-    engine.release(0)
-    assert np.array_equal(engine.forward([Segment(2, 70, TOKENS[70:75], 5)])[0], alone[70:75])
-    for slot in (1, 2):
-        engine.release(slot)
-    assert engine.pages.pages_in_use == 0
+    engine.copy_pages([2, 2], [9, 7])
+    other, same, first = (
+        Segment(1, 70, TOKENS[500:510], 1),
+        Segment(2, 70, TOKENS[70:75], 5),
+        Segment(0, 100, TOKENS[100:101], 1),
+    )
+    other.pages, same.pages = [0, 1, 9], [0, 1, 7]
+    assert np.array_equal(np.concatenate(engine.forward([other, same, first])[1:]), alone[[*range(70, 75), 100]])
 
 
 def test_the_largest_weights_and_activations_do_not_overflow_any_instruction_set(tmp_path):

@@ -30,6 +30,5 @@ BACKEND = Backend(
     modules=("onnx", "ml_dtypes"),
     in_process=True,
     exact=True,
-    paged_kv=True,
     builds_engines=True,
 )

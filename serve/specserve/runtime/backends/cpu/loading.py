@@ -7,4 +7,4 @@ from .runner import CpuRunner
 
 
 def load_runner(folder: Path, entry: EngineEntry, slots: int, exact: bool) -> CpuRunner:
-    return CpuRunner(folder, entry.max_seq_len, slots, exact)
+    return CpuRunner(folder, entry.max_seq_len, slots)

@@ -16,8 +16,8 @@ _ALIGNMENT = 64
 
 
 class LoadedModel:
-    def __init__(self, library: Library, shape: Shape, tensors: Tensors, positions: int, pages: int) -> None:
-        self._tensors = tensors
+    def __init__(self, library: Library, shape: Shape, tensors: Tensors, positions: int) -> None:
+        self._shape, self._tensors = shape, tensors
         self._held: list[NDArray[Any]] = []
         self.embeddings = Embeddings(tensors["embeddings"](), shape.vocab_size, shape.hidden_size)
         prefixes = [f"layers.{index}." for index in range(len(shape.windows))]
@@ -27,13 +27,11 @@ class LoadedModel:
         if unused := tensors.keys() - known:  # Some tensors are optional, so a damaged name would go unnoticed.
             raise ValueError(f"its {len(prefixes)} layers do not use the tensor {brief(min(unused))}")
         matrices = self._pack(library, names)
-        self.kv = [LazyArray((pages, shape.kv_heads, 2, PAGE * shape.head_size), np.float16) for _ in prefixes]
         self._layers = (Layer * len(prefixes))()
         for index, prefix in enumerate(prefixes):
             self._layers[index] = Layer(
                 **{name: matrices[prefix + name] for name in MATRICES},
                 **{name: self._hold(self._floats(prefix + name)) for name in _NORMS},
-                kv=buffer_of(self.kv[index].array),
                 window=min(shape.windows[index] or 0, positions),
             )
         self.struct = Model(
@@ -44,13 +42,12 @@ class LoadedModel:
             signs=self._hold(rotation_signs(LARGEST_ROTATION)),
         )
 
-    def copy_page(self, source: int, destination: int) -> None:
-        for cache in self.kv:
-            cache.array[destination] = cache.array[source]
-
-    def discard_page(self, page: int) -> None:
-        for cache in self.kv:
-            cache.release(page)
+    def reserve_cache(self, pages: int) -> None:
+        """Give each layer its KV cache, which takes only address space until it is written."""
+        size = pages, self._shape.kv_heads, 2, PAGE * self._shape.head_size
+        self.kv = [LazyArray(size, np.float16) for _ in self._layers]
+        for layer, cache in zip(self._layers, self.kv, strict=True):
+            layer.kv = buffer_of(cache.array)
 
     def _pack(self, library: Library, names: list[str]) -> dict[str, Matrix]:
         """Put the matrices in one array, in the order of their use. numpy asks the system for huge pages for it."""

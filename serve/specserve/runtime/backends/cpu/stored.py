@@ -4,6 +4,7 @@ A matrix is stored as [inputs, outputs]. An int8 one is rotated, and has `NAME.s
 Nothing here depends on the processor, because the kernels lay the matrices out as they load them.
 """
 
+import errno
 import hashlib
 import json
 import math
@@ -80,7 +81,12 @@ def blaming_damage(folder: Path) -> Iterator[None]:
     """Whatever a damaged engine makes the block raise becomes one short error."""
     try:
         yield
-    except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+    except (OSError, MemoryError, ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+            raise RepositoryError(
+                f"The engine in {folder} cannot be loaded: it needs more memory than this process may use. "
+                "Raise its `ulimit -v`, lower limits.max_seq_len, or choose a smaller model."
+            ) from error
         raise RepositoryError(
             f"The engine in {folder} cannot be loaded: {_reason(error)}. "
             "If it is damaged, copy it again, or build it with --force."

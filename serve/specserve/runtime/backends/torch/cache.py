@@ -1,10 +1,14 @@
-"""A static KV cache with a slot for each sequence, which a transformers model sees as one left-padded batch.
+"""The transformers runner's KV cache, which a model sees as one left-padded batch.
 
-Nothing in it counts tokens. Each pass says where to read and write, so rolling back costs nothing,
-and sliding-window layers keep all their positions for the model's own mask to cut.
+transformers cannot read pages, so the memory is a row for each slot, in which a running sequence's pages lie side by
+side. Every place in a row may hold any page. Before a pass, the pages of its sequences are moved into their rows, and
+the cached pages that were there move to other places. So the prefix cache fills whatever the running requests leave.
+
+Nothing here counts tokens. Each pass says where to read and write, so rolling back costs nothing, and sliding-window
+layers keep all their positions for the model's own mask to cut.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +17,10 @@ import torch
 from transformers.cache_utils import Cache, DynamicLayer
 
 from ...engine.resources import LazyArray
+from ...engine.runner import pages_for, places_of
+
+PAGE = 32  # tokens
+_NONE = -1
 
 
 @dataclass
@@ -36,10 +44,13 @@ class Placement:
 class KvStore:
     """Buffers of [slots, heads, capacity, head size], each made when its layer first writes."""
 
-    def __init__(self, slots: int, capacity: int) -> None:
+    def __init__(self, slots: int, width: int) -> None:
+        """`width` is the number of pages in a row."""
         self.buffers: dict[tuple[int, int], Any] = {}  # by layer, and 0 for keys or 1 for values
-        self._slots, self._capacity = slots, capacity
+        self.padding = width * PAGE  # the position after the last page, where the padding of a batch is written
+        self._slots, self._width = slots, width
         self._lazy: list[LazyArray] = []
+        self._place_of, self._page_at = np.full(slots * width, _NONE), np.full(slots * width, _NONE)
 
     @property
     def bytes_per_token(self) -> int:
@@ -47,12 +58,13 @@ class KvStore:
 
     def buffer(self, key: tuple[int, int], like: Any) -> Any:
         if key not in self.buffers:
-            shape = (self._slots, like.shape[1], self._capacity, like.shape[3])
-            if like.device.type == "cpu":
+            _, heads, _, size = like.shape
+            if like.device.type == "cpu":  # A whole page of padding keeps the rows aligned with the system's pages.
+                shape = self._slots, heads, self.padding + PAGE, size
                 self._lazy.append(LazyArray(shape, np.dtype(f"i{like.element_size()}")))
                 self.buffers[key] = torch.from_numpy(self._lazy[-1].array).view(like.dtype)
             else:  # A GPU's cache is allocated in full, so that a lack of memory shows at the start and not under load.
-                self.buffers[key] = torch.zeros(shape, dtype=like.dtype, device=like.device)
+                self.buffers[key] = like.new_zeros(self._slots, heads, self.padding + 1, size)
         return self.buffers[key]
 
     def write(self, key: tuple[int, int], new: Any, at: Placement) -> Any:
@@ -64,29 +76,62 @@ class KvStore:
             buffer[at.slots.to(buffer.device), :, at.writes.to(buffer.device)] = new.transpose(1, 2)
         return buffer
 
-    def copy_prefix(self, source: int, destination: int, length: int) -> None:
-        for buffer in self.buffers.values() if length and source != destination else ():
-            buffer[destination, :, :length] = buffer[source, :, :length]
+    def read(self, key: tuple[int, int], pages: Sequence[int], start: int, end: int) -> Any:
+        """Some entries of a sequence, wherever its pages lie, as [tokens, heads, head size]."""
+        places = places_of(np.arange(start, end), self._place_of[list(pages[: pages_for(end, PAGE)])].tolist(), PAGE)
+        rows, positions = (torch.from_numpy(each) for each in np.divmod(places, self.padding))
+        return self.buffers[key][rows, :, positions]
 
-    def set_aside(self, slot: int, length: int) -> Callable[[], None]:
-        saved = [(part := buffer[slot, :, :length], part.clone()) for buffer in self.buffers.values()]
+    def arrange(self, slot: int, pages: Sequence[int]) -> None:
+        """Move a sequence's pages to the start of its slot's row. In most passes they are there already."""
+        wanted = slot * self._width + np.arange(len(pages))
+        origins: dict[int, int] = {}  # for each page that moves, where its contents are
+        for index in np.flatnonzero(self._place_of[list(pages)] != wanted):
+            page, place = pages[index], wanted[index]
+            left, displaced = self._place_of[page], self._page_at[place]
+            origins.setdefault(page, left)
+            self._put(page, place)
+            if left != _NONE:
+                self._page_at[left] = _NONE
+            if displaced != _NONE:
+                origins.setdefault(displaced, place)
+                self._put(displaced, self._empty_place() if left == _NONE else left)
+        if moved := {page: origin for page, origin in origins.items() if origin != _NONE}:
+            self._copy(list(moved.values()), self._place_of[list(moved)])
+            for place in moved.values():
+                if self._page_at[place] == _NONE:
+                    self._discard(place)
 
-        def put_back() -> None:
-            for part, copy in saved:
-                part.copy_(copy)
-
-        return put_back
-
-    def erase(self, slot: int, start: int, end: int) -> None:
-        for buffer in self.buffers.values() if start < end else ():
-            buffer[slot, :, start:end] = 0
-
-    def release(self, slot: int) -> None:
-        for array in self._lazy:
-            array.release(slot)
+    def copy_pages(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        for page in destinations:
+            if self._place_of[page] == _NONE:
+                self._put(page, self._empty_place())
+        self._copy(self._place_of[list(sources)], self._place_of[list(destinations)])
 
     def as_cache(self, layers: int, placement: Placement) -> Any:
         return Cache(layers=[_Layer(self, index, placement) for index in range(layers)])
+
+    def _put(self, page: int, place: int) -> None:
+        self._place_of[page], self._page_at[place] = place, page
+
+    def _empty_place(self) -> int:
+        """The last one, which a running sequence is the least likely to need."""
+        return int(np.flatnonzero(self._page_at == _NONE)[-1])
+
+    def _copy(self, sources: Any, destinations: Any) -> None:
+        """All the sources are read before any destination is written, so two places may swap their contents."""
+        rows, columns = torch.from_numpy(np.array(np.divmod([sources, destinations], self._width)))
+        for buffer in self.buffers.values():
+            pages = buffer[:, :, : self.padding].unflatten(2, (self._width, PAGE))
+            pages[rows[1], :, columns[1]] = pages[rows[0], :, columns[0]]
+
+    def _discard(self, place: int) -> None:
+        """On a CPU only the places that hold a page take memory, which keeps the cache within its budget."""
+        row, column = divmod(int(place), self._width)
+        for lazy in self._lazy:
+            row_bytes, head_bytes, token_bytes, _ = lazy.array.strides
+            for head in range(lazy.array.shape[1]):
+                lazy.discard(row * row_bytes + head * head_bytes + column * PAGE * token_bytes, PAGE * token_bytes)
 
 
 class _Layer(DynamicLayer):  # type: ignore[misc]

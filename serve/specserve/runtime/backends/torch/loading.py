@@ -11,9 +11,7 @@ import torch
 
 from ...api.heads import HeadEntry
 from ...api.manifest import EngineEntry
-from ...api.wire import MAX_PROBES
-from ...engine.blocks import pages_for
-from ...engine.runner import Runner
+from ...engine.runner import Runner, pages_for
 from . import TorchSettings
 from .checkpoint import ModelError, placing_of, read_causal_lm
 from .device import device_for
@@ -58,7 +56,6 @@ def _fast_runner(model: Any, place: Any, entry: EngineEntry, slots: int, int8: b
         raise FailedCheck(f"it needs an NVIDIA GPU from Ampere on, and this is a {torch.cuda.get_device_name(place)}")
     from .fast.checks import proven_runner
 
-    # A slot costs nothing while it is empty, so health probes get their own, and a page each.
-    pages = slots * pages_for(entry.max_seq_len, PAGE) + MAX_PROBES
-    kv_tokens = entry.settings_as(TorchSettings).kv_tokens or pages * PAGE
-    return proven_runner(model, device_for(place), entry.max_seq_len, slots + MAX_PROBES, kv_tokens, int8, taps)
+    kv_tokens = entry.settings_as(TorchSettings).kv_tokens or slots * pages_for(entry.max_seq_len, PAGE) * PAGE
+    # The checks at the start run two sequences.
+    return proven_runner(model, device_for(place), entry.max_seq_len, max(slots, 2), kv_tokens, int8, taps)

@@ -8,7 +8,7 @@ import torch
 
 from ...engine.runner import Segment
 
-_TOKENS = 12
+_TOKENS = 12  # which fit in one page
 _TOLERANCE = 0.15  # as a share of the logits' spread; 16-bit rounding gives far less, and a lost context far more
 
 
@@ -28,8 +28,10 @@ class RollbackTrial:
         tokens, cuts, expected = self._tokens, self._cuts.items(), self._expected
         with torch.no_grad():
             with_prompt = forward([Segment(0, 0, tokens, 2)])
-            forward([Segment(slot, 0, tokens[:cut] + tokens[cut:][::-1], 1) for slot, cut in cuts])
-            rolled_back = forward([Segment(slot, cut, tokens[cut:], len(tokens) - cut) for slot, cut in cuts])
+            forward([Segment(slot, 0, tokens[:cut] + tokens[cut:][::-1], 1, pages=[slot]) for slot, cut in cuts])
+            rolled_back = forward(
+                [Segment(slot, cut, tokens[cut:], len(tokens) - cut, pages=[slot]) for slot, cut in cuts]
+            )
         pairs = (with_prompt, expected[-2:]), (rolled_back, torch.cat([expected[cut:] for _, cut in cuts]))
         limit = _TOLERANCE * expected.std(dim=1).mean()
         return all((self._on_host(found) - wanted).std(dim=1).mean() <= limit for found, wanted in pairs)

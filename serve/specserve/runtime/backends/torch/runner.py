@@ -2,7 +2,8 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,12 @@ import torch
 
 from ...api.manifest import EngineEntry
 from ...engine.host_runner import HostRunner, with_a_row
-from ...engine.runner import Output, Segment
+from ...engine.resources import cache_address_space
+from ...engine.runner import NOT_FINITE, Output, Segment, pages_for
 from ...engine.sampling import Logits
 from . import TorchSettings, compiling
 from .attention import IN_PLACE
-from .cache import KvStore, Placement
+from .cache import PAGE, KvStore, Placement
 from .checkpoint import ModelError, load_causal_lm
 from .device import device_for
 from .fallback import DeviceSampler, try_sampler
@@ -30,6 +32,9 @@ _TAPS = (-1, 0)  # Hidden states are cached as if they were the keys of one more
 
 
 class TorchRunner(HostRunner):
+    page_size = PAGE
+    shares_pages = False  # Each running sequence lies in a row of its own.
+
     def __init__(self, folder: Path, entry: EngineEntry, slots: int, taps: Sequence[int] = ()) -> None:
         self._lm, self.taps = load_causal_lm(folder, entry), taps
         self._name = f"{entry.model} ({type(self._lm).__name__})"
@@ -39,18 +44,12 @@ class TorchRunner(HostRunner):
         self._cache_argument = "cache" if "cache" in self._accepts else "past_key_values"
         settings = entry.settings_as(TorchSettings)
         self.on_gpu = self.bucketing = self._lm.device.type == "cuda"
-        if settings.kv_tokens:  # The plan may have counted on the fast runner's pages. Here a request takes a slot.
-            slots = max(1, min(slots, settings.kv_tokens // entry.max_seq_len))
-            self.max_pages, self.page_size = slots, entry.max_seq_len
-        self.vocab_size, self.max_seq_len, self.slots = entry.vocab_size, entry.max_seq_len, slots
-        self._store = KvStore(slots, entry.max_seq_len + 1)  # padding is written to the last position
-        self._written = [0] * slots  # how far each slot has been written
+        self.vocab_size, self.max_seq_len = entry.vocab_size, entry.max_seq_len
         self._compiled: Any = None
         self._sampler: DeviceSampler | None = None
         self.reads_in_place = False
         self._taps = Taps(self._lm, self._name, self._layers, taps) if taps else None
-        self._check_rollback()
-        self.kv_bytes_per_token = self._store.bytes_per_token
+        self._make_cache(slots, settings.kv_tokens)
         # A model that counts positions for itself cannot be padded, so its sequences run one at a time.
         self.batches = "position_ids" in self._accepts and self._agrees(self._batched)
         if self.batches and getattr(self._lm, "_supports_attention_backend", False):
@@ -72,38 +71,36 @@ class TorchRunner(HostRunner):
         return float(getattr(self._lm.get_input_embeddings(), "embed_scale", 1))
 
     def hidden_states(self, spans: Sequence[Span]) -> Any:
-        buffer = self._store.buffers[_TAPS]
-        return torch.cat([buffer[slot, :, start:end] for slot, start, end in spans], dim=1).transpose(0, 1)
+        return torch.cat([self._store.read(_TAPS, *span) for span in spans])
 
     def run(self, segments: Sequence[Segment]) -> list[Output]:
-        """A batch is padded to its widest segment, so a prefill chunk is computed apart from the decode rows."""
-        decoding = [s for s in segments if not s.is_prefill]
-        outputs = dict(zip((s.slot for s in decoding), self._sampled(decoding) if decoding else (), strict=True))
+        """A batch is padded to its widest segment, so a prefill chunk is computed apart from the decode rows.
+
+        A batch also reads past the ends of its shorter sequences, where a NaN in another request's page would survive
+        the mask. So a segment whose logits are not finite is computed again alone, as is one that has no logits.
+        """
+        batch = [segment for segment in segments if segment.logit_rows and not segment.is_prefill]
+        outputs = {
+            segment.slot: output
+            for segment, output in zip(batch, self._sampled(batch) if batch else (), strict=True)
+            if len(batch) == 1 or not any(row and row.token == NOT_FINITE for row in output.rows)
+        }
         return [outputs.get(segment.slot) or self._sampled([segment])[0] for segment in segments]
 
     def forward(self, segments: Sequence[Segment]) -> list[Logits]:
         edges = np.cumsum([segment.logit_rows for segment in segments[:-1]], dtype=int)
         return np.split(self._to_numpy(self._logits(segments)), edges)
 
-    def copy_prefix(self, source: int, destination: int, length: int) -> None:
-        self._store.copy_prefix(source, destination, length)
-        # A batch reads past the ends of its shorter sequences, and a NaN left there would survive the mask.
-        self._store.erase(destination, length, self._written[destination])
-        self._written[destination] = length
-
-    def set_aside(self, slot: int, length: int) -> Callable[[], None]:
-        return self._store.set_aside(slot, length)
-
-    def release(self, slot: int) -> None:
-        self.copy_prefix(slot, slot, 0)
-        self._store.release(slot)
+    def copy_pages(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        self._store.copy_pages(sources, destinations)
 
     def _sampled(self, segments: Sequence[Segment]) -> list[Output]:
-        if self._sampler is None or not any(segment.logit_rows for segment in segments):
+        if not segments[0].logit_rows:  # It is alone, and only its keys and values are wanted.
+            self._logits([with_a_row(segments[0])])
+            return [Output([])]
+        if self._sampler is None:
             return super().run(segments)
-        logits = self._logits([with_a_row(segment) for segment in segments])
-        if not all(segment.logit_rows for segment in segments):
-            logits = logits[[bool(each.logit_rows) for each in segments for _ in range(each.logit_rows or 1)]]
+        logits = self._logits(segments)
         # The kernels were compiled for float32 at the start. A model on several GPUs ends on its last one.
         return self._sampler(segments, logits[:, : self.vocab_size].to(self._lm.device, torch.float32))
 
@@ -119,7 +116,7 @@ class TorchRunner(HostRunner):
         return torch.cat([self._alone(segment) for segment in segments])
 
     def _alone(self, segment: Segment) -> Any:
-        self._written[segment.slot] = max(self._written[segment.slot], segment.end)
+        self._arrange(segment)
         input_ids = torch.tensor([segment.tokens], device=self._lm.device)
         options = {"logits_to_keep": segment.logit_rows} if "logits_to_keep" in self._accepts else {}
         placement, mask = Placement(segment.start, segment.slot), input_ids.new_ones(1, segment.end)
@@ -140,7 +137,7 @@ class TorchRunner(HostRunner):
         real = (columns >= 0) & (columns < starts + sizes)
         reads = np.clip(columns, 0, starts + sizes - 1)  # even a masked position must not hold a NaN
         writes = np.where(
-            real[:, past:] & (np.arange(rows) < len(segments))[:, None], reads[:, past:], self.max_seq_len
+            real[:, past:] & (np.arange(rows) < len(segments))[:, None], reads[:, past:], self._store.padding
         )
         tokens = np.array([[*s.tokens, *[0] * (width - len(s.tokens))] for s in padded])
         arrays = [tokens, reads[:, past:], real, slots, writes, reads]
@@ -149,10 +146,10 @@ class TorchRunner(HostRunner):
         if self.reads_in_place and rows > 1 and (compiled or end - first <= _SPARSEST * rows):
             owners = np.zeros(end - first, int)
             owners[slots[: len(segments), 0] - first] = range(len(segments))
-            positions = np.arange(min(past + width, self.max_seq_len))
+            positions = np.arange(min(past + width, self.max_seq_len, self._store.padding))
             arrays += owners, np.minimum(positions + past - starts[owners], past + width)
         for segment in segments:
-            self._written[segment.slot] = max(self._written[segment.slot], segment.end)
+            self._arrange(segment)
         # Copied, since a compiled graph is tied to its inputs' strides too.
         tensors = [torch.from_numpy(np.array(array, np.int64, order="C")).to(self._lm.device) for array in arrays]
         logits = self._compiled(*tensors) if compiled else self._step(*tensors, first=first)
@@ -162,6 +159,9 @@ class TorchRunner(HostRunner):
             for column in range(len(s.tokens) - s.logit_rows, len(s.tokens))
         ]
         return logits[[row for row, _ in wanted], [column for _, column in wanted]]
+
+    def _arrange(self, segment: Segment) -> None:
+        self._store.arrange(segment.slot, segment.table(PAGE))
 
     def _step(self, tokens: Any, positions: Any, mask: Any, *places: Any, first: int = 0) -> Any:
         placement = Placement(mask.shape[1] - tokens.shape[1], first, *places)
@@ -190,12 +190,14 @@ class TorchRunner(HostRunner):
         self._lm.set_attn_implementation(usual)
         self.reads_in_place = False
 
-    def _check_rollback(self) -> None:
+    def _make_cache(self, slots: int, kv_tokens: int | None) -> None:
+        """Make the KV cache, and prove that the model uses it and that it can be rolled back."""
         way_out = "Speculation needs that. Choose a model with attention in every layer."
         try:
+            self._size_cache(slots, kv_tokens)
             self._agrees = RollbackTrial(self._lm, self.vocab_size, self.max_seq_len, self.slots)
             sound = not getattr(self._lm, "_is_stateful", False) and self._agrees(self._in_turn) and self._store.buffers
-        except (torch.OutOfMemoryError, MemoryError) as error:
+        except (torch.OutOfMemoryError, MemoryError, OSError) as error:
             raise ModelError(
                 f"The KV cache of {self._name} does not fit. Lower limits.max_batch_size or max_seq_len."
             ) from error
@@ -204,6 +206,17 @@ class TorchRunner(HostRunner):
         if not sound:
             raise ModelError(f"The cache of {self._name} cannot be rolled back. {way_out}")
 
+    def _size_cache(self, slots: int, kv_tokens: int | None) -> None:
+        """A slot takes a full-length row, so a short plan or a `ulimit -v` allows fewer slots."""
+        self._store = KvStore(slots=1, width=1)
+        with torch.no_grad():
+            self._alone(Segment(0, 0, [0], 1))  # Only a pass shows what the model caches.
+        self.kv_bytes_per_token = max(self._store.bytes_per_token, 1)
+        room = kv_tokens or (sys.maxsize if self.on_gpu else cache_address_space() // self.kv_bytes_per_token)
+        self.slots = max(1, min(slots, room // self.max_seq_len))
+        width = pages_for(self.max_seq_len if self.on_gpu else max(1, min(self.max_seq_len, room)), PAGE)
+        self._store, self.pages = KvStore(self.slots, width), self.slots * width
+
     def _compile(self) -> None:
         if not self.batches:
             raise ModelError(f"{self._name} takes no padded batch, which `compile` needs. Remove that key.")
@@ -211,9 +224,8 @@ class TorchRunner(HostRunner):
         try:
             # One row and one token are compiled apart from several. No request should wait for that.
             for rows, width in itertools.product({1, min(2, self.slots)}, {1, min(3, self.max_seq_len - 1)}):
-                self.forward(
-                    [Segment(slot, min(5, self.max_seq_len - width), [0] * width, width) for slot in range(rows)]
-                )
+                start = min(5, self.max_seq_len - width)
+                self.forward([Segment(slot, start, [0] * width, width, pages=[slot]) for slot in range(rows)])
             if self.on_gpu:  # a shape's first two passes record its graph, and must not be taken for its cost
                 for width in 2 * [1, 2, 4, 8, 16]:
                     self.forward([Segment(0, 0, [0] * min(width, self.max_seq_len), 1)])

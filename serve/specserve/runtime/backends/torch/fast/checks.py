@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ....engine.runner import Segment
+from ....engine.runner import Segment, pages_for
 from ..device import Device
 from ..eager_sampler import EagerSampler
 from ..fallback import FailedCheck, free_memory
+from . import PAGE
 from .products import quantized
 from .runner import FastRunner
 
@@ -79,7 +80,7 @@ def _check_logits(model: Any, device: Device, max_seq_len: int, int8: bool) -> N
 def _our_logits(runner: FastRunner) -> tuple[list[int], dict[int, tuple[list[int], Any]]]:
     """Some tokens, and for each bucket the positions that it computed and their logits."""
     tokens, steps, passes = _any_tokens(runner), runner.steps, {}
-    runner.run([Segment(0, 0, [*tokens[:-1], tokens[0]], 0)])  # Its last token is a draft that will be rejected.
+    runner.run([_main(runner, 0, [*tokens[:-1], tokens[0]], 0)])  # Its last token is a draft that will be rejected.
     for bucket, step in zip(runner.buckets, steps, strict=True):
         segments = _batch(runner, tokens, bucket)
         runner.steps = [step] * len(steps)
@@ -105,7 +106,7 @@ def _check_graphs(runner: FastRunner, eager: list[Callable[[], None]]) -> bool:
             torch.int32
         ).clone(), chosen
 
-    whole, _ = bits(eager[-1], [Segment(0, 0, tokens, min(len(tokens), runner.sampler.max_rows))])
+    whole, _ = bits(eager[-1], [_main(runner, 0, tokens, min(len(tokens), runner.sampler.max_rows))])
     is_exact = True
     for bucket, graph, launch in zip(runner.buckets, graphs, eager, strict=True):
         (replayed, chosen), (launched, expected) = (
@@ -115,16 +116,19 @@ def _check_graphs(runner: FastRunner, eager: list[Callable[[], None]]) -> bool:
             raise FailedCheck(f"its CUDA graph for {bucket} rows gives other results than its kernels do without one")
         is_exact &= torch.equal(replayed, whole[-len(replayed) :])
     runner.steps = graphs
-    runner.release(0)
-    runner.release(1)
     return is_exact
 
 
 def _batch(runner: FastRunner, tokens: list[int], bucket: int) -> list[Segment]:
     """The end of slot 0's sequence again, behind a short prompt. So each bucket has it in other rows of other tiles."""
     count, short = min(bucket - bucket // 4, len(tokens)), min(bucket // 8, 3, len(tokens))
-    ending = Segment(0, len(tokens) - count, tokens[-count:], min(count, runner.sampler.max_rows - 1))
-    return [Segment(1, 0, tokens[:short], 1), ending] if short else [ending]
+    ending = _main(runner, len(tokens) - count, tokens[-count:], min(count, runner.sampler.max_rows - 1))
+    return [Segment(1, 0, tokens[:short], 1, pages=[0]), ending] if short else [ending]
+
+
+def _main(runner: FastRunner, start: int, tokens: list[int], rows: int) -> Segment:
+    """A segment of slot 0's sequence, which leaves page 0 to the short prompt."""
+    return Segment(0, start, tokens, rows, pages=range(1, 1 + pages_for(runner.max_seq_len, PAGE)))
 
 
 def _any_tokens(runner: FastRunner) -> list[int]:

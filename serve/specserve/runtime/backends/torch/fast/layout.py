@@ -46,7 +46,8 @@ class Layout:
         return min(rows, self._slots + rows // self._piece_tokens)
 
     def set_pages(self, slot: int, pages: Sequence[int]) -> None:
-        self._tables.on_host["pages"][slot, : len(pages)] = pages
+        row = self._tables.on_host["pages"][slot]
+        row[: len(pages)] = pages[: len(row)]
         self._tables_changed = True
 
     def take_drafted(self, draft: "Layout") -> None:

@@ -8,8 +8,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from ....engine.blocks import PageTables, pages_for
-from ....engine.runner import Drafting, Output, Runner, Segment
+from ....engine.runner import Drafting, Output, Runner, Segment, pages_for, places_of
 from ..device import Device
 from ..heads import Span
 from ..passes import cut_into_passes, joined
@@ -22,12 +21,11 @@ _steps_of = attrgetter("steps")
 
 
 class FastRunner(Runner):
-    max_branches = 1
     on_gpu = True
     is_asynchronous = True
     page_size = PAGE
     embedding_scale = 1.0
-    max_pages: int
+    pages: int
 
     def __init__(
         self,
@@ -43,15 +41,14 @@ class FastRunner(Runner):
         self.vocab_size, self.max_seq_len, self.slots = len(model.lm_head.weight), max_seq_len, slots
         table_width = pages_for(max_seq_len, PAGE)
         # The checks at the start need a page beside one full sequence.
-        self.max_pages = max(table_width + 1, min(pages_for(kv_tokens, PAGE), slots * table_width))
+        self.pages = max(table_width + 1, min(pages_for(kv_tokens, PAGE), slots * table_width))
         self.max_rows = min(MAX_ROWS, 1 << (slots * max_seq_len - 1).bit_length())
         self.device, self.taps = device, taps
-        self.decoder = Decoder(model, device, max_seq_len, self.max_pages, self.max_rows, int8, taps)
-        self.idle_bytes = self.decoder.cache.nbytes + self.decoder.tapped.nbytes  # The memory is set aside anyway.
-        self.kv_bytes_per_token = self.idle_bytes // (self.max_pages * PAGE)
-        self.pages = PageTables(slots, self.max_pages, PAGE, self.decoder.copy_page)
+        self.decoder = Decoder(model, device, max_seq_len, self.pages, self.max_rows, int8, taps)
+        self.kv_bytes_per_token = (self.decoder.cache.nbytes + self.decoder.tapped.nbytes) // (self.pages * PAGE)
         piece_tokens = QUERY_ROWS // self.decoder.heads_in_a_group
         self.layout = Layout(device, slots, max_seq_len, table_width, piece_tokens, self.max_rows)
+        self._tables: list[Sequence[int]] = [()] * slots  # as the device has them
         self.sampler = Sampler(device, self.vocab_size, slots, len(self.decoder.logits))
         self.buckets = [1 << power for power in range(self.max_rows.bit_length())]  # the rows of each graph
         self.steps: list[Callable[[], None]] = [functools.partial(self._launch, rows) for rows in self.buckets]
@@ -90,19 +87,16 @@ class FastRunner(Runner):
         return self.decoder.tables
 
     def hidden_states(self, spans: Sequence[Span]) -> Any:
-        places = np.concatenate([self.pages.places(slot, np.arange(start, end)) for slot, start, end in spans])
+        places = np.concatenate([places_of(np.arange(start, end), pages, PAGE) for pages, start, end in spans])
         return self.decoder.tapped.flatten(0, 1)[torch.from_numpy(places).to(self.device.place)]
 
-    def keep(self, slot: int, start: int, entries: Sequence[int]) -> None:
-        raise NotImplementedError("The accepted part of a chain is already in place, so this is only for trees.")
+    def copy_pages(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        for source, destination in zip(sources, destinations, strict=True):
+            self.decoder.copy_page(source, destination)
 
-    def copy_prefix(self, source: int, destination: int, length: int) -> None:
-        self.layout.set_pages(destination, self.pages.share(source, destination, length))
-        if length and source != destination:
-            self.layout.history[destination, :length] = self.layout.history[source, :length]
-
-    def release(self, slot: int) -> None:
-        self.pages.release(slot)
+    def resume(self, slot: int, tokens: Sequence[int]) -> None:
+        """The sampler reads a sequence's tokens on the device, for the penalties."""
+        self.layout.history[slot, : len(tokens)].copy_(torch.from_numpy(np.array(tokens, np.int32)))
 
     def _pass(self, segments: Sequence[Segment]) -> Generator[None, None, list[Output]]:
         """Queue the draft's steps and then this model's. Tokens pass from each to the next on the device."""
@@ -150,8 +144,9 @@ class FastRunner(Runner):
             end = segment.start + len(segment.tokens) + count - 1
             if end > self.max_seq_len:  # No kernel checks its indexes, and a stray write would spoil other requests.
                 raise ValueError(f"A segment ends at {end}, beyond max_seq_len ({self.max_seq_len}).")
-            if not self.pages.is_ready(segment.slot, segment.start, end):
-                self.layout.set_pages(segment.slot, self.pages.for_writing(segment.slot, segment.start, end))
+            if segment.pages is not self._tables[segment.slot]:
+                self._tables[segment.slot] = segment.pages
+                self.layout.set_pages(segment.slot, segment.pages)
         self.layout.send(segments, tokens, steps)
         self.sampler.send(segments)
         self.steps[(len(tokens) - 1).bit_length()]()

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from ....api.heads import HeadShape
 from ....engine.runner import Runner
 
-Span = tuple[int, int, int]  # a slot, and the start and end of some of its tokens
+Span = tuple[Sequence[int], int, int]  # a sequence's page table, and the start and end of some of its tokens
 
 GATHERED_TOKENS = 2**16  # Attention reads a copy of the KV cache, of at most this many tokens or one sequence.
 MAX_ROWS = 1024  # of queries at once, unless one segment has more

@@ -9,9 +9,7 @@ import numpy as np
 import torch
 
 from ....api.heads import DRAFT_IDS, HeadEntry
-from ....engine.blocks import pages_for
-from ....engine.kv_cache import IDLE_BYTES
-from ....engine.runner import Output, Runner, Segment
+from ....engine.runner import Output, Runner, Segment, pages_for
 from ....engine.sampling import sample_rows
 from ..checkpoint import ModelError
 from ..device import device_for
@@ -29,7 +27,6 @@ _UNLISTED = -1e4
 
 
 class HeadRunner(Runner):
-    max_branches = 1
     page_size = PAGE
     is_head = True
 
@@ -39,13 +36,13 @@ class HeadRunner(Runner):
         self._target, self._name = target, f"The head {entry.model}"
         self.block_tokens = shape.block_tokens
         self.vocab_size, self.max_seq_len, self.slots = shape.vocab_size, entry.max_seq_len, target.slots
-        self.max_pages = pages = self.slots * pages_for(self.max_seq_len, PAGE)
-        if target.max_pages is not None:
-            self.max_pages = pages = min(pages, target.max_pages * pages_for(target.page_size, PAGE))
+        # It has room for as many tokens as its target, and for the last page of each sequence to be partly empty.
+        as_many = pages_for((target.pages or 0) * target.page_size, PAGE) + self.slots
+        self.pages = pages = min(self.slots * pages_for(self.max_seq_len, PAGE), as_many)
         try:
             weights = read_weights(folder, entry.model, shape, target.tables)
             layers = Layers(shape, weights)
-            self._cache = HeadCache(shape, self.slots, pages, layers.embeddings)
+            self._cache = HeadCache(shape, pages, layers.embeddings)
         except torch.OutOfMemoryError as error:
             raise ModelError(f"{self._name} does not fit. Lower limits.max_batch_size or max_seq_len.") from error
         is_scaled = shape.scales_embeddings and layers.embeddings is target.tables[0]
@@ -57,7 +54,6 @@ class HeadRunner(Runner):
         columns = [target.taps.index(tap) for tap in shape.taps]
         self._columns = slice(None) if shape.taps == list(target.taps) else self._cache.on_device(columns)
         self.on_gpu, self.kv_bytes_per_token = self._place.type == "cuda", self._cache.nbytes // (pages * PAGE)
-        self.idle_bytes = self._cache.nbytes if self.on_gpu else IDLE_BYTES
         self._sampler: DeviceSampler | None = None
         if self.on_gpu:
             self.sample_on_device()
@@ -75,12 +71,10 @@ class HeadRunner(Runner):
 
     def forward(self, segments: Sequence[Segment]) -> Any:
         """The wanted rows of float32 logits over the target's vocabulary, if there are any. Nodes must come last."""
-        for segment in segments:
-            self._cache.tables.for_writing(segment.slot, segment.start, segment.end)
         if not (segments := [segment for segment in segments if segment.end > 1]):  # Entry 0 is empty.
             return None
         entries = [np.arange(max(segment.start, 1), segment.end) for segment in segments]
-        spans = [(each.target_slot, max(each.start - 1, 0), each.end - 1) for each in segments if not each.parents]
+        spans = [(each.target_pages, max(each.start - 1, 0), each.end - 1) for each in segments if not each.parents]
         with torch.no_grad():
             taps = self._target.hidden_states(spans)[:, self._columns] if spans else None
             logits = self._model(segments, entries, taps)
@@ -89,14 +83,8 @@ class HeadRunner(Runner):
         whole = torch.full((len(logits), self.vocab_size), _UNLISTED, device=self._place)
         return whole.index_copy_(1, self._draft_ids, logits.float())
 
-    def keep(self, slot: int, start: int, entries: Sequence[int]) -> None:
-        raise NotImplementedError("A head drafts only chains, and keeps none of their entries.")
-
-    def copy_prefix(self, source: int, destination: int, length: int) -> None:
-        self._cache.tables.share(source, destination, length)
-
-    def release(self, slot: int) -> None:
-        self._cache.tables.release(slot)
+    def copy_pages(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        self._cache.copy_pages(sources, destinations)
 
     def _groups(self, segments: Sequence[Segment]) -> Iterator[list[Segment]]:
         """Segments that are computed together. They are padded to one length, so the memory for that is bounded."""

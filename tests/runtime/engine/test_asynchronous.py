@@ -1,4 +1,4 @@
-"""Runners that draft and verify in one call, and that share a budget of pages between their slots."""
+"""Asynchronous runners, whose drafts stay on the device until they are verified, with few pages or many."""
 
 import asyncio
 import itertools
@@ -11,20 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specserve.runtime.api.errors import ServerError
-from specserve.runtime.engine.blocks import PageTables
 from specserve.runtime.speculation import planner
 from specserve.runtime.text.generator import TextGenerator
 from specserve.runtime.text.tokenizer import Tokenizer
 from support.answers import reply_of
 from support.checkpoints import END, write_tokenizer
-from support.scripted import ScriptedRunner, Stack, chaotic, greedy_oracle, joined, request
+from support.scripted import ScriptedRunner, Stack, chaotic, greedy_oracle, request
 
 TARGET = chaotic(0)
-
-
-@pytest.fixture(autouse=True)
-def _short_legs(monkeypatch):
-    monkeypatch.setattr("specserve.runtime.engine.legs.LEG_TOKENS", 9)
 
 
 def often_right(context):
@@ -32,19 +26,14 @@ def often_right(context):
 
 
 class RoundRunner(ScriptedRunner):
-    """It takes real pages, so it fails if the engine ever uses more than the budget."""
+    is_asynchronous, drafting_seconds = True, 1e-6
 
-    is_asynchronous, page_size, drafting_seconds = True, 4, 1e-6
-
-    def __init__(self, rule, max_pages=1000, polls=1, **settings):
-        super().__init__(rule, **settings)
-        self.max_pages, self.polls, self.rounds = max_pages, polls, 0
-        self.pages = PageTables(self.slots, max_pages, self.page_size, copy=lambda source, destination: None)
+    def __init__(self, rule, pages=None, polls=1, **settings):
+        super().__init__(rule, pages=pages, **settings)
+        self.polls, self.rounds = polls, 0
 
     def run(self, segments):
         filled = [self._drafted(segment) if segment.draft else segment for segment in segments]
-        for segment in filled:
-            self.pages.for_writing(segment.slot, segment.start, segment.end)
         outputs = super().run(filled)
         for segment, output in zip(filled, outputs, strict=True):
             output.drafted = segment.tokens[-segment.draft.steps :] if segment.draft else []
@@ -63,17 +52,11 @@ class RoundRunner(ScriptedRunner):
             step = replace(step, start=step.end, tokens=tokens[-1:], cached=[*step.cached[: step.start], *step.tokens])
         return replace(segment, tokens=tokens)
 
-    def copy_prefix(self, source, destination, length):
-        super().copy_prefix(source, destination, length)
-        self.pages.share(source, destination, length)
-
-    def release(self, slot):
-        super().release(slot)
-        self.pages.release(slot)
-
 
 def stack_of(draft_len=256, pages=1000, slots=4, **settings):
-    draft = RoundRunner(often_right, min(pages, -(-draft_len // 4) + 2), max_seq_len=draft_len, slots=slots)
+    draft = RoundRunner(
+        often_right, pages if draft_len == 256 else -(-draft_len // 4) + 2, max_seq_len=draft_len, slots=slots
+    )
     stack = Stack(RoundRunner(TARGET, pages, slots=slots), draft, **settings)
     for engine, seconds in ((stack.target, 6e-3), (stack.draft, 5e-4)):  # The plans must not depend on this machine.
         engine.cost.observe(1, seconds)
@@ -111,7 +94,7 @@ def test_any_mix_of_requests_gets_the_targets_answers_within_the_budget(asked, d
     assert asyncio.run(serve()) == [greedy_oracle(TARGET, each)[0] for each in asked]
     assert not stack.fallbacks
     assert max(map(sum, stack.target.runner.passes)) <= (max_num_tokens or 1000)
-    assert stack.target.queue.promised_pages == stack.draft.queue.promised_pages == 0
+    assert stack.target.blocks.usage().running == stack.draft.blocks.usage().running == 0
 
 
 def test_requests_that_ask_for_all_that_fits_run_together_and_give_way_as_they_grow():
@@ -131,26 +114,25 @@ def test_requests_that_ask_for_all_that_fits_run_together_and_give_way_as_they_g
 
     assert asyncio.run(serve()) == Stack(ScriptedRunner(TARGET)).run_together(asked[:3])
     assert max(map(len, stack.target.runner.passes)) == 4
-    assert stack.target.queue.promised_pages == 0
+    assert stack.target.blocks.usage().running == 0
 
 
-def test_legs_and_whole_rounds_keep_log_probabilities_and_the_penalties_start():
+def test_preemption_and_pending_drafts_keep_log_probabilities_and_the_penalties_start():
     options = {"logprobs": 1, "prompt_logprobs": 0, "frequency_penalty": 2, "penalize_prompt": False}
-    asked = request([3, 1, 1], max_tokens=25, draft_tokens=3, **options)
+    asked = [request([3, 1, seed], max_tokens=40, draft_tokens=3, **options) for seed in range(3)]
+    names = "tokens", "logprobs", "prompt_logprobs"
 
-    async def results(stack):
-        chunks = [chunk async for chunk in stack.source.generate(asked)]
-        return [
-            [each for c in chunks for each in getattr(c, name)] for name in ("tokens", "logprobs", "prompt_logprobs")
-        ]
+    def results(stack):
+        answers = stack.chunks_together(asked)
+        return [[each for chunk in chunks for each in getattr(chunk, name)] for chunks in answers for name in names]
 
     stack = stack_of(pages=16)
-    assert asyncio.run(results(stack)) == asyncio.run(results(Stack(ScriptedRunner(TARGET))))
-    assert stack.scheduler.is_short_of_pages
+    assert results(stack) == results(Stack(ScriptedRunner(TARGET)))
+    assert max(map(max, stack.target.runner.passes)) > 4  # A preempted request computed its tokens again.
     assert stack.target.runner.rounds
 
 
-def test_under_a_grammar_rounds_go_step_by_step_and_legs_keep_its_place(tmp_path):
+def test_under_a_grammar_rounds_go_step_by_step(tmp_path):
     tokenizer, rule = Tokenizer(write_tokenizer(tmp_path)), chaotic(0, 259)
     stack = Stack(RoundRunner(rule, 16, vocab_size=259), RoundRunner(rule, 16, vocab_size=259))
     generator = TextGenerator(tokenizer, stack.source, 64, [END])
@@ -175,32 +157,11 @@ def test_a_round_is_reported_as_it_would_be_step_by_step():
     assert stack.target.runner.rounds == len(whole) > 1
 
 
-def test_a_long_request_waits_for_pages_in_its_turn_and_a_cancelled_one_gives_them_back():
-    stack, order = stack_of(pages=10), []
-
-    async def noting(name, asked):
-        order.append(name)
-        return joined(await stack.chunks(asked))
-
-    sizes = {"first": 19, "second": 15, "long": 35, "short": 2}
-    asked = {name: request([1], max_tokens=size) for name, size in sizes.items()}
-    results = {name: stack.scheduler.add(noting(name, each), each.max_length) for name, each in asked.items()}
-    stack.scheduler.step()
-    assert order == ["first", "second"]  # The short one would fit, but it came after the long one.
-    results["first"].cancel()
-    while stack.scheduler.step():
-        pass
-    assert order == list(sizes)
-    assert results["long"].result() == greedy_oracle(TARGET, asked["long"])[0]
-
-
 @pytest.mark.parametrize(("load", "fewest", "most"), [(1, 1.0, 1.1), (32, 0.05, 0.15)])
 def test_under_load_a_plan_holds_for_several_rounds(monkeypatch, load, fewest, most):
     plans, plan_round = [], planner.plan_round
     monkeypatch.setattr(planner, "plan_round", lambda *arguments: plans.append(1) or plan_round(*arguments))
     stack = stack_of(pages=2000, slots=load, prompt_lookup=False)
-    stack.draft.runner.max_pages = None
-    stack.draft.runner.pages = PageTables(load, 2000, 4, copy=lambda source, destination: None)
     stack.run_together([request([seed % 12, seed // 12], max_tokens=200) for seed in range(load)])
     assert fewest <= len(plans) / stack.target.runner.rounds <= most
 
@@ -221,18 +182,3 @@ def test_a_pass_that_never_ends_times_out_and_one_that_is_only_slow_does_not(mon
     with pytest.raises(ServerError, match="gave no answer"):
         asyncio.run(Stack(target).served(asked))
     is_stuck[0] = False
-
-
-def test_every_leg_of_a_request_keeps_its_salt_in_the_shared_pages():
-    stack, prompt = stack_of(pages=100), [1, 2, 3] * 4
-
-    async def cached(tokens, salt):
-        chunks = [chunk async for chunk in stack.source.generate(request(tokens, max_tokens=20, cache_salt=salt))]
-        return chunks[0].cached_tokens, joined(chunks)
-
-    async def converse():
-        _, answer = await cached(prompt, "a")
-        return [(await cached([*prompt, *answer], salt))[0] for salt in (None, "b", "a")]
-
-    assert stack.scheduler.is_short_of_pages
-    assert asyncio.run(converse()) == [0, 0, 31]
