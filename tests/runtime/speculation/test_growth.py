@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specserve.runtime.speculation.calibration import Calibration, Weights
+from specserve.runtime.speculation.acceptance import Acceptance
+from specserve.runtime.speculation.growth import Estimate, tree_predictors
 from support.scripted import ScriptedRunner, Stack, chaotic, contrary, reciting, request
 
 TARGET = chaotic(0)
@@ -101,12 +102,12 @@ def test_the_draft_may_lack_some_of_the_targets_tokens_and_have_a_shorter_contex
 
 
 def test_calibration_learns_how_often_a_confident_draft_is_right():
-    calibration, random = Calibration(Weights()), np.random.default_rng(0)
+    estimators, random = list(map(Acceptance, tree_predictors())), np.random.default_rng(0)
     for _ in range(1500):
-        estimate = calibration.estimate([(1, 0.9), (2, 0.05)], {})
-        calibration.observe(estimate, random.choice([1, 2, 3], p=[0.5, 0.2, 0.3]))
+        estimate = Estimate.of([(1, 0.9), (2, 0.05)], {}, *estimators)
+        estimate.observe(random.choice([1, 2, 3], p=[0.5, 0.2, 0.3]))
     assert estimate.rates == pytest.approx({1: 0.5, 2: 0.2}, abs=0.1)
-    agreed, opposed = (calibration.estimate([(1, 0.9), (2, 0.05)], {token: 0.9}).rates for token in (1, 7))
+    agreed, opposed = (Estimate.of([(1, 0.9), (2, 0.05)], {token: 0.9}, *estimators).rates for token in (1, 7))
     assert agreed[1] > estimate.rates[1] > opposed[1]
     assert sum(opposed.values()) < 1
 

@@ -1,4 +1,8 @@
-"""Drafting with a trained head. It is scored and priced much as a draft model is, but it reads the target's states."""
+"""Drafting with a trained head. It is scored and priced much as a draft model is, but it reads the target's states.
+
+A draft model is as good at its eighth token as at its first. A head is not: it has been trained for a few steps, and
+beyond those it may be sure and always wrong. So each depth of a draft has a weight that corrects the head's confidence.
+"""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -6,8 +10,9 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import cast
 
+from ..api.options import MAX_DRAFT_TOKENS
 from ..api.tokens import TokenRequest
-from .depths import DepthTrust
+from .acceptance import Acceptance, Predictor, log_odds
 from .draft_model import DraftModel, ModelDrafter
 from .interfaces import Engine, HeadSession, Verdict
 from .plan import DraftPlan, PaidOffer
@@ -15,23 +20,27 @@ from .tree import Tree
 
 # A head that was made for another target fails on every request, so a new one hopes for little more than the last.
 _ABOVE_POOLED = 1.25
+_DEPTH_RATE = 0.6
+_MEMORY = 0.995  # for each round. What is forgotten is tried again, so a depth that was given up can come back.
 
 
 class DraftHead(DraftModel):
     def __init__(self, engine: Engine, block_tokens: int | None, on_failure: Callable[[], None] = lambda: None) -> None:
         super().__init__(engine, engine.vocab_size, on_failure)
         self.block_tokens = block_tokens
-        self._trust = {greedy: DepthTrust() for greedy in (True, False)}
+        self.by_depth = {
+            greedy: Predictor([0.0] * MAX_DRAFT_TOKENS, [1.0], _DEPTH_RATE, offset_rate=0) for greedy in (True, False)
+        }
 
     def open(self, request: TokenRequest) -> "HeadDrafter":
         drafter = HeadDrafter(self, request, self._histories[request.options.greedy])
-        drafter.trust = self._trust[request.options.greedy]
+        drafter.depths = self.by_depth[request.options.greedy]
         return drafter
 
 
 class HeadDrafter(ModelDrafter):
     _model: DraftHead
-    trust: DepthTrust
+    depths: Predictor
 
     def offer(self, tokens: Sequence[int], max_tokens: int, load: float | None) -> PaidOffer | None:
         """It has nothing until the target has read the prompt."""
@@ -50,7 +59,9 @@ class HeadDrafter(ModelDrafter):
 
     async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> Tree:
         if plan.thresholds:
-            trusted = list(accumulate(self.trust.factors(plan.max_tokens), operator.mul))[1:]
+            usual = self._overall.chance()
+            factors = (min(1.0, rate / usual) for rate in self._at_depths([usual] * plan.max_tokens))
+            trusted = list(accumulate(factors, operator.mul))[1:]
             plan = replace(plan, thresholds=list(map(operator.truediv, plan.thresholds, trusted)))
         return await super().propose(tree, tokens, plan)
 
@@ -60,9 +71,16 @@ class HeadDrafter(ModelDrafter):
             cast(HeadSession, self._session).follow(verdict.hidden_states)
 
     def _rates(self, confidences: Sequence[float]) -> list[float]:
-        return list(map(operator.mul, super()._rates(confidences), self.trust.factors(len(confidences))))
+        return self._at_depths(super()._rates(confidences))
+
+    def _at_depths(self, rates: Sequence[float]) -> list[float]:
+        estimator = Acceptance(self.depths)
+        return [estimator.chance(depth, [log_odds(rate)]) for depth, rate in enumerate(rates)]
 
     def _calibrate(self, hits: Sequence[bool], confidences: Sequence[float]) -> None:
         """The first token shows what a confidence is worth, and the later ones how that fades."""
-        self.trust.observe(hits, super()._rates(confidences))
+        self.depths.weights = [_MEMORY * weight for weight in self.depths.weights]
+        estimator, rates = Acceptance(self.depths), super()._rates(confidences)
+        for depth in range(1, len(hits)):
+            estimator.observe(hits[depth], depth, [log_odds(rates[depth])])
         super()._calibrate(hits[:1], confidences)

@@ -8,10 +8,9 @@ from itertools import repeat, takewhile
 from ..api.errors import InvalidRequest
 from ..api.results import DraftSource
 from ..api.tokens import TokenRequest
-from .acceptance import Acceptance, Predictor
-from .calibration import Calibration, Weights
+from .acceptance import Acceptance, Predictor, log_odds
 from .drafters import outcomes
-from .growth import CANDIDATES, Growth
+from .growth import CANDIDATES, Growth, tree_predictors
 from .interfaces import Draft, Engine, PendingChain, Preempted, Verdict
 from .plan import CONFIDENCE_BANDS, DraftPlan, PaidOffer, TreePlan, band_of
 from .tree import Tree
@@ -22,16 +21,16 @@ _POOLED_TRIALS = 30  # The pooled acceptance rate remembers about this many toke
 _SCORED_REQUESTS = 12  # About this many pending chains in a pass are learned from. More would keep the GPU waiting.
 _WIDE_STEP = 4  # rows in a typical step that grows a tree
 _NO_DRAFT = Draft([])
-_BAND_PRIORS = [(band + 1) / (CONFIDENCE_BANDS + 1) for band in range(CONFIDENCE_BANDS)]
+_BAND_PRIORS = [log_odds((band + 1) / (CONFIDENCE_BANDS + 1)) for band in range(CONFIDENCE_BANDS)]
 
 
 @dataclass
 class _History:
     """How the model's drafts have fared, over all greedy requests or over all sampled ones."""
 
-    overall: Predictor = field(default_factory=lambda: Predictor([0.65]))
-    by_confidence: Predictor = field(default_factory=lambda: Predictor(_BAND_PRIORS))
-    for_trees: Weights = field(default_factory=Weights)
+    overall: Predictor = field(default_factory=lambda: Predictor([log_odds(0.65)]))
+    by_confidence: Predictor = field(default_factory=lambda: Predictor(list(_BAND_PRIORS)))
+    for_trees: Sequence[Predictor] = field(default_factory=tree_predictors)
     hits: float = 6.5  # These two counts decay.
     trials: float = 10.0
 
@@ -57,7 +56,7 @@ class ModelDrafter:
         self._model, self._history = model, history
         self._session = model.engine.open(request)
         self._overall, self._by_confidence = Acceptance(history.overall), Acceptance(history.by_confidence)
-        self._calibration, self._end_ids = Calibration(history.for_trees), request.end_ids
+        self._for_trees, self._end_ids = list(map(Acceptance, history.for_trees)), request.end_ids
         self._constraint = request.constraint
         self._context: list[int] = []  # the sequence, as far as the draft model has been given it
         self._draft = _NO_DRAFT
@@ -125,9 +124,8 @@ class ModelDrafter:
 
     def close(self) -> None:
         self._model.running -= 1
-        self._overall.close()
-        self._by_confidence.close()
-        self._calibration.close()
+        for estimator in (self._overall, self._by_confidence, *self._for_trees):
+            estimator.close()
         self._session.close()
 
     def _follow(self, tokens: Sequence[int]) -> int:
@@ -160,7 +158,7 @@ class ModelDrafter:
     async def _grow(self, tree: Tree, plan: TreePlan, depth: int) -> None:
         shared = self._model.vocab_size
         leaves = self._end_ids.union(token for token in tree.tokens if token >= shared)
-        growth = self._growth = Growth(tree, self.source, plan, depth, self._calibration, leaves, self._constraint)
+        growth = self._growth = Growth(tree, self.source, plan, depth, self._for_trees, leaves, self._constraint)
         while growth.waiting:
             rows = await self._session.expand(self._context, growth.expanded, growth.waiting, CANDIDATES)
             growth.add([[candidate for candidate in row if candidate[0] < shared] for row in rows])

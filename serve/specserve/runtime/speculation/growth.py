@@ -4,11 +4,12 @@ A pass expands some nodes, which gives each of them its likeliest next tokens as
 much as its chance exceeds the bar, which is what it would take to get a place among the nodes that are verified.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 from ..api.results import DraftSource
 from ..api.tokens import Constraint
-from .calibration import Calibration, Estimate
+from .acceptance import Acceptance, Predictor, log_odds
 from .constrained import add_forced
 from .interfaces import Candidates
 from .plan import TreePlan
@@ -18,6 +19,46 @@ from .tree import MAX_NODES, ROOT, Tree
 CANDIDATES = 4  # children of each node that is expanded
 _MOST_IN_A_PASS = 8
 _FOLLOW_ON = 1.4  # A child's siblings and descendants make an expansion worth this many times the child alone.
+_SUREST = 0.985  # the most that a node's children have between them
+_UNLISTED_SHARE = 0.1  # of the last candidate's chance, for a token that is not among the candidates
+
+
+def tree_predictors() -> tuple[Predictor, Predictor]:
+    """One takes the draft's confidence alone. The other is for a token that prompt lookup has proposed as well."""
+    return (
+        Predictor([0.0], [1.0], weight_rate=0.004, slope_rate=0.004, offset_rate=0.04, bound=12),
+        Predictor([0.5], [0.85, 0.35], weight_rate=0.004, slope_rate=0.004, offset_rate=0, bound=12),
+    )
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The chances of the tokens that may follow one node, with the evidence that they came from."""
+
+    rates: dict[int, float]
+    favourite: int  # the draft model's own choice
+    evidence: list[tuple[Acceptance, int, Sequence[float]]]  # with the estimator that read it, and its token
+
+    @classmethod
+    def of(
+        cls, candidates: Candidates, proposed: Mapping[int, float], alone: Acceptance, joint: Acceptance
+    ) -> "Estimate":
+        """`proposed` holds the tokens that other drafters put at this place, with their own acceptance rates."""
+        evidence: list[tuple[Acceptance, int, Sequence[float]]]
+        evidence = [(alone, token, [log_odds(confidence)]) for token, confidence in candidates]
+        rates = {token: alone.chance(0, values) for _, token, values in evidence}
+        unlisted = min(rates.values()) * _UNLISTED_SHARE
+        for token, rate in proposed.items():
+            before = rates.get(token, unlisted)
+            evidence.append((joint, token, values := [log_odds(before), log_odds(rate)]))
+            after = joint.chance(0, values)
+            rates = {other: each * (1 - after) / (1 - before) for other, each in rates.items()} | {token: after}
+        scale = min(1, _SUREST / sum(rates.values()))
+        return cls({token: rate * scale for token, rate in rates.items()}, candidates[0][0], evidence)
+
+    def observe(self, chosen: int) -> None:
+        for estimator, token, values in self.evidence:
+            estimator.observe(token == chosen, 0, values)
 
 
 class Growth:
@@ -27,14 +68,14 @@ class Growth:
         source: DraftSource,
         plan: TreePlan,
         depth: int,
-        calibration: Calibration,
+        estimators: Sequence[Acceptance],
         leaves: Collection[int],
         constraint: Constraint | None = None,
     ) -> None:
         """`tree` may hold other drafters' nodes already. Tokens in `leaves` are never expanded."""
         self.expanded = Tree()  # the nodes that the draft model has been given, in that order
         self._tree, self._source, self._plan, self._depth = tree, source, plan, depth
-        self._calibration, self._leaves, self._constraint = calibration, leaves, constraint
+        self._estimators, self._leaves, self._constraint = estimators, leaves, constraint
         self._given = {ROOT: ROOT}  # from a node of the tree to its index in `expanded`
         self._estimates: dict[int, Estimate] = {}
         self._depths = {ROOT: 0}
@@ -58,7 +99,8 @@ class Growth:
         for parent, candidates in zip(self._waiting, rows, strict=True):
             if not candidates:
                 continue
-            estimate = self._estimates[parent] = self._calibration.estimate(candidates, self._proposed.get(parent, {}))
+            proposed = self._proposed.get(parent, {})
+            estimate = self._estimates[parent] = Estimate.of(candidates, proposed, *self._estimators)
             for token, rate in estimate.rates.items():
                 index = self._tree.add(token, parent, self._source, 0)
                 self._depths[index] = self._depths[parent] + 1
@@ -75,7 +117,7 @@ class Growth:
         hits = []
         for node, token in zip([ROOT, *self._tree.path(produced)], produced, strict=False):
             if estimate := self._estimates.get(node):
-                self._calibration.observe(estimate, token)
+                estimate.observe(token)
                 hits.append(token == estimate.favourite)
         return hits
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ..api.results import DraftSource
 from ..api.tokens import Constraint, TokenRequest
-from .acceptance import Acceptance, Predictor
+from .acceptance import Acceptance, Predictor, log_odds
 from .drafters import outcomes
 from .interfaces import Verdict
 from .plan import DraftPlan, FreeOffer
@@ -18,8 +18,8 @@ LONGEST_MATCH = 16  # longer matches are all as good as certain
 
 class PromptLookup:
     def __init__(self) -> None:
-        priors = [length / (length + 3) for length in range(1, LONGEST_MATCH + 1)]
-        self._by_match_length = {greedy: Predictor(priors) for greedy in (True, False)}
+        priors = [log_odds(length / (length + 3)) for length in range(1, LONGEST_MATCH + 1)]
+        self._by_match_length = {greedy: Predictor(list(priors)) for greedy in (True, False)}
 
     def open(self, request: TokenRequest) -> "LookupDrafter":
         return LookupDrafter(Acceptance(self._by_match_length[request.options.greedy]), request.constraint)
