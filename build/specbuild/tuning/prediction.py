@@ -1,14 +1,13 @@
 """From traces and costs to predicted speed-ups, and a verdict. The result is plain data, as `--json` prints it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .costs import LOADS, Costs
-from .traces import Trace
-from .trees import Replay
+from .replay import Replay
 
 Figures = dict[str, Any]
 
@@ -24,9 +23,10 @@ class Workload:
         self.tokens, self.rounds = np.array(tokens), np.array(rounds)
 
     @classmethod
-    def replayed(cls, traces: Sequence[Trace], length: int) -> "Workload":
-        drafted = [[count for count, _ in trace.rounds(length)] for trace in traces]
-        return cls([len(t.right) for t in traces], [np.bincount(counts, minlength=length + 1) for counts in drafted])
+    def replayed(cls, replays: Sequence[Replay]) -> "Workload":
+        most = max(count for replay in replays for count in replay.drafted)
+        rounds = [np.bincount(replay.drafted, minlength=most + 1) for replay in replays]
+        return cls([replay.tokens for replay in replays], rounds)
 
     @classmethod
     def assumed(cls, acceptance: float, length: int) -> "Workload":
@@ -39,9 +39,9 @@ class Workload:
         return np.asarray(self.tokens[picks].sum(-1) * costs.round(0, requests) / seconds[picks].sum(-1))
 
 
-def acceptance_of(traces: Sequence[Trace]) -> float | None:
-    """The share of positions with a proposal at which its first token is right."""
-    hits = [right > 0 for trace in traces for offered, right in zip(trace.offered, trace.right, strict=True) if offered]
+def acceptance_of(chances: Iterable[tuple[Sequence[int], Sequence[int]]]) -> float | None:
+    """The share of proposals whose first token is right, given each one's length and its right tokens, by answer."""
+    hits = [right > 0 for lengths, rights in chances for length, right in zip(lengths, rights, strict=True) if length]
     return sum(hits) / len(hits) if hits else None
 
 
@@ -83,21 +83,17 @@ def with_trees(draft: Figures, replays: Sequence[Replay], costs: Sequence[Costs]
     """Add the figures for trees. They include prompt lookup's gain, so the draft pays only if it adds to that."""
     tokens, picks = np.array([replay.tokens for replay in replays]), _resamples(len(replays))
     times = [(tokens * variant.target(), np.array([each.seconds(variant) for each in replays])) for variant in costs]
-    speedup = replayed_speedup(replays, costs[0])
+    speedup = float(times[0][0].sum() / times[0][1].sum())
     low, high = np.percentile([plain[picks].sum(-1) / ours[picks].sum(-1) for plain, ours in times], [2.5, 97.5])
-    rows = [count for replay in replays for count in replay.target_rows]
+    nodes = [count for replay in replays for count in replay.drafted]
     trees = {
         "speedup": speedup,
         "speedup_range": [float(low), float(high)],
-        "tokens_per_round": float(tokens.sum() / len(rows)),
-        "nodes_per_round": sum(rows) / len(rows) - 1,
+        "tokens_per_round": float(tokens.sum() / len(nodes)),
+        "nodes_per_round": sum(nodes) / len(nodes),
     }
     pays = speedup >= WORTHWHILE * max(1, without_draft) and bool(low >= 1)
     return draft | {"trees": trees, "pays": draft["pays"] or pays}
-
-
-def replayed_speedup(replays: Sequence[Replay], costs: Costs) -> float:
-    return sum(each.tokens for each in replays) * costs.target() / sum(each.seconds(costs) for each in replays)
 
 
 def best_speedup(candidate: Figures) -> float:

@@ -1,4 +1,4 @@
-"""The target's answers, and how each source of drafts would have fared at every position of them.
+"""The target's answers, and how a draft model or a head would have fared at every position of them.
 
 Up to its first wrong token, a draft model's context is exactly the target's answer. So one pass of the draft
 over that answer shows how many of its tokens would be accepted from any position, at any draft length.
@@ -7,13 +7,12 @@ over that answer shows how many of its tokens would be accepted from any positio
 from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
 
-from specserve.runtime.api.tokens import TokenRequest, matching_prefix
+from specserve.runtime.api.tokens import TokenRequest
 from specserve.runtime.engine.head_engine import HeadEngine
 from specserve.runtime.engine.runner import Runner, Segment
 from specserve.runtime.engine.scheduler import Scheduler
 from specserve.runtime.engine.session import LocalEngine
 from specserve.runtime.speculation.interfaces import HiddenStates
-from specserve.runtime.speculation.lookup import SuffixLookup
 from specserve.runtime.speculation.tree import Tree
 
 _CHUNK = 256  # tokens in a pass, which bounds its memory
@@ -31,19 +30,10 @@ class Answer:
 
 @dataclass(frozen=True)
 class Trace:
-    """For each position of an answer: the most tokens that a source offers, and how many of them are right."""
+    """For each position of an answer: the most tokens that a draft offers, and how many of them are right."""
 
     offered: list[int]
     right: list[int]
-
-    def rounds(self, length: int) -> list[tuple[int, int]]:
-        """The drafted and accepted tokens of each round, at a fixed draft length."""
-        rounds, position = [], 0
-        while position < len(self.right):
-            drafted = min(length, self.offered[position], len(self.right) - position - 1)
-            rounds.append((drafted, min(drafted, self.right[position])))
-            position += rounds[-1][1] + 1
-        return rounds
 
 
 def answer(target: Runner, request: TokenRequest) -> Answer:
@@ -61,7 +51,7 @@ def answer(target: Runner, request: TokenRequest) -> Answer:
     return Answer(request, tokens)
 
 
-def replay_model(draft: Runner, answer: Answer, shares_noise: bool) -> Trace:
+def trace_model(draft: Runner, answer: Answer, shares_noise: bool) -> Trace:
     """In process, a draft samples with the target's own noise. Under TensorRT-LLM it is greedy."""
     request = answer.request
     options = request.options if shares_noise else replace(request.options, temperature=0)
@@ -78,14 +68,14 @@ def replay_model(draft: Runner, answer: Answer, shares_noise: bool) -> Trace:
     return Trace([max(0, len(hits) - position) for position in range(len(answer.tokens))], right[:-1])
 
 
-def replay_head(head: Runner, target: Runner, answer: Answer, longest: int, shares_noise: bool) -> Trace:
+def trace_head(head: Runner, target: Runner, answer: Answer, longest: int, shares_noise: bool) -> Trace:
     """A head's guess depends on where its draft began, so it drafts from each position, up to its first miss."""
     request, sequence, scheduler = answer.request, answer.sequence, Scheduler(max_running=1)
     asked = request if shares_noise else replace(request, options=replace(request.options, temperature=0))
     heads, targets = HeadEngine(head, scheduler), LocalEngine(target, scheduler)
     offered, right = [0] * len(answer.tokens), [0] * len(answer.tokens)
 
-    async def replay() -> None:
+    async def draft_from_each_position() -> None:
         with closing(targets.open(request)) as reader, closing(heads.open(asked)) as session:
             states = (await reader.verify(sequence[:-1], Tree())).hidden_states
             assert states
@@ -100,16 +90,5 @@ def replay_head(head: Runner, target: Runner, answer: Answer, longest: int, shar
                             break
                         right[position] += 1
 
-    scheduler.complete(replay())
-    return Trace(offered, right)
-
-
-def replay_lookup(answer: Answer, longest: int) -> Trace:
-    """It offers no more tokens than its match is long, which is close to what the server's policy learns."""
-    lookup, sequence, offered, right = SuffixLookup(), list(answer.request.prompt), [], []
-    for position, token in enumerate(answer.tokens):
-        found, match = lookup.propose(sequence, longest)
-        offered.append(min(len(found), match))
-        right.append(matching_prefix(found, answer.tokens[position : position + longest]))
-        sequence.append(token)
+    scheduler.complete(draft_from_each_position())
     return Trace(offered, right)

@@ -24,10 +24,10 @@ from ..store.cache import Cache
 from . import models
 from .candidates import candidate_plans
 from .costs import Costs, estimated_costs, given_step
-from .prediction import Figures, Workload, acceptance_of, predict, replayed_speedup, verdict, with_trees
+from .prediction import Figures, Workload, acceptance_of, predict, verdict, with_trees
+from .replay import replay_chains, replay_lookup, replay_trees
 from .timing import measured_costs
-from .traces import Answer, Trace, answer, replay_head, replay_lookup, replay_model
-from .trees import replay_trees
+from .traces import Answer, answer, trace_head, trace_model
 
 FORMAT, VERSION = "specserve-tune", 1
 LOOKUP = "prompt lookup"
@@ -103,16 +103,15 @@ class Tuner:
                 requests = self._requests(with_later_turns(prompts, partial(self._reply, target)))
             answers = [answer(target, request) for request in track(requests, f"Running the target on {engine}")]
             drafts = {name: self._load(plan, engine, target) for name, plan in self._pairs.items()}
-        traces = self._replay(target, drafts, answers)
         costs = costs or measured_costs(target, drafts, answers, max(self._lengths))
-        rows = [self._candidate(name, replayed, costs[name], described) for name, replayed in traces.items()]
+        knows_load = described["source"] != "given"
+        lookup = self._lookup(target, answers, costs[None], knows_load)
+        rows = [self._draft(name, target, draft, answers, costs[name], knows_load) for name, draft in drafts.items()]
         if engine == self._plan.recipe.backend and target.max_branches > 1:
-            depth, lookup = max(self._lengths), self._plan.recipe.speculation.prompt_lookup
+            with_lookup = self._plan.recipe.speculation.prompt_lookup
             for index, (name, draft) in enumerate(track(list(drafts.items()), "Replaying trees")):
-                replays = replay_trees(target, draft, answers, costs[name][0], depth, lookup)
-                alone = replay_trees(target, None, answers, costs[name][0], depth, lookup) if lookup else []
-                without_draft = max(rows[-1]["speedup"], replayed_speedup(alone, costs[name][0])) if lookup else 1
-                rows[index] = with_trees(rows[index], replays, costs[name], without_draft)
+                replays = replay_trees(target, draft, answers, costs[name][0], max(self._lengths), with_lookup)
+                rows[index] = with_trees(rows[index], replays, costs[name], lookup["speedup"] if with_lookup else 1)
         options = self._settings.options
         settings = {
             "target": self._plan.target.checkpoint.name,
@@ -122,7 +121,7 @@ class Tuner:
             "tokens": sum(len(made.tokens) for made in answers),
             **{name: getattr(options, name) for name in ("max_tokens", "temperature", "top_k", "top_p")},
         }
-        return _report(settings, described, rows[:-1], rows[-1], self._adapts)
+        return _report(settings, described, rows, lookup, self._adapts)
 
     @property
     def _adapts(self) -> bool:
@@ -174,21 +173,26 @@ class Tuner:
             return models.load(plan, plan.draft, self._cache)
         return models.load_plans_head(plan, target, self._cache)
 
-    def _replay(
-        self, target: Runner, drafts: dict[str, Runner], answers: list[Answer]
-    ) -> dict[str | None, list[Trace]]:
-        longest = max(self._lengths)
+    def _draft(
+        self, name: str, target: Runner, draft: Runner, answers: list[Answer], costs: list[Costs], knows_load: bool
+    ) -> Figures:
+        longest, shares_noise = max(self._lengths), self._backend.in_process
+        traces = [
+            trace_head(draft, target, made, longest, shares_noise)
+            if draft.is_head
+            else trace_model(draft, made, shares_noise)
+            for made in track(answers, f"Replaying {name}")
+        ]
+        workloads = {n: Workload.replayed(replay_chains(target, answers, traces, n)) for n in self._lengths}
+        acceptance = acceptance_of((trace.offered, trace.right) for trace in traces)
+        method = self._heads[name].method if name in self._heads else "model"
+        return {"name": name, "method": method, "acceptance": acceptance, **predict(workloads, costs, knows_load)}
 
-        def replay(draft: Runner, made: Answer) -> Trace:
-            if draft.is_head:
-                return replay_head(draft, target, made, longest, self._backend.in_process)
-            return replay_model(draft, made, self._backend.in_process)
-
-        traces: dict[str | None, list[Trace]] = {
-            name: [replay(draft, made) for made in track(answers, f"Replaying {name}")]
-            for name, draft in drafts.items()
-        }
-        return traces | {None: [replay_lookup(made, longest) for made in answers]}
+    def _lookup(self, target: Runner, answers: list[Answer], costs: list[Costs], knows_load: bool) -> Figures:
+        planned = costs[0] if self._adapts else None
+        workloads = {n: Workload.replayed(replay_lookup(target, answers, n, planned)) for n in self._lengths}
+        acceptance = acceptance_of((each.drafted, each.accepted) for each in replay_lookup(target, answers, 1, None))
+        return {"name": LOOKUP, "method": "lookup", "acceptance": acceptance, **predict(workloads, costs, knows_load)}
 
     def _costs_in_advance(self, engine: str | None, context: float) -> tuple[Figures, CostTable | None]:
         """Where the costs come from, and the costs themselves unless they are to be measured."""
@@ -216,12 +220,6 @@ class Tuner:
                 "Name a GPU to estimate them for, as in --gpu H100, or give --target-ms and --draft-ms."
             )
         return gpu
-
-    def _candidate(self, name: str | None, traces: list[Trace], costs: list[Costs], described: Figures) -> Figures:
-        workloads = {length: Workload.replayed(traces, length) for length in self._lengths}
-        figures = predict(workloads, costs, knows_load=described["source"] != "given")
-        method = "lookup" if name is None else self._heads[name].method if name in self._heads else "model"
-        return {"name": name or LOOKUP, "method": method, "acceptance": acceptance_of(traces), **figures}
 
 
 def assumed_report(

@@ -83,7 +83,8 @@ def test_a_draft_gets_no_credit_for_what_lookup_gains_under_the_policy(tmp_path,
     report = tune(
         recipe, "--limit", 3, "--max-tokens", 96, "--target-ms", 10, "--draft-ms", 10, "--verify-ms", 0, status=1
     )
-    assert report["drafts"][0]["trees"]["speedup"] > 1.1 * max(1, report["lookup"]["speedup"])
+    assert report["drafts"][0]["trees"]["speedup"] == pytest.approx(report["lookup"]["speedup"], rel=0.02)
+    assert report["lookup"]["speedup"] > 1.5
 
 
 def test_prompts_are_rendered_with_the_recipes_template_and_variables(tmp_path, tiny_target):
