@@ -18,8 +18,8 @@ import transformers
 
 from specserve.runtime.api.wire import MAX_PROBES
 from specserve.runtime.backends.torch.device import device_for
+from specserve.runtime.backends.torch.fallback import provide_c_compiler
 from specserve.runtime.backends.torch.fast.checks import proven_runner
-from specserve.runtime.backends.torch.toolchain import provide_c_compiler
 from specserve.runtime.engine.blocks import BlockManager
 from support.decoders import ON_GPU, PLACE
 from support.scripted import Stack, request

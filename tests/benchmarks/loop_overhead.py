@@ -16,9 +16,9 @@ import numpy as np
 
 from specserve import AsyncClient
 from specserve.runtime.speculation.cost import CostCurve
-from specserve.runtime.speculation.draft_model import DraftModel
+from specserve.runtime.speculation.drafters.lookup import PromptLookup
+from specserve.runtime.speculation.drafters.model import DraftModel
 from specserve.runtime.speculation.interfaces import Draft, Verdict
-from specserve.runtime.speculation.lookup import PromptLookup
 from specserve.runtime.speculation.loop import SpeculativeLoop
 from specserve.runtime.speculation.tree import Tree
 from support.checkpoints import write_checkpoint

@@ -10,8 +10,8 @@ from heads import layouts
 from heads.loading import RANDOM, TARGET_LAYERS, changed, runner_for
 from specserve.runtime.api.options import Options
 from specserve.runtime.backends.torch.checkpoint import ModelError
-from specserve.runtime.engine.noise import gumbel_noise
 from specserve.runtime.engine.runner import Segment
+from specserve.runtime.engine.sampling import gumbel_noise
 
 TARGET_SLOT = 2
 TARGET_PAGES = (7, 2, 5, 4)

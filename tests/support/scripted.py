@@ -7,13 +7,13 @@ import numpy as np
 from specserve.runtime.api.options import Options
 from specserve.runtime.api.tokens import TokenRequest
 from specserve.runtime.engine.driver import LocalSource
-from specserve.runtime.engine.head_engine import HeadEngine
+from specserve.runtime.engine.head_session import HeadEngine
 from specserve.runtime.engine.host_runner import HostRunner
 from specserve.runtime.engine.scheduler import Scheduler
 from specserve.runtime.engine.session import LocalEngine
-from specserve.runtime.speculation.draft_head import DraftHead
-from specserve.runtime.speculation.draft_model import DraftModel
-from specserve.runtime.speculation.lookup import PromptLookup
+from specserve.runtime.speculation.drafters.head import DraftHead
+from specserve.runtime.speculation.drafters.lookup import PromptLookup
+from specserve.runtime.speculation.drafters.model import DraftModel
 from specserve.runtime.speculation.loop import SpeculativeLoop
 
 

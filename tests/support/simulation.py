@@ -14,7 +14,7 @@ import numpy as np
 
 from specserve.runtime.api.tokens import matching_prefix
 from specserve.runtime.speculation.cost import CostCurve
-from specserve.runtime.speculation.draft_model import DraftModel
+from specserve.runtime.speculation.drafters.model import DraftModel
 from specserve.runtime.speculation.interfaces import Draft, Verdict
 from specserve.runtime.speculation.planner import Planner
 from specserve.runtime.speculation.policy import worth_verifying

@@ -1,9 +1,10 @@
-"""Loads a recipe's models into this process, on whichever engine can run them here."""
+"""The models that `tune` compares: their plans, and their runners in this process."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
+from specserve.cli.progress import say
 from specserve.machine.nvml import visible_gpus
 from specserve.machine.packages import missing_modules, require_extra
 from specserve.runtime.backends import BACKENDS
@@ -13,15 +14,40 @@ from specserve.runtime.engine.runner import Runner
 from ..backends.builder import HeadBuilder, builder_for
 from ..backends.support import check_head_support, check_support
 from ..backends.unconverted import UnconvertedBuilder
-from ..errors import refuse_errors
-from ..models.plan import ModelPlan, Plan, check_weight_files, make_plan
+from ..errors import RecipeError, refuse_errors
+from ..models.plan import ModelPlan, Plan, check_plan, check_weight_files, make_plan
 from ..models.sizes import sizes_of
-from ..recipe import ModelSpec, Recipe
+from ..recipe import ModelSpec, Recipe, parse_recipe
 from ..store.cache import Cache
 from .timing import BATCH
 
+_NO_MTP = "tune cannot replay an MTP head, because only TensorRT-LLM runs one."
 _LARGE = 4e9  # parameters; a larger model is better loaded as it is, perhaps onto a GPU, than converted first
 _KEPT_KEYS = {"method", "model", "revision", "max_seq_len", "trust_remote_code"}
+
+
+def candidate_plans(recipe: Recipe, own: Plan, others: Sequence[str], cache: Cache) -> dict[str, Plan]:
+    """By the name of the draft model or head. `own` is the plan of the recipe as it is."""
+    plans: dict[str, Plan] = {}
+    for plan in (own, *(_with_draft(recipe, own, name, cache) for name in others)):
+        refuse_errors([*check_plan(plan), *check_head_support(plan)])
+        if plan.head and not plan.head.shape:
+            if not others:
+                raise RecipeError(f"{_NO_MTP} Serve the recipe and run `specserve bench`, or pass --draft.")
+            say(f"{_NO_MTP} Compare the others with it by `specserve bench`.")
+        elif candidate := plan.draft or plan.head:
+            plans.setdefault(candidate.checkpoint.name, plan)
+    return plans
+
+
+def _with_draft(recipe: Recipe, own: Plan, name: str, cache: Cache) -> Plan:
+    """A draft model is run with the settings of the recipe's own. A head has no such settings."""
+    spec = parse_recipe({"backend": recipe.backend, "target": {"model": name}}).target
+    plan = make_plan(recipe.model_copy(update={"draft": spec}), cache)
+    if not (plan.draft and own.draft):
+        return plan
+    spec = own.draft.spec.model_copy(update={"model": spec.model, "revision": None, "trust_remote_code": False})
+    return make_plan(recipe.model_copy(update={"draft": spec}), cache)
 
 
 def choose_engine(plans: list[Plan]) -> str:

@@ -18,12 +18,12 @@ from specserve.runtime.engine.runner import Runner
 from specserve.runtime.engine.scheduler import Scheduler
 from specserve.runtime.engine.session import LocalEngine
 from specserve.runtime.speculation.cost import CostCurve
-from specserve.runtime.speculation.draft_model import DraftModel
 from specserve.runtime.speculation.drafters import DraftMethod
+from specserve.runtime.speculation.drafters.lookup import PromptLookup
+from specserve.runtime.speculation.drafters.model import DraftModel
 from specserve.runtime.speculation.interfaces import Engine, Verdict
-from specserve.runtime.speculation.lookup import PromptLookup
 from specserve.runtime.speculation.loop import SpeculativeLoop
-from specserve.runtime.speculation.plan import DraftPlan, FreeOffer
+from specserve.runtime.speculation.policy import DraftPlan, FreeOffer
 from specserve.runtime.speculation.tree import Tree
 
 from .costs import Costs

@@ -1,23 +1,29 @@
 """Measures what rounds cost on this machine, through the engine that would serve them."""
 
+import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 
 from specserve.cli.progress import track
-from specserve.runtime.engine.head_engine import HeadEngine
+from specserve.runtime.engine.head_session import HeadEngine
 from specserve.runtime.engine.runner import Runner, pages_for
 from specserve.runtime.engine.scheduler import Scheduler
-from specserve.runtime.engine.session import LocalEngine
+from specserve.runtime.engine.session import LocalEngine, LocalSession
+from specserve.runtime.speculation.interfaces import HeadSession, HiddenStates
+from specserve.runtime.speculation.policy import DraftPlan
+from specserve.runtime.speculation.tree import Tree
 
 from ..errors import RecipeError
 from .costs import Costs, StepCost
-from .probes import DRAFT_STEPS, HeadProbe, Probe, Timings
 from .traces import Answer
 
+DRAFT_STEPS = 3
+Timings = dict[tuple[int, int], list[float]]  # (requests, rows for each) -> seconds
 BATCH = 4  # requests in the passes from which the cost under load is extrapolated
 _SAMPLES, _REPEATS = 4, 3
 _TREE_ROWS = (12, 16, 24)
@@ -67,21 +73,21 @@ def _time_all(
     rehearsals = 2 if any(runner.on_gpu for runner in runners.values()) else 0
     for answer, length in track(places, "Timing this machine"):
         with ExitStack() as stack:
-            probes: dict[str | None, Probe] = {}
+            timers: dict[str | None, _Timer] = {}
             for name, engine in engines.items():
                 tokens = answer.sequence[: max(1, min(length, engine.max_seq_len - most_rows))]
                 request = replace(answer.request, end_ids=frozenset())  # An end token would cut a draft short.
                 sessions = [stack.enter_context(closing(engine.open(request))) for _ in range(BATCH)]
                 if isinstance(engine, HeadEngine):
                     block = longest if engine.runner.block_tokens else None
-                    probes[name] = HeadProbe(probes[None], sessions, tokens, block, timings[name])
+                    timers[name] = _HeadTimer(timers[None], sessions, tokens, block, timings[name])
                 else:
-                    probes[name] = Probe(scheduler, sessions, [t % engine.vocab_size for t in tokens], timings[name])
+                    timers[name] = _Timer(scheduler, sessions, [t % engine.vocab_size for t in tokens], timings[name])
             for repeat in range(-rehearsals, _REPEATS):
-                for name, probe in probes.items():  # They take turns, so that a drifting machine treats them alike.
-                    probe.recording = repeat >= 0
-                    probe.time_drafting() if name else probe.time_verifying(sizes)
-                    probe.time_batches()
+                for name, timer in timers.items():  # They take turns, so that a drifting machine treats them alike.
+                    timer.recording = repeat >= 0
+                    timer.time_drafting() if name else timer.time_verifying(sizes)
+                    timer.time_batches()
     return timings
 
 
@@ -104,3 +110,58 @@ def _fitted(seconds: Mapping[tuple[int, int], float]) -> StepCost:
     slope = max(0.0, seconds[BATCH, DRAFT_STEPS] - seconds[BATCH, 1]) / (BATCH * (DRAFT_STEPS - 1))
     alone = StepCost([*rows, rows[-1] + 1], [*curve, curve[-1] + slope])
     return replace(alone, per_request=max(0.0, seconds[BATCH, 1] - alone(BATCH)) / (BATCH - 1))
+
+
+class _Timer:
+    """Several sessions of one engine, all at the same context."""
+
+    def __init__(self, scheduler: Scheduler, sessions: list[LocalSession], tokens: list[int], timings: Timings) -> None:
+        self.recording = True
+        self._scheduler, self._sessions, self._tokens, self._timings = scheduler, sessions, tokens, timings
+        for session in sessions:  # The first prefills, and the others copy its KV.
+            (self.first_result,) = scheduler.complete(self._pass(session, rows=1))
+
+    def time_verifying(self, sizes: Sequence[int]) -> None:
+        for rows in sizes:
+            self._time(rows, [self._pass(self._sessions[0], rows)])
+
+    def time_drafting(self) -> None:
+        self._time(1, [self._sessions[0].draft(self._tokens, DraftPlan(DRAFT_STEPS))], steps=DRAFT_STEPS)
+
+    def time_batches(self) -> None:
+        for rows in (1, DRAFT_STEPS):
+            self._time(rows, [self._pass(session, rows) for session in self._sessions])
+
+    def _pass(self, session: LocalSession, rows: int) -> Coroutine[Any, Any, Any]:
+        chain = Tree()
+        chain.add_chain(self._tokens[-1:] * (rows - 1), "model", [1.0] * rows)
+        return session.verify(self._tokens, chain)
+
+    def _time(self, rows: int, requests: Sequence[Coroutine[Any, Any, object]], steps: int = 1) -> None:
+        started = time.perf_counter()
+        self._scheduler.complete(*requests)
+        if self.recording:
+            self._timings[len(requests), rows].append((time.perf_counter() - started) / steps)
+
+
+class _HeadTimer(_Timer):
+    """A head cannot verify, so each of its passes is a draft."""
+
+    def __init__(
+        self, target: _Timer, sessions: list[LocalSession], tokens: list[int], block: int | None, timings: Timings
+    ) -> None:
+        """`block` is how many tokens to ask for, if the head drafts them in one step."""
+        self._plan, self._steps = (DraftPlan(block), 1) if block else (DraftPlan(DRAFT_STEPS), DRAFT_STEPS)
+        tokens = tokens if tokens[1:] else tokens * 2  # A head needs the states of one token before the last.
+        for session in sessions:
+            cast(HeadSession, session).follow(HiddenStates(target.first_result.hidden_states.pages, len(tokens) - 1))
+        super().__init__(target._scheduler, sessions, tokens, timings)
+
+    def time_drafting(self) -> None:
+        self._time(1, [self._pass(self._sessions[0], 1)], self._steps)
+
+    def time_batches(self) -> None:
+        self._time(1, [self._pass(session, 1) for session in self._sessions], self._steps)
+
+    def _pass(self, session: LocalSession, rows: int) -> Coroutine[Any, Any, Any]:
+        return session.draft(self._tokens, self._plan)

@@ -8,7 +8,7 @@ from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
 
 from specserve.runtime.api.tokens import TokenRequest
-from specserve.runtime.engine.head_engine import HeadEngine
+from specserve.runtime.engine.head_session import HeadEngine
 from specserve.runtime.engine.runner import Runner, Segment
 from specserve.runtime.engine.scheduler import Scheduler
 from specserve.runtime.engine.session import LocalEngine

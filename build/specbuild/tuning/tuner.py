@@ -22,8 +22,8 @@ from ..models.plan import Plan, make_plan
 from ..recipe import Recipe
 from ..store.cache import Cache
 from . import models
-from .candidates import candidate_plans
 from .costs import Costs, estimated_costs, given_step
+from .models import candidate_plans
 from .prediction import Figures, Workload, acceptance_of, predict, verdict, with_trees
 from .replay import replay_chains, replay_lookup, replay_trees
 from .timing import measured_costs

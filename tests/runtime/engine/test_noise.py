@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import kstest
 
-from specserve.runtime.engine.noise import gumbel_noise
+from specserve.runtime.engine.sampling import gumbel_noise
 
 WORD = 2**64
 

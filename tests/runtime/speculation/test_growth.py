@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specserve.runtime.speculation.acceptance import Acceptance
-from specserve.runtime.speculation.growth import Estimate, tree_predictors
+from specserve.runtime.speculation.drafters.growth import Estimate, tree_predictors
 from support.scripted import ScriptedRunner, Stack, chaotic, contrary, reciting, request
 
 TARGET = chaotic(0)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from specserve.runtime.speculation.lookup import SuffixLookup
+from specserve.runtime.speculation.drafters.lookup import SuffixLookup
 
 SYSTEM = np.random.default_rng(0).integers(0, 12, 500).tolist()
 

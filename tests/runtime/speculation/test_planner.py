@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from specserve.runtime.speculation.cost import CostCurve
-from specserve.runtime.speculation.draft_model import DraftModel
+from specserve.runtime.speculation.drafters.model import DraftModel
 from support.scripted import ScriptedRunner, Stack, chaotic, reciting, request
 from support.simulation import LOADS, SimulatedEngine, against_hindsight, recorded_traces, simulate
 

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specserve.runtime.speculation.plan import DraftPlan, FreeOffer, PaidOffer, Plan
-from specserve.runtime.speculation.policy import plan_round, worth_verifying
+from specserve.runtime.speculation.policy import DraftPlan, FreeOffer, PaidOffer, RoundPlan, plan_round, worth_verifying
 from specserve.runtime.speculation.tree import ROOT, Tree
 
 VERIFY = 0.1 + 0.005 * np.arange(9)
@@ -77,11 +76,11 @@ def test_a_plan_without_thresholds_drafts_its_whole_length():
 @pytest.mark.parametrize(
     ("plan", "kept"),
     [
-        (Plan(max_nodes=9, max_branches=9), [1, 2, 3, 4]),
-        (Plan(max_nodes=9, max_branches=1), [1, 2, 3]),
-        (Plan(max_nodes=3, max_branches=9), [1, 2, 4]),
-        (Plan(max_nodes=9, max_branches=9, prices=[1, 1.35, 1.7, 2.05, 2.4]), [1, 2]),
-        (Plan(max_nodes=0), []),
+        (RoundPlan(max_nodes=9, max_branches=9), [1, 2, 3, 4]),
+        (RoundPlan(max_nodes=9, max_branches=1), [1, 2, 3]),
+        (RoundPlan(max_nodes=3, max_branches=9), [1, 2, 4]),
+        (RoundPlan(max_nodes=9, max_branches=9, prices=[1, 1.35, 1.7, 2.05, 2.4]), [1, 2]),
+        (RoundPlan(max_nodes=0), []),
     ],
 )
 def test_the_target_verifies_the_likeliest_nodes_that_are_worth_their_price(plan, kept):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specserve.runtime.speculation.plan import FreeOffer
+from specserve.runtime.speculation.policy import FreeOffer
 from specserve.runtime.speculation.tree import ROOT, Tree
 from support.scripted import ScriptedRunner, Stack, chaotic, greedy_oracle, request
 

@@ -13,7 +13,7 @@ from ..api.manifest import EngineEntry, Manifest
 from ..api.tokens import TokenSource
 from ..engine.blocks import CacheUsage
 from ..engine.driver import LocalSource
-from ..engine.head_engine import HeadEngine
+from ..engine.head_session import HeadEngine
 from ..engine.resources import cache_memory
 from ..engine.runner import Runner
 from ..engine.scheduler import Scheduler

@@ -12,8 +12,9 @@ from contextlib import aclosing
 
 from ..api.tokens import TokenChunk, TokenRequest, TokenSource
 from ..speculation.loop import SpeculativeLoop
+from .jobs import Batch
 from .runner import Output
-from .scheduler import Batch, Scheduler
+from .scheduler import Scheduler
 
 _POLL_SECONDS = 0.1  # A longer pass is left to a thread, so that it can time out.
 _IDLE_SECONDS = 0.002  # between two looks for work, while every running request has stepped aside

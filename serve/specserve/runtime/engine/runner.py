@@ -45,7 +45,7 @@ class Segment:
     penalty_start: int = 0  # The presence and frequency penalties count only the tokens from this position on.
     is_scoring: bool = False  # Its rows are for a prompt's log probabilities, so it is a prefill however many it has.
 
-    # These two are for a head; see `head_engine.py`.
+    # These two are for a head; see `head_session.py`.
     target_pages: Sequence[int] = _FIRST_PAGES  # where the target keeps the sequence's hidden states
     block: int = 0  # With this, the one logit row stands for so many rows of a block, and `masks` are for those.
 

@@ -11,11 +11,12 @@ from ..api.errors import ServerError
 from ..api.tokens import Logprobs, TokenRequest, matching_prefix
 from ..speculation.cost import CostCurve
 from ..speculation.interfaces import Candidates, Draft, HiddenStates, PendingChain, Verdict
-from ..speculation.plan import DraftPlan
+from ..speculation.policy import DraftPlan
 from ..speculation.tree import ROOT, Tree
 from .blocks import BlockManager
+from .jobs import Aside, Job, RunnerQueue
 from .runner import NOT_FINITE, Drafting, Mask, Output, Row, Runner, Segment
-from .scheduler import Aside, Job, RunnerQueue, Scheduler
+from .scheduler import Scheduler
 
 _CHAINS = [range(ROOT, length - 1) for length in range(33)]  # the parents of a chain of each length
 _SCORED_ROWS = 64  # of a prompt in one pass. Each takes a whole row of logits.

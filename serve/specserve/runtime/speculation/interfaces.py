@@ -9,7 +9,7 @@ from ..api.errors import ServerError
 from ..api.results import DraftSource, Round
 from ..api.tokens import Logprobs, TokenRequest, matching_prefix
 from .cost import CostCurve
-from .plan import DraftPlan
+from .policy import DraftPlan
 from .tree import Tree
 
 Candidates = Sequence[tuple[int, float]]  # the likeliest next tokens, from the best down, each with its confidence

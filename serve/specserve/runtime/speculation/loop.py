@@ -6,21 +6,68 @@ from typing import cast
 
 from ..api.errors import ServerError, UnsupportedOption
 from ..api.manifest import Manifest
-from ..api.results import DraftSource
+from ..api.results import DraftSource, FinishReason
 from ..api.tokens import Constraint, TokenChunk, TokenRequest
-from .constrained import add_forced, legal_part
-from .draft_head import DraftHead
-from .draft_model import DraftModel
 from .drafters import Drafter, DraftMethod
+from .drafters.head import DraftHead
+from .drafters.lookup import PromptLookup
+from .drafters.model import DraftModel
 from .interfaces import Engine, Preempted, ScoringSession, Session, Verdict
-from .lookup import PromptLookup
-from .plan import Plan
 from .planner import Planner
-from .policy import worth_verifying
-from .sequence import OutputSequence
-from .tree import Tree
+from .policy import RoundPlan, worth_verifying
+from .tree import Tree, add_forced, legal_part
 
+_LONGEST_JUMP = 32  # Each forced token takes a mask, and other requests wait for those.
 _SEEDED_DRAFT_LENGTH = 4
+
+
+class OutputSequence:
+    def __init__(self, request: TokenRequest) -> None:
+        self.tokens = list(request.prompt)
+        self.finish_reason: FinishReason | None = None if request.max_tokens else "length"
+        self.remaining = request.max_tokens
+        self.scored = 0  # how many of the prompt's log probabilities have been sent
+        self._banned, self._end_ids, self.constraint = request.options.min_tokens, request.end_ids, request.constraint
+        self.may_jump = request.options.logprobs is None  # A log probability needs its token's row.
+        self._forced: list[int] = []  # They are in `tokens` already, and go out with the next chunk.
+        # How many tokens the next round may produce. End tokens are banned for a whole round or not at all, so no
+        # round may cross `min_length`.
+        self.room = min(self._banned or self.remaining, self.remaining)
+
+    def take_forced(self) -> None:
+        """Add the tokens whose masks allow nothing else. The target would choose them whatever its logits were.
+
+        So they need no verifying, and the round's drafts go on from after them.
+        """
+        assert self.constraint
+        if forced := self.constraint.forced(most=min(self.room, _LONGEST_JUMP)):
+            self._forced += self._extend(Verdict(forced))[0]
+
+    def commit(self, verdict: Verdict, proposal: Tree) -> TokenChunk:
+        kept, used = self._extend(verdict)
+        report = proposal.report(verdict.tokens[:used], len(self._forced))
+        if self._forced:
+            kept, self._forced = self._forced + kept, []
+        return TokenChunk(kept, self.finish_reason, report, verdict.logprobs[: len(kept)], (), verdict.cached_tokens)
+
+    def _extend(self, verdict: Verdict) -> tuple[list[int], int]:
+        """Return the tokens that join the sequence, and how many of the verdict's were used, with any end token."""
+        kept = verdict.tokens[: self.room]
+        used = len(kept)
+        if not self._end_ids.isdisjoint(kept):
+            used = next(count for count, token in enumerate(kept, 1) if token in self._end_ids)
+            kept, self.finish_reason = kept[: used - 1], "stop"
+        if self.constraint and kept:
+            self.constraint.advance(kept)
+            if self.constraint.is_complete:  # The end token would be forced, so no pass is spent on it.
+                self.finish_reason = "stop"
+        self.tokens += kept
+        self.remaining -= len(kept)
+        self._banned -= len(kept)
+        self.room = self._banned if 0 < self._banned < self.remaining else self.remaining
+        if not (self.remaining or self.finish_reason):
+            self.finish_reason = "length"
+        return kept, used
 
 
 class SpeculativeLoop:
@@ -90,7 +137,7 @@ class SpeculativeLoop:
                 return
             before = len(tokens)
             if constraint and constraint.is_slow:
-                plan = Plan()  # Each drafted token would need a mask.
+                plan = RoundPlan()  # Each drafted token would need a mask.
             elif not (plan and before < plan.holds_until and self._planner.keeps(plan)):
                 plan = self._plan(drafters, sequence, length, plan)
             proposal = await _propose(by_source, tokens, plan, constraint)
@@ -120,8 +167,8 @@ class SpeculativeLoop:
         return drafters, stack.enter_context(closing(self._target.open(request)))
 
     def _plan(
-        self, drafters: list[Drafter], sequence: OutputSequence, length: int | None, previous: Plan | None
-    ) -> Plan:
+        self, drafters: list[Drafter], sequence: OutputSequence, length: int | None, previous: RoundPlan | None
+    ) -> RoundPlan:
         if length is None:
             return self._planner.adaptive(drafters, sequence.tokens, sequence.room, sequence.remaining, previous)
         return self._planner.fixed(drafters, sequence.tokens, sequence.room, length)
@@ -159,7 +206,7 @@ async def _score(target: Session, request: TokenRequest, sequence: OutputSequenc
 
 
 async def _propose(
-    drafters: Mapping[DraftSource, Drafter], tokens: Sequence[int], plan: Plan, constraint: Constraint | None
+    drafters: Mapping[DraftSource, Drafter], tokens: Sequence[int], plan: RoundPlan, constraint: Constraint | None
 ) -> Tree:
     tree = Tree()
     for source, draft in plan.drafts.items():

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from .drafters import Drafter
 from .interfaces import Engine
-from .plan import DraftPlan, PaidOffer, Plan
-from .policy import could_pay, plan_round
+from .policy import DraftPlan, PaidOffer, RoundPlan, could_pay, plan_round
 
 _MOST_NODES, _NODES_PER_LEVEL = 32, 4  # in a tree
 _LOAD_SMOOTHING = 0.25
@@ -28,34 +27,34 @@ class Planner:
         self._model_pays = True  # A new request starts from the latest plan's value.
 
     def adaptive(
-        self, drafters: Sequence[Drafter], tokens: Sequence[int], room: int, remaining: int, previous: Plan | None
-    ) -> Plan:
+        self, drafters: Sequence[Drafter], tokens: Sequence[int], room: int, remaining: int, previous: RoundPlan | None
+    ) -> RoundPlan:
         """Plan a round that may produce `room` tokens, for a request that has `remaining` still to generate."""
         if not drafters:
-            return Plan(plain_run=room)
+            return RoundPlan(plain_run=room)
         if not self._target.holds_plans:
             return self._fresh(drafters, tokens, room, remaining, previous)
         # Rounds on a GPU take milliseconds, so planning each of them for every request would keep the GPU waiting.
         # A plan holds for longer with each other request, so a round has about as much planning at any load.
         if previous is None:
-            return Plan()  # The prompt's own pass gives the first token.
+            return RoundPlan()  # The prompt's own pass gives the first token.
         if len(tokens) < previous.holds_until:
-            return Plan()  # It was not kept, so this is a control round.
+            return RoundPlan()  # It was not kept, so this is a control round.
         hold = min(_HOLD_FOR_EACH * (self.running - 1), _LONGEST_HOLD, room)
         return self._fresh(drafters, tokens, room, remaining, previous, hold)
 
-    def keeps(self, plan: Plan) -> bool:
+    def keeps(self, plan: RoundPlan) -> bool:
         """Whether a plan that still holds is used for this round too, or the round must be a plain one.
 
         A plan with a fixed length has a `speedup` of 1, and is never interrupted.
         """
         return not (plan.speedup != 1 and plan.speedup < _DOUBTFUL_SPEEDUP and self._is_control_round())
 
-    def fixed(self, drafters: Sequence[Drafter], tokens: Sequence[int], room: int, length: int) -> Plan:
+    def fixed(self, drafters: Sequence[Drafter], tokens: Sequence[int], room: int, length: int) -> RoundPlan:
         """Plan a chain of `length` tokens, from the first drafter that can propose any."""
         count = min(length, room - 1)
         source = next((drafter.source for drafter in drafters if count and drafter.offer(tokens, count, None)), None)
-        return Plan(
+        return RoundPlan(
             {source: DraftPlan(count, is_verified_whole=True)} if source else {},
             max_nodes=count,
             plain_run=self._target.plain_run if drafters else room,
@@ -68,9 +67,9 @@ class Planner:
         tokens: Sequence[int],
         room: int,
         remaining: int,
-        previous: Plan | None,
+        previous: RoundPlan | None,
         hold: int = 1,
-    ) -> Plan:
+    ) -> RoundPlan:
         longest, load = min(room - 1, self.max_draft_tokens), self._smoothed_load()  # The bonus token takes one.
         offers = [offer for drafter in drafters if longest and (offer := drafter.offer(tokens, longest, load))]
         branches = self._target.max_branches
@@ -83,10 +82,10 @@ class Planner:
             return plan
         if previous is None and self.running > 1 and paid.catch_up_seconds and self._target.plain_run == 1:
             # More requests of the same burst may arrive during the target's prefill, so the draft's waits until then.
-            return Plan()
+            return RoundPlan()
         self._model_pays = plan.model_pays
         if paid.source in plan.drafts and plan.speedup < _DOUBTFUL_SPEEDUP and self._is_control_round():
-            return Plan()
+            return RoundPlan()
         may_return = not plan.drafts and could_pay(verify_seconds[: longest + 1], paid, load, remaining)
         if may_return and self._can_afford_probe(paid, verify_seconds[0] * plan.plain_run / load):
             # The probe's token is scored against the target's next one, whether or not it is verified.

@@ -12,25 +12,26 @@ rates a1, a2, ... a chain of n tokens yields, counting the bonus token,
    the round if G(n) - R V(n) > 0 for some n.
 3. A draft model that gives confidences drafts token n + 1 only if the chance that all n + 1 are accepted
    exceeds that token's price, R (D + V(n + 1) - V(n)). Where both engines take branches, it grows a tree around
-   the free tokens instead, by the same prices; see `growth.py`.
+   the free tokens instead, by the same prices; see `drafters/growth.py`.
 4. The target verifies the n likeliest nodes, for the n that maximizes the sum of their chances minus R V(n).
 
 A head that drafts a block in one step pays D once, whatever n is. It drafts the whole block, and rule 4 cuts that.
 """
 
+import math
 import operator
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .plan import DraftPlan, FreeOffer, Offer, PaidOffer, Plan, TreePlan
+from ..api.results import DraftSource
 from .tree import Tree
 
+CONFIDENCE_BANDS = 10
 Vector = NDArray[np.float64]
-
 # Drafting stops below the first speed-up and resumes above the second. The gap keeps it from flapping.
 # A draft model that has yet to catch up must beat the second too.
 _STOP_SPEEDUP, _RESUME_SPEEDUP = 0.98, 1.04
@@ -41,6 +42,83 @@ _CLEAR_SURPLUS = 2.0
 _GOOD_RATE = 0.9
 
 
+@dataclass
+class FreeOffer:
+    """From a drafter that has its tokens already, such as prompt lookup."""
+
+    source: DraftSource
+    acceptance_rates: Sequence[float]  # for each token, given that those before it are accepted
+
+
+@dataclass
+class PaidOffer:
+    """From a drafter that must run a model: once for each token, or once for a whole block."""
+
+    source: DraftSource
+    acceptance_rate: float  # for this request
+    pooled_acceptance_rate: float  # for all recent requests
+    step_seconds: float  # to draft one token or one block, at the current load
+    catch_up_seconds: float = 0.0  # to prefill the tokens that it has not seen, at the current load
+    probe_seconds: float = 0.0  # to catch up and draft one token, with no other request running
+    calibration: Sequence[float] = ()  # the acceptance rate for each band of confidence, if it gives confidences
+    row_seconds: float | None = None  # for each further node in a step, if it can draft a tree
+    block_tokens: int | None = None  # how many tokens one step gives, if it drafts a block
+
+
+Offer = FreeOffer | PaidOffer
+
+
+@dataclass(frozen=True)
+class TreePlan:
+    """What a draft model weighs as it grows a tree. Prices are in tokens, as in `RoundPlan.prices`."""
+
+    prices: Sequence[float]
+    pass_price: float  # of one more pass of the draft model
+    row_price: float  # of one more node in that pass
+    acceptance_rate: float
+
+
+@dataclass(frozen=True)
+class DraftPlan:
+    """How far one drafter goes. An engine can follow it without calling back."""
+
+    max_tokens: int  # on any one branch
+    # After n tokens, drafting goes on only if the chance that all n are accepted exceeds thresholds[n - 1].
+    thresholds: Sequence[float] = ()
+    calibration: Sequence[float] = ()
+    tree: TreePlan | None = None  # Without it, the draft is a chain.
+    # The target will verify this draft alone and uncut, so the host has no need to see it first.
+    is_verified_whole: bool = False
+
+    def goes_on(self, confidences: Sequence[float]) -> bool:
+        """Whether to draft another token after those with these confidences."""
+        if len(confidences) >= self.max_tokens:
+            return False
+        chance = math.prod(self.calibration[band_of(each)] for each in confidences) if self.thresholds else 1
+        return not (self.thresholds and confidences) or chance > self.thresholds[len(confidences) - 1]
+
+
+@dataclass
+class RoundPlan:
+    """One round."""
+
+    drafts: Mapping[DraftSource, DraftPlan] = field(default_factory=dict)  # in the order in which they propose
+    max_nodes: int = 0  # that the target verifies
+    max_branches: int = 1
+    # prices[n] is how many tokens the request could generate in the time that it takes to verify n nodes.
+    # Without prices, every node is verified.
+    prices: Sequence[float] = ()
+    plain_run: int = 1  # tokens to decode before the next plan, if there is nothing to verify
+    model_pays: bool = True  # whether running a draft model is faster than plain decoding
+    speedup: float = 1.0  # the draft model's expected speed-up over plain decoding, or 1 if it does not pay
+    max_depth: int | None = None  # of any branch, if that is less than `max_nodes`
+    holds_until: int = 0  # It serves for later rounds too, while the sequence is shorter than this.
+
+
+def band_of(confidence: float) -> int:
+    return int(confidence * CONFIDENCE_BANDS) if 0 <= confidence < 1 else CONFIDENCE_BANDS - 1
+
+
 def plan_round(
     verify_seconds: Vector,
     offers: Sequence[Offer],
@@ -49,7 +127,7 @@ def plan_round(
     max_branches: int = 1,
     was_drafting: bool = True,
     max_depth: int | None = None,
-) -> Plan:
+) -> RoundPlan:
     """`verify_seconds` is V, up to the most nodes allowed. `was_drafting` is the previous plan's `model_pays`.
 
     `load` requests share each step, and all are assumed to decide as this one does. At most one offer is paid.
@@ -63,7 +141,7 @@ def plan_round(
         if pays := speedup > (_STOP_SPEEDUP if was_drafting and not paid.catch_up_seconds else _RESUME_SPEEDUP):
             length, rate = best_length, best_rate
     prices = (rate * verify_seconds).tolist()
-    plan = Plan({}, len(prices) - 1, max_branches, prices, model_pays=pays, speedup=prices[0], max_depth=max_depth)
+    plan = RoundPlan({}, len(prices) - 1, max_branches, prices, model_pays=pays, speedup=prices[0], max_depth=max_depth)
 
     free, best_surplus = {}, 0.0
     for offer in offers:
@@ -101,7 +179,7 @@ def could_pay(verify_seconds: Vector, offer: PaidOffer, load: float, remaining: 
     return _best_chain(hopeful, verify_seconds, load, remaining)[2] > _RESUME_SPEEDUP
 
 
-def worth_verifying(tree: Tree, plan: Plan) -> Tree:
+def worth_verifying(tree: Tree, plan: RoundPlan) -> Tree:
     """The part of a drafted tree that the target is given."""
     nodes = tree.likeliest(plan.max_branches, plan.max_depth)[: plan.max_nodes]
     if plan.prices:

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..api.results import DraftNode, DraftSource, Round
+from ..api.tokens import Constraint
 
+_UNLIKELY = 0.05  # Such a node is seldom verified, so the mask after it is not worth making.
 ROOT = -1  # the parent of a node that follows the sequence's last token
 MAX_NODES = 64  # the most that any engine is given
 
@@ -103,3 +105,22 @@ class Tree:
             node = self.nodes[index]
             renumbered[index] = tree.add(node.token, renumbered[node.parent], node.source, node.chance)
         return tree
+
+
+def legal_part(tree: Tree, constraint: Constraint) -> Tree:
+    """The paths that a grammar allows, which are the only ones to be verified."""
+    legal = {ROOT: True}
+    for index, node in enumerate(tree.nodes):
+        path = tree.tokens_to(index)
+        legal[index] = legal[node.parent] and constraint.legal_length(path) == len(path)
+    return tree if all(legal.values()) else tree.subtree(index for index in range(len(tree)) if legal[index])
+
+
+def add_forced(tree: Tree, constraint: Constraint, max_depth: int, first: int = 0) -> None:
+    """Extend the nodes from number `first` on. A forced token is as likely to be accepted as its parent."""
+    for index in range(first, len(tree)):
+        if tree.nodes[index].chance < _UNLIKELY:
+            continue
+        path, parent = tree.tokens_to(index), index
+        for token in constraint.forced(path, max_depth - len(path)):
+            parent = tree.add(token, parent, "grammar", tree.nodes[index].chance)

@@ -55,7 +55,7 @@ def test_tritons_launcher_builds_on_a_machine_without_a_c_compiler(tmp_path):
     script = f"""
 from triton.backends.nvidia import driver
 from triton.runtime.build import _build
-from specserve.runtime.backends.torch.toolchain import provide_c_compiler
+from specserve.runtime.backends.torch.fallback import provide_c_compiler
 provide_c_compiler()
 source, folder = driver.dirname + "/driver.c", {str(tmp_path)!r}
 print(_build("cuda_utils", source, folder, driver.library_dirs(), driver.include_dirs, driver.libraries, []))

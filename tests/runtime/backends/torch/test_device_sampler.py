@@ -8,9 +8,8 @@ from specserve.runtime.api.options import Options
 from specserve.runtime.backends.torch import sampler
 from specserve.runtime.backends.torch.device import device_for
 from specserve.runtime.backends.torch.eager_sampler import EagerSampler
-from specserve.runtime.engine.noise import gumbel_noise
 from specserve.runtime.engine.runner import NOT_FINITE, Segment
-from specserve.runtime.engine.sampling import sample_rows
+from specserve.runtime.engine.sampling import gumbel_noise, sample_rows
 from support.decoders import ON_GPU, PLACE
 
 VOCAB, ROWS = (128_253, 48) if ON_GPU else (1003, 4)

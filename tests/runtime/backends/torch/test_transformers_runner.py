@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from specserve.runtime.api.options import Options
-from specserve.runtime.backends.torch.linear import WeightsFirstLinear
+from specserve.runtime.backends.torch.checkpoint import WeightsFirstLinear
 from specserve.runtime.engine.host_runner import HostRunner
 from specserve.runtime.engine.runner import Segment
 from support import transformers_models

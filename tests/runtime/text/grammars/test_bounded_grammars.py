@@ -6,7 +6,8 @@ import threading
 import pytest
 
 from specserve import InvalidRequest, Reply
-from specserve.runtime.engine.scheduler import Aside, Scheduler
+from specserve.runtime.engine.jobs import Aside
+from specserve.runtime.engine.scheduler import Scheduler
 from specserve.runtime.text.generator import TextGenerator
 from specserve.runtime.text.grammars import compiler, matcher, service
 from support.answers import HI, dictated, options_of, reply_of

@@ -13,7 +13,7 @@ from ...api.manifest import EngineEntry
 from ...api.tokens import Mask, TokenRequest
 from ...speculation.cost import CostCurve
 from ...speculation.interfaces import Candidates, Draft, Verdict
-from ...speculation.plan import DraftPlan
+from ...speculation.policy import DraftPlan
 from ...speculation.tree import Tree
 from . import TensorRtSettings, requests
 from .bias import bias_tensors

@@ -13,8 +13,7 @@ from ...engine.runner import Output, Segment
 from ...engine.sampling import sample_rows
 from .device import Device
 from .fallback import FailedCheck
-from .passes import cut_into_passes, joined
-from .sampler import SampledRows, Sampler
+from .sampler import SampledRows, Sampler, cut_into_passes, joined
 
 _CHECKED = (
     Options(),

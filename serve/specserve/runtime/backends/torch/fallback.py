@@ -1,22 +1,30 @@
-"""The kernels are tried on the user's own GPU. If that fails, the server says why and goes on without them."""
+"""Each faster way to run a model is tried on the user's own machine. If it fails, the server goes on without it."""
 
+import atexit
 import gc
 import logging
+import os
+import platform
+import shlex
+import shutil
+import tempfile
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from ...engine.runner import Output, Runner, Segment
 from .checkpoint import ModelError
 from .device import Device
-from .toolchain import provide_c_compiler
 
+_TOKENS = 12  # which fit in one page
+_TOLERANCE = 0.15  # as a share of the logits' spread; 16-bit rounding gives far less, and a lost context far more
 log = logging.getLogger(__name__)
-
 T = TypeVar("T")
 DeviceSampler = Callable[[Sequence[Segment], Any], list[Output]]  # It takes the float32 logits of all the rows.
-
 SAMPLED_ROWS = 64  # at once, on the device
 
 
@@ -63,3 +71,52 @@ def free_memory() -> None:
     """A runner refers to itself through its steps, so its memory comes back only when cycles are collected."""
     gc.collect()
     torch.cuda.empty_cache()
+
+
+class RollbackTrial:
+    """The transformers runner tries each way of running a model on a few tokens before it trusts that way."""
+
+    def __init__(self, model: Any, vocab_size: int, max_seq_len: int, slots: int) -> None:
+        """The model, as it is now, gives the logits that are expected from then on."""
+        self._vocab_size, count = vocab_size, min(_TOKENS, max_seq_len)
+        self._tokens = np.random.default_rng(0).integers(0, vocab_size, count).tolist()
+        # The slots are out of order and have one between them, so that a row is not taken for a slot.
+        self._cuts = {min(2, slots - 1): count * 2 // 3, 0: count // 3}
+        with torch.no_grad():
+            output = model(input_ids=torch.tensor([self._tokens], device=model.device), use_cache=False)
+        self._expected = self._on_host(output.logits[0])
+
+    def __call__(self, forward: Callable[[Sequence[Segment]], Any]) -> bool:
+        """Whether passes that overwrite a wrong draft give the logits of one pass with no cache."""
+        tokens, cuts, expected = self._tokens, self._cuts.items(), self._expected
+        with torch.no_grad():
+            with_prompt = forward([Segment(0, 0, tokens, 2)])
+            forward([Segment(slot, 0, tokens[:cut] + tokens[cut:][::-1], 1, pages=[slot]) for slot, cut in cuts])
+            rolled_back = forward(
+                [Segment(slot, cut, tokens[cut:], len(tokens) - cut, pages=[slot]) for slot, cut in cuts]
+            )
+        pairs = (with_prompt, expected[-2:]), (rolled_back, torch.cat([expected[cut:] for _, cut in cuts]))
+        limit = _TOLERANCE * expected.std(dim=1).mean()
+        return all((self._on_host(found) - wanted).std(dim=1).mean() <= limit for found, wanted in pairs)
+
+    def _on_host(self, logits: Any) -> Any:
+        return logits[:, : self._vocab_size].float().cpu()
+
+
+def provide_c_compiler() -> None:
+    """Set CC, unless OpenAI's Triton will find a compiler by itself. It builds a small launcher as it first runs.
+
+    PyTorch's older `runtime` images have no C compiler, so the [torch] extra brings Zig's.
+    """
+    if os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"):
+        return
+    if (ziglang := find_spec("ziglang")) and ziglang.origin:
+        folder = tempfile.mkdtemp(prefix="specserve-cc-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        zig = str(Path(ziglang.origin).with_name("zig"))
+        # With a target, Zig uses its own C headers. Its runtime library is not needed, and is slow to build.
+        command = [zig, "cc", "-target", f"{platform.machine()}-linux-gnu", "-rtlib=none", "-idirafter", "/usr/include"]
+        script = Path(folder, "cc")  # Triton takes CC as one word, so this needs a script.
+        script.write_text(f'#!/bin/sh\nZIG_GLOBAL_CACHE_DIR={shlex.quote(folder)} exec {shlex.join(command)} -w "$@"\n')
+        script.chmod(0o700)
+        os.environ["CC"] = str(script)

@@ -21,9 +21,8 @@ from .attention import IN_PLACE
 from .cache import PAGE, KvStore, Placement
 from .checkpoint import ModelError, load_causal_lm
 from .device import device_for
-from .fallback import DeviceSampler, try_sampler
+from .fallback import DeviceSampler, RollbackTrial, try_sampler
 from .heads import Span
-from .rollback import RollbackTrial
 from .taps import Taps
 
 _COMPILED_WIDTH = 64  # A wider pass is a prefill, where arithmetic outweighs the launches that compiling saves.

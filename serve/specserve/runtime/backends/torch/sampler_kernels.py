@@ -1,4 +1,4 @@
-"""The kernels of the device's sampler. They do what `engine/sampling.py` does, with the noise of `engine/noise.py`."""
+"""The kernels of the device's sampler. They do what `engine/sampling.py` does, with the same noise."""
 
 import struct
 

@@ -11,8 +11,7 @@ import torch
 from ....engine.runner import Drafting, Output, Runner, Segment, pages_for, places_of
 from ..device import Device
 from ..heads import Span
-from ..passes import cut_into_passes, joined
-from ..sampler import Sampler
+from ..sampler import Sampler, cut_into_passes, joined
 from . import MAX_LOGIT_ROWS, MAX_ROWS, PAGE, QUERY_ROWS
 from .decoder import Decoder
 from .layout import Layout

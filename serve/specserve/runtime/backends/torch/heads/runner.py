@@ -19,8 +19,7 @@ from . import GATHERED_TOKENS, MAX_ROWS, TappedRunner
 from .cache import HeadCache
 from .dflash import DFlash
 from .eagle3 import Eagle3
-from .layers import Layers
-from .weights import read_weights
+from .layers import Layers, read_weights
 
 # The logit of a token that the head lacks. It is finite, because a grammar may allow only such tokens.
 _UNLISTED = -1e4

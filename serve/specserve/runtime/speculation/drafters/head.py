@@ -10,13 +10,13 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import cast
 
-from ..api.options import MAX_DRAFT_TOKENS
-from ..api.tokens import TokenRequest
-from .acceptance import Acceptance, Predictor, log_odds
-from .draft_model import DraftModel, ModelDrafter
-from .interfaces import Engine, HeadSession, Verdict
-from .plan import DraftPlan, PaidOffer
-from .tree import Tree
+from ...api.options import MAX_DRAFT_TOKENS
+from ...api.tokens import TokenRequest
+from ..acceptance import Acceptance, Predictor, log_odds
+from ..interfaces import Engine, HeadSession, Verdict
+from ..policy import DraftPlan, PaidOffer
+from ..tree import Tree
+from .model import DraftModel, ModelDrafter
 
 # A head that was made for another target fails on every request, so a new one hopes for little more than the last.
 _ABOVE_POOLED = 1.25

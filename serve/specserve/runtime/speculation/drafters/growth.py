@@ -7,14 +7,12 @@ much as its chance exceeds the bar, which is what it would take to get a place a
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from ..api.results import DraftSource
-from ..api.tokens import Constraint
-from .acceptance import Acceptance, Predictor, log_odds
-from .constrained import add_forced
-from .interfaces import Candidates
-from .plan import TreePlan
-from .policy import best_count
-from .tree import MAX_NODES, ROOT, Tree
+from ...api.results import DraftSource
+from ...api.tokens import Constraint
+from ..acceptance import Acceptance, Predictor, log_odds
+from ..interfaces import Candidates
+from ..policy import TreePlan, best_count
+from ..tree import MAX_NODES, ROOT, Tree, add_forced
 
 CANDIDATES = 4  # children of each node that is expanded
 _MOST_IN_A_PASS = 8

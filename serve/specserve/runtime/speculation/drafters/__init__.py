@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from ..api.results import DraftSource
-from ..api.tokens import TokenRequest, matching_prefix
-from .interfaces import Verdict
-from .plan import DraftPlan, Offer
-from .tree import Tree
+from ...api.results import DraftSource
+from ...api.tokens import TokenRequest, matching_prefix
+from ..interfaces import Verdict
+from ..policy import DraftPlan, Offer
+from ..tree import Tree
 
 
 class Drafter(Protocol):

@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Sequence
 
-from ..api.results import DraftSource
-from ..api.tokens import Constraint, TokenRequest
-from .acceptance import Acceptance, Predictor, log_odds
-from .drafters import outcomes
-from .interfaces import Verdict
-from .plan import DraftPlan, FreeOffer
-from .tree import Tree
+from ...api.results import DraftSource
+from ...api.tokens import Constraint, TokenRequest
+from ..acceptance import Acceptance, Predictor, log_odds
+from ..interfaces import Verdict
+from ..policy import DraftPlan, FreeOffer
+from ..tree import Tree
+from . import outcomes
 
 _NGRAMS = (1, 2, 3, 6)
 _CHARACTERS = sys.maxunicode + 1

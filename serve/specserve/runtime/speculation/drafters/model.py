@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import repeat, takewhile
 
-from ..api.errors import InvalidRequest
-from ..api.results import DraftSource
-from ..api.tokens import TokenRequest
-from .acceptance import Acceptance, Predictor, log_odds
-from .drafters import outcomes
+from ...api.errors import InvalidRequest
+from ...api.results import DraftSource
+from ...api.tokens import TokenRequest
+from ..acceptance import Acceptance, Predictor, log_odds
+from ..interfaces import Draft, Engine, PendingChain, Preempted, Verdict
+from ..policy import CONFIDENCE_BANDS, DraftPlan, PaidOffer, TreePlan, band_of
+from ..tree import Tree
+from . import outcomes
 from .growth import CANDIDATES, Growth, tree_predictors
-from .interfaces import Draft, Engine, PendingChain, Preempted, Verdict
-from .plan import CONFIDENCE_BANDS, DraftPlan, PaidOffer, TreePlan, band_of
-from .tree import Tree
 
 log = logging.getLogger(__name__)
 

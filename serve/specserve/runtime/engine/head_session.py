@@ -14,7 +14,7 @@ from contextlib import aclosing
 
 from ..api.tokens import TokenRequest
 from ..speculation.interfaces import Draft, HiddenStates
-from ..speculation.plan import DraftPlan
+from ..speculation.policy import DraftPlan
 from ..speculation.tree import ROOT
 from .runner import Output, Segment
 from .session import LocalEngine, LocalSession, finite
