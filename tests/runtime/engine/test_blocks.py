@@ -216,3 +216,17 @@ def test_a_health_probe_takes_nothing_from_the_cache_and_leaves_nothing_in_it():
         assert stack.run(replace(asking(prompt), is_probe=True))[2][0].cached_tokens == 0
     assert stack.target.blocks.usage() == CacheUsage(running=0, idle=36, capacity=256)
     assert cached(stack, TEXT[:34]) == 33
+
+
+@pytest.mark.parametrize("shares_pages", [True, False])
+def test_a_copy_that_fails_loses_only_its_own_request_and_caches_nothing_wrong(shares_pages):
+    stack = Stack(runner := ScriptedRunner(RULE))
+    runner.shares_pages, runner.copy_pages = shares_pages, lambda *_: 1 / 0
+    first, second = request(TEXT[:40], max_tokens=9, draft_tokens=0), asking([*TEXT[:30], *[5] * 30])
+    results = [stack.add(first), stack.add(replace(second, prompt=[*second.prompt, 1]))]
+    stack.scheduler.complete()
+    assert joined(results[0].result()) == greedy_oracle(RULE, first)[0]
+    assert isinstance(results[1].exception(), ZeroDivisionError)
+    audit(stack.target.blocks)
+    del runner.copy_pages
+    assert stack.run(second)[:2] == greedy_oracle(RULE, second)

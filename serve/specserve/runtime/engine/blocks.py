@@ -102,9 +102,13 @@ class BlockManager:
             return 0  # Each would cost an available page: itself if it is idle, and otherwise its copy.
         self._hold(pages)
         self._cut(slot, kept)
-        slot.pages += tuple(pages if self._runner.shares_pages else self._unshared(pages))
-        slot.tokens += tokens[held:length]
-        slot.node, slot.shared, slot.reused = node, len(slot.pages), slot.reused + length - held
+        del slot.tokens[kept * self._size :]  # If a copy fails, the slot must not claim the tokens of that page.
+        slot.pages += tuple(pages)
+        slot.node, slot.shared = node, len(slot.pages)
+        if not self._runner.shares_pages:
+            self._unshare(slot, kept)
+        slot.tokens += tokens[kept * self._size : length]
+        slot.reused += length - held
         self._runner.resume(slot.index, slot.tokens)
         return length - held
 
@@ -155,17 +159,19 @@ class BlockManager:
                 self._cut(slot, index)
                 slot.pages += (self._take(),)  # In a full cache this may evict the same page, which saves the copy.
                 if slot.pages[index] != page:
+                    on_page = slot.tokens[index * self._size :]
+                    del slot.tokens[index * self._size :]  # They come back only if the copy succeeds.
                     self._runner.copy_pages([page], slot.pages[index:])
+                    slot.tokens += on_page
         slot.shared = index
         return True
 
-    def _unshared(self, pages: Sequence[int]) -> list[int]:
-        """Swap the pages that another running request also holds for copies."""
-        copies = {page: self._take() for page in pages if self._users[page] > 1}
-        if copies:
-            self._runner.copy_pages(list(copies), list(copies.values()))
+    def _unshare(self, slot: Slot, first: int) -> None:
+        """From page number `first` on, swap those that another running request also holds for copies."""
+        if copies := {page: self._take() for page in slot.pages[first:] if self._users[page] > 1}:
+            slot.pages = tuple(copies.get(page, page) for page in slot.pages)
             self._release(copies)
-        return [copies.get(page, page) for page in pages]
+            self._runner.copy_pages(list(copies), list(copies.values()))
 
     def _take(self) -> int:
         if not self._freed and self._touched < self.capacity:

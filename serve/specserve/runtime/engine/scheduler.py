@@ -110,14 +110,13 @@ class Scheduler:
         self._admit()
         while self._running:
             queue, jobs, segments = self._choose()
-            if self._allocate(queue, jobs, segments):
+            if jobs and self._allocate(queue, jobs, segments):
                 is_only_prefill = len(jobs) == 1 and jobs[0].is_prefill
                 if queue is self.target and not is_only_prefill:
                     self._may_prefill = True  # This pass ends a round.
                 elif any(job.is_prefill for job in jobs):
                     self._may_prefill = False
                 return Batch(queue, jobs, segments)
-            self._preempt()
             self._admit()
         return None
 
@@ -192,7 +191,7 @@ class Scheduler:
             chunk = (_SHARED_CHUNK if decoding else _SOLO_CHUNK) * (_GPU_CHUNK_SCALE if queue.runner.on_gpu else 1)
             segments = self._segments(jobs, chunk)
             return queue, jobs[: len(segments)], segments
-        raise AssertionError("Every running request has a job.")
+        return self.target, [], []
 
     def _next_prefill(self) -> tuple[Job | None, bool]:
         """The prefill whose turn it is, and whether any request is decoding.
@@ -203,9 +202,14 @@ class Scheduler:
             decoding = len(prefills) < len(self._running)
             if decoding and not self._may_prefill:
                 break
-            _skip_cached(job := min(prefills, key=lambda job: job.due))
-            if job.is_prefill:
-                return job, decoding
+            job = min(prefills, key=lambda job: job.due)
+            try:
+                _skip_cached(job)
+            except Exception as error:  # The runner has failed to copy a page.
+                self.abort([job], error)
+            else:
+                if job.is_prefill:
+                    return job, decoding
         return None, True
 
     def _segments(self, jobs: list[Job], chunk: int) -> list[Segment]:
@@ -225,8 +229,15 @@ class Scheduler:
         return segments
 
     def _allocate(self, queue: RunnerQueue, jobs: list[Job], segments: list[Segment]) -> bool:
+        """Give each segment its pages. Return False if a request had to be preempted or failed instead."""
         for job, segment in zip(jobs, segments, strict=True):
-            if not queue.blocks.allocate(job.slot, segment.start, segment.start + len(segment.tokens)):
+            try:
+                fits = queue.blocks.allocate(job.slot, segment.start, segment.start + len(segment.tokens))
+            except Exception as error:  # The runner has failed to copy a page.
+                self.abort([job], error)
+                return False
+            if not fits:
+                self._preempt()
                 return False
             segment.pages = job.slot.pages
         return True

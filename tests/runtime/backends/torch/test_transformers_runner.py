@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from specserve.runtime.api.options import Options
+from specserve.runtime.backends.torch.cache import PAGE, KvStore, Placement
 from specserve.runtime.backends.torch.checkpoint import WeightsFirstLinear
 from specserve.runtime.engine.host_runner import HostRunner
 from specserve.runtime.engine.runner import Segment
@@ -158,3 +159,24 @@ def test_either_order_of_a_linear_layer_gives_the_same_numbers(bias):
     layer = torch.nn.Linear(8, 5, bias)
     for x in (torch.randn(1, 1, 8), torch.randn(3, 4, 8), torch.randn(8, 2).T, torch.randn(0, 8)):
         torch.testing.assert_close(WeightsFirstLinear.forward(layer, x), layer(x))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_page_keeps_its_contents_wherever_other_sequences_push_it(seed):
+    random, (slots, width), known = np.random.default_rng(seed), (3, 40), {}
+    store, key = KvStore(slots, width), (0, 0)
+    for step in range(1, 80):
+        slot, pages = (
+            random.integers(slots),
+            random.permutation(slots * width)[: random.integers(2, width + 1)].tolist(),
+        )
+        store.arrange(slot, pages)
+        written = torch.full((1, 2, PAGE, 32), float(step))
+        row = store.write(key, written, Placement((len(pages) - 1) * PAGE, slot))[slot]
+        known[pages[-1]] = step
+        assert all(row[:, n * PAGE].unique() == known[page] for n, page in enumerate(pages) if page in known)
+        if (copy := int(random.integers(slots * width))) != pages[-1]:
+            store.copy_pages(pages[-1:], [copy])
+            known[copy] = step
+        found = store.read(key, list(known), 0, len(known) * PAGE).reshape(len(known), -1)
+        assert found.amin(1).tolist() == found.amax(1).tolist() == list(known.values())

@@ -21,6 +21,7 @@ from ...engine.runner import pages_for, places_of
 
 PAGE = 32  # tokens
 _NONE = -1
+_MOVED_AT_ONCE = 32  # pages. A move goes through a temporary copy, which must be small enough not to run out of memory.
 
 
 @dataclass
@@ -85,10 +86,28 @@ class KvStore:
     def arrange(self, slot: int, pages: Sequence[int]) -> None:
         """Move a sequence's pages to the start of its slot's row. In most passes they are there already."""
         wanted = slot * self._width + np.arange(len(pages))
+        while len(misplaced := np.flatnonzero(self._place_of[list(pages)] != wanted)):
+            self._move({pages[index]: wanted[index] for index in misplaced[:_MOVED_AT_ONCE]})
+
+    def copy_pages(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
+        for page in destinations:
+            if self._place_of[page] == _NONE:
+                self._put(page, self._empty_place())
+        for first in range(0, len(sources), _MOVED_AT_ONCE):
+            self._copy(
+                *(self._place_of[list(each[first : first + _MOVED_AT_ONCE])] for each in (sources, destinations))
+            )
+
+    def as_cache(self, layers: int, placement: Placement) -> Any:
+        return Cache(layers=[_Layer(self, index, placement) for index in range(layers)])
+
+    def _move(self, places: dict[int, int]) -> None:
+        """Give each page its place. A page that was there goes to the place that this one left, or to an empty one."""
         origins: dict[int, int] = {}  # for each page that moves, where its contents are
-        for index in np.flatnonzero(self._place_of[list(pages)] != wanted):
-            page, place = pages[index], wanted[index]
+        for page, place in places.items():
             left, displaced = self._place_of[page], self._page_at[place]
+            if left == place:
+                continue
             origins.setdefault(page, left)
             self._put(page, place)
             if left != _NONE:
@@ -101,15 +120,6 @@ class KvStore:
             for place in moved.values():
                 if self._page_at[place] == _NONE:
                     self._discard(place)
-
-    def copy_pages(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
-        for page in destinations:
-            if self._place_of[page] == _NONE:
-                self._put(page, self._empty_place())
-        self._copy(self._place_of[list(sources)], self._place_of[list(destinations)])
-
-    def as_cache(self, layers: int, placement: Placement) -> Any:
-        return Cache(layers=[_Layer(self, index, placement) for index in range(layers)])
 
     def _put(self, page: int, place: int) -> None:
         self._place_of[page], self._page_at[place] = place, page
