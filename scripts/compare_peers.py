@@ -15,10 +15,9 @@ from peers import Transformers, llama_contender, llama_cpp
 from specbuild.pipeline import Build
 from specbuild.recipe import parse_recipe
 from specserve import Client
-from specserve.bench.display import print_report
 from specserve.bench.measure import WARM_UP, measure, specserve_contender, timed
 from specserve.bench.prompts import BUILT_IN, Prompt, read_prompts, spread_evenly
-from specserve.bench.report import PLAIN, SPECULATIVE, make_report, summarize
+from specserve.bench.report import PLAIN, SPECULATIVE, make_report, print_report, summarize
 from specserve.launch.endpoints import Endpoints
 from specserve.launch.server import Server
 from specserve.runtime.backends.cpu.runner import CpuRunner

@@ -14,8 +14,7 @@ import torch
 import transformers
 
 from specserve import SpecserveError
-from specserve.bench.measure import Contender
-from specserve.bench.openai import OpenAIContender
+from specserve.bench.measure import Contender, OpenAIContender
 from specserve.bench.prompts import Prompt
 from specserve.launch.endpoints import Endpoints
 from specserve.runtime.engine.resources import thread_count

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from specbuild.recipe.quantization import SCHEMES
-from specbuild.recipe.schema import Chat, Limits, ModelSpec, Recipe, Speculation
+from specbuild.recipe.schema import Chat, Limits, ModelSpec, Recipe, SpeculationSection
+from specbuild.recipe.trtllm_options import SCHEMES
 from specbuild.store.templates import read_config
 from specserve.cli.root import main
 from specserve.client import GenerateOptions
@@ -15,7 +15,7 @@ from support.cli_reference import PAGE, reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SECTIONS = {"chat": Chat, "limits": Limits, "speculation": Speculation}
+SECTIONS = {"chat": Chat, "limits": Limits, "speculation": SpeculationSection}
 
 
 def first_column(page):

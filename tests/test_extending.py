@@ -23,7 +23,7 @@ BACKEND = Backend(
 """,
     "serve/specserve/runtime/backends/counter/loading.py": """
 import numpy as np
-from ...engine.host_runner import HostRunner
+from ...engine.sampling import HostRunner
 
 class Counter(HostRunner):
     kv_bytes_per_token = 1
@@ -32,10 +32,7 @@ class Counter(HostRunner):
         one_hot = np.eye(self.vocab_size, dtype="f")
         return [one_hot[np.add(s.tokens[-s.logit_rows:], s.options.stride)] for s in segments]
 
-    def copy_prefix(self, source, destination, length): ...
-    def release(self, slot): ...
-
-def load_runner(folder, entry, slots, exact):
+def load_runner(folder, entry, slots):
     runner = Counter()
     runner.vocab_size, runner.max_seq_len, runner.slots = entry.vocab_size, entry.max_seq_len, slots
     return runner

@@ -33,7 +33,7 @@ def test_the_client_loads_only_itself_and_the_api():
     ours = {name for name in loaded if name.startswith(("specserve.", "specbuild"))}
     assert "specserve.client" in ours
     others = {name for name in ours if not name.startswith(("specserve.client", "specserve.runtime.api"))}
-    assert others <= {"specserve.runtime", "specserve.access"}
+    assert others == {"specserve.runtime"}
 
 
 @pytest.mark.parametrize("module", ["ziglang", "tokenizers"])

@@ -14,12 +14,11 @@ from typing import Any
 
 from specserve import Chunk, DeadlineExceeded, ModelInfo, ServerError, SpecserveError
 from specserve.client import BlockingClient, Deadline, GenerateOptions, Prompt, check_request
-from specserve.integrity import check_files
+from specserve.launch.integrity import ReplacementGuard, check_files
 from specserve.machine.packages import require_extra
 from specserve.runtime.api.manifest import Manifest
 from specserve.runtime.api.options import Options
 from specserve.runtime.backends import backend_named
-from specserve.unchanged import Unchanged
 
 from .errors import RecipeError
 from .recipe import Recipe, load_recipe, parse_recipe
@@ -34,7 +33,7 @@ class LocalClient(BlockingClient):
         with ExitStack() as stack:
             root = _repository(source, stack)
             # Loading reads or opens every file that will be needed, so a later build into the folder changes nothing.
-            with Unchanged(root).checked():
+            with ReplacementGuard(root).checked():
                 self._load(root, stack)
             self._loop = asyncio.new_event_loop()
             self._thread = threading.Thread(target=self._loop.run_forever, name="specserve", daemon=True)

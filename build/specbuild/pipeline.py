@@ -7,18 +7,19 @@ from pathlib import Path
 from typing import Any, Literal, cast
 
 from specserve.cli.progress import say
-from specserve.integrity import record_files
+from specserve.launch.integrity import record_files
+from specserve.runtime.api.manifest import Role
 from specserve.runtime.backends import BACKENDS
 
 from .backends.builder import HeadBuilder, builder_for
 from .backends.support import check_head_support, check_support
 from .errors import Finding, RecipeError, refuse_errors
 from .models.heads import HeadPlan, check_head_folder
-from .models.plan import ModelPlan, Role, check_plan, check_weight_files, make_plan
+from .models.plan import ModelPlan, check_plan, check_weight_files, make_plan
 from .recipe import Recipe
 from .repository import write_repository
 from .store.cache import Cache, Entry
-from .store.output import Model, Output, replacing
+from .store.output import ModelIdentity, Output, replacing
 from .store.privacy import private_path
 
 Stage = Literal["checkpoints", "engines", "repository"]
@@ -118,10 +119,10 @@ class Build:
         output.check()
         return output
 
-    def _model(self) -> Model:
+    def _model(self) -> ModelIdentity:
         name, target = self.plan.recipe.model_name, self.plan.target
         if not target.spec.is_local:
-            return Model(name, target.spec.short_name)
+            return ModelIdentity(name, target.spec.short_name)
 
         @memoized
         def weights() -> str | None:
@@ -131,7 +132,7 @@ class Build:
                 return None
 
         place = self.cache.key({"path": os.path.normpath(target.spec.model)})
-        return Model(name, target.spec.short_name, place, weights)
+        return ModelIdentity(name, target.spec.short_name, place, weights)
 
     def _keep_private(self, out: Output, engine_files: Iterable[Path] = ()) -> Report:
         """Hide the output from other users if any of its sources is private, and return the report's key for that."""

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import cast
 
 import specserve
-from specserve.runtime.api.manifest import EngineEntry, Footprint, Manifest
+from specserve.runtime.api.manifest import EngineEntry, Footprint, Manifest, Role
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.text.tokenizer_files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE
 
 from .backends.builder import Builder, HeadBuilder
-from .models.generation_defaults import generation_defaults
-from .models.plan import Plan, Role
+from .models.plan import Plan, generation_defaults
 from .store.cache import Entry
 from .store.output import Output, replacing
 from .store.templates import describe_in, public_code, read_config, write_config

@@ -16,7 +16,6 @@ import numpy as np
 import torch
 import transformers
 
-from specserve.runtime.api.wire import MAX_PROBES
 from specserve.runtime.backends.torch.device import device_for
 from specserve.runtime.backends.torch.fallback import provide_c_compiler
 from specserve.runtime.backends.torch.fast.checks import proven_runner
@@ -78,7 +77,7 @@ class Contest:
         self.loads, self.tokens = loads, tokens
         self.target, self.draft = made_up_model(shapes[0], 1), made_up_model(shapes[1], ACCEPTANCE)
         runners = [
-            proven_runner(model, device_for(PLACE), 2 * tokens, max(loads) + MAX_PROBES, 10**9, int8)
+            proven_runner(model, device_for(PLACE), 2 * tokens, max(*loads, 2), 10**9, int8)
             for model, int8 in ((self.target, False), (self.draft, int8_draft))
         ]
         self.stack, self.step_seconds = Stack(*runners), []

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import click
 
-from specserve.integrity import record_files
+from specserve.launch.integrity import record_files
 from support.commands import SPECSERVE
 from support.s3 import BUCKET, environment, running_s3
 

@@ -18,9 +18,9 @@ from specbuild import LocalClient
 from specbuild.migrations.cpu_engine import convert_engine
 from specbuild.migrations.repository import is_older, upgrade_snapshot
 from specserve import Client
-from specserve.integrity import record_files
 from specserve.launch import snapshot as snapshots
-from specserve.launch.preflight import stored_config
+from specserve.launch.integrity import record_files
+from specserve.launch.snapshot import stored_config
 from specserve.runtime.api.manifest import Manifest, RepositoryError
 from specserve.runtime.backends.cpu.runner import CpuRunner
 from specserve.runtime.engine.runner import Segment

@@ -11,13 +11,13 @@ import pytest
 import yaml
 
 from specbuild.backends.tensorrt.conversion import calibration_samples
-from specbuild.deploy.recipe_files import recipe_files
+from specbuild.deploy.building import recipe_files
 from specbuild.errors import RecipeError
 from specbuild.recipe import load_recipe
-from specserve.access import read_secret
 from specserve.bench.prompts import PromptFileError, read_prompts
 from specserve.cli.commands.chat import questions
 from specserve.cli.commands.generate import request_options
+from specserve.cli.commands.options import read_secret
 from specserve.cli.text_files import NotText, read_text, text_of
 from support.commands import cli
 

@@ -11,13 +11,13 @@ from contextlib import contextmanager, suppress
 import pytest
 from huggingface_hub import constants
 
-from specbuild.backends.tensorrt.child import run_child
+from specbuild.backends.tensorrt.toolchain import run_child
 from specbuild.errors import BuildError
 from specbuild.models.checkpoint.hub import ask_hub
 from specbuild.store.cache import Cache
 from specserve.launch.endpoints import LaunchError
 from specserve.launch.triton import embedded_triton
-from specserve.runtime.api.disk import DiskFull, users_file
+from specserve.runtime.api.files import DiskFull, users_file
 from specserve.runtime.backends.cpu.compiler import write_kernels
 from support.commands import SPECSERVE, cli, write_recipe
 

@@ -15,8 +15,7 @@ from safetensors.numpy import save_file
 
 from compatibility.release import FIRST, archive_of
 from fuzz.draws import Draws
-from specbuild.backends.cpu.conversion import write_engine
-from specbuild.backends.cpu.weights import Weights
+from specbuild.backends.cpu.conversion import Weights, write_engine
 from specbuild.migrations import GRAPH_FILE
 from specbuild.migrations.cpu_engine import convert_engine
 from specbuild.models.architecture import read_architecture

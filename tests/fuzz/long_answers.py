@@ -1,9 +1,9 @@
 """Outputs that go on and on in one way, as those of a model that is stuck do."""
 
 from specserve.runtime.api.limits import MAX_TOOLS
+from specserve.runtime.text.chat.tools import ToolUse
 from specserve.runtime.text.formats import CHANNELS, REASONING_FORMATS, TOOL_FORMATS
 from specserve.runtime.text.parsing.answer import AnswerLayout, AnswerParser
-from specserve.runtime.text.tools import ToolUse
 
 _OPEN = '<tool_call>{"name": "clock", "arguments": '
 # The format of its calls, how it starts, and what it then repeats.

@@ -4,9 +4,9 @@ import re
 
 from fuzz.answers import PROSE, markers_of, parsed
 from fuzz.draws import Draws
+from specserve.runtime.text.chat.tools import ToolUse
 from specserve.runtime.text.formats import REASONING_FORMATS
 from specserve.runtime.text.parsing.answer import AnswerLayout
-from specserve.runtime.text.tools import ToolUse
 
 FORMATS = list(REASONING_FORMATS.values())
 _MESSAGE = re.compile(

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from fuzz.answers import PROSE, markers_of, parsed
 from fuzz.draws import Draws
+from specserve.runtime.text.chat.tools import ToolUse
 from specserve.runtime.text.formats import CHANNELS, REASONING_FORMATS, TOOL_FORMATS, tool_format
 from specserve.runtime.text.parsing.answer import AnswerLayout
-from specserve.runtime.text.tools import ToolUse
 
 FORMATS = [*TOOL_FORMATS.values(), tool_format("mistral", "[ARGS]"), tool_format("mistral", "[TOOL_CALLS] [")]
 NAMES, UNKNOWN = ["clock", "clock.ping", "時"], "other"

@@ -80,7 +80,7 @@ def cpu_twin(server, tiny_target, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def target_logits(cpu_twin):
-    model = CpuRunner(cpu_twin / "tiny/1/target", 256, 1, exact=True)
+    model = CpuRunner(cpu_twin / "tiny/1/target", 256, 1)
     return lambda context: model.forward([Segment(0, 0, context, 1)])[0][0]
 
 

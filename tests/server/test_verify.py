@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from specserve.verify.gaps import gap_between, logit_gap
+from specserve.verify.greedy import gap_between, logit_gap
 from specserve.verify.sampled import p_value
 from support.commands import cli, serving, with_edited_runtime
 

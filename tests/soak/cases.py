@@ -8,8 +8,8 @@ from specserve.client._protocol import add_input, encode_options
 from specserve.gateway.limits import BODY_LIMIT, MAX_BODY_BYTES, MAX_FLOATS, MAX_NUMBER_LENGTH
 from specserve.runtime.api import options as limits
 from specserve.runtime.api.limits import MAX_CHOICES, MAX_PROMPT_LOGPROBS, MAX_TEXT_BYTES, MAX_TOOLS, MESSAGES_LIMIT
+from specserve.runtime.text.chat.messages import MAX_DEPTH, MAX_MESSAGES
 from specserve.runtime.text.generator import MAX_TOKENIZED
-from specserve.runtime.text.messages import MAX_DEPTH, MAX_MESSAGES
 from support.checkpoints import END, EOT, START
 
 CONTEXT = 8192

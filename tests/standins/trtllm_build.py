@@ -11,8 +11,7 @@ from pathlib import Path
 
 from tensorrt_llm.contract import CONTRACT, crash_if_asked, fault, record
 
-from specbuild.backends.cpu.conversion import write_engine
-from specbuild.backends.cpu.weights import Weights
+from specbuild.backends.cpu.conversion import Weights, write_engine
 from specbuild.models.architecture import read_architecture
 
 

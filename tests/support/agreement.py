@@ -1,7 +1,7 @@
 """Checks every token of a greedy answer, on a backend where rounding may flip a near-tie."""
 
 from specserve.runtime.api.tokens import matching_prefix
-from specserve.verify.gaps import logit_gap
+from specserve.verify.greedy import logit_gap
 
 
 def assert_is_the_targets_answer(client, prompt, tokens, max_tokens, frequency_penalty=0.0):

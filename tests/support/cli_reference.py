@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from specserve.cli.commands.connection import connection_options
+from specserve.cli.commands.options import connection_options
 from specserve.cli.root import main
 
 PAGE = Path(__file__).parents[2] / "docs/cli.md"

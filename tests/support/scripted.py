@@ -8,7 +8,7 @@ from specserve.runtime.api.options import Options
 from specserve.runtime.api.tokens import TokenRequest
 from specserve.runtime.engine.driver import LocalSource
 from specserve.runtime.engine.head_session import HeadEngine
-from specserve.runtime.engine.host_runner import HostRunner
+from specserve.runtime.engine.sampling import HostRunner
 from specserve.runtime.engine.scheduler import Scheduler
 from specserve.runtime.engine.session import LocalEngine
 from specserve.runtime.speculation.drafters.head import DraftHead

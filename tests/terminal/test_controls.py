@@ -19,7 +19,7 @@ from specserve.cli import progress
 from specserve.cli import tables as figures
 from specserve.cli.terminal import LineEnds, prepare_streams, visible
 from specserve.client import BlockingClient
-from specserve.launch.log import ServerLog
+from specserve.launch.triton import ServerLog
 from support.commands import SPECSERVE, cli, write_recipe
 from support.terminals import HOSTILE, HOSTILE_AS_TEXT, on_a_terminal, terminal, unstyled
 

@@ -9,13 +9,13 @@ from typing import Any, Protocol
 
 from specserve.machine.checks import ThisMachine, require
 from specserve.machine.gpu_catalog import Gpu, gpu_named
-from specserve.runtime.api.manifest import EngineEntry, Footprint, gpus_of
+from specserve.runtime.api.manifest import EngineEntry, Footprint, Role, gpus_of
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.backends.hosting import Job
 
 from ..errors import BuildError, Finding
 from ..models.heads import HeadPlan
-from ..models.plan import ModelPlan, Plan, Role
+from ..models.plan import ModelPlan, Plan
 from ..models.sizes import checkpoint_bytes
 from ..store.cache import Cache, Entry
 from ..store.output import Staging

@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from specserve.runtime.api.manifest import EngineEntry, Footprint
+from specserve.runtime.api.manifest import EngineEntry, Footprint, Role
 from specserve.runtime.backends import BACKENDS
 
 from ..errors import RecipeError, refuse_errors
 from ..models.checkpoint import Checkpoint, CheckpointFiles
 from ..models.checkpoint.quantization import MODELOPT_FILE
+from ..models.config import normalize_config
 from ..models.heads import HeadPlan, check_fetched_head
-from ..models.plan import ModelPlan, Plan, Role
+from ..models.plan import ModelPlan, Plan
 from ..models.sizes import checkpoint_bytes, sizes_of
-from ..models.spellings import settle_config
 from ..recipe import ModelSpec
 from ..store.cache import Entry, read_json, write_json
 from ..store.output import Staging, link_or_copy
@@ -86,7 +86,7 @@ class UnconvertedBuilder(Builder):
     def adopt(self, folders: Mapping[Role, Path]) -> Plan:
         for model in self._plan.models:
             folder, checkpoint = folders[model.role], model.checkpoint
-            config = settle_config(read_json(folder / "config.json"), str(folder))
+            config = normalize_config(read_json(folder / "config.json"), str(folder))
             if config != checkpoint.config or not all((folder / name).is_file() for name in checkpoint.weight_files):
                 raise RecipeError(
                     f"{folder} does not hold the config and weights of the {model.label}. "

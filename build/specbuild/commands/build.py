@@ -16,7 +16,8 @@ from specserve.runtime.backends import BACKENDS
 from .options import RECIPE, backend_option, gpu_option
 
 if TYPE_CHECKING:
-    from ..models.plan import Role
+    from specserve.runtime.api.manifest import Role
+
     from ..pipeline import Build, Report, Stage
     from ..recipe import Recipe
 

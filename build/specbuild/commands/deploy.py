@@ -12,11 +12,11 @@ from specserve.cli.commands.gateway import drain_option
 from specserve.cli.progress import say
 from specserve.cli.terminal import output
 from specserve.machine.packages import install_command, missing_modules, require_extra
-from specserve.references import is_url
 from specserve.runtime.backends import BACKENDS
 
 from ..deploy.cluster import NAME_LENGTH, Cluster, bytes_in, in_gib
 from ..errors import RecipeError
+from ..store.references import is_url
 from .options import ModelsPath, backend_option, gpu_option
 
 if TYPE_CHECKING:
@@ -212,8 +212,7 @@ def _of_url(url: str, cluster: Cluster) -> list["Object"]:
 
 
 def _of_recipe(path: Path, backend: str | None, gpu: str | None, plan: bool, cluster: Cluster) -> list["Object"]:
-    from ..deploy.building import RecipeDeployment
-    from ..deploy.recipe_files import recipe_files
+    from ..deploy.building import RecipeDeployment, recipe_files
     from ..recipe import load_recipe
 
     if cluster.store_secret:

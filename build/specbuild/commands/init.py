@@ -8,7 +8,7 @@ import click
 from specserve.cli.commands.options import print_json
 from specserve.cli.progress import say
 from specserve.cli.terminal import output
-from specserve.runtime.api.disk import users_file
+from specserve.runtime.api.files import users_file
 from specserve.runtime.api.heads import HEAD_NAMES
 
 from .options import quantization_option

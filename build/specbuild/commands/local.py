@@ -8,7 +8,7 @@ import click
 
 from specserve.cli.commands import chat as chat_module
 from specserve.cli.commands import generate as generate_module
-from specserve.cli.commands.connection import OPEN_CLIENT
+from specserve.cli.commands.options import OPEN_CLIENT
 
 from .options import ModelsPath, model_options, named_models
 

@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from specserve.access import SECRET_VARIABLE, read_secret
-from specserve.cli.commands.connection import secret_option
 from specserve.cli.commands.gateway import (
     anonymous_option,
     api_key_option,
@@ -22,13 +20,14 @@ from specserve.cli.commands.gateway import (
     refuse_if_open_to_pages,
     server_tls_options,
 )
-from specserve.cli.commands.options import PORT
+from specserve.cli.commands.options import PORT, read_secret, secret_option
 from specserve.cli.progress import say
 from specserve.cli.terminal import output
 from specserve.machine.packages import require_extra
-from specserve.references import is_url
+from specserve.runtime.api.access import SECRET_VARIABLE
 from specserve.runtime.backends import backend_named
 
+from ..store.references import is_url
 from .build import start_build
 from .options import ModelsPath, NamedModels, model_options, named_models
 
@@ -150,9 +149,9 @@ def _run(server: "Server", api_key: str | None, drain_seconds: float, cors_origi
     addresses = ", ".join(f"{labels[protocol]} {endpoints.url(protocol)}" for protocol in endpoints.protocols)
     line = f"Ready: {server.manifest.name} on {addresses}"
     if endpoints.openai_port is not None:
-        from specserve.gateway.embedded import beside
+        from specserve.gateway.server import embedded_gateway
 
-        gateway = beside(server, api_key, cors_origins)
+        gateway = embedded_gateway(server, api_key, cors_origins)
     server.run_in_foreground(lambda: output(line), drain_seconds, gateway)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from specserve.access import SECRET_VARIABLE
+from specserve.runtime.api.access import SECRET_VARIABLE
 from specserve.runtime.backends.record import Backend
 
 from .cluster import MIB, Cluster, in_gib

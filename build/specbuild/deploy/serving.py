@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
-from specserve.references import Reference
 from specserve.runtime.api.manifest import Manifest
 from specserve.runtime.backends import backend_named
 
 from ..errors import RecipeError
+from ..store.references import Reference
 from .cluster import Cluster
 from .needs import needs_of_manifest
 from .pods import DATA, PORTS, Object, Pods

@@ -13,14 +13,14 @@ from typing import Any
 from packaging.version import InvalidVersion, Version
 
 import specserve
-from specserve.integrity import sha256_of
-from specserve.launch.preflight import stored_config
-from specserve.runtime.api.disk import writing_to
+from specserve.launch.integrity import sha256_of
+from specserve.launch.snapshot import stored_config
+from specserve.runtime.api.files import writing_to
 from specserve.runtime.api.manifest import FILE_NAME, EngineEntry, Manifest
 from specserve.runtime.backends.cpu import compiler
 from specserve.runtime.backends.tensorrt import TensorRtSettings
 
-from ..models.spellings import settle_config
+from ..models.config import normalize_config
 from ..store.templates import RUNTIME_NAME, describe_in, public_code, read_config, write_config
 from . import is_format_1
 
@@ -82,7 +82,7 @@ def _upgraded(snapshot: Path, entry: EngineEntry) -> EngineEntry:
         _convert_in_place(folder)
     elif (config := folder / "config.json").exists():
         # Release 0.1.0 kept a checkpoint's config as it was saved, in spellings that some loaders misread.
-        _write_json(config, settle_config(json.loads(config.read_bytes()), entry.model))
+        _write_json(config, normalize_config(json.loads(config.read_bytes()), entry.model))
     return entry
 
 

@@ -7,8 +7,8 @@ from functools import cached_property
 from jinja2 import TemplateSyntaxError
 
 from specserve.runtime.api.manifest import ChatSettings
-from specserve.runtime.text.chat import ChatTemplate
-from specserve.runtime.text.conversation import ChatFormat
+from specserve.runtime.text.chat.conversation import ChatFormat
+from specserve.runtime.text.chat.template import ChatTemplate
 from specserve.runtime.text.formats import CHANNELS
 from specserve.runtime.text.tokenizer_files import read_chat_templates, read_special_tokens
 

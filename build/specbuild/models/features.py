@@ -1,12 +1,13 @@
-"""Config features that change what a decoder computes. A backend either implements each or refuses it by name."""
+"""Features of a model that change what it computes. A backend either implements each one or refuses it by name."""
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import RecipeError
-from .architecture import family_of
-from .families import FAMILIES, decoder_config
+from ..errors import Finding, RecipeError
+from .architecture import family_of, rope_parameters
+from .config import FAMILIES, GEMMAS, decoder_config, with_defaults
 from .model_plan import ModelPlan
 
 # For each key, the values with which it leaves the computation as in a plain Llama.
@@ -36,6 +37,11 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "dual_chunk_attention_config": (),
     "per_layer_config": ({},),
 }
+
+_STATE_KEYS = re.compile(r"state_size|ssm_state_size|mamba_d_state|lru_width|linear_conv_kernel_dim|conv_L_cache")
+_STATE_NAMES = re.compile(r"mamba|rwkv|xlstm|recurrent|linear_attention|^conv$|^hybrid$")
+_CAUSAL = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_BY_BATCH = "once a batch passes {} tokens, so answers would depend on one another"
 
 
 @dataclass(frozen=True)
@@ -86,3 +92,50 @@ def unusual_features(model: ModelPlan, implemented: Collection[str] = ()) -> Ite
         yield f"head_dim = {shape.head_size} (not a multiple of 16)"
     if shape.heads % shape.kv_heads:
         yield f"num_key_value_heads = {shape.kv_heads} (not a divisor of its {shape.heads} heads)"
+
+
+def unfit_for_speculation(model: ModelPlan) -> Iterator[Refusal]:
+    """Refuse a model that no backend can speculate on, judged by its config."""
+    config, what = model.checkpoint.text_config, f"is a {model.checkpoint.architecture}"
+    names = [config.get("model_type"), *(config.get("layer_types") or ())]
+    signs = [key for key, value in config.items() if value and _STATE_KEYS.fullmatch(key)]
+    if signs := signs + [str(name) for name in names if _STATE_NAMES.search(str(name))]:
+        yield Refusal(
+            f"{what}, which keeps a recurrent state ({signs[0]}), "
+            "so its cache cannot be rolled back after a rejected draft",
+            "Choose a model with attention in every layer.",
+        )
+    elif config.get("is_encoder_decoder") or (
+        config.get("architectures")
+        and not config.get("auto_map")
+        and not model.checkpoint.architecture.endswith(_CAUSAL)
+    ):
+        yield Refusal(f"{what}, which is not a causal language model", "Choose a decoder-only model with its head.")
+
+
+def has_untrusted_code(model: ModelPlan) -> bool:
+    return bool(model.checkpoint.config.get("auto_map")) and not model.spec.trust_remote_code
+
+
+def check_longrope(model: ModelPlan, when: str = _BY_BATCH) -> Iterator[Finding]:
+    config = with_defaults(model.checkpoint.text_config)
+    rope = rope_parameters(config)
+    switch = rope.get("original_max_position_embeddings") or config.get("original_max_position_embeddings")
+    if model.role == "target" and rope["rope_type"] == "longrope" and switch and model.max_seq_len > switch:
+        yield Finding(
+            "error",
+            f"The {model.label} changes its rotary frequencies {when.format(switch)}.",
+            f"Set limits.max_seq_len to {switch} or less; it is {model.max_seq_len}.",
+        )
+
+
+def check_window(model: ModelPlan, runner: str) -> Iterator[Finding]:
+    """TensorRT-LLM applies sliding windows only for Gemma. For other families it ignores them."""
+    if family_of(model.checkpoint.config) in (None, *GEMMAS):
+        return
+    if windows := [window for window in model.architecture.windows if window and window < model.max_seq_len]:
+        yield Finding(
+            "error",
+            f"The {model.label} has sliding_window = {windows[0]}, which {runner} would not apply.",
+            f"Set max_seq_len to {windows[0]} or less; it is {model.max_seq_len}. `backend: torch` applies it.",
+        )

@@ -3,15 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
 
-from specserve.runtime.api.manifest import EngineEntry
+from specserve.runtime.api.manifest import EngineEntry, Role
 
 from ..recipe import ModelSpec
 from .architecture import Architecture, read_architecture
 from .checkpoint import Checkpoint
-
-Role = Literal["target", "draft"]
 
 
 @dataclass(frozen=True)

@@ -4,20 +4,25 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+from specserve.runtime.api.manifest import Role
+from specserve.runtime.api.options import OPTIONS
 from specserve.runtime.backends import BACKENDS
+from specserve.runtime.backends.record import Backend
 
 from ..errors import Finding, RecipeError, listed
 from ..recipe import Recipe
 from ..store.cache import Cache
 from .chat import ChatPlan, check_chat
 from .checkpoint import Checkpoint, open_source
-from .generation_defaults import check_generation_defaults
-from .heads import HeadPlan, check_head, open_head, plan_head, plan_mtp, refuse_head_as_target, with_draft_length
-from .model_plan import ModelPlan, Role
+from .heads import HeadPlan, check_head, plan_head, plan_mtp, with_draft_length
+from .heads.recognition import open_head, refuse_head_as_target
+from .model_plan import ModelPlan
 
-__all__ = ["ModelPlan", "Plan", "Role", "check_plan", "check_weight_files", "make_plan"]
+__all__ = ["ModelPlan", "Plan", "Role", "check_plan", "check_weight_files", "generation_defaults", "make_plan"]
 
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _DEFAULT_MAX_SEQ_LEN = 4096
 # These name spare tokens, whose ids change from one release of a model to the next.
 _PLACEHOLDER = re.compile("reserved|unused|control_|dummy|placeholder", re.IGNORECASE)
@@ -87,7 +92,7 @@ def check_plan(plan: Plan) -> Iterator[Finding]:
     yield from _check_lengths(plan)
     yield from _check_text(plan.target.checkpoint, plan.chat.end_ids)
     yield from check_chat(plan.chat)
-    yield from check_generation_defaults(plan.target.checkpoint, backend)
+    yield from _check_generation_defaults(plan.target.checkpoint, backend)
     if plan.recipe.model_name == "tensorrt_llm_bls" and "sampling_defaults" not in plan.recipe.model_fields_set:
         yield Finding(
             "note",
@@ -192,3 +197,34 @@ def _check_pair(target: Checkpoint, draft: Checkpoint) -> Iterator[Finding]:
 
 def _named(text: str | None) -> str:
     return "absent" if text is None else repr(text)
+
+
+def generation_defaults(checkpoint: Checkpoint, backend: Backend) -> dict[str, float]:
+    """The OpenAI routes' defaults: those settings of generation_config.json that the backend always accepts."""
+    return {
+        name: value
+        for name, value in _sampling_settings(checkpoint).items()
+        if name in backend.options and name not in backend.doubtful_options and not OPTIONS[name].type.fault(value)
+    }
+
+
+def _check_generation_defaults(checkpoint: Checkpoint, backend: Backend) -> Iterator[Finding]:
+    stated, used = _sampling_settings(checkpoint), generation_defaults(checkpoint, backend)
+    if used:
+        yield Finding("note", f"The OpenAI routes will default to {_settings_text(used)}, from generation_config.json.")
+    if unused := {name: value for name, value in stated.items() if name not in used and value != OPTIONS[name].default}:
+        yield Finding(
+            "note",
+            f"generation_config.json also has {_settings_text(unused)}, "
+            f"which the {backend.name} backend may refuse, so it is no default.",
+        )
+
+
+def _sampling_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    config = checkpoint.read_json("generation_config.json")
+    stated = {name: config[name] for name in _SAMPLING_KEYS if config.get(name) is not None}
+    return stated | {"temperature": 0} if config.get("do_sample") is False else stated
+
+
+def _settings_text(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {value!r}" for name, value in values.items())

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..errors import Finding
-from ..recipe.quantization import SCHEMES
+from ..recipe.trtllm_options import SCHEMES
 from .checkpoint import Checkpoint
 from .model_plan import ModelPlan
 

@@ -10,12 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from specserve.cli.text_files import read_text, without_fence
 from specserve.machine.gpu_catalog import KNOWN_GPUS, gpu_named, nearest_gpu
-from specserve.runtime.api.json_files import parse_json
+from specserve.runtime.api.files import parse_json
 from specserve.runtime.api.options import MAX_DRAFT_TOKENS
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.text.formats import REASONING_FORMATS, RESERVED_VARIABLES, TOOL_FORMATS
 
-from .build_flags import parse_flags
+from .trtllm_options import parse_flags
 
 if TYPE_CHECKING:
     BackendName = str
@@ -176,7 +176,7 @@ class ModelSpec(_Section):
         return value
 
 
-class Speculation(_Section):
+class SpeculationSection(_Section):
     max_draft_tokens: int = Field(
         default=8, ge=1, le=MAX_DRAFT_TOKENS, description="The most tokens that a round proposes in a row."
     )
@@ -241,7 +241,7 @@ class Recipe(_Section):
     draft: ModelSpec | None = Field(
         default=None, description="A small model with the same tokenizer, or a trained head."
     )
-    speculation: Speculation = Speculation()
+    speculation: SpeculationSection = SpeculationSection()
     limits: Limits = Limits()
     chat: Chat = Chat()
     sampling_defaults: Literal["specserve", "tensorrt_llm"] = Field(

@@ -8,9 +8,10 @@ from typing import Any
 
 import yaml
 
-from specserve.machine.packages import has_engines, tensorrt_llm_version
+from specserve.machine.packages import tensorrt_llm_version
 from specserve.runtime.api.heads import HEAD_NAMES
 from specserve.runtime.backends import BACKENDS, default_backend
+from specserve.runtime.backends.tensorrt.hosting import has_engines
 
 from . import parse_recipe
 from .schema import QUANTIZATIONS, ModelSpec, Recipe

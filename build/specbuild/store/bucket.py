@@ -12,9 +12,9 @@ from typing import Any
 from obstore.store import AzureStore, GCSStore, LocalStore, S3Store
 
 from specserve import SpecserveError
-from specserve.references import Reference
 
 from .privacy import READ_BY_ALL
+from .references import Reference
 
 _Store = S3Store | GCSStore | AzureStore | LocalStore
 

@@ -20,9 +20,8 @@ from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from specserve.cli.progress import say
-from specserve.integrity import FileRecords, record_files, sha256_of
-from specserve.runtime.api.disk import DiskFull, whole_file, writing_to
-from specserve.runtime.api.json_files import parse_json
+from specserve.launch.integrity import FileRecords, record_files, sha256_of
+from specserve.runtime.api.files import DiskFull, parse_json, whole_file, writing_to
 
 from ..errors import BuildError
 from .privacy import make_private, require_private

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from specserve.integrity import FileRecords, file_stamp, record_files, sha256_of
-from specserve.runtime.api.disk import writing_to
+from specserve.launch.integrity import FileRecords, file_stamp, record_files, sha256_of
+from specserve.runtime.api.files import writing_to
 from specserve.runtime.api.manifest import FILE_NAME, OWN_PREFIX, STAGING
 
 from ..errors import RecipeError
@@ -30,7 +30,7 @@ _EDITABLE_SUFFIXES = (".json", ".jinja", ".pbtxt", ".py", ".c", ".h")
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelIdentity:
     """Identifies the model that a folder is for. Other settings, another draft or newer weights do not change it."""
 
     name: str
@@ -39,18 +39,18 @@ class Model:
     weights: Callable[[], str | None] = lambda: None  # identifies the weights' content, and may be slow
 
     @classmethod
-    def of(cls, manifest: Mapping[str, Any]) -> "Model | None":
+    def of(cls, manifest: Mapping[str, Any]) -> "ModelIdentity | None":
         target = manifest.get("target")
         return cls(str(manifest.get("name")), str(target.get("model"))) if isinstance(target, dict) else None
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Model":
+    def from_json(cls, data: Mapping[str, Any]) -> "ModelIdentity":
         return cls(data["name"], data["target"], data["place"], lambda: data["weights"])
 
     def to_json(self) -> dict[str, Any]:
         return {"name": self.name, "target": self.target, "place": self.place, "weights": self.weights()}
 
-    def refuse_replacing(self, old: "Model | None", where: str, advice: str) -> None:
+    def refuse_replacing(self, old: "ModelIdentity | None", where: str, advice: str) -> None:
         if old is None:
             return
         moved = bool(old.place and self.place and old.place != self.place)
@@ -68,7 +68,7 @@ class Output:
     """A folder to write, with the rules for replacing what it holds."""
 
     folder: Path
-    model: Model | None = None
+    model: ModelIdentity | None = None
     force: bool = False  # whether edits and another model may be replaced
     private: bool = False  # whether only the owner may read what is written
     _digests: dict[tuple[Path, int, int, int], str] = field(default_factory=dict, init=False)
@@ -93,7 +93,11 @@ class Output:
             return
         written, manifest = read_json(folder / _WRITTEN), folder / FILE_NAME
         if self.model and (manifest.exists() or not (folder / STAGING).exists()):  # A killed swap left no model.
-            old = Model.from_json(written["model"]) if written.get("model") else Model.of(read_json(manifest))
+            old = (
+                ModelIdentity.from_json(written["model"])
+                if written.get("model")
+                else ModelIdentity.of(read_json(manifest))
+            )
             self.model.refuse_replacing(old, f"--out {folder}", "Name another --out")
         edited = self._edited_files()
         if written and manifest.exists() and read_json(manifest) != written.get("manifest"):

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from specserve import SpecserveError
 from specserve.cli.progress import track
-from specserve.integrity import FileRecords, file_stamp, hash_file, sha256_of
+from specserve.launch.integrity import FileRecords, file_stamp, hash_file, sha256_of
 from specserve.runtime.api.manifest import OWN_PREFIX
 
 from .bucket import Bucket, DamageError

@@ -8,12 +8,12 @@ from functools import cached_property
 from pathlib import Path
 
 from specserve.cli.progress import say
-from specserve.integrity import FileRecords
-from specserve.references import Reference, UrlError
-from specserve.runtime.api.json_files import parse_json
+from specserve.launch.integrity import FileRecords
+from specserve.runtime.api.files import parse_json
 
 from .bucket import Bucket, DamageError, StoreError
 from .pieces import FOLDER, checked_records, upload
+from .references import Reference, UrlError
 from .transfer import download_into
 
 _RECORD_BYTES = 16 * 2**20

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from google.protobuf import text_format
 
 from specserve import runtime
-from specserve.launch.preflight import stored_config
+from specserve.launch.snapshot import stored_config
 from specserve.runtime.api.manifest import Manifest
 from specserve.runtime.api.options import OPTIONS
 from specserve.runtime.api.outputs import OUTPUTS
@@ -14,7 +14,7 @@ from specserve.runtime.api.results import ModelInfo
 from specserve.runtime.backends import backend_named
 
 if TYPE_CHECKING:
-    from specserve.runtime.text.conversation import ChatFormat
+    from specserve.runtime.text.chat.conversation import ChatFormat
 
 # An installed specserve of another release must not shadow the repository's own copy.
 RUNTIME_NAME = "_specserve_runtime"

@@ -9,17 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from specserve.cli.progress import say
-from specserve.integrity import FileRecords, sha256_of
-from specserve.references import Reference, UrlError
+from specserve.launch.integrity import FileRecords, ReplacementGuard, sha256_of
 from specserve.runtime.api.manifest import FILE_NAME, Manifest, RepositoryError
-from specserve.unchanged import Unchanged
 
 from ..errors import RecipeError
 from .bucket import Bucket, DamageError, StoreError
 from .cache import Cache
-from .output import Model, Output, gathering, link_or_copy, remove_parts, replacing, unlisted_files
+from .output import ModelIdentity, Output, gathering, link_or_copy, remove_parts, replacing, unlisted_files
 from .pieces import FOLDER, checked_records, download, upload
 from .privacy import private_path
+from .references import Reference, UrlError
 
 _LATEST = f"{FOLDER}/latest"  # holds the digest of the manifest that was pushed last
 _MANIFEST_BYTES = 16 * 2**20
@@ -53,9 +52,9 @@ def push(folder: Path, url: str, overwrite: bool = False, force: bool = False) -
     bucket.private = bool(bucket.folder and private_path(files, bucket.folder))
 
     def refuse_another_model() -> None:
-        if not force and (model := Model.of(pushed.manifest)):
+        if not force and (model := ModelIdentity.of(pushed.manifest)):
             with suppress(DamageError, _NotPushed):
-                old = Model.of(_read(bucket, reference).manifest)
+                old = ModelIdentity.of(_read(bucket, reference).manifest)
                 model.refuse_replacing(old, reference.place, "Push to another URL")
 
     refuse_another_model()
@@ -78,9 +77,9 @@ def pull(url: str, folder: Path, force: bool = False) -> Published:
     bucket = Bucket(reference)
     with _with_repair_advice():
         found = _read(bucket, reference)
-        out = Output(folder, Model.of(found.manifest), force, _is_private(found, bucket, folder))
+        out = Output(folder, ModelIdentity.of(found.manifest), force, _is_private(found, bucket, folder))
         with gathering(out, found.files):
-            previous = Unchanged(folder)  # Its files are reused, and a build may replace them meanwhile.
+            previous = ReplacementGuard(folder)  # Its files are reused, and a build may replace them meanwhile.
             copies, fetched = download(bucket, found.files, folder, out.private)
             with replacing(out) as staging, previous.checked():
                 staging.copy_of(found.content, copies)

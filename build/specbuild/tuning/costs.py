@@ -9,7 +9,7 @@ import numpy as np
 from specserve.machine.gpu_catalog import Gpu
 from specserve.runtime.api.heads import HeadShape
 
-from ..backends.torch.runners import fast_obstacle
+from ..backends.torch.builder import fast_obstacle
 from ..models.heads.sizes import head_sizes
 from ..models.plan import ModelPlan
 from ..models.sizes import Sizes, gpu_bytes_per_weight, sizes_of

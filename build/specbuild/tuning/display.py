@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from specserve.cli.tables import gain, literal, print_all, save_plot, shown, table
+from specserve.cli.tables import format_number, format_speedup, plot_label, print_all, save_plot, table
 from specserve.runtime.api.heads import HEAD_NAMES
 
 from .costs import LOADS
@@ -22,13 +22,13 @@ def print_report(report: Figures) -> None:
     )
     for row in sorted(candidates, key=best_speedup, reverse=True):
         steps = f"{row['draft_ms']:.1f}, {row['target_ms']:.1f}"
-        speedup = gain(row["speedup"], row["speedup_range"])
+        speedup = format_speedup(row["speedup"], row["speedup_range"])
         summary.add_row(
-            _named(row), shown(row["acceptance"], ".0%"), steps, str(row["best_length"]), speedup, _end(row)
+            _named(row), format_number(row["acceptance"], ".0%"), steps, str(row["best_length"]), speedup, _end(row)
         )
     lengths = table("draft length", *(row["name"] for row in candidates))
     for rows in zip(*(row["lengths"] for row in candidates), strict=True):
-        lengths.add_row(str(rows[0]["length"]), *(gain(row["speedup"], row["speedup_range"]) for row in rows))
+        lengths.add_row(str(rows[0]["length"]), *(format_speedup(row["speedup"], row["speedup_range"]) for row in rows))
     source = _SOURCES[report["costs"]["source"]].format(**report["costs"])
     basis = f"Speed-up is of decoding, for one request at a fixed length. {source}"
     print_all(summary, lengths, basis, *(_trees(row) for row in candidates if row.get("trees")), "", _verdict(report))
@@ -43,7 +43,7 @@ def plot_report(report: Figures, path: Path) -> None:
         lengths, speedups, ranges = (
             [at[key] for at in row["lengths"]] for key in ("length", "speedup", "speedup_range")
         )
-        (line,) = by_length.plot(lengths, speedups, marker="o", label=literal(row["name"]))
+        (line,) = by_length.plot(lengths, speedups, marker="o", label=plot_label(row["name"]))
         by_length.fill_between(lengths, *zip(*ranges, strict=True), color=line.get_color(), alpha=0.15)
         if trees := row.get("trees"):
             by_length.axhline(trees["speedup"], color=line.get_color(), linestyle="--", label="the same, with trees")
@@ -73,7 +73,7 @@ def _trees(row: Figures) -> str:
     trees = row["trees"]
     return (
         f"With trees, which the server drafts by default, {row['name']} gives "
-        f"{gain(trees['speedup'], trees['speedup_range'])}: {trees['tokens_per_round']:.1f} tokens a round "
+        f"{format_speedup(trees['speedup'], trees['speedup_range'])}: {trees['tokens_per_round']:.1f} tokens a round "
         f"from {trees['nodes_per_round']:.1f} nodes."
     )
 

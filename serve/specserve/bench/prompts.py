@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from ..cli.text_files import json_fault, read_text, without_fence
 from ..runtime.api.errors import InvalidRequest, SpecserveError, brief
-from ..runtime.api.json_files import TOO_DEEP, checked_depth, parse_json
-from ..runtime.text.messages import check_messages
+from ..runtime.api.files import TOO_DEEP, checked_depth, parse_json
+from ..runtime.text.chat.messages import check_messages
 from .prompt_tables import PROMPT_COLUMNS, TableError, is_header, read_table
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")

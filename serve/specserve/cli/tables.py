@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..runtime.api.disk import users_file
+from ..runtime.api.files import users_file
 from .terminal import printing, visible
 
 if TYPE_CHECKING:
@@ -33,18 +33,18 @@ def print_all(*parts: Table | str) -> None:
             console.print(part, soft_wrap=isinstance(part, str))
 
 
-def shown(value: float | None, spec: str = ".1f") -> str:
+def format_number(value: float | None, spec: str = ".1f") -> str:
     return "-" if value is None else format(value, spec)
 
 
-def gain(value: float | None, spread: Any) -> str:
+def format_speedup(value: float | None, spread: Any) -> str:
     if value is None:
         return ""
     low, high = (f"{end:.2f}" for end in spread or (value, value))
     return f"{value:.2f}x" + (f" ({low} to {high})" if low != high else "")
 
 
-def literal(label: str) -> str:
+def plot_label(label: str) -> str:
     return visible(label).replace("$", r"\$")  # matplotlib would read it as mathematics
 
 

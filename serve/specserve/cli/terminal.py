@@ -17,7 +17,7 @@ from typing import Any
 
 import click
 
-from ..runtime.api.disk import writing_to
+from ..runtime.api.files import writing_to
 
 # The last two ranges reorder the text around them. The direction marks and joiners of ordinary text are not escaped.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")

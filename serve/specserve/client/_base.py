@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..access import GRPC_HEADER, SECRET_VARIABLE, checked_secret
+from ..runtime.api.access import GRPC_HEADER, SECRET_VARIABLE, checked_secret
 from ..runtime.api.errors import DeadlineExceeded, InvalidRequest, SpecserveError, Unavailable, brief
 from ..runtime.api.results import Chunk, ModelInfo
 from ._channel import DEFAULT_URL, Tls

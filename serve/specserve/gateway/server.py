@@ -5,19 +5,23 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import uvicorn
 from starlette.applications import Starlette
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from ..launch.endpoints import LaunchError
+from ..client import AsyncClient
+from ..launch.endpoints import LaunchError, listen
 from ..launch.security import Security
+from ..launch.server import Server
+from .app import make_app
 from .http.connections import Acceptor, watched
 from .limits import DEFAULT_LIMITS, MAX_HEADER_BYTES, Limits
 
+_A_DAY = 86400  # No timeout is needed here, because callers hang up and the server times out its engines.
 _LAST_BYTES_SECONDS = 0.4  # Callers get this long to be told that their model server has gone.
 _CLEANUP_SECONDS = 1
 _POLL_SECONDS = 0.02
@@ -93,3 +97,24 @@ class _Server(uvicorn.Server):
     def _http(self, state: dict[str, Any]) -> asyncio.Protocol:
         """Use h11 even where httptools is installed, because httptools accepts headers of any size."""
         return H11Protocol(config=self.config, server_state=self.server_state, app_state=self.lifespan.state | state)
+
+
+@contextmanager
+def embedded_gateway(
+    server: Server, api_key: str | None, cors_origins: Sequence[str] = ()
+) -> Iterator[Callable[[], None]]:
+    """Run the gateway of `serve --openai-port`, and yield a check that it is alive.
+
+    Without an `api_key`, the key is the server's secret.
+    """
+    security, endpoints = server.security, server.endpoints
+    url, name, tls = endpoints.url("grpc"), server.manifest.name, server.own_tls or False
+    client = AsyncClient(url, name, timeout=_A_DAY, retries=0, secret=security.secret, tls=tls)
+    with listen(endpoints.host, endpoints.openai_port or 0, "openai") as listener:
+        app = make_app(client, api_key or security.secret, cors_origins=cors_origins)
+        gateway = GatewayServer(app, listener, security)
+        gateway.start()
+        try:
+            yield gateway.check_alive
+        finally:
+            gateway.stop(server.is_out_of_time)

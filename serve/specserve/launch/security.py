@@ -14,9 +14,9 @@ from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..access import ANONYMOUS_ADVICE, HTTP_HEADER, SECRET_VARIABLE
 from ..client import Tls
-from ..runtime.api.disk import blame_if_full
+from ..runtime.api.access import ANONYMOUS_ADVICE, HTTP_HEADER, SECRET_VARIABLE
+from ..runtime.api.files import blame_if_full
 from .endpoints import HTTP_PORT, LOOPBACK, Endpoints, LaunchError
 
 _RULE_FLAGS = ("--grpc-restricted-protocol", "--http-restricted-api")  # Their values hold secrets.

@@ -25,15 +25,13 @@ from ..machine.packages import require_extra
 from ..runtime.api.manifest import Manifest
 from ..runtime.backends import backend_named
 from ..runtime.triton.admission import BUSY_FILE, CONTROL_VARIABLE, DRAIN_FILE
-from ..unchanged import Unchanged
 from .cleanup import TRITON_NAME, cleaned_if_killed, end_session, scratch_folder, shm_prefix
 from .endpoints import LOOPBACK, Endpoints, LaunchError, listen, relaying_metrics, reserved_loopback_port
-from .log import ServerLog
-from .preflight import check_servable
+from .integrity import ReplacementGuard
 from .security import Security, compilers, preloaded
 from .signals import caught_signals, ending_with_us, is_urgent
-from .snapshot import take_snapshot
-from .triton import EXIT_TIMEOUT_SECONDS, Stubs, launch_command, session_processes
+from .snapshot import check_servable, take_snapshot
+from .triton import EXIT_TIMEOUT_SECONDS, ServerLog, Stubs, launch_command, session_processes
 
 _POLL_SECONDS, _WATCH_SECONDS = 0.05, 0.1
 _EXIT_SECONDS = 2 * EXIT_TIMEOUT_SECONDS
@@ -73,12 +71,12 @@ class Server:
     ) -> None:
         """For an older repository, `complete` fills in its manifest, and `upgrade` changes its snapshot."""
         self.root = root.resolve()
-        self._unchanged = Unchanged(self.root)
+        self._guard = ReplacementGuard(self.root)
         self.manifest = complete(Manifest.read(self.root))
         self.security = security or Security()
         endpoints = check_launchable(endpoints, self.security)
         self.own_tls = self.security.own_tls()
-        with self._unchanged.checked():
+        with self._guard.checked():
             check_servable(root, self.manifest, checksums)
         self._launch = backend_named(self.manifest.backend).launch(ThisMachine(), self.manifest.gpus)
         self._ports = ExitStack()
@@ -93,7 +91,7 @@ class Server:
             watching = stack.enter_context(ExitStack())  # The watcher must outlast the folder's removal.
             scratch = stack.enter_context(scratch_folder())
             watch_session = watching.enter_context(cleaned_if_killed(scratch, shm_prefix(scratch)))
-            with self._unchanged.checked():
+            with self._guard.checked():
                 take_snapshot(self.root, snapshot := scratch / "repository")
                 self._upgrade(snapshot, self.manifest)
             endpoints = replace(self.endpoints, metrics_host=LOOPBACK, metrics_port=self._triton_metrics_port)
@@ -159,7 +157,7 @@ class Server:
         """Return whether the model became ready before `give_up` said so. Loading has no time limit."""
         while not give_up():
             # Until it is ready, Triton reads the weights from the repository itself.
-            with nullcontext() if self._log.serving else self._unchanged.checked():
+            with nullcontext() if self._log.serving else self._guard.checked():
                 self.check_alive()
                 if is_ready := self._has_loaded():
                     self._stubs.note_loaded(self.manifest.instances)

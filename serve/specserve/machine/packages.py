@@ -10,7 +10,6 @@ from pathlib import Path
 
 from ..runtime.api.errors import SpecserveError
 from ..runtime.backends import BACKENDS
-from ..runtime.backends.tensorrt.hosting import has_engines as has_engines
 
 _BUILD = ("tokenizers", "jinja2", "jsonschema", "huggingface_hub", "safetensors", "filelock", "platformdirs")
 _MODULES = {

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from specbuild.recipe import ModelSpec
-from specbuild.recipe.quantization import SCHEMES
+from specbuild.recipe.trtllm_options import SCHEMES
 from specserve import UnsupportedOption
 from specserve.client import GenerateOptions
 from specserve.runtime.api.options import OPTIONS, Options

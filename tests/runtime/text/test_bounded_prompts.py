@@ -10,8 +10,10 @@ from tokenizers import AddedToken
 
 from specserve import InvalidRequest
 from specserve.runtime.api.errors import ContextLengthExceeded
-from specserve.runtime.text import chat, controls, conversation, messages
-from specserve.runtime.text.chat import ChatTemplate
+from specserve.runtime.text import controls
+from specserve.runtime.text.chat import conversation, messages
+from specserve.runtime.text.chat import template as chat
+from specserve.runtime.text.chat.template import ChatTemplate
 from specserve.runtime.text.tokenizer import Tokenizer
 from support.answers import HI, options_of
 from support.checkpoints import byte_tokenizer, write_tokenizer

@@ -12,9 +12,9 @@ from fuzz.long_answers import LONG_ANSWERS, parser_for
 from specserve import Reply
 from specserve.runtime.api.manifest import ChatSettings
 from specserve.runtime.api.options import Options
+from specserve.runtime.text.chat.tools import read_tools
 from specserve.runtime.text.parsing.answer import AnswerLayout, AnswerParser
 from specserve.runtime.text.tokenizer import Tokenizer
-from specserve.runtime.text.tools import read_tools
 from support.answers import CLOCK, HI, PING, calls_of, chunks_of, dictated, reply_of
 from support.checkpoints import write_tokenizer
 from support.templates import FAMILIES

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from specbuild.models.families import FAMILIES
+from specbuild.models.config import FAMILIES
 from support.checkpoints import write_checkpoint
 from support.commands import cli, write_recipe
 from support.machines import GpuMachine

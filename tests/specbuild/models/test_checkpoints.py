@@ -10,8 +10,8 @@ from safetensors.numpy import load_file, save_file
 from sentencepiece import sentencepiece_model_pb2
 
 from specbuild import LocalClient
-from specbuild.models.spellings import settle_config
-from specserve.integrity import check_files
+from specbuild.models.config import normalize_config
+from specserve.launch.integrity import check_files
 from specserve.runtime.api.manifest import Manifest
 from support.checkpoints import byte_tokenizer, write_checkpoint
 from support.commands import build_repository, cli, write_recipe
@@ -75,9 +75,9 @@ def ask(tmp_path, model, prompt=PROMPT, **keys):
     ],
 )
 def test_a_config_of_transformers_5_gets_the_keys_that_older_loaders_read(family, changes, older):
-    settled = settle_config(saved(family_config(family, **changes)), "model")
+    settled = normalize_config(saved(family_config(family, **changes)), "model")
     assert {key: settled.get(key) for key in older} == older
-    assert settle_config(settled, "model") == settled
+    assert normalize_config(settled, "model") == settled
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "gpt_neox", "gpt_oss", "olmo3", "phi", "gpt2"])
@@ -87,14 +87,14 @@ def test_transformers_5_reads_the_same_rope_from_a_settled_config(family):
         return {key: value for key, value in found.items() if key != "type"}
 
     stored = saved(family_config(family))
-    assert rope(settle_config(stored, "model")) == rope(stored)
+    assert rope(normalize_config(stored, "model")) == rope(stored)
 
 
 def test_a_nested_config_is_settled_and_an_older_one_is_left_alone():
     nested = {"model_type": "mistral3", "text_config": {"rope_parameters": {"rope_theta": 1e9}}}
-    assert settle_config(nested, "model")["text_config"]["rope_theta"] == 1e9
+    assert normalize_config(nested, "model")["text_config"]["rope_theta"] == 1e9
     older = {"model_type": "llama", "rope_theta": 5e5, "rope_scaling": LINEAR}
-    assert settle_config(older, "model") == older
+    assert normalize_config(older, "model") == older
 
 
 @pytest.mark.parametrize("backend", ["torch", "llmapi"])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from specserve.integrity import check_files, record_files
+from specserve.launch.integrity import check_files, record_files
 from specserve.runtime.api.manifest import Manifest, RepositoryError
 from support.checkpoints import END, EOT, write_checkpoint
 from support.commands import SPECSERVE, cli, write_recipe
@@ -74,7 +74,7 @@ def test_an_engine_damaged_through_its_hard_link_is_built_again(tmp_path, tiny_t
 KILLED_BUILD = """
 import os, pathlib, sys
 from specserve.cli.root import main
-import specbuild.backends.cpu.weights as weights, specbuild.repository
+import specbuild.backends.cpu.conversion as weights, specbuild.repository
 owner = {"check_all_read": weights.Weights, "rename": pathlib.Path, "write_config": specbuild.repository}
 setattr(owner[sys.argv[1]], sys.argv[1], lambda *_: os.kill(os.getpid(), 9))
 main(sys.argv[2:])

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from specserve.integrity import record_files
+from specserve.launch.integrity import record_files
 from support.commands import cli
 
 SECRET = "bm8tbG9nLW1heS1ob2xk"

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from specbuild.backends.cpu.builder import CpuBuilder
-from specserve.integrity import check_files, record_files
+from specserve.launch.integrity import check_files, record_files
 from specserve.runtime.api.manifest import Manifest
 from support.checkpoints import write_checkpoint
 from support.commands import cli, write_recipe

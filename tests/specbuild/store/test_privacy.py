@@ -10,7 +10,7 @@ import pytest
 
 from heads.loading import RANDOM, TARGET
 from specbuild.store import output, pieces
-from specserve.runtime.api.disk import users_file
+from specserve.runtime.api.files import users_file
 from support.checkpoints import write_checkpoint
 from support.commands import cli, write_recipe
 

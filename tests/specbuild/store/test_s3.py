@@ -17,8 +17,8 @@ import yaml
 
 from specbuild.store.pieces import PIECE_BYTES
 from specserve import Client
-from specserve.integrity import record_files
-from specserve.launch.preflight import check_servable
+from specserve.launch.integrity import record_files
+from specserve.launch.snapshot import check_servable
 from specserve.runtime.api.manifest import Manifest
 from support.checkpoints import write_checkpoint
 from support.commands import SPECSERVE, build_repository, cli, serving, write_recipe

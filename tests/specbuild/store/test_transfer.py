@@ -10,8 +10,8 @@ from heads.loading import RANDOM, TARGET
 from specbuild.models.checkpoint import CheckpointFiles
 from specbuild.store import transfer
 from specbuild.store.bucket import _without_secrets
-from specserve.integrity import check_files, record_files
-from specserve.references import Reference
+from specbuild.store.references import Reference
+from specserve.launch.integrity import check_files, record_files
 from specserve.runtime.api.manifest import Manifest, RepositoryError
 from support.commands import build_repository, cli, write_recipe
 

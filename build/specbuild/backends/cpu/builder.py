@@ -5,13 +5,13 @@ from dataclasses import asdict, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from specserve.runtime.api.manifest import EngineEntry, Footprint
+from specserve.runtime.api.manifest import EngineEntry, Footprint, Role
 from specserve.runtime.backends.cpu import ENGINE_FORMAT, compiler
 
 from ...errors import Finding, RecipeError
 from ...migrations import is_format_1
 from ...models.memory import host_memory
-from ...models.plan import ModelPlan, Plan, Role
+from ...models.plan import ModelPlan, Plan
 from ...models.sizes import sizes_of
 from ...store.cache import Entry, read_json
 from ...store.kernels import cached_kernels
@@ -45,8 +45,7 @@ class CpuBuilder(Builder):
 
         def build(folder: Path) -> None:
             from ...migrations.cpu_engine import convert_engine
-            from .conversion import write_engine
-            from .weights import Weights
+            from .conversion import Weights, write_engine
 
             if older:
                 convert_engine(older.path, folder)

@@ -5,10 +5,9 @@ from typing import Any
 
 from specserve.runtime.backends.cpu import ENGINE_FORMAT
 
-from ...models.architecture import Architecture
+from ...models.architecture import Architecture, inverse_frequencies, rotary_scale, unsupported_rope
 from ...models.features import Refusal, unimplemented, unreadable, unusual_features
 from ...models.plan import ModelPlan
-from ...models.rope import inverse_frequencies, rotary_scale, unsupported_rope
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 

@@ -9,19 +9,18 @@ from typing import Any
 
 from specserve.machine.gpu_catalog import Gpu
 from specserve.runtime.api.heads import EMBEDDINGS, LM_HEAD
-from specserve.runtime.api.manifest import Footprint
+from specserve.runtime.api.manifest import Footprint, Role
 from specserve.runtime.backends.llmapi import LlmApiSettings
 from specserve.runtime.backends.llmapi.releases import TARGETED
 
 from ...errors import Finding, RecipeError
-from ...models.fitness import has_untrusted_code
+from ...models.features import check_longrope, check_window, has_untrusted_code
 from ...models.heads import HeadPlan
 from ...models.heads.sizes import head_file_bytes, head_sizes
-from ...models.lengths import check_longrope, check_window
 from ...models.memory import CUDA_BYTES, GIB, MemoryPlan, in_blocks, plan_memory
-from ...models.plan import ModelPlan, Plan, Role
+from ...models.plan import ModelPlan, Plan
 from ...models.sizes import check_expert_parallel, checkpoint_bytes, gpu_bytes_per_weight, sizes_of
-from ...recipe.quantization import SCHEMES, Scheme
+from ...recipe.trtllm_options import SCHEMES, Scheme
 from ...store.cache import Cache, Entry, read_json
 from ..support import check_overridden_keys, check_support
 from ..unconverted import UnconvertedBuilder

@@ -9,14 +9,12 @@ from specserve.runtime.backends.llmapi import HeadSettings, has_llm_api
 from specserve.runtime.backends.llmapi.releases import NEWEST, TARGETED, Release, installed_release
 
 from ...errors import Finding, RecipeError
-from ...models.architecture import family_of, rope_parameters
+from ...models.architecture import family_of, rope_parameters, unsupported_rope
 from ...models.checkpoint.quantization import StoredQuantization
-from ...models.families import GEMMAS
-from ...models.features import Refusal, unusual_keys
-from ...models.fitness import unfit_for_speculation
+from ...models.config import GEMMAS
+from ...models.features import Refusal, unfit_for_speculation, unusual_keys
 from ...models.heads import HeadPlan
 from ...models.plan import ModelPlan, Plan
-from ...models.rope import unsupported_rope
 from ...models.sizes import sizes_of
 
 _MODELOPT_ALGORITHMS = (

@@ -9,15 +9,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from specserve.launch.preflight import LOGITS_TYPES
+from specserve.launch.snapshot import LOGITS_TYPES
 from specserve.machine.gpu_catalog import gpu_named, is_called
-from specserve.runtime.api.manifest import EngineEntry, Footprint, TensorRtEngine
+from specserve.runtime.api.manifest import EngineEntry, Footprint, Role, TensorRtEngine
 from specserve.runtime.backends.tensorrt import TensorRtSettings
 from specserve.runtime.backends.tensorrt.hosting import image_for
 
 from ...errors import BuildError, Finding, listed, refuse_errors
 from ...models.memory import MemoryPlan, plan_memory
-from ...models.plan import ModelPlan, Plan, Role
+from ...models.plan import ModelPlan, Plan
 from ...models.sizes import checkpoint_bytes
 from ...store.cache import Cache, Entry, read_json, write_json
 from ...store.output import Staging
@@ -26,10 +26,9 @@ from ..builder import Builder, BuildFootprint
 from ..support import check_support
 from .built import GPU_FILE, BuiltEngine, fit_plan
 from .checks import check_engine
-from .child import run_child
 from .conversion import calibration_samples, convert_command, converter_config, corrected, corrections, stage
 from .settings import EngineSettings, footprint
-from .toolchain import Toolchain, check_span, find_toolchain
+from .toolchain import Toolchain, check_span, find_toolchain, run_child
 
 # Part of every cache key. Raise it with any change to what the converter is asked to do.
 CONVERSION_FORMAT = 1

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from specserve.machine.gpu_catalog import gpu_named, is_called
-from specserve.runtime.api.json_files import parse_json
+from specserve.runtime.api.files import parse_json
+from specserve.runtime.api.manifest import Role
 from specserve.runtime.backends.tensorrt.hosting import has_engines
 
 from ...errors import BuildError, RecipeError, listed
-from ...models.plan import ModelPlan, Plan, Role
-from ...recipe.quantization import SCHEMES
+from ...models.plan import ModelPlan, Plan
+from ...recipe.trtllm_options import SCHEMES
 from .conversion import corrections
 from .settings import EngineSettings
 

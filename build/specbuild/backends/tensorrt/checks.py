@@ -6,10 +6,10 @@ from specserve.bench.prompts import PromptFileError
 from specserve.machine.gpu_catalog import Gpu
 
 from ...errors import Finding
-from ...models.families import GEMMAS
-from ...models.lengths import check_longrope, check_window
+from ...models.config import GEMMAS
+from ...models.features import check_longrope, check_window
 from ...models.sizes import check_expert_parallel, experts_of
-from ...recipe.quantization import AWQ_GROUP_SIZE, SCHEMES
+from ...recipe.trtllm_options import AWQ_GROUP_SIZE, SCHEMES
 from ..support import check_overridden_keys, other_backends
 from .conversion import calibration_samples
 from .settings import EngineSettings

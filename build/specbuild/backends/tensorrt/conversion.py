@@ -17,7 +17,7 @@ from ...errors import RecipeError
 from ...models.architecture import window_period
 from ...models.checkpoint.quantization import MODELOPT_FILE
 from ...models.checkpoint.tensors import FLOATS, TensorInfo, is_weight, read_tensors
-from ...models.families import GEMMAS, decoder_config, with_defaults
+from ...models.config import GEMMAS, decoder_config, with_defaults
 from ...models.plan import ModelPlan
 from .settings import EngineSettings
 

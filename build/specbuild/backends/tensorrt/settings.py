@@ -8,12 +8,11 @@ from functools import cached_property
 from specserve.runtime.api.manifest import Footprint
 from specserve.runtime.backends.tensorrt.hosting import TARGETED_RELEASE, release_of
 
-from ...models.families import GEMMAS
+from ...models.config import GEMMAS
 from ...models.memory import CUDA_BYTES, GIB, TOKENS_PER_BLOCK, in_blocks
 from ...models.plan import ModelPlan, Plan
 from ...models.sizes import sizes_of
-from ...recipe.build_flags import parse_flags
-from ...recipe.quantization import GROUPWISE, SCHEMES, Scheme
+from ...recipe.trtllm_options import GROUPWISE, SCHEMES, Scheme, parse_flags
 
 # The scheduler charges a request's whole length to each step, cached or not, so more tokens mean
 # more requests verified together. They also cost activation memory.

@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ...models.architecture import window_period
+from ...models.architecture import unsupported_rope, window_period
 from ...models.checkpoint.quantization import StoredQuantization
-from ...models.families import GEMMAS
+from ...models.config import GEMMAS
 from ...models.features import Refusal, unimplemented, unreadable, unusual_features
 from ...models.plan import ModelPlan
-from ...models.rope import unsupported_rope
 
 # The converter reads these in 16 bits, and every other linear layer as quantized.
 _UNQUANTIZED = re.compile(r"(lm_head|embed_tokens|(^|[.*])gate|shared_expert_gate|router|norm)[.*]*$")

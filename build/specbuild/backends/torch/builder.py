@@ -7,18 +7,17 @@ from typing import Any
 
 from specserve.machine.gpu_catalog import Gpu
 from specserve.runtime.api.manifest import Footprint
-from specserve.runtime.backends.torch import heads
-from specserve.runtime.backends.torch.fast import PAGE, workspace_bytes
+from specserve.runtime.backends.torch import TorchSettings, heads
+from specserve.runtime.backends.torch.fast import OLDEST_SM, PAGE, obstacle, workspace_bytes
 
 from ...errors import Finding
+from ...models.features import check_longrope
 from ...models.heads.sizes import head_file_bytes, head_sizes, own_parameters
-from ...models.lengths import check_longrope
 from ...models.memory import CUDA_BYTES, MemoryPlan, host_memory, plan_memory
 from ...models.plan import ModelPlan
 from ...models.sizes import checkpoint_bytes, gpu_bytes_per_weight, sizes_of
 from ..support import check_support
 from ..unconverted import UnconvertedBuilder
-from .runners import check_runner, fast_obstacle, needs_fast_runner, settings_of
 from .support import check_own_code, check_quantizer, stays_quantized
 
 
@@ -124,3 +123,34 @@ def _check_settings(model: ModelPlan) -> Iterator[Finding]:
 
 
 BUILDER = TorchBuilder
+
+
+def settings_of(model: ModelPlan, kv_tokens: int | None = None) -> TorchSettings:
+    spec = model.spec
+    return TorchSettings(
+        spec.dtype, spec.device, spec.gpus, spec.compile, spec.trust_remote_code, spec.runner, kv_tokens
+    )
+
+
+def fast_obstacle(model: ModelPlan, gpu: Gpu | None) -> str | None:
+    """Why the fast runner would not serve the model on this GPU, or None if it would."""
+    if gpu and gpu.sm < OLDEST_SM:
+        return f"the {gpu.name} is older than Ampere"
+    return obstacle(model.checkpoint.config, settings_of(model))
+
+
+def needs_fast_runner(model: ModelPlan) -> bool:
+    return model.spec.runner == "fast" or model.spec.quantization == "int8"
+
+
+def check_runner(model: ModelPlan, gpu: Gpu | None, on_gpu: bool) -> Iterator[Finding]:
+    if not (reason := fast_obstacle(model, gpu)):
+        return
+    if needs_fast_runner(model):
+        asked = (
+            "runner is fast" if model.spec.runner == "fast" else "quantization is int8, which only the fast runner has"
+        )
+        message = f"{model.role}.{asked}, but that runner cannot serve the {model.label}, because {reason}."
+        yield Finding("error", message, "Change the one or remove the other.")
+    elif on_gpu and model.spec.runner == "auto":
+        yield Finding("note", f"The {model.label} will run on the slower transformers runner, because {reason}.")

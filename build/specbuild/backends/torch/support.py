@@ -7,9 +7,8 @@ from specserve.machine.gpu_catalog import Gpu
 
 from ...errors import Finding
 from ...models.checkpoint.quantization import StoredQuantization
-from ...models.families import FAMILIES
-from ...models.features import Refusal
-from ...models.fitness import has_untrusted_code, unfit_for_speculation
+from ...models.config import FAMILIES
+from ...models.features import Refusal, has_untrusted_code, unfit_for_speculation
 from ...models.plan import ModelPlan, Plan
 
 

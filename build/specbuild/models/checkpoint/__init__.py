@@ -5,13 +5,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from specserve.runtime.api.json_files import parse_json
+from specserve.runtime.api.files import parse_json
 
 from ...errors import RecipeError
 from ...recipe import ModelSpec
 from ...store.cache import Cache
-from ..families import with_defaults
-from ..spellings import settle_config
+from ..config import normalize_config, with_defaults
 from .quantization import MODELOPT_FILE, stored_quantization
 from .sources import FolderSource, HubSource, Source
 from .tensors import StoredSize
@@ -95,7 +94,7 @@ class Checkpoint(CheckpointFiles):
 
     def __init__(self, source: Source, cache: Cache, trust_remote_code: bool, pickles: bool = False) -> None:
         super().__init__(source, pickles)
-        self.config = settle_config(self.read_json("config.json"), self.name)
+        self.config = normalize_config(self.read_json("config.json"), self.name)
         # A nested config holds only what differs from its defaults.
         self.text_config: dict[str, Any] = self.config | with_defaults(self.config.get("text_config") or {})
         self.quantization = stored_quantization(self.text_config, self.read_json(MODELOPT_FILE))

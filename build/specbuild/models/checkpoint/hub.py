@@ -11,7 +11,7 @@ from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
 
 from specserve.cli.progress import say
-from specserve.runtime.api.disk import DiskFull, writing_to
+from specserve.runtime.api.files import DiskFull, writing_to
 
 from ...errors import BuildError, RecipeError
 

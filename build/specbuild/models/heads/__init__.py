@@ -1,16 +1,175 @@
-"""Trained draft heads: telling one from a draft model, reading its config, and checking it against its target."""
+"""Trained draft heads: planning a recipe's head, and checking it against its target and its own weights."""
 
-from .plan import HeadPlan, check_fetched_head, check_head, check_head_folder, plan_head, plan_mtp, with_draft_length
-from .recognition import open_head, refuse_head_as_target
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
 
-__all__ = [
-    "HeadPlan",
-    "check_fetched_head",
-    "check_head",
-    "check_head_folder",
-    "open_head",
-    "plan_head",
-    "plan_mtp",
-    "refuse_head_as_target",
-    "with_draft_length",
-]
+from specserve.runtime.api.heads import HEAD_NAMES, HeadEntry, HeadMethod, HeadShape, weight_files
+from specserve.runtime.api.options import MAX_DRAFT_TOKENS
+from specserve.runtime.backends import BACKENDS
+
+from ...errors import Finding, RecipeError
+from ...recipe import ModelSpec, Recipe
+from ..checkpoint import CheckpointFiles
+from ..checkpoint.tensors import shapes_in
+from ..model_plan import ModelPlan
+from ..sizes import sizes_of
+from .configs import HeadConfig
+from .recognition import HeadCheckpoint
+
+_MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+_FIXED_LENGTH = 3  # Heads that take a pass for each token are trained for about this many.
+# The keys of the recipe's `draft` that a head accepts. Its own code is never run, so trust_remote_code is harmless.
+_ACCEPTED_KEYS = (
+    *("method", "model", "revision", "max_seq_len", "trust_remote_code"),
+    *("gpus", "tensor_parallel", "expert_parallel", "kv_cache_quantization"),  # only with the target's values
+)
+_SHOWN_FAULTS = 3
+_RIGHT_HEAD = "Choose a head that was trained for this target."
+
+
+@dataclass(frozen=True)
+class HeadPlan:
+    method: HeadMethod
+    spec: ModelSpec
+    checkpoint: CheckpointFiles  # for MTP, the target's
+    max_seq_len: int
+    layers: int
+    layout: Literal["original", "speculators"] = "original"
+    config: HeadConfig | None = None  # An MTP head has no config and no shape.
+    shape: HeadShape | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{HEAD_NAMES[self.method]} head {'' if self.shape else 'of '}{self.checkpoint.name}"
+
+    @property
+    def summary(self) -> str:
+        layers = f"{self.layers} layer{'s' * (self.layers != 1)}"
+        if not (shape := self.shape):
+            return layers
+        block = f", {shape.block_tokens} tokens in a pass" if shape.block_tokens else ""
+        return (
+            f"{layers}, {shape.draft_vocab_size} tokens to draft from{block}, "
+            f"reads the input of the target's layers {shape.taps}"
+        )
+
+    def manifest_entry(self, path: str | None, settings: dict[str, Any]) -> HeadEntry:
+        name, commit = self.spec.short_name or "the target's own", self.checkpoint.source.commit
+        return HeadEntry(name, commit, self.method, path, self.shape, self.max_seq_len, settings)
+
+
+def plan_head(spec: ModelSpec, checkpoint: HeadCheckpoint, target: ModelPlan) -> HeadPlan:
+    """A head's max_position_embeddings is only the length that it was trained at, so that sets no limit."""
+    config, length = HeadConfig(checkpoint), min(target.max_seq_len, spec.max_seq_len or target.max_seq_len)
+    shape = config.shape(sizes_of(target.checkpoint).layers)
+    return HeadPlan(checkpoint.method, spec, checkpoint, length, shape.layers, checkpoint.layout, config, shape)
+
+
+def plan_mtp(spec: ModelSpec, target: ModelPlan) -> HeadPlan:
+    length = min(target.max_seq_len, spec.max_seq_len or target.max_seq_len)
+    return HeadPlan("mtp", spec, target.checkpoint, length, target.checkpoint.setting(*_MTP_KEYS) or 0)
+
+
+def with_draft_length(recipe: Recipe, head: HeadPlan) -> Recipe:
+    """Default max_draft_tokens to the head's whole block, or to a short chain on a backend that never adapts it."""
+    length = head.shape and head.shape.block_tokens
+    if not length and not BACKENDS[recipe.backend].plans_rounds:
+        length = _FIXED_LENGTH
+    if not length or "max_draft_tokens" in recipe.speculation.model_fields_set:
+        return recipe
+    speculation = recipe.speculation.model_copy(update={"max_draft_tokens": min(length, MAX_DRAFT_TOKENS)})
+    return recipe.model_copy(update={"speculation": speculation})
+
+
+def check_head(head: HeadPlan, target: ModelPlan, recipe: Recipe) -> Iterator[Finding]:
+    yield from _check_spec(head, target)
+    if not (shape := head.shape):
+        if not head.layers:
+            message = f"draft.method is mtp, but the config of the {target.label} has no {' or '.join(_MTP_KEYS[:2])}."
+            yield Finding("error", message, "It has no MTP layers, so name a head or a draft model in draft.model.")
+        return
+    mismatches = list(_mismatches(head, shape, target))
+    yield from (Finding("error", f"The {head.label} {mismatch}.", _RIGHT_HEAD) for mismatch in mismatches)
+    yield from _check_tensors(head, head.checkpoint.tensor_shapes)
+    if not mismatches:
+        yield from _check_name(head, target)
+    if shape.block_tokens and (most := recipe.speculation.max_draft_tokens) > shape.block_tokens:
+        message = f"speculation.max_draft_tokens is {most}, but the {head.label} drafts {shape.block_tokens} at most."
+        yield Finding("note", message)
+
+
+def check_fetched_head(head: HeadPlan, copy: Path | None = None) -> Iterator[Finding]:
+    """Check the head's tensors, in `copy` if it is given. A pickle needs torch, so the server checks that instead."""
+    files = head.checkpoint
+    yield from _check_files(head, [copy / name for name in files.weight_files] if copy else files.fetch_weights())
+
+
+def check_head_folder(head: HeadPlan, folder: Path) -> None:
+    """Raise unless a folder that was made earlier or elsewhere holds this head."""
+    weights = weight_files(folder)
+    if not (weights and (folder / "config.json").is_file()) or list(_check_files(head, weights)):
+        raise RecipeError(
+            f"{folder} does not hold the config and weights of the {head.label}. Make it with `specserve engines`."
+        )
+
+
+def _check_spec(head: HeadPlan, target: ModelPlan) -> Iterator[Finding]:
+    unlike = head.spec.unlike(target.spec)
+    # MTP layers are part of the target's checkpoint, and so are quantized as it is.
+    inherited = {"dtype": target.spec.dtype, "device": target.spec.device} | (
+        {} if head.shape else {"quantization": target.quantization}
+    )
+    for key, field in ModelSpec.model_fields.items():
+        value = getattr(head.spec, key)
+        if key in unlike or (key not in _ACCEPTED_KEYS and value not in (field.default, "none", inherited.get(key))):
+            message = (
+                f"draft.{key} is {value}, but a head takes its device and its type from the target, unquantized, "
+                "and has no other settings."
+            )
+            yield Finding("error", message, "Remove it.")
+    if head.spec.revision and not head.shape:
+        yield Finding("error", "draft.revision is set, but an MTP head is inside the target.", "Remove it.")
+
+
+def _mismatches(head: HeadPlan, shape: HeadShape, target: ModelPlan) -> Iterator[str]:
+    assert head.config
+    checkpoint, layers = target.checkpoint, sizes_of(target.checkpoint).layers
+    if shape.target_hidden_size != (width := checkpoint.setting("hidden_size", "n_embd", "d_model")):
+        yield f"reads hidden states of width {shape.target_hidden_size}, but the {target.label} has {width}"
+    if shape.vocab_size != checkpoint.vocab_size:
+        yield f"is for a vocabulary of {shape.vocab_size} tokens, but the {target.label} has {checkpoint.vocab_size}"
+    elif shape.draft_vocab_size > shape.vocab_size:
+        yield f"has draft_vocab_size = {shape.draft_vocab_size}, which is more than the target's {shape.vocab_size}"
+    if head.config.target_layers not in (None, layers):
+        yield f"is for a target of {head.config.target_layers} layers, but the {target.label} has {layers}"
+    elif not all(0 <= tap <= layers for tap in shape.taps):
+        yield f"reads the input of the layers {shape.taps}, counted from 0, but the {target.label} has {layers} layers"
+
+
+def _check_name(head: HeadPlan, target: ModelPlan) -> Iterator[Finding]:
+    """Warn if the head names another target. The account is ignored, since either model may be a copy."""
+    assert head.config
+    named, ours = head.config.target_name, (target.spec.model, target.checkpoint.config.get("_name_or_path"))
+    if named and _last_part(named) not in [_last_part(str(name)) for name in ours]:
+        yield Finding(
+            "warning",
+            f"The {head.label} was trained for {named!r}, and the target is {target.checkpoint.name}.",
+            "The answers will be right, but unless that is the same model or a quantized copy, few drafts may be. "
+            "`specserve tune` measures it.",
+        )
+
+
+def _last_part(name: str) -> str:
+    return PurePosixPath(name).name.casefold()
+
+
+def _check_files(head: HeadPlan, paths: Sequence[Path]) -> Iterator[Finding]:
+    yield from _check_tensors(head, shapes_in(path for path in paths if path.suffix == ".safetensors"))
+
+
+def _check_tensors(head: HeadPlan, stored: Mapping[str, Sequence[int]]) -> Iterator[Finding]:
+    for fault in islice(head.shape.faults(stored), _SHOWN_FAULTS) if head.shape and stored else ():
+        yield Finding("error", f"The {head.label} {fault}.", "Mend its config.json, or choose another head.")

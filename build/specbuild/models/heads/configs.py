@@ -7,10 +7,16 @@ from specserve.runtime.api.errors import brief
 from specserve.runtime.api.heads import Activation, HeadShape
 
 from ...errors import RecipeError, listed
-from ..architecture import Architecture, read_architecture, rope_parameters
+from ..architecture import (
+    Architecture,
+    inverse_frequencies,
+    read_architecture,
+    rope_parameters,
+    rotary_scale,
+    unsupported_rope,
+)
+from ..config import Config, bad_value, normalize_config
 from ..features import unusual_keys
-from ..rope import inverse_frequencies, rotary_scale, unsupported_rope
-from ..spellings import Config, bad_value, settle_config
 from .recognition import HeadCheckpoint
 
 _FLAGS = {
@@ -79,7 +85,7 @@ class HeadConfig:
         if rope := self._section(self._section(layers, "rope_parameters"), "sliding_attention"):
             layers = layers | {"rope_parameters": rope}
         # The config of its decoder layers, as if they were a language model's.
-        self.layers = settle_config({"model_type": "llama"} | layers, self._name)
+        self.layers = normalize_config({"model_type": "llama"} | layers, self._name)
         sections = {key: value for name in _SECTIONS for key, value in self._section(stored, name).items()}
         self._own = stored | sections
         self._method_keys = sections if self._is_flat else self._own

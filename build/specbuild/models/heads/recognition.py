@@ -8,7 +8,7 @@ from specserve.runtime.api.heads import HEAD_NAMES
 from ...errors import RecipeError
 from ..checkpoint import CheckpointFiles
 from ..checkpoint.sources import Source
-from ..spellings import check_types
+from ..config import check_types
 
 Method = Literal["eagle3", "dflash"]
 

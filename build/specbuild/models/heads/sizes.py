@@ -5,7 +5,7 @@ import math
 from specserve.runtime.api.heads import DRAFT_IDS, EMBEDDINGS, LM_HEAD, HeadShape
 
 from ..sizes import Sizes
-from .plan import HeadPlan
+from . import HeadPlan
 
 
 def head_sizes(shape: HeadShape) -> Sizes:

@@ -6,8 +6,16 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ...runtime.api.errors import SpecserveError
-from .connection import baseline_option, require_plain_side, with_client
-from .options import Number, json_option, plot_option, print_json, prompt_options
+from .options import (
+    Number,
+    baseline_option,
+    json_option,
+    plot_option,
+    print_json,
+    prompt_options,
+    require_plain_side,
+    with_client,
+)
 
 if TYPE_CHECKING:
     from ...client import Client
@@ -63,7 +71,7 @@ def bench(
       specserve bench
       specserve bench --prompts mine.jsonl --concurrency 1 --min-speedup 1.3
     """
-    from ...bench.display import plot_report, print_report
+    from ...bench.report import plot_report, print_report
 
     if min_speedup and len(min_speedup) not in (1, len(concurrency)):
         raise click.UsageError(f"--min-speedup needs one figure, or {len(concurrency)}: one for each concurrency.")
@@ -91,8 +99,7 @@ def _run(
     against_key: str | None,
     **sampling: Any,
 ) -> dict[str, Any]:
-    from ...bench.measure import WARM_UP, measure, specserve_contender, timed
-    from ...bench.openai import OpenAIContender
+    from ...bench.measure import WARM_UP, OpenAIContender, measure, specserve_contender, timed
     from ...bench.prompts import choose_prompts, with_later_turns
     from ...bench.report import PLAIN, SPECULATIVE, make_report, summarize
 

@@ -16,8 +16,8 @@ from ...runtime.api.results import Chunk, Reply
 from ..progress import say
 from ..terminal import show, show_in_colour
 from ..text_files import lines_of
-from .connection import with_client
 from .generate import check_complete, print_answer, request_options
+from .options import with_client
 
 if TYPE_CHECKING:
     from ...client import BlockingClient

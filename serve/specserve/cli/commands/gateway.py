@@ -8,13 +8,12 @@ from typing import Any
 
 import click
 
-from ...access import ANONYMOUS_ADVICE, ANONYMOUS_VARIABLE, read_secret
 from ...gateway.limits import DEFAULT_LIMITS, MAX_BODY_BYTES, MIN_BODY_BYTES_PER_SECOND, Limits
 from ...machine.packages import require_extra
+from ...runtime.api.access import ANONYMOUS_ADVICE, ANONYMOUS_VARIABLE
 from ...runtime.api.errors import SpecserveError
 from ..terminal import output
-from .connection import client_arguments, connection_options
-from .options import FILE, PORT, Decorator, Number, stacked
+from .options import FILE, PORT, Decorator, Number, client_arguments, connection_options, read_secret, stacked
 
 _KEY_VARIABLE = "SPECSERVE_API_KEY"
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/?#*@\s]+")

@@ -12,15 +12,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ...runtime.api.errors import SpecserveError
-from ...runtime.api.json_files import parse_json
+from ...runtime.api.files import parse_json
 from ...runtime.api.option_types import Json, Switch
 from ...runtime.api.options import GRAMMAR_OPTIONS, MAX_JSON_LENGTH, OPTIONS, Option
 from ...runtime.api.results import Chunk, Reply
 from ..progress import say
 from ..terminal import LineEnds, output, show, show_in_colour
 from ..text_files import NotText, json_fault, read_text, text_of, without_fence
-from .connection import with_client
-from .options import Decorator, json_option, stacked
+from .options import Decorator, json_option, stacked, with_client
 
 if TYPE_CHECKING:
     from ...client import BlockingClient, Prompt

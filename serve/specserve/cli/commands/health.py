@@ -6,11 +6,10 @@ from typing import Any
 
 import click
 
-from ...access import HTTP_HEADER
+from ...runtime.api.access import HTTP_HEADER
 from ...runtime.api.errors import SpecserveError, Unavailable
 from ..terminal import show
-from .connection import client_arguments, connection_options
-from .options import json_option, print_json
+from .options import client_arguments, connection_options, json_option, print_json
 
 
 @click.command()

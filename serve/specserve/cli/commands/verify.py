@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ..terminal import show
-from .connection import baseline_option, require_plain_side, with_client
-from .options import json_option, print_json, prompt_options
+from .options import baseline_option, json_option, print_json, prompt_options, require_plain_side, with_client
 
 if TYPE_CHECKING:
     from ...client import Client

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from .errors import SpecserveError
+from .files import parse_json
 from .heads import HeadEntry
-from .json_files import parse_json
 from .results import ModelInfo
 
 FILE_NAME = "manifest.json"

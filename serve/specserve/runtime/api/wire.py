@@ -18,7 +18,6 @@ HEALTH_CHECK_ID = "specserve-health"  # A request with this id is a health probe
 # A request with this id runs no model. It gets the `ModelInfo` fields that only a running server knows, as JSON.
 DESCRIBE_ID = "specserve-describe"
 LOG_PREFIX = "specserve: "  # It marks our lines in Triton's log.
-MAX_PROBES = 4  # This many health probes may run at once, outside the queue.
 TASKS = ("generate", "tokenize", "detokenize")
 
 # Upstream's inputs for features that we lack, each with the value that turns the feature off.

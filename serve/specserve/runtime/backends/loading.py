@@ -62,7 +62,7 @@ def load_generator(
 def load_runner(backend: str, folder: Path, entry: EngineEntry, slots: int, taps: Sequence[int] = ()) -> Runner:
     """Load one model of an in-process backend. Only a backend that runs heads takes `taps`."""
     tapping = {"taps": sorted(set(taps))} if taps else {}
-    runner: Runner = backend_named(backend).loader().load_runner(folder, entry, slots, True, **tapping)
+    runner: Runner = backend_named(backend).loader().load_runner(folder, entry, slots, **tapping)
     return runner
 
 

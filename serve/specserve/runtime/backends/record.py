@@ -89,7 +89,7 @@ class Backend:
     def loader(self) -> ModuleType:
         """The backend's `loading` module, which imports its libraries.
 
-        An in-process backend has `load_runner(folder, entry, slots, exact)` there. If it runs heads, that also takes
+        An in-process backend has `load_runner(folder, entry, slots)` there. If it runs heads, that also takes
         `taps`, and there is `load_head(folder, entry, target)`. Any other backend has `load_source(serving)`.
         """
         return importlib.import_module(f"..{self.name}.loading", __name__)

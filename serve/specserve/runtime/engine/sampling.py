@@ -16,18 +16,40 @@ Triton, given 64-bit counters). So a device can draw the same bits as the host, 
 
 import functools
 import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..api.options import Options
-from .runner import NOT_FINITE, Mask, Row, Segment
+from .runner import NOT_FINITE, Mask, Output, Row, Runner, Segment
 
 _BELOW_ONE = np.nextafter(np.float32(1), np.float32(0))
 # The largest noise comes from the smallest u, where 1 - u loses its digits. Only there is the slow log1p used.
 _SMALL = 2**-7
 Logits = NDArray[np.float32]
 _NUCLEUS_GUESS = 256  # The search for the top-p mass sorts this many tokens first, and all only if it must.
+
+
+class HostRunner(Runner):
+    """The base of runners whose logits end up in host memory, and are sampled here."""
+
+    needs_a_row = True  # whether `forward` must be asked for at least one row of each segment
+
+    @abstractmethod
+    def forward(self, segments: Sequence[Segment]) -> list[Logits]:
+        """Return a [logit_rows, vocab_size] array for each segment."""
+
+    def run(self, segments: Sequence[Segment]) -> list[Output]:
+        logits = self.forward([with_a_row(segment) for segment in segments] if self.needs_a_row else segments)
+        return [Output(sample_rows(segment, rows)) for segment, rows in zip(segments, logits, strict=True)]
+
+
+def with_a_row(segment: Segment) -> Segment:
+    """A prefill chunk before the last wants no rows, but some models cannot compute none."""
+    return segment if segment.logit_rows else replace(segment, logit_rows=1)
 
 
 def sample_rows(segment: Segment, logits: Logits) -> list[Row | None]:

@@ -12,8 +12,8 @@ from ..api.limits import MAX_TEXT_BYTES
 from ..api.options import Options
 from ..api.results import Chunk, Speculation, Usage
 from ..api.tokens import TokenRequest, TokenSource
+from .chat.messages import Message
 from .grammars.service import Grammars
-from .messages import Message
 from .parsing.answer import AnswerLayout
 from .tokenizer import EncodedPrompt, Tokenizer
 from .vocabulary import Vocabulary

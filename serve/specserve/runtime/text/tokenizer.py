@@ -9,12 +9,12 @@ from pathlib import Path
 from ..api.errors import ContextLengthExceeded, InvalidRequest, UnsupportedOption
 from ..api.manifest import ChatSettings
 from ..api.options import OPTIONS, Options
+from .chat.conversation import ChatFormat
+from .chat.messages import Message, read_messages, text_of
+from .chat.tools import ToolUse, read_tools
 from .controls import ControlTokens, token_ids
-from .conversation import ChatFormat
 from .formats import Stage
-from .messages import Message, read_messages, text_of
 from .tokenizer_files import load_tokenizer, read_chat_templates, read_special_tokens
-from .tools import ToolUse, read_tools
 
 _CHARACTERS_PER_TOKEN = 8  # Prose has fewer than this.
 _PIECE_CHARACTERS = 2**14

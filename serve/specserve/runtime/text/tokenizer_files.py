@@ -5,7 +5,7 @@ from typing import Any
 
 import tokenizers
 
-from ..api.json_files import parse_json
+from ..api.files import parse_json
 
 TEMPLATE_FILE = "chat_template.jinja"
 TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"

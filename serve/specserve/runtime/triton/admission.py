@@ -11,10 +11,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from ..api.errors import Overloaded, Unavailable
-from ..api.wire import MAX_PROBES
 
 CONTROL_VARIABLE = "SPECSERVE_CONTROL"
 DRAIN_FILE, BUSY_FILE = "drain", "busy"
+MAX_PROBES = 4  # This many health probes may run at once, outside the queue.
 
 
 class Gate:

@@ -8,7 +8,8 @@ from scipy.stats import chi2_contingency
 
 from specserve import Client
 from specserve.machine.nvml import visible_gpus
-from specserve.machine.packages import has_engines, tensorrt_llm_version
+from specserve.machine.packages import tensorrt_llm_version
+from specserve.runtime.backends.tensorrt.hosting import has_engines
 from support.agreement import assert_is_the_targets_answer
 from support.commands import build_repository, cli, serving
 

@@ -28,7 +28,7 @@ def load(tmp_path_factory):
     def load(quantization="none", **settings):
         usual = {"dtype": "auto", "device": "auto", "gpus": None, "compile": False, "trust_remote_code": False}
         entry = EngineEntry("tiny", None, ".", quantization, VOCAB, 1024 if ON_GPU else 6, settings=usual | settings)
-        runner = load_runner(folder, entry, 2, exact=True)
+        runner = load_runner(folder, entry, 2)
         assert runner.run([Segment(0, 0, PROMPT, 1)])[0].rows[0].token == exact_logits(MODEL, PROMPT)[-1].argmax()
         return runner
 

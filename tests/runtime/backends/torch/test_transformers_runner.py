@@ -8,8 +8,8 @@ import transformers
 from specserve.runtime.api.options import Options
 from specserve.runtime.backends.torch.cache import PAGE, KvStore, Placement
 from specserve.runtime.backends.torch.checkpoint import WeightsFirstLinear
-from specserve.runtime.engine.host_runner import HostRunner
 from specserve.runtime.engine.runner import Segment
+from specserve.runtime.engine.sampling import HostRunner
 from support import transformers_models
 from support.checkpoints import write_checkpoint
 from support.slotted import Slotted

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from specbuild.recipe import build_flags as flags
+from specbuild.recipe import trtllm_options as flags
 from specserve.runtime.api.manifest import Manifest
 from support.checkpoints import write_checkpoint
 from support.commands import SPECSERVE, cli, write_recipe

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from ...api.disk import blame_if_full
 from ...api.errors import SpecserveError
+from ...api.files import blame_if_full
 from ...api.manifest import RepositoryError
 
 SOURCES = Path(__file__).with_name("kernels")

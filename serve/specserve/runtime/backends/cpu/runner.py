@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ...engine.host_runner import HostRunner
 from ...engine.resources import cache_address_space, thread_count
 from ...engine.runner import Segment, pages_for
-from ...engine.sampling import Logits
+from ...engine.sampling import HostRunner, Logits
 from . import compiler, library
 from .library import MAX_NODES, MAX_THREADS, PAGE, PANEL, buffer_of
 from .model import LoadedModel

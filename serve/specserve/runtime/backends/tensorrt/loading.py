@@ -8,9 +8,9 @@ from ...api.manifest import EngineEntry
 from ...api.tokens import TokenChunk, TokenRequest, TokenSource
 from ...speculation.loop import SpeculativeLoop
 from ..record import Serving
-from .bias import check_bias
 from .bls import EngineModel
 from .engine import BlsEngine
+from .requests import check_bias
 from .slots import SharedSlots
 from .watchdog import Watchdog
 

@@ -24,7 +24,7 @@ from .runner import TorchRunner
 log = logging.getLogger(__name__)
 
 
-def load_runner(folder: Path, entry: EngineEntry, slots: int, exact: bool, taps: Sequence[int] = ()) -> Runner:
+def load_runner(folder: Path, entry: EngineEntry, slots: int, taps: Sequence[int] = ()) -> Runner:
     settings, config = entry.settings_as(TorchSettings), json.loads((folder / "config.json").read_bytes())
     int8 = entry.quantization == "int8" and not config.get("quantization_config")
     place = placing_of(entry)["device_map"]

@@ -12,10 +12,9 @@ import numpy as np
 import torch
 
 from ...api.manifest import EngineEntry
-from ...engine.host_runner import HostRunner, with_a_row
 from ...engine.resources import cache_address_space
 from ...engine.runner import NOT_FINITE, Output, Segment, pages_for
-from ...engine.sampling import Logits
+from ...engine.sampling import HostRunner, Logits, with_a_row
 from . import TorchSettings, compiling
 from .attention import IN_PLACE
 from .cache import PAGE, KvStore, Placement

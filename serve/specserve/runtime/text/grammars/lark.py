@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from ...api.errors import InvalidRequest
 from ...api.options import MAX_GRAMMAR_LENGTH, Options
+from ..chat.messages import check_values
+from ..chat.tools import MAX_SCHEMA_DEPTH, ToolUse
 from ..formats import CHANNELS, REASONING_FORMATS, ReasoningFormat, ToolFormat
-from ..messages import check_values
 from ..parsing.answer import AnswerLayout
-from ..tools import MAX_SCHEMA_DEPTH, ToolUse
 from .schemas import Schema, narrowed
 
 GAP = 2  # Models put up to this many newlines between their reasoning and their answer.

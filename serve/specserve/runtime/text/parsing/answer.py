@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+from ..chat.tools import ToolUse
 from ..formats import CHANNEL, CHANNELS, CONSTRAIN, END, MESSAGE, START, ReasoningFormat, Stage, ToolFormat
-from ..tools import ToolUse
 from .calls import CallReader
 from .reader import Parts, Piece, Reader, Reading, Sink
 

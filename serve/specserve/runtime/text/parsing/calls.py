@@ -3,8 +3,8 @@
 import json
 from collections.abc import Callable
 
+from ..chat.tools import ToolUse
 from ..formats import ToolFormat
-from ..tools import ToolUse
 from .reader import Parts, Reader, Reading
 
 _ARGUMENT_KEYS = ("arguments", "parameters")

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from .runtime.api.errors import SpecserveError
+from specserve.runtime.api.errors import SpecserveError
 
 _FORMS = "s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or file:///FOLDER"
 _PIN = "@sha256:"

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..api.errors import InvalidRequest, UnsupportedOption, brief
-from ..api.limits import MAX_TOOLS
-from ..api.options import Options
+from ...api.errors import InvalidRequest, UnsupportedOption, brief
+from ...api.limits import MAX_TOOLS
+from ...api.options import Options
 from .messages import check_values
 
 MAX_SCHEMA_DEPTH = 100

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from ..api.errors import InvalidRequest, brief
-from ..api.limits import MESSAGES_LIMIT, count_marks, without_escaped_quotes
+from ...api.errors import InvalidRequest, brief
+from ...api.limits import MESSAGES_LIMIT, count_marks, without_escaped_quotes
 
 Message = dict[str, Any]
 

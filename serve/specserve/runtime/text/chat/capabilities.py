@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from ..api.errors import InvalidRequest
-from .chat import ChatTemplate
-from .formats import CHANNELS, TOOL_FORMATS, ToolFormat
+from ...api.errors import InvalidRequest
+from ..formats import CHANNELS, TOOL_FORMATS, ToolFormat
 from .messages import Message, text_of
+from .template import ChatTemplate
 
 _ID = "probe1234"
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}

@@ -1,14 +1,15 @@
-"""Sizes and digests of the files in a folder."""
+"""Checks that a repository's files are as they were built, and that it is not replaced while it is being loaded."""
 
 import hashlib
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from .cli.progress import waiting
-from .runtime.api.manifest import Manifest, RepositoryError
+from ..cli.progress import waiting
+from ..runtime.api.manifest import FILE_NAME, Manifest, RepositoryError
 
 _SLOW_CHECK_BYTES = 4 * 2**30
 
@@ -54,3 +55,34 @@ def check_files(root: Path, manifest: Manifest, checksums: bool) -> None:
             for path, digest in zip(built, pool.map(sha256_of, built), strict=True):
                 if digest != built[path]["sha256"]:
                     raise RepositoryError(f"{path} is damaged: its SHA-256 is not the one that was built. {again}")
+
+
+class ReplacementGuard:
+    """Notices a repository that is replaced while it is being read, which could mix the files of two models.
+
+    Create it before the first read. It watches the manifest, which a build or a pull removes before any other file.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._first = self._identity()
+
+    @contextmanager
+    def checked(self) -> Iterator[None]:
+        """Check at the end of the block. If the block failed, a replaced repository is the better explanation."""
+        try:
+            yield
+        except Exception:
+            self._check()
+            raise
+        self._check()
+
+    def _check(self) -> None:
+        if self._identity() != self._first:
+            raise RepositoryError(f"{self._root} was replaced while it was being loaded. Start again.")
+
+    def _identity(self) -> tuple[int, int, int] | None:
+        try:
+            return file_stamp((self._root / FILE_NAME).stat())
+        except OSError:
+            return None

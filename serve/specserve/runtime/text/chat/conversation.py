@@ -11,10 +11,12 @@ from typing import Any
 
 import tokenizers
 
-from ..api.errors import InvalidRequest, UnsupportedOption, brief
-from ..api.manifest import ChatSettings
-from ..api.options import Options
-from ..api.results import ModelInfo
+from ...api.errors import InvalidRequest, UnsupportedOption, brief
+from ...api.manifest import ChatSettings
+from ...api.options import Options
+from ...api.results import ModelInfo
+from ..controls import ControlTokens, Escaper, token_ids
+from ..formats import CHANNELS, RESERVED_VARIABLES, Stage, reasoning_format, tool_format
 from .capabilities import (
     Capabilities,
     find_capabilities,
@@ -25,10 +27,8 @@ from .capabilities import (
     with_tools_described,
     without_system_role,
 )
-from .chat import Budget, ChatTemplate, TemplateRefusal
-from .controls import ControlTokens, Escaper, token_ids
-from .formats import CHANNELS, RESERVED_VARIABLES, Stage, reasoning_format, tool_format
 from .messages import Message, check_values, text_of
+from .template import Budget, ChatTemplate, TemplateRefusal
 from .tools import ToolUse
 
 # A request may spell this many control tokens even where the context is shorter, since a template may leave text out.

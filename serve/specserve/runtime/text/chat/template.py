@@ -15,7 +15,7 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from ..api.errors import ContextLengthExceeded, InvalidRequest
+from ...api.errors import ContextLengthExceeded, InvalidRequest
 from .messages import Message
 
 T = TypeVar("T")

@@ -1,17 +1,21 @@
-"""Writing to a disk that may be full.
+"""Reads JSON files that may be nested too deeply, and writes to disks that may be full.
 
 The system's own error names no file when a write fails, and names the source when a copy does.
 """
 
 import errno
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from .errors import SpecserveError
 
+MAX_DEPTH = 128  # Copying or printing a value recurses too, and overflows the stack sooner than parsing it does.
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FULL_BYTES = 2**20
 
@@ -86,3 +90,21 @@ def _lack_of_room(causes: list[BaseException]) -> int | None:
     """Find the errno by its message, which is all that Rust libraries, child processes and shutil.copytree pass on."""
     words = " ".join(map(str, causes)).replace("NoSpaceLeft", os.strerror(errno.ENOSPC))  # NoSpaceLeft is Zig's name.
     return next((number for number in _NO_ROOM if os.strerror(number) in words), None)
+
+
+def parse_json(content: str | bytes) -> Any:
+    """Like json.loads, but deep nesting is a ValueError too."""
+    try:
+        return checked_depth(json.loads(content))
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+
+
+def checked_depth(value: Any) -> Any:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [each for each in level if isinstance(each, (list, dict))]
+        if not containers:
+            return value
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    raise ValueError(TOO_DEEP)
