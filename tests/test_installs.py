@@ -36,7 +36,7 @@ IMAGE_PINS = [
     "jsonschema",
 ]
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
 
 
 def run(*command, **options):

@@ -107,6 +107,7 @@ def test_the_first_releases_cpu_answers_change_only_at_near_ties(stored, tmp_pat
         assert (logits.max(axis=1) - logits[range(16), tokens]).max() < 0.01 * logits.std()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("version", [FIRST, SECOND])
 def test_a_real_model_that_the_release_builds_is_served(releases, tmp_path, version):
     (stand_ins := tmp_path / "site").mkdir()

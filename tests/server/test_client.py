@@ -173,6 +173,7 @@ def fit_of_samples(server, target_logits, options):
     return p_value(asyncio.run(sample()), expected)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("options", SAMPLINGS)
 def test_sampled_answers_follow_the_targets_distribution(server, client, cpu_twin, target_logits, options):
     if server.backend == "torch":  # It has cpu's sampler, so every draw must be the same.

@@ -148,6 +148,7 @@ def prometheus(tmp_path_factory, tiny_target, tiny_draft):
         yield prometheus
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", TARGETS)
 def test_a_dashboard_query_has_data_for_its_model_and_none_for_another(prometheus, name):
     target = TARGETS[name]
@@ -155,6 +156,7 @@ def test_a_dashboard_query_has_data_for_its_model_and_none_for_another(prometheu
     assert prometheus.query(target["expr"], model="another") == []
 
 
+@pytest.mark.full
 def test_the_dashboards_variables_offer_the_model_and_its_replica(prometheus):
     offered = {}
     for variable in DASHBOARD["templating"]["list"]:
@@ -164,6 +166,7 @@ def test_the_dashboards_variables_offer_the_model_and_its_replica(prometheus):
     assert offered == {"model": ["tiny"], "instance": [prometheus.query("up")[0]["metric"]["instance"]]}
 
 
+@pytest.mark.full
 def test_the_kv_cache_panels_show_the_share_that_is_used(prometheus):
     assert prometheus.values(TARGETS["KV cache of TensorRT engines A"]["expr"]) == [0.25]
     kept = TARGETS["KV cache kept for reuse A"]["expr"]
@@ -175,12 +178,14 @@ def test_the_dashboard_shows_every_metric():
     assert {name.removesuffix("_bucket") for name in shown} == set(FAMILIES)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", RULES)
 def test_an_alert_has_data_to_compare_with_its_threshold(prometheus, name):
     measured = re.fullmatch(r"(?s)(.+) [<>] [\d.]+\s*", RULES[name]["expr"])[1]
     assert list(prometheus.faults(measured, RULES[name]["annotations"]["summary"])) == []
 
 
+@pytest.mark.full
 def test_every_rule_is_healthy_and_overload_raises_its_alert(prometheus):
     eventually(lambda: prometheus.rules()["SpecserveOverloaded"]["state"] == "pending")
     eventually(lambda: all(rule["health"] != "unknown" for rule in prometheus.rules().values()))
@@ -191,6 +196,7 @@ def test_every_rule_is_healthy_and_overload_raises_its_alert(prometheus):
         assert rules[name]["state"] == "inactive"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("expression", "legend", "fault"),
     [

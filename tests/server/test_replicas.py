@@ -98,6 +98,7 @@ def test_no_request_fails_while_one_of_two_replicas_behind_a_name_drains(names, 
         assert draining.process.wait(60) == 0
 
 
+@pytest.mark.full
 def test_a_rolling_replacement_of_both_replicas_fails_none_of_2000_requests(names, steady, tiny_repository):
     hosts = [f"127.0.0.{number}" for number in (2, 3, 4, 1)]
     names["llm.test"], replaced, answers = hosts[:2], threading.Event(), []

@@ -54,6 +54,7 @@ def test_an_off_by_one_in_acceptance_is_a_bug_with_its_first_position(tiny_repos
     assert ": position " in output
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("bug", "samples", "check"),
     [
@@ -87,6 +88,7 @@ def test_log_probabilities_give_the_gap_at_once_and_a_tie_must_be_for_first_plac
     assert gaps == [(0.25, True), (2.0, False), (0.125, False), (None, False)]
 
 
+@pytest.mark.full
 def test_the_test_of_sampling_is_calibrated():
     random = np.random.default_rng(0)
     chances = [p_value(*random.choice(4, (2, 200, 4), p=[0.5, 0.3, 0.15, 0.05]).tolist()) for _ in range(10)]

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-_INSTALLED = Path(__file__).parents[2] / ".venv-programs" / "bin"  # where scripts/test puts them
+_INSTALLED = Path(__file__).parents[2] / ".venv-programs" / "bin"  # where scripts/test --full puts them
 
 
 def program(name):
-    """The program's path. Without it the test is skipped, except under scripts/test once that has installed it."""
+    """The program's path. Without it the test is skipped, unless scripts/test --full has installed it."""
     if path := shutil.which(name, path=f"{_INSTALLED}{os.pathsep}{os.environ['PATH']}"):
         return path
     assert not (_INSTALLED.parent / "stamp").exists(), f"{name} is missing from {_INSTALLED}"
-    pytest.skip(f"{name} is not installed. With micromamba, mamba or conda on PATH, scripts/test installs it.")
+    pytest.skip(f"{name} is not installed. With micromamba, mamba or conda on PATH, scripts/test --full installs it.")

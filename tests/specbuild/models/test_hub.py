@@ -141,6 +141,7 @@ def test_a_model_that_is_downloaded_whole_does_not_wait_for_the_hub(hub, build, 
     assert build("org/model")["cache_hit"]
 
 
+@pytest.mark.full
 def test_an_offline_build_names_a_file_that_an_interrupted_build_never_fetched(hub, build, tmp_path, tiny_target):
     hub.publish("org/model", tiny_target)
     hub.refusals = [("generation_config.json", 500, NOW)] * 99

@@ -25,7 +25,7 @@ from support.commands import SPECSERVE, build_repository, cli, serving, write_re
 from support.hub import running_hub
 from support.s3 import BUCKET, KEY, SECRET, environment, free_ports, running_s3, stalling
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 PADDING = random.Random(0).randbytes(2**20 + 1)  # Its odd length makes every piece of its repetitions differ.
 
