@@ -128,7 +128,10 @@ def image(tmp_path_factory):
     folder, tools = tmp_path_factory.mktemp("image"), ["pip", "pytest", "pytest-timeout", "hypothesis", "jsonschema"]
     python = environment(folder / "venv", found.stdout.strip(), *IMAGE_PINS, *tools)
     # Only its tritonserver is wanted. The real image has neither this package nor the tritonclient that it needs.
-    run(python, "-m", "pip", "install", "--no-compile", "--no-deps", "-t", folder / "triton", "nvidia-pytriton==0.7.0")
+    # So they and the launcher's other imports lie apart, where only the script that unpacks Triton sees them.
+    launcher = ["tritonclient", "grpcio", "protobuf", "python-rapidjson", "ml_dtypes", "psutil", "click"]
+    apart = ["--no-compile", "--no-deps", "-c", ROOT / "scripts/constraints.txt", "-t", folder / "triton"]
+    run(python, "-m", "pip", "install", *apart, "nvidia-pytriton==0.7.0", *launcher)
     return python
 
 

@@ -27,7 +27,8 @@ def server(tmp_path_factory, stored):
         yield server
 
 
-@pytest.fixture(scope="module", params=COMMITS)
+# The first release does not report cached tokens, so it goes last, when the other has left its chat in the cache.
+@pytest.fixture(scope="module", params=list(reversed(COMMITS)))
 def seen(releases, server, request):
     with Client(server.url, secret=SECRET) as client:  # The recorded server had an earlier chat in its cache too.
         client.generate([{"role": "user", "content": "Another chat"}], **GREEDY)

@@ -143,7 +143,8 @@ def test_the_kv_cache_metrics_follow_a_request_from_running_to_idle(server, clie
     def used(state, role="target"):
         return metric(server, "kv_cache_used_tokens", state=state, role=role)
 
-    assert [metric(server, "kv_cache_capacity_tokens", role=role) for role in ("target", "draft")] == [2 * 32768] * 2
+    planned = 2 * (32768 + 64)  # A slot has room for a tree after its last token.
+    assert [metric(server, "kv_cache_capacity_tokens", role=role) for role in ("target", "draft")] == [planned] * 2
     stream = client.stream("z" * 5000, **ENDLESS)
     next(stream)
     eventually(lambda: used("running") >= 5000)

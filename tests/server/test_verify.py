@@ -10,7 +10,7 @@ from specserve.verify.greedy import gap_between, logit_gap
 from specserve.verify.sampled import p_value
 from support.commands import cli, serving, with_edited_runtime
 
-VERDICT = "        states = HiddenStates(slot.index, len(slot.tokens)) if self._engine.runner.taps else None\n"
+VERDICT = "        states = HiddenStates(slot.pages, len(slot.tokens)) if self._engine.runner.taps else None\n"
 ROW = "        rows[entry] = _row(segment, logits[index], scores)\n"
 BUGS = {
     # The first wrong draft is kept.
@@ -27,7 +27,7 @@ BUGS = {
         "            scores = shaped_scores(logits[index], segment.options, context, None)\n"
         "            scores += np.random.default_rng().gumbel(size=len(scores)) * (not segment.options.greedy)\n" + ROW,
     ),
-    "one seed for every round": ("engine/noise.py", "int(position) << 64", "0"),
+    "one seed for every round": ("engine/sampling.py", "int(position) << 64", "0"),
     "one seed for every request": ("text/generator.py", "secrets.randbits(53)", "0"),
 }
 
