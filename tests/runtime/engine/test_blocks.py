@@ -230,3 +230,13 @@ def test_a_copy_that_fails_loses_only_its_own_request_and_caches_nothing_wrong(s
     audit(stack.target.blocks)
     del runner.copy_pages
     assert stack.run(second)[:2] == greedy_oracle(RULE, second)
+
+
+def test_usage_counts_a_prompt_from_its_admission_and_nothing_for_a_draft_that_is_never_called():
+    stack = Stack(*(ScriptedRunner(RULE, max_seq_len=999, pages=200) for _ in "td"))
+    cached(stack, [1] * 400)
+    stack.add(asking(TEXT[:600]))
+    stack.add(request([2], max_tokens=1))
+    stack.scheduler.schedule()
+    assert stack.target.blocks.usage() == CacheUsage(running=604, idle=196, capacity=800)
+    assert stack.draft.blocks.usage() == CacheUsage(running=0, idle=0, capacity=800)

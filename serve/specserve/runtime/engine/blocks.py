@@ -24,7 +24,7 @@ from .runner import Runner, pages_for
 class CacheUsage:
     """In tokens, rounded up to whole pages."""
 
-    running: int  # held by running requests
+    running: int  # held by running requests, or promised to the prompts that they are prefilling
     idle: int  # kept from finished requests, and given up when the room is needed
     capacity: int
 
@@ -69,14 +69,15 @@ class BlockManager:
         return self.capacity - len(self._users)
 
     def usage(self) -> CacheUsage:
-        return CacheUsage(*(self._size * pages for pages in (len(self._users), len(self._idle), self.capacity)))
+        running = min(len(self._users) + self._promised(), self.capacity)
+        idle = min(len(self._idle), self.capacity - running)
+        return CacheUsage(running * self._size, idle * self._size, self.capacity * self._size)
 
     def has_room(self, request: TokenRequest, tokens: Sequence[int]) -> bool:
         """Whether a request that starts from `tokens` fits beside the prompts of those that are running."""
         if self._is_ample:
             return True
-        promised = sum(max(0, pages_for(slot.expected, self._size) - len(slot.pages)) for slot in self._slots)
-        lacking = pages_for(len(tokens), self._size) + promised - self.available
+        lacking = pages_for(len(tokens), self._size) + self._promised() - self.available
         if lacking > 0 and _reads_cache(request) and self._runner.shares_pages:
             pages, length = self._tree.match(_scope(request), tokens[:-1], self._tree.root)
             lacking -= sum(page in self._users for page in pages[: length // self._size])
@@ -141,6 +142,9 @@ class BlockManager:
                 self._idle.move_to_end(node.page)
         self._slots.remove(slot)
         heapq.heappush(self._free_slots, slot.index)
+
+    def _promised(self) -> int:
+        return sum(max(0, pages_for(slot.expected, self._size) - len(slot.pages)) for slot in self._slots)
 
     def _last_node(self, slot: Slot) -> Node:
         """The slot's node, unless that has been evicted or the slot has been rolled back past it."""

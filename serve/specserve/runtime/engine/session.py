@@ -57,6 +57,8 @@ class LocalSession:
         self._engine, self._request = engine, request
         self._slot = engine.blocks.open(request)
         self._is_new = True  # It takes no pages until its first call, because a draft model may never be called.
+        if engine.queue is not engine.scheduler.target:
+            self._slot.expected = 0
         self._agreed = 0  # The slot is known to match the sequence up to here.
         self._ends_banned_below = request.min_length if request.end_ids else 0
         self._penalty_start, self._prompt_length = request.penalty_start, len(request.prompt)
