@@ -240,3 +240,4 @@ def test_usage_counts_a_prompt_from_its_admission_and_nothing_for_a_draft_that_i
     stack.scheduler.schedule()
     assert stack.target.blocks.usage() == CacheUsage(running=604, idle=196, capacity=800)
     assert stack.draft.blocks.usage() == CacheUsage(running=0, idle=0, capacity=800)
+    stack.scheduler.cancel_all()

@@ -80,7 +80,7 @@ class TokenRequest:
             )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # Every round makes one, and a frozen one takes five times as long to make.
 class TokenChunk:
     """What one round, or one step of plain decoding, added to the output. It holds no end token."""
 

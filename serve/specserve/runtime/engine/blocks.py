@@ -37,12 +37,13 @@ class Slot:
     scope: str  # Only requests with the same scope share pages.
     reads_cache: bool
     writes_cache: bool
+    prompt_length: int
     expected: int  # the length that it is about to reach, for which admission leaves room
     node: Node  # where its tokens were last found in the prefix tree, so that a search need not start at the root
     tokens: list[int] = field(default_factory=list)  # the sequence whose keys and values it holds
     pages: tuple[int, ...] = ()  # its page table, which is replaced and never changed, since a pass may still read it
     shared: int = 0  # Pages from this number on are its own, and not in the prefix cache.
-    reused: int = 0  # how many of its tokens came from the prefix cache
+    reused: int = 0  # how many of its prompt's tokens came from the prefix cache
 
 
 class BlockManager:
@@ -86,7 +87,8 @@ class BlockManager:
     def open(self, request: TokenRequest) -> Slot:
         """A health probe takes nothing from the prefix cache, and leaves nothing in it."""
         index, reads, writes = heapq.heappop(self._free_slots), _reads_cache(request), not request.is_probe
-        self._slots.add(slot := Slot(index, _scope(request), reads, writes, len(request.prompt), self._tree.root))
+        length = len(request.prompt)
+        self._slots.add(slot := Slot(index, _scope(request), reads, writes, length, length, self._tree.root))
         return slot
 
     def reuse(self, slot: Slot, tokens: Sequence[int]) -> int:
@@ -109,7 +111,7 @@ class BlockManager:
         if not self._runner.shares_pages:
             self._unshare(slot, kept)
         slot.tokens += tokens[kept * self._size : length]
-        slot.reused += length - held
+        slot.reused = min(slot.reused + length - held, slot.prompt_length)
         self._runner.resume(slot.index, slot.tokens)
         return length - held
 

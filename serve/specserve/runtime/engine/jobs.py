@@ -20,13 +20,9 @@ class RunnerQueue:
     jobs: list["Job"] = field(default_factory=list)  # from the one that has waited longest
     overdue: "Future[list[Output]] | None" = None  # a pass that timed out
 
-    @property
-    def is_answering(self) -> bool:
-        return not self.overdue or self.overdue.done()
-
     def check_answering(self) -> None:
         """A pass that timed out may still write to its pages, so the runner gets no work until it returns."""
-        if not self.is_answering:
+        if self.overdue and not self.overdue.done():
             raise self.timed_out()
 
     def timed_out(self) -> ServerError:
@@ -40,11 +36,11 @@ class Job:
     queue: RunnerQueue
     slot: Slot
     segment: Segment  # the part that is still to be run
+    # Whether it must wait for its turn at a round's one prefill chunk. A head catches up so cheaply that it never does.
+    is_prefill: bool = False
     # The prefill with the lowest `due` goes first. It is the job's length plus the tokens that the scheduler had
     # prefilled when the job arrived. So a short prompt overtakes a long one, but later ones cannot do so for ever.
-    due: int
-    # Whether it must wait for its turn at a round's one prefill chunk. A head catches up so cheaply that it never does.
-    is_prefill: bool
+    due: int = 0
     output: Output | None = None
     runs_alone: bool = False  # This is set on a prefill whose mixed batch failed, so that it is retried alone.
 
@@ -64,7 +60,7 @@ class Aside:
         yield self
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Batch:
     queue: RunnerQueue
     jobs: list[Job]

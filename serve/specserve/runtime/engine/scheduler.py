@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 _SHARED_CHUNK, _SOLO_CHUNK = 64, 256  # A prefill chunk is smaller while other requests are decoding.
 _GPU_CHUNK_SCALE = 8
-_MEASURED_ROUNDS = 8  # Passes that include a draft are frequent and steady, so one in this many updates the costs.
+_MEASURED_ROUNDS = 16  # Passes that include a draft are frequent and steady, so one in this many updates the costs.
 
 
 @dataclass(eq=False)
@@ -83,8 +83,9 @@ class Scheduler:
         The segment's tokens are added to `slot.tokens` as they are computed, except for the nodes of a tree.
         """
         queue.check_answering()
-        due = self._prefilled + len(segment.tokens)
-        return Job(queue, slot, segment, due, segment.is_prefill and not queue.runner.is_head)
+        if not segment.draft and segment.is_prefill and not queue.runner.is_head:
+            return Job(queue, slot, segment, True, self._prefilled + len(segment.tokens))
+        return Job(queue, slot, segment)
 
     def step(self) -> bool:
         """Run one pass on this thread. Return False if there was no work."""
@@ -109,12 +110,12 @@ class Scheduler:
         """Choose the next pass. It must be finished or failed before another is chosen."""
         self._admit()
         while self._running:
-            queue, jobs, segments = self._choose()
+            prefill, decoding = self._next_prefill()
+            queue, jobs, segments = self._choose(prefill, decoding)
             if jobs and self._allocate(queue, jobs, segments):
-                is_only_prefill = len(jobs) == 1 and jobs[0].is_prefill
-                if queue is self.target and not is_only_prefill:
+                if queue is self._queues[-1] and (len(jobs) > 1 or not jobs[0].is_prefill):
                     self._may_prefill = True  # This pass ends a round.
-                elif any(job.is_prefill for job in jobs):
+                elif prefill in jobs:
                     self._may_prefill = False
                 return Batch(queue, jobs, segments)
             self._admit()
@@ -123,7 +124,7 @@ class Scheduler:
     def finish(self, batch: Batch, outputs: list[Output]) -> None:
         for job, segment, output in zip(batch.jobs, batch.segments, outputs, strict=True):
             # A tree's nodes are not a sequence, so another request must never take them for a prefix.
-            job.slot.tokens.extend(segment.tokens[: -len(segment.parents) or None])
+            job.slot.tokens += segment.tokens[: -len(segment.parents) or None]
             if job.is_prefill:
                 self._prefilled += len(segment.tokens)
                 job.queue.blocks.publish(job.slot)
@@ -180,9 +181,8 @@ class Scheduler:
         else:
             self.abort([job], ServerError("The request does not fit in the KV cache. Send a shorter one."))
 
-    def _choose(self) -> tuple[RunnerQueue, list[Job], list[Segment]]:
+    def _choose(self, prefill: Job | None, decoding: bool) -> tuple[RunnerQueue, list[Job], list[Segment]]:
         """The first runner that has work, with its waiting decode rows and perhaps a prefill chunk."""
-        prefill, decoding = self._next_prefill()
         for queue in self._queues:
             if prefill and prefill.queue is queue and prefill.runs_alone:
                 jobs = [prefill]
@@ -216,16 +216,15 @@ class Scheduler:
         """Jobs that `max_num_tokens` has no room for get no segment, and stay at the front of the queue."""
         segments, room = [], self.max_num_tokens
         for job in jobs:
-            size = len(job.segment.tokens)
-            count = chunk if size > chunk + job.segment.logit_rows else size
-            if count == size <= room:
-                segments.append(job.segment)
-            elif job.segment.draft:
-                break
-            else:
-                segments.append(job.segment.split(count := min(count, room))[0])
-            if not (room := room - count):
-                break
+            segment = job.segment
+            count = size = len(segment.tokens)
+            if size > chunk or size > room:
+                count = min(chunk if size > chunk + segment.logit_rows else size, room)
+                if not count or (count < size and segment.draft):
+                    break
+                segment = segment.split(count)[0] if count < size else segment
+            segments.append(segment)
+            room -= count
         return segments
 
     def _allocate(self, queue: RunnerQueue, jobs: list[Job], segments: list[Segment]) -> bool:

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import AsyncGenerator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from ..speculation.interfaces import Candidates, Draft, HiddenStates, PendingCha
 from ..speculation.policy import DraftPlan
 from ..speculation.tree import ROOT, Tree
 from .blocks import BlockManager
-from .jobs import Aside, Job, RunnerQueue
+from .jobs import Aside, RunnerQueue
 from .runner import NOT_FINITE, Drafting, Mask, Output, Row, Runner, Segment
 from .scheduler import Scheduler
 
@@ -56,12 +56,13 @@ class LocalSession:
     def __init__(self, engine: LocalEngine, request: TokenRequest) -> None:
         self._engine, self._request = engine, request
         self._slot = engine.blocks.open(request)
+        self._submit = partial(engine.scheduler.run, engine.queue, self._slot)
         self._is_new = True  # It takes no pages until its first call, because a draft model may never be called.
         if engine.queue is not engine.scheduler.target:
             self._slot.expected = 0
         self._agreed = 0  # The slot is known to match the sequence up to here.
         self._ends_banned_below = request.min_length if request.end_ids else 0
-        self._penalty_start, self._prompt_length = request.penalty_start, len(request.prompt)
+        self._penalty_start = request.penalty_start
         # A mask depends on the tokens before it, so under a grammar the host must see each token as it is drafted.
         on_one_device = engine.runner.is_asynchronous and engine.scheduler.target.runner.is_asynchronous
         self._may_defer = on_one_device and not request.constraint
@@ -115,7 +116,7 @@ class LocalSession:
         draft_slot.tokens += drafting.segment.tokens
         draft_slot.tokens += path[: steps - 1]  # The draft never computed its last token.
         logprobs = () if segment.logprobs is None else [finite(each).logprobs for each in output.rows[: accepted + 1]]
-        return Verdict([*path, finite(row).token], None, logprobs, min(slot.reused, self._prompt_length))
+        return Verdict([*path, finite(row).token], None, logprobs, slot.reused)
 
     async def decode(self, tokens: Sequence[int], count: int) -> AsyncGenerator[Verdict, None]:
         new = self._roll_back(tokens)
@@ -159,8 +160,7 @@ class LocalSession:
         engine, slot = self._engine, self._slot
         if steps >= engine.scheduler.max_num_tokens:
             steps = engine.scheduler.max_num_tokens - 1
-        if engine.queue.overdue:
-            engine.queue.check_answering()
+        engine.queue.check_answering()
         if not engine.blocks.allocate(slot, len(slot.tokens), length + steps - 1):
             return None
         segment = self._segment(new, 1, length)
@@ -184,7 +184,7 @@ class LocalSession:
         logprobs = () if wanted is None else [finite(output.rows[1 + node]).logprobs for node in path]
         if (constraint := self._request.constraint) and constraint.is_slow and not proposal:
             await Aside(lambda: constraint.prepare(tokens))
-        return Verdict(tokens, states, logprobs, min(slot.reused, self._prompt_length))
+        return Verdict(tokens, states, logprobs, slot.reused)
 
     async def _run(
         self,
@@ -216,9 +216,6 @@ class LocalSession:
         """Add all but the last of `new` to the slot, and return that one."""
         await self._submit(self._segment(new[:-1], 0, len(self._slot.tokens)))
         return new[-1:]
-
-    def _submit(self, segment: Segment) -> Job:
-        return self._engine.scheduler.run(self._engine.queue, self._slot, segment)
 
     def _segment(self, tokens: Sequence[int], rows: int, length: int) -> Segment:
         """A segment that follows what the slot holds. The sequence, without any proposal, is `length` long."""

@@ -34,6 +34,7 @@ class Acceptance:
     def __init__(self, shared: Predictor) -> None:
         self._shared = shared
         self._offset = shared.usual_offset
+        self._least_error = 1.0001 / (1 + math.exp(shared.bound))
 
     def chance(self, kind: int = 0, evidence: Sequence[float] = ()) -> float:
         shared = self._shared
@@ -46,7 +47,7 @@ class Acceptance:
 
     def observe(self, accepted: bool, kind: int = 0, evidence: Sequence[float] = ()) -> None:
         shared, error = self._shared, accepted - self.chance(kind, evidence)
-        if abs(error) <= 1.0001 / (1 + math.exp(shared.bound)):
+        if -self._least_error <= error <= self._least_error:
             return  # The estimate is at its bound, and the outcome would only push it further.
         shared.weights[kind] += shared.weight_rate * error
         self._offset += shared.offset_rate * error

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from ..api.errors import ServerError
 from ..api.results import DraftSource, Round
-from ..api.tokens import Logprobs, TokenRequest, matching_prefix
+from ..api.tokens import Logprobs, TokenRequest
 from .cost import CostCurve
 from .policy import DraftPlan
 from .tree import Tree
@@ -26,6 +26,7 @@ class Draft:
 class PendingChain(Tree):
     """A proposal whose tokens the host learns only when the target has verified them, so it has no nodes."""
 
+    __slots__ = ("draft", "source")
     nodes = ()  # type: ignore[assignment]
 
     def __init__(self, source: DraftSource, draft: Draft) -> None:
@@ -34,8 +35,8 @@ class PendingChain(Tree):
     def __len__(self) -> int:
         return len(self.draft.tokens)
 
-    def report(self, produced: Sequence[int], forced: int) -> Round:
-        return _chain_report(self.source, len(self.draft.tokens), matching_prefix(self.draft.tokens, produced))
+    def report(self, verdict: Sequence[int], used: int, forced: int) -> Round:
+        return _chain_report(self.source, len(self.draft.tokens), min(used, len(verdict) - 1))
 
 
 _chain_report = functools.cache(Round)  # There are few different ones, and finding one is faster than making it.

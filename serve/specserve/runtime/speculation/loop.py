@@ -45,7 +45,7 @@ class OutputSequence:
 
     def commit(self, verdict: Verdict, proposal: Tree) -> TokenChunk:
         kept, used = self._extend(verdict)
-        report = proposal.report(verdict.tokens[:used], len(self._forced))
+        report = proposal.report(verdict.tokens, used, len(self._forced))
         if self._forced:
             kept, self._forced = self._forced + kept, []
         return TokenChunk(kept, self.finish_reason, report, verdict.logprobs[: len(kept)], (), verdict.cached_tokens)

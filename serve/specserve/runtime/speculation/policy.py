@@ -68,7 +68,7 @@ class PaidOffer:
 Offer = FreeOffer | PaidOffer
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class TreePlan:
     """What a draft model weighs as it grows a tree. Prices are in tokens, as in `RoundPlan.prices`."""
 
@@ -78,7 +78,7 @@ class TreePlan:
     acceptance_rate: float
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class DraftPlan:
     """How far one drafter goes. An engine can follow it without calling back."""
 
@@ -151,7 +151,8 @@ def plan_round(
                 free[offer.source], best_surplus = DraftPlan(count), max(best_surplus, surplus)
     grows_tree = paid and length and max_branches > 1 and paid.row_seconds is not None
     if best_surplus > (_CLEAR_SURPLUS if grows_tree else 0):
-        return replace(plan, drafts=free)
+        plan.drafts = free
+        return plan
     if not (paid and length):
         return plan
     if grows_tree:

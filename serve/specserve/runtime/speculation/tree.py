@@ -22,6 +22,8 @@ class Node:
 class Tree:
     """A parent always comes before its children, and siblings have different tokens."""
 
+    __slots__ = ("_children", "nodes")
+
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self._children: dict[tuple[int, int], int] = {}  # (parent, token) -> node
@@ -64,11 +66,14 @@ class Tree:
             path.append(node)
         return path[1:]
 
-    def report(self, produced: Sequence[int], forced: int) -> Round | None:
-        """How it fared against the target's tokens. Forced tokens are reported as a chain that the tree hangs from."""
+    def report(self, verdict: Sequence[int], used: int, forced: int) -> Round | None:
+        """How it fared against the target's tokens, of which the first `used` count.
+
+        Forced tokens are reported as a chain that the tree hangs from.
+        """
         if not (self.nodes or forced):
             return None
-        path = self.path(produced)
+        path = self.path(verdict[:used])
         nodes = [DraftNode(ROOT + index, "grammar", True) for index in range(forced)]
         nodes += [DraftNode(node.parent + forced, node.source, index in path) for index, node in enumerate(self.nodes)]
         source = nodes[path[-1] + forced if path else 0].source

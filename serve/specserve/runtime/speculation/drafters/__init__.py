@@ -1,10 +1,11 @@
 """What the loop needs of a drafter, and how a drafter scores its guesses."""
 
+import operator
 from collections.abc import Sequence
 from typing import Protocol
 
 from ...api.results import DraftSource
-from ...api.tokens import TokenRequest, matching_prefix
+from ...api.tokens import TokenRequest
 from ..interfaces import Verdict
 from ..policy import DraftPlan, Offer
 from ..tree import Tree
@@ -38,5 +39,5 @@ class DraftMethod(Protocol):
 
 def outcomes(guessed: Sequence[int], produced: Sequence[int]) -> list[bool]:
     """Whether each guess was right, up to the first wrong one. Those after it were never tested."""
-    right = matching_prefix(guessed, produced)
-    return [True] * right + [False] * (right < min(len(guessed), len(produced)))
+    hits = list(map(operator.eq, guessed, produced))
+    return hits[: hits.index(False) + 1] if False in hits else hits
