@@ -99,10 +99,16 @@ def test_the_text_is_the_same_at_any_draft_length_and_load(cuda):
         assert asyncio.run(served(lengths)) == expected
     tokens, _, chunks = stack.run(at(3, requests[0]))
     assert tokens == expected[0]
-    stack.run(request(TOKENS[9:19], max_tokens=1))  # The penalties must not see this, which last had the slot.
-    assert stack.run(requests[1])[0] == expected[1]
     assert sum(chunk.round.accepted for chunk in chunks if chunk.round) >= count // 3
     assert not stack.fallbacks
+
+
+def test_the_penalties_count_the_tokens_of_a_cached_prefix():
+    """The bias makes token 5 the best unless it is penalized, and another request has used the slot in between."""
+    stack, options = Stack(fast_runner(tiny_model())), {"logit_bias": '{"5": 30}', "repetition_penalty": 100}
+    cold, other, warm = (stack.run(request([first, 6, 7], max_tokens=1, **options)) for first in (5, 9, 5))
+    assert (warm[0], warm[2][0].cached_tokens) == (cold[0], 2)
+    assert other[0] == [5] != cold[0]
 
 
 @pytest.mark.skipif(ON_GPU, reason="The stand-in counts the calls.")
