@@ -20,7 +20,6 @@ class CpuRunner(HostRunner):
     max_branches = MAX_NODES
     needs_a_row = False
     page_size = PAGE
-    exact = True
 
     def __init__(self, folder: Path, max_seq_len: int, slots: int) -> None:
         self.max_seq_len, self.slots = max_seq_len, slots
