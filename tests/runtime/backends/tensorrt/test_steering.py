@@ -11,8 +11,9 @@ import pytest
 from specserve import ServerError, UnsupportedOption
 from specserve.runtime.api.manifest import EngineEntry, TensorRtEngine
 from specserve.runtime.backends.tensorrt import requests
-from specserve.runtime.backends.tensorrt.engine import BlsEngine, BlsSession
+from specserve.runtime.backends.tensorrt.engine import BlsEngine
 from specserve.runtime.backends.tensorrt.requests import check_bias
+from specserve.runtime.backends.tensorrt.session import BlsSession
 from specserve.runtime.speculation.drafters.model import DraftModel
 from specserve.runtime.speculation.loop import SpeculativeLoop
 from standins.decoder import Decoder

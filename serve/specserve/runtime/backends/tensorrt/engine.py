@@ -1,23 +1,15 @@
 """A TensorRT-LLM engine under the speculation loop. Every round is a request of its own."""
 
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import replace
-from itertools import takewhile
 
-import numpy as np
-
-from ...api.errors import ServerError
 from ...api.manifest import EngineEntry
-from ...api.tokens import Mask, TokenRequest
+from ...api.tokens import TokenRequest
 from ...speculation.cost import CostCurve
-from ...speculation.interfaces import Candidates, Draft, Verdict
-from ...speculation.policy import DraftPlan
-from ...speculation.tree import Tree
 from . import TensorRtSettings, requests
 from .bls import EngineModel
-from .requests import bias_tensors
+from .session import BlsSession
 
 # A first guess at a step, until one has been measured: a fixed part, and reading the weights once.
 _STEP_SECONDS, _BYTES_PER_SECOND = 0.001, 1.5e12
@@ -42,7 +34,7 @@ class BlsEngine:
         self._replicas = replicas
         self._rows_in_flight = 0
 
-    def open(self, request: TokenRequest) -> "BlsSession":
+    def open(self, request: TokenRequest) -> BlsSession:
         requests.check_options(request.options, self.vocab_size)
         return BlsSession(self, request)
 
@@ -61,166 +53,3 @@ class BlsEngine:
                     yield tokens
         finally:
             self._rows_in_flight -= rows
-
-
-class BlsSession:
-    """A call has one bias for all its tokens, and so no grammar. Its tokens are kept for as long as that is right.
-
-    The first token that the grammar forbids is drawn again, under the mask. A legal token then comes with the chance
-    p + (1 - Z) p / Z = p / Z, where Z is the chance of all legal ones, which is the masked distribution. That fails
-    with top_k or top_p, whose cut must come after the mask. Such a call has its first token's mask, and its tokens are
-    kept until the mask changes.
-
-    With a penalty, only a call's first token is kept. For the later ones, the engine reads counts that it has stored by
-    position in the batch, and those are another request's once any request has joined or left.
-    """
-
-    def __init__(self, engine: BlsEngine, request: TokenRequest) -> None:
-        options = request.options
-        self._engine = engine
-        self._request = request
-        self._is_cut = not options.greedy and (options.nucleus < 1 or 0 < options.top_k < engine.vocab_size)
-        self._decodes_singly = options.penalized or requests.has_nucleus(options)
-        self._pace = Pace(engine.plain_run)
-        self._seen = 0
-
-    async def draft(self, tokens: Sequence[int], plan: DraftPlan) -> Draft:
-        request, details = self._request, self._engine.details
-        tensors = requests.generation(request, details, tokens, plan.max_tokens, greedy=True)
-        made = await self._fetch(tensors | self._bias(tokens), tokens)
-        if request.constraint and made:
-            mask = request.constraint.mask()[: self._engine.vocab_size]
-            if mask.any() and not (made[0] < len(mask) and mask[made[0]]):
-                # With nothing left to propose, the loop would decode a whole run without speculating.
-                tensors = requests.generation(request, details, tokens, 1, greedy=True)
-                made = await self._fetch(tensors | self._bias(tokens, mask), tokens)
-        return Draft(made)
-
-    async def expand(self, tokens: Sequence[int], tree: Tree, rows: int, count: int) -> list[Candidates]:
-        raise NotImplementedError("A TensorRT-LLM engine drafts only chains.")
-
-    async def verify(self, tokens: Sequence[int], proposal: Tree) -> Verdict:
-        tensors = requests.verification(self._request, self._engine.details, tokens, proposal.tokens)
-        return Verdict((await self._fetch_sound(tensors, tokens))[0])
-
-    async def decode(self, tokens: Sequence[int], count: int) -> AsyncGenerator[Verdict, None]:
-        in_runs = self._request.constraint or self._decodes_singly
-        async with aclosing((self._runs if in_runs else self._stream)(tokens, count)) as parts:
-            async for part in parts:
-                yield Verdict(part)
-
-    def close(self) -> None:
-        """Between calls, the engine holds nothing for a request."""
-
-    def _stream(self, tokens: Sequence[int], count: int) -> AsyncGenerator[list[int], None]:
-        # A streaming call beside another call can deadlock Triton (see watchdog.py), so a short run is fetched whole.
-        streaming = count > self._engine.plain_run
-        if not streaming and not self._seen and self._request.options.draft_tokens != 0:
-            count = 1  # The first token is fetched alone, so that it is not delayed by the rest of the run.
-        tensors = self._generation(tokens, count) | self._bias(tokens)
-        return self._call(tensors | {"streaming": requests.scalar(streaming, np.bool_)}, tokens)
-
-    async def _runs(self, tokens: Sequence[int], count: int) -> AsyncGenerator[list[int], None]:
-        """Decode in short calls that are fetched whole, because the end of any call may have to be thrown away."""
-        constraint, end = self._request.constraint, len(tokens) + count
-        while (start := len(tokens)) < end:
-            length = 1 if self._decodes_singly else min(self._pace.length, end - start)
-            if length > 1:
-                kept, sound = await self._fetch_sound(self._generation(tokens, length), tokens)
-            elif constraint:
-                kept, sound = [await self._draw_masked(tokens, [])], 1
-            else:
-                tensors = requests.one_token(self._request, self._engine.details, tokens)
-                kept, sound = (await self._fetch(tensors | self._bias(tokens), tokens))[:1], 1
-            self._pace.observe(length, sound)
-            yield kept
-            # To go on, the caller must have added just those tokens. It needs no call for any that are forced.
-            if not kept or len(tokens) != start + len(kept) or (constraint and constraint.forced()):
-                return
-
-    async def _fetch_sound(self, tensors: requests.Tensors, tokens: Sequence[int]) -> tuple[list[int], int]:
-        """Return the tokens to commit from a call for several, and how many of them are that call's own."""
-        constraint = self._request.constraint
-        mask = constraint.mask() if constraint and self._is_cut else None
-        made = await self._fetch(tensors | self._bias(tokens, mask), tokens)
-        return await self._sift(tokens, made[:1] if self._request.options.penalized else made, mask)
-
-    async def _sift(self, tokens: Sequence[int], made: list[int], mask: Mask | None) -> tuple[list[int], int]:
-        """Hold a call's tokens to the grammar. `mask` is the one that the call had, if any."""
-        if not (constraint := self._request.constraint):
-            return made, len(made)
-        ends, size = self._request.end_ids, self._engine.vocab_size
-        text = list(takewhile(lambda token: token < size and token not in ends, made))
-        path = text[: constraint.legal_length(text)]
-        if mask is not None:
-            for count in range(1, min(len(path) + 1, len(made))):
-                if not np.array_equal(constraint.mask(path[:count]), mask):
-                    return path[:count], count
-        if len(path) == len(made):
-            return made, len(made)
-        if (following := made[len(path)]) in ends and constraint.mask(path)[following]:
-            return [*path, following], len(path) + 1
-        return [*path, await self._draw_masked(tokens, path)], len(path)
-
-    async def _draw_masked(self, tokens: Sequence[int], path: list[int]) -> int:
-        request, context = self._request, [*tokens, *path]
-        assert request.constraint
-        mask = request.constraint.mask(path)
-        legal = np.count_nonzero(mask)
-        if legal == 1 or legal == sum(mask[token] for token in request.end_ids if token < len(mask)):
-            return int(mask.argmax())  # There is no choice, or every choice ends the answer.
-        # A sampler whose sums round badly takes its last candidate, and in float16 a tiny temperature can push legal
-        # scores down to the masked ones. Neither can happen at temperature 0.
-        for attempt in (request, replace(request, options=replace(request.options, temperature=0.0))):
-            tensors = requests.masked_token(attempt, self._engine.details, context)
-            made = await self._fetch(tensors | self._bias(context, mask, attempt), context)
-            if made and made[0] < len(mask) and mask[made[0]]:
-                return made[0]
-        raise ServerError(
-            f"The target engine chose no token that {request.constraint.param} allows. "
-            "Its logits may not be finite. Try smaller penalties, or see the server's log."
-        )
-
-    def _generation(self, tokens: Sequence[int], count: int) -> requests.Tensors:
-        return requests.generation(self._request, self._engine.details, tokens, count, self._request.options.greedy)
-
-    def _bias(
-        self, tokens: Sequence[int], mask: Mask | None = None, request: TokenRequest | None = None
-    ) -> requests.Tensors:
-        engine = self._engine
-        return bias_tensors(request or self._request, engine.details.padded_vocab_size, engine.takes_bias, tokens, mask)
-
-    async def _fetch(self, tensors: requests.Tensors, tokens: Sequence[int]) -> list[int]:
-        return [token async for part in self._call(tensors, tokens) for token in part]
-
-    def _call(self, tensors: requests.Tensors, tokens: Sequence[int]) -> AsyncGenerator[list[int], None]:
-        unseen, self._seen = len(tokens) - self._seen, len(tokens)
-        rows = 1 + np.size(tensors.get("draft_input_ids", ()))
-        return self._engine.call(tensors, rows, has_prefill=unseen > 4 * self._engine.plain_run)
-
-
-class Pace:
-    """How many tokens to ask for in one plain call, when its later tokens may have to be thrown away."""
-
-    """The length depends on the request's own history and never on the clock, so that a seeded request repeats."""
-
-    def __init__(self, longest: int) -> None:
-        self.length = 1  # A single token is never wasted, since its call can have the right bias and mask.
-        self._longest = longest
-        self._singles = 0  # how many single tokens to ask for before a longer run is tried again
-        self._patience = 1  # how many single tokens follow a run that failed at once
-
-    def observe(self, asked: int, sound: int) -> None:
-        """Of the `asked` tokens of a call, the first `sound` could be kept."""
-        if self._singles:
-            self._singles -= 1
-            self.length = 1 if self._singles else 2
-        elif sound == asked:
-            self.length = min(max(self.length, 2 * asked), self._longest)
-            if asked > 1:
-                self._patience = max(self._patience // 2, 1)
-        elif sound > 1:
-            self.length = sound
-        else:
-            self._patience = min(2 * self._patience, self._longest)
-            self.length, self._singles = 1, self._patience
