@@ -17,12 +17,14 @@ from compatibility.release import FIRST, SECOND, environment_of, recorded
 from specbuild import LocalClient
 from specbuild.migrations.cpu_engine import convert_engine
 from specbuild.migrations.repository import is_older, upgrade_snapshot
+from specbuild.store.templates import write_config
 from specserve import Client
 from specserve.launch import snapshot as snapshots
 from specserve.launch.integrity import record_files
 from specserve.launch.snapshot import stored_config
 from specserve.runtime.api.manifest import Manifest, RepositoryError
 from specserve.runtime.backends.cpu.runner import CpuRunner
+from specserve.runtime.backends.tensorrt import TensorRtSettings
 from specserve.runtime.engine.runner import Segment
 from specserve.runtime.text.tokenizer import Tokenizer
 from support.commands import SPECSERVE, serving, write_recipe
@@ -154,6 +156,33 @@ def test_settings_that_were_tuned_by_hand_stay(stored, tmp_path):
         assert added not in [tensor.name for tensor in stored_config(root / model).input]
         assert added in [tensor.name for tensor in stored_config(snapshot / model).input]
         assert stored_config(snapshot / model).parameters["mine"].string_value == "kept"
+
+
+@pytest.mark.parametrize("version", [FIRST, SECOND])
+def test_its_draft_engine_stops_streaming_and_gets_graphs(releases, tmp_path, version):
+    snapshot = upgraded(releases[version] / "repositories/tensorrt", tmp_path)
+    target, draft = stored_config(snapshot / "tiny_target"), stored_config(snapshot / "tiny_draft")
+    assert target.model_transaction_policy.decoupled
+    assert "cuda_graph_mode" not in target.parameters
+    assert not draft.model_transaction_policy.decoupled
+    assert draft.parameters["cuda_graph_mode"].string_value == "true"
+    assert draft.parameters["cuda_graph_cache_size"].string_value == str(draft.max_batch_size)
+
+
+@pytest.mark.parametrize("version", [FIRST, SECOND])
+@pytest.mark.parametrize(("pool", "kv_tokens"), [("640", 640), ("${max_tokens_in_paged_kv_cache}", None)])
+def test_an_engines_limits_are_read_from_its_own_files(releases, tmp_path, version, pool, kv_tokens):
+    root = shutil.copytree(releases[version] / "repositories/tensorrt", tmp_path / "repo")
+    config, engine = stored_config(root / "tiny_draft"), root / "tiny_draft/1/config.json"
+    config.parameters["max_tokens_in_paged_kv_cache"].string_value = pool
+    config.parameters["cuda_graph_mode"].string_value = "false"
+    write_config(config, root)
+    built = json.loads(engine.read_text())
+    engine.write_text(json.dumps(built | {"build_config": built["build_config"] | {"max_num_tokens": 300}}))
+    snapshot = upgraded(root, tmp_path)
+    settings = Manifest.read(snapshot).draft.settings_as(TensorRtSettings)
+    assert (settings.kv_tokens, settings.max_num_tokens) == (kv_tokens, 300)
+    assert stored_config(snapshot / "tiny_draft").parameters["cuda_graph_mode"].string_value == "false"
 
 
 @pytest.mark.parametrize("backend", ["torch", "llmapi"])

@@ -16,12 +16,12 @@ import specserve
 from specserve.launch.integrity import sha256_of
 from specserve.launch.snapshot import stored_config
 from specserve.runtime.api.files import writing_to
-from specserve.runtime.api.manifest import FILE_NAME, EngineEntry, Manifest
+from specserve.runtime.api.manifest import FILE_NAME, EngineEntry, Manifest, Role
 from specserve.runtime.backends.cpu import compiler
 from specserve.runtime.backends.tensorrt import TensorRtSettings
 
 from ..models.config import normalize_config
-from ..store.templates import RUNTIME_NAME, describe_in, public_code, read_config, write_config
+from ..store.templates import RUNTIME_NAME, configure_draft, describe_in, public_code, read_config, write_config
 from . import is_format_1
 
 
@@ -42,8 +42,8 @@ def upgrade_snapshot(snapshot: Path, manifest: Manifest) -> None:
     with writing_to(snapshot.parent, "TMPDIR"):
         _replace_code(snapshot, manifest)
         _upgrade_public_config(snapshot, manifest)
-        target = _upgraded(snapshot, manifest.target)
-        draft = manifest.draft and _upgraded(snapshot, manifest.draft)
+        target = _upgraded(snapshot, manifest.target, "target")
+        draft = manifest.draft and _upgraded(snapshot, manifest.draft, "draft")
         _write_json(snapshot / FILE_NAME, replace(manifest, target=target, draft=draft).to_json())
         if (snapshot / target.path / "engine.json").exists():
             _replace_kernels((snapshot / target.path).with_name(compiler.FOLDER))
@@ -70,14 +70,18 @@ def _upgrade_public_config(snapshot: Path, manifest: Manifest) -> None:
     _write_config(snapshot, config)
 
 
-def _upgraded(snapshot: Path, entry: EngineEntry) -> EngineEntry:
+def _upgraded(snapshot: Path, entry: EngineEntry, role: Role) -> EngineEntry:
     folder = snapshot / entry.path
     if engine := entry.tensorrt:
-        _add_engine_tensors(snapshot, engine.triton_model)
-        # Release 0.1.0 did not record this, and the default would refuse every bias.
-        vocab_size = json.loads((folder / "config.json").read_bytes())["pretrained_config"]["vocab_size"]
-        settings = TensorRtSettings(takes_bias=vocab_size == engine.padded_vocab_size)
-        return replace(entry, settings=asdict(settings) | entry.settings)
+        parameters = _upgrade_engine_config(snapshot, engine.triton_model, role).parameters
+        pool = parameters["max_tokens_in_paged_kv_cache"].string_value.strip()
+        built = json.loads((folder / "config.json").read_bytes())
+        settings = TensorRtSettings(
+            takes_bias=built["pretrained_config"]["vocab_size"] == engine.padded_vocab_size,
+            kv_tokens=int(pool) if pool.isdecimal() else None,  # The backend ignores a value that is not a number.
+            max_num_tokens=built["build_config"]["max_num_tokens"],
+        )
+        return replace(entry, settings=entry.settings | asdict(settings))
     if is_format_1(folder):
         _convert_in_place(folder)
     elif (config := folder / "config.json").exists():
@@ -86,13 +90,16 @@ def _upgraded(snapshot: Path, entry: EngineEntry) -> EngineEntry:
     return entry
 
 
-def _add_engine_tensors(snapshot: Path, triton_model: str) -> None:
+def _upgrade_engine_config(snapshot: Path, triton_model: str, role: Role) -> Any:
     """Add the tensors that an engine's model lacks. The others stay, because their types follow the engine."""
     config, current = stored_config(snapshot / triton_model), read_config("engine")
     for kind in ("input", "output"):
         known = {tensor.name for tensor in getattr(config, kind)}
         getattr(config, kind).extend(tensor for tensor in getattr(current, kind) if tensor.name not in known)
+    if role == "draft":
+        configure_draft(config)
     _write_config(snapshot, config)
+    return config
 
 
 def _convert_in_place(folder: Path) -> None:

@@ -67,6 +67,19 @@ def _config_type(datatype: str) -> str:
     return "TYPE_" + datatype.replace("BYTES", "STRING")
 
 
+def configure_draft(config: Any) -> None:
+    """Make an engine's model into a draft's. Parameters that it already has stay.
+
+    A draft is never streamed, and Triton hands over the answer of a model that is not decoupled with less work. Its
+    steps are so short that launching their kernels is much of their time, so it gets a CUDA graph for each size of
+    batch. The target has none: its steps are long, and one that holds a verification could not use a graph.
+    """
+    config.model_transaction_policy.decoupled = False
+    for key, value in (("cuda_graph_mode", "true"), ("cuda_graph_cache_size", str(config.max_batch_size))):
+        if key not in config.parameters:
+            config.parameters[key].string_value = value
+
+
 def write_config(config: Any, root: Path) -> None:
     (root / config.name / "1").mkdir(parents=True, exist_ok=True)
     (root / config.name / "config.pbtxt").write_text(text_format.MessageToString(config), encoding="utf-8")

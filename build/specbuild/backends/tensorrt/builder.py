@@ -21,7 +21,7 @@ from ...models.plan import ModelPlan, Plan
 from ...models.sizes import checkpoint_bytes
 from ...store.cache import Cache, Entry, read_json, write_json
 from ...store.output import Staging
-from ...store.templates import read_config, write_config
+from ...store.templates import configure_draft, read_config, write_config
 from ..builder import Builder, BuildFootprint
 from ..support import check_support
 from .built import GPU_FILE, BuiltEngine, fit_plan
@@ -196,11 +196,13 @@ def _install_engine(
     for tensor in config.input:
         if tensor.name == "draft_logits":
             tensor.data_type = LOGITS_TYPES[built.facts["logits_dtype"]]
-    path = f"{config.name}/1"
+    if role == "draft":
+        configure_draft(config)
+    path, kv_tokens = f"{config.name}/1", min(kv_tokens, 2**31 - 1)
     parameters = {
         "gpt_model_path": path,
         "gpu_device_ids": ",".join(map(str, engine.gpus)),
-        "max_tokens_in_paged_kv_cache": min(kv_tokens, 2**31 - 1),
+        "max_tokens_in_paged_kv_cache": kv_tokens,
     }
     if windows := engine.attention_windows:
         parameters["max_attention_window_size"] = ",".join(map(str, windows))
@@ -220,7 +222,11 @@ def _install_engine(
         logits_dtype=built.facts["logits_dtype"],
         bytes_per_gpu=int(footprint(engine).weights),
     )
-    settings = TensorRtSettings(takes_bias=built.facts["vocab_size"] == built.padded_vocab_size)
+    settings = TensorRtSettings(
+        takes_bias=built.facts["vocab_size"] == built.padded_vocab_size,
+        kv_tokens=kv_tokens,
+        max_num_tokens=built.facts["max_num_tokens"],
+    )
     return replace(engine.model.manifest_entry(path), tensorrt=details, settings=asdict(settings))
 
 

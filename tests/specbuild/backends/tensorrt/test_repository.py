@@ -6,7 +6,9 @@ import shutil
 import pytest
 
 from specbuild.store.templates import read_config
+from specserve.launch.snapshot import stored_config
 from specserve.runtime.api.manifest import Manifest
+from specserve.runtime.backends.tensorrt import TensorRtSettings
 from support.commands import FREE_PORTS, cli, write_recipe
 from support.machines import A10, H100, STANDINS, GpuMachine
 
@@ -50,6 +52,18 @@ def test_the_engines_decide_what_the_recipe_leaves_out(repo):
     assert 'name: "draft_logits" data_type: TYPE_FP16' in config
     assert 'key: "gpt_model_path" value { string_value: "tiny_target/1" }' in config
     assert 'key: "max_tokens_in_paged_kv_cache" value { string_value: "2304" }' in config
+    settings = manifest.target.settings_as(TensorRtSettings)
+    assert (settings.kv_tokens, settings.max_num_tokens) == (2304, 2048)
+    assert manifest.draft.settings_as(TensorRtSettings).kv_tokens == 2176
+
+
+def test_only_the_target_streams_and_only_the_draft_has_graphs(repo):
+    root = repo()
+    target, draft = stored_config(root / "tiny_target"), stored_config(root / "tiny_draft")
+    assert target.model_transaction_policy.decoupled
+    assert "cuda_graph_mode" not in target.parameters
+    assert not draft.model_transaction_policy.decoupled
+    assert [draft.parameters[key].string_value for key in ("cuda_graph_mode", "cuda_graph_cache_size")] == ["true", "4"]
 
 
 @pytest.mark.parametrize(

@@ -37,3 +37,6 @@ class TensorRtSettings:
     # TensorRT-LLM wants `embedding_bias` as wide as the engine's vocabulary, and copies it to a row that is padded to a
     # multiple of the ranks. Where those differ, any bias is an error, in a step that other requests share.
     takes_bias: bool = False
+    # The tokens that its KV cache holds. An engine with windows of several sizes may get more than were planned.
+    kv_tokens: int | None = None
+    max_num_tokens: int = 8192  # what its scheduler lets into one step; the default is trtllm-build's
