@@ -3,7 +3,8 @@
 The stub reads requests and writes responses with the server's own code, so only Triton and the model are missing.
 """
 
-from contextlib import contextmanager
+import asyncio
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -17,7 +18,7 @@ from specserve.gateway.app import make_app
 from specserve.runtime.api.errors import write_error
 from specserve.runtime.api.options import OPTIONS
 from specserve.runtime.api.results import Chunk, ModelInfo, Speculation, TokenLogprob, Usage
-from specserve.runtime.api.wire import read_request
+from specserve.runtime.api.wire import is_stop, read_request
 from specserve.runtime.triton.responses import Responder
 from support.wire import input_arrays, response_message
 
@@ -58,11 +59,11 @@ class Stub:
         stubs = [self, *others]
         client = AsyncClient([f"unix:/nonexistent/{number}" for number in range(len(stubs))], model, retries=0)
         for replica, stub in zip(client._replicas.candidates(), stubs, strict=True):
-            replica.stub, replica.infer = stub, stub.infer
+            replica.stub = stub
         return client
 
-    def infer(self, message, **_):
-        return _Call(self._responses(message))
+    def ModelStreamInfer(self, **_):
+        return _Call(self._responses)
 
     async def RepositoryIndex(self, request, **_):
         return service_pb2.RepositoryIndexResponse(models=[{"name": INFO.name}])
@@ -96,9 +97,14 @@ class Stub:
                     await responder.send_if_due()
                     while sent:
                         yield sent.pop()
-                yield await responder.response()
+                yield _flagged(await responder.response(), is_final=choice == request.total_choices - 1)
         except SpecserveError as error:
             yield service_pb2.ModelStreamInferResponse(error_message=write_error(error))
+
+
+def _flagged(response, is_final):
+    response.infer_response.parameters["triton_final_response"].bool_param = is_final
+    return response
 
 
 async def _task(task, prompt, options):
@@ -109,19 +115,38 @@ async def _task(task, prompt, options):
 
 
 class _Call:
-    """It stands in for grpc.aio's call. Once it is cancelled, asyncio closes the generator that it has dropped."""
+    """It stands in for grpc.aio's call. A second message is a stop, and the call ends once it has been half-closed."""
 
-    def __init__(self, responses):
-        self._responses = responses
+    def __init__(self, answer):
+        self._answer, self._work, self._responses = answer, None, asyncio.Queue()
 
-    def __aiter__(self):
-        return self
+    async def __aiter__(self):
+        while (response := await self._responses.get()) is not None:
+            if isinstance(response, Exception):
+                raise response
+            yield response
 
-    async def __anext__(self):
-        return await anext(self._responses)
+    async def write(self, message):
+        if self._work:
+            assert is_stop(input_arrays(message))
+            self._work.cancel()
+        else:
+            self._work = asyncio.create_task(self._respond(message))
+
+    async def done_writing(self):
+        self._work.add_done_callback(lambda _: self.cancel())
 
     def cancel(self):
-        self._responses = None
+        self._responses.put_nowait(None)
+
+    async def _respond(self, message):
+        try:
+            async with aclosing(self._answer(message)) as responses:
+                async for response in responses:
+                    self._responses.put_nowait(response)
+                    await asyncio.sleep(0)
+        except Exception as error:
+            self._responses.put_nowait(error)
 
 
 @contextmanager

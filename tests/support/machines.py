@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from specserve.launch.security import compilers
 from specserve.launch.triton import embedded_triton
 from specserve.runtime.backends.cpu.compiler import FOLDER, write_kernels
 
@@ -62,8 +63,15 @@ def _kernels():
     return folder
 
 
+def _compile_native_engine(folder):
+    folder.mkdir()
+    source, library = STANDINS / "native_engine.c", folder / "libtriton_tensorrtllm.so"
+    subprocess.run([*compilers()[0], "-shared", "-fPIC", "-O2", "-pthread", source, "-o", library], check=True)
+
+
 class GpuMachine:
-    def __init__(self, folder, version="1.2.1", gpus=(H100, H100), driver="590.44.01"):
+    def __init__(self, folder, version="1.2.1", gpus=(H100, H100), driver="590.44.01", native=False):
+        """With `native`, the engines are compiled code with the real ones' threads and speed, and run no model."""
         self.folder, self.control = folder, folder / "control"
         self.control.mkdir(parents=True)
         self._lines_read = Counter()
@@ -72,7 +80,10 @@ class GpuMachine:
         write_script(folder / "bin/trtllm-build", f'exec {sys.executable} {STANDINS / "trtllm_build.py"} "$@"')
         write_script(folder / "bin/mpirun", f'exec {sys.executable} {STANDINS / "mpirun.py"} "$@"')
         install_triton(folder)
-        shutil.copytree(STANDINS / "tensorrtllm", folder / "backends/tensorrtllm")
+        if native:
+            _compile_native_engine(folder / "backends/tensorrtllm")
+        else:
+            shutil.copytree(STANDINS / "tensorrtllm", folder / "backends/tensorrtllm")
         self.variables = {
             "PATH": f"{folder / 'bin'}:{os.environ['PATH']}",
             "PYTHONPATH": f"{folder / 'site'}:{STANDINS / 'site'}:{STANDINS / 'nvml'}",

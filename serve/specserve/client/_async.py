@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import copy
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +14,7 @@ from tritonclient.grpc import service_pb2
 
 from ..runtime.api.errors import DeadlineExceeded, SpecserveError, Unavailable
 from ..runtime.api.results import Chunk, ModelInfo, Reply
+from ..runtime.api.streams import AsyncStream, close_async_streams, is_final
 from ..runtime.api.tasks import LARGE_BYTES, offload, run_together
 from ..runtime.api.wire import DESCRIBE_ID
 from ._base import (
@@ -28,11 +29,12 @@ from ._base import (
 from ._protocol import (
     GenerateOptions,
     Prompt,
+    address_request,
     decode_choice,
     decode_response,
     encode_request,
-    is_last,
     probe_request,
+    stop_request,
     task_request,
 )
 from ._replicas import Replica, Replicas
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 Decoded = TypeVar("Decoded")
+_STREAM_METHOD = "/inference.GRPCInferenceService/ModelStreamInfer"
 
 
 class AsyncClient(BaseClient):
@@ -97,12 +100,13 @@ class AsyncClient(BaseClient):
                 info = await self._model_info(replica, await self._model_name(replica, attempts), attempts)
                 break
         if info.exact is None:
-            return with_runtime_facts(info, await self.send(probe_request(DESCRIBE_ID)))
+            return with_runtime_facts(info, await self.send(probe_request(self.timeout, DESCRIBE_ID)))
         return info
 
     async def check_health(self, timeout: float = 30.0) -> None:
         """Raise unless the server is making tokens. The check skips a full queue, and is not retried."""
-        async for _ in self._decoded(probe_request(), self._attempts(timeout, retries=0), decode_response):
+        attempts = self._attempts(timeout, retries=0)
+        async for _ in self._decoded(probe_request(attempts.deadline.remaining), attempts, decode_response):
             pass
 
     async def wait_until_ready(self, timeout: float = 60.0) -> None:
@@ -127,7 +131,9 @@ class AsyncClient(BaseClient):
         raise self._never_ready(deadline, reason)
 
     async def close(self) -> None:
-        for channel in self._replicas.close():
+        streams, channels = self._replicas.close()
+        await close_async_streams(streams)
+        for channel in channels:
             await channel.close()
 
     async def __aenter__(self) -> Self:
@@ -143,12 +149,12 @@ class AsyncClient(BaseClient):
         return [chunk async for chunk in self._decoded(request, self._attempts(timeout), decode_response)][-1]
 
     async def send_choices(
-        self, request: Any, prompts: int, num_choices: int, stream: bool
+        self, request: Any, num_choices: int, stream: bool
     ) -> AsyncGenerator[tuple[int, Chunk], None]:
         """Send what `encode_choices` made, and yield each chunk with the number of its choice."""
         attempts, finished = self._attempts(None), set[int]()
         decode = partial(decode_choice, num_choices=num_choices)
-        async with aclosing(self._decoded(request, attempts, decode, prompts * num_choices)) as chunks:
+        async with aclosing(self._decoded(request, attempts, decode)) as chunks:
             async for index, chunk in chunks:
                 if index not in finished:
                     yield index, chunk
@@ -186,30 +192,40 @@ class AsyncClient(BaseClient):
         return self._decoded(request, self._attempts(options.get("timeout")), decode_response)
 
     async def _decoded(
-        self, request: Any, attempts: Attempts, decode: Callable[[Any], Decoded], choices: int = 1
+        self, request: Any, attempts: Attempts, decode: Callable[[Any], Decoded]
     ) -> AsyncGenerator[Decoded, None]:
-        """Send a request, with retries, and yield its decoded responses until all of its choices have ended."""
+        """Send a request, with retries, and yield its decoded responses."""
         while True:
             await self._prepare(attempts)
             with attempts.next_replica() as replica:
-                request.model_name = await self._model_name(replica, attempts)
-                call = replica.infer(request, **self._call_options(attempts))
+                stop = address_request(request, await self._model_name(replica, attempts))
+                stream = AsyncStream(self._stream_method(replica, attempts), request, stop, replica.streams)
+                timer = asyncio.get_running_loop().call_later(attempts.deadline.remaining, stream.leave, TimeoutError())
                 try:
-                    responses, unfinished = aiter(call), choices
-                    async for response in responses:
-                        if is_last(response):
-                            unfinished = 0 if response.error_message else unfinished - 1
-                        if not unfinished:
-                            with suppress(grpc.RpcError):
-                                await anext(responses, None)
-                        chunk = await offload(partial(decode, response), response.ByteSize() > LARGE_BYTES)
-                        attempts.started = True
-                        yield chunk
-                        if not unfinished:
-                            return
+                    while responses := await stream.read():
+                        for response in responses:
+                            chunk = await offload(partial(decode, response), response.ByteSize() > LARGE_BYTES)
+                            attempts.started = True
+                            yield chunk
+                            if is_final(response):
+                                return
+                except grpc.RpcError as error:
+                    if error.code() != grpc.StatusCode.INTERNAL:
+                        raise
+                    await self._raise_real_status(replica, request, attempts)
                 finally:
-                    call.cancel()
+                    timer.cancel()
+                    stream.leave()
                 raise cut_short(replica)
+
+    async def _raise_real_status(self, replica: Replica, request: Any, attempts: Attempts) -> None:
+        """If a write fails, grpc.aio reports INTERNAL instead of the real status, such as a refused secret.
+
+        A call with a single message keeps its status, and looks the same on the wire. So the stop is sent in one.
+        """
+        method = replica.channel.unary_stream(_STREAM_METHOD, service_pb2.ModelInferRequest.SerializeToString)
+        async for _ in method(stop_request(request.model_name, request.id), **self._call_options(attempts)):
+            pass
 
     async def _prepare(self, attempts: Attempts) -> None:
         """Wait until the next try is due, and close the channels that are no longer needed."""

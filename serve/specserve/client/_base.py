@@ -2,13 +2,15 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from ..runtime.api.access import GRPC_HEADER, SECRET_VARIABLE, checked_secret
+from ..runtime.api.access import SECRET_VARIABLE, grpc_metadata
 from ..runtime.api.errors import DeadlineExceeded, InvalidRequest, SpecserveError, Unavailable, brief
 from ..runtime.api.results import Chunk, ModelInfo
+from ..runtime.api.streams import GRACE_SECONDS
 from ._channel import DEFAULT_URL, Tls
 from ._protocol import Prompt
 from ._replicas import Replica, Replicas
@@ -45,7 +47,7 @@ class BaseClient:
         if self._tls:
             self._tls.credentials()  # This reports a missing file at once.
         secret = os.environ.get(SECRET_VARIABLE) if secret is None else secret
-        self._metadata = ((GRPC_HEADER, checked_secret(secret)),) if secret else ()
+        self._metadata = grpc_metadata(secret)
 
     def _attempts(self, timeout: float | None, retries: int | None = None) -> Attempts:
         self._replicas.check_open()
@@ -53,8 +55,13 @@ class BaseClient:
         return Attempts(self._replicas, deadline, self.retries if retries is None else retries, self._route)
 
     def _call_options(self, attempts: Attempts) -> dict[str, Any]:
-        """The keyword arguments that every gRPC call takes."""
+        """The keyword arguments of a gRPC call that has one response."""
         return {"timeout": attempts.deadline.remaining, "metadata": self._metadata}
+
+    def _stream_method(self, replica: Replica, attempts: Attempts) -> Callable[..., Any]:
+        """gRPC's deadline only ends a stream that a stop has failed to end."""
+        timeout = attempts.deadline.remaining + GRACE_SECONDS
+        return partial(replica.stub.ModelStreamInfer, timeout=timeout, metadata=self._metadata)
 
     def _choose_model(self, replica: Replica, metadata: Mapping[str, Any]) -> str:
         public = public_models(replica, metadata)

@@ -118,6 +118,7 @@ def open_channel(api: Any, target: Target, address: str | None, tls: Tls | None)
         ("grpc.dns_min_time_between_resolutions_ms", 1000),
         ("grpc.keepalive_time_ms", 1000 * _KEEPALIVE_SECONDS),
         ("grpc.keepalive_timeout_ms", 1000 * _KEEPALIVE_SECONDS),
+        ("grpc.http2.ping_timeout_ms", 1000 * _KEEPALIVE_SECONDS),  # Current releases time a ping by this instead.
         ("grpc.http2.max_pings_without_data", 0),
     ]
     if address or target.is_local:

@@ -3,7 +3,9 @@
 import difflib
 import json
 import re
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypedDict
 
 import numpy as np
@@ -23,7 +25,7 @@ from ..runtime.api.errors import (
 from ..runtime.api.options import OPTIONS, Options
 from ..runtime.api.outputs import INDEX_OUTPUTS, read_chunk
 from ..runtime.api.results import Chunk
-from ..runtime.api.wire import HEALTH_CHECK_ID, with_sampling_defaults
+from ..runtime.api.wire import HEALTH_CHECK_ID, STOP_TASK, STOPPABLE_PREFIX, with_sampling_defaults
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
@@ -129,10 +131,26 @@ def task_request(task: str, prompt: Prompt, options: GenerateOptions) -> Any:
     return request
 
 
-def probe_request(request_id: str = HEALTH_CHECK_ID) -> Any:
-    """A request for one token, whose id tells the server what it is for."""
+def probe_request(deadline: float, request_id: str = HEALTH_CHECK_ID) -> Any:
+    """A request for one token, whose id tells the server what it is for. Such an id cannot be stopped."""
     request = encode_request("Hello", {"max_tokens": 1, "end_id": -1}, stream=False)
+    add_input(request, "timeout_seconds", "FP32", [deadline + 1])  # The client gives up first, with its own message.
     request.id = request_id
+    return request
+
+
+def address_request(request: Any, model: str) -> Callable[[], Any] | None:
+    """Give a request its model and a new id, for one try. Return a function that makes its stop, if it has one."""
+    request.model_name = model
+    if request.id and not request.id.startswith(STOPPABLE_PREFIX):
+        return None
+    request.id = STOPPABLE_PREFIX + secrets.token_hex(16)
+    return partial(stop_request, model, request.id)
+
+
+def stop_request(model: str, request_id: str) -> Any:
+    request = service_pb2.ModelInferRequest(model_name=model, id=request_id)
+    add_input(request, "task", "BYTES", [STOP_TASK])
     return request
 
 
@@ -150,16 +168,6 @@ def denial(message: str) -> AccessDenied | None:
     if "is restricted, expecting header" not in message:
         return None
     return AccessDenied("The server refused the secret, or there was none. Pass secret=, or set SPECSERVE_SECRET.")
-
-
-def is_last(response: Any) -> bool:
-    """Whether the response ends a choice.
-
-    After a request's last response, the stream must be read to its end. Cancelling it can leak a descriptor in Triton.
-    """
-    if response.error_message:
-        return read_error(response.error_message) is not None
-    return any(tensor.name == "finish_reason" for tensor in response.infer_response.outputs)
 
 
 def decode_response(response: Any) -> Chunk:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.grpc import service_pb2_grpc
 
 from ..runtime.api.errors import SpecserveError, Unavailable
 from ..runtime.api.results import ModelInfo
@@ -62,7 +62,7 @@ class Replica:
         self.url = f"{target.url} at {address}" if address else target.url
         self.channel: Any = None
         self.stub: Any = None
-        self.infer: Any = None  # sends one request, and streams its responses
+        self.streams: set[Any] = set()  # those that have not ended, whether or not their callers have left
         self.models: list[ModelInfo] | None = None  # what it last said that it serves, if the gateway has asked
         self.in_flight = 0
         self.failed_at = -math.inf
@@ -80,13 +80,6 @@ class Replica:
         if self.lookup and not self.address:
             raise Unavailable(f"Cannot reach {self.url}: its name has no address ({self.lookup.problem}). Check it.")
         self.channel = open_channel(api, self.target, self.address, tls)
-        # Triton's method takes a stream of requests, and one request alone looks the same on the wire. If a write to a
-        # stream fails, grpc.aio reports INTERNAL instead of the real status, such as a lost connection or a refusal.
-        self.infer = self.channel.unary_stream(
-            "/inference.GRPCInferenceService/ModelStreamInfer",
-            request_serializer=service_pb2.ModelInferRequest.SerializeToString,
-            response_deserializer=service_pb2.ModelStreamInferResponse.FromString,
-        )
         self.stub = service_pb2_grpc.GRPCInferenceServiceStub(self.channel)
 
 
@@ -175,15 +168,16 @@ class Replicas:
     def spent_channels(self) -> list[Any]:
         """Return the channels whose address has left DNS and whose last stream has ended. The caller closes them."""
         with self._lock:
-            spent = [replica for replica in self._retired if not replica.in_flight]
+            spent = [replica for replica in self._retired if not (replica.in_flight or replica.streams)]
             self._retired = [replica for replica in self._retired if replica not in spent]
         return [replica.channel for replica in spent if replica.channel]
 
-    def close(self) -> list[Any]:
-        """Refuse further calls, and return every channel for the caller to close."""
+    def close(self) -> tuple[list[Any], list[Any]]:
+        """Refuse further calls. Return every stream and every channel, for the caller to close in that order."""
         with self._lock:
             self.closed = True
-            return [replica.channel for replica in self._current + self._retired if replica.channel]
+            opened = [replica for replica in self._current + self._retired if replica.channel]
+        return [stream for each in opened for stream in each.streams.copy()], [each.channel for each in opened]
 
     def _replace(self, target: Target, addresses: list[str]) -> None:
         with self._lock:

@@ -91,6 +91,8 @@ class Attempts:
             yield
         except grpc.RpcError as error:
             raise self._translated(error, replica.url) from error
+        except TimeoutError:
+            raise self._too_late(replica.url) from None
 
     def _plan_another(self, failed: Replica, error: SpecserveError) -> None:
         """Set the pause before the next try. If there is to be none, raise the most informative of the errors."""
@@ -110,9 +112,7 @@ class Attempts:
         if denied := denial(details):
             return denied
         if code == grpc.StatusCode.DEADLINE_EXCEEDED or not self.deadline.remaining:
-            return DeadlineExceeded(
-                f"{url} did not finish within {self.deadline.seconds:g} s. Raise timeout, or ask for less."
-            )
+            return self._too_late(url)
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             return Unavailable(
                 f"Cannot reach {url} ({details}). Check that `specserve serve` is running, that this is its gRPC port, "
@@ -123,6 +123,11 @@ class Attempts:
                 f"{details}. Check model=, or leave it out if the server holds only one.", param="model"
             )
         return ServerError(f"{url} answered {code.name}: {details}")
+
+    def _too_late(self, url: str) -> DeadlineExceeded:
+        return DeadlineExceeded(
+            f"{url} did not finish within {self.deadline.seconds:g} s. Raise timeout, or ask for less."
+        )
 
 
 def _lacks_model(error: SpecserveError) -> bool:

@@ -7,7 +7,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import grpc
@@ -15,9 +14,18 @@ from tritonclient.grpc import service_pb2
 
 from ..runtime.api.errors import DeadlineExceeded, SpecserveError, Unavailable
 from ..runtime.api.results import Chunk, ModelInfo, Reply
+from ..runtime.api.streams import BlockingStream, close_blocking_streams, is_final
 from ..runtime.api.wire import DESCRIBE_ID
 from ._base import READY_POLL_SECONDS, BaseClient, checked_prompts, cut_short, model_info, with_runtime_facts
-from ._protocol import GenerateOptions, Prompt, decode_response, encode_request, is_last, probe_request, task_request
+from ._protocol import (
+    GenerateOptions,
+    Prompt,
+    address_request,
+    decode_response,
+    encode_request,
+    probe_request,
+    task_request,
+)
 from ._replicas import Replica
 from ._retries import Attempts, Deadline
 
@@ -110,12 +118,13 @@ class Client(BaseClient, BlockingClient):
                 info = model_info(replica.stub.ModelConfig(request, **self._call_options(attempts)).config)
                 break
         if info.exact is None:
-            return with_runtime_facts(info, *self._call(probe_request(DESCRIBE_ID), self._attempts(None)))
+            return with_runtime_facts(info, *self._call(probe_request(self.timeout, DESCRIBE_ID), self._attempts(None)))
         return info
 
     def check_health(self, timeout: float = 30.0) -> None:
         """Raise unless the server is making tokens. The check skips a full queue, and is not retried."""
-        list(self._call(probe_request(), self._attempts(timeout, retries=0)))
+        attempts = self._attempts(timeout, retries=0)
+        list(self._call(probe_request(attempts.deadline.remaining), attempts))
 
     def wait_until_ready(self, timeout: float = 60.0) -> None:
         deadline = Deadline(timeout)
@@ -138,7 +147,9 @@ class Client(BaseClient, BlockingClient):
         raise self._never_ready(deadline, reason)
 
     def close(self) -> None:
-        for channel in self._replicas.close():
+        streams, channels = self._replicas.close()
+        close_blocking_streams(streams)
+        for channel in channels:
             channel.close()
 
     def _start(self, prompt: Prompt, options: GenerateOptions, stream: bool) -> Generator[Chunk, None, None]:
@@ -152,20 +163,18 @@ class Client(BaseClient, BlockingClient):
         while True:
             self._prepare(attempts)
             with attempts.next_replica() as replica:
-                request.model_name = self._model_name(replica, attempts)
-                call = replica.infer(request, **self._call_options(attempts))
+                stop = address_request(request, self._model_name(replica, attempts))
+                method = self._stream_method(replica, attempts)
+                stream = BlockingStream(method, request, stop, attempts.deadline.remaining, replica.streams)
                 try:
-                    for response in call:
-                        if is_last(response):
-                            with suppress(grpc.RpcError):
-                                next(call, None)
-                            yield decode_response(response)
-                            return
+                    for response in stream:
                         chunk = decode_response(response)
                         attempts.started = True
                         yield chunk
+                        if is_final(response):
+                            return
                 finally:
-                    call.cancel()
+                    stream.leave()
                 raise cut_short(replica)
 
     def _prepare(self, attempts: Attempts) -> None:

@@ -74,7 +74,7 @@ class ServedModel:
         request = await self.prepare(lambda: encode_choices(prompts, n, options, stream))
         # Where all callers share one cache, the count would tell each how much of another's prompt it had guessed.
         hides_cached_tokens = not supports(self.info, "cache_salt")
-        async with aclosing(self.client.send_choices(request, len(prompts), n, stream)) as chunks:
+        async with aclosing(self.client.send_choices(request, n, stream)) as chunks:
             async for index, chunk in chunks:
                 if chunk.usage and hides_cached_tokens:
                     chunk = replace(chunk, usage=replace(chunk.usage, cached_tokens=None))

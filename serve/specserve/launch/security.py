@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ..client import Tls
-from ..runtime.api.access import ANONYMOUS_ADVICE, HTTP_HEADER, SECRET_VARIABLE
+from ..runtime.api.access import ANONYMOUS_ADVICE, HTTP_HEADER, SECRET_VARIABLE, OwnPort
 from ..runtime.api.files import blame_if_full
 from .endpoints import HTTP_PORT, LOOPBACK, Endpoints, LaunchError
 
@@ -92,6 +92,12 @@ class Security:
             return None
         cert, key = _self_signed() if self.client_ca else (None, None)
         return Tls(self.cert.read_bytes(), cert, key, _name_in(self.cert))
+
+    def own_port(self, url: str, own: Tls | None) -> OwnPort:
+        if not own:
+            return OwnPort(url, self.secret)
+        pems = (pem.decode("latin-1") if isinstance(pem, bytes) else None for pem in (own.ca, own.key, own.cert))
+        return OwnPort(url, self.secret, own.server_name, tuple(pems))
 
     def trusting(self, own: Tls | None, scratch: Path) -> "Security":
         """These settings, with the certificate from `own_tls` added to those that Triton admits."""

@@ -28,6 +28,7 @@ from ..runtime.triton.admission import BUSY_FILE, CONTROL_VARIABLE, DRAIN_FILE
 from .cleanup import TRITON_NAME, cleaned_if_killed, end_session, scratch_folder, shm_prefix
 from .endpoints import LOOPBACK, Endpoints, LaunchError, listen, relaying_metrics, reserved_loopback_port
 from .integrity import ReplacementGuard
+from .liveness import HUNG_MESSAGE, StreamWatch
 from .security import Security, compilers, preloaded
 from .signals import caught_signals, ending_with_us, is_urgent
 from .snapshot import check_servable, take_snapshot
@@ -81,6 +82,7 @@ class Server:
         self._launch = backend_named(self.manifest.backend).launch(ThisMachine(), self.manifest.gpus)
         self._ports = ExitStack()
         self.endpoints = self._ports.enter_context(endpoints.reserved())
+        self._own_port = self.security.own_port(self.endpoints.url("grpc"), self.own_tls)
         self._triton_metrics_port = self._ports.enter_context(reserved_loopback_port())
         self._verbose, self._upgrade = verbose, upgrade
         self._give_up: Callable[[], bool] | None = None
@@ -108,6 +110,7 @@ class Server:
                     **triton.environment,
                     **preload,
                     **_temporary_files_in(scratch),
+                    **self._own_port.to_environment(),
                     CONTROL_VARIABLE: str(scratch),
                 },
                 cwd=snapshot,  # engine paths in the repository are relative to it
@@ -123,6 +126,7 @@ class Server:
             assert self.process.stdout
             self._log = ServerLog(self.process.stdout, self._verbose)
             self._stubs = Stubs(self.process.pid)
+            self._streams = stack.enter_context(closing(StreamWatch(self._own_port)))
             stack.callback(self._stop)
             listener = listen(self.endpoints.host_of("metrics"), self.endpoints.metrics_port, "metrics")
             stack.enter_context(relaying_metrics(listener, endpoints.url("metrics")))
@@ -164,6 +168,7 @@ class Server:
                     self.check_alive()
             if is_ready:
                 self._log.serving = True
+                self._streams.start()
                 return True
             time.sleep(_POLL_SECONDS)
         return False
@@ -201,6 +206,9 @@ class Server:
     def check_alive(self) -> None:
         status, stopping = self.process.poll(), self._is_stopping()
         if status is None and not stopping and not self._stubs.one_has_died():
+            if self._streams.have_hung:
+                self.kill()
+                raise LaunchError(HUNG_MESSAGE)
             return
         when = "serving" if self._log.serving else f"loading {self.root}"
         status = self.process.poll()  # Triton may have died since, and taken its stubs with it.
@@ -248,12 +256,8 @@ class Server:
         return False
 
     def _refuses_grpc(self) -> bool:
-        url, tls = self.endpoints.url("grpc"), self.own_tls
-        options: list[tuple[str, object]] = [("grpc.enable_http_proxy", 0)]
-        options += [("grpc.ssl_target_name_override", tls.server_name)] if tls else []
-        channel = grpc.secure_channel(url, tls.credentials(), options) if tls else grpc.insecure_channel(url, options)
         try:
-            with channel:
+            with self._own_port.channel(grpc, grpc) as channel:
                 stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
                 return not stub.ServerLive(service_pb2.ServerLiveRequest(), timeout=1).live
         except grpc.RpcError as error:

@@ -41,6 +41,7 @@ _SCAN_SECONDS = 1.0
 _ENVIRONMENT = {
     "AIP_MODE": "",  # Vertex AI sets it, and Triton then opens one more port, on every address and with no secret.
     "PYTHONDONTWRITEBYTECODE": "1",
+    "GRPC_ENABLE_FORK_SUPPORT": "0",  # The public model's forks never use its gRPC, so its threads need not pause.
     # These libraries' thread pools would compete with the engines for the cores.
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",

@@ -1,6 +1,7 @@
 """Reads a request from the public model's input tensors. "Upstream" is TensorRT-LLM's tensorrt_llm_bls model."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,8 +18,12 @@ Tensors = dict[str, NDArray[Any]]
 HEALTH_CHECK_ID = "specserve-health"  # A request with this id is a health probe.
 # A request with this id runs no model. It gets the `ModelInfo` fields that only a running server knows, as JSON.
 DESCRIBE_ID = "specserve-describe"
+# A request with such an id ends when a second one comes with the same id and the task `stop`.
+STOPPABLE_PREFIX = "specserve-request-"
+STOPPABLE_ID = re.compile(f"{STOPPABLE_PREFIX}[0-9a-f]{{32}}")
 LOG_PREFIX = "specserve: "  # It marks our lines in Triton's log.
-TASKS = ("generate", "tokenize", "detokenize")
+STOP_TASK = "stop"
+TASKS = ("generate", "tokenize", "detokenize", STOP_TASK)
 
 # Upstream's inputs for features that we lack, each with the value that turns the feature off.
 _OFF_VALUES: dict[str, object] = {
@@ -79,6 +84,11 @@ def with_sampling_defaults(given: dict[str, Any], sampling_defaults: str) -> dic
         return given
     # For TensorRT-LLM, a top_k or top_p of 0 is the same as none.
     return {"temperature": 1.0} | given | ({} if given.get("top_k") or given.get("top_p") else {"top_k": 1})
+
+
+def is_stop(tensors: Tensors) -> bool:
+    """A stop is recognized before anything else is read, since it must never wait or be turned away."""
+    return "task" in tensors and STOP_TASK.encode() in tensors["task"].flat[:1]
 
 
 def read_request(

@@ -12,17 +12,21 @@ from ..api.errors import DeadlineExceeded, InvalidRequest, SpecserveError
 from ..api.limits import MAX_PROMPT_LOGPROBS
 from ..api.results import Chunk, Speculation, Usage
 from ..api.tasks import LARGE_BYTES, in_thread, run_together
-from ..api.wire import DESCRIBE_ID, HEALTH_CHECK_ID, Tensors, WireRequest, read_request
+from ..api.wire import DESCRIBE_ID, HEALTH_CHECK_ID, Tensors, WireRequest, is_stop, read_request
 from ..text.generator import PreparedPrompt, TextGenerator
 from .admission import Gate
 from .metrics import CacheSampler, Metrics, Tally
 from .responses import Responder
+from .stops import Stops
 
 _POLL_SECONDS = 0.2
 
 
 class _Cancelled(SpecserveError):
     code = "CANCELLED"
+
+    def __init__(self) -> None:
+        super().__init__("The request was cancelled.")
 
 
 @dataclass
@@ -34,6 +38,7 @@ class Instance:
     gate: Gate
     metrics: Metrics
     caches: CacheSampler
+    stops: Stops
     sampling_defaults: str
     last_token_at: float = 0.0
 
@@ -49,6 +54,7 @@ class Call:
         # This stands in until the real request has been read. A description is sent without reading it at all.
         self._request = WireRequest(flags=frozenset({"return_num_input_tokens", "return_num_output_tokens"}))
         self._running: list[Tally] = []
+        self._is_counted = True  # in the metrics
         self._is_probe = False
 
     async def run(self) -> Any:
@@ -59,12 +65,20 @@ class Call:
         """
         instance, parameters = self._instance, _parameters(self._triton_request)
         # Triton 2.51's /generate route passes the id as a parameter.
-        ids = {self._triton_request.request_id(), parameters.pop("id", None)}
-        if DESCRIBE_ID in ids:
+        request_id = str(parameters.pop("id", None) or self._triton_request.request_id())
+        if request_id == DESCRIBE_ID:
             return await self._only_response(_without_tokens(json.dumps({"exact": instance.generator.exact})))
-        self._is_probe = HEALTH_CHECK_ID in ids
+        tensors = {tensor.name(): tensor.as_numpy() for tensor in self._triton_request.inputs()}
+        if is_stop(tensors):
+            self._is_counted = False
+            instance.stops.stop(request_id)
+            return await self._only_response(_without_tokens(""))
+        self._is_probe = request_id == HEALTH_CHECK_ID
+        self._is_counted = not self._is_probe
         with instance.gate.probe() if self._is_probe else instance.gate.request(), instance.caches.request():
-            return await self._supervise(asyncio.create_task(self._work(parameters)))
+            work = asyncio.create_task(self._work(tensors, parameters))
+            with instance.stops.watching(request_id, work.cancel):
+                return await self._supervise(work)
 
     def record_failure(self, outcome: str) -> None:
         """Each choice that was running counts as a request. So does a request that failed before any began."""
@@ -72,20 +86,25 @@ class Call:
             self._record(tally, outcome)
 
     async def _supervise(self, work: asyncio.Task[Any]) -> Any:
-        """A choice checks for a cancel after every round. This also checks while it waits for a slot or a prefill."""
+        """A stop cancels the work at once. Asking Triton about a reset costs a round trip, so that is polled here."""
         try:
             while not (await asyncio.wait([work], timeout=_POLL_SECONDS))[0]:
-                self._check_wanted()
+                if self._sender.is_cancelled():
+                    raise _Cancelled
+                self._check_timeout()
                 # Any pass that the model has finished since a probe arrived shows that the model is alive.
                 if self._is_probe and self._instance.last_worked_at > self._arrived:
                     return await self._only_response(_without_tokens(""))
         finally:
             if work.cancel():
                 await asyncio.gather(work, return_exceptions=True)
+        if work.cancelled():
+            raise _Cancelled
         return work.result()
 
-    async def _work(self, parameters: Mapping[str, object]) -> Any:
-        prepared = await self._read(parameters)
+    async def _work(self, tensors: Tensors, parameters: Mapping[str, object]) -> Any:
+        self._request, prepared = await in_thread(lambda: self._prepare(tensors, parameters), _is_large(tensors))
+        tensors.clear()  # They may be large, and the request may have long to wait.
         if isinstance(prepared, Chunk):
             return await self._only_response(prepared)
         waiting, unfinished = iter(range(self._request.total_choices)), self._request.total_choices
@@ -105,15 +124,10 @@ class Call:
             await run_together(*map(answer_in_turn, places))
         return last
 
-    async def _read(self, parameters: Mapping[str, object]) -> list[PreparedPrompt] | Chunk:
-        """Return the prepared prompts, or the result of a task that runs no model."""
-        tensors = {tensor.name(): tensor.as_numpy() for tensor in self._triton_request.inputs()}
-        self._request, prepared = await in_thread(lambda: self._prepare(tensors, parameters), _is_large(tensors))
-        return prepared
-
     def _prepare(
         self, tensors: Tensors, parameters: Mapping[str, object]
     ) -> tuple[WireRequest, list[PreparedPrompt] | Chunk]:
+        """Return the request, with its prepared prompts or with the result of a task that runs no model."""
         generator = self._instance.generator
         request = read_request(tensors, parameters, self._instance.sampling_defaults)
         if self._is_probe and (request.options.max_tokens, request.total_choices) != (1, 1):
@@ -137,7 +151,7 @@ class Call:
             async for chunk in chunks:
                 tally.add(chunk)
                 self._instance.last_token_at = tally.last
-                self._check_wanted()
+                self._check_timeout()
                 responder.add(chunk)
                 await responder.send_if_due()
         response = await responder.response()
@@ -146,7 +160,7 @@ class Call:
         return response
 
     def _record(self, tally: Tally, outcome: str) -> None:
-        if not self._is_probe:
+        if self._is_counted:
             self._instance.metrics.record(tally, outcome)
 
     async def _only_response(self, chunk: Chunk) -> Any:
@@ -158,9 +172,7 @@ class Call:
         wanted = set(self._triton_request.requested_output_names())
         return Responder(self._instance.triton, self._sender, self._request, wanted, choice)
 
-    def _check_wanted(self) -> None:
-        if self._sender.is_cancelled():
-            raise _Cancelled("The request was cancelled.")
+    def _check_timeout(self) -> None:
         if (timeout := self._request.timeout) and time.monotonic() - self._arrived > timeout:
             raise DeadlineExceeded(f"The request did not finish within timeout_seconds ({timeout:g}).")
 

@@ -13,6 +13,7 @@ from ..backends.loading import load_generator
 from .admission import Gate
 from .call import Call, Instance
 from .metrics import CacheSampler, Metrics
+from .stops import Stops
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class PublicModel:
         )
         generator.grammars.warm_up()
         generator.tokenizer.warm_up()
-        self._instance = Instance(triton, generator, gate, metrics, caches, manifest.sampling_defaults)
+        self._instance = Instance(triton, generator, gate, metrics, caches, Stops(), manifest.sampling_defaults)
         gc.freeze()  # Otherwise each full collection would walk all of the libraries' objects, and stall every request.
 
     async def execute(self, requests: list[Any]) -> None:
@@ -39,6 +40,7 @@ class PublicModel:
         await asyncio.sleep(0.05)  # Triton leaks a call that returns before Triton has registered it.
 
     def close(self) -> None:
+        self._instance.stops.close()
         self._instance.caches.close()
         self._instance.generator.close()
 

@@ -58,7 +58,7 @@ def test_without_speculation_there_is_one_streaming_call_and_no_draft(client, ma
     assert machine.calls("error") == []  # A call that an engine refuses is in no other log.
 
 
-def test_plain_runs_that_may_speculate_do_not_stream_and_the_engine_takes_a_bias(tmp_path, tiny_target):
+def test_plain_runs_that_may_speculate_are_streamed_and_the_engine_takes_a_bias(tmp_path, tiny_target):
     with GpuMachine(tmp_path / "machine").active() as machine:
         repository = build_repository(tmp_path, tiny_target, backend="tensorrt")
         with serving(repository) as server, Client(server.url, timeout=60) as client:
@@ -71,9 +71,9 @@ def test_plain_runs_that_may_speculate_do_not_stream_and_the_engine_takes_a_bias
             assert attracted.token_ids == plain.token_ids[:1] * 24
             assert re.fullmatch(PATTERN, client.generate("Why?", regex=PATTERN, temperature=1).text)
         assert {name for call in machine.calls("target") for name in call["vectors"]} == {"embedding_bias"}
-    assert not any(call.get("streaming") for call in calls)
-    assert calls[0]["request_output_len"] == 1
-    assert max(call["request_output_len"] for call in calls if not call["drafts"]) > 1
+    runs = [call for call in calls if not call["drafts"] and call["request_output_len"] > 1]
+    assert runs
+    assert all(call["streaming"] for call in runs)
 
 
 def test_every_option_reaches_the_engine_with_a_fresh_seed_for_each_round_and_model(client, machine):
@@ -138,14 +138,13 @@ def test_what_the_engine_would_ignore_is_refused(client, options, message):
         client.generate(PROMPT, temperature=1, **options)
 
 
-def test_a_grammar_bans_tokens_where_the_engine_takes_no_bias_and_streams_nothing(client, machine):
+def test_a_grammar_bans_tokens_where_the_engine_takes_no_bias(client, machine):
     plain, drafted = (client.generate(PROMPT, regex=PATTERN, draft_tokens=count) for count in (0, 3))
     assert re.fullmatch(PATTERN, plain.text)
     assert (drafted.text, drafted.finish_reason) == (plain.text, "stop")
     calls = machine.calls("target")
     assert {name for call in calls for name in call["vectors"]} == {"bad_words_list"}
     assert any(call["drafts"] for call in calls)
-    assert not any(call.get("streaming") for call in calls)
 
 
 @pytest.mark.parametrize(("role", "fault"), [("target", "drop drafts"), ("draft", "error"), ("draft", "hang")])

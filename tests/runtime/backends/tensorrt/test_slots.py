@@ -39,7 +39,8 @@ def test_an_instance_that_shares_no_folder_needs_nowhere_to_write(tmp_path, monk
     slots, order = SharedSlots(1, 1), []
 
     async def use(name):
-        async with slots.slot():
+        with slots.claim() as claim:
+            await slots.reserve(claim, 100)
             order.append(name)
             await asyncio.sleep(0)
             order.append(name)

@@ -1,17 +1,20 @@
-"""Calls to a decoupled Triton model from inside the server, made to behave like async generators."""
+"""Calls an engine's Triton model from inside the server (BLS), for answers that come in one response.
+
+Nothing may be streamed this way, because Triton's Python backend then takes three locks in a cycle. A thread that wakes
+to read a stream holds that stream's lock and waits for the GIL. The thread that brings its next response holds the lock
+of all streams and waits for that one. A thread whose own call has just returned holds the GIL and waits for the lock of
+all streams. A call with one response has it before its reader starts, so that reader never waits.
+"""
 
 import asyncio
 import logging
 import threading
 import time
-import uuid
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from ...api.errors import ServerError
 from . import requests
 from .requests import Tensors
 
@@ -19,99 +22,62 @@ log = logging.getLogger(__name__)
 
 _RETIRED_SECONDS = 2.0
 
-_Item = list[int] | Exception | None  # None ends the stream
 
-
-class EngineModel:
+class BlsCaller:
     """A BLS call blocks and has no timeout, so each runs in a thread that can be abandoned."""
 
-    def __init__(self, triton: Any, name: str, concurrency: int, timeout: float, cooldown: float = 0) -> None:
-        """A call fails if the engine is silent for `timeout` seconds. For `cooldown` more, new calls fail at once."""
-        self._triton = triton
-        self._name = name
-        self._timeout = timeout
-        self._cooldown = cooldown
-        self._last_heard = self._cooldown_ends = 0.0
+    def __init__(self, triton: Any, name: str, concurrency: int, is_decoupled: bool) -> None:
+        self._triton, self._name, self._is_decoupled = triton, name, is_decoupled
+        self._memory = triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU, 0)
         self._retired: deque[tuple[float, Any]] = deque()
         self._retiring = threading.Lock()
         # With separate pools, calls that hang cannot block another engine's calls, or the calls that stop them.
         self._calls = ThreadPoolExecutor(4 * concurrency, thread_name_prefix=name)
         self._stops = ThreadPoolExecutor(concurrency, thread_name_prefix=f"{name}-stop")
 
-    async def call(self, tensors: Tensors) -> AsyncGenerator[list[int], None]:
-        """Yield the tokens of each response. Leaving early stops the request in the engine."""
-        if time.monotonic() < self._cooldown_ends:
-            raise ServerError(f"The engine {self._name} is not being called, after it gave no answer.")
-        loop = asyncio.get_running_loop()
-        items: asyncio.Queue[_Item] = asyncio.Queue()
-        call = _Call(lambda item: loop.call_soon_threadsafe(items.put_nowait, item))
-        task = self._calls.submit(self._run, call, tensors)
+    async def fetch(self, tensors: Tensors, call_id: str, answer: asyncio.Future[list[int]]) -> list[int]:
+        """Wait for `answer`. If the caller cancels or fails it first, the call is stopped in the engine."""
+        running = self._calls.submit(self._run, tensors, call_id, answer)
         try:
-            while True:
-                timer = loop.call_later(self._timeout, items.put_nowait, TimeoutError())
-                try:
-                    item = await items.get()
-                finally:
-                    timer.cancel()
-                if item is None:
-                    return
-                if isinstance(item, TimeoutError) and time.monotonic() - self._last_heard < self._timeout:
-                    continue  # The engine is answering other calls, so this one is only queued.
-                if isinstance(item, Exception):
-                    raise self._failure(item) from item
-                yield item
-        finally:
-            if not call.over and not task.cancel():
-                call.abandoned = True
-                self._stops.submit(self._stop, call)
+            return await answer
+        except (asyncio.CancelledError, TimeoutError):
+            if not running.cancel() and not running.done():
+                self._stops.submit(self._stop, call_id)
+            raise
 
-    def _run(self, call: "_Call", tensors: Tensors) -> None:
-        last: _Item = None
-        awaited = tensors["request_output_len"].item() if tensors.get("streaming") else 0
+    def _run(self, tensors: Tensors, call_id: str, answer: asyncio.Future[list[int]]) -> None:
+        outcome: list[int] | Exception
         try:
-            for response in self._execute(tensors, call.id):
-                self._last_heard = time.monotonic()
-                if response.has_error():  # The stream must still be read to its end.
-                    last = RuntimeError(response.error().message())
-                    continue
-                if call.abandoned and not call.stopped_again:
-                    call.stopped_again = True  # The first stop may have reached the engine before the request did.
-                    self._stops.submit(self._stop, call)
-                outputs = {tensor.name(): tensor.as_numpy() for tensor in response.output_tensors()}
-                # A stream may end with an empty response.
-                if outputs and (length := outputs["sequence_length"].item()):
-                    awaited -= length
-                    call.over = awaited <= 0  # Once every token has come, a caller that leaves need not stop it.
-                    call.deliver(outputs["output_ids"][0, 0, :length].tolist())
+            outcome = requests.tokens_in({each.name(): each.as_numpy() for each in self._execute(tensors, call_id)})
         except Exception as error:
-            last = error
-        call.over = True
-        with suppress(RuntimeError):  # the event loop has closed
-            call.deliver(last)
+            outcome = error
+        with suppress(RuntimeError):  # The event loop has closed.
+            answer.get_loop().call_soon_threadsafe(settle, answer, outcome)
 
-    def _stop(self, call: "_Call") -> None:
+    def _stop(self, call_id: str) -> None:
         try:
-            for _ in self._execute(requests.stop(), call.id):
-                pass
+            self._execute(requests.stop(), call_id)
         except Exception as error:
             log.warning("Could not stop a request in %s: %s", self._name, error)
 
-    def _execute(self, tensors: Tensors, request_id: str) -> Iterator[Any]:
+    def _execute(self, tensors: Tensors, call_id: str) -> list[Any]:
         triton = self._triton
-        responses = triton.InferenceRequest(
+        response = triton.InferenceRequest(
             model_name=self._name,
-            request_id=request_id,
+            request_id=call_id,
             inputs=[triton.Tensor(name, value) for name, value in tensors.items()],
-            requested_output_names=["output_ids", "sequence_length"],
-            preferred_memory=triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU, 0),
-        ).exec(decoupled=True)
-        try:
-            yield from responses
-        finally:
-            self._retire(responses)
+            requested_output_names=requests.OUTPUTS,
+            preferred_memory=self._memory,
+        ).exec(decoupled=self._is_decoupled)
+        if self._is_decoupled:
+            self._retire(response)
+            response = next(response)
+        if response.has_error():
+            raise RuntimeError(response.error().message())
+        return list(response.output_tensors())
 
     def _retire(self, responses: Any) -> None:
-        """Keep a finished iterator for a while, so that our reference is the last one.
+        """Keep a decoupled call's iterator for a while, so that our reference is the last one.
 
         Triton drops its own reference on a thread that does not hold the GIL. Were that the last,
         the responses' numpy arrays would be freed there, which corrupts Python's heap.
@@ -122,18 +88,11 @@ class EngineModel:
             while self._retired[0][0] < now - _RETIRED_SECONDS:
                 self._retired.popleft()
 
-    def _failure(self, error: Exception) -> ServerError:
-        if isinstance(error, TimeoutError):
-            self._cooldown_ends = time.monotonic() + self._cooldown
-            message = f"The engine {self._name} gave no answer in {self._timeout:g} s."
-            log.error(message)
-            return ServerError(message)
-        log.error("The engine %s failed: %s", self._name, error)  # The engine's message may hold the server's paths.
-        return ServerError(f"The engine {self._name} failed. See the server's log.")
 
-
-class _Call:
-    def __init__(self, deliver: Callable[[_Item], object]) -> None:
-        self.id = uuid.uuid4().hex  # The backend does not check that ids are unique.
-        self.deliver = deliver
-        self.over = self.abandoned = self.stopped_again = False
+def settle(answer: asyncio.Future[list[int]], outcome: list[int] | Exception) -> None:
+    if answer.done():
+        return
+    if isinstance(outcome, Exception):
+        answer.set_exception(outcome)
+    else:
+        answer.set_result(outcome)

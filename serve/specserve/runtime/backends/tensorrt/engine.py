@@ -8,7 +8,7 @@ from ...api.manifest import EngineEntry
 from ...api.tokens import TokenRequest
 from ...speculation.cost import CostCurve
 from . import TensorRtSettings, requests
-from .bls import EngineModel
+from .model import EngineModel
 from .session import BlsSession
 
 # A first guess at a step, until one has been measured: a fixed part, and reading the weights once.

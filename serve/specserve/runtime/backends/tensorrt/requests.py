@@ -18,6 +18,7 @@ from ...api.tokens import Mask, TokenRequest
 
 _TEMPERATURE_GUARD = 1e-6  # The engine adds this to any temperature but 1.
 Tensors = dict[str, NDArray[Any]]
+OUTPUTS = ["output_ids", "sequence_length"]  # The backend fails a request that does not ask for both.
 _MAX_TOP_K = 1024  # The engine clips a larger top_k, with only a line in its log.
 _IMPOSSIBLE = -1e4  # a logit whose probability is exactly 0, and which fits in float16
 
@@ -104,6 +105,11 @@ def stop() -> Tensors:
     """Stop the request that has the same id. Triton requires the other two tensors, but they are not read."""
     zero = scalar(0, np.int32)
     return {"stop": scalar(True, np.bool_), "input_lengths": zero, "request_output_len": zero}
+
+
+def tokens_in(outputs: Tensors) -> list[int]:
+    """The tokens of one response. The answer to a stop has no outputs."""
+    return list(outputs["output_ids"].ravel()[: outputs["sequence_length"].item()].tolist()) if outputs else []
 
 
 def scalar(value: float, dtype: type) -> NDArray[Any]:

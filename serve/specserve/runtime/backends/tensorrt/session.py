@@ -20,6 +20,17 @@ if TYPE_CHECKING:
     from .engine import BlsEngine
 
 
+# A request claims room in the KV caches for this many tokens at a time. No stream goes further, because the engine's
+# scheduler holds back the room for all that a call asks for.
+_STRETCH_TOKENS = 512
+
+
+def stretch_end(request: TokenRequest, length: int) -> int:
+    """The length that a request may reach before it must claim more room."""
+    stretches = (length - len(request.prompt)) // _STRETCH_TOKENS + 1
+    return len(request.prompt) + min(stretches * _STRETCH_TOKENS, request.max_tokens)
+
+
 class BlsSession:
     """A call has one bias for all its tokens, and so no grammar. Its tokens are kept for as long as that is right.
 
@@ -58,7 +69,9 @@ class BlsSession:
 
     async def verify(self, tokens: Sequence[int], proposal: Tree) -> Verdict:
         tensors = requests.verification(self._request, self._engine.details, tokens, proposal.tokens)
-        return Verdict((await self._fetch_sound(tensors, tokens))[0])
+        mask = self._first_mask()
+        made = await self._fetch(tensors | self._bias(tokens, mask), tokens)
+        return Verdict((await self._sift(tokens, made[:1] if self._request.options.penalized else made, mask))[0])
 
     async def decode(self, tokens: Sequence[int], count: int) -> AsyncGenerator[Verdict, None]:
         in_runs = self._request.constraint or self._decodes_singly
@@ -70,40 +83,58 @@ class BlsSession:
         """Between calls, the engine holds nothing for a request."""
 
     def _stream(self, tokens: Sequence[int], count: int) -> AsyncGenerator[list[int], None]:
-        # A streaming call beside another call can deadlock Triton (see watchdog.py), so a short run is fetched whole.
-        streaming = count > self._engine.plain_run
-        if not streaming and not self._seen and self._request.options.draft_tokens != 0:
+        count = min(count, stretch_end(self._request, len(tokens)) - len(tokens))
+        if not (self._seen or self._engine._model.streams):
             count = 1  # The first token is fetched alone, so that it is not delayed by the rest of the run.
-        tensors = self._generation(tokens, count) | self._bias(tokens)
-        return self._call(tensors | {"streaming": requests.scalar(streaming, np.bool_)}, tokens)
+        return self._call(self._generation(tokens, count) | self._bias(tokens), tokens)
 
     async def _runs(self, tokens: Sequence[int], count: int) -> AsyncGenerator[list[int], None]:
-        """Decode in short calls that are fetched whole, because the end of any call may have to be thrown away."""
+        """Decode in short calls, because the end of any call may have to be thrown away."""
         constraint, end = self._request.constraint, len(tokens) + count
         while (start := len(tokens)) < end:
             length = 1 if self._decodes_singly else min(self._pace.length, end - start)
-            if length > 1:
-                kept, sound = await self._fetch_sound(self._generation(tokens, length), tokens)
-            elif constraint:
-                kept, sound = [await self._draw_masked(tokens, [])], 1
+            async with aclosing(self._run(tokens, length)) as parts:
+                async for kept in parts:
+                    start += len(kept)
+                    yield kept
+                    # To go on, the caller must have added just those tokens. It needs no call for any that are forced.
+                    if not kept or len(tokens) != start or (constraint and constraint.forced()):
+                        return
+
+    async def _run(self, tokens: Sequence[int], length: int) -> AsyncGenerator[list[int], None]:
+        """Yield the tokens of one call singly, so that a seeded answer does not depend on which came together."""
+        constraint, sound = self._request.constraint, 0
+        if length == 1:
+            self._pace.observe(1, 1)
+            if constraint:
+                yield [await self._draw_masked(tokens, [])]
             else:
                 tensors = requests.one_token(self._request, self._engine.details, tokens)
-                kept, sound = (await self._fetch(tensors | self._bias(tokens), tokens))[:1], 1
-            self._pace.observe(length, sound)
-            yield kept
-            # To go on, the caller must have added just those tokens. It needs no call for any that are forced.
-            if not kept or len(tokens) != start + len(kept) or (constraint and constraint.forced()):
-                return
+                yield (await self._fetch(tensors | self._bias(tokens), tokens))[:1]
+            return
+        assert constraint
+        mask, replacement = self._first_mask(), None
+        tensors = self._generation(tokens, length) | self._bias(tokens, mask)
+        async with aclosing(_singly(self._call(tensors, tokens))) as made:
+            async for token in made:
+                if sound and mask is not None and not np.array_equal(constraint.mask(), mask):
+                    break
+                kept, is_sound = await self._sift(tokens, [token], None)
+                if not is_sound:
+                    replacement = kept
+                    break
+                sound += 1
+                yield kept
+        self._pace.observe(length, sound)
+        if replacement or not sound:
+            yield replacement or []
 
-    async def _fetch_sound(self, tensors: requests.Tensors, tokens: Sequence[int]) -> tuple[list[int], int]:
-        """Return the tokens to commit from a call for several, and how many of them are that call's own."""
-        constraint = self._request.constraint
-        mask = constraint.mask() if constraint and self._is_cut else None
-        made = await self._fetch(tensors | self._bias(tokens, mask), tokens)
-        return await self._sift(tokens, made[:1] if self._request.options.penalized else made, mask)
+    def _first_mask(self) -> Mask | None:
+        """The mask for a call of several tokens, if it needs one."""
+        return self._request.constraint.mask() if self._request.constraint and self._is_cut else None
 
     async def _sift(self, tokens: Sequence[int], made: list[int], mask: Mask | None) -> tuple[list[int], int]:
-        """Hold a call's tokens to the grammar. `mask` is the one that the call had, if any."""
+        """Return the tokens that the grammar keeps, and how many are the call's own. `mask` is the call's, if any."""
         if not (constraint := self._request.constraint):
             return made, len(made)
         ends, size = self._request.end_ids, self._engine.vocab_size
@@ -139,7 +170,8 @@ class BlsSession:
         )
 
     def _generation(self, tokens: Sequence[int], count: int) -> requests.Tensors:
-        return requests.generation(self._request, self._engine.details, tokens, count, self._request.options.greedy)
+        tensors = requests.generation(self._request, self._engine.details, tokens, count, self._request.options.greedy)
+        return tensors | {"streaming": requests.scalar(True, np.bool_)} if count > 1 else tensors
 
     def _bias(
         self, tokens: Sequence[int], mask: Mask | None = None, request: TokenRequest | None = None
@@ -154,6 +186,13 @@ class BlsSession:
         unseen, self._seen = len(tokens) - self._seen, len(tokens)
         rows = 1 + np.size(tensors.get("draft_input_ids", ()))
         return self._engine.call(tensors, rows, has_prefill=unseen > 4 * self._engine.plain_run)
+
+
+async def _singly(parts: AsyncGenerator[list[int], None]) -> AsyncGenerator[int, None]:
+    async with aclosing(parts):
+        async for part in parts:
+            for token in part:
+                yield token
 
 
 class Pace:
