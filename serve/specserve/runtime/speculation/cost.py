@@ -6,6 +6,8 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .budget import StepBudget
+
 _OCTAVES = np.arange(12)  # 1 to 4,096 rows
 _KNOTS = np.arange(len(_OCTAVES) + 1) * math.log(2)  # the log of the rows, at the ends of the octaves
 _LEVEL_DRIFT, _SLOPE_DRIFT, _NOISE = 0.05, 0.004, 0.08  # standard deviations, in log seconds
@@ -20,17 +22,18 @@ class CostCurve:
     hardware and move slowly, so a measurement at one size corrects the estimates at all others.
     """
 
+    budget: StepBudget | None = None  # Without one, a step takes the rows of all requests.
     _last_rows: tuple[float, ...] | None = None
     _last_seconds: NDArray[np.float64]
 
-    def __init__(self, seconds: float, knee: float) -> None:
+    def __init__(self, seconds: float, knee: float, budget: StepBudget | None = None) -> None:
         """Start from a guess: `seconds` for one row, and twice that for `knee` rows."""
         rows = 2.0 ** (_OCTAVES + 0.5)
         self._state = np.concatenate([[np.log(seconds)], rows / (rows + knee)])
         self._covariance = np.diag([25.0] + [0.15**2] * len(_OCTAVES))
         self._drift = np.diag([_LEVEL_DRIFT**2] + [_SLOPE_DRIFT**2] * len(_OCTAVES))
         self._log_seconds = _AT_KNOTS @ self._state
-        self.measured = False
+        self.measured, self.guess, self.budget = False, seconds, budget
 
     def seconds(self, rows: ArrayLike) -> NDArray[np.float64]:
         return np.asarray(np.exp(np.interp(np.log(np.maximum(rows, 1)), _KNOTS, self._log_seconds)))

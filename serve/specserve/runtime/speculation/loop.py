@@ -23,7 +23,7 @@ _SEEDED_DRAFT_LENGTH = 4
 
 class OutputSequence:
     def __init__(self, request: TokenRequest) -> None:
-        self.tokens = list(request.prompt)
+        self.tokens, self.options = list(request.prompt), request.options
         self.finish_reason: FinishReason | None = None if request.max_tokens else "length"
         self.remaining = request.max_tokens
         self.scored = 0  # how many of the prompt's log probabilities have been sent
@@ -108,7 +108,7 @@ class SpeculativeLoop:
         while True:
             try:
                 with ExitStack() as stack:
-                    drafters, target = self._open(request, self._methods if length != 0 else (), stack)
+                    drafters, target = self._open(request, sequence, self._methods if length != 0 else (), stack)
                     for part in _score(target, request, sequence), self._rounds(drafters, target, sequence, length):
                         async with aclosing(part) as chunks:
                             async for chunk in chunks:
@@ -156,12 +156,14 @@ class SpeculativeLoop:
                 raise ServerError("The target engine returned no token. See the server's log.")
 
     def _open(
-        self, request: TokenRequest, methods: Sequence[DraftMethod], stack: ExitStack
+        self, request: TokenRequest, sequence: OutputSequence, methods: Sequence[DraftMethod], stack: ExitStack
     ) -> tuple[list[Drafter], Session]:
         def leave() -> None:
             self._planner.running -= 1
+            del self._planner.sequences[id(sequence)]
 
         self._planner.running += 1
+        self._planner.sequences[id(sequence)] = sequence.tokens
         stack.callback(leave)
         drafters = [stack.enter_context(closing(method.open(request))) for method in methods]
         return drafters, stack.enter_context(closing(self._target.open(request)))
@@ -170,7 +172,9 @@ class SpeculativeLoop:
         self, drafters: list[Drafter], sequence: OutputSequence, length: int | None, previous: RoundPlan | None
     ) -> RoundPlan:
         if length is None:
-            return self._planner.adaptive(drafters, sequence.tokens, sequence.room, sequence.remaining, previous)
+            return self._planner.adaptive(
+                drafters, sequence.tokens, sequence.room, sequence.remaining, previous, sequence.options
+            )
         return self._planner.fixed(drafters, sequence.tokens, sequence.room, length)
 
     def _fixed_length(self, request: TokenRequest) -> int | None:

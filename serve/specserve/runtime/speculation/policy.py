@@ -16,6 +16,7 @@ rates a1, a2, ... a chain of n tokens yields, counting the bonus token,
 4. The target verifies the n likeliest nodes, for the n that maximizes the sum of their chances minus R V(n).
 
 A head that drafts a block in one step pays D once, whatever n is. It drafts the whole block, and rule 4 cuts that.
+On TensorRT-LLM's engines, V(n) and a whole round also include the wait for a turn; see `budget.py`.
 """
 
 import math
@@ -28,6 +29,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..api.results import DraftSource
+from .cost import CostCurve
 from .tree import Tree
 
 CONFIDENCE_BANDS = 10
@@ -63,6 +65,8 @@ class PaidOffer:
     calibration: Sequence[float] = ()  # the acceptance rate for each band of confidence, if it gives confidences
     row_seconds: float | None = None  # for each further node in a step, if it can draft a tree
     block_tokens: int | None = None  # how many tokens one step gives, if it drafts a block
+    cost: CostCurve | None = None  # from which its times were read
+    round_seconds: Sequence[float] = ()  # for each length from 1, where that is not V(n) + n D
 
 
 Offer = FreeOffer | PaidOffer
@@ -180,6 +184,12 @@ def could_pay(verify_seconds: Vector, offer: PaidOffer, load: float, remaining: 
     return _best_chain(hopeful, verify_seconds, load, remaining)[2] > _RESUME_SPEEDUP
 
 
+def trial_of(verify_seconds: Vector, offer: PaidOffer, load: float, tokens: int) -> tuple[int, float]:
+    """The length at which to try a draft model for so many tokens, and the seconds that this is expected to lose."""
+    length, _, speedup = _best_chain(offer, verify_seconds, load, tokens)
+    return length, tokens * float(verify_seconds[0]) * max(0.0, 1 / speedup - 1)
+
+
 def worth_verifying(tree: Tree, plan: RoundPlan) -> Tree:
     """The part of a drafted tree that the target is given."""
     nodes = tree.likeliest(plan.max_branches, plan.max_depth)[: plan.max_nodes]
@@ -197,7 +207,8 @@ def _best_chain(offer: PaidOffer, verify_seconds: Vector, load: float, remaining
     plain, *verifying = verify_seconds.tolist()  # For so few numbers, plain Python is faster than numpy.
     for length, seconds in enumerate(verifying[: offer.block_tokens], 1):
         gain += rate**length
-        chains.append(((seconds + (1 if offer.block_tokens else length) * offer.step_seconds) / gain, length))
+        seconds += (1 if offer.block_tokens else length) * offer.step_seconds
+        chains.append(((offer.round_seconds[length - 1] if offer.round_seconds else seconds) / gain, length))
     per_token, best = min(chains)
     return best, 1 / per_token, plain / (per_token + offer.catch_up_seconds / remaining)
 

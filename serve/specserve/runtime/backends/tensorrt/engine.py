@@ -1,18 +1,19 @@
 """A TensorRT-LLM engine under the speculation loop. Every round is a request of its own."""
 
-import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, closing
 
 from ...api.manifest import EngineEntry
 from ...api.tokens import TokenRequest
+from ...speculation.budget import StepBudget
 from ...speculation.cost import CostCurve
 from . import TensorRtSettings, requests
 from .model import EngineModel
 from .session import BlsSession
+from .timing import StepTimer
 
-# A first guess at a step, until one has been measured: a fixed part, and reading the weights once.
-_STEP_SECONDS, _BYTES_PER_SECOND = 0.001, 1.5e12
+# A first guess at a step, until one has been measured: a fixed part, and reading the weights once on an H100.
+_STEP_SECONDS, _BYTES_PER_SECOND = 0.3e-3, 2.8e12
 
 
 class BlsEngine:
@@ -28,11 +29,13 @@ class BlsEngine:
         self.vocab_size = entry.vocab_size
         self.max_seq_len = entry.max_seq_len
         self.details = entry.tensorrt
-        self.takes_bias = entry.settings_as(TensorRtSettings).takes_bias
-        self.cost = CostCurve(_STEP_SECONDS + self.details.bytes_per_gpu / _BYTES_PER_SECOND, knee=200)
+        settings = entry.settings_as(TensorRtSettings)
+        self.takes_bias = settings.takes_bias
+        budget = StepBudget(settings.max_num_tokens, frozenset(self.details.gpus), decodes_singly=requests.has_nucleus)
+        self.cost = CostCurve(_STEP_SECONDS + self.details.bytes_per_gpu / _BYTES_PER_SECOND, knee=200, budget=budget)
         self._model = model
         self._replicas = replicas
-        self._rows_in_flight = 0
+        self._is_cold = True  # An engine loads its kernels during its first call.
 
     def open(self, request: TokenRequest) -> BlsSession:
         requests.check_options(request.options, self.vocab_size)
@@ -40,16 +43,9 @@ class BlsEngine:
 
     async def call(self, tensors: requests.Tensors, rows: int, has_prefill: bool) -> AsyncGenerator[list[int], None]:
         """Run a call that computes `rows` positions in each step. Steps without a prefill measure the cost."""
-        self._rows_in_flight += rows
-        try:
-            started, sharing = time.perf_counter(), self._rows_in_flight
+        is_slow, self._is_cold = has_prefill or self._is_cold, False
+        with closing(StepTimer(self.cost, rows, self._replicas, is_slow)) as timer:
             async with aclosing(self._model.call(tensors)) as responses:
                 async for tokens in responses:
-                    if not has_prefill:
-                        others = max(sharing, self._rows_in_flight) - rows
-                        steps = len(tokens) if rows == 1 else 1
-                        self.cost.observe(rows + others * self._replicas, (time.perf_counter() - started) / steps)
-                    started, sharing, has_prefill = time.perf_counter(), self._rows_in_flight, False
+                    timer.observe(len(tokens) if rows == 1 else 1)
                     yield tokens
-        finally:
-            self._rows_in_flight -= rows

@@ -85,6 +85,7 @@ class ModelDrafter:
                 self._by_confidence.chance(band) for band in range(CONFIDENCE_BANDS * engine.gives_confidences)
             ],
             row_seconds=(wide - step) / (_WIDE_STEP - 1) if engine.max_branches > 1 else None,
+            cost=engine.cost,
         )
 
     async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> Tree:
