@@ -43,6 +43,8 @@ class _Request:
 
 
 class InflightEngine:
+    streams = True
+
     def __init__(self, choose, step_ms, row_ms, max_num_tokens, gpu, context_ms=1.3, call_ms=1.25):
         """`choose` gives the token at a position, and `gpu` is a lock. A step with a new request takes longer."""
         self.choose, self.max_num_tokens, self.gpu = choose, max_num_tokens, gpu
@@ -52,7 +54,7 @@ class InflightEngine:
 
     async def call(self, tensors):
         drafts = tensors["draft_input_ids"][0].tolist() if "draft_input_ids" in tensors else []
-        streams = "streaming" in tensors and tensors["streaming"].item()
+        streams = "streaming" in tensors
         request = _Request(tensors["input_ids"].shape[-1], drafts, tensors["request_output_len"].item(), streams)
         assert request.length + len(drafts) <= self.max_num_tokens
         self.verified += [request.length] * bool(drafts)

@@ -8,7 +8,7 @@ from benchmarks.engine_load import LONG, SHORT, Server, speedup
 @pytest.mark.parametrize("shares_gpu", [True, False])
 def test_under_load_long_requests_decode_plainly(shares_gpu):
     assert speedup([LONG] * 12, draft_tokens=4, shares_gpu=shares_gpu) < 0.6
-    assert speedup([LONG] * 12, shares_gpu=shares_gpu) > 0.85
+    assert speedup([LONG] * 12, shares_gpu=shares_gpu) > 0.95
 
 
 @pytest.mark.parametrize(("length", "load"), [(LONG, 1), (LONG, 4), (SHORT, 2), (SHORT, 12)])
@@ -19,7 +19,7 @@ def test_requests_that_fit_in_the_steps_still_draft(length, load):
 def test_a_draft_that_shares_the_targets_gpu_is_used_only_where_it_gains():
     assert speedup([SHORT]) > 1.5
     assert speedup([SHORT] * 4, draft_tokens=4, target_ms=6.3) < 0.8
-    assert speedup([SHORT] * 4, target_ms=6.3) > 0.85
+    assert speedup([SHORT] * 4, target_ms=6.3) > 0.93
 
 
 @pytest.mark.parametrize("length", [SHORT, LONG])

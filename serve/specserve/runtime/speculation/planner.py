@@ -143,7 +143,8 @@ class Planner:
                     round_seconds(budget, load, length, step, Drafting(offer.cost.budget, offer.step_seconds, count))
                     for count, step in enumerate(steps, 1)
                 ]
-        return np.array([plain, *verifying]), offers, self._target.plain_run
+        # Each plain run must wait for a turn too, so the more turns there are, the longer it is.
+        return np.array([plain, *verifying]), offers, round(self._target.plain_run * (2 * turns - 1))
 
     def _smoothed_load(self) -> float:
         """How many requests share a step of the engines. It rises at once, but ignores a small, brief dip."""
