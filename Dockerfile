@@ -6,7 +6,7 @@
 # An image serves only if it is given SPECSERVE_SECRET, mutual TLS or SPECSERVE_ALLOW_ANONYMOUS=1. Its health check tries
 # Triton's HTTP port, which a server with TLS can be asked to open on loopback, and then gRPC.
 
-# TensorRT-LLM 1.2.1, the last release with engines. For llmapi, a later image may be given.
+# TensorRT-LLM 1.2.1, the last release with engines. No later Triton image is known to have TensorRT-LLM.
 ARG TRITON_IMAGE=nvcr.io/nvidia/tritonserver:26.07-trtllm-python-py3
 
 FROM python:3.12-slim-bookworm AS wheel

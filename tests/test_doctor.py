@@ -201,3 +201,10 @@ def test_a_protobuf_that_tritonclient_cannot_load_is_named_by_doctor_and_serve(m
     for said in (report["advice"], served.stderr):
         assert "does not load with protobuf 5.29.5" in said
         assert "pip install --upgrade 'protobuf<7" in said
+
+
+@pytest.mark.parametrize("cores", [7, 8])
+def test_too_few_cores_for_engines_are_named_but_stop_nothing(machine, monkeypatch, cores):
+    monkeypatch.setattr("specserve.machine.checks.cpu_count", lambda: cores)
+    report = diagnosis(machine, "--backend", "tensorrt")
+    assert report["facts"]["cores"]["ok"] == (cores == 8)

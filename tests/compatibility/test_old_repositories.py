@@ -82,7 +82,7 @@ def assert_served_as_recorded(root, version, name):
         assert_same_answers(client, *ANSWERS_OF.get((version, name), (version, name)))
         # Neither release had this option, so it shows today's runtime and today's tensors.
         assert client.generate("Hi", max_tokens=2, end_id=-1, cache_salt="a").usage.completion_tokens == 2
-        assert "Warning" not in server.stderr
+        assert not [line for line in server.stderr.splitlines() if "Warning" in line and "cores busy" not in line]
     assert state_of(root) == before
 
 

@@ -57,6 +57,7 @@ def scenario(repository):
         environment = {**os.environ, "PATH": f"{folder}:{os.environ['PATH']}"}
         with serving(repository, "--verbose", wait=False, env=environment) as server:
             eventually(lambda: "A worker sent 42" in server.stderr, 60)
+            assert "A worker's transfer buffers are 0B" in server.stderr
             ranks = server.descendants()[1:]
             assert [bool(listening([rank])) for rank in ranks] == [True] * 3
             assert listening(server.descendants()) <= LOOPBACK

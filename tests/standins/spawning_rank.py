@@ -1,6 +1,7 @@
 """A stand-in for TensorRT-LLM's orchestrator: on the real Open MPI, it spawns two workers and hears from one."""
 
 import ctypes
+import os
 import signal
 import sys
 
@@ -22,5 +23,6 @@ if others.value == handle("comm_null").value:
 else:
     mpi.MPI_Comm_rank(handle("comm_world"), ctypes.byref(number))
     if number.value == 1:
+        print(f"A worker's transfer buffers are {os.environ.get('TRTLLM_KVCACHE_TRANSFER_BUFFER_SIZE')}", flush=True)
         mpi.MPI_Send(ctypes.byref(ctypes.c_int(42)), 1, handle("int"), 0, 0, others)
 signal.pause()

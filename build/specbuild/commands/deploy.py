@@ -14,7 +14,7 @@ from specserve.cli.terminal import output
 from specserve.machine.packages import install_command, missing_modules, require_extra
 from specserve.runtime.backends import BACKENDS
 
-from ..deploy.cluster import NAME_LENGTH, Cluster, bytes_in, in_gib
+from ..deploy.cluster import NAME_LENGTH, USUAL_CPUS, Cluster, bytes_in, in_gib
 from ..errors import RecipeError
 from ..store.references import is_url
 from .options import ModelsPath, backend_option, gpu_option
@@ -87,7 +87,12 @@ _FOR_RECIPES = ("backend", "gpu", "plan", "storage_class", "hub_secret")
 @click.option(
     "--max-replicas", type=click.IntRange(1), help="The most pods to scale up to. By default four times --replicas."
 )
-@click.option("--cpus", default=4, show_default=True, type=click.IntRange(1), help="The CPU cores for each pod.")
+@click.option(
+    "--cpus",
+    default=USUAL_CPUS,
+    type=click.IntRange(1),
+    help=f"The CPU cores for each pod. By default {USUAL_CPUS}, or as many as TensorRT-LLM keeps busy.",
+)
 @click.option("--memory", type=_SIZE, help="The memory to request for each pod. By default it is estimated.")
 @click.option(
     "--storage",
@@ -168,6 +173,7 @@ def deploy(source: str, backend: str | None, gpu: str | None, plan: bool, **sett
     from ..deploy.serving import to_yaml
 
     settings["max_replicas"] = settings["max_replicas"] or 4 * settings["replicas"]
+    settings["cpus"] = settings["cpus"] if _given("cpus") else None
     settings |= {key: dict(pair.split("=", 1) for pair in settings[key]) for key in _PAIRS}
     cluster = Cluster(**settings)
     if cluster.max_replicas < cluster.replicas:
@@ -203,7 +209,8 @@ def _of_url(url: str, cluster: Cluster) -> list["Object"]:
 
     found = published(url)
     manifest = Manifest.parse(found.content, found.reference)
-    cluster = _sized(cluster, needs_of_manifest(manifest), least_disk=0)
+    cluster = _sized(cluster, needs := needs_of_manifest(manifest), least_disk=0)
+    _warn_of_few_cores(cluster, needs)
     say(f"Pods will serve {found.reference}")
     if not (cluster.store_secret or cluster.service_account or found.reference.startswith("file:")):
         say("Warning: Without --store-secret or --service-account, pods have only their node's access to the store.")
@@ -213,6 +220,7 @@ def _of_url(url: str, cluster: Cluster) -> list["Object"]:
 
 def _of_recipe(path: Path, backend: str | None, gpu: str | None, plan: bool, cluster: Cluster) -> list["Object"]:
     from ..deploy.building import RecipeDeployment, recipe_files
+    from ..deploy.needs import needs_of_recipe
     from ..recipe import load_recipe
 
     if cluster.store_secret:
@@ -231,6 +239,7 @@ def _of_recipe(path: Path, backend: str | None, gpu: str | None, plan: bool, clu
                 f"{needs.server.gpus}. The Job must find them free while the servers hold theirs and wait. "
                 "If the cluster has none to spare, build elsewhere, push, and deploy the URL."
             )
+    _warn_of_few_cores(cluster, needs or needs_of_recipe(recipe))
     _warn_if_nodes_may_differ(recipe.backend, cluster)
     return RecipeDeployment(recipe, cluster, needs).objects()
 
@@ -274,6 +283,11 @@ def _given(*names: str) -> list[str]:
     context = click.get_current_context()
     given = [name for name in names if context.get_parameter_source(name) is not ParameterSource.DEFAULT]
     return ["/".join([*each.opts, *each.secondary_opts]) for each in context.command.params if each.name in given]
+
+
+def _warn_of_few_cores(cluster: Cluster, needs: "Needs") -> None:
+    if cluster.cpus and cluster.cpus < (busy := needs.server.busy_cores):
+        say(f"Warning: --cpus is {cluster.cpus}, but a server keeps {busy} cores busy. Raise it, or leave it out.")
 
 
 def _warn_if_nodes_may_differ(backend: str, cluster: Cluster) -> None:

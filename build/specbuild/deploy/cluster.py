@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 NAME_LENGTH = 46  # The Job's name has 17 characters more, and becomes a label, which has at most 63.
+USUAL_CPUS = 4  # for a pod that needs no more
 MIB, GIB = 2**20, 2**30
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,9})?)(k|Ki|[MGT]i?)", re.ASCII)
@@ -20,8 +21,8 @@ class Cluster:
     namespace: str | None = None
     replicas: int = 2
     max_replicas: int = 8
-    cpus: int = 4
-    memory: str | None = None  # If it is given, it takes the place of the estimates.
+    cpus: int | None = None  # If it is given, it takes the place of the estimates.
+    memory: str | None = None  # The same.
     storage: str = "200Gi"  # the shared volume for a recipe, or each pod's own disk for a pushed repository
     storage_class: str | None = None
     node_selector: Mapping[str, str] = field(default_factory=dict)

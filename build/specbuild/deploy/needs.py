@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from specserve.runtime.api.manifest import Footprint, Manifest, gpus_of
-from specserve.runtime.backends import BACKENDS
+from specserve.runtime.backends import BACKENDS, backend_named
 
 from ..migrations.manifest import with_footprint
 from ..models.memory import host_bytes
 from ..recipe import Recipe
-from .cluster import GIB, MIB
+from .cluster import GIB, MIB, USUAL_CPUS
 
 DISK_MARGIN = 1.1
 
@@ -25,6 +25,10 @@ class Resources:
 
     gpus: int
     memory: float | None = None  # in bytes, if it is known
+    busy_cores: int = 0  # without the gateway's
+
+    def cpus(self, has_gateway: bool) -> int:
+        return max(USUAL_CPUS, self.busy_cores + has_gateway)
 
 
 @dataclass(frozen=True)
@@ -44,22 +48,25 @@ def pod_memory(models: float, instances: int, gpus: int) -> float:
     return models + _SERVER + _INSTANCE * instances + _HOST_FOR_GPU * gpus + shared_memory(instances, gpus)
 
 
-def server_resources(footprint: Sequence[Footprint], max_batch_size: int, instances: int) -> Resources:
+def server_resources(backend: str, footprint: Sequence[Footprint], max_batch_size: int, instances: int) -> Resources:
     """Models on the CPU get KV caches for a full batch of full-length requests, which is all that a server takes."""
     on_cpu, gpus = [part for part in footprint if not part.gpus], max(gpus_of(footprint), default=-1) + 1
     held = sum(host_bytes(on_cpu, max_batch_size).values()) if on_cpu else 0
     held += sum(part.files for part in footprint if part.gpus)  # Weights pass through the host on their way to a GPU.
-    return Resources(gpus, pod_memory(held, instances, gpus))
+    cores = backend_named(backend).busy_cores([len(part.gpus) for part in footprint], instances)
+    return Resources(gpus, pod_memory(held, instances, gpus), cores)
 
 
 def needs_of_recipe(recipe: Recipe) -> Needs:
-    """The GPUs that a recipe needs, which is all that can be told without its checkpoints."""
+    """The GPUs and cores that a recipe needs, which is all that can be told without its checkpoints."""
     backend, specs = BACKENDS[recipe.backend], (recipe.target, recipe.draft)
     used = [max(spec.gpus or [spec.ranks - 1]) + 1 for spec in specs if spec and spec.device != "cpu"]
     gpus = 0 if backend.device == "cpu" else max(used, default=0)
-    return Needs(Resources(gpus), Resources(gpus if backend.builds_on_gpu else 0))
+    cores = backend.busy_cores([spec.ranks for spec in specs if spec], recipe.instances)
+    return Needs(Resources(gpus, busy_cores=cores), Resources(gpus if backend.builds_on_gpu else 0))
 
 
 def needs_of_manifest(manifest: Manifest) -> Needs:
-    server = server_resources(with_footprint(manifest).footprint, manifest.max_batch_size, manifest.instances)
+    footprint = with_footprint(manifest).footprint
+    server = server_resources(manifest.backend, footprint, manifest.max_batch_size, manifest.instances)
     return Needs(server, disk=sum(record["size"] for record in manifest.files.values()) * DISK_MARGIN + _SCRATCH)

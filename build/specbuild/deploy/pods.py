@@ -84,14 +84,14 @@ class Pods:
     def container(self, name: str, command: list[str], resources: Resources) -> Object:
         cluster, gpus = self.cluster, resources.gpus
         memory = cluster.memory or (resources.memory and in_gib(resources.memory))
-        entrypoint = self.backend.entrypoint
+        cpus, entrypoint = cluster.cpus or resources.cpus(cluster.openai), self.backend.entrypoint
         return {
             "name": name,
             "image": self.image,
             **({"command": _through_entrypoint(entrypoint), "args": command} if entrypoint else {"command": command}),
             "resources": {
-                "requests": {"cpu": cluster.cpus} | ({"memory": memory} if memory else {}),
-                "limits": {"nvidia.com/gpu": gpus} if gpus else {"cpu": cluster.cpus},  # It sets the thread count.
+                "requests": {"cpu": cpus} | ({"memory": memory} if memory else {}),
+                "limits": {"nvidia.com/gpu": gpus} if gpus else {"cpu": cpus},  # It sets the thread count.
             },
             "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
             "terminationMessagePolicy": "FallbackToLogsOnError",  # `kubectl describe` then shows why it failed

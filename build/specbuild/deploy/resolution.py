@@ -41,7 +41,7 @@ def resolve(recipe: Recipe, node_selector: Mapping[str, str]) -> Resolution:
     try:
         plan = _plan(recipe)
         builder = builder_for(plan, Cache())
-        server = server_resources(builder.footprint(), recipe.limits.max_batch_size, recipe.instances)
+        server = server_resources(recipe.backend, builder.footprint(), recipe.limits.max_batch_size, recipe.instances)
         build = builder.build_footprint()
     except (SpecserveError, OSError) as error:
         commits = {role: _commit(spec) for role, spec in _specs(recipe).items()}

@@ -17,6 +17,7 @@ from ..cli.progress import say
 from ..runtime.api.errors import SpecserveError
 from ..runtime.backends.hosting import NVIDIA_ENTRYPOINT, Fact, Job
 from ..runtime.backends.record import Backend
+from ..runtime.engine.resources import cpu_count
 from . import nvml, packages
 from .gpu_catalog import Gpu, is_called
 from .packages import installed
@@ -57,6 +58,10 @@ class ThisMachine:
     @property
     def gpu_names(self) -> list[str]:
         return [gpu.name for gpu in self.gpus]
+
+    @property
+    def cpu_count(self) -> int:
+        return cpu_count()
 
     @property
     def has_mig_slices(self) -> bool:

@@ -299,3 +299,21 @@ def test_a_volume_that_ignores_fs_group_is_named_as_the_cause(tmp_path):
             assert done.returncode == 1
             assert f"cannot write to the shared volume at {root}/data, which has owner {os.getuid()}," in done.stderr
             assert "ignores the pod's fsGroup" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("backend", "ranks", "options", "cores"),
+    [
+        ("tensorrt", 1, [], 9),  # two ranks, four spinning threads, two instances and Triton
+        ("tensorrt", 4, ["--openai"], 13),
+        ("tensorrt", 4, ["--cpus", 4], 4),
+        ("llmapi", 1, [], 4),
+        ("llmapi", 8, [], 10),
+    ],
+)
+def test_a_server_asks_for_the_cores_that_it_keeps_busy(tmp_path, backend, ranks, options, cores):
+    target, limits = {"model": "org/big", "tensor_parallel": ranks}, {"max_batch_size": 16}
+    recipe = write_recipe(tmp_path, target, "org/small", backend=backend, limits=limits)
+    result = cli("deploy", recipe, "--no-plan", "--allow-anonymous", *options)
+    assert pod_of(by_kind(result.stdout))["containers"][0]["resources"]["requests"]["cpu"] == cores
+    assert ("--cpus is 4, but a server keeps 12 cores busy" in result.stderr) == ("--cpus" in options)

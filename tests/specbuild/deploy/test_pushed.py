@@ -123,6 +123,7 @@ def test_gpus_memory_and_disk_follow_an_older_manifest(tiny_repository, backend,
     server = server_of("s3://b/p", manifest)
     assert server["resources"]["limits"].get("nvidia.com/gpu", 0) == gpus
     assert least < int(server["resources"]["requests"]["memory"].removesuffix("Gi")) < most
+    assert server["resources"]["requests"]["cpu"] == (6 if backend == "tensorrt" else 4)
     assert 70 < needs_of_manifest(manifest).disk / GIB < 80
     assert server["startupProbe"]["failureThreshold"] * server["startupProbe"]["periodSeconds"] > 2 * 3600
 

@@ -9,7 +9,7 @@ from specserve.runtime.api.manifest import Footprint
 from specserve.runtime.backends.tensorrt.hosting import TARGETED_RELEASE, release_of
 
 from ...models.config import GEMMAS
-from ...models.memory import CUDA_BYTES, GIB, TOKENS_PER_BLOCK, in_blocks
+from ...models.memory import CUDA_BYTES, TOKENS_PER_BLOCK, in_blocks
 from ...models.plan import ModelPlan, Plan
 from ...models.sizes import sizes_of
 from ...recipe.trtllm_options import GROUPWISE, SCHEMES, Scheme, parse_flags
@@ -17,7 +17,7 @@ from ...recipe.trtllm_options import GROUPWISE, SCHEMES, Scheme, parse_flags
 # The scheduler charges a request's whole length to each step, cached or not, so more tokens mean
 # more requests verified together. They also cost activation memory.
 _STEP_TOKENS = 16384
-_RUNTIME_BYTES = CUDA_BYTES + GIB  # The 1 GiB is for the backend's two transfer buffers.
+_GRAPH_BYTES = 8 * 2**20  # an estimate; a draft keeps a CUDA graph for each size of batch
 
 
 @dataclass(frozen=True)
@@ -126,6 +126,7 @@ def footprint(engine: EngineSettings) -> Footprint:
         inner = experts.per_token * experts.width + experts.shared_width
     activations = 2 * engine.max_num_tokens * (hidden + 3 * inner / ranks)
     logits = engine.max_batch_size * shape.vocab_size * (3 * 4 * (engine.max_draft_len + 1) + 8)
+    graphs = _GRAPH_BYTES * engine.max_batch_size if engine.model.role == "draft" else 0
     # Each size of window gets a pool of equal bytes, which must hold a whole sequence for its layers.
     pools = Counter(engine.attention_windows or [0] * shape.layers)
     layers = len(pools) * max(pools.values())
@@ -134,7 +135,7 @@ def footprint(engine: EngineSettings) -> Footprint:
         role=engine.model.role,
         gpus=engine.gpus,
         weights=weights,
-        workspace=_RUNTIME_BYTES + activations + logits,
+        workspace=CUDA_BYTES + activations + logits + graphs,
         kv_per_token=2 * layers * -(-shape.kv_heads // ranks) * shape.head_size * (1 if engine.kv_algorithm else 2),
         sequence_tokens=in_blocks(engine.model.max_seq_len + engine.max_draft_len),
         takes_share=len(pools) > 1,

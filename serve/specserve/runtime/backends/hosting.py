@@ -53,6 +53,10 @@ class Machine(Protocol):
         """The visible GPUs, in CUDA's order."""
 
     @property
+    def cpu_count(self) -> int:
+        """How many threads this process may run at once."""
+
+    @property
     def has_mig_slices(self) -> bool: ...
 
     def is_gpu(self, number: int, name: str, or_its_card: bool = False) -> bool:

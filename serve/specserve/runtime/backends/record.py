@@ -63,6 +63,9 @@ class Backend:
     builds_engines: bool = False  # If false, it loads the checkpoint's own files.
     loads_with_transformers: bool = False  # It reads pickles, and any quantized format that transformers does.
     max_instances: int = 1  # of the public model; each one would hold its own weights on most backends
+    # The CPU cores that a server keeps busy, from each model's ranks (the target's first) and the number of instances.
+    # It is 0 for a backend that makes do with any number.
+    busy_cores: Callable[[Sequence[int], int], int] = lambda ranks, instances: 0
 
     @property
     def builds_on_gpu(self) -> bool:

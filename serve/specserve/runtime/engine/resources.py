@@ -27,13 +27,22 @@ def thread_count(root: Path = Path("/")) -> int:
         if not asked.isdecimal() or int(asked) < 1:
             raise ValueError(f"SPECSERVE_THREADS is {asked!r}; set it to a whole number from 1, or unset it.")
         return int(asked)
-    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    counts = [len({_read(root / f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list") or n for n in cpus})]
+    cores = {_read(root / f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list") or n for n in _cpus()}
+    return min(len(cores), cpu_count(root))
+
+
+def cpu_count(root: Path = Path("/")) -> int:
+    """The logical CPUs that this process may use within its CPU quota."""
+    counts = [len(_cpus())]
     for group in _cgroups(root, "cpu"):
         limit = _read(group / "cpu.max").split() or [_read(group / f"cpu.cfs_{n}_us") for n in ("quota", "period")]
         if all(number.isdecimal() for number in limit):  # Without a quota, the first is `max` or -1.
             counts.append(int(limit[0]) // int(limit[1]))
     return max(1, min(counts))
+
+
+def _cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def memory_limit(root: Path = Path("/")) -> int:

@@ -1,6 +1,7 @@
 """The real thing, wherever TensorRT-LLM and a GPU exist: `pytest -m gpu`."""
 
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -63,6 +64,17 @@ def test_sampling_has_the_same_distribution_with_and_without_speculation(client,
 def test_the_engine_takes_a_grammars_mask_and_a_bias(client, options):
     assert re.fullmatch(PATTERN, client.generate(CHAT, regex=PATTERN, **options).text)
     assert client.generate(CHAT, logit_bias='{"100": 100}', max_tokens=8, **options).token_ids == [100] * 8
+
+
+def test_what_sampling_adds_to_a_round(client, capsys):
+    """Without top_k, the engine sorts the vocabulary for each verified row. This prints what that costs."""
+    kinds = {"greedy": {}, "top_k": {"temperature": 1, "top_k": 40}, "top_p alone": {"temperature": 1, "top_p": 0.9}}
+    for name, options in kinds.items():
+        stream = client.stream(CHAT, max_tokens=512, end_id=-1, draft_tokens=4, **options)
+        times = [time.perf_counter() for _ in stream]
+        assert len(times) > 512 // 5 - 10
+        with capsys.disabled():
+            print(f"\n{name}: {1000 * (times[-1] - times[0]) / (len(times) - 1):.2f} ms for a round of four drafts")
 
 
 def test_the_engines_take_a_cache_salt(client):

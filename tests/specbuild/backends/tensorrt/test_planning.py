@@ -106,7 +106,7 @@ def test_70b_in_16_bits_with_an_8b_draft_is_refused_on_80_gib_with_the_sums(tmp_
     assert re.search(r"= 16\d\.\d GiB of 80.0", message)
 
 
-@pytest.mark.parametrize(("memory", "sequences"), [(80, 8), (None, 8), (30, 3)])
+@pytest.mark.parametrize(("memory", "sequences"), [(80, 8), (None, 8), (30, 4)])
 def test_budgets_are_absolute_and_fit_whichever_engine_loads_first(tmp_path, memory, sequences):
     pair = (shaped_like(tmp_path, name) for name in ("Llama-3.1-8B-Instruct", "Llama-3.2-1B-Instruct"))
     plan = make_plan(

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from specbuild.store.templates import read_config
-from specserve.launch.snapshot import stored_config
+from specserve.launch.snapshot import check_servable, stored_config
 from specserve.runtime.api.manifest import Manifest
 from specserve.runtime.backends.tensorrt import TensorRtSettings
 from support.commands import FREE_PORTS, cli, write_recipe
@@ -161,6 +161,15 @@ def test_a_dry_run_of_serve_prints_the_orchestrator_command_without_a_gpu(repo):
     assert line.startswith("cd /")
     for part in ("TRTLLM_ORCHESTRATOR=1", "mpirun --allow-run-as-root", "-n 1", "--grpc-port=9001", "size=1:0"):
         assert part in line
+    assert "TRTLLM_KVCACHE_TRANSFER_BUFFER_SIZE=0B " in line
+
+
+@pytest.mark.parametrize(("cores", "warns"), [(8, True), (9, False)])
+def test_serve_warns_of_too_few_cores_for_its_engines(repo, machine, monkeypatch, capsys, cores, warns):
+    root = repo()
+    monkeypatch.setattr("specserve.machine.checks.cpu_count", lambda: cores)
+    check_servable(root, Manifest.read(root))
+    assert ("keep 9 CPU cores busy, and this process may use 8." in capsys.readouterr().err) == warns
 
 
 def test_the_public_model_keeps_upstreams_tensor_names_types_and_shapes():

@@ -64,6 +64,7 @@ BACKEND = Backend(
     draft_methods=("model", "lookup", "eagle3", "dflash", "mtp"),
     model_keys=MODEL_KEYS,
     plans_rounds=False,
+    busy_cores=lambda ranks, instances: ranks[0] + instances + 1,  # The draft runs in the target's workers.
 )
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..hosting import NVIDIA_ENTRYPOINT
 from ..record import USUAL_OPTIONS, Backend
-from .hosting import check_machine, launch
+from .hosting import busy_cores, check_machine, launch
 
 # The llmapi backend shares these three.
 QUANTIZATIONS = ("none", "int8", "int4", "fp8", "awq", "w4a8_awq", "nvfp4")
@@ -27,6 +27,7 @@ BACKEND = Backend(
     model_keys=(*MODEL_KEYS, "calibration", "build_flags"),
     builds_engines=True,
     max_instances=16,
+    busy_cores=busy_cores,
 )
 
 

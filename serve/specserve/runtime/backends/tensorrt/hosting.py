@@ -37,6 +37,15 @@ def find_trtllm_build() -> str | None:
     return program and os.path.abspath(program)
 
 
+def busy_cores(ranks: Sequence[int], instances: int) -> int:
+    """For engines with these numbers of ranks: a core for each rank, for each instance, and for Triton itself.
+
+    Each engine also has two threads that spin while they wait for MPI's messages, even on an idle server. Setting
+    `recv_poll_period_ms` would make them sleep, but could add that period twice to every call.
+    """
+    return sum(ranks) + 2 * len(ranks) + instances + 1
+
+
 def check_machine(machine: Machine, job: Job) -> Iterator[Fact]:
     engines = [entry.tensorrt for entry in job.manifest.engines if entry.tensorrt] if job.manifest else []
     use_image = f"Use {image_for(engines[0].version if engines else TARGETED_RELEASE)}."
@@ -46,6 +55,9 @@ def check_machine(machine: Machine, job: Job) -> Iterator[Fact]:
         yield _check_toolchain(machine.version("tensorrt_llm"))
         yield check_pyarrow(machine)
     yield from check_common(machine, job, use_image)
+    if job.serves:  # `doctor` asks for the smallest pair.
+        ranks = [len(engine.gpus) for engine in engines] or [1, 1]
+        yield _check_cores(machine.cpu_count, busy_cores(ranks, job.manifest.instances if job.manifest else 1))
     if job.serves and "tensorrtllm" in (machine.triton_backends() or ()):
         yield Fact("tensorrtllm backend", "present")
     elif job.serves:  # `serve` still tries, since a script around Triton may name another folder of backends.
@@ -77,6 +89,14 @@ def check_pyarrow(machine: Machine) -> Fact:
             wanted = "'pyarrow<26'" if release_of(numpy) < (2,) else "--upgrade pyarrow"
             return Fact("pyarrow", found, f"Run: pip install {wanted}")
     return Fact("pyarrow", pyarrow or "not installed, and not needed")
+
+
+def _check_cores(available: int, needed: int) -> Fact:
+    if available >= needed:
+        return Fact("cores", str(available))
+    found = f"TensorRT-LLM's engines and Triton keep {needed} CPU cores busy, and this process may use {available}."
+    fix = "Every round will be slower. Give it more, as with Docker's --cpus or `specserve deploy --cpus`."
+    return Fact("cores", found, fix, fatal=False)
 
 
 def _check_toolchain(version: str | None) -> Fact:
@@ -117,6 +137,9 @@ def launch(machine: Machine, gpus: Sequence[int]) -> Launch:
     """The engines are Triton models, which run in orchestrator mode. Each chooses its own GPUs among all of them."""
     visible = range(len(machine.gpu_names))
     environment = {"TRTLLM_ORCHESTRATOR": "1", "TRTLLM_ORCHESTRATOR_SPAWN_PROCESSES": "1"}
+    # The backend gives each rank 512 MiB buffers for sending its KV cache to other servers, which we never do. At a
+    # size of zero it allocates none. A number without a unit is an error.
+    environment["TRTLLM_KVCACHE_TRANSFER_BUFFER_SIZE"] = "0B"
     if machine.has_mig_slices:  # Listing the slices makes CUDA number them as we do.
         environment["CUDA_VISIBLE_DEVICES"] = machine.device_names(visible)
     return under_mpi(max(len(visible), max(gpus) + 1), environment)
