@@ -51,6 +51,13 @@ def test_a_heads_costs_are_measured_here_or_estimated_for_a_gpu(tmp_path, monkey
         assert all(words in " ".join(result.stdout.split()) for words in (costs, "(EAGLE-3)", "(DFlash)"))
 
 
+def test_a_recipe_for_engines_is_compared_with_a_head_on_the_backend_that_tune_advises(tmp_path):
+    arguments = ["--backend", "llmapi", "--draft", OVERFIT / "eagle3-plain", "--acceptance", 0.9, "--cost-ratio", 0.1]
+    recipe = write_recipe(tmp_path, TARGET, TARGET, backend="tensorrt")
+    report = json.loads(cli("tune", recipe, *arguments, "--json").stdout)
+    assert ([row["name"] for row in report["drafts"]], report["advice"]) == ([str(TARGET), str(arguments[3])], [])
+
+
 def test_a_head_is_refused_where_it_could_not_be_served_or_replayed(tmp_path):
     head = OVERFIT / "eagle3"
     assert "`backend: torch` runs it" in tune(tmp_path, None, "--draft", head, backend="cpu", status=2).output

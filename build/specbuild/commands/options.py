@@ -96,7 +96,8 @@ class NamedModels:
 
     def recipe(self) -> "Recipe":
         from ..recipe import parse_recipe
-        from ..recipe.starter import backend_for, likely_method
+        from ..recipe.advice import likely_method
+        from ..recipe.starter import backend_for
 
         return parse_recipe(
             {

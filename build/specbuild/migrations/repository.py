@@ -27,21 +27,27 @@ from . import is_format_1
 
 def is_older(manifest: Manifest) -> bool:
     """Whether the repository's code is not this release's. A later release's repository keeps its own."""
-    with suppress(InvalidVersion):
-        if Version(manifest.built_by.removeprefix("specserve ")) > Version(specserve.__version__):
-            return False
-    return any(
+    return not _is_later(manifest) and any(
         manifest.files.get(name, {}).get("sha256") != sha256_of(source)
         for name, source in public_code(manifest.name).items()
     )
 
 
+def _is_later(manifest: Manifest) -> bool:
+    with suppress(InvalidVersion):
+        return Version(manifest.built_by.removeprefix("specserve ")) > Version(specserve.__version__)
+    return False
+
+
 def upgrade_snapshot(snapshot: Path, manifest: Manifest) -> None:
-    if not is_older(manifest):
+    """Even in this release's repository, an engine's settings are read again, since its config may have been tuned."""
+    has_old_code = is_older(manifest)
+    if not has_old_code and (_is_later(manifest) or not manifest.target.tensorrt):
         return
     with writing_to(snapshot.parent, "TMPDIR"):
-        _replace_code(snapshot, manifest)
-        _upgrade_public_config(snapshot, manifest)
+        if has_old_code:
+            _replace_code(snapshot, manifest)
+            _upgrade_public_config(snapshot, manifest)
         target = _upgraded(snapshot, manifest.target, "target")
         draft = manifest.draft and _upgraded(snapshot, manifest.draft, "draft")
         _write_json(snapshot / FILE_NAME, replace(manifest, target=target, draft=draft).to_json())

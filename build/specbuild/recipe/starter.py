@@ -2,22 +2,23 @@
 
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from specserve.cli.progress import say
 from specserve.machine.packages import tensorrt_llm_version
 from specserve.runtime.api.heads import HEAD_NAMES
 from specserve.runtime.backends import BACKENDS, default_backend
+from specserve.runtime.backends.llmapi import has_llm_api
 from specserve.runtime.backends.tensorrt.hosting import has_engines
 
 from . import parse_recipe
+from .advice import head_advice, known_head, likely_method, likely_parameters, suits_a_head
 from .schema import QUANTIZATIONS, ModelSpec, Recipe
 
 SCHEMA_FILE = "specserve.schema.json"
-_METHOD_PATTERNS = {"dflash": "dflash", "eagle3": r"eagle-?3|draft_vocab_size"}
 
 
 def recipe_schema() -> dict[str, Any]:
@@ -47,14 +48,23 @@ def starter_recipe(
     quantization: str | None = None,
 ) -> str:
     """`folder` is where the recipe will be kept."""
+    chosen = backend or _likely_backend(gpu, method or likely_method(draft))
+    if suits_a_head(chosen, likely_parameters(target)):
+        head = known_head(target)
+        if head and not (backend or draft or method or quantization) and _runs_here(head.backend):
+            chosen, draft = head.backend, head.model
+            say(
+                f"Note: A target this small gains little from speculation on engines, so the recipe has the head "
+                f"{draft} on the {chosen} backend. For engines, pass --backend tensorrt."
+            )
+        else:
+            say(f"Note: {head_advice(target)}")
     models = {role: {"model": model} for role, model in (("target", target), ("draft", draft)) if model is not None}
     if quantization:
         models["target"]["quantization"] = quantization
     if method:
         models["draft"] = {**models.get("draft", {}), "method": method}
-    recipe = parse_recipe(
-        {"backend": backend or _likely_backend(gpu, method or likely_method(draft)), "gpu": gpu, **models}
-    )
+    recipe = parse_recipe({"backend": chosen, "gpu": gpu, **models})
     lines = [
         *([f"# yaml-language-server: $schema={SCHEMA_FILE}"] if with_schema else []),
         "version: 1",
@@ -100,6 +110,12 @@ def _likely_backend(gpu: str | None, method: str) -> str:
     return backend_for(method, default_backend(gpu=bool(version or gpu), engines=not version or has_engines(version)))
 
 
+def _runs_here(backend: str) -> bool:
+    """A machine without TensorRT-LLM is only planning. One with an old release lacks the LLM API that we use."""
+    version = tensorrt_llm_version()
+    return not version or BACKENDS[backend].in_process or has_llm_api(version)
+
+
 def _located(spec: ModelSpec, typed: str, folder: Path) -> str:
     """A folder that was typed relative to the working directory is written relative to the recipe."""
     if not spec.is_local or Path(typed).expanduser().is_absolute():
@@ -112,13 +128,6 @@ def _scalar(text: str) -> str:
     if not text.isprintable():
         return yaml.safe_dump(text, default_style='"', width=2**30).strip()
     return yaml.safe_dump({"key": text}, allow_unicode=True, width=2**30).removeprefix("key: ").strip()
-
-
-def likely_method(draft: str | None) -> str:
-    """Guess a draft's method without asking the hub, from a folder's config or else from the words in a hub id."""
-    config = Path(os.path.expanduser(draft or ""), "config.json")
-    text = config.read_text(errors="replace") if draft and os.path.isfile(config) else Path(draft or "").name
-    return next((method for method, sign in _METHOD_PATTERNS.items() if re.search(sign, text, re.IGNORECASE)), "model")
 
 
 def _backends_for(method: str) -> list[str]:

@@ -11,7 +11,7 @@ target:
   tensor_parallel: 2
 draft:
   model: meta-llama/Llama-3.2-1B-Instruct
-  gpus: [1]
+  gpus: [1]  # With a third GPU, write [2], so that the gain lasts when requests run together.
 speculation:
   max_draft_tokens: 10
 limits:

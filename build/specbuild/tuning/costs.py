@@ -1,17 +1,20 @@
 """What a round costs: as the user gives it, or estimated from a GPU's data sheet."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from specserve.machine.gpu_catalog import Gpu
 from specserve.runtime.api.heads import HeadShape
+from specserve.runtime.backends import BACKENDS
+from specserve.runtime.speculation.budget import CONTEXT_SECONDS, HOST_SECONDS, Drafting, StepBudget, round_seconds
 
+from ..backends.tensorrt.settings import EngineSettings
 from ..backends.torch.builder import fast_obstacle
 from ..models.heads.sizes import head_sizes
-from ..models.plan import ModelPlan
+from ..models.plan import ModelPlan, Plan
 from ..models.sizes import Sizes, gpu_bytes_per_weight, sizes_of
 
 LOADS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -26,7 +29,7 @@ class StepCost:
     seconds: Sequence[float]
     per_request: float = 0.0
 
-    def __call__(self, requests: int = 1, rows_each: int = 1) -> float:
+    def __call__(self, requests: float = 1, rows_each: int = 1) -> float:
         rows = requests * rows_each
         slope = max(0.0, (self.seconds[-1] - self.seconds[-2]) / (self.rows[-1] - self.rows[-2]))
         curve = float(np.interp(rows, self.rows, self.seconds)) + slope * max(0, rows - self.rows[-1])
@@ -46,6 +49,37 @@ class Costs:
         return self.target(requests, drafted + 1) + drafting + (self.overhead if drafted else 0.0)
 
 
+@dataclass(frozen=True, kw_only=True)
+class EngineCosts(Costs):
+    """On TensorRT-LLM's engines, where a round is two calls, and requests take turns at them."""
+
+    context: float  # the tokens in a sequence
+    target_budget: StepBudget
+    draft_budget: StepBudget | None
+
+    def round(self, drafted: int, requests: int = 1) -> float:
+        if not drafted:
+            return self.target(requests)
+        length = self.context + drafted
+        group = self.target_budget.turns(requests, length).group
+        draft = Drafting(self.draft_budget, self.draft(group), drafted) if self.draft and self.draft_budget else None
+        return round_seconds(self.target_budget, requests, length, self.target(group, drafted + 1), draft)
+
+    def limits(self, requests: int) -> Iterator[str]:
+        """What in the recipe would cut the gain for so many requests at once."""
+        target, draft = self.target_budget, self.draft_budget
+        if requests > 1 and draft and not target.gpus.isdisjoint(draft.gpus):
+            yield (
+                "The draft shares a GPU with the target, and a GPU runs one engine at a time, so most of the gain "
+                "goes with the second request. To keep it under load, give the draft its own GPU with draft.gpus."
+            )
+        if target.turns(requests, self.context).steps > 2:
+            yield (
+                f"At {self.context:.0f} tokens each, only {target.fitting(self.context)} of {requests} requests are "
+                f"verified in a step of {target.tokens} tokens. To verify more, raise limits.max_num_tokens."
+            )
+
+
 def given_step(seconds: float, per_row: float = 0.0) -> StepCost:
     return StepCost((1, 2), (seconds, seconds + per_row))
 
@@ -55,7 +89,7 @@ class _Assumptions:
     bandwidth: float  # the share of the data sheet's figure that kernels reach
     arithmetic: float
     layer_seconds: float  # launches and all-reduces, which matter most to a small draft
-    round_seconds: float  # two calls through Triton
+    round_seconds: float  # on the host, between the two models
     eager_layer_seconds: float  # Python's time to launch a layer of an uncompiled transformers model
 
 
@@ -67,11 +101,31 @@ _OUTLOOKS = (
 )
 
 
-def estimated_costs(
-    target: ModelPlan, draft: ModelPlan | HeadShape | None, gpu: Gpu, context: float, on_torch: bool
-) -> list[Costs]:
+@dataclass(frozen=True)
+class _EngineAssumptions:
+    bandwidth: float
+    arithmetic: float
+    layer_seconds: float
+    graph_layer_seconds: float  # in a draft, which has CUDA graphs
+    context_seconds: float
+    host_seconds: float  # for each call
+
+
+_ENGINE_OUTLOOKS = (
+    _EngineAssumptions(0.85, 0.5, 18e-6, 10e-6, CONTEXT_SECONDS, HOST_SECONDS),
+    _EngineAssumptions(0.75, 0.65, 10e-6, 5e-6, 0.7e-3, 0.75e-3),
+    _EngineAssumptions(0.9, 0.35, 40e-6, 30e-6, 2e-3, 2e-3),
+)
+
+
+def estimated_costs(plan: Plan, draft: ModelPlan | HeadShape | None, gpu: Gpu, context: float) -> list[Costs]:
+    """For the plan's target on its backend, with this draft."""
+    target, backend = plan.target, BACKENDS[plan.recipe.backend]
+    on_torch = backend.loads_with_transformers
     if isinstance(draft, HeadShape):
         return [_with_head(target, draft, gpu, context, outlook, on_torch) for outlook in _OUTLOOKS]
+    if backend.builds_on_gpu:
+        return [_on_engines(plan, draft, gpu, context, outlook) for outlook in _ENGINE_OUTLOOKS]
     whole_rounds = on_torch and not any(fast_obstacle(model, gpu) for model in (target, draft) if model)
     return [
         Costs(
@@ -81,6 +135,22 @@ def estimated_costs(
         )
         for outlook in _OUTLOOKS
     ]
+
+
+def _on_engines(plan: Plan, draft: ModelPlan | None, gpu: Gpu, context: float, outlook: _EngineAssumptions) -> Costs:
+    def budget(model: ModelPlan) -> StepBudget:
+        engine = EngineSettings(plan, model)
+        return StepBudget(engine.max_num_tokens, frozenset(engine.gpus), outlook.context_seconds, outlook.host_seconds)
+
+    plain = _Assumptions(outlook.bandwidth, outlook.arithmetic, outlook.layer_seconds, 0, 0)
+    with_graphs = replace(plain, layer_seconds=outlook.graph_layer_seconds)
+    return EngineCosts(
+        _roofline(plan.target, gpu, context, plain, on_torch=False),
+        _roofline(draft, gpu, context, with_graphs, on_torch=False) if draft else None,
+        context=context,
+        target_budget=budget(plan.target),
+        draft_budget=budget(draft) if draft else None,
+    )
 
 
 def _with_head(

@@ -31,7 +31,8 @@ def print_report(report: Figures) -> None:
         lengths.add_row(str(rows[0]["length"]), *(format_speedup(row["speedup"], row["speedup_range"]) for row in rows))
     source = _SOURCES[report["costs"]["source"]].format(**report["costs"])
     basis = f"Speed-up is of decoding, for one request at a fixed length. {source}"
-    print_all(summary, lengths, basis, *(_trees(row) for row in candidates if row.get("trees")), "", _verdict(report))
+    trees = [_trees(row) for row in candidates if row.get("trees")]
+    print_all(summary, lengths, basis, *trees, "", _verdict(report), *report["advice"])
 
 
 def plot_report(report: Figures, path: Path) -> None:

@@ -19,10 +19,12 @@ from specserve.runtime.text.tokenizer import Tokenizer
 
 from ..errors import RecipeError
 from ..models.plan import Plan, make_plan
+from ..models.sizes import sizes_of
 from ..recipe import Recipe
+from ..recipe.advice import head_advice, suits_a_head
 from ..store.cache import Cache
 from . import models
-from .costs import Costs, estimated_costs, given_step
+from .costs import Costs, EngineCosts, estimated_costs, given_step
 from .models import candidate_plans
 from .prediction import Figures, Workload, acceptance_of, predict, verdict, with_trees
 from .replay import replay_chains, replay_lookup, replay_trees
@@ -34,6 +36,7 @@ LOOKUP = "prompt lookup"
 
 USUAL_LONGEST = 10  # draft length
 _USUAL_CONTEXT = 500  # tokens, where there are no prompts to tell
+_LEFT_TO_ENGINES = 1.5  # At this speed-up, as on a slow GPU, a small target is not sent to a head.
 
 CostTable = dict[str | None, list[Costs]]  # by draft; None is prompt lookup
 
@@ -87,7 +90,7 @@ class Tuner:
             raise RecipeError("--acceptance is a draft model's, and the recipe has none. Add one, or pass --draft.")
         described, costs = self._costs_in_advance(engine=None, context=_USUAL_CONTEXT)
         assert costs
-        return assumed_report(acceptance, self._lengths, described, costs, self._adapts)
+        return self._advised(assumed_report(acceptance, self._lengths, described, costs, self._adapts), costs)
 
     def from_prompts(self, prompts: Sequence[Prompt]) -> Figures:
         engine = self._settings.engine or models.choose_engine([self._first_plan, *self._pairs.values()])
@@ -121,7 +124,18 @@ class Tuner:
             "tokens": sum(len(made.tokens) for made in answers),
             **{name: getattr(options, name) for name in ("max_tokens", "temperature", "top_k", "top_p")},
         }
-        return _report(settings, described, rows, lookup, self._adapts)
+        return self._advised(_report(settings, described, rows, lookup, self._adapts), costs)
+
+    def _advised(self, report: Figures, costs: CostTable) -> Figures:
+        """Add what else would make this target faster."""
+        recipe, advice = self._plan.recipe, []
+        parameters = sizes_of(self._plan.target.checkpoint).parameters
+        best = max((row["speedup"] for row in report["drafts"]), default=1)
+        if suits_a_head(recipe.backend, parameters) and best < _LEFT_TO_ENGINES:
+            advice.append(head_advice(recipe.target.model))
+        if isinstance(engines := costs[report["verdict"]["best_draft"]][0], EngineCosts):
+            advice += engines.limits(recipe.limits.max_batch_size)
+        return report | {"advice": advice}
 
     @property
     def _adapts(self) -> bool:
@@ -206,10 +220,7 @@ class Tuner:
             return {"source": "measured"}, None
         gpu = self._gpu()
         pairs = [(None, None), *((name, plan.draft or self._heads[name]) for name, plan in self._pairs.items())]
-        costs = {
-            name: estimated_costs(self._plan.target, draft, gpu, context, self._backend.loads_with_transformers)
-            for name, draft in pairs
-        }
+        costs = {name: estimated_costs(self._plan, draft, gpu, context) for name, draft in pairs}
         return {"source": "estimated", "gpu": gpu.name}, costs
 
     def _gpu(self) -> Gpu:
@@ -244,4 +255,5 @@ def _report(settings: Figures, costs: Figures, drafts: list[Figures], lookup: Fi
         "drafts": drafts,
         "lookup": lookup,
         "verdict": verdict(drafts, lookup, adapts),
+        "advice": [],
     }

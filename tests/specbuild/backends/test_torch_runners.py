@@ -68,8 +68,8 @@ def test_a_paged_cache_gets_what_memory_is_left_and_int8_leaves_more(tmp_path):
 
 def test_tunes_estimate_follows_the_runner(tmp_path):
     def draft_step_and_overhead(**keys):
-        target, draft = (build_of(tmp_path / str(n), each, **keys).plan.target for n, each in enumerate(({}, LLAMA_1B)))
-        costs = estimated_costs(target, draft, gpu_named("H100"), 500, on_torch=True)[0]
+        large, small = (build_of(tmp_path / str(n), each, **keys).plan for n, each in enumerate(({}, LLAMA_1B)))
+        costs = estimated_costs(large, small.target, gpu_named("H100"), 500)[0]
         return 1000 * costs.draft(), 1000 * costs.overhead
 
     fast, int8, eager = (

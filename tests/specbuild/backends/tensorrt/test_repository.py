@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
+from specbuild.migrations.repository import upgrade_snapshot
 from specbuild.store.templates import read_config
-from specserve.launch.snapshot import check_servable, stored_config
+from specserve.launch.snapshot import check_servable, stored_config, take_snapshot
 from specserve.runtime.api.manifest import Manifest
 from specserve.runtime.backends.tensorrt import TensorRtSettings
 from support.commands import FREE_PORTS, cli, write_recipe
@@ -55,6 +56,14 @@ def test_the_engines_decide_what_the_recipe_leaves_out(repo):
     settings = manifest.target.settings_as(TensorRtSettings)
     assert (settings.kv_tokens, settings.max_num_tokens) == (2304, 2048)
     assert manifest.draft.settings_as(TensorRtSettings).kv_tokens == 2176
+
+
+def test_a_kv_pool_that_was_tuned_by_hand_reaches_the_runtime(repo, tmp_path):
+    config = repo() / "tiny_target/config.pbtxt"
+    config.write_text(config.read_text().replace('"2304"', '"1024"'))
+    take_snapshot(root := config.parents[1], snapshot := tmp_path / "snapshot")
+    upgrade_snapshot(snapshot, Manifest.read(root))
+    assert [Manifest.read(each).target.settings["kv_tokens"] for each in (root, snapshot)] == [2304, 1024]
 
 
 def test_only_the_target_streams_and_only_the_draft_has_graphs(repo):
