@@ -112,7 +112,8 @@ def test_an_engine_is_planned_for_built_on_and_tied_to_its_slice(machine, tmp_pa
         admit(repository)
 
 
-def test_the_names_that_older_manifests_hold_are_still_served(machine, tmp_path, tiny_target, capsys):
+def test_the_names_that_older_manifests_hold_are_still_served(machine, tmp_path, tiny_target, capsys, monkeypatch):
+    monkeypatch.setattr("specserve.machine.checks.cpu_count", lambda: 64)
     repository = build_repository(tmp_path, tiny_target, backend="tensorrt")
     original = (repository / "manifest.json").read_text()
 
