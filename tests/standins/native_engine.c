@@ -2,6 +2,7 @@
 //
 // Like the real one, it only queues a request in `Execute`. One thread of each engine steps all of its requests
 // together and sends their responses. A step takes STANDIN_STEP_US microseconds, 3,000 by default.
+// STANDIN_SPINNERS gives each engine that many threads that only spin, as the real one's two MPI threads do.
 //
 // The next token is a letter that a hash of the whole sequence picks, so any mix-up between requests changes an answer.
 // If a bias forbids that token, the next higher one that it allows is taken. The draft engine agrees four times in five.
@@ -40,7 +41,8 @@ Error TRITONBACKEND_ResponseOutput(void *response, void **output, const char *na
 Error TRITONBACKEND_OutputBuffer(void *output, void **data, uint64_t bytes, int *memory, int64_t *device);
 Error TRITONBACKEND_ResponseSend(void *response, uint32_t flags, Error);
 
-enum { INT32 = 8, INTERNAL = 1, FINAL = 1, RELEASE_ALL = 1, LETTERS = 26 };
+enum { INT32 = 8, INTERNAL = 1, FINAL = 1, RELEASE_ALL = 1 };
+enum { FIRST_LETTER = 64, LETTERS = 26 };  // in the tests' tokenizer
 
 typedef struct Job {
   struct Job *next;
@@ -56,9 +58,9 @@ typedef struct Job {
 typedef struct {
   pthread_mutex_t lock;
   pthread_cond_t has_work;
-  pthread_t thread;
+  pthread_t *threads;
   Job *jobs;
-  int step_microseconds;
+  int thread_count, step_microseconds;
   bool is_draft, is_decoupled, is_closing;
 } Engine;
 
@@ -142,7 +144,7 @@ static void answer_at_once(Job *job, const char *failure) {
 static int next_token(const Engine *engine, Job *job) {
   uint64_t pick = job->hash, draw = mixed(job->hash, job->seed);
   if (engine->is_draft ? draw % 5 == 0 : job->seed && draw % 20 == 0) pick = draw / 20;
-  int token = 'a' + pick % LETTERS;
+  int token = FIRST_LETTER + pick % LETTERS;
   for (int tried = 0; tried < job->bias_width && isinf(job->bias[token]); tried++)
     token = (token + 1) % job->bias_width;
   job->hash = mixed(job->hash, token);
@@ -190,6 +192,11 @@ static void *run(void *state) {
   return NULL;
 }
 
+static void *spin(void *state) {
+  while (!__atomic_load_n(&((Engine *)state)->is_closing, __ATOMIC_RELAXED)) continue;
+  return NULL;
+}
+
 Error TRITONBACKEND_ModelInstanceInitialize(void *instance) {
   Engine *engine = calloc(1, sizeof *engine);
   void *model, *config;
@@ -207,7 +214,10 @@ Error TRITONBACKEND_ModelInstanceInitialize(void *instance) {
   engine->step_microseconds = step_time ? atoi(step_time) : 3000;
   pthread_mutex_init(&engine->lock, NULL);
   pthread_cond_init(&engine->has_work, NULL);
-  pthread_create(&engine->thread, NULL, run, engine);
+  const char *spinners = getenv("STANDIN_SPINNERS");
+  engine->thread_count = 1 + (spinners ? atoi(spinners) : 0);
+  engine->threads = calloc(engine->thread_count, sizeof(pthread_t));
+  for (int i = 0; i < engine->thread_count; i++) pthread_create(&engine->threads[i], NULL, i ? spin : run, engine);
   return TRITONBACKEND_ModelInstanceSetState(instance, engine);
 }
 
@@ -218,7 +228,7 @@ Error TRITONBACKEND_ModelInstanceFinalize(void *instance) {
   engine->is_closing = true;
   pthread_cond_signal(&engine->has_work);
   pthread_mutex_unlock(&engine->lock);
-  pthread_join(engine->thread, NULL);
+  for (int i = 0; i < engine->thread_count; i++) pthread_join(engine->threads[i], NULL);
   return NULL;
 }
 

@@ -13,6 +13,7 @@ import queue
 import re
 import threading
 import time
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -108,10 +109,11 @@ class _Lingering(asyncio.Task[None]):
 
     def __init__(self, work: Any, on_cancel: Callable[[], None]) -> None:
         super().__init__(work)
-        self._on_cancel = on_cancel
+        self._on_cancel = weakref.WeakMethod(on_cancel)  # A cycle would keep a closed channel's connection open.
 
     def cancel(self, msg: Any = None) -> bool:
-        self._on_cancel()
+        if on_cancel := self._on_cancel():
+            on_cancel()
         return False
 
 

@@ -37,6 +37,10 @@ class BlsEngine:
         self._replicas = replicas
         self._is_cold = True  # An engine loads its kernels during its first call.
 
+    @property
+    def streams(self) -> bool:
+        return self._model.streams
+
     def open(self, request: TokenRequest) -> BlsSession:
         requests.check_options(request.options, self.vocab_size)
         return BlsSession(self, request)

@@ -84,7 +84,7 @@ class BlsSession:
 
     def _stream(self, tokens: Sequence[int], count: int) -> AsyncGenerator[list[int], None]:
         count = min(count, stretch_end(self._request, len(tokens)) - len(tokens))
-        if not (self._seen or self._engine._model.streams):
+        if not (self._seen or self._engine.streams):
             count = 1  # The first token is fetched alone, so that it is not delayed by the rest of the run.
         return self._call(self._generation(tokens, count) | self._bias(tokens), tokens)
 
