@@ -25,10 +25,11 @@ CASES = {
     "greedy round": (400, 1, {"draft_tokens": 4}),
     "sampled round": (400, 1, {"draft_tokens": 4, **SAMPLED}),
     "greedy round, 7,000 tokens": (7000, 1, {"draft_tokens": 4}),
-    "greedy round, 16 at once": (400, 16, {"draft_tokens": 4}),
-    "sampled round, 16 at once": (400, 16, {"draft_tokens": 4, **SAMPLED}),
+    "greedy round, 8 at once": (400, 8, {"draft_tokens": 4}),
+    "sampled round, 8 at once": (400, 8, {"draft_tokens": 4, **SAMPLED}),
+    "adaptive chunk": (400, 1, {"draft_tokens": None}),
     "plain token": (400, 1, {"draft_tokens": 0}),
-    "plain token, 16 at once": (400, 16, {"draft_tokens": 0}),
+    "plain token, 8 at once": (400, 8, {"draft_tokens": 0}),
 }
 
 
@@ -44,8 +45,8 @@ def measure(client, clocks, prompts, options):
     """The milliseconds of CPU time for each round or token, and of wall time for each that one request takes."""
 
     def steps(prompt):
-        chunks = list(client.stream(prompt, max_tokens=300, end_id=-1, **options))
-        return len(chunks) if options["draft_tokens"] else sum(len(chunk.token_ids) for chunk in chunks)
+        chunks = list(client.stream(prompt, max_tokens=400, end_id=-1, **options))
+        return len(chunks) if options["draft_tokens"] != 0 else sum(len(chunk.token_ids) for chunk in chunks)
 
     def now():
         return np.array([sum(map(time.clock_gettime, clocks)), len(prompts) * time.perf_counter()])
@@ -63,7 +64,7 @@ def main(step_us, runs, only):
     with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
         os.environ["SPECSERVE_CACHE"], sides, numbers = f"{name}/cache", [], itertools.count()
         for release in (SECOND, None):
-            settings = {"release": release, "vocab_size": 128256, "batch_size": 16, "STANDIN_STEP_US": step_us}
+            settings = {"release": release, "vocab_size": 128256, "STANDIN_STEP_US": step_us}
             server = stack.enter_context(native_server(Path(name, release or "checkout"), **settings))
             sides.append((stack.enter_context(Client(server.url, timeout=60)), list(cpu_clocks(server))))
         print(f"{'':28}CPU ms: release, now, ratio (range)    wall ms: release, now")

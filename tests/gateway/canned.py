@@ -18,7 +18,7 @@ from specserve.gateway.app import make_app
 from specserve.runtime.api.errors import write_error
 from specserve.runtime.api.options import OPTIONS
 from specserve.runtime.api.results import Chunk, ModelInfo, Speculation, TokenLogprob, Usage
-from specserve.runtime.api.wire import is_stop, read_request
+from specserve.runtime.api.wire import TensorCache, is_stop, read_request
 from specserve.runtime.triton.responses import Responder
 from support.wire import input_arrays, response_message
 
@@ -91,7 +91,9 @@ class Stub:
             prompts = list(request.each_prompt())
             for choice in range(request.total_choices):
                 sent, prompt = [], prompts[choice // request.num_choices]
-                responder = Responder(_TRITON, SimpleNamespace(send=sent.append), request, _OUTPUTS, choice)
+                responder = Responder(
+                    _TRITON, TensorCache(_TRITON), SimpleNamespace(send=sent.append), request, _OUTPUTS, choice
+                )
                 async for chunk in self.answer(*prompt) if request.task == "generate" else _task(request.task, *prompt):
                     responder.add(chunk)
                     await responder.send_if_due()

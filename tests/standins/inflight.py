@@ -52,9 +52,14 @@ class InflightEngine:
         self.verified = []  # the input's length for each call that had drafts
         self._active, self._stepping, self._random = [], None, random.Random(step_ms)
 
-    async def call(self, tensors):
+    def on_thread(self, work):
+        return work
+
+    async def fetch(self, tensors):
+        return [token async for part in self.stream(tensors, streams=False) for token in part]
+
+    async def stream(self, tensors, streams=True):
         drafts = tensors["draft_input_ids"][0].tolist() if "draft_input_ids" in tensors else []
-        streams = "streaming" in tensors
         request = _Request(tensors["input_ids"].shape[-1], drafts, tensors["request_output_len"].item(), streams)
         assert request.length + len(drafts) <= self.max_num_tokens
         self.verified += [request.length] * bool(drafts)

@@ -192,7 +192,7 @@ def _described(
 ) -> str:
     from specserve.launch.triton import SECRET_REFERENCE, as_shell, launch_command
     from specserve.machine.checks import ThisMachine
-    from specserve.runtime.api.manifest import Manifest
+    from specserve.runtime.api.manifest import Manifest, slots_of
 
     from ..migrations.manifest import with_footprint
 
@@ -204,15 +204,18 @@ def _described(
             found, root = published(source), Path("repository")
             manifest = Manifest.parse(found.content, found.reference)
             steps = [shlex.join(["specserve", "pull", found.reference, "--out", str(root)])]
-            backend, gpus = manifest.backend, with_footprint(manifest).gpus
+            backend, gpus, slots = manifest.backend, with_footprint(manifest).gpus, manifest.slots
         elif source and source.is_dir():
             manifest = Manifest.read(source)
-            steps, root, backend, gpus = [], source.absolute(), manifest.backend, with_footprint(manifest).gpus
+            steps, root = [], source.absolute()
+            backend, gpus, slots = manifest.backend, with_footprint(manifest).gpus, manifest.slots
         else:
             build = _build_for(source, models)
             steps, root = build.dry_run(Path(scratch))["steps"], Path("repository")
-            backend, gpus = build.plan.recipe.backend, build.builder.gpus
+            recipe = build.plan.recipe
+            backend, gpus = recipe.backend, build.builder.gpus
+            slots = slots_of(recipe.limits.max_batch_size, recipe.instances)
         hidden = replace(security, secret=security.secret and SECRET_REFERENCE)
-        launch = backend_named(backend).launch(ThisMachine(), gpus)
+        launch = backend_named(backend).launch(ThisMachine(), gpus, slots)
         triton = launch_command(launch, endpoints, Path(scratch), "specserve_", hidden)
     return "\n".join([*steps, as_shell(triton, root)])

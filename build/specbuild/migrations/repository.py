@@ -102,6 +102,8 @@ def _upgrade_engine_config(snapshot: Path, triton_model: str, role: Role) -> Any
     for kind in ("input", "output"):
         known = {tensor.name for tensor in getattr(config, kind)}
         getattr(config, kind).extend(tensor for tensor in getattr(current, kind) if tensor.name not in known)
+    if not config.dynamic_batching.ByteSize():  # It batched nothing, and cost each call a thread's wake-up.
+        config.ClearField("dynamic_batching")
     if role == "draft":
         configure_draft(config)
     _write_config(snapshot, config)

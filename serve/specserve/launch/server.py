@@ -79,7 +79,8 @@ class Server:
         self.own_tls = self.security.own_tls()
         with self._guard.checked():
             check_servable(root, self.manifest, checksums)
-        self._launch = backend_named(self.manifest.backend).launch(ThisMachine(), self.manifest.gpus)
+        backend = backend_named(self.manifest.backend)
+        self._launch = backend.launch(ThisMachine(), self.manifest.gpus, self.manifest.slots)
         self._ports = ExitStack()
         self.endpoints = self._ports.enter_context(endpoints.reserved())
         self._own_port = self.security.own_port(self.endpoints.url("grpc"), self.own_tls)

@@ -86,6 +86,11 @@ def gpus_of(footprint: Iterable[Footprint]) -> list[int]:
     return sorted({gpu for part in footprint for gpu in part.gpus})
 
 
+def slots_of(max_batch_size: int, instances: int) -> int:
+    """The most requests that one instance runs at once. It may use slots that the other instances leave free."""
+    return min(max_batch_size, 2 * -(-max_batch_size // instances))
+
+
 @dataclass(frozen=True)
 class Manifest:
     name: str
@@ -129,8 +134,7 @@ class Manifest:
 
     @property
     def slots(self) -> int:
-        """The most requests that one instance runs at once. It may use slots that the other instances leave free."""
-        return min(self.max_batch_size, 2 * self.fair_share)
+        return slots_of(self.max_batch_size, self.instances)
 
     def info(self, chat: bool) -> ModelInfo:
         most = self.max_draft_tokens if self.draft or self.head or self.prompt_lookup else 0

@@ -1,5 +1,6 @@
 """The public model's outputs. One table gives their declarations in config.pbtxt, their writer and their reader."""
 
+import functools
 import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -50,6 +51,20 @@ def _json_list(kind: type) -> Encoding:
     )
 
 
+class _Recurring(Encoding):
+    """For an output that has the same few values in every round. Its arrays are shared, and so are their tensors."""
+
+    def array(self, value: Any) -> NDArray[Any]:
+        return _shared_array(self.datatype, value)
+
+
+@functools.lru_cache(maxsize=128)
+def _shared_array(datatype: str, value: str | int) -> NDArray[Any]:
+    array = Encoding(datatype).array(value)
+    array.flags.writeable = False
+    return array
+
+
 _TEXT, _COUNT = Encoding("BYTES"), Encoding("INT32")
 _LOGPROBS = _json_list(TokenLogprob)
 # A tree takes two tensors. One has a row of numbers for each node, and the other has each node's source.
@@ -71,10 +86,10 @@ _TABLE = {
         Output("seed_used", Encoding("UINT64"), "seed"),
     ),
     "round": (
-        Output("round_draft_source", _TEXT, "source"),
-        Output("round_draft_tokens", _COUNT, "drafted"),
-        Output("round_accepted_draft_tokens", _COUNT, "accepted"),
-        Output("round_accepted_characters", _COUNT, "accepted_characters"),
+        Output("round_draft_source", _Recurring("BYTES"), "source"),
+        Output("round_draft_tokens", _Recurring("INT32"), "drafted"),
+        Output("round_accepted_draft_tokens", _Recurring("INT32"), "accepted"),
+        Output("round_accepted_characters", _Recurring("INT32"), "accepted_characters"),
         Output("round_tree", _TREE_ROWS, "tree", skips_empty=True),
         Output("round_tree_sources", _TREE_SOURCES, "tree", skips_empty=True),
     ),

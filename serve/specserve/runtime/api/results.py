@@ -120,7 +120,7 @@ class Round:
         padded = [0, *ends, *[max(ends, default=0)] * self.accepted]
         path = iter(padded[1:])
         tree = tuple(replace(node, text_end=next(path)) if node.accepted else node for node in self.tree)
-        return replace(self, accepted_characters=padded[self.accepted], tree=tree)
+        return Round(self.source, self.drafted, self.accepted, padded[self.accepted], tree)
 
 
 @dataclass(frozen=True)

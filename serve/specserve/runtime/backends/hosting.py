@@ -94,7 +94,7 @@ class Launch:
     has_workers: bool = False
 
 
-def launch_plainly(machine: Machine, gpus: Sequence[int]) -> Launch:
+def launch_plainly(machine: Machine, gpus: Sequence[int], slots: int) -> Launch:
     """For a backend that runs in the public model's own process."""
     # Every step reads all the weights, which is a few percent faster from huge pages.
     tunables = ":".join(filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")]))

@@ -45,7 +45,8 @@ class Backend:
     device: Literal["cpu", "gpu", "any"]
     # What it needs of a machine, for `doctor`, `build` and `serve`. They check for its extra and for Triton themselves.
     check_machine: Callable[[Machine, Job], Iterable[Fact]] = lambda machine, job: ()
-    launch: Callable[[Machine, Sequence[int]], Launch] = launch_plainly  # It is given the GPUs that the models are on.
+    # It is given the GPUs that the models are on, and the most requests that one instance of the public model runs.
+    launch: Callable[[Machine, Sequence[int], int], Launch] = launch_plainly
     needs: tuple[str, ...] = ()  # the general facts of `doctor` that it also depends on, such as `torch` or `GPUs`
     entrypoint: str | None = None  # a script in its image, through which a pod must run every command
     # A draft's default quantization, which cannot change an answer. A target's default is always `none`.

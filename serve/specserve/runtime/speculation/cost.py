@@ -12,6 +12,7 @@ _OCTAVES = np.arange(12)  # 1 to 4,096 rows
 _KNOTS = np.arange(len(_OCTAVES) + 1) * math.log(2)  # the log of the rows, at the ends of the octaves
 _LEVEL_DRIFT, _SLOPE_DRIFT, _NOISE = 0.05, 0.004, 0.08  # standard deviations, in log seconds
 _LARGEST_SURPRISE = 0.4
+_EAGER_OBSERVATIONS, _OBSERVATION_SECONDS = 16, 0.1
 
 
 class CostCurve:
@@ -34,6 +35,7 @@ class CostCurve:
         self._drift = np.diag([_LEVEL_DRIFT**2] + [_SLOPE_DRIFT**2] * len(_OCTAVES))
         self._log_seconds = _AT_KNOTS @ self._state
         self.measured, self.guess, self.budget = False, seconds, budget
+        self._observed: dict[int, tuple[int, float]] = {}  # for each number of rows, how often and when last
 
     def seconds(self, rows: ArrayLike) -> NDArray[np.float64]:
         return np.asarray(np.exp(np.interp(np.log(np.maximum(rows, 1)), _KNOTS, self._log_seconds)))
@@ -43,6 +45,13 @@ class CostCurve:
         if rows != self._last_rows:
             self._last_rows, self._last_seconds = rows, self.seconds(rows)
         return self._last_seconds
+
+    def observe_sparingly(self, rows: int, seconds: float, now: float) -> None:
+        """An observation costs as much as a tenth of a round on the host. So once a size is known, most are skipped."""
+        count, last = self._observed.get(rows, (0, -math.inf))
+        if count < _EAGER_OBSERVATIONS or now - last >= _OBSERVATION_SECONDS:
+            self._observed[rows] = count + 1, now
+            self.observe(rows, seconds)
 
     def observe(self, rows: int, seconds: float) -> None:
         features = _features(rows)

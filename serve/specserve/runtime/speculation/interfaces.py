@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from ..api.errors import ServerError
 from ..api.results import DraftSource, Round
-from ..api.tokens import Logprobs, TokenRequest
+from ..api.tokens import Logprobs, TokenRequest, matching_prefix
 from .cost import CostCurve
 from .policy import DraftPlan
 from .tree import Tree
@@ -19,8 +19,9 @@ Candidates = Sequence[tuple[int, float]]  # the likeliest next tokens, from the 
 class Draft:
     tokens: list[int]
     confidences: Sequence[float] = ()  # for each token, if the engine gives them
-    # With this, the draft has yet to run on a device. The target's `verify` takes it, and then fills in `tokens`.
+    # With this, the draft has yet to run. The target's `verify` takes it, and then fills in `tokens`, or `error`.
     pending: Any = None
+    error: Exception | None = None
 
 
 class PendingChain(Tree):
@@ -35,8 +36,9 @@ class PendingChain(Tree):
     def __len__(self) -> int:
         return len(self.draft.tokens)
 
-    def report(self, verdict: Sequence[int], used: int, forced: int) -> Round:
-        return _chain_report(self.source, len(self.draft.tokens), min(used, len(verdict) - 1))
+    def report(self, verdict: Sequence[int], used: int, forced: int) -> Round | None:
+        drafted = self.draft.tokens
+        return _chain_report(self.source, len(drafted), matching_prefix(drafted, verdict[:used])) if drafted else None
 
 
 _chain_report = functools.cache(Round)  # There are few different ones, and finding one is faster than making it.

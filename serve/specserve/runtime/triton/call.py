@@ -12,7 +12,7 @@ from ..api.errors import DeadlineExceeded, InvalidRequest, SpecserveError
 from ..api.limits import MAX_PROMPT_LOGPROBS
 from ..api.results import Chunk, Speculation, Usage
 from ..api.tasks import LARGE_BYTES, in_thread, run_together
-from ..api.wire import DESCRIBE_ID, HEALTH_CHECK_ID, Tensors, WireRequest, is_stop, read_request
+from ..api.wire import DESCRIBE_ID, HEALTH_CHECK_ID, TensorCache, Tensors, WireRequest, is_stop, read_request
 from ..text.generator import PreparedPrompt, TextGenerator
 from .admission import Gate
 from .metrics import CacheSampler, Metrics, Tally
@@ -34,6 +34,7 @@ class Instance:
     """What the calls to one instance of the model share."""
 
     triton: Any
+    tensors: TensorCache
     generator: TextGenerator
     gate: Gate
     metrics: Metrics
@@ -170,7 +171,7 @@ class Call:
 
     def _responder(self, choice: int) -> Responder:
         wanted = set(self._triton_request.requested_output_names())
-        return Responder(self._instance.triton, self._sender, self._request, wanted, choice)
+        return Responder(self._instance.triton, self._instance.tensors, self._sender, self._request, wanted, choice)
 
     def _check_timeout(self) -> None:
         if (timeout := self._request.timeout) and time.monotonic() - self._arrived > timeout:

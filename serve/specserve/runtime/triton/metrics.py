@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..api.results import Chunk
+from ..api.results import Chunk, Round
 from ..engine.blocks import CacheUsage
 
 OUTCOMES = (
@@ -51,7 +51,8 @@ class Tally:
         self.first = self.last = 0.0
         self.prompt_tokens = self.first_tokens = self.tokens = 0
         # Each key is a metric's name, a draft source, and the name and value of one more label.
-        self.drafts: Counter[tuple[str, str, str, int]] = Counter()
+        self._drafts: Counter[tuple[str, str, str, int]] = Counter()
+        self._chains: Counter[Round | None] = Counter()  # Equal ones are counted together. None is a plain step.
         self.finish_reason = ""
 
     def add(self, chunk: Chunk) -> None:
@@ -63,14 +64,24 @@ class Tally:
                 chunk.prompt_tokens or 0,
             )
         self.tokens += len(chunk.token_ids)
-        verified = chunk.round
-        source, length = (verified.source, verified.drafted) if verified else ("none", 0)
-        self.drafts["rounds_total", source, "length", length] += 1
-        for node, position in zip(verified.nodes, verified.positions, strict=True) if verified else ():
-            self.drafts["draft_tokens_total", node.source, "position", position] += 1
-            if node.accepted:
-                self.drafts["accepted_tokens_total", node.source, "position", position] += 1
+        if chunk.round and chunk.round.tree:
+            self._count(chunk.round, 1)
+        else:
+            self._chains[chunk.round] += 1
         self.finish_reason = chunk.finish_reason or ""
+
+    def drafts(self) -> Counter[tuple[str, str, str, int]]:
+        while self._chains:
+            self._count(*self._chains.popitem())
+        return self._drafts
+
+    def _count(self, verified: Round | None, times: int) -> None:
+        source, length = (verified.source, verified.drafted) if verified else ("none", 0)
+        self._drafts["rounds_total", source, "length", length] += times
+        for node, position in zip(verified.nodes, verified.positions, strict=True) if verified else ():
+            self._drafts["draft_tokens_total", node.source, "position", position] += times
+            if node.accepted:
+                self._drafts["accepted_tokens_total", node.source, "position", position] += times
 
 
 class Metrics:
@@ -112,7 +123,7 @@ class Metrics:
         self._metric("time_to_first_token_seconds").observe(tally.first - tally.arrived)
         if later := tally.tokens - tally.first_tokens:
             self._metric("time_per_token_seconds").observe((tally.last - tally.first) / later)
-        for (name, source, label, value), count in tally.drafts.items():
+        for (name, source, label, value), count in tally.drafts().items():
             self._metric(name, source=source, **{label: str(value)}).increment(count)
 
     def _set(self, name: str, value: int, **labels: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from ..api.outputs import INDEX_OUTPUTS, LOG_PROBS, MANY_LOGPROBS, TOTAL_LOG_PROB, count_logprobs, write_chunk
 from ..api.results import Chunk
 from ..api.tasks import offload
-from ..api.wire import Tensors, WireRequest
+from ..api.wire import TensorCache, Tensors, WireRequest
 
 # Triton buffers the responses that a client has not read, and each takes far more memory than its text.
 # So after this many responses to a request, a choice's rounds are merged into one response for each interval.
@@ -14,9 +14,12 @@ _UNMERGED_RESPONSES, _MERGE_SECONDS = 2048, 0.1
 
 
 class Responder:
-    def __init__(self, triton: Any, sender: Any, request: WireRequest, wanted: set[str], choice: int = 0) -> None:
+    def __init__(
+        self, triton: Any, tensors: TensorCache, sender: Any, request: WireRequest, wanted: set[str], choice: int = 0
+    ) -> None:
         """`choice` is its number among the choices of all the request's prompts. `wanted` names the outputs."""
         self._triton, self._sender, self._request, self._wanted = triton, sender, request, wanted
+        self._tensors = tensors
         self._indexes = {
             output.name: output.encoding.array(index)
             for output, index in zip(INDEX_OUTPUTS, divmod(choice, request.num_choices), strict=True)
@@ -24,6 +27,7 @@ class Responder:
             # lists them all. We never send context_logits, so a list that includes it is taken to be that case.
             if request.total_choices > 1 or "context_logits" not in wanted
         }
+        self._has_logprobs = (request.options.logprobs, request.options.prompt_logprobs) != (None, None)
         self._held: list[Chunk] = []
         self._unmerged_left = _UNMERGED_RESPONSES // request.total_choices
         self._sent_at = self._total_logprob = 0.0
@@ -40,9 +44,10 @@ class Responder:
 
     async def response(self) -> Any:
         """Merge the chunks that have not been sent into one response."""
-        outputs = await offload(self._outputs, count_logprobs(*self._held) > MANY_LOGPROBS)
+        outputs = await offload(self._outputs, self._has_logprobs and count_logprobs(*self._held) > MANY_LOGPROBS)
         # Triton would drop unwanted outputs itself, but without the GIL, which corrupts Python's heap.
-        tensors = [self._triton.Tensor(name, value) for name, value in outputs.items() if name in self._wanted]
+        tensors = self._tensors.convert({name: value for name, value in outputs.items() if name in self._wanted})
+        self._tensors.forget_recent()
         return self._triton.InferenceResponse(output_tensors=tensors)
 
     def _outputs(self) -> Tensors:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..api.errors import ServerError, SpecserveError, drop_tracebacks, write_error
 from ..api.manifest import Manifest
-from ..api.wire import LOG_PREFIX
+from ..api.wire import LOG_PREFIX, TensorCache
 from ..backends.loading import load_generator
 from .admission import Gate
 from .call import Call, Instance
@@ -32,7 +32,9 @@ class PublicModel:
         )
         generator.grammars.warm_up()
         generator.tokenizer.warm_up()
-        self._instance = Instance(triton, generator, gate, metrics, caches, Stops(), manifest.sampling_defaults)
+        self._instance = Instance(
+            triton, TensorCache(triton), generator, gate, metrics, caches, Stops(), manifest.sampling_defaults
+        )
         gc.freeze()  # Otherwise each full collection would walk all of the libraries' objects, and stall every request.
 
     async def execute(self, requests: list[Any]) -> None:
@@ -40,6 +42,7 @@ class PublicModel:
         await asyncio.sleep(0.05)  # Triton leaks a call that returns before Triton has registered it.
 
     def close(self) -> None:
+        self._instance.tensors.clear()
         self._instance.stops.close()
         self._instance.caches.close()
         self._instance.generator.close()

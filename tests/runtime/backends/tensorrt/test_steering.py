@@ -97,14 +97,21 @@ class Model:
         entry = EngineEntry("model", None, ".", "none", SIZE, 4096, details, {"takes_bias": own == padded})
         self.engine = BlsEngine(entry, self, 1)
 
-    async def call(self, tensors):
+    def on_thread(self, work):
+        return work
+
+    async def stream(self, tensors):
+        for token in await self.fetch(tensors):
+            yield [token]
+
+    async def fetch(self, tensors):
         self.calls.append(tensors)
         decoder, tokens = Decoder(tensors, *self.shape, neighbour=[2, 2, 4]), tensors["input_ids"][0].tolist()
         drafts, made = tensors["draft_input_ids"][0].tolist() if "draft_input_ids" in tensors else [], []
         for _ in range(1 if drafts else tensors["request_output_len"].item()):
             rows = (self.rule(tokens + made + drafts[:row]) for row in range(len(drafts) + 1))
             made += decoder.decide(rows, tokens + made, drafts, tensors.get("draft_logits"))
-        yield made
+        return made
 
 
 class Pair:

@@ -40,7 +40,7 @@ def _check_machine(machine: Machine, job: Job) -> Iterator[Fact]:
         yield Fact("openai", openai or "not installed, and not needed")
 
 
-def _launch(machine: Machine, gpus: Sequence[int]) -> Launch:
+def _launch(machine: Machine, gpus: Sequence[int], slots: int) -> Launch:
     """The LLM API takes the first GPUs that it sees, so it is shown only its own."""
     return under_mpi(len(gpus), {"CUDA_VISIBLE_DEVICES": machine.device_names(gpus)})
 

@@ -1,4 +1,4 @@
-"""Calls an engine's Triton model from inside the server (BLS), for answers that come in one response.
+"""Calls Triton's models from inside the server (BLS), for answers that come in one response.
 
 Nothing may be streamed this way, because Triton's Python backend then takes three locks in a cycle. A thread that wakes
 to read a stream holds that stream's lock and waits for the GIL. The thread that brings its next response holds the lock
@@ -8,91 +8,170 @@ all streams. A call with one response has it before its reader starts, so that r
 
 import asyncio
 import logging
+import queue
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
+from ...api.wire import TensorCache
 from . import requests
+from .hosting import calling_threads
 from .requests import Tensors
 
 log = logging.getLogger(__name__)
 
-_RETIRED_SECONDS = 2.0
+# Triton drops its reference to a decoupled call's responses on a thread without the GIL. If that were the last,
+# freeing them would corrupt the heap, or in later releases deadlock. So we keep ours for this many more calls.
+_RETIRED_CALLS = 128
+_CHECK_SECONDS = 0.25
+
+Result = TypeVar("Result")
 
 
-class BlsCaller:
-    """A BLS call blocks and has no timeout, so each runs in a thread that can be abandoned."""
+class Callee(Protocol):
+    name: str
+    is_decoupled: bool
 
-    def __init__(self, triton: Any, name: str, concurrency: int, is_decoupled: bool) -> None:
-        self._triton, self._name, self._is_decoupled = triton, name, is_decoupled
+    def failure_after(self, since: float) -> Exception | None:
+        """The error for a call that has waited since then, if the engine has been silent for too long."""
+
+
+@dataclass(eq=False)
+class Wait:
+    """Something on the event loop that is waiting for an engine."""
+
+    callee: Callee
+    since: float
+    give_up: Callable[[Exception], None]
+    call_id: str | None = None  # of the BLS call that is running for it
+
+
+_Job = tuple[Wait, Coroutine[Any, Any, Any], asyncio.Future[Any]]
+
+
+class Bls:
+    """A BLS call blocks and has no timeout, so each runs on a thread that can be abandoned.
+
+    Waking a thread costs about as much as a call does. So a thread is given a whole coroutine, and makes all of that
+    one's calls in a row. ThreadPoolExecutor is not used for them, because its futures would add a tenth to a round.
+    """
+
+    def __init__(self, triton: Any, slots: int) -> None:
+        self.slots = slots
+        self.waits: set[Wait] = set()
+        self._triton, self._most_threads = triton, calling_threads(slots)
         self._memory = triton.PreferredMemory(triton.TRITONSERVER_MEMORY_CPU, 0)
-        self._retired: deque[tuple[float, Any]] = deque()
-        self._retiring = threading.Lock()
-        # With separate pools, calls that hang cannot block another engine's calls, or the calls that stop them.
-        self._calls = ThreadPoolExecutor(4 * concurrency, thread_name_prefix=name)
-        self._stops = ThreadPoolExecutor(concurrency, thread_name_prefix=f"{name}-stop")
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._unfinished, self._local = 0, threading.local()
+        self._threads: list[threading.Thread] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._retired: deque[Any] = deque(maxlen=_RETIRED_CALLS)
+        self._stops = ThreadPoolExecutor(1, "bls-stop")  # Calls that hang cannot block it.
 
-    async def fetch(self, tensors: Tensors, call_id: str, answer: asyncio.Future[list[int]]) -> list[int]:
-        """Wait for `answer`. If the caller cancels or fails it first, the call is stopped in the engine."""
-        running = self._calls.submit(self._run, tensors, call_id, answer)
+    async def run(self, callee: Callee, work: Coroutine[Any, Any, Result]) -> Result:
+        """Run a coroutine that waits for nothing but `execute`. If the caller leaves, its call is stopped."""
+        outcome: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        wait = self.watch(callee, outcome.set_exception)
+        self._unfinished += 1
+        if len(self._threads) < min(self._unfinished, self._most_threads):
+            self._threads.append(thread := threading.Thread(target=self._serve, name="bls", daemon=True))
+            thread.start()
+        self._jobs.put((wait, work, outcome))
         try:
-            return await answer
-        except (asyncio.CancelledError, TimeoutError):
-            if not running.cancel() and not running.done():
-                self._stops.submit(self._stop, call_id)
-            raise
+            return await outcome
+        finally:
+            self.waits.discard(wait)
+            if call_id := wait.call_id:
+                self._stops.submit(self._stop, wait.callee, call_id)
 
-    def _run(self, tensors: Tensors, call_id: str, answer: asyncio.Future[list[int]]) -> None:
-        outcome: list[int] | Exception
+    def execute(self, callee: Callee, tensors: Tensors, call_id: str) -> list[int]:
+        """Make one call, from inside `run`."""
+        wait: Wait = self._local.wait
+        wait.since, wait.callee, wait.call_id = time.monotonic(), callee, call_id
         try:
-            outcome = requests.tokens_in({each.name(): each.as_numpy() for each in self._execute(tensors, call_id)})
-        except Exception as error:
-            outcome = error
+            self._check_wanted(wait)
+            tokens = self._exec(callee, self._local.tensors.convert(tensors), call_id)
+        finally:
+            wait.call_id = None
+        self._check_wanted(wait)
+        return tokens
+
+    def watch(self, callee: Callee, give_up: Callable[[Exception], None]) -> Wait:
+        """`give_up` is called if the engine stays silent. The caller takes the result out of `waits` at its end."""
+        self.waits.add(wait := Wait(callee, time.monotonic(), give_up))
+        self._timer = self._timer or asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._check_waits)
+        return wait
+
+    def close(self) -> None:
+        """Triton's tensors must be freed while its shared memory is still there."""
+        deadline = time.monotonic() + 1
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join(deadline - time.monotonic())
+        self._retired.clear()
+
+    def _check_waits(self) -> None:
+        for wait in list(self.waits):
+            if error := wait.callee.failure_after(wait.since):
+                self.waits.discard(wait)
+                with suppress(asyncio.InvalidStateError):  # It has just ended in another way.
+                    wait.give_up(error)
+        self._timer = asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._check_waits) if self.waits else None
+
+    def _check_wanted(self, wait: Wait) -> None:
+        if wait not in self.waits:
+            raise asyncio.CancelledError
+
+    def _serve(self) -> None:
+        self._local.tensors = TensorCache(self._triton)
+        while self._do(self._jobs.get()):
+            pass
+        del self._local.tensors
+
+    def _do(self, job: _Job | None) -> bool:
+        if job is None:
+            return False
+        self._local.wait, work, outcome = job
+        try:
+            work.send(None)
+            raise AssertionError("A coroutine waited for the event loop on another thread.")
+        except StopIteration as end:
+            settle, value = outcome.set_result, end.value
+        except (Exception, asyncio.CancelledError) as error:
+            settle, value = outcome.set_exception, error
+        self._local.tensors.forget_recent()
         with suppress(RuntimeError):  # The event loop has closed.
-            answer.get_loop().call_soon_threadsafe(settle, answer, outcome)
+            outcome.get_loop().call_soon_threadsafe(self._finish, outcome, settle, value)
+        return True
 
-    def _stop(self, call_id: str) -> None:
+    def _finish(self, outcome: asyncio.Future[Any], settle: Callable[[Any], None], value: Any) -> None:
+        self._unfinished -= 1
+        if not outcome.done():
+            settle(value)
+
+    def _stop(self, callee: Callee, call_id: str) -> None:
         try:
-            self._execute(requests.stop(), call_id)
+            self._exec(callee, TensorCache(self._triton).convert(requests.stop()), call_id)
         except Exception as error:
-            log.warning("Could not stop a request in %s: %s", self._name, error)
+            log.warning("Could not stop a request in %s: %s", callee.name, error)
 
-    def _execute(self, tensors: Tensors, call_id: str) -> list[Any]:
-        triton = self._triton
-        response = triton.InferenceRequest(
-            model_name=self._name,
+    def _exec(self, callee: Callee, inputs: list[Any], call_id: str) -> list[int]:
+        response = self._triton.InferenceRequest(
+            model_name=callee.name,
             request_id=call_id,
-            inputs=[triton.Tensor(name, value) for name, value in tensors.items()],
+            inputs=inputs,
             requested_output_names=requests.OUTPUTS,
             preferred_memory=self._memory,
-        ).exec(decoupled=self._is_decoupled)
-        if self._is_decoupled:
-            self._retire(response)
+        ).exec(callee.is_decoupled)
+        if callee.is_decoupled:
+            self._retired.append(response)
             response = next(response)
         if response.has_error():
             raise RuntimeError(response.error().message())
-        return list(response.output_tensors())
-
-    def _retire(self, responses: Any) -> None:
-        """Keep a decoupled call's iterator for a while, so that our reference is the last one.
-
-        Triton drops its own reference on a thread that does not hold the GIL. Were that the last,
-        the responses' numpy arrays would be freed there, which corrupts Python's heap.
-        """
-        now = time.monotonic()
-        with self._retiring:
-            self._retired.append((now, responses))
-            while self._retired[0][0] < now - _RETIRED_SECONDS:
-                self._retired.popleft()
-
-
-def settle(answer: asyncio.Future[list[int]], outcome: list[int] | Exception) -> None:
-    if answer.done():
-        return
-    if isinstance(outcome, Exception):
-        answer.set_exception(outcome)
-    else:
-        answer.set_result(outcome)
+        return requests.tokens_in({tensor.name(): tensor.as_numpy() for tensor in response.output_tensors()})

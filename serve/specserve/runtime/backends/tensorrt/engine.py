@@ -1,8 +1,5 @@
 """A TensorRT-LLM engine under the speculation loop. Every round is a request of its own."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, closing
-
 from ...api.manifest import EngineEntry
 from ...api.tokens import TokenRequest
 from ...speculation.budget import StepBudget
@@ -33,23 +30,15 @@ class BlsEngine:
         self.takes_bias = settings.takes_bias
         budget = StepBudget(settings.max_num_tokens, frozenset(self.details.gpus), decodes_singly=requests.has_nucleus)
         self.cost = CostCurve(_STEP_SECONDS + self.details.bytes_per_gpu / _BYTES_PER_SECOND, knee=200, budget=budget)
-        self._model = model
+        self.model = model
         self._replicas = replicas
         self._is_cold = True  # An engine loads its kernels during its first call.
-
-    @property
-    def streams(self) -> bool:
-        return self._model.streams
 
     def open(self, request: TokenRequest) -> BlsSession:
         requests.check_options(request.options, self.vocab_size)
         return BlsSession(self, request)
 
-    async def call(self, tensors: requests.Tensors, rows: int, has_prefill: bool) -> AsyncGenerator[list[int], None]:
-        """Run a call that computes `rows` positions in each step. Steps without a prefill measure the cost."""
+    def timer(self, rows: int, has_prefill: bool) -> StepTimer:
+        """For a call that computes `rows` positions in each step. Steps without a prefill measure the cost."""
         is_slow, self._is_cold = has_prefill or self._is_cold, False
-        with closing(StepTimer(self.cost, rows, self._replicas, is_slow)) as timer:
-            async with aclosing(self._model.call(tensors)) as responses:
-                async for tokens in responses:
-                    timer.observe(len(tokens) if rows == 1 else 1)
-                    yield tokens
+        return StepTimer(self.cost, rows, self._replicas, is_slow)

@@ -133,7 +133,12 @@ def _check_engine(machine: Machine, engine: TensorRtEngine) -> Iterator[Fact]:
             yield Fact("GPUs", found, fix)
 
 
-def launch(machine: Machine, gpus: Sequence[int]) -> Launch:
+def calling_threads(slots: int) -> int:
+    """Each request has one call at a time. Two more threads serve the target even if a hung draft keeps all those."""
+    return slots + 2
+
+
+def launch(machine: Machine, gpus: Sequence[int], slots: int) -> Launch:
     """The engines are Triton models, which run in orchestrator mode. Each chooses its own GPUs among all of them."""
     visible = range(len(machine.gpu_names))
     environment = {"TRTLLM_ORCHESTRATOR": "1", "TRTLLM_ORCHESTRATOR_SPAWN_PROCESSES": "1"}
@@ -142,10 +147,13 @@ def launch(machine: Machine, gpus: Sequence[int]) -> Launch:
     environment["TRTLLM_KVCACHE_TRANSFER_BUFFER_SIZE"] = "0B"
     if machine.has_mig_slices:  # Listing the slices makes CUDA number them as we do.
         environment["CUDA_VISIBLE_DEVICES"] = machine.device_names(visible)
-    return under_mpi(max(len(visible), max(gpus) + 1), environment)
+    # Each BLS call holds one of these threads until it is answered, and a stop and a response each need one too.
+    # They take turns, so every thread beyond the need makes the others' caches colder.
+    pool = f"--backend-config=python,thread-pool-size={calling_threads(slots) + 2}"
+    return under_mpi(max(len(visible), max(gpus) + 1), environment, pool)
 
 
-def under_mpi(gpu_count: int, environment: Mapping[str, str]) -> Launch:
+def under_mpi(gpu_count: int, environment: Mapping[str, str], *flags: str) -> Launch:
     """One Triton under MPI, from which TensorRT-LLM spawns a worker for each rank."""
     return Launch(
         # Left alone, mpirun binds Triton and its Python to one core, and counts cores before it lets workers spawn.
@@ -153,7 +161,7 @@ def under_mpi(gpu_count: int, environment: Mapping[str, str]) -> Launch:
         flags=[
             "--model-load-thread-count=1",  # An engine sizes its cache by the memory that is free as it loads.
             "--enable-peer-access=false",
-            "--backend-config=python,thread-pool-size=128",  # Each BLS call holds a thread until its first response.
+            *flags,
             *(f"--cuda-memory-pool-byte-size={gpu}:0" for gpu in range(gpu_count)),
         ],
         environment={

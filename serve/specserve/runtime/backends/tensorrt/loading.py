@@ -12,7 +12,7 @@ from ...api.tokens import TokenChunk, TokenRequest, TokenSource
 from ...speculation.loop import SpeculativeLoop
 from ..record import Serving
 from . import TensorRtSettings
-from .bls import BlsCaller
+from .bls import Bls
 from .engine import BlsEngine
 from .model import EngineModel
 from .requests import check_bias
@@ -32,7 +32,8 @@ _SPARE_TOKENS = 96
 class BlsSource(TokenSource):
     """Runs each request's loop on the event loop. The engines do their own batching."""
 
-    def __init__(self, loop: SpeculativeLoop, slots: SharedSlots, target: BlsEngine) -> None:
+    def __init__(self, loop: SpeculativeLoop, slots: SharedSlots, target: BlsEngine, bls: Bls) -> None:
+        self._bls = bls
         self._loop = loop
         self._target = target
         self._slots = slots
@@ -55,24 +56,24 @@ class BlsSource(TokenSource):
 
     def close(self) -> None:
         self._slots.close()
+        self._bls.close()
 
 
 def load_source(serving: Serving) -> BlsSource:
-    manifest = serving.manifest
+    manifest, bls = serving.manifest, Bls(serving.triton, serving.manifest.slots)
 
     def connect(entry: EngineEntry, timeout: float, cooldown: float) -> BlsEngine:
         assert entry.tensorrt
         # Only the target streams, and a call to a model that is not decoupled costs much less.
         name, is_target = entry.tensorrt.triton_model, entry is manifest.target
-        caller = BlsCaller(serving.triton, name, manifest.slots, is_decoupled=is_target)
-        model = EngineModel(name, caller, _streamer(name) if is_target else None, timeout, cooldown)
+        model = EngineModel(name, is_target, bls, _streamer(name) if is_target else None, timeout, cooldown)
         return BlsEngine(entry, model, manifest.instances)
 
     # After the draft has timed out once, other requests skip it for a while instead of each waiting for it.
     draft = connect(manifest.draft, manifest.draft_timeout, manifest.engine_timeout) if manifest.draft else None
     target = connect(manifest.target, manifest.engine_timeout, cooldown=0)
     loop = SpeculativeLoop.for_repository(manifest, target, draft, serving.on_fallback)
-    return BlsSource(loop, _slots(serving), target)
+    return BlsSource(loop, _slots(serving), target, bls)
 
 
 def _streamer(name: str) -> "Streamer | None":

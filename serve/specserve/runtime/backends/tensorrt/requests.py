@@ -4,8 +4,11 @@ No end id and no stop words are sent. The backend takes one end id, leaves it ou
 gives no finish reason, so the loop looks for them instead.
 """
 
+import functools
 import hashlib
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,9 +21,12 @@ from ...api.tokens import Mask, TokenRequest
 
 _TEMPERATURE_GUARD = 1e-6  # The engine adds this to any temperature but 1.
 Tensors = dict[str, NDArray[Any]]
+Ids = NDArray[np.int32]  # a whole sequence
+SEQUENCE = ("input_ids", "input_lengths")
 OUTPUTS = ["output_ids", "sequence_length"]  # The backend fails a request that does not ask for both.
 _MAX_TOP_K = 1024  # The engine clips a larger top_k, with only a line in its log.
 _IMPOSSIBLE = -1e4  # a logit whose probability is exactly 0, and which fits in float16
+_spare_logits: defaultdict[tuple[int, str], list[NDArray[Any]]] = defaultdict(list)  # by width and type
 
 
 def check_options(options: Options, vocab_size: int) -> None:
@@ -30,18 +36,19 @@ def check_options(options: Options, vocab_size: int) -> None:
         )
 
 
-def generation(
-    request: TokenRequest, engine: TensorRtEngine, tokens: Sequence[int], count: int, greedy: bool
-) -> Tensors:
+def generation(request: TokenRequest, engine: TensorRtEngine, tokens: Ids, count: int, greedy: bool) -> Tensors:
     """Ask for `count` tokens after `tokens`."""
     options = request.options
     tensors: Tensors = {
-        "input_ids": np.array([tokens], np.int32),
-        "input_lengths": scalar(len(tokens), np.int32),
+        "input_ids": tokens[None],
+        "input_lengths": np.array([[len(tokens)]], np.int32),
         "request_output_len": scalar(count, np.int32),
-        "seed": _round_seed(request.seed, engine.triton_model, len(tokens)),
-        **({"runtime_top_k": scalar(1, np.int32)} if greedy else _truncation(options, engine.padded_vocab_size)),
     }
+    if greedy:
+        tensors["runtime_top_k"] = scalar(1, np.int32)
+    else:
+        tensors["seed"] = _round_seed(request.seed, engine.triton_model, len(tokens))
+        tensors |= _truncation(options, engine.padded_vocab_size)
     if options.effective_temperature != 1:
         tensors["temperature"] = scalar(options.effective_temperature, np.float32)
     if options.penalized:
@@ -51,9 +58,9 @@ def generation(
     if options.cache_salt:
         tensors |= _scope(options.cache_salt, len(tokens))
     # The engine's own min_tokens would restart in each round, and knows only one end token.
-    ends = sorted(token for token in request.end_ids if token < engine.padded_vocab_size)
-    if ends and len(tokens) < request.min_length:
-        tensors |= ban(ends)
+    ends = request.end_ids if len(tokens) < request.min_length else ()
+    if ends and (known := sorted(token for token in ends if token < engine.padded_vocab_size)):
+        tensors |= ban(known)
     return tensors
 
 
@@ -61,18 +68,18 @@ def has_nucleus(options: Options) -> bool:
     return not options.greedy and options.nucleus < 1
 
 
-def one_token(request: TokenRequest, engine: TensorRtEngine, tokens: Sequence[int]) -> Tensors:
+def one_token(request: TokenRequest, engine: TensorRtEngine, tokens: Ids) -> Tensors:
     """Ask for the next token, which will be the first in the engine's response.
 
     Without drafts, the engine gives the token that crosses top_p only the part of its probability that lies below the
     threshold. A verification gives it all, and has the right distribution whatever is proposed.
     """
     if has_nucleus(request.options):
-        return verification(request, engine, tokens, tokens[-1:])
+        return verification(request, engine, tokens, tokens[-1:].tolist())
     return generation(request, engine, tokens, 1, request.options.greedy)
 
 
-def masked_token(request: TokenRequest, engine: TensorRtEngine, tokens: Sequence[int]) -> Tensors:
+def masked_token(request: TokenRequest, engine: TensorRtEngine, tokens: Ids) -> Tensors:
     """Ask for one token, which may replace one that a grammar did not allow.
 
     The seed that drew that one would give the same random number, which is known to have chosen an illegal token.
@@ -86,19 +93,38 @@ def ban(tokens: ArrayLike) -> Tensors:
     return {"bad_words_list": np.array([[words, np.arange(1, len(words) + 1)]], np.int32)}
 
 
-def verification(
-    request: TokenRequest, engine: TensorRtEngine, tokens: Sequence[int], proposal: Sequence[int]
-) -> Tensors:
-    greedy = request.options.greedy
-    tensors = generation(request, engine, tokens, len(proposal) + 1, greedy)
+def verification(request: TokenRequest, engine: TensorRtEngine, tokens: Ids, proposal: Sequence[int]) -> Tensors:
+    tensors = generation(request, engine, tokens, len(proposal) + 1, request.options.greedy)
     tensors["draft_input_ids"] = np.array([proposal], np.int32)
-    if not greedy:
-        # Given ids alone, the engine redraws from its whole distribution after a rejection, which
-        # favours the draft. Our drafts are deterministic, so their distribution is one-hot.
-        logits = np.full((1, len(proposal), engine.padded_vocab_size), _IMPOSSIBLE, engine.logits_dtype)
-        logits[0, range(len(proposal)), proposal] = 0
-        tensors["draft_logits"] = logits
     return tensors
+
+
+@contextmanager
+def with_draft_logits(tensors: Tensors, engine: TensorRtEngine) -> Iterator[Tensors]:
+    """Complete a verification that samples, for the length of its call.
+
+    Given ids alone, the engine redraws from its whole distribution after a rejection, which favours the draft. Our
+    drafts are deterministic, so their distribution is one-hot. Filling megabytes takes longer than the rest of a round
+    on the host, so the rows are used again.
+    """
+    proposal, spares = tensors["draft_input_ids"][0], _spare_logits[engine.padded_vocab_size, engine.logits_dtype]
+    try:
+        logits = spares.pop()
+    except IndexError:
+        logits = None
+    if logits is None or len(logits) < len(proposal):
+        logits = np.full((len(proposal), engine.padded_vocab_size), _IMPOSSIBLE, engine.logits_dtype)
+    hot = np.arange(len(proposal)), proposal
+    logits[hot] = 0
+    try:
+        yield tensors | {"draft_logits": logits[None, : len(proposal)]}
+    finally:
+        logits[hot] = _IMPOSSIBLE
+        spares.append(logits)
+
+
+def is_sampled_verification(tensors: Tensors) -> bool:
+    return "draft_input_ids" in tensors and "seed" in tensors
 
 
 def stop() -> Tensors:
@@ -112,8 +138,11 @@ def tokens_in(outputs: Tensors) -> list[int]:
     return list(outputs["output_ids"].ravel()[: outputs["sequence_length"].item()].tolist()) if outputs else []
 
 
+@functools.lru_cache(maxsize=256)
 def scalar(value: float, dtype: type) -> NDArray[Any]:
-    return np.array([[value]], dtype)
+    array: NDArray[Any] = np.array([[value]], dtype)
+    array.flags.writeable = False  # It is shared, and so is the tensor that is made of it.
+    return array
 
 
 def _truncation(options: Options, width: int) -> Tensors:
@@ -140,7 +169,7 @@ def _scope(salt: str, length: int) -> Tensors:
 
 def _round_seed(seed: int, model: str, position: int) -> NDArray[Any]:
     """The engine resets its generator for every call, so one seed would repeat the same draws."""
-    return scalar(_hashed(f"{seed} {model} {position}"), np.uint64)
+    return np.array([[_hashed(f"{seed} {model} {position}")]], np.uint64)
 
 
 def _hashed(text: str) -> int:
@@ -166,9 +195,7 @@ def check_bias(request: TokenRequest, engine: TensorRtEngine, takes_bias: bool) 
         )
 
 
-def bias_tensors(
-    request: TokenRequest, width: int, takes_bias: bool, tokens: Sequence[int], mask: Mask | None
-) -> Tensors:
+def bias_tensors(request: TokenRequest, width: int, takes_bias: bool, tokens: Ids, mask: Mask | None) -> Tensors:
     """The bias for a call that continues `tokens`. `width` is the engine's padded vocabulary size.
 
     It carries logit_bias, a grammar's mask, and penalties that spare the prompt. The engine adds the bias, divides by
@@ -188,7 +215,7 @@ def bias_tensors(
         if token < width:  # A draft's vocabulary may be narrower.
             bias[token] = gain
     if penalty:
-        written, counts = np.unique(np.array(tokens[request.penalty_start :], np.int64), return_counts=True)
+        written, counts = np.unique(tokens[request.penalty_start :], return_counts=True)
         temperature = options.effective_temperature
         divisor = temperature + _TEMPERATURE_GUARD * (temperature != 1)
         bias[written] -= (options.presence_penalty + options.frequency_penalty * counts) * divisor

@@ -1,20 +1,21 @@
 """One request's calls to a TensorRT-LLM engine, and how their tokens are held to its grammar."""
 
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Sequence
+from contextlib import aclosing, closing
 from dataclasses import replace
 from itertools import takewhile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
 from ...api.errors import ServerError
 from ...api.tokens import Mask, TokenRequest
-from ...speculation.interfaces import Candidates, Draft, Verdict
+from ...speculation.interfaces import Candidates, Draft, PendingChain, Verdict
 from ...speculation.policy import DraftPlan
 from ...speculation.tree import Tree
 from . import requests
-from .requests import bias_tensors
+from .requests import Ids, bias_tensors
+from .timing import StepTimer
 
 if TYPE_CHECKING:
     from .engine import BlsEngine
@@ -50,27 +51,32 @@ class BlsSession:
         self._is_cut = not options.greedy and (options.nucleus < 1 or 0 < options.top_k < engine.vocab_size)
         self._decodes_singly = options.penalized or requests.has_nucleus(options)
         self._pace = Pace(engine.plain_run)
-        self._seen = 0
+        self._seen = 0  # the length of the last call's input
+        self._all_ids, self._known = np.empty(len(request.prompt) + request.max_tokens, np.int32), 0
+        self._is_biased = bool(options.biases) or options.penalized
 
     async def draft(self, tokens: Sequence[int], plan: DraftPlan) -> Draft:
-        request, details = self._request, self._engine.details
-        tensors = requests.generation(request, details, tokens, plan.max_tokens, greedy=True)
-        made = await self._fetch(tensors | self._bias(tokens), tokens)
+        request, details, ids = self._request, self._engine.details, self._ids(tokens)
+        tensors = requests.generation(request, details, ids, plan.max_tokens, greedy=True) | self._bias(ids)
+        if plan.is_verified_whole and not request.constraint:
+            return Draft([0] * plan.max_tokens, pending=(self, tensors))
+        made = await self._fetch(tensors)
         if request.constraint and made:
             mask = request.constraint.mask()[: self._engine.vocab_size]
             if mask.any() and not (made[0] < len(mask) and mask[made[0]]):
                 # With nothing left to propose, the loop would decode a whole run without speculating.
-                tensors = requests.generation(request, details, tokens, 1, greedy=True)
-                made = await self._fetch(tensors | self._bias(tokens, mask), tokens)
+                made = await self._fetch(requests.generation(request, details, ids, 1, True) | self._bias(ids, mask))
         return Draft(made)
 
     async def expand(self, tokens: Sequence[int], tree: Tree, rows: int, count: int) -> list[Candidates]:
         raise NotImplementedError("A TensorRT-LLM engine drafts only chains.")
 
     async def verify(self, tokens: Sequence[int], proposal: Tree) -> Verdict:
-        tensors = requests.verification(self._request, self._engine.details, tokens, proposal.tokens)
-        mask = self._first_mask()
-        made = await self._fetch(tensors | self._bias(tokens, mask), tokens)
+        ids, mask = self._ids(tokens), self._first_mask()
+        if isinstance(proposal, PendingChain):
+            made = await self._draft_and_verify(ids, proposal.draft)
+        else:
+            made = await self._fetch(self._verification(ids, proposal.tokens, mask))
         return Verdict((await self._sift(tokens, made[:1] if self._request.options.penalized else made, mask))[0])
 
     async def decode(self, tokens: Sequence[int], count: int) -> AsyncGenerator[Verdict, None]:
@@ -82,11 +88,33 @@ class BlsSession:
     def close(self) -> None:
         """Between calls, the engine holds nothing for a request."""
 
+    async def _draft_and_verify(self, ids: Ids, draft: Draft) -> list[int]:
+        """One thread makes both calls of a round, so the event loop is woken once for it and not twice."""
+        drafter, drafting = cast("tuple[BlsSession, requests.Tensors]", draft.pending)
+        shared, drafted = min(self._engine.vocab_size, drafter._engine.vocab_size), list[list[int]]()
+
+        async def both() -> list[int]:
+            drafted.append(list(takewhile(lambda token: 0 <= token < shared, await drafter._call(drafting))))
+            tensors = self._verification(ids, drafted[0])
+            if shared == self._engine.vocab_size:  # The draft was given the same tokens, which Triton still has.
+                tensors |= {name: drafting[name] for name in requests.SEQUENCE}
+            return await self._call(tensors)
+
+        try:
+            made = await drafter._engine.model.on_thread(both())
+        except ServerError as error:
+            if drafted:
+                raise
+            draft.tokens, draft.error = [], error
+            return await self._fetch(self._verification(ids, []))
+        draft.tokens = drafted[0]
+        return made
+
     def _stream(self, tokens: Sequence[int], count: int) -> AsyncGenerator[list[int], None]:
         count = min(count, stretch_end(self._request, len(tokens)) - len(tokens))
-        if not (self._seen or self._engine.streams):
+        if not (self._seen or self._engine.model.streams):
             count = 1  # The first token is fetched alone, so that it is not delayed by the rest of the run.
-        return self._call(self._generation(tokens, count) | self._bias(tokens), tokens)
+        return self._generate(self._ids(tokens), count)
 
     async def _runs(self, tokens: Sequence[int], count: int) -> AsyncGenerator[list[int], None]:
         """Decode in short calls, because the end of any call may have to be thrown away."""
@@ -109,13 +137,11 @@ class BlsSession:
             if constraint:
                 yield [await self._draw_masked(tokens, [])]
             else:
-                tensors = requests.one_token(self._request, self._engine.details, tokens)
-                yield (await self._fetch(tensors | self._bias(tokens), tokens))[:1]
+                yield (await self._fetch(self._verification(self._ids(tokens), [])))[:1]
             return
         assert constraint
         mask, replacement = self._first_mask(), None
-        tensors = self._generation(tokens, length) | self._bias(tokens, mask)
-        async with aclosing(_singly(self._call(tensors, tokens))) as made:
+        async with aclosing(_singly(self._generate(self._ids(tokens), length, mask))) as made:
             async for token in made:
                 if sound and mask is not None and not np.array_equal(constraint.mask(), mask):
                     break
@@ -151,7 +177,7 @@ class BlsSession:
         return [*path, await self._draw_masked(tokens, path)], len(path)
 
     async def _draw_masked(self, tokens: Sequence[int], path: list[int]) -> int:
-        request, context = self._request, [*tokens, *path]
+        request, context = self._request, np.append(self._ids(tokens), np.array(path, np.int32))
         assert request.constraint
         mask = request.constraint.mask(path)
         legal = np.count_nonzero(mask)
@@ -161,7 +187,7 @@ class BlsSession:
         # scores down to the masked ones. Neither can happen at temperature 0.
         for attempt in (request, replace(request, options=replace(request.options, temperature=0.0))):
             tensors = requests.masked_token(attempt, self._engine.details, context)
-            made = await self._fetch(tensors | self._bias(context, mask, attempt), context)
+            made = await self._fetch(tensors | self._bias(context, mask, attempt))
             if made and made[0] < len(mask) and mask[made[0]]:
                 return made[0]
         raise ServerError(
@@ -169,23 +195,54 @@ class BlsSession:
             "Its logits may not be finite. Try smaller penalties, or see the server's log."
         )
 
-    def _generation(self, tokens: Sequence[int], count: int) -> requests.Tensors:
-        tensors = requests.generation(self._request, self._engine.details, tokens, count, self._request.options.greedy)
-        return tensors | {"streaming": requests.scalar(True, np.bool_)} if count > 1 else tensors
+    def _ids(self, tokens: Sequence[int]) -> Ids:
+        """Every call takes the whole sequence, and converting a long list anew would cost more than the call."""
+        self._all_ids[self._known : len(tokens)] = tokens[self._known :]
+        self._known = len(tokens)
+        return self._all_ids[: len(tokens)]
 
-    def _bias(
-        self, tokens: Sequence[int], mask: Mask | None = None, request: TokenRequest | None = None
-    ) -> requests.Tensors:
+    def _verification(self, ids: Ids, proposal: list[int], mask: Mask | None = None) -> requests.Tensors:
+        request, details = self._request, self._engine.details
+        if proposal:
+            return requests.verification(request, details, ids, proposal) | self._bias(ids, mask)
+        return requests.one_token(request, details, ids) | self._bias(ids, mask)
+
+    def _bias(self, ids: Ids, mask: Mask | None = None, request: TokenRequest | None = None) -> requests.Tensors:
+        if mask is None and not self._is_biased:
+            return {}
         engine = self._engine
-        return bias_tensors(request or self._request, engine.details.padded_vocab_size, engine.takes_bias, tokens, mask)
+        return bias_tensors(request or self._request, engine.details.padded_vocab_size, engine.takes_bias, ids, mask)
 
-    async def _fetch(self, tensors: requests.Tensors, tokens: Sequence[int]) -> list[int]:
-        return [token async for part in self._call(tensors, tokens) for token in part]
+    async def _generate(self, ids: Ids, count: int, mask: Mask | None = None) -> AsyncGenerator[list[int], None]:
+        request, engine = self._request, self._engine
+        tensors = requests.generation(request, engine.details, ids, count, request.options.greedy)
+        tensors |= self._bias(ids, mask)
+        if count == 1:
+            yield await self._fetch(tensors)
+            return
+        with closing(self._timer(tensors, rows=1)) as timer:
+            async with aclosing(engine.model.stream(tensors)) as parts:
+                async for part in parts:
+                    timer.observe(len(part))
+                    yield part
 
-    def _call(self, tensors: requests.Tensors, tokens: Sequence[int]) -> AsyncGenerator[list[int], None]:
-        unseen, self._seen = len(tokens) - self._seen, len(tokens)
-        rows = 1 + np.size(tensors.get("draft_input_ids", ()))
-        return self._engine.call(tensors, rows, has_prefill=unseen > 4 * self._engine.plain_run)
+    def _fetch(self, tensors: requests.Tensors) -> Awaitable[list[int]]:
+        return self._engine.model.on_thread(self._call(tensors))
+
+    async def _call(self, tensors: requests.Tensors) -> list[int]:
+        """This must be run by `on_thread`."""
+        if requests.is_sampled_verification(tensors) and "draft_logits" not in tensors:
+            with requests.with_draft_logits(tensors, self._engine.details) as whole:
+                return await self._call(whole)
+        rows = 1 + (tensors["draft_input_ids"].size if "draft_input_ids" in tensors else 0)
+        with closing(self._timer(tensors, rows)) as timer:
+            made = await self._engine.model.fetch(tensors)
+            timer.observe(max(len(made), 1) if rows == 1 else 1)
+        return made
+
+    def _timer(self, tensors: requests.Tensors, rows: int) -> StepTimer:
+        unseen, self._seen = tensors["input_ids"].size - self._seen, tensors["input_ids"].size
+        return self._engine.timer(rows, has_prefill=unseen > 4 * self._engine.plain_run)
 
 
 async def _singly(parts: AsyncGenerator[list[int], None]) -> AsyncGenerator[int, None]:

@@ -1,11 +1,13 @@
 """Measures an engine's steps from its answers, leaving out any that had to wait. `budget.py` prices the waiting."""
 
+import threading
 import time
 
 from ...speculation.cost import CostCurve
 
 _MOST_OVERHEAD = 0.75  # of a call. Its overhead is an estimate, which may exceed the whole call on a fast machine.
 _in_flight: list["StepTimer"] = []  # to all engines, since those on one GPU delay each other
+_observing = threading.Lock()  # Calls are timed on the threads that make them.
 
 
 class StepTimer:
@@ -33,7 +35,8 @@ class StepTimer:
             if self._is_first:
                 seconds -= min(self._budget.context_seconds + self._budget.host_seconds, _MOST_OVERHEAD * seconds)
             others = 0 if self._is_first and steps == 1 else self._rows_beside()
-            self._cost.observe(self._rows + others * self._replicas, seconds / steps)
+            with _observing:
+                self._cost.observe_sparingly(self._rows + others * self._replicas, seconds / steps, now)
         self._is_first, self._started, self._is_spoiled = False, now, bool(self._rivals())
 
     def close(self) -> None:

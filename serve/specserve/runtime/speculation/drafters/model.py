@@ -107,8 +107,8 @@ class ModelDrafter:
 
     def observe(self, verdict: Verdict) -> None:
         if self._draft.pending:
-            if min(self._draft.tokens) < 0:
-                self._fail(ValueError("Its logits are not finite."))
+            if self._draft.error or min(self._draft.tokens, default=0) < 0:
+                self._fail(self._draft.error or ValueError("Its logits are not finite."))
             self._pending_rounds += 1
             if self._pending_rounds % (1 + self._model.running // _SCORED_REQUESTS):
                 self._draft = _NO_DRAFT
