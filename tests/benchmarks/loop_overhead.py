@@ -1,15 +1,13 @@
-"""specserve's own cost on the tensorrt backend, with stand-in engines that only sleep.
+"""How the tensorrt backend's own time grows with the load and with the context. `round_cost.py` times one round.
 
 PYTHONPATH=tests python tests/benchmarks/loop_overhead.py
 """
 
 import asyncio
-import json
 import os
-import statistics
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import aclosing
 from pathlib import Path
 
 import numpy as np
@@ -21,25 +19,20 @@ from specserve.runtime.speculation.drafters.model import DraftModel
 from specserve.runtime.speculation.interfaces import Draft, Verdict
 from specserve.runtime.speculation.loop import SpeculativeLoop
 from specserve.runtime.speculation.tree import Tree
-from support.checkpoints import write_checkpoint
-from support.commands import build_repository, serving
-from support.machines import GpuMachine
+from support.native import native_server
 from support.scripted import request
 
 
-@contextmanager
-def sleeping_server(repository, **seconds):
-    with serving(repository, env={**os.environ, "STANDIN_SLEEP": json.dumps(seconds)}) as server:
-        yield server.url
-
-
-async def wave(url, requests, rounds, **options):
+async def wave(url, requests, rounds):
     """The slowest request's seconds to its first chunk and to its last."""
 
     async def one(client):
         started = time.perf_counter()
-        stream = client.stream("x" * 400, max_tokens=5 * rounds, draft_tokens=4, **options)
-        times = [time.perf_counter() - started async for _ in stream]
+        times = []
+        async with aclosing(client.stream("x" * 400, max_tokens=5 * rounds, end_id=-1, draft_tokens=4)) as stream:
+            for _ in range(rounds):
+                await anext(stream)
+                times.append(time.perf_counter() - started)
         return times[0], times[-1]
 
     async with AsyncClient(url) as client:
@@ -80,15 +73,10 @@ async def loop_microseconds(context):
     return 1e6 * (times[-1] - times[0]) / (len(times) - 1)
 
 
-with tempfile.TemporaryDirectory() as name, GpuMachine(Path(name, "machine")).active():
+with tempfile.TemporaryDirectory() as name:
     os.environ["SPECSERVE_CACHE"] = f"{name}/cache"
-    model = write_checkpoint(Path(name, "model"), vocab_size=128256)
-    repository = build_repository(Path(name), model, model, backend="tensorrt", limits={"max_batch_size": 32})
-    with sleeping_server(repository, target=0, draft=0) as url:
-        for label, options in (("greedy", {}), ("sampled, 128k vocabulary", {"temperature": 0.8})):
-            spans = [np.diff(asyncio.run(wave(url, 1, 201, **options)))[0] / 200 for _ in range(7)]
-            print(f"A round of 4 drafts, {label}: {1000 * statistics.median(spans):.2f} ms")
-    with sleeping_server(repository, target=0.16, draft=0.04) as url:
+    with native_server(Path(name), batch_size=32, STANDIN_STEP_US=40_000) as server:
+        url = server.url
         one, many = np.median([[asyncio.run(wave(url, n, 10)) for n in (1, 32)] for _ in range(5)], axis=0)
         print(f"200 ms rounds, (first token, finish): {one.round(3)} s alone, {many.round(3)} s for the slowest of 32")
         print(f"Ratios: {(many / one).round(2)}")

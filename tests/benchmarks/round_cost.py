@@ -27,7 +27,8 @@ CASES = {
     "greedy round, 7,000 tokens": (7000, 1, {"draft_tokens": 4}),
     "greedy round, 8 at once": (400, 8, {"draft_tokens": 4}),
     "sampled round, 8 at once": (400, 8, {"draft_tokens": 4, **SAMPLED}),
-    "adaptive chunk": (400, 1, {"draft_tokens": None}),
+    # The stand-in's draft is as slow as its target, so the policy decodes plainly, in short runs.
+    "plain token, in runs": (400, 1, {"draft_tokens": None}),
     "plain token": (400, 1, {"draft_tokens": 0}),
     "plain token, 8 at once": (400, 8, {"draft_tokens": 0}),
 }
@@ -45,8 +46,8 @@ def measure(client, clocks, prompts, options):
     """The milliseconds of CPU time for each round or token, and of wall time for each that one request takes."""
 
     def steps(prompt):
-        chunks = list(client.stream(prompt, max_tokens=400, end_id=-1, **options))
-        return len(chunks) if options["draft_tokens"] != 0 else sum(len(chunk.token_ids) for chunk in chunks)
+        chunks = list(client.stream(prompt, max_tokens=1000, end_id=-1, **options))
+        return len(chunks) if options["draft_tokens"] else sum(len(chunk.token_ids) for chunk in chunks)
 
     def now():
         return np.array([sum(map(time.clock_gettime, clocks)), len(prompts) * time.perf_counter()])
@@ -57,7 +58,7 @@ def measure(client, clocks, prompts, options):
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--step-us", default=3000, help="The microseconds of an engine's step.")
+@click.option("--step-us", default=0, help="The microseconds for which an engine sleeps in each step.")
 @click.option("--runs", default=15, help="How many times the two servers take turns in each case.")
 @click.option("--only", default="", help="Run only the cases whose names end with this.")
 def main(step_us, runs, only):

@@ -234,7 +234,8 @@ def test_the_first_releases_engines_take_a_bias(stored, machine, tmp_path):
 @pytest.mark.parametrize("backend", recorded("launch"))
 def test_its_launch_keeps_every_variable_and_flag(stored, machine, backend):
     then, now = recorded("launch")[backend], launch_words(stored / "repositories" / backend)
-    assert [word for word in then if word not in now] == []
+    resized = "--backend-config=python,thread-pool-size=128"  # It now follows the batch size.
+    assert [word for word in then if word not in now] == [resized] * (resized in then)
     assert [word for word in now if word in ("mpirun", "tritonserver")] == [
         word for word in then if word in ("mpirun", "tritonserver")
     ]

@@ -21,15 +21,19 @@ def as_released(repository, version):
     return folder / "released", environment
 
 
-@contextmanager
-def native_server(folder, *flags, release=None, vocab_size=1024, batch_size=8, **variables):
-    """`variables` are added to the server's environment."""
+def native_repository(folder, release=None, vocab_size=1024, batch_size=8, queue=128, **variables):
+    """The repository, and the environment that serves it. `variables` are added to that."""
     with GpuMachine(folder / "machine", native=True).active():
         model = write_checkpoint(folder / "model", vocab_size=vocab_size)
-        limits = {"max_batch_size": batch_size, "max_seq_len": 8192}
+        limits = {"max_batch_size": batch_size, "max_queue": queue, "max_seq_len": 8192}
         repository, environment = build_repository(folder, model, model, backend="tensorrt", limits=limits), os.environ
         if release:
             repository, environment = as_released(repository, release)
-        environment = {**environment, **{name: str(value) for name, value in variables.items()}}
+        return repository, {**environment, **{name: str(value) for name, value in variables.items()}}
+
+
+@contextmanager
+def native_server(folder, *flags, **settings):
+    repository, environment = native_repository(folder, **settings)
     with serving(repository, *flags, env=environment) as server:
         yield server

@@ -1,15 +1,15 @@
-"""Notices a Triton whose gRPC streams have hung.
+"""Notices two of Triton's failures that neither its log nor its health routes show."""
 
-One thread serves all streams, and a client that resets its stream can deadlock that thread for good. Triton's own
-health routes are served by other threads, and go on saying that it is live.
-"""
-
+import http.client
+import re
 import threading
+from contextlib import closing
 
 import grpc
 from tritonclient.grpc import service_pb2_grpc
 
 from ..runtime.api.access import OwnPort
+from .endpoints import LOOPBACK
 
 # Several short probes must fail in a row, so that one pause of the whole machine is not taken for a hang.
 _PAUSE_SECONDS, _PROBE_SECONDS, _FAILED_PROBES = 5.0, 10.0, 3
@@ -18,9 +18,28 @@ HUNG_MESSAGE = (
     "cancels a stream, or is killed during one, can deadlock it. Restart the server, and let such callers use "
     "specserve's client or the gateway, which stop a request without cancelling its stream."
 )
+PAUSED_MESSAGE = (
+    "The model's Python process crashed after a pause. If it is stopped for over a second while a request arrives, "
+    "Triton frees that request, and the process uses it when it resumes. Look for what paused it, such as swapping, "
+    "a tight CPU limit, a debugger or a frozen container, and restart the server."
+)
+
+
+def has_failed_requests(metrics_port: int, model: str) -> bool:
+    """Whether Triton has given up on passing a request to the model's process. Our own errors are not counted there."""
+    try:
+        with closing(http.client.HTTPConnection(LOOPBACK, metrics_port, timeout=1)) as connection:
+            connection.request("GET", "/metrics")
+            metrics = connection.getresponse().read().decode(errors="replace")
+    except (OSError, http.client.HTTPException):
+        return False
+    labels = f'(?=[^}}]*model="{re.escape(model)}")(?=[^}}]*reason="BACKEND")'
+    return bool(re.search(rf"^nv_inference_request_failure{{{labels}.*}} [1-9]", metrics, re.MULTILINE))
 
 
 class StreamWatch:
+    """One thread serves all of Triton's gRPC streams, and a client that resets its stream can deadlock it for good."""
+
     def __init__(self, port: OwnPort) -> None:
         self.have_hung = False
         self._port = port

@@ -28,7 +28,7 @@ from ..runtime.triton.admission import BUSY_FILE, CONTROL_VARIABLE, DRAIN_FILE
 from .cleanup import TRITON_NAME, cleaned_if_killed, end_session, scratch_folder, shm_prefix
 from .endpoints import LOOPBACK, Endpoints, LaunchError, listen, relaying_metrics, reserved_loopback_port
 from .integrity import ReplacementGuard
-from .liveness import HUNG_MESSAGE, StreamWatch
+from .liveness import HUNG_MESSAGE, PAUSED_MESSAGE, StreamWatch, has_failed_requests
 from .security import Security, compilers, preloaded
 from .signals import caught_signals, ending_with_us, is_urgent
 from .snapshot import check_servable, take_snapshot
@@ -213,13 +213,16 @@ class Server:
             return
         when = "serving" if self._log.serving else f"loading {self.root}"
         status = self.process.poll()  # Triton may have died since, and taken its stubs with it.
+        was_refused = status is None and has_failed_requests(self._triton_metrics_port, self.manifest.name)
         self.kill()
         reason = self._log.reason()
         if stopping and self._log.stop_signal:
             how = f"was stopped by {self._log.stop_signal.name}"
+        elif was_refused and self._log.python_crashed:
+            raise LaunchError(f"{PAUSED_MESSAGE}\n{reason}")
         # Triton aborts if its Python dies holding their shared lock. So Python died first, unless Triton was killed.
         elif status is None or (self._log.lock_was_abandoned and status not in _KILLED):
-            how = "lost the model's Python process (out of memory, or deadlocked?)"
+            how = f"lost the model's Python process ({'it crashed' if self._log.python_crashed else 'out of memory?'})"
         else:
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
         raise LaunchError(f"Triton {how} while {when}:\n{reason}")

@@ -32,11 +32,14 @@ def caught_signals() -> Iterator[list[int]]:
 
 
 @contextmanager
-def exiting_on_signals() -> Iterator[None]:
+def exiting_on_signals(before_exit: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Make a stop signal raise an exception. By default it skips all clean-up, and a container's PID 1 ignores it."""
 
     def stop(number: int) -> None:
-        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+        if number == signal.SIGINT:
+            raise KeyboardInterrupt
+        before_exit()
+        raise SystemExit(128 + number)
 
     with _handled_by(stop):
         yield

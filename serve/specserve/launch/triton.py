@@ -185,7 +185,7 @@ class ServerLog:
 
     def __init__(self, output: IO[bytes], verbose: bool) -> None:
         self.serving = False  # While Triton loads, only our own warnings are passed on, and not Triton's.
-        self.lock_was_abandoned = False  # It is reliable only after `reason` has returned.
+        self.lock_was_abandoned = self.python_crashed = False  # These are reliable only after `reason` has returned.
         self.stop_signal: signal.Signals | None = None  # a signal that Triton says it has received
         self._verbose = verbose
         self._lines: deque[str] = deque(maxlen=30)
@@ -202,6 +202,7 @@ class ServerLog:
             for raw in output:
                 line = raw.decode(errors="replace").rstrip()
                 self.lock_was_abandoned |= _ABANDONED_LOCK in line
+                self.python_crashed |= line.startswith("Fatal Python error")
                 if received := _STOP_SIGNAL.search(line):
                     self.stop_signal = signal.Signals(int(received[1]))
                 record = _RECORD.fullmatch(line)

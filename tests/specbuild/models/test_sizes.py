@@ -132,8 +132,8 @@ def test_tune_costs_a_mixture_by_the_experts_that_a_pass_touches(tmp_path):
         return json.loads(cli("tune", recipe, *options).stdout)["drafts"][0]
 
     mixture, dense = predicted("mixture"), predicted("dense", num_experts_per_tok=128)
-    # 3.3 of its 30.5 billion parameters, at 75% of 864 GB/s, and 48 layers of 40 microseconds.
-    assert mixture["target_ms"] == pytest.approx(3.35e9 * 2 / (0.75 * 864e6) + 48 * 0.04, rel=0.03)
+    # 3.3 of its 30.5 billion parameters, at 85% of 864 GB/s, and 48 layers of 18 microseconds.
+    assert mixture["target_ms"] == pytest.approx(3.35e9 * 2 / (0.85 * 864e6) + 48 * 0.018, rel=0.03)
     assert dense["target_ms"] > 7 * mixture["target_ms"]
     # Five rows wake 28% of the experts where one wakes 6%, so verifying is far from free.
     assert mixture["speedup"] < 0.5 * dense["speedup"]

@@ -5,7 +5,7 @@ import os
 import sys
 import tempfile
 import threading
-import time
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +17,7 @@ CONTRACT = json.loads((STANDINS / "contract.json").read_text())
 SLOTS = 16
 
 # Only this process sees the checkout. The public model has another, and must manage without.
-sys.path += [str(STANDINS.parents[1] / "serve"), str(STANDINS)]
+sys.path[:0] = [str(STANDINS.parents[1] / "serve"), str(STANDINS)]
 os.environ["SPECSERVE_THREADS"] = "1"
 
 
@@ -58,6 +58,22 @@ def scope_of(inputs):
     return str(ids[0, 0]) if ids[0, 0] else None
 
 
+class CachedBlocks:
+    """Counts what the real pool would compute. Between calls no block is held, so the oldest are evicted."""
+
+    def __init__(self, tokens, size=32):
+        self.size, self.capacity, self.known = size, tokens // size, OrderedDict()
+
+    def prefill(self, tokens):
+        keys = [hash(tuple(tokens[:end])) for end in range(self.size, len(tokens) + 1, self.size)]
+        reused = next((count for count, key in enumerate(keys) if key not in self.known), len(keys))
+        for key in reversed(keys):  # A sequence loses its last blocks first.
+            self.known[key] = self.known.pop(key, None)
+        while len(self.known) > self.capacity:
+            self.known.popitem(last=False)
+        return (len(keys) - reused) * self.size
+
+
 class TritonPythonModel:
     def initialize(self, args):
         from engines import open_engine
@@ -83,10 +99,10 @@ class TritonPythonModel:
         self.exclude_input = parameters.get("exclude_input_in_output") == "true"
         self.vocab_size, self.logits_dtype = model["vocab_size"], model["logits_dtype"]
         self.width = -(-self.vocab_size // ranks) * ranks
-        self.sleep = json.loads(os.environ.get("STANDIN_SLEEP", "{}")).get(self.role)
         windows = [int(size) for size in parameters.get("max_attention_window_size", "").split(",") if size]
         self.model = open_engine(folder, Path(tempfile.mkdtemp(dir=CONTROL)), SLOTS, windows)
         self.pool, self.lock, self.free = BlockManager(self.model), threading.Lock(), threading.Semaphore(SLOTS)
+        self.blocks = CachedBlocks(int(parameters["max_tokens_in_paged_kv_cache"]))
         self.running, self.barrier = {}, threading.Barrier(8)
 
     def execute(self, requests):
@@ -138,6 +154,7 @@ class TritonPythonModel:
         fault = fault.read_text() if fault.exists() else None
         require(fault != "error", "CUDA error: an illegal memory access")
         if fault == "hang":
+            self.log("hang", role=self.role)
             stopped.wait(60)
         if fault == "wait for eight":
             self.barrier.wait(30)
@@ -147,10 +164,9 @@ class TritonPythonModel:
             draft_logits = None
         room = self.build["max_seq_len"] - len(tokens) - (len(drafts) or self.build["max_draft_len"])
         count = min(given["request_output_len"], room)
-        if self.sleep is not None:
-            time.sleep(self.sleep)
-            yield [65] * count, False
-            return
+        with self.lock:
+            computed = self.blocks.prefill(tokens)
+        self.log("prefill", role=self.role, tokens=computed)
         decoder = Decoder(inputs, self.vocab_size, self.width, self.logits_dtype)
         with self.free:
             with self.lock:
@@ -209,6 +225,5 @@ class TritonPythonModel:
         return pb.InferenceResponse([pb.Tensor("output_ids", ids), pb.Tensor("sequence_length", length)])
 
     def log(self, name, **facts):
-        if self.sleep is None:
-            with (CONTROL / f"{name}.log").open("a") as log:
-                log.write(json.dumps(facts) + "\n")
+        with (CONTROL / f"{name}.log").open("a") as log:
+            log.write(json.dumps(facts) + "\n")

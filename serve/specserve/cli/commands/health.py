@@ -22,6 +22,7 @@ def health(as_json: bool, **arguments: Any) -> None:
     has TLS and was given --http-port, --url may be that port, as in http://127.0.0.1:8000.
     """
     from ...client import Client
+    from ...launch.signals import exiting_on_signals
 
     keywords, started, problem = client_arguments(arguments), time.perf_counter(), None
     try:
@@ -29,7 +30,7 @@ def health(as_json: bool, **arguments: Any) -> None:
             _over_http(**keywords)
         else:
             for url in keywords["url"].split(","):
-                with Client(**keywords | {"url": url}) as client:
+                with Client(**keywords | {"url": url}) as client, exiting_on_signals():
                     client.check_health(client.timeout)
     except SpecserveError as error:
         problem = str(error)

@@ -139,9 +139,11 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def connected(**arguments: Any) -> None:
         from ...client import Client
+        from ...launch.signals import exiting_on_signals
 
         keywords = client_arguments(arguments)
-        with ExitStack() as stack:
+        # A process that is killed resets its streams. Closing first also ends the threads that are waiting for them.
+        with ExitStack() as stack, exiting_on_signals(before_exit=stack.close):
             client = click.get_current_context().meta.get(OPEN_CLIENT) or stack.enter_context(Client(**keywords))
             if "baseline" in arguments:
                 url = keywords["url"] = arguments["baseline"]

@@ -37,7 +37,7 @@ def is_final(response: Any) -> bool:
 class AsyncStream:
     def __init__(self, method: Callable[[], Any], request: Any, stop: _Stop, unended: set["AsyncStream"]) -> None:
         """The stream is in `unended` until Triton has ended it, which may be after its caller has left."""
-        self._call, self._stop = method(), stop
+        self._call, self._stop = self._open(method), stop
         self._responses: list[Any] = []
         self._error: Exception | None = None
         self._unanswered = 1  # the requests whose last response has yet to come
@@ -65,6 +65,16 @@ class AsyncStream:
             self._error = error
             for event in (self._left, self._readable, self._has_room):
                 event.set()
+
+    def _open(self, method: Callable[[], Any]) -> Any:
+        """grpc.aio starts a task that waits for the first response. Cancelling that one would reset the stream too."""
+        loop = asyncio.get_running_loop()
+        usual = loop.get_task_factory()
+        loop.set_task_factory(lambda _, work, **__: _Lingering(work, self._outlast_loop))  # type: ignore[arg-type]
+        try:
+            return method()
+        finally:
+            loop.set_task_factory(usual)
 
     async def _write(self, request: Any) -> None:
         with suppress(Exception, asyncio.CancelledError):  # The call has ended, and the reader finds out why.
@@ -112,7 +122,7 @@ class _Lingering(asyncio.Task[None]):
         self._on_cancel = weakref.WeakMethod(on_cancel)  # A cycle would keep a closed channel's connection open.
 
     def cancel(self, msg: Any = None) -> bool:
-        if on_cancel := self._on_cancel():
+        if not self.done() and (on_cancel := self._on_cancel()):
             on_cancel()
         return False
 

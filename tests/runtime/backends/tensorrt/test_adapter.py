@@ -76,7 +76,7 @@ def test_plain_runs_that_may_speculate_are_streamed_and_the_engine_takes_a_bias(
     assert all(call["streaming"] for call in runs)
 
 
-def test_every_option_reaches_the_engine_with_a_fresh_seed_for_each_round_and_model(client, machine):
+def test_every_option_reaches_the_engine_with_a_fresh_seed_for_each_round(client, machine):
     penalties = {"repetition_penalty": 1.25, "presence_penalty": 0.5, "frequency_penalty": 0.25}
     sampling = {"temperature": 0.75, "top_k": 40, "top_p": 0.5, "seed": 7, "draft_tokens": 4}
     client.generate(f"{PROMPT}<tool>", **sampling, **penalties, **FIXED)
@@ -84,7 +84,7 @@ def test_every_option_reaches_the_engine_with_a_fresh_seed_for_each_round_and_mo
     expected = {"temperature": 0.75, "runtime_top_k": 40, "runtime_top_p": 0.5, **penalties}
     assert all(call.items() >= expected.items() and "end_id" not in call for call in verified)
     assert all(call.items() >= {"runtime_top_k": 1, **penalties}.items() for call in drafted)
-    assert len({call["seed"] for call in verified + drafted}) == len(verified + drafted) > 4
+    assert len({call["seed"] for call in verified}) == len(verified) > 4
     assert verified[0]["draft_logits"] == [1, 4, 1302]
     assert min(call["largest_id"] for call in verified) >= 259 > max(call["largest_id"] for call in drafted)
 
@@ -202,3 +202,13 @@ def test_a_call_that_has_given_all_its_tokens_is_not_stopped(client, machine, dr
 def test_a_request_runs_to_the_very_end_of_the_context(client, options):
     reply = client.generate("x" * 8180, max_tokens=100, end_id=-1, temperature=1, **options)
     assert (len(reply.token_ids), reply.finish_reason) == (12, "length")
+
+
+def test_a_stopped_request_frees_its_slot_without_waiting_for_the_round_that_is_running(client, server, machine):
+    stream = client.stream(PROMPT, draft_tokens=2, max_tokens=8000, end_id=-1)
+    next(stream), machine.calls("hang"), machine.calls("stop")
+    with machine.fault("target", "hang"):  # The next round's verification ends only if it is stopped.
+        eventually(lambda: machine.calls("hang"))
+        stream.close()
+        eventually(lambda: metric(server, "running_requests") == 0, seconds=3)
+        eventually(lambda: machine.calls("stop"), seconds=3)

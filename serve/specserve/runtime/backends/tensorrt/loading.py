@@ -45,9 +45,11 @@ class BlsSource(TokenSource):
         chunks = self._loop.generate(request)  # A bad request is refused here, before it waits for a slot.
         check_bias(request, self._target.details, self._target.takes_bias)
         length, end = len(request.prompt), stretch_end(request, len(request.prompt))
-        with self._slots.claim(request.is_probe) as claim:
+        with self._slots.claim() as claim:
             async with aclosing(chunks):
-                await self._slots.reserve(claim, end + _SPARE_TOKENS)
+                # A probe is one token. Waiting behind the other instances' requests would fail a healthy server.
+                if not request.is_probe:
+                    await self._slots.reserve(claim, end + _SPARE_TOKENS)
                 async for chunk in chunks:
                     yield chunk
                     if (length := length + len(chunk.tokens)) >= end and not chunk.finish_reason:

@@ -16,7 +16,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,13 +36,11 @@ class _Entry(NamedTuple):
     is_running: bool
 
 
-@dataclass(eq=False)
-class Claim:
+class Claim(NamedTuple):
     """One request's place, whether it is running or waiting."""
 
     name: str
     arrived: float
-    is_counted: bool  # among the requests that wait
 
 
 class SharedSlots:
@@ -68,8 +65,8 @@ class SharedSlots:
         on_waiting(0)
 
     @contextmanager
-    def claim(self, is_probe: bool = False) -> Iterator[Claim]:
-        claim = Claim(next(self._names), time.monotonic(), is_counted=not is_probe)
+    def claim(self) -> Iterator[Claim]:
+        claim = Claim(next(self._names), time.monotonic())
         try:
             yield claim
         finally:
@@ -107,7 +104,7 @@ class SharedSlots:
                 entries[claim.name] = entries[claim.name]._replace(is_running=True)
                 if not (admitted := self._waiting.pop(claim)).done():
                     admitted.set_result(None)
-        self._on_waiting(sum(claim.is_counted for claim in self._waiting))
+        self._on_waiting(len(self._waiting))
         if self._waiting and self._file is not None and not self._poll:  # Nothing tells us of another's changes.
             self._poll = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._look_again)
 
