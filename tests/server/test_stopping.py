@@ -19,7 +19,7 @@ from tritonclient.grpc import service_pb2_grpc
 
 from compatibility.release import SECOND
 from soak import stops
-from specserve import AsyncClient, Client, DeadlineExceeded, Overloaded
+from specserve import AsyncClient, Client, DeadlineExceeded, InvalidRequest, Overloaded
 from specserve.client._protocol import encode_request, stop_request
 from specserve.launch.cleanup import end_session
 from specserve.launch.endpoints import Endpoints
@@ -125,6 +125,13 @@ def test_the_async_client_never_resets(watched, leave):
 
     asyncio.run(main())
     assert watched.endings() == ["finished", "stopped"]
+
+
+def test_closing_a_client_while_its_threads_start_requests_resets_none(watched):
+    for _ in range(15):
+        with Client(watched.url, "tiny") as client, pytest.raises(InvalidRequest, match="empty"):
+            client.generate_many(["a", "b", "c", "", "d", "e"], concurrency=4, **ENDLESS)
+    assert set(watched.endings()) == {"stopped", "finished"}
 
 
 def test_a_stream_that_nobody_reads_is_stopped_at_its_timeout(watched):

@@ -15,7 +15,8 @@ from specserve import AsyncClient, Client, DeadlineExceeded, SpecserveError
 from specserve.client._protocol import encode_request
 from support.metrics import eventually, metric
 
-WIDENED = {"TRITONSERVER_DELAY_GRPC_RESPONSE": 3}  # Triton then sleeps for 3 ms before it writes each response.
+# Triton then sleeps for 3 ms before it writes each response, so the engines must make them more slowly than that.
+WIDENED = {"TRITONSERVER_DELAY_GRPC_RESPONSE": 3, "STANDIN_STEP_US": 10_000}
 CALLERS = 4
 ALLOWED_DESCRIPTORS = 4  # The count depends on which of the server's own connections are being renewed.
 

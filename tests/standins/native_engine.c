@@ -108,7 +108,8 @@ static Job *read_job(void *request) {
 
 static void free_job(Job *job) {
   TRITONBACKEND_RequestRelease(job->request, RELEASE_ALL);
-  TRITONBACKEND_ResponseFactoryDelete(job->factory);
+  // The real backend never deletes a stop's factory. That holds on to the model, which then cannot be unloaded.
+  if (!job->is_stop) TRITONBACKEND_ResponseFactoryDelete(job->factory);
   free(job->drafts), free(job->draft_logits), free(job->bias), free(job->made), free(job);
 }
 

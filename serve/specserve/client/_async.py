@@ -14,7 +14,7 @@ from tritonclient.grpc import service_pb2
 
 from ..runtime.api.errors import DeadlineExceeded, SpecserveError, Unavailable
 from ..runtime.api.results import Chunk, ModelInfo, Reply
-from ..runtime.api.streams import AsyncStream, close_async_streams, is_final
+from ..runtime.api.streams import CLOSE_SECONDS, AsyncStream, close_async_streams, is_final
 from ..runtime.api.tasks import LARGE_BYTES, offload, run_together
 from ..runtime.api.wire import DESCRIBE_ID
 from ._base import (
@@ -199,7 +199,8 @@ class AsyncClient(BaseClient):
             await self._prepare(attempts)
             with attempts.next_replica() as replica:
                 stop = address_request(request, await self._model_name(replica, attempts))
-                stream = AsyncStream(self._stream_method(replica, attempts), request, stop, replica.streams)
+                with self._replicas.staying_open():
+                    stream = AsyncStream(self._stream_method(replica, attempts), request, stop, replica.streams)
                 timer = asyncio.get_running_loop().call_later(attempts.deadline.remaining, stream.leave, TimeoutError())
                 try:
                     while responses := await stream.read():
@@ -212,7 +213,7 @@ class AsyncClient(BaseClient):
                 except grpc.RpcError as error:
                     if error.code() != grpc.StatusCode.INTERNAL:
                         raise
-                    await self._raise_real_status(replica, request, attempts)
+                    await asyncio.shield(self._raise_real_status(replica, request, attempts))
                 finally:
                     timer.cancel()
                     stream.leave()
@@ -224,7 +225,8 @@ class AsyncClient(BaseClient):
         A call with a single message keeps its status, and looks the same on the wire. So the stop is sent in one.
         """
         method = replica.channel.unary_stream(_STREAM_METHOD, service_pb2.ModelInferRequest.SerializeToString)
-        async for _ in method(stop_request(request.model_name, request.id), **self._call_options(attempts)):
+        timeout = attempts.deadline.remaining + CLOSE_SECONDS
+        async for _ in method(stop_request(request.model_name, request.id), timeout=timeout, metadata=self._metadata):
             pass
 
     async def _prepare(self, attempts: Attempts) -> None:

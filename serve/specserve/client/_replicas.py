@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from tritonclient.grpc import service_pb2_grpc
@@ -102,6 +103,13 @@ class Replicas:
     def check_open(self) -> None:
         if self.closed:
             raise SpecserveError("This client is closed. Make a new one.")
+
+    @contextmanager
+    def staying_open(self) -> Iterator[None]:
+        """A stream that is opened in this block cannot be missed by `close`, which would reset it."""
+        with self._lock:
+            self.check_open()
+            yield
 
     def candidates(self, model: str | None = None) -> list[Replica]:
         """Every replica, except those that are known to serve only other models."""

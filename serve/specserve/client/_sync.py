@@ -165,7 +165,8 @@ class Client(BaseClient, BlockingClient):
             with attempts.next_replica() as replica:
                 stop = address_request(request, self._model_name(replica, attempts))
                 method = self._stream_method(replica, attempts)
-                stream = BlockingStream(method, request, stop, attempts.deadline.remaining, replica.streams)
+                with self._replicas.staying_open():
+                    stream = BlockingStream(method, request, stop, attempts.deadline.remaining, replica.streams)
                 try:
                     for response in stream:
                         chunk = decode_response(response)

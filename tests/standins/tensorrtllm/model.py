@@ -167,6 +167,8 @@ class TritonPythonModel:
         with self.lock:
             computed = self.blocks.prefill(tokens)
         self.log("prefill", role=self.role, tokens=computed)
+        stop_words, ends = inputs["stop_words_list"][0].tolist() if "stop_words_list" in inputs else ([], [])
+        require(ends == list(range(1, len(ends) + 1)), "the stand-in takes one-token words only")
         decoder = Decoder(inputs, self.vocab_size, self.width, self.logits_dtype)
         with self.free:
             with self.lock:
@@ -178,6 +180,9 @@ class TritonPythonModel:
                     made = decoder.decide(rows, tokens, drafts, draft_logits)[:count]
                     if given.get("end_id", -1) in made:  # never returned, and no reason is given
                         yield made[: made.index(given["end_id"])], False
+                        return
+                    if made[-1] in stop_words:  # Unlike an end id, a stop word is returned.
+                        yield made, False
                         return
                     tokens += made
                     yield made, not drafts and step < count - 1

@@ -212,3 +212,12 @@ def test_a_stopped_request_frees_its_slot_without_waiting_for_the_round_that_is_
         stream.close()
         eventually(lambda: metric(server, "running_requests") == 0, seconds=3)
         eventually(lambda: machine.calls("stop"), seconds=3)
+
+
+def test_a_stream_that_meets_an_end_token_ends_in_the_engine_without_a_stop(client, machine):
+    tokens = client.generate(PROMPT, draft_tokens=0, **FIXED).token_ids
+    end, _ = next(token for token in tokens[2:] if token < 256), machine.calls("target")
+    for _ in range(5):
+        reply = client.generate(PROMPT, draft_tokens=0, max_tokens=400, end_id=-1, stop_token_ids=[end])
+        assert (reply.token_ids, reply.finish_reason) == (tokens[: tokens.index(end)], "stop")
+    assert not {call["id"] for call in machine.calls("target")} & {stop["id"] for stop in machine.calls("stop")}

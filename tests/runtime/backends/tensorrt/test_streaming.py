@@ -9,6 +9,7 @@ from soak import rounds
 from specserve import Client, Tls
 from support.certificates import issue
 from support.commands import serving, with_edited_runtime
+from support.metrics import eventually
 from support.native import native_repository, native_server
 
 pytestmark = pytest.mark.slow
@@ -61,3 +62,15 @@ def test_the_same_load_deadlocks_the_release_that_streamed_over_bls(tmp_path, ca
         assert "did not finish" in capsys.readouterr().out
         server.process.wait(30)
         assert "Timeout (0:00:30)!" in server.stderr or "deadlocked" in server.stderr  # from its watchdog
+
+
+@pytest.mark.full
+def test_a_server_ends_cleanly_though_a_stop_keeps_its_engine_from_unloading(tmp_path):
+    with native_server(tmp_path) as server:
+        with Client(server.url) as client:
+            next(client.stream("Hi", **PLAIN | {"max_tokens": 4000}))
+        family = server.descendants()
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+        assert "Error" not in server.stderr
+        eventually(lambda: not any(each.is_running() and each.status() != "zombie" for each in family), seconds=5)

@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 # freeing them would corrupt the heap, or in later releases deadlock. So we keep ours for this many more calls.
 _RETIRED_CALLS = 128
 _CHECK_SECONDS = 0.25
+# An abandoned call is stopped only after this long. Most end sooner, and a stop that overtook its call would be lost.
+_STOP_SECONDS = 0.05
 
 Result = TypeVar("Result")
 
@@ -86,8 +88,8 @@ class Bls:
             return await outcome
         finally:
             self.waits.discard(wait)
-            if call_id := wait.call_id:
-                self._stops.submit(self._stop, wait.callee, call_id)
+            if wait.call_id:
+                outcome.get_loop().call_later(_STOP_SECONDS, self._stop_if_running, wait)
 
     def execute(self, callee: Callee, tensors: Tensors, call_id: str) -> list[int]:
         """Make one call, from inside `run`."""
@@ -154,6 +156,10 @@ class Bls:
         self._unfinished -= 1
         if not outcome.done():
             settle(value)
+
+    def _stop_if_running(self, wait: Wait) -> None:
+        if call_id := wait.call_id:
+            self._stops.submit(self._stop, wait.callee, call_id)
 
     def _stop(self, callee: Callee, call_id: str) -> None:
         try:

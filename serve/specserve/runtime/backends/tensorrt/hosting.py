@@ -134,7 +134,7 @@ def _check_engine(machine: Machine, engine: TensorRtEngine) -> Iterator[Fact]:
 
 
 def calling_threads(slots: int) -> int:
-    """Each request has one call at a time. Two more threads serve the target even if a hung draft keeps all those."""
+    """Each request has one call at a time. A hung draft may keep one thread more, and the target needs another."""
     return slots + 2
 
 

@@ -86,10 +86,12 @@ class EngineModel:
         try:
             while responses := await stream.read():
                 has_begun, self._last_heard = True, time.monotonic()
+                if is_over := is_final(responses[-1]):  # The caller may wait for KV room before it reads on.
+                    self._bls.waits.discard(wait)
                 # Responses that have piled up go on as one, so a busy server does less for each token.
                 if tokens := [token for response in responses for token in streamer.tokens_in(response)]:
                     yield tokens
-                if is_final(responses[-1]):
+                if is_over:
                     return
             raise RuntimeError("Triton ended the stream before its last response.")
         except (streamer.PortError, RuntimeError) as error:
@@ -101,8 +103,7 @@ class EngineModel:
 
     def _is_resting(self) -> bool:
         """Calls that an engine never answers keep their threads, and must leave enough of them for the other engine."""
-        now = time.monotonic()
-        return now < self._cooldown_ends or (len(self._unanswered) >= self._bls.slots and now > self._last_heard + 1)
+        return time.monotonic() < self._cooldown_ends or len(self._unanswered) > self._bls.slots
 
     def _failure(self, error: Exception) -> ServerError:
         log.error("The engine %s failed: %s", self.name, error)  # The engine's message may hold the server's paths.

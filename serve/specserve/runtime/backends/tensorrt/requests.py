@@ -1,7 +1,7 @@
 """The tensors of one call to a `tensorrtllm` model.
 
-No end id and no stop words are sent. The backend takes one end id, leaves it out of its answer and
-gives no finish reason, so the loop looks for them instead.
+No end id is sent. The backend takes only one, leaves it out of its answer and gives no finish reason, so the loop looks
+for the end tokens instead.
 """
 
 import functools
@@ -89,8 +89,18 @@ def masked_token(request: TokenRequest, engine: TensorRtEngine, tokens: Ids) -> 
 
 
 def ban(tokens: ArrayLike) -> Tensors:
+    return {"bad_words_list": _words(tokens)}
+
+
+def endings(request: TokenRequest) -> Tensors:
+    """End a stream at an end token, which as a stop word is still sent. The backend leaks memory at each `stop`."""
+    return {"stop_words_list": _words(sorted(request.end_ids))} if request.end_ids else {}
+
+
+def _words(tokens: ArrayLike) -> NDArray[np.int32]:
+    """Each token is a word. The second row says where each word ends."""
     words = np.asarray(tokens)
-    return {"bad_words_list": np.array([[words, np.arange(1, len(words) + 1)]], np.int32)}
+    return np.array([[words, np.arange(1, len(words) + 1)]], np.int32)
 
 
 def verification(request: TokenRequest, engine: TensorRtEngine, tokens: Ids, proposal: Sequence[int]) -> Tensors:

@@ -221,9 +221,11 @@ class BlsSession:
             yield await self._fetch(tensors)
             return
         with closing(self._timer(tensors, rows=1)) as timer:
-            async with aclosing(engine.model.stream(tensors)) as parts:
+            async with aclosing(engine.model.stream(tensors | requests.endings(request))) as parts:
                 async for part in parts:
                     timer.observe(len(part))
+                    if (count := count - len(part)) <= 0:  # The caller may wait for KV room before it reads on.
+                        timer.close()
                     yield part
 
     def _fetch(self, tensors: requests.Tensors) -> Awaitable[list[int]]:

@@ -40,7 +40,8 @@ class StepTimer:
         self._is_first, self._started, self._is_spoiled = False, now, bool(self._rivals())
 
     def close(self) -> None:
-        _in_flight.remove(self)
+        if self in _in_flight:
+            _in_flight.remove(self)
 
     def _rivals(self) -> list["StepTimer"]:
         gpus = self._budget.gpus
