@@ -3,6 +3,7 @@
 import asyncio
 import json
 import queue
+import re
 import secrets
 import shlex
 import signal
@@ -25,7 +26,7 @@ from specserve.launch.cleanup import end_session
 from specserve.launch.endpoints import Endpoints
 from specserve.runtime.api.streams import is_final
 from specserve.runtime.api.wire import STOPPABLE_PREFIX
-from support.commands import SPECSERVE, gateway, http
+from support.commands import SPECSERVE, gateway, http, serving
 from support.metrics import eventually, metric
 from support.native import native_repository, native_server
 from support.network import relay, stream_endings
@@ -277,3 +278,19 @@ def test_a_server_that_knows_no_stop_still_frees_the_slot(tmp_path):
 def test_streams_that_are_left_early_in_every_way_leave_the_server_answering(tmp_path):
     with native_server(tmp_path, "--openai-port", 0, batch_size=16, **stops.WIDENED) as server:
         assert stops.check(server, 250)
+
+
+@pytest.mark.full
+def test_the_release_that_reset_its_streams_hangs_or_crashes_there(tmp_path):
+    repository, environment = native_repository(tmp_path, release=SECOND, batch_size=16, **stops.WIDENED)
+    program = f"""
+from concurrent.futures import ThreadPoolExecutor
+import sys, specserve
+client = specserve.Client(sys.argv[1], retries=0, timeout=5)
+def leave(number):
+    next(client.stream("Hi", draft_tokens=4 * (number % 2), **{ENDLESS}))
+list(ThreadPoolExecutor({stops.CALLERS}).map(leave, range(1000)))
+"""
+    with serving(repository, env=environment) as server:
+        done = subprocess.run([sys.executable, "-c", program, server.url], env=environment, capture_output=True)
+        assert re.search(rb"errors\.(DeadlineExceeded|Unavailable): ", done.stderr)

@@ -7,22 +7,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
-import grpc
-from tritonclient.grpc import service_pb2_grpc
-
 from soak.models import processes
 from specserve import AsyncClient, Client, DeadlineExceeded, SpecserveError
-from specserve.client._protocol import encode_request
 from support.metrics import eventually, metric
 
-# Triton then sleeps for 3 ms before it writes each response, so the engines must make them more slowly than that.
-WIDENED = {"TRITONSERVER_DELAY_GRPC_RESPONSE": 3, "STANDIN_STEP_US": 10_000}
-CALLERS = 4
+WIDENED = {"TRITONSERVER_DELAY_GRPC_RESPONSE": 3}  # Triton then sleeps for 3 ms before it writes each response.
+CALLERS = 2  # One is plain and one speculates. Two plain ones would make responses faster than Triton then writes them.
 ALLOWED_DESCRIPTORS = 4  # The count depends on which of the server's own connections are being renewed.
 
 
 def endless(number, timeout=20):
-    """Plain requests and speculating ones alternate."""
     return {"max_tokens": 4000, "end_id": -1, "draft_tokens": 4 * (number % 2), "timeout": timeout}
 
 
@@ -68,16 +62,6 @@ def by_timeout(server, client, number):
         raise AssertionError("The request finished.")
 
 
-def by_reset(server, client, number):
-    """As other people's clients do."""
-    request = encode_request("Hi", endless(number), stream=True)
-    request.model_name = "tiny"
-    with grpc.insecure_channel(server.url) as channel:
-        call = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request]), timeout=5)
-        next(call)
-        call.cancel()
-
-
 WAYS = {
     "break": by_break,
     "close": by_close,
@@ -98,7 +82,7 @@ def leave(server, way, count):
             try:
                 way(server, client, number)
                 left.append(number)
-            except (SpecserveError, OSError, grpc.RpcError, AssertionError) as error:
+            except (SpecserveError, OSError, AssertionError) as error:
                 errors.append(error)
 
     callers = 1 if way is by_cancelled_task else CALLERS  # grpc.aio is not made for several loops at once.
@@ -117,7 +101,7 @@ def descriptors(server):
 def check(server, count):
     for way in WAYS.values():  # The server opens some of its descriptors when it first needs them.
         if error := leave(server, way, 8)[1]:
-            print(f"Failed while warming up: {error!r}")
+            print(f"Failed within the first {8 * len(WAYS)} streams: {error!r}")
             return False
     before = descriptors(server)
     for name, way in WAYS.items():
