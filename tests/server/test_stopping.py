@@ -169,7 +169,12 @@ def test_a_program_that_ends_without_closing_its_client_stops_its_stream(watched
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, "closed pipe"], ids=str)
 def test_a_command_that_is_interrupted_stops_its_stream(watched, how):
     command = [*SPECSERVE, "generate", "Hi", "--url", watched.url, "--max-tokens", "8000"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+
+    def heed_signals():  # A shell's background job ignores SIGINT, and nohup ignores SIGHUP.
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=heed_signals) as process:
         assert process.stdout.read(1)
         process.stdout.close() if how == "closed pipe" else process.send_signal(how)
         assert b"Traceback" not in process.stderr.read()
