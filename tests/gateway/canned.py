@@ -18,7 +18,8 @@ from specserve.gateway.app import make_app
 from specserve.runtime.api.errors import write_error
 from specserve.runtime.api.options import OPTIONS
 from specserve.runtime.api.results import Chunk, ModelInfo, Speculation, TokenLogprob, Usage
-from specserve.runtime.api.wire import TensorCache, is_stop, read_request
+from specserve.runtime.api.tensor_cache import TensorCache
+from specserve.runtime.api.wire import is_stop, read_request
 from specserve.runtime.triton.responses import Responder
 from support.wire import input_arrays, response_message
 

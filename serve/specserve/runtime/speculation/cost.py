@@ -47,7 +47,7 @@ class CostCurve:
         return self._last_seconds
 
     def observe_sparingly(self, rows: int, seconds: float, now: float) -> None:
-        """An observation costs as much as a tenth of a round on the host. So once a size is known, most are skipped."""
+        """An observation is slow beside the rest of a round on the host. So once a size is known, most are skipped."""
         count, last = self._observed.get(rows, (0, -math.inf))
         if count < _EAGER_OBSERVATIONS or now - last >= _OBSERVATION_SECONDS:
             self._observed[rows] = count + 1, now

@@ -12,7 +12,8 @@ from ..api.errors import DeadlineExceeded, InvalidRequest, SpecserveError
 from ..api.limits import MAX_PROMPT_LOGPROBS
 from ..api.results import Chunk, Speculation, Usage
 from ..api.tasks import LARGE_BYTES, in_thread, run_together
-from ..api.wire import DESCRIBE_ID, HEALTH_CHECK_ID, TensorCache, Tensors, WireRequest, is_stop, read_request
+from ..api.tensor_cache import TensorCache
+from ..api.wire import DESCRIBE_ID, HEALTH_CHECK_ID, Tensors, WireRequest, is_stop, read_request
 from ..text.generator import PreparedPrompt, TextGenerator
 from .admission import Gate
 from .metrics import CacheSampler, Metrics, Tally

@@ -6,7 +6,8 @@ from typing import Any
 from ..api.outputs import INDEX_OUTPUTS, LOG_PROBS, MANY_LOGPROBS, TOTAL_LOG_PROB, count_logprobs, write_chunk
 from ..api.results import Chunk
 from ..api.tasks import offload
-from ..api.wire import TensorCache, Tensors, WireRequest
+from ..api.tensor_cache import TensorCache
+from ..api.wire import Tensors, WireRequest
 
 # Triton buffers the responses that a client has not read, and each takes far more memory than its text.
 # So after this many responses to a request, a choice's rounds are merged into one response for each interval.

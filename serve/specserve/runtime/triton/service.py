@@ -8,7 +8,8 @@ from typing import Any
 
 from ..api.errors import ServerError, SpecserveError, drop_tracebacks, write_error
 from ..api.manifest import Manifest
-from ..api.wire import LOG_PREFIX, TensorCache
+from ..api.tensor_cache import TensorCache
+from ..api.wire import LOG_PREFIX
 from ..backends.loading import load_generator
 from .admission import Gate
 from .call import Call, Instance

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from ..api.errors import InvalidRequest, brief
 from ..api.wire import STOPPABLE_ID, STOPPABLE_PREFIX
 
-REMEMBERED = 4096  # stops that found no request; an instance keeps this many
+_REMEMBERED = 4096  # stops that found no request; an instance keeps this many
 _SEND_SECONDS = 1.0
 _WIDEST_GAP = 16  # in the instances' numbers, which a model leaves when it is unloaded
 
@@ -98,6 +98,6 @@ class Stops:
                 tell()
                 return True
             self._early[request_id] = None
-            if len(self._early) > REMEMBERED:
+            if len(self._early) > _REMEMBERED:
                 self._early.popitem(last=False)
             return False

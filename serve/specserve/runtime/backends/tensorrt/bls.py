@@ -18,7 +18,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from ...api.wire import TensorCache
+from ...api.tensor_cache import TensorCache
 from . import requests
 from .hosting import calling_threads
 from .requests import Tensors
@@ -59,8 +59,8 @@ _Job = tuple[Wait, Coroutine[Any, Any, Any], asyncio.Future[Any]]
 class Bls:
     """A BLS call blocks and has no timeout, so each runs on a thread that can be abandoned.
 
-    Waking a thread costs about as much as a call does. So a thread is given a whole coroutine, and makes all of that
-    one's calls in a row. ThreadPoolExecutor is not used for them, because its futures would add a tenth to a round.
+    Waking a thread is a large part of a call's cost. So a thread is given a whole coroutine, and makes all of that
+    one's calls in a row. It takes them from a plain queue, which needs no second future and no locks for each.
     """
 
     def __init__(self, triton: Any, slots: int) -> None:

@@ -66,7 +66,7 @@ def load_source(serving: Serving) -> BlsSource:
 
     def connect(entry: EngineEntry, timeout: float, cooldown: float) -> BlsEngine:
         assert entry.tensorrt
-        # Only the target streams, and a call to a model that is not decoupled costs much less.
+        # Only the target streams, and a call to a model that is not decoupled costs less.
         name, is_target = entry.tensorrt.triton_model, entry is manifest.target
         model = EngineModel(name, is_target, bls, _streamer(name) if is_target else None, timeout, cooldown)
         return BlsEngine(entry, model, manifest.instances)

@@ -114,8 +114,8 @@ def with_draft_logits(tensors: Tensors, engine: TensorRtEngine) -> Iterator[Tens
     """Complete a verification that samples, for the length of its call.
 
     Given ids alone, the engine redraws from its whole distribution after a rejection, which favours the draft. Our
-    drafts are deterministic, so their distribution is one-hot. Filling megabytes takes longer than the rest of a round
-    on the host, so the rows are used again.
+    drafts are deterministic, so their distribution is one-hot. The rows take megabytes, so they are used again
+    instead of being filled for each round.
     """
     proposal, spares = tensors["draft_input_ids"][0], _spare_logits[engine.padded_vocab_size, engine.logits_dtype]
     try:

@@ -196,7 +196,7 @@ class BlsSession:
         )
 
     def _ids(self, tokens: Sequence[int]) -> Ids:
-        """Every call takes the whole sequence, and converting a long list anew would cost more than the call."""
+        """Every call takes the whole sequence, so only its new tokens are converted."""
         self._all_ids[self._known : len(tokens)] = tokens[self._known :]
         self._known = len(tokens)
         return self._all_ids[: len(tokens)]
