@@ -93,7 +93,6 @@ def test_a_head_that_calls_itself_a_llama_is_known_by_its_tensors_or_by_the_reci
         ("eagle3", {"model_type": "kimi_k2"}, "model_type 'kimi_k2'"),
         ("eagle3", {"norm_output": "false"}, "it must be true or false"),
         ("eagle3", {"norm_before_fc": True, "fc_norm": True}, "exclude each other"),
-        ("eagle3", {"num_hidden_layers": 10**9}, "at most 64"),
     ],
 )
 def test_a_key_that_changes_the_maths_is_honoured_or_refused_by_name(tmp_path, flat, method, keys, words):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, get_args
 
 from specserve.runtime.api.errors import brief
-from specserve.runtime.api.heads import Activation, HeadShape
+from specserve.runtime.api.heads import Activation, HeadShape, layer_count
 
 from ...errors import RecipeError, listed
 from ..architecture import (
@@ -86,6 +86,11 @@ class HeadConfig:
             layers = layers | {"rope_parameters": rope}
         # The config of its decoder layers, as if they were a language model's.
         self.layers = normalize_config({"model_type": "llama"} | layers, self._name)
+        # Some trainers, such as NeMo Automodel, save a head with a copy of its target's config.
+        if (count := layer_count(checkpoint.tensor_shapes)) and count != self.layers.get("num_hidden_layers"):
+            self.layers["num_hidden_layers"] = count
+            if kinds := self.layers.get("layer_types"):
+                self.layers["layer_types"] = kinds[:count]
         sections = {key: value for name in _SECTIONS for key, value in self._section(stored, name).items()}
         self._own = stored | sections
         self._method_keys = sections if self._is_flat else self._own

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from .weight_names import unwrapped
+
 HeadMethod = Literal["eagle3", "dflash", "mtp"]
 Activation = Literal["silu", "gelu", "gelu_pytorch_tanh"]
 HEAD_NAMES: dict[str, str] = {"eagle3": "EAGLE-3", "dflash": "DFlash", "mtp": "MTP"}
@@ -125,13 +127,19 @@ class HeadEntry:
 
 def tensor_name(stored: str) -> str | None:
     """The speculators library's name for a tensor of any layout, or None if drafting does not use the tensor."""
-    name = stored.removeprefix("model.")
+    name = unwrapped(stored).removeprefix("model.")
     if name.endswith(_UNUSED):
         return None
     if numbered := re.fullmatch(r"midlayer\.(\d+)\.(.+)", name):  # TensorRT-LLM's layout for several layers
         layer, rest = numbered.groups()
         return f"layers.{layer}.{rest if layer == '0' else rest.replace('hidden_norm', 'input_layernorm')}"
     return "layers.0." + name.removeprefix("midlayer.") if name.startswith("midlayer.") else name
+
+
+def layer_count(stored: Shapes) -> int:
+    """The number of layers that a checkpoint's tensors show."""
+    numbers = (re.match(r"layers\.(\d+)\.", tensor_name(name) or "") for name in stored)
+    return len({number[1] for number in numbers if number})
 
 
 def weight_files(folder: Path) -> list[Path]:
