@@ -95,20 +95,34 @@ def unusual_features(model: ModelPlan, implemented: Collection[str] = ()) -> Ite
 
 
 def unfit_for_speculation(model: ModelPlan) -> Iterator[Refusal]:
-    """Refuse a model that no backend can speculate on, judged by its config."""
-    config, what = model.checkpoint.text_config, f"is a {model.checkpoint.architecture}"
+    """For a backend that rolls back only keys and values. One that saves a recurrent state asks `not_a_decoder`."""
+    if sign := recurrent_state(model.checkpoint.text_config):
+        yield Refusal(
+            f"is a {model.checkpoint.architecture}, which keeps a recurrent state ({sign}) "
+            "that this backend cannot roll back after a rejected draft"
+        )
+    else:
+        yield from not_a_decoder(model)
+
+
+def recurrent_state(config: dict[str, Any]) -> str | None:
+    """The key or the name that shows that some layers keep a recurrent state, if any do."""
     names = [config.get("model_type"), *(config.get("layer_types") or ())]
     signs = [key for key, value in config.items() if value and _STATE_KEYS.fullmatch(key)]
-    if signs := signs + [str(name) for name in names if _STATE_NAMES.search(str(name))]:
+    return next(iter(signs + [str(name) for name in names if _STATE_NAMES.search(str(name))]), None)
+
+
+def not_a_decoder(model: ModelPlan) -> Iterator[Refusal]:
+    """Refuse a checkpoint that cannot continue a text by itself, on any backend."""
+    checkpoint, what = model.checkpoint, f"is a {model.checkpoint.architecture}"
+    config = checkpoint.text_config
+    if str(checkpoint.config.get("model_type")).endswith("_assistant"):
         yield Refusal(
-            f"{what}, which keeps a recurrent state ({signs[0]}), "
-            "so its cache cannot be rolled back after a rejected draft",
-            "Choose a model with attention in every layer.",
+            f"{what}, which reads its target's KV cache and cannot run as a model of its own",
+            "Name it in draft.model, with `method: mtp`.",
         )
     elif config.get("is_encoder_decoder") or (
-        config.get("architectures")
-        and not config.get("auto_map")
-        and not model.checkpoint.architecture.endswith(_CAUSAL)
+        config.get("architectures") and not config.get("auto_map") and not checkpoint.architecture.endswith(_CAUSAL)
     ):
         yield Refusal(f"{what}, which is not a causal language model", "Choose a decoder-only model with its head.")
 
