@@ -105,7 +105,7 @@ class Build:
     @property
     def _separate_head(self) -> HeadPlan | None:
         """The head, if it has files apart from the target's."""
-        return self.plan.head if self.plan.head and self.plan.head.shape else None
+        return self.plan.head if self.plan.head and self.plan.head.has_files else None
 
     def _all_findings(self, more: Iterable[Finding]) -> list[Finding]:
         return list(dict.fromkeys([*check_plan(self.plan), *check_head_support(self.plan), *more]))

@@ -22,7 +22,7 @@ def write_repository(plan: Plan, builder: Builder, engines: Mapping[Role, Entry]
     with replacing(out) as staging:
         manifest = _manifest(plan, builder.install(engines, staging), builder.footprint())
         if head := plan.head:
-            path = f"{manifest.name}/1/head" if head.shape else None
+            path = f"{manifest.name}/1/head" if head.has_files else None
             if path:
                 staging.add(engines["draft"], path)
             manifest = replace(manifest, head=head.manifest_entry(path, cast(HeadBuilder, builder).head_settings(head)))
@@ -51,6 +51,7 @@ def _manifest(plan: Plan, engines: Mapping[Role, EngineEntry], footprint: list[F
         chat=plan.chat.settings,
         generation_defaults=generation_defaults(plan.target.checkpoint, BACKENDS[recipe.backend]),
         footprint=footprint,
+        nodes=recipe.target.nodes,
     )
 
 

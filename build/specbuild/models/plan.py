@@ -55,7 +55,7 @@ def make_plan(recipe: Recipe, cache: Cache) -> Plan:
     except RecipeError as error:
         problems.append(f"target: {error}")
     try:
-        if (spec := recipe.draft) and spec.method == "mtp":
+        if (spec := recipe.draft) and not spec.model:
             head = plan_mtp(spec, target) if target else None
         elif spec and (found := open_head(source := open_source(spec, cache), spec.method)):
             head = plan_head(spec, found, target) if target else None

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from specserve.cli.text_files import read_text, without_fence
 from specserve.machine.gpu_catalog import KNOWN_GPUS, gpu_named, nearest_gpu
@@ -31,6 +31,7 @@ _BACKEND_KEYS = {key for backend in BACKENDS.values() for key in backend.model_k
 # On tensorrt, one Python process keeps up with about this many requests, at two engine calls a round.
 _REQUESTS_PER_INSTANCE = 8
 _MAX_TEMPLATE_BYTES = 2**18
+_MAX_GPUS, _NODE_GPUS = 128, 8
 
 _JINJA = re.compile(r"\{[{%]")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
@@ -43,8 +44,9 @@ class _Section(BaseModel):
 
 class ModelSpec(_Section):
     # `method` comes first because the validator of `model` reads it.
-    method: Literal["auto", "model", "eagle3", "dflash", "mtp"] = Field(
-        default="auto", description="For a draft: its kind. By default its checkpoint tells. mtp needs no model."
+    method: Literal["auto", "model", "eagle3", "dflash", "dspark", "mtp"] = Field(
+        default="auto",
+        description="For a draft: its kind. By default its checkpoint tells. mtp without a model is the target's own.",
     )
     model: str = Field(description="A Hugging Face hub id, or a folder relative to the recipe.")
     revision: str | None = Field(default=None, description="A branch, tag or commit of a hub model.")
@@ -52,11 +54,18 @@ class ModelSpec(_Section):
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = Field(
         default="auto", description="The type that unquantized numbers are computed in."
     )
-    tensor_parallel: int = Field(default=1, ge=1, le=8, description="How many GPUs share the model.")
-    expert_parallel: int = Field(
-        default=1, ge=1, le=8, description="Into how many groups those GPUs divide the experts of a mixture."
+    tensor_parallel: int = Field(default=1, ge=1, le=_MAX_GPUS, description="How many GPUs share each layer.")
+    pipeline_parallel: int = Field(
+        default=1, ge=1, le=_MAX_GPUS, description="Into how many stages the layers go, each on GPUs of its own."
     )
-    gpus: list[int] | None = Field(default=None, description="Which GPUs, one for each tensor-parallel rank.")
+    nodes: int = Field(default=1, ge=1, le=_MAX_GPUS, description="How many machines hold those GPUs, in equal parts.")
+    expert_parallel: int = Field(
+        default=1,
+        ge=1,
+        le=_MAX_GPUS,
+        description="Into how many groups a layer's GPUs divide a mixture's experts.",
+    )
+    gpus: list[int] | None = Field(default=None, description="Which GPUs of each machine, one for each of its ranks.")
     max_seq_len: int | None = Field(
         default=None, ge=2, description="For a draft: past this length a request goes on without it."
     )
@@ -83,12 +92,20 @@ class ModelSpec(_Section):
 
     @property
     def ranks(self) -> int:
-        return len(self.gpus) if self.gpus else self.tensor_parallel
+        """How many GPUs share each layer."""
+        return len(self.gpus) * self.nodes // self.pipeline_parallel if self.gpus else self.tensor_parallel
+
+    @property
+    def node_gpus(self) -> list[int]:
+        """The GPUs that it takes on each of its machines."""
+        return self.gpus or list(range(self.tensor_parallel * self.pipeline_parallel // self.nodes))
 
     def unlike(self, target: "ModelSpec") -> dict[str, Any]:
         """The keys in which a draft that runs inside its target differs from it, with the target's value of each."""
         theirs = {
-            "gpus": target.gpus or list(range(target.ranks)),
+            "gpus": target.node_gpus,
+            "nodes": target.nodes,
+            "pipeline_parallel": target.pipeline_parallel,
             "tensor_parallel": target.ranks,
             "expert_parallel": target.expert_parallel,
             "kv_cache_quantization": target.kv_cache_quantization,
@@ -104,9 +121,7 @@ class ModelSpec(_Section):
     @field_validator("model")
     @classmethod
     def _find_model(cls, value: str, info: ValidationInfo) -> str:
-        if info.data.get("method") == "mtp":
-            if value:
-                raise ValueError("is not used with `method: mtp`, whose head is inside the target. Remove it")
+        if info.data.get("method") == "mtp" and not value:
             return value
         path = _beside_recipe(value, info)
         if value and (_is_elsewhere(path, info) or path.is_dir()):
@@ -139,10 +154,8 @@ class ModelSpec(_Section):
         backends = [name for name, backend in BACKENDS.items() if key in backend.model_keys]
         # Every backend accepts a key's default. One that has no dtype key computes in float32, so it accepts that.
         neutral = value == cls.model_fields[key].default or (key, value) == ("dtype", "float32")
-        if _backend(info) in BACKENDS and _backend(info) not in backends and not neutral:
-            raise ValueError(
-                f"does not apply to the {_backend(info)} backend, only to {' and '.join(backends)}. Remove it"
-            )
+        if not neutral:
+            _require_backend(backends, info)
         return value
 
     @field_validator("gpus", "build_flags", mode="before")
@@ -157,8 +170,18 @@ class ModelSpec(_Section):
     def _one_gpu_for_each_rank(cls, value: list[int] | None, info: ValidationInfo) -> list[int] | None:
         if value is not None and (not value or len(set(value)) != len(value) or not set(value) <= set(range(8))):
             raise ValueError("must be different GPU numbers from 0 to 7")
-        if value and info.data.get("tensor_parallel", 1) not in (1, len(value)):
-            raise ValueError(f"must name one GPU for each of tensor_parallel's {info.data['tensor_parallel']} ranks")
+        ranks, stages, nodes = (info.data.get(key, 1) for key in ("tensor_parallel", "pipeline_parallel", "nodes"))
+        if value and (len(value) * nodes % stages or ranks not in (1, len(value) * nodes // stages)):
+            spread = f", in {stages} stages on {nodes} nodes" if stages * nodes > 1 else ""
+            raise ValueError(f"must name one GPU for each of tensor_parallel's {ranks} ranks{spread}")
+        return value
+
+    @field_validator("tensor_parallel", "expert_parallel")
+    @classmethod
+    def _backend_has_so_many_gpus(cls, value: int, info: ValidationInfo) -> int:
+        spreading = [name for name, backend in BACKENDS.items() if "nodes" in backend.model_keys]
+        if value > _NODE_GPUS and _backend(info) not in spreading:
+            raise ValueError(f"is more than one machine's {_NODE_GPUS} GPUs. Use `backend: {spreading[0]}` and `nodes`")
         return value
 
     @field_validator("calibration")
@@ -251,6 +274,7 @@ class Recipe(_Section):
     gpu_memory_gib: float | None = Field(
         default=None, gt=0, le=4096, description="The memory that the models may use on each GPU."
     )
+    engine_args: dict[str, JsonValue] = Field(default={}, description="Further arguments for vLLM or the LLM API.")
 
     @property
     def model_name(self) -> str:
@@ -274,6 +298,14 @@ class Recipe(_Section):
     def _target_has_no_method(cls, value: ModelSpec) -> ModelSpec:
         if value.method != "auto":
             raise ValueError(f"has `method: {value.method}`, which only a draft takes. Move it under `draft`")
+        return value
+
+    @field_validator("engine_args")
+    @classmethod
+    def _backend_has_key(cls, value: Any, info: ValidationInfo) -> Any:
+        backends = [name for name, backend in BACKENDS.items() if info.field_name in backend.recipe_keys]
+        if value:
+            _require_backend(backends, info)
         return value
 
     @field_validator("gpu")
@@ -302,6 +334,11 @@ class Recipe(_Section):
                 "starting with a letter or digit"
             )
         return value
+
+
+def _require_backend(backends: list[str], info: ValidationInfo) -> None:
+    if _backend(info) in BACKENDS and _backend(info) not in backends:
+        raise ValueError(f"does not apply to the {_backend(info)} backend, only to {' and '.join(backends)}. Remove it")
 
 
 def _is_model_name(name: str) -> bool:

@@ -100,7 +100,10 @@ def test_all_errors_come_at_once_with_file_line_and_nearest_key(tmp_path):
         ("", "backend is missing"),
         ("- a list", "a set of keys"),
         ("backend: cpu\ntarget: [", r"recipe.yaml:2: cannot read this YAML"),
-        ("backend: gpu\ntarget: {model: a/b}", "backend is 'gpu', but must be 'tensorrt', 'llmapi', 'torch' or 'cpu'"),
+        (
+            "backend: gpu\ntarget: {model: a/b}",
+            "backend is 'gpu', but must be 'tensorrt', 'llmapi', .* or 'cpu'",
+        ),
         ("backend: cpu\ntarget: {model: ./gone}", "neither a hub id.*nor a folder"),
         ("backend: cpu\ntarget: {model: recipe.yaml}", "is a file"),
         ("backend: cpu\ntarget: {model: ., revision: v1}", "only to a hub model"),

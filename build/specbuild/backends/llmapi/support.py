@@ -116,28 +116,17 @@ def head_refusals(plan: Plan) -> Iterator[Refusal]:
         yield Refusal(f"needs {need}, which TensorRT-LLM {release.version} lacks", later)
 
 
-def check_head(plan: Plan, ranks: int) -> Iterator[Finding]:
+def check_head(plan: Plan) -> Iterator[Finding]:
     if not (head := plan.head):
         return
-    if head.max_seq_len < plan.target.max_seq_len:
-        message = f"draft.max_seq_len is {head.max_seq_len}, and the llmapi backend cannot go on without its head."
-        yield Finding("error", message, "Remove it.")
-    if shape := head.shape:
-        yield from check_split(head.label, shape.heads, shape.kv_heads, ranks)
     if not release_here() and not list(head_refusals(plan)) and (needs := _lacking(TARGETED, head, plan)):
         message = (
             f"The {head.label} needs {' and '.join(needs)}, "
             f"which TensorRT-LLM {TARGETED.version}, the release in the default image, lacks."
         )
         yield Finding("warning", message, "Serve it with a later release, or use `backend: torch`.")
-    if not shape and head.layers > 1 and (most := plan.recipe.speculation.max_draft_tokens) > head.layers:
+    if not head.has_files and head.layers > 1 and (most := plan.recipe.speculation.max_draft_tokens) > head.layers:
         yield Finding("note", f"speculation.max_draft_tokens is {most}, but the {head.label} drafts {head.layers}.")
-
-
-def check_split(label: str, heads: int, kv_heads: int, ranks: int) -> Iterator[Finding]:
-    if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
-        message = f"The {label} runs on {ranks} ranks, which do not split its {heads} heads and {kv_heads} KV heads"
-        yield Finding("error", f"{message} evenly.", "Choose another target.tensor_parallel.")
 
 
 def _lacking(release: Release, head: HeadPlan, plan: Plan) -> list[str]:

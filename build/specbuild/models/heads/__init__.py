@@ -42,8 +42,13 @@ class HeadPlan:
     shape: HeadShape | None = None
 
     @property
+    def has_files(self) -> bool:
+        """Whether it is a checkpoint of its own, and not layers inside the target's."""
+        return bool(self.spec.model)
+
+    @property
     def label(self) -> str:
-        return f"{HEAD_NAMES[self.method]} head {'' if self.shape else 'of '}{self.checkpoint.name}"
+        return f"{HEAD_NAMES[self.method]} head {'' if self.has_files else 'of '}{self.checkpoint.name}"
 
     @property
     def summary(self) -> str:

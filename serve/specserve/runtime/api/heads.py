@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 from .weight_names import unwrapped
 
-HeadMethod = Literal["eagle3", "dflash", "mtp"]
+HeadMethod = Literal["eagle3", "dflash", "dspark", "mtp"]
 Activation = Literal["silu", "gelu", "gelu_pytorch_tanh"]
-HEAD_NAMES: dict[str, str] = {"eagle3": "EAGLE-3", "dflash": "DFlash", "mtp": "MTP"}
+HEAD_NAMES: dict[str, str] = {"eagle3": "EAGLE-3", "dflash": "DFlash", "dspark": "DSpark", "mtp": "MTP"}
 
 EMBEDDINGS, LM_HEAD, DRAFT_IDS = "embed_tokens.weight", "lm_head.weight", "d2t"
 # Training leaves these in some checkpoints, and drafting has no use for them.

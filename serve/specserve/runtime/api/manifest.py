@@ -113,6 +113,7 @@ class Manifest:
     generation_defaults: dict[str, float] = field(default_factory=dict)  # from the checkpoint, as request options
     head: HeadEntry | None = None  # A repository has a draft model or a head, never both.
     footprint: list[Footprint] = field(default_factory=list)  # `specbuild.migrations` supplies it for older manifests.
+    nodes: int = 1  # the machines that the target is spread over; each has the whole footprint
 
     @property
     def engines(self) -> list[EngineEntry]:

@@ -5,7 +5,7 @@ import importlib
 from ..api.manifest import RepositoryError
 from .record import Backend
 
-_NAMES = ("tensorrt", "llmapi", "torch", "cpu")
+_NAMES = ("tensorrt", "llmapi", "vllm", "torch", "cpu")
 
 BACKENDS: dict[str, Backend] = {name: importlib.import_module(f".{name}", __name__).BACKEND for name in _NAMES}
 

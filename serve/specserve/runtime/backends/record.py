@@ -55,6 +55,7 @@ class Backend:
     # The options that it takes with some values or releases only. A checkpoint's defaults for them are not used.
     doubtful_options: tuple[str, ...] = ()
     model_keys: tuple[str, ...] = ()  # the keys of `target` and `draft` that not every backend has
+    recipe_keys: tuple[str, ...] = ()  # the same among a recipe's top-level keys
     modules: tuple[str, ...] = ()  # the Python modules that its extra provides; empty if its image has them
 
     in_process: bool = False  # It runs without Triton too, under our own scheduler.

@@ -63,6 +63,7 @@ BACKEND = Backend(
     entrypoint=NVIDIA_ENTRYPOINT,
     draft_methods=("model", "lookup", "eagle3", "dflash", "mtp"),
     model_keys=MODEL_KEYS,
+    recipe_keys=("engine_args",),
     plans_rounds=False,
     busy_cores=lambda ranks, instances: ranks[0] + instances + 1,  # The draft runs in the target's workers.
 )

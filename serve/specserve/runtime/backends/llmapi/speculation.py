@@ -11,6 +11,7 @@ from tensorrt_llm import llmapi
 from ...api.heads import HEAD_NAMES, HeadEntry
 from ...api.manifest import Manifest, RepositoryError
 from ...api.results import DraftSource
+from ..delegation import draft_schedule
 from . import HeadSettings, LlmApiSettings, captured_layers
 from .releases import installed_release
 
@@ -144,22 +145,6 @@ class SpeculationSetup:
             self.schedule = schedule
             return {"draft_len_schedule": schedule}
         return {}
-
-
-def draft_schedule(length: int, max_batch_size: int, verified_tokens: int | None) -> dict[int, int]:
-    """The draft length for up to so many requests, halved whenever a step would verify more than `verified_tokens`.
-
-    Drafts are nearly free only while a step is bound by reading the weights, so they get shorter under load.
-    Past the last key nothing is drafted. It is empty if even a full batch can have full drafts.
-    """
-    if not verified_tokens or max_batch_size * (length + 1) <= verified_tokens:
-        return {}
-    schedule: dict[int, int] = {}
-    while length:
-        # Upstream captures a CUDA graph for each key, so none may be larger than a batch.
-        schedule.setdefault(min(max(verified_tokens // (length + 1), 1), max_batch_size), length)
-        length //= 2
-    return schedule
 
 
 def _private(kind: Any) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""The build for the vllm backend."""

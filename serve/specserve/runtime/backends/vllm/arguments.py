@@ -1,0 +1,48 @@
+"""The arguments for vLLM's `EngineArgs`, as plain data."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from ...api.manifest import Manifest
+from ..delegation import draft_schedule, merged
+from . import VllmHeadSettings, VllmSettings
+
+_NGRAM = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
+
+
+def engine_arguments(root: Path, manifest: Manifest) -> dict[str, Any]:
+    settings = manifest.target.settings_as(VllmSettings)
+    arguments: dict[str, Any] = {
+        "model": str((root / manifest.target.path).absolute()),
+        "tokenizer": str((root / manifest.tokenizer).absolute()),
+        "tokenizer_mode": "hf",
+        "generation_config": "vllm",  # Each request states its own sampling.
+        "max_model_len": manifest.target.max_seq_len,
+        "max_num_seqs": manifest.max_batch_size,
+        "structured_outputs_config": {"backend": "guidance"},
+    }
+    if speculation := _speculative_config(root, manifest, settings):
+        arguments |= {"speculative_config": speculation, "per_request_spec_decode_metrics": "detailed"}
+    return merged(merged(arguments, settings.arguments), settings.engine_args)
+
+
+def _speculative_config(root: Path, manifest: Manifest, settings: VllmSettings) -> dict[str, Any] | None:
+    length, config = manifest.max_draft_tokens, dict[str, Any]()
+    if head := manifest.head:
+        own = TypeAdapter(VllmHeadSettings).validate_python(head.settings)
+        length, config = min(length, own.longest_draft or length), {"method": head.method, **own.speculative_config}
+    elif manifest.draft:
+        config = {"method": "draft_model"}
+    elif manifest.prompt_lookup:
+        config = dict(_NGRAM)
+    else:
+        return None
+    if (drafter := manifest.head or manifest.draft) and drafter.path:
+        config["model"] = str((root / drafter.path).absolute())
+    if schedule := draft_schedule(length, manifest.max_batch_size, settings.verified_tokens):
+        lengths = schedule if manifest.max_batch_size in schedule else {**schedule, manifest.max_batch_size: 0}
+        ranges = zip([0, *lengths], lengths.items(), strict=False)
+        config["num_speculative_tokens_per_batch_size"] = [(before + 1, most, each) for before, (most, each) in ranges]
+    return config | {"num_speculative_tokens": length, "rejection_sample_method": "standard"}
