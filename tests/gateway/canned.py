@@ -52,7 +52,8 @@ class Stub:
     `calls` has each request's prompt and the options that it set, and `requests` has each as the server read it.
     """
 
-    def __init__(self, chunks=()):
+    def __init__(self, chunks=(), info=INFO):
+        self.info = info
         self.chunks, self.calls, self.requests = chunks or finished(Chunk("Hello")), [], []
 
     def client(self, model=None, others=()):
@@ -67,14 +68,14 @@ class Stub:
         return _Call(self._responses)
 
     async def RepositoryIndex(self, request, **_):
-        return service_pb2.RepositoryIndexResponse(models=[{"name": INFO.name}])
+        return service_pb2.RepositoryIndexResponse(models=[{"name": self.info.name}])
 
     async def ModelMetadata(self, request, **_):
         return service_pb2.ModelMetadataResponse(inputs=[{"name": "messages"}])
 
     async def ModelConfig(self, request, **_):
-        parameters = {key: {"string_value": value} for key, value in INFO.to_parameters().items()}
-        return service_pb2.ModelConfigResponse(config={"name": INFO.name, "parameters": parameters})
+        parameters = {key: {"string_value": value} for key, value in self.info.to_parameters().items()}
+        return service_pb2.ModelConfigResponse(config={"name": self.info.name, "parameters": parameters})
 
     async def answer(self, prompt, options):
         for chunk in self.chunks:
@@ -83,7 +84,7 @@ class Stub:
             yield chunk
 
     async def _responses(self, message):
-        assert message.model_name == INFO.name
+        assert message.model_name == self.info.name
         try:
             request = read_request(tensors := input_arrays(message), {})
             given = {name: getattr(request.options, name) for name, each in OPTIONS.items() if each.tensor in tensors}

@@ -73,6 +73,7 @@ class GenerateOptions(TypedDict, total=False):
     add_generation_prompt: bool | None
     continue_final_message: bool | None
     cache_salt: str | None
+    adapter: str | None
     timeout: float | None
 
 

@@ -74,7 +74,9 @@ class Replica:
         return self.lookup is None or self.address is not None
 
     def may_serve(self, model: str | None) -> bool:
-        return not model or self.models is None or any(model in (info.name, info.target) for info in self.models)
+        if not model or self.models is None:
+            return True
+        return any(model in (info.name, info.target, *map(info.full_name, info.adapters)) for info in self.models)
 
     def open(self, api: Any, tls: Tls | None) -> None:
         """`api` is `grpc` or `grpc.aio`."""

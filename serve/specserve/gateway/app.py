@@ -17,14 +17,13 @@ from starlette.routing import Route
 from ..client import AsyncClient
 from ..runtime.api.errors import SpecserveError, brief, drop_tracebacks
 from ..runtime.api.limits import JsonLimit
-from ..runtime.api.results import ModelInfo
 from .errors import ApiError, api_error
 from .exchange import ServedModel, error_response
 from .http.bodies import BodyReader
 from .http.middleware import WrappedApp, request_id
 from .limits import BODY_LIMIT, DEFAULT_LIMITS, MAX_BODY_BYTES, TOKENS_BODY_LIMIT, Limits
 from .openai import completions, responses, tokenize
-from .routing import Router
+from .routing import Choice, Router
 
 _Handler = Callable[[Any, ServedModel], Awaitable[Response]]  # It takes a parsed body and that body's model.
 
@@ -99,21 +98,24 @@ class _Api:
     async def models(self, request: Request) -> Response:
         self._authorize(request)
         if request.path_params:
-            _, info = await self._router.route(request.path_params["name"])
-            return JSONResponse(self._listed(info))
-        return JSONResponse({"object": "list", "data": [self._listed(info) for info in await self._router.models()]})
+            _, choice = await self._router.route(name := request.path_params["name"])
+            return JSONResponse(self._listed(name if choice.adapter else choice.info.name, choice))
+        choices = await self._router.choices()
+        return JSONResponse({"object": "list", "data": [self._listed(*each) for each in choices.items()]})
 
-    def _listed(self, info: ModelInfo) -> dict[str, Any]:
-        model = {"id": info.name, "object": "model", "created": self._created, "owned_by": "specserve"}
-        return model | {"root": info.target, "max_model_len": info.max_seq_len}  # These two are vLLM's.
+    def _listed(self, name: str, choice: Choice) -> dict[str, Any]:
+        info = choice.info
+        model = {"id": name, "object": "model", "created": self._created, "owned_by": "specserve"}
+        parent = {"parent": info.name} if choice.adapter else {}
+        return model | {"root": info.target, "max_model_len": info.max_seq_len, **parent}  # These keys are vLLM's.
 
     def model_route(self, handle: _Handler, limit: JsonLimit) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
             self._authorize(request)
             body, is_large = await self._bodies.read(request, limit)
             name = body.get("model") if isinstance(body, dict) else None
-            client, info = await self._router.route(name if isinstance(name, str) else None)
-            return await handle(body, ServedModel(client, info, is_large))
+            client, choice = await self._router.route(name if isinstance(name, str) else None)
+            return await handle(body, ServedModel(client, choice.info, is_large, choice.adapter))
 
         return endpoint
 

@@ -45,7 +45,8 @@ class Catalog:
     def models(self, silent_too: bool = False) -> list[ModelInfo]:
         """The models, by name. `silent_too` adds those of replicas that no longer answer."""
         replicas = [replica for replica, inquiry in self._inquiries.items() if silent_too or not inquiry.error]
-        found = {(info.name, info.target or ""): info for replica in replicas for info in replica.models or ()}
+        infos = (info for replica in replicas for info in replica.models or ())
+        found = {(info.name, info.target or "", info.adapters): info for info in infos}
         return [found[key] for key in sorted(found) if self._client.model in (None, key[0])]
 
     @property

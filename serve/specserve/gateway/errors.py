@@ -39,7 +39,7 @@ def too_large(message: str, param: str | None = None) -> ApiError:
 
 def api_error(error: SpecserveError, fields: Mapping[str, str] | None = None, request_id: str = "") -> ApiError:
     """What to tell the caller of an error from the client. `fields` has the request's field behind each option."""
-    if isinstance(error, InvalidRequest) and error.param == "model":
+    if isinstance(error, InvalidRequest) and error.param in ("model", "adapter"):
         return ApiError(404, "No model server has this model now. See /v1/models.", "model", "model_not_found")
     if isinstance(error, InvalidRequest):
         field = error.param and {**_FIELDS, **(fields or {})}.get(error.param, error.param)

@@ -60,6 +60,7 @@ class ServedModel:
     client: AsyncClient
     info: ModelInfo
     is_request_large: bool
+    adapter: str | None = None
 
     async def prepare(self, work: Callable[[], _Result]) -> _Result:
         """Do work that takes time in proportion to the request."""
@@ -71,6 +72,7 @@ class ServedModel:
 
     async def generate(self, prompts: Sequence[Any], n: int, options: Any, stream: bool) -> Chunks:
         """Make `n` choices for each prompt, in one call. A prompt is text, messages or a tuple of token ids."""
+        options = {**options, "adapter": self.adapter}
         request = await self.prepare(lambda: encode_choices(prompts, n, options, stream))
         # Where all callers share one cache, the count would tell each how much of another's prompt it had guessed.
         hides_cached_tokens = not supports(self.info, "cache_salt")

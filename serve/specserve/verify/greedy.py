@@ -33,7 +33,7 @@ class GreedyChecks:
         self._gaps: dict[tuple[object, ...], tuple[float | None, bool]] = {}
         self._found_bug = False
         self._references = [
-            list(sides.plain.stream(prompt, max_tokens=max_tokens, draft_tokens=0))
+            sides.stream(sides.plain, prompt, max_tokens=max_tokens, draft_tokens=0)
             for prompt in track(prompts, "Answering with the target alone")
         ]
 
@@ -45,8 +45,8 @@ class GreedyChecks:
     def _alone(self) -> Iterator[tuple[int, str, Reply]]:
         for index in track(range(len(self._prompts)), "Answering with speculation"):
             for length in (None, *self._sides.lengths):
-                reply = self._sides.client.generate(
-                    self._prompts[index], max_tokens=self._max_tokens, draft_tokens=length
+                reply = self._sides.generate(
+                    self._sides.client, self._prompts[index], max_tokens=self._max_tokens, draft_tokens=length
                 )
                 yield index, _run_name(length), reply
 
@@ -59,10 +59,10 @@ class GreedyChecks:
             yield from ((index, _run_name(length), reply) for index, reply in zip(indexes, replies, strict=True))
 
     def _streamed(self) -> Outcome:
-        name, client, runs = "streamed against whole", self._sides.client, []
+        name, sides, runs = "streamed against whole", self._sides, []
         for index in track(range(len(self._prompts)), "Streaming"):
-            streamed = Reply.from_chunks(list(client.stream(self._prompts[index], max_tokens=self._max_tokens)))
-            whole = client.generate(self._prompts[index], max_tokens=self._max_tokens)
+            streamed = Reply.from_chunks(sides.stream(sides.client, self._prompts[index], max_tokens=self._max_tokens))
+            whole = sides.generate(sides.client, self._prompts[index], max_tokens=self._max_tokens)
             if streamed.token_ids == whole.token_ids and (streamed.text, streamed.usage) != (whole.text, whole.usage):
                 detail = (
                     f"Prompt {index + 1} has the same tokens, but streams as {streamed.text!r}, not {whole.text!r}."

@@ -82,7 +82,7 @@ def _fresh_randomness(sides: Sides) -> Outcome:
     if between < _TRIAL / 4:
         detail = f"{_TRIAL} requests without a seed drew only {between} different tokens at temperature 100."
         return Outcome(name, "bug", f"{detail} They share a seed, or the temperature is ignored.")
-    tokens = sides.client.generate(_PROMPT, max_tokens=_TRIAL, **_FLAT).token_ids  # type: ignore[arg-type]
+    tokens = sides.generate(sides.client, _PROMPT, max_tokens=_TRIAL, **_FLAT).token_ids
     detail = (
         f"One answer has {len(set(tokens))} different tokens in {len(tokens)}, and {_TRIAL} requests drew {between}."
     )

@@ -8,6 +8,7 @@ import click
 from ...runtime.api.errors import SpecserveError
 from .options import (
     Number,
+    adapter_option,
     baseline_option,
     json_option,
     plot_option,
@@ -34,6 +35,7 @@ class _Numbers(click.ParamType):  # type: ignore[type-arg]
 @click.command()
 @with_client
 @baseline_option
+@adapter_option
 @prompt_options()
 @click.option(
     "--concurrency",
@@ -48,7 +50,9 @@ class _Numbers(click.ParamType):  # type: ignore[type-arg]
 @click.option("--temperature", default=0.0, show_default=True, help="The sampling temperature; 0 is greedy.")
 @click.option("--draft-tokens", type=click.IntRange(1), help="Measure a fixed draft length, not the server's choice.")
 @click.option("--against", metavar="URL", help="Also measure this OpenAI-compatible server.")
-@click.option("--against-model", help="The model to ask for at --against. By default the first that it lists.")
+@click.option(
+    "--against-model", help="The model to ask for at --against. By default --adapter, or the first that it lists."
+)
 @click.option("--against-key", envvar="SPECSERVE_AGAINST_KEY", show_envvar=True, help="The API key for --against.")
 @click.option(
     "--min-speedup",
@@ -90,6 +94,7 @@ def _run(
     client: "Client",
     concurrency: list[int],
     baseline: "Client | None",
+    adapter: str | None,
     prompts: Path | None,
     limit: int | None,
     raw: bool,
@@ -106,19 +111,20 @@ def _run(
     chosen = choose_prompts(prompts, limit)
     require_plain_side(client, baseline)
     raw = raw or client.describe().chat is False
-    chosen = with_later_turns(chosen, lambda p: client.generate(p.text if raw else p.messages, **sampling).text)
+    options = sampling | {"adapter": adapter}
+    chosen = with_later_turns(chosen, lambda p: client.generate(p.text if raw else p.messages, **options).text)
     contenders = {
-        name: specserve_contender(side, raw, cold=True, draft_tokens=length, **sampling)
+        name: specserve_contender(side, raw, cold=True, draft_tokens=length, **options)
         for name, side, length in ((SPECULATIVE, client, draft_tokens), (PLAIN, baseline or client, 0))
     }
     if against:
-        settings = {**sampling, "model": against_model}
+        settings = {**sampling, "model": against_model or adapter}
         contenders["against"] = OpenAIContender(against, settings, against_key, raw, client.timeout)
     for contender in contenders.values():
         timed(contender, WARM_UP)
     levels = [summarize(level, measure(contenders, chosen, level)) for level in concurrency]
     details = {"model": client.model, "prompts": len(chosen), "draft_tokens": draft_tokens, "cold_prompts": True}
-    return make_report({**details, **sampling}, levels)
+    return make_report({**details, **options}, levels)
 
 
 def _require_speedups(levels: list[dict[str, Any]], floors: list[float]) -> None:

@@ -154,6 +154,7 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
     return connected
 
 
+adapter_option = click.option("--adapter", help="Send every request to this one of the recipe's `adapters`.")
 baseline_option = click.option(
     "--baseline-url",
     "baseline",

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING
 import click
 
 from ..terminal import show
-from .options import baseline_option, json_option, print_json, prompt_options, require_plain_side, with_client
+from .options import (
+    adapter_option,
+    baseline_option,
+    json_option,
+    print_json,
+    prompt_options,
+    require_plain_side,
+    with_client,
+)
 
 if TYPE_CHECKING:
     from ...client import Client
@@ -18,6 +26,7 @@ _SHOWN_DIFFERENCES = 5
 @click.command()
 @with_client
 @baseline_option
+@adapter_option
 @prompt_options(limit=8)
 @click.option(
     "--max-tokens", default=48, show_default=True, type=click.IntRange(1), help="The most tokens in each greedy answer."
@@ -40,6 +49,7 @@ _SHOWN_DIFFERENCES = 5
 def verify(
     client: "Client",
     baseline: "Client | None",
+    adapter: str | None,
     prompts: Path | None,
     limit: int,
     raw: bool,
@@ -65,11 +75,13 @@ def verify(
         raise click.UsageError(f"--samples {samples} is too few to show any bias. Ask for 50 or more, or 0 to skip.")
     chosen = choose_prompts(prompts, limit)
     require_plain_side(client, baseline)
-    sides = Sides(client, baseline, concurrency)
+    sides = Sides(client, baseline, concurrency, adapter)
     raw = raw or sides.info.chat is False
     chosen = with_later_turns(
         chosen,
-        lambda p: sides.plain.generate(p.text if raw else p.messages, max_tokens=max_tokens, draft_tokens=0).text,
+        lambda p: (
+            sides.generate(sides.plain, p.text if raw else p.messages, max_tokens=max_tokens, draft_tokens=0).text
+        ),
     )
     outcomes = list(GreedyChecks(sides, [p.text if raw else p.messages for p in chosen], max_tokens).run())
     outcomes += sampling_checks(sides, samples) if samples else []

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from .errors import SpecserveError
+from .errors import InvalidRequest, SpecserveError, brief
 from .files import parse_json
 from .heads import HeadEntry
 from .results import ModelInfo
@@ -49,6 +49,16 @@ class EngineEntry:
 
     def settings_as(self, kind: type[T]) -> T:
         return _validated(kind, self.settings, f"The settings of {self.model} in {FILE_NAME} are damaged")
+
+
+@dataclass(frozen=True)
+class AdapterEntry:
+    """A LoRA adapter that a request may choose. Its folder has PEFT's layout."""
+
+    path: str  # from the repository's root
+    rank: int  # the largest of any of its layers
+    model: str = ""  # the hub id or the folder's name, for people
+    revision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -111,6 +121,7 @@ class Manifest:
     sampling_defaults: str = "specserve"
     chat: ChatSettings = field(default_factory=ChatSettings)
     generation_defaults: dict[str, float] = field(default_factory=dict)  # from the checkpoint, as request options
+    adapters: dict[str, AdapterEntry] = field(default_factory=dict)  # by the name that requests give
     head: HeadEntry | None = None  # A repository has a draft model or a head, never both.
     footprint: list[Footprint] = field(default_factory=list)  # `specbuild.migrations` supplies it for older manifests.
     nodes: int = 1  # the machines that the target is spread over; each has the whole footprint
@@ -143,7 +154,18 @@ class Manifest:
         return ModelInfo(
             *(self.name, self.backend, target.model, chat, target.max_seq_len, most, self.max_batch_size),
             generation_defaults=self.generation_defaults,
+            adapters=tuple(self.adapters),
         )
+
+    def check_adapter(self, name: str | None) -> None:
+        if name is not None and name not in self.adapters:
+            served = (
+                f"Name one of {', '.join(self.adapters)}" if self.adapters else "List it in the recipe's `adapters`"
+            )
+            raise InvalidRequest(
+                f"adapter is {brief(name)}, which {self.name} does not have. {served}, or leave it out.",
+                param="adapter",
+            )
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, "version": VERSION, **asdict(self)}

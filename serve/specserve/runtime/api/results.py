@@ -28,6 +28,11 @@ class ModelInfo:
     tool_format: str | None = field(default=None, compare=False)
     reasoning_format: str | None = field(default=None, compare=False)
     generation_defaults: dict[str, float] | None = field(default=None, compare=False)  # for the OpenAI routes
+    adapters: tuple[str, ...] = field(default=(), compare=False)  # the values that the option `adapter` takes
+
+    def full_name(self, adapter: str | None) -> str:
+        """The model's name, or MODEL/ADAPTER, which tells two models' adapters apart on the OpenAI routes."""
+        return f"{self.name}/{adapter}" if adapter else self.name
 
     def to_parameters(self) -> dict[str, str]:
         """The fields as parameters for a Triton model's configuration."""
@@ -36,8 +41,7 @@ class ModelInfo:
     @classmethod
     def from_parameters(cls, name: str, parameters: Mapping[str, str]) -> "ModelInfo":
         values = {key.name: json.loads(parameters[key.name]) for key in fields(cls)[1:] if key.name in parameters}
-        if values.get("options"):
-            values["options"] = tuple(values["options"])
+        values |= {key: tuple(value) for key, value in values.items() if isinstance(value, list)}
         return cls(name, **values)
 
 

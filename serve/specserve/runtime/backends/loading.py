@@ -10,6 +10,7 @@ from typing import Any
 from ..api.errors import SpecserveError
 from ..api.heads import HeadEntry
 from ..api.manifest import EngineEntry, Manifest
+from ..api.options import Options
 from ..api.tokens import TokenSource
 from ..engine.blocks import CacheUsage
 from ..engine.driver import LocalSource
@@ -52,9 +53,12 @@ def load_generator(
         max_seq_len, exact = engine.max_seq_len, engine.runner.exact
     else:
         source, max_seq_len, exact = backend.loader().load_source(serving), target.max_seq_len, False
-    generator = TextGenerator(
-        tokenizer, source, max_seq_len, manifest.end_ids, backend.check_options, target.vocab_size
-    )
+
+    def check_options(options: Options) -> None:
+        backend.check_options(options)
+        manifest.check_adapter(options.adapter)
+
+    generator = TextGenerator(tokenizer, source, max_seq_len, manifest.end_ids, check_options, target.vocab_size)
     generator.exact = bool(backend.exact) or exact
     return generator
 
