@@ -52,8 +52,8 @@ class Stub:
     `calls` has each request's prompt and the options that it set, and `requests` has each as the server read it.
     """
 
-    def __init__(self, chunks=(), info=INFO):
-        self.info = info
+    def __init__(self, chunks=(), info=None):
+        self.info = info or INFO
         self.chunks, self.calls, self.requests = chunks or finished(Chunk("Hello")), [], []
 
     def client(self, model=None, others=()):
