@@ -74,6 +74,33 @@ def original_dflash(head, folder, target_layers, *, nested_block_size=False):
     return write_head(folder, flat, tensors)
 
 
+def dspark(head, folder, layout, target_layers, *, rank=8, **keys):
+    """A DFlash head with random Markov and confidence parts, as speculators, DeepSpec or SpecForge would save it."""
+    if layout != "speculators":
+        head = original_dflash(head, folder, target_layers)
+    config, tensors = read_config(head), read_tensors(head)
+    layer = config.get("transformer_layer_config", config)
+    shapes = {
+        "markov_head.markov_w1.weight": (layer["vocab_size"], rank),
+        "markov_head.markov_w2.weight": (config.get("draft_vocab_size", layer["vocab_size"]), rank),
+        "confidence_head.proj.weight": (1, layer["hidden_size"] + rank),
+        "confidence_head.proj.bias": (1,),
+    }
+    random = np.random.default_rng(0)
+    tensors |= {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items() if rank}
+    own = {"markov_rank": rank, "markov_head_type": "vanilla"}
+    own |= {"enable_confidence_head": bool(rank), "confidence_head_with_markov": True}
+    if layout == "speculators":
+        config |= own | {"speculators_model_type": "dspark", "architectures": ["DSparkSpeculator"]}
+    elif layout == "deepspec":
+        section = config.pop("dflash_config")
+        config |= own | section | {"architectures": ["Qwen3DSparkModel"], "num_anchors": 512}
+    else:
+        config["dflash_config"] |= own | {"projector_type": "dspark", "confidence_head_alpha": 1.0}
+        config["architectures"] = ["DSparkDraftModel"]
+    return write_head(folder, config | keys, tensors)
+
+
 def flat_config(config, tensors):
     """The layers' settings at the top level, with RoPE as transformers 4 wrote it."""
     layer = config["transformer_layer_config"]
@@ -94,8 +121,11 @@ def read_config(head):
 def read_head(head, target_layers):
     if found := obstacles(head, target_layers):
         raise ValueError(f"The original layout cannot express {head.name}: {', '.join(found)}.")
-    entries = deserialize((head / "model.safetensors").read_bytes())
-    return read_config(head), {name: as_array(**entry) for name, entry in entries}
+    return read_config(head), read_tensors(head)
+
+
+def read_tensors(head):
+    return {name: as_array(**entry) for name, entry in deserialize((head / "model.safetensors").read_bytes())}
 
 
 def as_array(dtype, shape, data):

@@ -7,6 +7,7 @@ from pathlib import Path
 from specbuild.models.plan import make_plan
 from specbuild.recipe import parse_recipe
 from specbuild.store.cache import Cache
+from support.commands import cli, write_recipe
 from support.slotted import Slotted
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -19,6 +20,10 @@ ANSWERS = json.loads((OVERFIT / "answers.json").read_text())
 def plan_for(head, backend="torch", **keys):
     recipe = {"backend": backend, "target": {"model": str(TARGET)}, "draft": {"model": str(head)}, **keys}
     return make_plan(parse_recipe(recipe), Cache())
+
+
+def check(tmp_path, head, status=1, target=TARGET, **keys):
+    return cli("check", write_recipe(tmp_path, target, head, **{"backend": "torch", **keys}), status=status).output
 
 
 def runner_for(head, target):

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from heads import layouts
-from heads.loading import RANDOM, TARGET, TARGET_LAYERS, changed, plan_for
+from heads.loading import RANDOM, TARGET, TARGET_LAYERS, changed, check, plan_for
 from specbuild.errors import RecipeError
 from specbuild.models.heads.sizes import own_parameters
 from specbuild.recipe import parse_recipe
@@ -20,10 +20,6 @@ from support.commands import SPECSERVE, build_repository, cli, write_recipe
 from support.hub import running_hub
 
 EAGLE, DFLASH = RANDOM["eagle3-plain"], RANDOM["dflash-plain"]
-
-
-def check(tmp_path, head, status=1, target=TARGET, **keys):
-    return cli("check", write_recipe(tmp_path, target, head, **{"backend": "torch", **keys}), status=status).output
 
 
 @pytest.fixture
@@ -73,7 +69,7 @@ def test_a_head_that_calls_itself_a_llama_is_known_by_its_tensors_or_by_the_reci
         ("eagle3", {"medusa_num_heads": 4}, "does not run: Medusa"),
         ("eagle3", {"architectures": ["PEagleDraftModel"]}, "does not run: P-EAGLE"),
         ("eagle3", {"speculators_model_type": "xpress"}, "does not run: 'xpress'"),
-        ("dflash", {"markov_rank": 256}, "does not run: DSpark"),
+        ("dflash", {"rope_is_neox_style": False}, "'rope_is_neox_style' = False"),
         ("dflash", {"dflash_config": {"selector_rank": 8}}, "does not run: DFlash 2"),
         ("dflash", {"conv_kernel_size": 2}, "'conv_kernel_size' = 2"),
         ("dflash", {"dflash_config": {"mask_token_id": 1, "a_new_idea": 3}}, "'a_new_idea' = 3"),
@@ -126,13 +122,13 @@ def test_a_head_for_a_target_of_another_name_gets_a_warning(tmp_path):
 @pytest.mark.parametrize(
     ("draft", "keys", "status", "words"),
     [
-        ({"model": str(EAGLE)}, {"backend": "cpu"}, 1, "the cpu backend does not run. .*`backend: torch` runs it"),
+        ({"model": str(EAGLE)}, {"backend": "cpu"}, 1, "the cpu backend does not run. .*`backend: torch`.* runs it"),
         ({"model": str(DFLASH)}, {"backend": "tensorrt"}, 1, "the tensorrt backend does not run. .*`backend: torch`"),
         ({"model": str(EAGLE), "method": "dflash"}, {}, 2, "that of a head for EAGLE-3"),
         ({"model": str(EAGLE), "method": "model"}, {}, 2, "set it to eagle3"),
         ({"model": str(EAGLE), "quantization": "int8"}, {}, 1, "draft.quantization is int8, but a head"),
         ({"method": "mtp"}, {}, 1, "It has no MTP layers"),
-        ({"method": "mtp", "model": "org/head"}, {}, 2, "is inside the target"),
+        ({"method": "mtp", "model": str(TARGET)}, {}, 2, "is not a Gemma 4 assistant.* is inside the target"),
         ({"method": "eagle3"}, {}, 2, "draft.model is missing"),
         (None, {"target": EAGLE}, 2, "is a draft head, which cannot answer"),
         (None, {"target": {"model": str(TARGET), "method": "eagle3"}}, 2, "only a draft takes"),

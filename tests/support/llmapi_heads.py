@@ -3,9 +3,9 @@
 import json
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
-from .checkpoints import random_weights, write_checkpoint
+from .checkpoints import random_weights, save_public, write_checkpoint
 
 MTP = {"architectures": ["Glm4MoeForCausalLM"], "model_type": "glm4_moe", "num_nextn_predict_layers": 1}
 QWEN2 = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
@@ -24,7 +24,11 @@ _LAYERS = {
 
 def write_target(folder, **config):
     """It has eight layers, so the usual taps of EAGLE-3 are the inputs of layers 2, 4 and 5."""
-    return write_checkpoint(folder, **{"num_hidden_layers": 8} | config)
+    write_checkpoint(folder, **{"num_hidden_layers": 8} | config)
+    if (layers := config.get("num_nextn_predict_layers")) and config.get("weights", True):
+        head = {f"model.layers.{8 + layer}.enorm.weight": np.ones(64, np.float32) for layer in range(layers)}
+        save_public(load_file(folder / "model.safetensors") | head, folder / "model.safetensors")
+    return folder
 
 
 def write_head(folder, method, layout="original", layers=None, **own):

@@ -16,10 +16,11 @@ from ..checkpoint import CheckpointFiles
 from ..checkpoint.tensors import shapes_in
 from ..model_plan import ModelPlan
 from ..sizes import sizes_of
+from .built_in import MTP_KEYS, built_in_head, lacks_head_tensors
 from .configs import HeadConfig
+from .family_heads import FamilyHead, read_family_head
 from .recognition import HeadCheckpoint
 
-_MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 _FIXED_LENGTH = 3  # Heads that take a pass for each token are trained for about this many.
 # The keys of the recipe's `draft` that a head accepts. Its own code is never run, so trust_remote_code is harmless.
 _ACCEPTED_KEYS = (
@@ -32,14 +33,18 @@ _RIGHT_HEAD = "Choose a head that was trained for this target."
 
 @dataclass(frozen=True)
 class HeadPlan:
+    """A head that `has_files` has either a `shape` and a `config`, or a `family`. One inside its target has none."""
+
     method: HeadMethod
     spec: ModelSpec
-    checkpoint: CheckpointFiles  # for MTP, the target's
+    checkpoint: CheckpointFiles  # the target's, if the head is inside it
     max_seq_len: int
     layers: int
+    block_tokens: int | None = None  # how many tokens one pass drafts, unless it takes a pass for each
     layout: Literal["original", "speculators"] = "original"
-    config: HeadConfig | None = None  # An MTP head has no config and no shape.
+    config: HeadConfig | None = None
     shape: HeadShape | None = None
+    family: FamilyHead | None = None
 
     @property
     def has_files(self) -> bool:
@@ -53,13 +58,11 @@ class HeadPlan:
     @property
     def summary(self) -> str:
         layers = f"{self.layers} layer{'s' * (self.layers != 1)}"
-        if not (shape := self.shape):
-            return layers
-        block = f", {shape.block_tokens} tokens in a pass" if shape.block_tokens else ""
-        return (
-            f"{layers}, {shape.draft_vocab_size} tokens to draft from{block}, "
-            f"reads the input of the target's layers {shape.taps}"
-        )
+        block = f", {self.block_tokens} tokens in a pass" if self.block_tokens else ""
+        if not (outline := self.shape or self.family):
+            return layers + block
+        reads = f"the input of the target's layers {outline.taps}" if outline.taps else "the target's KV cache"
+        return f"{layers}, {outline.draft_vocab_size} tokens to draft from{block}, reads {reads}"
 
     def manifest_entry(self, path: str | None, settings: dict[str, Any]) -> HeadEntry:
         name, commit = self.spec.short_name or "the target's own", self.checkpoint.source.commit
@@ -68,19 +71,30 @@ class HeadPlan:
 
 def plan_head(spec: ModelSpec, checkpoint: HeadCheckpoint, target: ModelPlan) -> HeadPlan:
     """A head's max_position_embeddings is only the length that it was trained at, so that sets no limit."""
-    config, length = HeadConfig(checkpoint), min(target.max_seq_len, spec.max_seq_len or target.max_seq_len)
+    method, length = checkpoint.method, _length(spec, target)
+    if checkpoint.is_of_a_family:
+        family = read_family_head(checkpoint)
+        return HeadPlan(method, spec, checkpoint, length, family.layers, family.block_tokens, family=family)
+    config = HeadConfig(checkpoint)
     shape = config.shape(sizes_of(target.checkpoint).layers)
-    return HeadPlan(checkpoint.method, spec, checkpoint, length, shape.layers, checkpoint.layout, config, shape)
+    return HeadPlan(
+        method, spec, checkpoint, length, shape.layers, shape.block_tokens, checkpoint.layout, config, shape
+    )
 
 
 def plan_mtp(spec: ModelSpec, target: ModelPlan) -> HeadPlan:
-    length = min(target.max_seq_len, spec.max_seq_len or target.max_seq_len)
-    return HeadPlan("mtp", spec, target.checkpoint, length, target.checkpoint.setting(*_MTP_KEYS) or 0)
+    """Plan the target's own head. Its method is dspark if the target has DSpark stages in place of MTP layers."""
+    head = built_in_head(target.checkpoint)
+    return HeadPlan(head.method, spec, target.checkpoint, _length(spec, target), head.layers, head.block_tokens)
+
+
+def _length(spec: ModelSpec, target: ModelPlan) -> int:
+    return min(target.max_seq_len, spec.max_seq_len or target.max_seq_len)
 
 
 def with_draft_length(recipe: Recipe, head: HeadPlan) -> Recipe:
     """Default max_draft_tokens to the head's whole block, or to a short chain on a backend that never adapts it."""
-    length = head.shape and head.shape.block_tokens
+    length = head.block_tokens
     if not length and not BACKENDS[recipe.backend].plans_rounds:
         length = _FIXED_LENGTH
     if not length or "max_draft_tokens" in recipe.speculation.model_fields_set:
@@ -91,18 +105,16 @@ def with_draft_length(recipe: Recipe, head: HeadPlan) -> Recipe:
 
 def check_head(head: HeadPlan, target: ModelPlan, recipe: Recipe) -> Iterator[Finding]:
     yield from _check_spec(head, target)
-    if not (shape := head.shape):
-        if not head.layers:
-            message = f"draft.method is mtp, but the config of the {target.label} has no {' or '.join(_MTP_KEYS[:2])}."
-            yield Finding("error", message, "It has no MTP layers, so name a head or a draft model in draft.model.")
-        return
-    mismatches = list(_mismatches(head, shape, target))
-    yield from (Finding("error", f"The {head.label} {mismatch}.", _RIGHT_HEAD) for mismatch in mismatches)
-    yield from _check_tensors(head, head.checkpoint.tensor_shapes)
-    if not mismatches:
-        yield from _check_name(head, target)
-    if shape.block_tokens and (most := recipe.speculation.max_draft_tokens) > shape.block_tokens:
-        message = f"speculation.max_draft_tokens is {most}, but the {head.label} drafts {shape.block_tokens} at most."
+    if outline := head.shape or head.family:
+        mismatches = list(_mismatches(head, outline, target))
+        yield from (Finding("error", f"The {head.label} {mismatch}.", _RIGHT_HEAD) for mismatch in mismatches)
+        yield from _check_tensors(head, head.checkpoint.tensor_shapes)
+        if head.config and not mismatches:
+            yield from _check_name(head, target)
+    else:
+        yield from _check_built_in(head, target)
+    if head.block_tokens and (most := recipe.speculation.max_draft_tokens) > head.block_tokens:
+        message = f"speculation.max_draft_tokens is {most}, but the {head.label} drafts {head.block_tokens} at most."
         yield Finding("note", message)
 
 
@@ -125,7 +137,7 @@ def _check_spec(head: HeadPlan, target: ModelPlan) -> Iterator[Finding]:
     unlike = head.spec.unlike(target.spec)
     # MTP layers are part of the target's checkpoint, and so are quantized as it is.
     inherited = {"dtype": target.spec.dtype, "device": target.spec.device} | (
-        {} if head.shape else {"quantization": target.quantization}
+        {} if head.has_files else {"quantization": target.quantization}
     )
     for key, field in ModelSpec.model_fields.items():
         value = getattr(head.spec, key)
@@ -135,12 +147,26 @@ def _check_spec(head: HeadPlan, target: ModelPlan) -> Iterator[Finding]:
                 "and has no other settings."
             )
             yield Finding("error", message, "Remove it.")
-    if head.spec.revision and not head.shape:
+    if head.spec.revision and not head.has_files:
         yield Finding("error", "draft.revision is set, but an MTP head is inside the target.", "Remove it.")
 
 
-def _mismatches(head: HeadPlan, shape: HeadShape, target: ModelPlan) -> Iterator[str]:
-    assert head.config
+def _check_built_in(head: HeadPlan, target: ModelPlan) -> Iterator[Finding]:
+    if not head.layers:
+        message = f"draft.method is mtp, but the config of the {target.label} has no {' or '.join(MTP_KEYS[:2])}."
+        yield Finding("error", message, "It has no MTP layers, so name a head or a draft model in draft.model.")
+    elif lacks_head_tensors(target.checkpoint, head.layers):
+        yield Finding(
+            "error",
+            f"The config of the {target.label} describes {HEAD_NAMES[head.method]} layers, but its weights lack them.",
+            "Fine-tuning, quantizing and transformers' save_pretrained often drop them. Name a checkpoint that has "
+            "them, name a head or a draft model in draft.model, or remove `draft`.",
+        )
+
+
+def _mismatches(head: HeadPlan, shape: HeadShape | FamilyHead, target: ModelPlan) -> Iterator[str]:
+    described = head.config or head.family
+    assert described
     checkpoint, layers = target.checkpoint, sizes_of(target.checkpoint).layers
     if shape.target_hidden_size != (width := checkpoint.setting("hidden_size", "n_embd", "d_model")):
         yield f"reads hidden states of width {shape.target_hidden_size}, but the {target.label} has {width}"
@@ -148,10 +174,12 @@ def _mismatches(head: HeadPlan, shape: HeadShape, target: ModelPlan) -> Iterator
         yield f"is for a vocabulary of {shape.vocab_size} tokens, but the {target.label} has {checkpoint.vocab_size}"
     elif shape.draft_vocab_size > shape.vocab_size:
         yield f"has draft_vocab_size = {shape.draft_vocab_size}, which is more than the target's {shape.vocab_size}"
-    if head.config.target_layers not in (None, layers):
-        yield f"is for a target of {head.config.target_layers} layers, but the {target.label} has {layers}"
+    if described.target_layers not in (None, layers):
+        yield f"is for a target of {described.target_layers} layers, but the {target.label} has {layers}"
     elif not all(0 <= tap <= layers for tap in shape.taps):
         yield f"reads the input of the layers {shape.taps}, counted from 0, but the {target.label} has {layers} layers"
+    if head.family:
+        yield from head.family.mismatches(checkpoint)
 
 
 def _check_name(head: HeadPlan, target: ModelPlan) -> Iterator[Finding]:
@@ -176,5 +204,6 @@ def _check_files(head: HeadPlan, paths: Sequence[Path]) -> Iterator[Finding]:
 
 
 def _check_tensors(head: HeadPlan, stored: Mapping[str, Sequence[int]]) -> Iterator[Finding]:
-    for fault in islice(head.shape.faults(stored), _SHOWN_FAULTS) if head.shape and stored else ():
+    outline = head.shape or head.family
+    for fault in islice(outline.faults(stored), _SHOWN_FAULTS) if outline and stored else ():
         yield Finding("error", f"The {head.label} {fault}.", "Mend its config.json, or choose another head.")

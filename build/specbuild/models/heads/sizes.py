@@ -6,6 +6,7 @@ from specserve.runtime.api.heads import DRAFT_IDS, EMBEDDINGS, LM_HEAD, HeadShap
 
 from ..sizes import Sizes
 from . import HeadPlan
+from .family_heads import FamilyHead
 
 
 def head_sizes(shape: HeadShape) -> Sizes:
@@ -20,6 +21,9 @@ def own_parameters(head: HeadPlan, is_split: bool) -> int:
 
     It needs its own copy of the target's LM head if it takes only some rows, or if the target `is_split` over GPUs.
     """
+    if family := head.family:
+        known = sum(math.prod(size) for name, size in family.tensors.items() if name != LM_HEAD)
+        return head.checkpoint.stored_size.elements or known or (head.checkpoint.stored_size.bytes or 0) // 2
     assert head.shape
     shapes, stored = head.shape.tensors(), {name.removeprefix("model.") for name in head.checkpoint.tensor_shapes}
     shared = [name for name in (EMBEDDINGS, LM_HEAD) if stored and name not in stored]
@@ -29,6 +33,11 @@ def own_parameters(head: HeadPlan, is_split: bool) -> int:
     )
 
 
+def family_kv_bytes(family: FamilyHead, each: int, ranks: int = 1) -> int:
+    """The head's own KV cache for one token on each GPU. An assistant has none."""
+    return family.layers * -(-family.kv_heads // ranks) * family.kv_width * each
+
+
 def head_file_bytes(head: HeadPlan) -> float:
-    """An MTP head has no files of its own."""
-    return (head.checkpoint.stored_size.bytes or 2 * own_parameters(head, is_split=False)) if head.shape else 0
+    """A head that is inside its target has no files of its own."""
+    return (head.checkpoint.stored_size.bytes or 2 * own_parameters(head, is_split=False)) if head.has_files else 0

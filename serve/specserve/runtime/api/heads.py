@@ -1,7 +1,7 @@
 """A trained draft head, described in the same terms whatever the layout of its checkpoint."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -21,9 +21,9 @@ Shapes = Mapping[str, Sequence[int]]
 
 @dataclass(frozen=True)
 class HeadShape:
-    """All that is needed to compute an EAGLE-3 or a DFlash head from its weights."""
+    """All that is needed to compute an EAGLE-3, a DFlash or a DSpark head from its weights."""
 
-    method: Literal["eagle3", "dflash"]
+    method: Literal["eagle3", "dflash", "dspark"]
     # The target's layers whose input it reads, in ascending order. Layer 0 takes the embeddings,
     # and the number after the last layer stands for the input of the final norm.
     taps: list[int]
@@ -50,13 +50,20 @@ class HeadShape:
     fc_norm: bool = False
     norm_output: bool = False
 
-    # These apply to DFlash.
+    # These apply to DFlash, and to DSpark, which adds to it.
     block_size: int = 0
     mask_token_id: int = 0
     sample_from_anchor: bool = False
     sliding_window_non_causal: bool = False
     scales_embeddings: bool = False  # It takes the target's embeddings with any factor that the target gives them.
     window_moves: bool = False  # A window is counted back from each row of the block, and not from its first.
+
+    # These apply to DSpark alone.
+    markov_rank: int = 0  # Each row's logits get a bias of this rank from the token that was chosen before it.
+    confidence_inputs: int = 0  # the width of what its confidence head reads, if it has one
+    causal_block: bool = False  # A row sees no later row of the block, even in a layer without a window.
+    interleaved_rope: bool = False  # RoPE turns pairs of neighbours, and not a number from each half.
+    attention_sinks: bool = False
 
     @property
     def layers(self) -> int:
@@ -70,30 +77,23 @@ class HeadShape:
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The shape of each of its tensors, by the name that `tensor_name` gives it."""
         width, joined = self.hidden_size, len(self.taps) * self.target_hidden_size
-        norms = {"norm": width, "hidden_norm" if self.method == "dflash" else "layers.0.hidden_norm": width}
+        norms = {"norm": width, "layers.0.hidden_norm" if self.method == "eagle3" else "hidden_norm": width}
         norms |= {"input_norm": joined} if self.norm_before_fc else {}
         norms |= {f"fc_norm.{tap}": self.target_hidden_size for tap in range(len(self.taps) * self.fc_norm)}
         shapes: dict[str, tuple[int, ...]] = {f"{name}.weight": (size,) for name, size in norms.items()}
         shapes |= {"fc.weight": (width, joined), DRAFT_IDS: (self.draft_vocab_size,)}
         shapes |= {EMBEDDINGS: (self.vocab_size, width), LM_HEAD: (self.draft_vocab_size, width)}
+        if self.markov_rank:
+            shapes |= dspark_tensors(self.vocab_size, self.draft_vocab_size, self.markov_rank, self.confidence_inputs)
         for layer in range(self.layers):
             shapes |= {f"layers.{layer}.{name}": shape for name, shape in self._layer_tensors(layer)}
         return shapes
 
     def faults(self, stored: Shapes) -> Iterator[str]:
-        """How a checkpoint's tensors differ from this description. Each is a clause, such as "lacks fc.weight"."""
-        found = {name: tuple(shape) for stored_name, shape in stored.items() if (name := tensor_name(stored_name))}
-        expected = self.tensors()
         # A head of the target's width may use the target's embeddings and LM head.
         optional = {EMBEDDINGS, LM_HEAD} if self.hidden_size == self.target_hidden_size else set()
         optional |= {DRAFT_IDS} if self.draft_vocab_size == self.vocab_size else set()
-        for name, shape in expected.items():
-            if name in found and found[name] != shape:
-                yield f"has {name} in the shape {list(found[name])}, where its config means {list(shape)}"
-            elif name not in found and name not in optional:
-                yield f"lacks the tensor {name}"
-        for name in sorted(found.keys() - expected.keys()):
-            yield f"has the tensor {name!r}, for which its config has no place"
+        return tensor_faults(stored, self.tensors(), optional)
 
     def _layer_tensors(self, layer: int) -> Iterator[tuple[str, tuple[int, ...]]]:
         width, inner = self.hidden_size, self.intermediate_size
@@ -110,6 +110,8 @@ class HeadShape:
             yield f"{name}.weight", (width,)
         for name in ("q_norm", "k_norm") if self.qk_norm else ():
             yield f"self_attn.{name}.weight", (self.head_size,)
+        if self.attention_sinks:
+            yield "self_attn.attention_sink_bias", (self.heads,)
 
 
 @dataclass(frozen=True)
@@ -119,10 +121,29 @@ class HeadEntry:
     model: str  # the hub id or the folder's name, for people
     revision: str | None
     method: HeadMethod
-    path: str | None  # from the repository's root; an MTP head has none, since it is inside the target
-    shape: HeadShape | None  # of any head but MTP
+    path: str | None  # from the repository's root; a head that is inside the target has none
+    shape: HeadShape | None  # unless it is inside the target, or made of one model family's own layers
     max_seq_len: int
     settings: dict[str, Any] = field(default_factory=dict)  # Each backend has its own class for them.
+
+
+def dspark_tensors(vocab_size: int, drafted: int, rank: int, confidence_inputs: int) -> dict[str, tuple[int, ...]]:
+    """What DSpark adds to the tensors of a block head."""
+    markov = {"markov_head.markov_w1.weight": (vocab_size, rank), "markov_head.markov_w2.weight": (drafted, rank)}
+    confidence = {"confidence_head.proj.weight": (1, confidence_inputs), "confidence_head.proj.bias": (1,)}
+    return {**markov, **(confidence if confidence_inputs else {})}
+
+
+def tensor_faults(stored: Shapes, expected: Mapping[str, tuple[int, ...]], optional: Collection[str]) -> Iterator[str]:
+    """How a checkpoint's tensors differ from those expected. Each is a clause, such as "lacks the tensor fc.weight"."""
+    found = {name: tuple(shape) for stored_name, shape in stored.items() if (name := tensor_name(stored_name))}
+    for name, shape in expected.items():
+        if name in found and found[name] != shape:
+            yield f"has {name} in the shape {list(found[name])}, where its config means {list(shape)}"
+        elif name not in found and name not in optional:
+            yield f"lacks the tensor {name}"
+    for name in sorted(found.keys() - expected.keys()):
+        yield f"has the tensor {name!r}, for which its config has no place"
 
 
 def tensor_name(stored: str) -> str | None:
