@@ -1,50 +1,133 @@
-"""What models take on the GPUs of an engine that speculates by itself."""
+"""What models take on the GPUs of an engine that speculates by itself. Each engine adds how it lays out its caches."""
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from specserve.runtime.api.heads import EMBEDDINGS, LM_HEAD
 from specserve.runtime.api.manifest import Footprint
 
 from ..models.heads import HeadPlan
 from ..models.heads.sizes import head_file_bytes, head_sizes
-from ..models.memory import CUDA_BYTES, GIB, in_blocks
+from ..models.layers import Decoder, Layer
+from ..models.memory import CUDA_BYTES, GIB
+from ..models.model_plan import ModelPlan
 from ..models.plan import Plan
-from ..models.sizes import checkpoint_bytes, gpu_bytes_per_weight, sizes_of
+from ..models.sizes import checkpoint_bytes, gpu_bytes_per_weight, sizes_of, stores_mtp
 
 _WORKSPACE_BYTES = CUDA_BYTES + GIB  # activations and CUDA graphs, as an estimate
 
 
-def engine_footprint(plan: Plan, step_tokens: int, heads_share_cache: bool = False) -> list[Footprint]:
-    target, ranks, parts = plan.target, plan.target.spec.ranks, []
-    # With the overlap scheduler, a request holds room for two drafts, and one engine keeps a third in reserve.
-    tokens = in_blocks(target.max_seq_len + plan.recipe.speculation.max_draft_tokens * (1 if plan.draft else 3))
-    for model in plan.models:
-        sizes, files = sizes_of(model.checkpoint), checkpoint_bytes(model.checkpoint)
-        in_fp8 = model.fp8_kv_cache or target.spec.kv_cache_quantization == "fp8"
-        kv = max(sizes.kv_bytes_per_token(1 if in_fp8 else 2, ranks, latent=True), 1)
-        weights = sizes.weight_bytes(gpu_bytes_per_weight(model)) / ranks
-        workspace = _WORKSPACE_BYTES if model is target else 0
-        parts.append(Footprint(model.role, target.spec.node_gpus, weights, workspace, kv, tokens, files=files))
-    return [*parts, _head_footprint(plan.head, plan, parts[0], step_tokens, heads_share_cache)] if plan.head else parts
+class Caches(NamedTuple):
+    """Bytes on one GPU, as `Footprint` has them."""
+
+    per_token: float = 0
+    per_request: float = 0
+    reserved: float = 0
 
 
-def _head_footprint(head: HeadPlan, plan: Plan, target: Footprint, step_tokens: int, shares_cache: bool) -> Footprint:
-    sizes, ranks, shape = sizes_of(plan.target.checkpoint), plan.target.spec.ranks, head.shape
-    layer_kv, workspace = target.kv_per_token // max(sizes.layers, 1), 0
-    if shape:
+class Drafter(NamedTuple):
+    layers: Sequence[Layer] = ()
+    weights: float = 0  # on one GPU
+    workspace: float = 0
+    files: float = 0
+
+
+class EngineFootprint(ABC):
+    def __init__(self, plan: Plan, step_tokens: int) -> None:
+        recipe, target = plan.recipe, plan.target
+        self._plan, self._step_tokens, self._ranks = plan, step_tokens, target.spec.ranks
+        self._sizes = sizes_of(target.checkpoint, text_only=True)
+        self._number_bytes = _number_bytes(target)
+        self._kv_bytes = 1 if target.fp8_kv_cache else self._number_bytes
+        speculates = plan.draft or plan.head or recipe.speculation.prompt_lookup
+        self._drafted = recipe.speculation.max_draft_tokens if speculates else 0
+
+    @property
+    @abstractmethod
+    def _sequence_tokens(self) -> int: ...
+
+    @abstractmethod
+    def _caches(self, layers: Sequence[Layer], held: Collection[int]) -> Caches:
+        """For a GPU that holds the layers with these indices. Those of a drafter follow the target's."""
+
+    def parts(self) -> list[Footprint]:
+        """With a pipeline, the figures are those of the stage whose GPUs are fullest."""
+        stages = _stages(self._sizes.layers, self._plan.target.spec.pipeline_parallel)
+        return max(map(self._on_stage, stages), key=lambda parts: sum(p.fixed + p.kv_per_sequence for p in parts))
+
+    def _on_stage(self, stage: range) -> list[Footprint]:
+        plan, layers, gpus = self._plan, self._sizes.stack, self._plan.target.spec.node_gpus
+        drafter = self._drafter()
+        if stage.stop < len(layers):  # A drafter runs on the last stage.
+            drafter, drafting = drafter._replace(weights=0), range(0)
+        else:
+            drafting = range(len(layers), len(layers) + len(drafter.layers))
+        both = self._caches([*layers, *drafter.layers], {*stage, *drafting})
+        # The drafter's layers change how the whole cache is laid out, so its part is what they add.
+        own = Caches(*map(min, self._caches(layers, stage), both))
+
+        def part(drafts: bool, weights: float, workspace: float, files: float) -> Footprint:
+            caches = Caches(*(total - first for total, first in zip(both, own, strict=True))) if drafts else own
+            per_token, per_request, reserved = map(math.ceil, caches)
+            return Footprint(
+                *("draft" if drafts else "target", gpus, weights, workspace, per_token, self._sequence_tokens),
+                files=files,
+                request_bytes=per_request,
+                reserved_bytes=reserved,
+            )
+
+        target = part(False, self._target_weights(stage), _WORKSPACE_BYTES, checkpoint_bytes(plan.target.checkpoint))
+        return [target, part(True, *drafter[1:])] if plan.draft or plan.head else [target]
+
+    def _target_weights(self, stage: range) -> float:
+        sizes, checkpoint = self._sizes, self._plan.target.checkpoint
+        tables = sizes.table_parameters
+        if len(stage) < sizes.layers:  # The first stage has the embeddings, and the last has the head.
+            table = checkpoint.vocab_size * Decoder(checkpoint).hidden
+            tables = table * (stage.start == 0 or stage.stop == sizes.layers)
+        return self._weights_of(sizes.stack[stage.start : stage.stop]) + tables * self._number_bytes / self._ranks
+
+    def _weights_of(self, layers: Sequence[Layer]) -> float:
+        """On one GPU, for some of the layers in the target's checkpoint. An engine loads an MTP head only to use it."""
+        sizes, target = self._sizes, self._plan.target
+        counted = sizes.layer_parameters
+        if (sizes.stored_layer_bytes or sizes.stored_layer_parameters) and stores_mtp(target.checkpoint):
+            counted += sum(layer.parameters for layer in Decoder(target.checkpoint).mtp_layers())
+        share = sum(layer.parameters for layer in layers) / max(counted, 1)
+        return share * sizes.layer_bytes(gpu_bytes_per_weight(target)) / self._ranks
+
+    def _drafter(self) -> Drafter:
+        if draft := self._plan.draft:
+            sizes = sizes_of(draft.checkpoint, text_only=True)
+            weights = sizes.weight_bytes(gpu_bytes_per_weight(draft), _number_bytes(draft)) / self._ranks
+            return Drafter(sizes.stack, weights, files=checkpoint_bytes(draft.checkpoint))
+        return self._head(self._plan.head) if self._plan.head else Drafter()
+
+    def _head(self, head: HeadPlan) -> Drafter:
+        if not head.has_files:
+            layers = Decoder(self._plan.target.checkpoint).mtp_layers()
+            return Drafter(layers, self._weights_of(layers))
+        files = head_file_bytes(head)
+        if not (shape := head.shape):  # An assistant reads the target's keys and values, and keeps none of its own.
+            return Drafter(weights=files / self._ranks, files=files)
         counts = {name: math.prod(size) for name, size in shape.tensors().items()}
-        shared = counts[EMBEDDINGS] * (shape.hidden_size == shape.target_hidden_size)
-        shared += counts[LM_HEAD] * (head.method == "dflash")
-        weights = 2 * ((sum(counts.values()) - shared - counts["fc.weight"]) / ranks + counts["fc.weight"])
-        kv = head_sizes(shape).kv_bytes_per_token(2, ranks)
-        workspace = 2 * step_tokens * len(shape.taps) * shape.target_hidden_size  # a step's taps, on every rank
-    else:
-        is_counted = sizes.stored_layer_bytes or sizes.stored_layer_parameters  # among the target's own tensors
-        layer = sizes.layer_bytes(gpu_bytes_per_weight(plan.target)) / max(sizes.layers, 1)
-        weights, kv = 0 if is_counted else head.layers * layer / ranks, head.layers * layer_kv
-    if head.method == "dflash":  # Beside its paged KV cache, it has a dense one with a spare slot.
-        workspace += (plan.recipe.limits.max_batch_size + 1) * target.sequence_tokens * kv
-    elif shares_cache:
-        kv = max(kv, plan.recipe.speculation.max_draft_tokens * layer_kv)  # 1.2 adds a layer for each drafted token.
-    files = head_file_bytes(head)
-    return Footprint("draft", target.gpus, weights, workspace, max(kv, 1), target.sequence_tokens, files=files)
+        shared = counts.get(EMBEDDINGS, 0) * (shape.hidden_size == shape.target_hidden_size)
+        shared += counts.get(LM_HEAD, 0) * bool(shape.block_tokens and shape.draft_vocab_size == shape.vocab_size)
+        whole = counts.get("fc.weight", 0)  # on every rank, as a step's taps are
+        weights = (sum(counts.values()) - shared - whole) / self._ranks + whole
+        taps = self._step_tokens * len(shape.taps) * shape.target_hidden_size
+        return Drafter(head_sizes(shape).stack, weights * self._number_bytes, taps * self._number_bytes, files)
+
+
+def _number_bytes(model: ModelPlan) -> int:
+    return 4 if model.spec.dtype == "float32" else 2
+
+
+def _stages(layers: int, count: int) -> list[range]:
+    """Layers that are left over go to the stages before the last, from the back, as vLLM places them."""
+    each, extra = divmod(layers, count)
+    lengths = [each + (count - 1 - extra <= stage < count - 1) for stage in range(count)]
+    return [range(*ends) for ends in pairwise(accumulate(lengths, initial=0))]

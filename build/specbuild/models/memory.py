@@ -93,7 +93,7 @@ class _Gpu:
     def room(self) -> float:
         """How many full-length sequences its KV caches have room for."""
         spare = self.free - self.headroom - sum(part.fixed for part in self.parts)
-        return spare / sum(part.kv_per_sequence for part in self.parts)
+        return spare / max(sum(part.kv_per_sequence for part in self.parts), 1)
 
     def breakdown(self, sequences: float) -> str:
         others = {name: size for name, size in (("Triton", self.server), ("headroom", self.headroom)) if size}
@@ -149,7 +149,7 @@ def _terms(parts: Sequence[Footprint], sequences: float) -> dict[str, float]:
     terms = {}
     for part in parts:
         terms[f"{part.role} weights"] = part.weights
-        terms[f"{part.role} KV cache"] = sequences * part.kv_per_sequence
+        terms[f"{part.role} KV cache"] = sequences * part.kv_per_sequence + part.reserved_bytes
     workspace = sum(part.workspace for part in parts)
     return terms | ({"workspace": workspace} if workspace else {})
 

@@ -168,7 +168,7 @@ def _roofline(model: ModelPlan, gpu: Gpu, context: float, outlook: _Assumptions,
     ranks = 1 if on_torch else model.spec.ranks  # split by layers, GPUs take turns
     is_eager = on_torch and not model.spec.compile and fast_obstacle(model, gpu)
     floor = sizes.layers * outlook.eager_layer_seconds if is_eager else 0.0
-    kv_bytes = context * sizes.kv_bytes_per_token(1 if model.fp8_kv_cache else 2, latent=not on_torch)
+    kv_bytes = context * sizes.kv_bytes_per_token(1 if model.fp8_kv_cache else 2)
     return _step_cost(sizes, gpu_bytes_per_weight(model), kv_bytes, ranks, floor, gpu, outlook)
 
 

@@ -152,7 +152,7 @@ def test_a_latent_kv_cache_is_sized_as_such(tmp_path):
     found = sizes(
         write_checkpoint(tmp_path, weights=False, num_hidden_layers=61, kv_lora_rank=512, qk_rope_head_dim=64)
     )
-    assert found.kv_bytes_per_token(2, ranks=8, latent=True) == 61 * 576 * 2
+    assert found.kv_bytes_per_token(2, ranks=8) == 61 * 576 * 2
 
 
 def cpu_recipe(folder, backend):

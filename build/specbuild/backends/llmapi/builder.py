@@ -17,8 +17,8 @@ from ...models.plan import ModelPlan, Plan
 from ...recipe.trtllm_options import SCHEMES, Scheme
 from ...store.cache import Entry, read_json
 from ..delegating import VERIFIED_TOKENS, DelegatingBuilder
-from ..footprint import engine_footprint
 from ..support import check_support
+from .footprint import LlmApiFootprint
 from .head_layout import converted_head, head_config
 from .support import check_head, release_here, settings_for_head
 
@@ -32,7 +32,7 @@ class LlmApiBuilder(DelegatingBuilder):
 
     def footprint(self) -> list[Footprint]:
         heads_share_cache = "own_cache" not in (release_here() or TARGETED).features
-        return engine_footprint(self._plan, self._step_tokens, heads_share_cache)
+        return LlmApiFootprint(self._plan, self._step_tokens, heads_share_cache).parts()
 
     def check(self, building: bool) -> Iterator[Finding]:
         gpu = self._planned_gpu(self._gpus[0])

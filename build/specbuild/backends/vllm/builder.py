@@ -11,8 +11,8 @@ from ...errors import Finding
 from ...models.heads import HeadPlan
 from ...models.plan import ModelPlan
 from ..delegating import VERIFIED_TOKENS, DelegatingBuilder
-from ..footprint import engine_footprint
 from ..support import check_support
+from .footprint import VllmFootprint
 from .heads import settings_for_head
 from .support import check_family, engine_settings
 
@@ -23,7 +23,7 @@ class VllmBuilder(DelegatingBuilder):
     ENGINE = "vLLM"
 
     def footprint(self) -> list[Footprint]:
-        return engine_footprint(self._plan, self._step_tokens)
+        return VllmFootprint(self._plan, self._step_tokens).parts()
 
     def check(self, building: bool) -> Iterator[Finding]:
         for model in self._plan.models:

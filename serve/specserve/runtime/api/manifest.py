@@ -82,14 +82,16 @@ class Footprint:
     sequence_tokens: int  # the tokens of KV cache that a full-length request takes
     takes_share: bool = False  # Its KV cache is a share of the memory that is free as it loads, whatever its budget.
     files: float = 0  # the size of its files in the repository, for all its GPUs together
+    request_bytes: int = 0  # of KV cache that a request takes beside its tokens: sliding windows and recurrent states
+    reserved_bytes: int = 0  # of KV cache that the engine needs however few requests run
 
     @property
     def fixed(self) -> float:
-        return self.weights + self.workspace
+        return self.weights + self.workspace + self.reserved_bytes
 
     @property
     def kv_per_sequence(self) -> int:
-        return self.kv_per_token * self.sequence_tokens
+        return self.kv_per_token * self.sequence_tokens + self.request_bytes
 
 
 def gpus_of(footprint: Iterable[Footprint]) -> list[int]:
