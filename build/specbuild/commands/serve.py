@@ -26,6 +26,7 @@ from specserve.cli.terminal import output
 from specserve.machine.packages import require_extra
 from specserve.runtime.api.access import SECRET_VARIABLE
 from specserve.runtime.backends import backend_named
+from specserve.runtime.backends.hosting import Node
 
 from ..store.references import is_url
 from .build import start_build
@@ -37,6 +38,9 @@ if TYPE_CHECKING:
     from specserve.launch.server import Server
 
     from ..pipeline import Build
+
+
+_OPEN_NODES = "The nodes' ports take no secret, so only these machines must be able to reach them."
 
 
 class _PathOrUrl(ModelsPath):
@@ -65,6 +69,21 @@ class _PathOrUrl(ModelsPath):
 @click.option("--openai-port", type=PORT, help="Also serve the OpenAI API, on this port.")
 @click.option("--http-host", help="The address for Triton's HTTP. By default loopback, whatever --host is.")
 @click.option("--metrics-host", help="The address for metrics. By default --host, or loopback with TLS.")
+@click.option(
+    "--leader",
+    metavar="HOST[:PORT]",
+    envvar="SPECSERVE_LEADER",
+    show_envvar=True,
+    help="With target.nodes: the address of the node of rank 0, where the nodes meet. The port is 29501 by default.",
+)
+@click.option(
+    "--node-rank",
+    default=0,
+    type=click.IntRange(min=0),
+    envvar="SPECSERVE_NODE_RANK",
+    show_envvar=True,
+    help="This machine's number among them. Only rank 0, the default, listens for clients.",
+)
 @server_tls_options
 @secret_option
 @api_key_option
@@ -78,6 +97,8 @@ class _PathOrUrl(ModelsPath):
 @click.option("--verbose", is_flag=True, help="Show all of Triton's log.")
 def serve(
     source: Path | str | None,
+    leader: str | None,
+    node_rank: int,
     secret_file: Path | None,
     api_key_file: Path | None,
     cors_origins: tuple[str, ...],
@@ -96,6 +117,7 @@ def serve(
       specserve serve repo
       specserve serve --target HuggingFaceTB/SmolLM2-360M-Instruct --openai-port 8080
     """
+    from specserve.launch.nodes import node_at
     from specserve.launch.server import Server, check_launchable
     from specserve.launch.signals import exiting_on_signals
 
@@ -105,6 +127,9 @@ def serve(
     models = named_models(arguments)
     if (source is None) == (models is None):
         raise click.UsageError("Give either a repository or recipe, or --target with an optional --draft.")
+    if (node := node_at(node_rank, leader)) and node.rank:  # The options for clients are only the leader's.
+        _follow(source, models, node, checksums, dry_run)
+        return
     endpoints, security = _network(secret_file, **arguments)
     if endpoints.openai_port is None and api_key_file:
         raise click.UsageError("--api-key-file is for the OpenAI API. Add --openai-port, or use --secret-file.")
@@ -113,7 +138,7 @@ def serve(
     api_key = read_api_key(api_key_file) or security.secret
     refuse_if_open_to_pages(cors_origins, api_key, security.allow_anonymous)
     if dry_run:
-        output(_described(source, models, endpoints, security))
+        output(_described(source, models, endpoints, security, node))
         return
     if endpoints.openai_port is not None:
         require_extra("openai", "--openai-port")
@@ -122,8 +147,23 @@ def serve(
         say("Warning: HTTP listens beyond loopback. It has no TLS, and anyone can crash Triton with a large upload.")
     with exiting_on_signals(), _repository(source, models) as root:
         checksums = checksums and root == source  # What was just built or pulled has been checked.
-        server = Server(root, endpoints, verbose, security, checksums, upgrade_snapshot, with_footprint)
+        server = Server(root, endpoints, verbose, security, checksums, upgrade_snapshot, with_footprint, node)
+        if node:
+            say(f"Waiting for the other nodes at {node.leader_host} port {node.leader_port}. {_OPEN_NODES}")
         _run(server, api_key, drain_timeout, cors_origins)
+
+
+def _follow(source: Path | str | None, models: NamedModels | None, node: Node, checksums: bool, dry_run: bool) -> None:
+    from specserve.launch.nodes import follow
+    from specserve.launch.signals import exiting_on_signals
+
+    place = f"node {node.rank}, with the leader at {node.leader_host} port {node.leader_port}"
+    if dry_run:
+        output(f"# This would run the engine's workers as {place}. Only the leader runs Triton.")
+        return
+    with exiting_on_signals(), _repository(source, models) as root:
+        say(f"Joining as {place}. {_OPEN_NODES}")
+        follow(root, node, checksums and root == source, lambda manifest: output(f"Ready: {manifest.name} as {place}"))
 
 
 def _network(
@@ -188,7 +228,11 @@ def _build_for(recipe: Path | None, models: NamedModels | None) -> "Build":
 
 
 def _described(
-    source: Path | str | None, models: NamedModels | None, endpoints: "Endpoints", security: "Security"
+    source: Path | str | None,
+    models: NamedModels | None,
+    endpoints: "Endpoints",
+    security: "Security",
+    node: Node | None,
 ) -> str:
     from specserve.launch.triton import SECRET_REFERENCE, as_shell, launch_command
     from specserve.machine.checks import ThisMachine
@@ -217,5 +261,6 @@ def _described(
             slots = slots_of(recipe.limits.max_batch_size, recipe.instances)
         hidden = replace(security, secret=security.secret and SECRET_REFERENCE)
         launch = backend_named(backend).launch(ThisMachine(), gpus, slots)
+        launch = replace(launch, environment={**launch.environment, **(node.to_environment() if node else {})})
         triton = launch_command(launch, endpoints, Path(scratch), "specserve_", hidden)
     return "\n".join([*steps, as_shell(triton, root)])

@@ -24,11 +24,13 @@ from ..machine.checks import ThisMachine
 from ..machine.packages import require_extra
 from ..runtime.api.manifest import Manifest
 from ..runtime.backends import backend_named
+from ..runtime.backends.hosting import FAILURE_FILE, Node
 from ..runtime.triton.admission import BUSY_FILE, CONTROL_VARIABLE, DRAIN_FILE
 from .cleanup import TRITON_NAME, cleaned_if_killed, end_session, scratch_folder, shm_prefix
 from .endpoints import LOOPBACK, Endpoints, LaunchError, listen, relaying_metrics, reserved_loopback_port
 from .integrity import ReplacementGuard
 from .liveness import HUNG_MESSAGE, PAUSED_MESSAGE, StreamWatch, has_failed_requests
+from .nodes import check_node
 from .security import Security, compilers, preloaded
 from .signals import caught_signals, ending_with_us, is_urgent
 from .snapshot import check_servable, take_snapshot
@@ -69,11 +71,14 @@ class Server:
         checksums: bool = True,
         upgrade: Callable[[Path, Manifest], None] = lambda snapshot, manifest: None,
         complete: Callable[[Manifest], Manifest] = lambda manifest: manifest,
+        node: Node | None = None,
     ) -> None:
         """For an older repository, `complete` fills in its manifest, and `upgrade` changes its snapshot."""
         self.root = root.resolve()
         self._guard = ReplacementGuard(self.root)
         self.manifest = complete(Manifest.read(self.root))
+        check_node(self.manifest, node)
+        self._node_variables = node.to_environment() if node else {}
         self.security = security or Security()
         endpoints = check_launchable(endpoints, self.security)
         self.own_tls = self.security.own_tls()
@@ -112,6 +117,7 @@ class Server:
                     **preload,
                     **_temporary_files_in(scratch),
                     **self._own_port.to_environment(),
+                    **self._node_variables,
                     CONTROL_VARIABLE: str(scratch),
                 },
                 cwd=snapshot,  # engine paths in the repository are relative to it
@@ -205,6 +211,10 @@ class Server:
         end_session(self.process.pid)
 
     def check_alive(self) -> None:
+        with suppress(FileNotFoundError):
+            if failure := (self._control / FAILURE_FILE).read_text(encoding="utf-8"):
+                self.kill()
+                raise LaunchError(failure)
         status, stopping = self.process.poll(), self._is_stopping()
         if status is None and not stopping and not self._stubs.one_has_died():
             if self._streams.have_hung:

@@ -44,7 +44,7 @@ class ThisMachine:
     device_names = staticmethod(nvml.device_names)
 
     def __init__(self) -> None:
-        self._probes: dict[str, subprocess.CompletedProcess[str] | None] = {}
+        self._probes: dict[tuple[str, ...], subprocess.CompletedProcess[str] | None] = {}
 
     def check(self, backend: Backend, job: Job) -> Iterator[Fact]:
         if backend.modules and job.serves:
@@ -74,14 +74,13 @@ class ThisMachine:
     def triton_backends(self) -> list[str] | None:
         return packages.triton_backends(binary) if (binary := packages.system_triton()) else None
 
-    def run_python(self, code: str) -> subprocess.CompletedProcess[str] | None:
-        if code not in self._probes:
+    def run_python(self, code: str, python: str = sys.executable) -> subprocess.CompletedProcess[str] | None:
+        if (command := (python, "-c", code)) not in self._probes:
             try:
-                command = [sys.executable, "-c", code]
-                self._probes[code] = subprocess.run(command, capture_output=True, text=True, timeout=60)
+                self._probes[command] = subprocess.run(command, capture_output=True, text=True, timeout=60)
             except subprocess.TimeoutExpired:  # A slow machine is no reason to refuse.
-                self._probes[code] = None
-        return self._probes[code]
+                self._probes[command] = None
+        return self._probes[command]
 
     def check_extra(self, name: str) -> Fact:
         if missing := packages.missing_modules(name):

@@ -158,7 +158,7 @@ adapter_option = click.option("--adapter", help="Send every request to this one 
 baseline_option = click.option(
     "--baseline-url",
     "baseline",
-    help="A second server that runs the target without speculation, to compare with. The llmapi backend needs one.",
+    help="A second server that runs the target without speculation, to compare with. llmapi and vllm need one.",
 )
 
 

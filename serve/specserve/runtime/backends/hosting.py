@@ -3,15 +3,18 @@
 The runtime cannot import the code that examines a machine, so `specserve.machine` passes that in as a `Machine`.
 """
 
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from subprocess import CompletedProcess
 from typing import Protocol
 
 from ..api.manifest import Manifest
 
 NVIDIA_ENTRYPOINT = "/opt/nvidia/nvidia_entrypoint.sh"  # In NVIDIA's images, it makes CUDA work on an older driver.
+FAILURE_FILE = "failure"  # If an engine dies, its backend says why in this file of the shared folder, and `serve` ends.
+_NODE_VARIABLE = "SPECSERVE_NODE"
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,8 @@ class Machine(Protocol):
 
     def version(self, package: str) -> str | None: ...
 
-    def run_python(self, code: str) -> CompletedProcess[str] | None:
-        """Run the code in another process. The result is None if that takes too long."""
+    def run_python(self, code: str, python: str = ...) -> CompletedProcess[str] | None:
+        """Run the code in another process, by default of this Python. The result is None if that takes too long."""
 
     def check_extra(self, name: str) -> Fact: ...
 
@@ -79,6 +82,22 @@ class Machine(Protocol):
 
     def check_placement(self, gpus: Sequence[int]) -> Iterator[Fact]:
         """Whether all of these GPUs are visible."""
+
+
+@dataclass(frozen=True)
+class Node:
+    """This machine's place among those that share a target. The leader has rank 0, and alone runs Triton."""
+
+    rank: int
+    leader_host: str
+    leader_port: int
+
+    def to_environment(self) -> dict[str, str]:
+        return {_NODE_VARIABLE: json.dumps(asdict(self))}
+
+    @classmethod
+    def from_environment(cls) -> "Node | None":
+        return cls(**json.loads(text)) if (text := os.environ.get(_NODE_VARIABLE)) else None
 
 
 @dataclass(frozen=True)

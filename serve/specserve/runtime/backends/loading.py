@@ -39,17 +39,14 @@ def load_generator(
     shared: Path | None = None,
     on_waiting: Callable[[int], None] = lambda _: None,
 ) -> TextGenerator:
-    """`triton` is the `triton_python_backend_utils` module. An in-process backend does not need it.
-
-    `on_cache` is given each KV cache that is in this process, with its role: `target` or `draft`.
-    """
+    """`triton` is the `triton_python_backend_utils` module. An in-process backend does not need it."""
     backend = backend_named(manifest.backend)
     tokenizer, target = Tokenizer(root / manifest.tokenizer, manifest.chat), manifest.target
     manifest = replace(manifest, end_ids=tokenizer.end_ids(manifest.end_ids, target.vocab_size))
-    serving = Serving(root, manifest, triton, on_fallback, shared, on_waiting)
+    serving = Serving(root, manifest, triton, on_fallback, shared, on_waiting, on_cache)
     source: TokenSource
     if backend.in_process:
-        source, engine = _local_source(serving, on_cache)
+        source, engine = _local_source(serving)
         max_seq_len, exact = engine.max_seq_len, engine.runner.exact
     else:
         source, max_seq_len, exact = backend.loader().load_source(serving), target.max_seq_len, False
@@ -76,9 +73,7 @@ def load_head(backend: str, folder: Path, entry: HeadEntry, target: Runner) -> R
     return runner
 
 
-def _local_source(
-    serving: Serving, on_cache: Callable[[str, Callable[[], CacheUsage]], None]
-) -> tuple[LocalSource, LocalEngine]:
+def _local_source(serving: Serving) -> tuple[LocalSource, LocalEngine]:
     """Return the source and the target's engine."""
     manifest = serving.manifest
     runners, scheduler = _load_runners(serving), Scheduler(manifest.slots, manifest.max_num_tokens)
@@ -93,7 +88,7 @@ def _local_source(
     _check_context(engines, manifest)
     for role, engine in engines.items():
         engine.warm_up()
-        on_cache(role, engine.blocks.usage)
+        serving.on_cache(role, engine.blocks.usage)
     loop = SpeculativeLoop.for_repository(manifest, engines["target"], engines.get("draft"), serving.on_fallback)
     return LocalSource(loop, scheduler), engines["target"]
 

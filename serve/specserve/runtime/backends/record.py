@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ..api.errors import UnsupportedOption, brief
 from ..api.heads import HeadMethod
@@ -13,6 +13,9 @@ from ..api.manifest import Manifest
 from ..api.options import GRAMMAR_OPTIONS, OPTIONS, Options
 from ..api.results import DraftSource, ModelInfo
 from .hosting import Fact, Job, Launch, Machine, launch_plainly
+
+if TYPE_CHECKING:
+    from ..engine.blocks import CacheUsage
 
 # The text layer implements these options, so every backend has them.
 _TEXT_OPTIONS = (
@@ -95,7 +98,8 @@ class Backend:
         """The backend's `loading` module, which imports its libraries.
 
         An in-process backend has `load_runner(folder, entry, slots)` there. If it runs heads, that also takes
-        `taps`, and there is `load_head(folder, entry, target)`. Any other backend has `load_source(serving)`.
+        `taps`, and there is `load_head(folder, entry, target)`. Any other backend has `load_source(serving)`,
+        and one that takes `nodes` also has `follow(root, manifest, node, environment, on_ready)`.
         """
         return importlib.import_module(f"..{self.name}.loading", __name__)
 
@@ -111,3 +115,5 @@ class Serving:
     shared: Path | None = None  # a folder that all instances of the public model see, if there is one
     # A backend whose instances share their slots tells this how many of this instance's requests wait for one.
     on_waiting: Callable[[int], None] = lambda _: None
+    # A backend that can see a KV cache gives this its role, `target` or `draft`, and a way to ask for its usage.
+    on_cache: Callable[[str, Callable[[], "CacheUsage"]], None] = lambda *_: None

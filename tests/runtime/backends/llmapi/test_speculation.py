@@ -19,7 +19,7 @@ from support.llmapi_heads import MTP, QWEN2, write_head, write_target
 from support.machines import STANDINS
 
 OURS = "specserve.runtime.backends.llmapi"
-IMPORTERS = [f"{OURS}.{name}" for name in ("loading", "arguments", "speculation", "guidance")]
+IMPORTERS = [f"{OURS}.{name}" for name in ("loading", "arguments", "speculation")]
 BUSY = {"limits": {"max_batch_size": 64}}
 WINDOWS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64}
 

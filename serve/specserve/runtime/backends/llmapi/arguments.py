@@ -10,6 +10,7 @@ from ...api.errors import UnsupportedOption
 from ...api.manifest import Manifest
 from ...api.options import Options
 from ...api.tokens import TokenRequest
+from ..delegation import check_draft_tokens
 from . import LlmApiSettings
 from .speculation import SpeculationSetup
 
@@ -43,12 +44,7 @@ def check_options(options: Options, draft_length: int, sampling_fault: str, back
             "Use temperature 0, a later release, or another backend.",
             param="temperature",
         )
-    if options.draft_tokens not in (None, draft_length):
-        raise UnsupportedOption(
-            f"draft_tokens is {options.draft_tokens}, but the llmapi backend drafts {draft_length} for every request"
-            f"{', and fewer under load' * backs_off}. Leave it out.",
-            param="draft_tokens",
-        )
+    check_draft_tokens(options, "llmapi", draft_length, backs_off)
     lacking = {
         "seed": options.seed is not None and not options.greedy,
         "min_p": options.min_p > 0 and not options.greedy and not _knows_min_p(),

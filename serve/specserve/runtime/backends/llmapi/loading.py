@@ -9,18 +9,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tensorrt_llm import LLM
+
 from ...api.errors import ServerError, SpecserveError, UnsupportedOption
 from ...api.manifest import Manifest
 from ...api.options import Options
-from ...api.results import FinishReason, Round
 from ...api.tokens import Logprobs, TokenChunk, TokenRequest, TokenSource
+from ..delegation import Answer, ranked_logprobs
+from ..guidance import Guidance
 from ..record import Serving
 from .arguments import check_logprobs, check_options, llm_arguments, sampling_params
-from .guidance import GrammarCheck, Guidance
 from .speculation import SpeculationSetup
 
 log = logging.getLogger(__name__)
 
+_ENGINE = "TensorRT-LLM"
 _SHUTDOWN_SECONDS = 4
 
 
@@ -28,12 +31,26 @@ def load_source(serving: Serving) -> "LlmApiSource":
     return LlmApiSource(serving.root, serving.manifest)
 
 
+def load_llm(arguments: dict[str, Any], guidance: Guidance) -> Any:
+    """Make the LLM, with guided decoding unless its release, its model or its way of speculating has none."""
+    if guidance.folder:
+        guided = {"tokenizer": guidance.folder, "guided_decoding_backend": "llguidance", "skip_tokenizer_init": False}
+        try:
+            return LLM(**arguments | guided)
+        except Exception as error:
+            # A worker's error comes as the cause of a general one.
+            if not any(word in f"{error} {error.__cause__}".lower() for word in ("guided", "llguid", "tokenizer")):
+                raise
+            guidance.give_up(error.__cause__ or error)
+    return LLM(**arguments)
+
+
 class LlmApiSource(TokenSource):
     def __init__(self, root: Path, manifest: Manifest) -> None:
         self._speculation = SpeculationSetup(root, manifest)
         arguments = llm_arguments(root, manifest, self._speculation)
-        self._guidance = Guidance(root, manifest)
-        self._llm = self._guidance.load(arguments)
+        self._guidance = Guidance(root, manifest, _ENGINE)
+        self._llm = load_llm(arguments, self._guidance)
         self._manifest = manifest
         self._slots = asyncio.Semaphore(manifest.slots)
         self._running = 0
@@ -49,19 +66,21 @@ class LlmApiSource(TokenSource):
             result = self._submit(request, grammar.lark if grammar else None)
             self._running += 1
             try:
-                steps, seen, counted, chunk = aiter(result), 0, 0, TokenChunk([])
+                steps, counted, chunk = aiter(result), 0, TokenChunk([])
+                answer = Answer(request, grammar, speculation.source, _ENGINE)
                 while not chunk.finish_reason:
                     # This is the same object each time, with more tokens.
                     output = (await self._next(steps, request)).outputs[0]
-                    new = list(output.token_ids[seen : request.max_tokens])
+                    new = list(output.token_ids[(seen := answer.length) : request.max_tokens])
                     drafted = self._drafted(result, counted)
                     counted += drafted
-                    chunk = self._chunk(request, new, seen, drafted, output.finish_reason, grammar)
+                    # Each response after the first is one step.
+                    counts = (drafted, min(len(new) - 1, speculation.length)) if seen and new else (0, 0)
+                    chunk = answer.add(new, output.finish_reason, *counts)
                     if request.options.logprobs is not None:
                         chunk = _with_logprobs(chunk, output.logprobs[seen:], request.options)
                     if not seen:
                         chunk = replace(chunk, cached_tokens=getattr(result, "cached_tokens", None))
-                    seen += len(new)
                     if new or chunk.finish_reason:
                         yield chunk
             finally:
@@ -109,48 +128,20 @@ class LlmApiSource(TokenSource):
         _, total = result.spec_dec_totals or (0, 0)
         return int(total) - counted
 
-    def _chunk(
-        self,
-        request: TokenRequest,
-        new: list[int],
-        seen: int,
-        drafted: int,
-        their_reason: str | None,
-        grammar: GrammarCheck | None,
-    ) -> TokenChunk:
-        end = next((i for i, token in enumerate(new) if token in request.end_ids), None)
-        reason: FinishReason | None = None
-        is_complete = grammar and grammar.follow(new[:end], [] if end is None else [new[end]])
-        if is_complete or end is not None:
-            reason = "stop"
-        elif seen + len(new) == request.max_tokens or their_reason == "length":
-            reason = "length"
-        elif their_reason == "stop":
-            reason = "stop"
-        elif their_reason:
-            raise ServerError(f"TensorRT-LLM ended the request early, as {their_reason}.")
-        checked = None
-        if seen and new:  # Each response after the first is one step.
-            accepted = min(len(new) - 1, self._speculation.length, len(new) if end is None else end + 1)
-            checked = Round(self._speculation.source, max(drafted, accepted), accepted) if drafted or accepted else None
-        return TokenChunk(new[:end], reason, checked)
-
 
 def _with_logprobs(chunk: TokenChunk, entries: Sequence[Any], options: Options) -> TokenChunk:
     if len(entries) < len(chunk.tokens):
         raise ServerError("TensorRT-LLM gave fewer log probabilities than tokens. Leave logprobs out.")
     pairs = zip(chunk.tokens, entries, strict=False)
-    return replace(chunk, logprobs=[_read_logprobs(*pair, options.logprobs or 0, options.greedy) for pair in pairs])
+    return replace(chunk, logprobs=[_read_logprobs(*pair, options) for pair in pairs])
 
 
-def _read_logprobs(token: int, entries: Mapping[int, Any], alternatives: int, greedy: bool) -> Logprobs:
+def _read_logprobs(token: int, entries: Mapping[int, Any], options: Options) -> Logprobs:
     """`entries` has the likeliest tokens, and from release 1.3 on also the chosen token."""
-    ranked = sorted(((each, float(entry.logprob)) for each, entry in entries.items()), key=lambda p: (-p[1], p[0]))
-    if token in entries:
-        return [(token, float(entries[token].logprob)), *ranked[:alternatives]]
-    if greedy and ranked:  # It tied with the best, and the two searches broke the tie differently.
-        return [(token, ranked[0][1]), *ranked[:alternatives]]
-    raise ServerError(f"TensorRT-LLM gave no log probability for token {token}. Leave logprobs out.")
+    values = {each: float(entry.logprob) for each, entry in entries.items()}
+    if token not in values and not (options.greedy and values):
+        raise ServerError(f"TensorRT-LLM gave no log probability for token {token}. Leave logprobs out.")
+    return ranked_logprobs(token, values, options.logprobs or 0)
 
 
 def _failure(request: TokenRequest, cause: object) -> SpecserveError:

@@ -3,19 +3,21 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..record import USUAL_OPTIONS, Backend
+from ..record import IN_PROCESS_OPTIONS, Backend
 from ..tensorrt import MODEL_KEYS, QUANTIZATIONS
+from .hosting import RELEASE, check_machine, launch
 
-RELEASE = "0.36"  # of vLLM. Earlier ones silently drop options while they speculate, and its Python API keeps moving.
+__all__ = ["BACKEND", "RELEASE", "VllmHeadSettings", "VllmSettings"]
 
 BACKEND = Backend(
     name="vllm",
     image="specserve:vllm",
     quantizations=QUANTIZATIONS,
-    options=(*USUAL_OPTIONS, "min_tokens", "min_p", "logit_bias", "logprobs", "cache_salt", "adapter"),
-    doubtful_options=("seed", "draft_tokens"),
+    options=(*IN_PROCESS_OPTIONS, "adapter"),
+    doubtful_options=("draft_tokens", "presence_penalty", "frequency_penalty"),
     device="gpu",
-    needs=("[build]", "GPUs"),
+    check_machine=check_machine,
+    launch=launch,
     draft_methods=("model", "lookup", "eagle3", "dflash", "dspark", "mtp"),
     model_keys=(*MODEL_KEYS, "nodes", "pipeline_parallel"),
     recipe_keys=("engine_args", "adapters"),

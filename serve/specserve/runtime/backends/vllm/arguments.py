@@ -6,9 +6,11 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from ...api.manifest import Manifest
+from ...api.options import MAX_LOGPROBS
 from ..delegation import draft_schedule, merged
 from . import VllmHeadSettings, VllmSettings
 
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM has kernels for
 _NGRAM = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
 
@@ -22,7 +24,15 @@ def engine_arguments(root: Path, manifest: Manifest) -> dict[str, Any]:
         "max_model_len": manifest.target.max_seq_len,
         "max_num_seqs": manifest.max_batch_size,
         "structured_outputs_config": {"backend": "guidance"},
+        "max_logprobs": MAX_LOGPROBS,
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
     }
+    if adapters := manifest.adapters.values():
+        rank = next(size for size in _LORA_RANKS if size >= max(adapter.rank for adapter in adapters))
+        # A step can use as many adapters as it has requests. The others wait in the host's memory.
+        on_gpu = min(len(adapters), manifest.max_batch_size)
+        arguments |= {"enable_lora": True, "max_lora_rank": rank, "max_loras": on_gpu, "max_cpu_loras": len(adapters)}
     if speculation := _speculative_config(root, manifest, settings):
         arguments |= {"speculative_config": speculation, "per_request_spec_decode_metrics": "detailed"}
     return merged(merged(arguments, settings.arguments), settings.engine_args)

@@ -1,20 +1,18 @@
-"""Grammars, through TensorRT-LLM's guided decoding with llguidance."""
+"""Grammars on an engine that masks by itself with llguidance. "Upstream" is TensorRT-LLM's LLM API, or vLLM."""
 
 import json
 import logging
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
-from tensorrt_llm import LLM
 
-from ...api.errors import ServerError, UnsupportedOption
-from ...api.manifest import Manifest
-from ...api.tokens import Constraint, TokenRequest
-from ...text.grammars.compiler import cause
-from ...text.tokenizer import Tokenizer
+from ..api.errors import ServerError, UnsupportedOption
+from ..api.manifest import Manifest
+from ..api.tokens import Constraint, TokenRequest
+from ..text.grammars.compiler import cause
+from ..text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -25,34 +23,27 @@ class Guidance:
     We write that tokenizer ourselves, since a checkpoint's own may need remote code or name no end token.
     """
 
-    def __init__(self, root: Path, manifest: Manifest) -> None:
+    def __init__(self, root: Path, manifest: Manifest, engine: str) -> None:
+        self._engine = engine
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         self._tokenizer: LLTokenizer | None = None  # the same as upstream's, or None if there can be no grammars
         try:
             self._write_tokenizer(root / manifest.tokenizer, manifest)
         except (OSError, ValueError) as error:
-            self._give_up(error)
+            self.give_up(error)
 
-    def load(self, arguments: dict[str, Any]) -> Any:
-        """Make the LLM, with guided decoding unless its release, its model or its way of speculating has none."""
-        if self._folder:
-            guided = {"tokenizer": self._folder.name, "guided_decoding_backend": "llguidance"}
-            try:
-                return LLM(**arguments | guided | {"skip_tokenizer_init": False})
-            except Exception as error:
-                # A worker's error comes as the cause of a general one.
-                if not any(word in f"{error} {error.__cause__}".lower() for word in ("guided", "llguid", "tokenizer")):
-                    raise
-                self._give_up(error.__cause__ or error)
-        return LLM(**arguments)
+    @property
+    def folder(self) -> str | None:
+        """The tokenizer to give upstream, or None if there can be no grammars."""
+        return self._folder.name if self._folder else None
 
     def check_for(self, request: TokenRequest) -> "GrammarCheck":
-        """Compile the grammar as upstream will. An LLM without guided decoding would ignore it."""
+        """Compile the grammar as upstream will. An engine without guided decoding would ignore it."""
         constraint, options = request.constraint, request.options
         assert constraint
         if self._tokenizer is None:
             raise UnsupportedOption(
-                f"{constraint.param} needs a grammar, and TensorRT-LLM has no guided decoding for this model. "
+                f"{constraint.param} needs a grammar, and {self._engine} has no guided decoding for this model. "
                 "See the server's log, or use another backend.",
                 param=constraint.param,
             )
@@ -60,11 +51,11 @@ class Guidance:
             for token in request.end_ids.intersection(tokens):
                 if not self._tokenizer.is_special_token(token):  # It could end the answer in the middle of its grammar.
                     raise UnsupportedOption(
-                        f"{name} has {token}, a token of ordinary text, which the llmapi backend cannot keep out of "
+                        f"{name} has {token}, a token of ordinary text, which {self._engine} cannot keep out of "
                         f"an answer that follows {constraint.param}. Leave it out, or name a special token.",
                         param=name,
                     )
-        return GrammarCheck(self._tokenizer, constraint, request.end_ids)
+        return GrammarCheck(self._tokenizer, constraint, request.end_ids, self._engine)
 
     def close(self) -> None:
         if self._folder:
@@ -86,8 +77,8 @@ class Guidance:
         Path(self._folder.name, "tokenizer.json").write_text(text)
         Path(self._folder.name, "tokenizer_config.json").write_text(json.dumps(settings))
 
-    def _give_up(self, error: BaseException) -> None:
-        log.warning("Grammars will be refused, because TensorRT-LLM cannot guide this model: %s", error)
+    def give_up(self, error: BaseException) -> None:
+        log.warning("Grammars will be refused, because %s cannot guide this model: %s", self._engine, error)
         self.close()
         self._folder = self._tokenizer = None
 
@@ -98,17 +89,17 @@ class GrammarCheck:
     The request's own constraint cannot check this, since it may tokenize forced text differently from upstream.
     """
 
-    def __init__(self, tokenizer: LLTokenizer, constraint: Constraint, end_ids: frozenset[int]) -> None:
+    def __init__(self, tokenizer: LLTokenizer, constraint: Constraint, end_ids: frozenset[int], engine: str) -> None:
         self.lark = constraint.lark  # what upstream is given
         # Upstream's matcher knows one end token, so the grammar names the others. Making them optional allows that one.
         if others := sorted(token for token in end_ids - {tokenizer.eos_token} if token < tokenizer.vocab_size):
             ending = f"<[{','.join(map(str, others))}]>{'?' * (tokenizer.eos_token in end_ids)}"
             self.lark = f"start: answer {ending}\nanswer: %lark {{\n{constraint.lark}\n}}"
-        self._param = constraint.param
+        self._param, self._engine = constraint.param, engine
         self._matcher = LLMatcher(tokenizer, LLMatcher.grammar_from_lark(constraint.lark), log_level=0)
         if self._matcher.is_error():
             raise UnsupportedOption(
-                f"{self._param} cannot be used by TensorRT-LLM: {cause(self._matcher.get_error())}. "
+                f"{self._param} cannot be used by {engine}: {cause(self._matcher.get_error())}. "
                 "Leave that part out, or use another backend.",
                 param=self._param,
             )
@@ -118,5 +109,5 @@ class GrammarCheck:
         matcher = self._matcher
         is_legal = not tokens or matcher.try_consume_tokens(tokens) == len(tokens)
         if not is_legal or (end and not matcher.is_accepting() and not matcher.validate_tokens(list(end))):
-            raise ServerError(f"TensorRT-LLM's answer broke the grammar of {self._param}. See the server's log.")
+            raise ServerError(f"{self._engine}'s answer broke the grammar of {self._param}. See the server's log.")
         return matcher.is_stopped() and matcher.is_accepting()

@@ -1,0 +1,161 @@
+"""Runs in vLLM's own environment, and steps its engine for the process that started it.
+
+They exchange plain data. The parent sends the setup, and gets the KV cache's size in tokens once vLLM has loaded. It
+then sends `(id, request)` to add a request, `(id, None)` to abort one, and None to stop. For each step it gets the
+share of the KV cache that is in use, and a list of `Output`s. If vLLM fails, its last message is a string with why.
+"""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+from . import nodes
+
+# The id, the new tokens, vLLM's finish reason, the tokens drafted and accepted, and whatever else few steps have.
+Output = tuple[int, list[int], str | None, int, int, dict[str, Any] | None]
+_EXIT_SECONDS = 3
+
+
+def main(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)  # A worker that held it open would hide this process's death.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal's Ctrl-C is for the parent, which then stops us.
+    parent = Parent(Connection(descriptor))
+    try:
+        setup = parent.messages.get()
+        arguments = setup["arguments"] | nodes.join(setup["node"], parent.fail)
+        from vllm import EngineArgs, LLMEngine
+
+        if arguments.get("node_rank"):
+            parent.fail(nodes.follow(EngineArgs(**arguments), lambda: parent.send(0)))
+        Stepper(LLMEngine.from_engine_args(EngineArgs(**arguments)), setup["adapters"], parent).run()
+    except Exception as error:
+        traceback.print_exc()
+        parent.fail(str(error) if isinstance(error, nodes.NodeError) else f"{type(error).__name__}: {error}")
+
+
+class Parent:
+    """vLLM may be loading or stuck when the parent stops or dies, so a thread listens, and ends this process."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.messages: SimpleQueue[Any] = SimpleQueue()
+        self._connection, self._sending = connection, threading.Lock()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, message: object) -> None:
+        with self._sending:
+            self._connection.send(message)
+
+    def fail(self, reason: str) -> NoReturn:
+        try:
+            self.send(reason)
+        finally:
+            sys.stderr.flush()
+            os._exit(1)  # vLLM's workers watch this process, and end with it.
+
+    def _listen(self) -> None:
+        try:
+            while (message := self._connection.recv()) is not None:
+                self.messages.put(message)
+        except (EOFError, OSError):
+            pass
+        self.messages.put(None)
+        time.sleep(_EXIT_SECONDS)
+        os._exit(0)
+
+
+@dataclass(slots=True)
+class _Running:
+    counts: Any  # vLLM's own record of the request's rounds, or None if nothing is drafted
+    rounds: int = 0  # how many of them have been reported
+    is_new: bool = True
+
+
+class Stepper:
+    """vLLM's own server merges the steps of a slow reader, and reports rounds only for a request that runs to its end.
+
+    So this drives the engine itself, and reads each step's round from the scheduler.
+    """
+
+    def __init__(self, engine: Any, adapters: dict[str, str], parent: Parent) -> None:
+        from vllm.lora.request import LoRARequest
+
+        self._engine, self._core, self._parent = engine, engine.engine_core.engine_core, parent
+        self._running: dict[str, _Running] = {}
+        self._adapters = {name: LoRARequest(name, n, path) for n, (name, path) in enumerate(adapters.items(), 1)}
+        for adapter in self._adapters.values():  # A faulty adapter would otherwise end the engine at its first request.
+            engine.add_lora(adapter)
+        self._core.model_executor.register_failure_callback(lambda: parent.fail("one of its workers died."))
+
+    def run(self) -> None:
+        messages, scheduler = self._parent.messages, self._core.scheduler
+        self._parent.send(self._engine.vllm_config.cache_config.kv_cache_size_tokens or 0)
+        while True:
+            # The scheduler also has work when it must only tell the workers to forget finished requests.
+            while not messages.empty() or not (scheduler.has_requests() or self._core.batch_queue):
+                if (message := messages.get()) is None:
+                    self._engine.engine_core.shutdown()
+                    return
+                self._take(*message)
+            outputs = [self._output(each) for each in self._engine.step()]
+            self._parent.send((scheduler.get_kv_cache_usage(), outputs))
+            if not (outputs or self._engine.engine_core.last_step_model_executed):
+                time.sleep(0.001)  # Every request waits, as for a grammar that another thread compiles.
+
+    def _take(self, number: int, request: dict[str, Any] | None) -> None:
+        from vllm.exceptions import VLLMValidationError
+
+        if request is None:
+            if self._running.pop(str(number), None):
+                self._engine.abort_request([str(number)])
+            return
+        try:
+            self._add(str(number), **request)
+        except VLLMValidationError as error:
+            refusal: Output = (number, [], "error", 0, 0, {"refusal": (str(error), error.parameter)})
+            self._parent.send((self._core.scheduler.get_kv_cache_usage(), [refusal]))
+
+    def _add(
+        self, name: str, prompt: list[int], salt: str | None, adapter: str | None, grammar: str | None, **sampling: Any
+    ) -> None:
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+
+        params = SamplingParams(
+            **sampling,
+            ignore_eos=True,  # The request names all its end tokens.
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+            structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
+            skip_clone=True,
+        )
+        inputs, lora = tokens_input(prompt, cache_salt=salt), self._adapters[adapter] if adapter else None
+        request = self._core.scheduler.requests[self._engine.add_request(name, inputs, params, lora_request=lora)]
+        # Even with ignore_eos, min_tokens would ban the checkpoint's end tokens too.
+        request.sampling_params.all_stop_token_ids.intersection_update(sampling["stop_token_ids"])
+        self._running[name] = _Running(request.spec_decode_metrics)
+
+    def _output(self, result: Any) -> Output:
+        running, output = self._running[result.request_id], result.outputs[0]
+        drafted = accepted = 0
+        if (counts := running.counts) and len(counts.per_step_drafted) > running.rounds:
+            drafted, accepted = counts.per_step_drafted[-1], counts.per_step_accepted[-1]
+            running.rounds = len(counts.per_step_drafted)
+        more = None
+        if running.is_new or output.logprobs:
+            more = {"logprobs": _plain(output.logprobs), "prompt_logprobs": _plain(result.prompt_logprobs)}
+            more["cached_tokens"], running.is_new = result.num_cached_tokens, False
+        if result.finished:
+            del self._running[result.request_id]
+        return int(result.request_id), output.token_ids, output.finish_reason, drafted, accepted, more
+
+
+def _plain(positions: Any) -> Any:
+    """A prompt's first token has no log probability."""
+    return [{token: entry.logprob for token, entry in each.items()} for each in positions or () if each is not None]

@@ -1,0 +1,91 @@
+"""vLLM's process, as its parent sees it. `host.py` runs inside it, and describes the messages."""
+
+import json
+import subprocess
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing import Pipe
+from pathlib import Path
+from signal import Signals
+from typing import Any
+
+from ...api.errors import SpecserveError
+from .hosting import ENVIRONMENT_VARIABLE, PYTHON_VARIABLE, vllm_python
+
+# This makes the runtime importable without the folder around it, which may hold another environment's packages.
+_START = """
+import sys, types
+sys.path[:] = filter(None, sys.path)
+(package := types.ModuleType("_specserve_runtime")).__path__ = [sys.argv[1]]
+sys.modules[package.__name__] = package
+from _specserve_runtime.backends.vllm.host import main
+main(int(sys.argv[2]))
+"""
+_DEFAULTS = {"VLLM_LOGGING_LEVEL": "WARNING", "PYTHONUNBUFFERED": "1"}
+_FIXED = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # The scheduler runs in the process that we start.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+}
+_STOP_SECONDS = 4
+
+
+class EngineProcess:
+    def __init__(self, setup: Mapping[str, Any], environment: Mapping[str, str]) -> None:
+        """`environment` has the variables that `hosting.launch` adds."""
+        self.connection, theirs = Pipe()
+        self._last_words = ""
+        self._sender = ThreadPoolExecutor(1)  # A send waits if vLLM is stuck, and the event loop must not.
+        python, runtime = environment.get(PYTHON_VARIABLE) or vllm_python(), Path(__file__).absolute().parents[2]
+        with theirs:
+            self._process = subprocess.Popen(
+                [python, "-c", _START, str(runtime), str(theirs.fileno())],
+                env=_environment(environment),
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+        self.send(setup)
+
+    def wait_until_loaded(self) -> int:
+        if (capacity := self.receive()) is None:
+            raise SpecserveError(self.failure())
+        return int(capacity)
+
+    def receive(self) -> Any:
+        """The next message, or None if vLLM has failed."""
+        with suppress(EOFError, OSError):
+            if not isinstance(message := self.connection.recv(), str):
+                return message
+            self._last_words = message
+        return None
+
+    def send(self, message: object) -> None:
+        with suppress(RuntimeError):  # It has been closed.
+            self._sender.submit(self.connection.send, message)
+
+    def wait(self) -> int:
+        return self._process.wait()
+
+    def failure(self) -> str:
+        """Why it has ended, once `receive` has returned None."""
+        if self._last_words:
+            return f"vLLM stopped: {self._last_words}"
+        if (status := self.wait()) >= 0:
+            return f"vLLM exited with status {status}."
+        return f"vLLM was killed by {Signals(-status).name}{' (out of memory?)' * (status == -Signals.SIGKILL)}."
+
+    def close(self) -> None:
+        self.send(None)
+        self._sender.shutdown(wait=False)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_STOP_SECONDS)
+        self._process.kill()
+
+
+def _environment(ours: Mapping[str, str]) -> dict[str, str]:
+    """Our own variables hold the server's secrets, and a checkpoint's code may run in vLLM."""
+    variables = _DEFAULTS | dict(ours) | json.loads(ours.get(ENVIRONMENT_VARIABLE, "{}")) | _FIXED
+    return {name: value for name, value in variables.items() if value is not None and not name.startswith("SPECSERVE_")}
