@@ -58,10 +58,14 @@ class UnconvertedBuilder(Builder):
     def head_settings(self, head: HeadPlan) -> dict[str, Any]:
         return {}
 
+    def _small_files(self, checkpoint: CheckpointFiles) -> tuple[str, ...]:
+        """The files beside the weights that the backend reads, if the checkpoint has them."""
+        return _SETTINGS
+
     def _copied(self, checkpoint: CheckpointFiles, spec: ModelSpec, settled: Mapping[str, dict[str, Any]]) -> Entry:
         """The checkpoint's config and weights, with the `settled` files in place of its own."""
         source = checkpoint.source
-        small = [name for name in _SETTINGS if name in source.files]
+        small = [name for name in self._small_files(checkpoint) if name in source.files]
         small += [checkpoint.index_file] if checkpoint.weight_index else []
         small += [name for name in sorted(source.files) if name.endswith(".py") and spec.trust_remote_code]
 
