@@ -59,7 +59,7 @@ class DelegatingBuilder(UnconvertedBuilder):
                 "error",
                 f"{model.role}.quantization is {model.quantization}, but {self.ENGINE} does not quantize, "
                 f"and {checkpoint.name} is not stored that way.",
-                "Name a checkpoint that NVIDIA's Model Optimizer has exported, or remove the key.",
+                "Name one that is, such as an export of NVIDIA's Model Optimizer, or remove the key.",
             )
 
     def _needs_trust(self, model: ModelPlan) -> bool:

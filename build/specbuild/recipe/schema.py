@@ -98,7 +98,7 @@ class ModelSpec(_Section):
     @property
     def node_gpus(self) -> list[int]:
         """The GPUs that it takes on each of its machines."""
-        return self.gpus or list(range(self.tensor_parallel * self.pipeline_parallel // self.nodes))
+        return self.gpus or list(range(-(-self.tensor_parallel * self.pipeline_parallel // self.nodes)))
 
     def unlike(self, target: "ModelSpec") -> dict[str, Any]:
         """The keys in which a draft that runs inside its target differs from it, with the target's value of each."""

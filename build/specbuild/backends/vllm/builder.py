@@ -10,13 +10,16 @@ from specserve.runtime.backends.vllm import VllmSettings
 from ...errors import Finding
 from ...models.heads import HeadPlan
 from ...models.plan import ModelPlan
+from ...models.sizes import sizes_of
 from ..delegating import VERIFIED_TOKENS, DelegatingBuilder
 from ..support import check_support
+from .engine_args import ENGINE_ARGUMENTS
 from .footprint import VllmFootprint
 from .heads import settings_for_head
 from .support import check_family, engine_settings
 
 _STEP_TOKENS = 8192  # what vLLM's own server takes on an H100
+_NODE_GPUS = 8
 
 
 class VllmBuilder(DelegatingBuilder):
@@ -31,6 +34,9 @@ class VllmBuilder(DelegatingBuilder):
         gpu = self._planned_gpu(self._gpus[0])
         yield from check_family(self._plan, gpu.sm if gpu else None)
         yield from self._check_shared()
+        yield from _check_placement(self._plan.target)
+        yield from self._check_drafting()
+        yield from ENGINE_ARGUMENTS.check(self._plan.recipe.engine_args)
         yield from self._memory.findings
 
     def settings(self, model: ModelPlan) -> dict[str, Any]:
@@ -58,7 +64,52 @@ class VllmBuilder(DelegatingBuilder):
 
     @property
     def _step_tokens(self) -> int:
-        return self._plan.recipe.limits.max_num_tokens or _STEP_TOKENS
+        return self._plan.recipe.limits.max_num_tokens or max(_STEP_TOKENS, self._least_step_tokens)
+
+    @property
+    def _least_step_tokens(self) -> int:
+        """A token for each request, and one whole draft. vLLM cuts prompts into pieces, and holds requests back."""
+        recipe = self._plan.recipe
+        return max(recipe.limits.max_batch_size, recipe.speculation.max_draft_tokens + 2)
+
+    def _check_drafting(self) -> Iterator[Finding]:
+        plan, recipe = self._plan, self._plan.recipe
+        if self._step_tokens < self._least_step_tokens:
+            message = (
+                f"limits.max_num_tokens is {self._step_tokens}, "
+                f"but a step must hold a token of every request, and a whole draft: {self._least_step_tokens}."
+            )
+            yield Finding("error", message, "Raise it, or leave it out.")
+        has_drafter = plan.draft or plan.head
+        if has_drafter and recipe.speculation.prompt_lookup and "prompt_lookup" in recipe.speculation.model_fields_set:
+            yield Finding("note", "vLLM runs one drafter at a time, so there is no prompt lookup beside `draft`.")
+        if "speculative_config" in recipe.engine_args and not (has_drafter or recipe.speculation.prompt_lookup):
+            message = "engine_args has a speculative_config, but the recipe has no draft and no prompt lookup."
+            yield Finding("error", message, "Remove it.")
+        if plan.draft and plan.draft.spec.dtype not in ("auto", plan.target.spec.dtype):
+            message = f"draft.dtype is {plan.draft.spec.dtype}, but on vllm a draft computes in the target's type."
+            yield Finding("error", message, "Remove it.")
+        if plan.draft and plan.draft.spec.trust_remote_code and not plan.target.spec.trust_remote_code:
+            message = "draft.trust_remote_code is true, but vLLM has one such setting for both models."
+            yield Finding("error", message, "Set target.trust_remote_code too, or remove it.")
+
+
+def _check_placement(target: ModelPlan) -> Iterator[Finding]:
+    spec = target.spec
+    gpus, layers = spec.ranks * spec.pipeline_parallel, sizes_of(target.checkpoint).layers
+    said = f"tensor_parallel {spec.ranks} and pipeline_parallel {spec.pipeline_parallel} take {gpus} GPUs"
+    if gpus % spec.nodes:
+        message = f"The target's {said}, which {spec.nodes} nodes cannot hold in equal parts."
+        yield Finding("error", message, "Count the GPUs of all nodes in those two keys.")
+    elif gpus > spec.nodes * _NODE_GPUS:
+        message = f"The target's {said}, but target.nodes is {spec.nodes}, and a node has at most {_NODE_GPUS}."
+        yield Finding("error", message, f"Set target.nodes to {-(-gpus // _NODE_GPUS)} or more.")
+    if spec.pipeline_parallel > layers:
+        message = f"target.pipeline_parallel is {spec.pipeline_parallel}, but the {target.label} has {layers} layers."
+        yield Finding("error", message, "Lower it.")
+    if spec.expert_parallel not in (1, spec.ranks):
+        message = f"target.expert_parallel is {spec.expert_parallel}, but vLLM divides experts among all GPUs or none."
+        yield Finding("error", message, f"Set it to {spec.ranks}, or remove it.")
 
 
 BUILDER = VllmBuilder
