@@ -9,6 +9,7 @@ from specserve.runtime.backends import BACKENDS
 from ..errors import Finding
 from ..models.features import Refusal
 from ..models.plan import ModelPlan, Plan
+from ..models.stored_tensors import tensor_refusals
 
 
 def _support(backend: str) -> ModuleType:
@@ -17,7 +18,9 @@ def _support(backend: str) -> ModuleType:
 
 
 def _refusals(model: ModelPlan, backend: str) -> list[Refusal]:
-    return list(_support(backend).refusals(model))
+    """A backend whose loader reads unusual layouts, or needs more of the tensors, has its own `tensor_refusals`."""
+    support = _support(backend)
+    return list(support.refusals(model)) or list(getattr(support, "tensor_refusals", tensor_refusals)(model))
 
 
 def check_support(model: ModelPlan, backend: str) -> Iterator[Finding]:

@@ -84,8 +84,10 @@ def check(tmp_path, backend, family, config=None, spec=None, status=0, **keys):
 def test_a_refusal_names_the_backends_that_take_the_model(tmp_path, backend, family, config, cause, takers):
     (line,) = (line for line in check(tmp_path, backend, family, config, status=1).splitlines() if cause in line)
     assert line.startswith("Error: ")
-    assert re.findall(r"`backend: (\w+)`", line) == takers.split()
-    assert bool(takers) != line.endswith("No other backend runs it as it is.")
+    named = re.findall(r"`backend: (\w+)`", line)
+    assert [name for name in named if name != "vllm"] == takers.split()
+    assert bool(named) != line.endswith("No other backend runs it as it is.")
+    check(tmp_path, "vllm", family, config, status=int("vllm" not in named))
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,7 @@ def test_out_may_not_be_a_file_or_hold_another_tools_manifest(tmp_path, tiny_tar
     [
         (lambda tensors: tensors.pop("model.norm.weight"), "has no tensor model.norm.weight"),
         (lambda tensors: tensors.update({"model.layers.0.mlp.up_proj.bias": np.ones(128)}), "up_proj.bias"),
-        (lambda tensors: tensors.update({"model.norm.weight": np.ones(3)}), "implies floats of shape [64]"),
+        (lambda tensors: tensors.update({"model.norm.weight": np.ones(3)}), "where its config means [64]"),
         (lambda tensors: tensors.update({"model.norm.weight": np.full(64, np.nan)}), "NaN"),
         (None, "not a whole safetensors file"),
     ],

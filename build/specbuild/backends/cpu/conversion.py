@@ -14,10 +14,12 @@ from specserve.runtime.backends.cpu.stored import narrowest, write_engine_files
 from ...errors import RecipeError
 from ...models.architecture import Architecture
 from ...models.checkpoint.tensors import FLOATS, is_weight, open_safetensors
+from ...models.stored_tensors import ITS_OWN_CONFIG, by_usual_name
 from .quantize import quantize
 from .support import engine_spec
 
 Named = Iterator[tuple[str, NDArray[Any]]]
+_EMBEDDINGS, _HEAD = "model.embed_tokens", "lm_head"
 
 
 class Weights:
@@ -29,15 +31,17 @@ class Weights:
         for path in files:
             with open_safetensors(path) as file:
                 self._files.update(dict.fromkeys(file.keys(), path))
+        self._keys = by_usual_name(self._files)
         self._unread = set(filter(is_weight, self._files))
 
     def __contains__(self, key: str) -> bool:
-        return key in self._files
+        return key in self._keys
 
     def stored(self, key: str, *shape: int) -> NDArray[Any]:
         """The tensor in the checkpoint's own type."""
-        if key not in self._files:
-            raise RecipeError(f"{self._name} has no tensor {key}. Check that its config.json is its own.")
+        if key not in self._keys:
+            raise RecipeError(f"{self._name} has no tensor {key}. {ITS_OWN_CONFIG}")
+        key = self._keys[key]
         # Opened afresh each time, so that the pages already read do not stay mapped.
         with open_safetensors(self._files[key]) as file:
             part = file.get_slice(key)
@@ -75,13 +79,20 @@ class _Conversion:
 
     def tensors(self, description: str) -> Named:
         shape, weights = self._shape, self._weights
-        yield "embeddings", weights.stored("model.embed_tokens.weight", shape.vocab_size, shape.hidden_size)
+        yield (
+            "embeddings",
+            weights.stored(f"{self._table(_EMBEDDINGS, _HEAD)}.weight", shape.vocab_size, shape.hidden_size),
+        )
         for layer in track(range(shape.layers), description):
             yield from ((f"layers.{layer}.{name}", tensor) for name, tensor in self._layer(f"model.layers.{layer}"))
         yield "norm", weights.floats("model.norm.weight", shape.hidden_size)
-        # A checkpoint that stores a head uses it, even if its config says that the embeddings are tied.
-        head = "model.embed_tokens" if shape.tied_embeddings and "lm_head.weight" not in weights else "lm_head"
-        yield from self._matrix("head", shape.hidden_size, {head: shape.vocab_size}, bias=False)
+        yield from self._matrix(
+            "head", shape.hidden_size, {self._table(_HEAD, _EMBEDDINGS): shape.vocab_size}, bias=False
+        )
+
+    def _table(self, own: str, tied: str) -> str:
+        """Tied tables may be stored under either name. If both are stored, each is used, as in transformers."""
+        return tied if self._shape.tied_embeddings and f"{own}.weight" not in self._weights else own
 
     def _layer(self, prefix: str) -> Named:
         shape, attention, mlp = self._shape, f"{prefix}.self_attn", f"{prefix}.mlp"

@@ -5,6 +5,7 @@ from typing import Any
 
 from specserve.runtime.backends.cpu import ENGINE_FORMAT
 
+from ...models import stored_tensors
 from ...models.architecture import Architecture, inverse_frequencies, rotary_scale, unsupported_rope
 from ...models.features import Refusal, unimplemented, unreadable, unusual_features
 from ...models.plan import ModelPlan
@@ -22,6 +23,16 @@ def refusals(model: ModelPlan) -> Iterator[Refusal]:
         yield Refusal(
             f"is quantized by {stored.label}, as its quantization_config says, which the cpu backend does not read",
             "Name the original checkpoint, which it quantizes itself.",
+        )
+
+
+def tensor_refusals(model: ModelPlan) -> Iterator[Refusal]:
+    if refusals := list(stored_tensors.tensor_refusals(model, stored_tensors.ANY_LAYOUT)):
+        yield from refusals
+    elif unused := stored_tensors.unused_weights(model):
+        yield Refusal(
+            f"has {len(unused)} tensors that its architecture does not use, such as {unused[0]!r}",
+            f"Leaving them out could change its answers. {stored_tensors.ITS_OWN_CONFIG}",
         )
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from ...models import stored_tensors
 from ...models.architecture import unsupported_rope, window_period
 from ...models.checkpoint.quantization import StoredQuantization
 from ...models.config import GEMMAS
@@ -12,6 +13,7 @@ from ...models.plan import ModelPlan
 
 # The converter reads these in 16 bits, and every other linear layer as quantized.
 _UNQUANTIZED = re.compile(r"(lm_head|embed_tokens|(^|[.*])gate|shared_expert_gate|router|norm)[.*]*$")
+_NEWER_NAMES = re.compile(r"^model\.language_model\.|\.experts\.gate_up_proj$")
 _LONGROPE_POSITIONS = 128000  # The converter uses LongRoPE exactly when the context is at least this long.
 # The settings that the converter assumes in a checkpoint of AutoAWQ or GPTQ.
 _GROUPWISE_SETTINGS: dict[str, tuple[object, ...]] = {
@@ -98,6 +100,19 @@ def refusals(model: ModelPlan) -> Iterator[Refusal]:
                 f"for a {model.architecture.class_name}",
                 "Name the original checkpoint, and set `quantization`.",
             )
+
+
+def tensor_refusals(model: ModelPlan) -> Iterator[Refusal]:
+    # The converter takes either table for the other. Gemma, Phi-3 and calibration go through other loaders.
+    takes_either = model.architecture.family not in (*GEMMAS, "phi3") and not model.spec.calibration
+    if refusals := list(stored_tensors.tensor_refusals(model, ["head only"] if takes_either else [])):
+        yield from refusals
+        return
+    # transformers 5 has these names in memory, and restores the published ones as it saves.
+    names = stored_tensors.stored_shapes(model.checkpoint)
+    if newer := next(filter(_NEWER_NAMES.search, names), None):
+        reason = f"has tensors under names that TensorRT-LLM's converter does not know, such as {newer!r}"
+        yield Refusal(reason, stored_tensors.SAVE_AGAIN)
 
 
 def _dropped_features(model: ModelPlan, converter: Converter) -> Iterator[str]:

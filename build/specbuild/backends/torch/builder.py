@@ -24,7 +24,7 @@ from .support import check_own_code, check_quantizer, stays_quantized
 class TorchBuilder(UnconvertedBuilder):
     def footprint(self) -> list[Footprint]:
         """A repository may be served on another machine, so a model whose device is `auto` is given a GPU."""
-        return self._placed(lambda model: model.spec.device != "cpu")
+        return self._placed(lambda model: model.spec.device != "cpu", self._expands_mxfp4)
 
     def check(self, building: bool) -> Iterator[Finding]:
         for model in self._plan.models:
@@ -37,7 +37,8 @@ class TorchBuilder(UnconvertedBuilder):
             yield from check_runner(model, self._gpu, self._is_on_gpu(model))
             yield from self._check_expansion(model)
         yield from self._memory.findings
-        on_cpu = [part for part in self._placed(self._is_on_gpu) if not part.gpus]
+        yield from self._advise_on_dtype()
+        on_cpu = [part for part in self._placed(self._is_on_gpu, self._expands_mxfp4) if not part.gpus]
         if (gib := self._plan.recipe.gpu_memory_gib) and not any(map(self._is_on_gpu, self._plan.models)):
             yield Finding("error", f"gpu_memory_gib is {gib:g}, but every model's device is cpu.", "Remove it.")
         if on_cpu:
@@ -46,19 +47,30 @@ class TorchBuilder(UnconvertedBuilder):
     def settings(self, model: ModelPlan) -> dict[str, Any]:
         budget = self._memory.kv_tokens.get(model.role)
         is_short = budget and budget < self._plan.recipe.limits.max_batch_size * model.max_seq_len
-        return asdict(settings_of(model, budget if is_short else None))
+        expand = _is_mxfp4(model) and self._expands_mxfp4
+        return asdict(replace(settings_of(model, budget if is_short else None), expand_mxfp4=expand))
 
     @cached_property
     def _gpu(self) -> Gpu | None:
         return self._planned_gpu(0)
 
     @cached_property
+    def _expands_mxfp4(self) -> bool:
+        """transformers downloads its kernels for MXFP4 at each start, so the weights are expanded if they then fit."""
+        if not (any(map(_is_mxfp4, self._plan.models)) and self._planned_gib(0)):
+            return False
+        return all(finding.level != "error" for finding in self._memory_plan(expand=True).findings)
+
+    @cached_property
     def _memory(self) -> MemoryPlan:
+        return self._memory_plan(self._expands_mxfp4)
+
+    def _memory_plan(self, expand: bool) -> MemoryPlan:
         """The plan for the models on GPUs. Only the fast runner's KV cache is paged, and may hold less than a batch."""
         if not (models := list(filter(self._is_on_gpu, self._plan.models))):
             return MemoryPlan({}, [])
         paged = not any(fast_obstacle(model, self._gpu) for model in models)
-        parts = [part for part in self._placed(self._is_on_gpu) if part.gpus]
+        parts = [part for part in self._placed(self._is_on_gpu, expand) if part.gpus]
         return plan_memory(parts, self._plan.recipe.limits.max_batch_size, self._planned_gib(0), paged)
 
     def _is_on_gpu(self, model: ModelPlan) -> bool:
@@ -67,8 +79,8 @@ class TorchBuilder(UnconvertedBuilder):
             return spec.device == "cuda"
         return bool(spec.gpus or needs_fast_runner(model) or self._planned_gib(0))
 
-    def _placed(self, is_on_gpu: Callable[[ModelPlan], bool]) -> list[Footprint]:
-        parts = [self._model_footprint(model, is_on_gpu(model)) for model in self._plan.models]
+    def _placed(self, is_on_gpu: Callable[[ModelPlan], bool], expand: bool) -> list[Footprint]:
+        parts = [self._model_footprint(model, is_on_gpu(model), expand) for model in self._plan.models]
         if (head := self._plan.head) and (shape := head.shape):
             # A head is on the target's first GPU. The hidden states that the target keeps for it count as its KV cache.
             target, gpus = self._plan.target, parts[0].gpus[:1]
@@ -79,7 +91,7 @@ class TorchBuilder(UnconvertedBuilder):
             parts.append(Footprint("draft", gpus, weights, workspace, kv, tokens, files=head_file_bytes(head)))
         return parts
 
-    def _model_footprint(self, model: ModelPlan, on_gpu: bool) -> Footprint:
+    def _model_footprint(self, model: ModelPlan, on_gpu: bool, expand: bool) -> Footprint:
         spec, checkpoint, sizes = model.spec, model.checkpoint, sizes_of(model.checkpoint)
         each, stored = _number_bytes(model, on_gpu), checkpoint.quantization
         weights, kv = replace(sizes, stored_layer_bytes=None).weight_bytes(each, each), sizes.kv_bytes_per_token(each)
@@ -88,7 +100,7 @@ class TorchBuilder(UnconvertedBuilder):
             return part
         part = replace(part, gpus=spec.gpus or [0], workspace=CUDA_BYTES, kv_per_token=max(kv // spec.ranks, 1))
         if fast_obstacle(model, self._gpu):
-            if stored and stays_quantized(stored, self._gpu):
+            if stored and stays_quantized(stored, self._gpu) and not (expand and _is_mxfp4(model)):
                 weights = sizes.weight_bytes(stored.bits / 8, each)
             return replace(part, weights=weights / spec.ranks, sequence_tokens=model.max_seq_len + 1)
         hidden, inner = (checkpoint.setting(key) or 0 for key in ("hidden_size", "intermediate_size"))
@@ -97,15 +109,42 @@ class TorchBuilder(UnconvertedBuilder):
         return replace(part, weights=weights, workspace=CUDA_BYTES + buffers, sequence_tokens=tokens)
 
     def _check_expansion(self, model: ModelPlan) -> Iterator[Finding]:
-        stored = model.checkpoint.quantization
-        if stored and self._is_on_gpu(model) and not stays_quantized(stored, self._gpu):
-            yield Finding("note", f"transformers would expand the {stored.name} weights of the {model.label} here.")
+        if not ((stored := model.checkpoint.quantization) and self._is_on_gpu(model)):
+            return
+        weights = f"the {stored.name} weights of the {model.label}"
+        if _is_mxfp4(model) and self._expands_mxfp4:
+            yield Finding("note", f"There is room to expand {weights}, which then need no kernels from the hub.")
+        elif not stays_quantized(stored, self._gpu):
+            fix = "With the packages triton and kernels, it keeps them in 4 bits." if _is_mxfp4(model) else ""
+            yield Finding("note", f"transformers would expand {weights} here.", fix)
+        elif _is_mxfp4(model):
+            yield Finding(
+                "warning",
+                f"To keep {weights} in 4 bits, transformers downloads kernels from the hub as the server starts.",
+                "Let the server reach the hub, or set `gpu:` to one that holds them in 16 bits.",
+            )
+
+    def _advise_on_dtype(self) -> Iterator[Finding]:
+        if any(finding.level == "error" for finding in self._memory.findings):
+            for model in filter(self._is_on_gpu, self._plan.models):
+                if _number_bytes(model, on_gpu=True) == 4:
+                    fix = f"Set {model.role}.dtype to bfloat16, which takes half the memory."
+                    yield Finding("note", f"The {model.label} is planned in float32.", fix)
+
+
+def _is_mxfp4(model: ModelPlan) -> bool:
+    return bool((stored := model.checkpoint.quantization) and stored.method == "mxfp4")
 
 
 def _number_bytes(model: ModelPlan, on_gpu: bool) -> int:
     """The size of each number that the model computes with. On the CPU, `auto` means float32."""
-    dtype = model.checkpoint.dtype if model.spec.dtype == "auto" and on_gpu else model.spec.dtype
-    return 2 if dtype in ("float16", "bfloat16") else 4
+    checkpoint = model.checkpoint
+    dtype = checkpoint.dtype if model.spec.dtype == "auto" and on_gpu else model.spec.dtype
+    if dtype:
+        return 2 if dtype in ("float16", "bfloat16") else 4
+    # Some configs, such as gpt-oss's, name no type. transformers then takes that of the stored weights.
+    size = checkpoint.stored_size
+    return 2 if checkpoint.quantization or (size.bytes and size.elements and size.bytes < 3 * size.elements) else 4
 
 
 def _in_whole_pages(tokens: int) -> int:

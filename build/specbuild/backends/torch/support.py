@@ -1,34 +1,91 @@
 """Which checkpoints transformers loads as they are meant. Where possible, transformers itself is asked."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
+from itertools import islice
+from typing import Any
 
 from specserve.machine.gpu_catalog import Gpu
 
 from ...errors import Finding
+from ...models import stored_tensors
 from ...models.checkpoint.quantization import StoredQuantization
 from ...models.config import FAMILIES
 from ...models.features import Refusal, has_untrusted_code, unfit_for_speculation
 from ...models.plan import ModelPlan, Plan
+from ...models.tensor_shapes import MIXTURES
+from . import dry_load
+
+# The runner's cache holds only keys and values. "mlp" and "moe" are layers without attention.
+_CACHED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "dummy", "mlp", "moe"}
+# Only a forward pass shows these faults.
+_UNFIT = {"cpmant": "attends to later tokens too", "pi05": "takes no text without an image"}
 
 
 def refusals(model: ModelPlan) -> Iterator[Refusal]:
     checkpoint = model.checkpoint
-    if unfit := list(unfit_for_speculation(model)):
-        yield from unfit
-    elif "AutoModelForCausalLM" not in (checkpoint.config.get("auto_map") or {}) and not _is_known(model):
-        from transformers import __version__
-
-        yield Refusal(
-            f"is a {checkpoint.architecture} (model_type {checkpoint.config.get('model_type')!r}), "
-            f"which transformers {__version__} does not load as a language model",
-            "If a later release does, upgrade it.",
-        )
+    yield from list(unfit_for_speculation(model)) or islice(_model_refusals(model), 1)
     # transformers would load these numbers without their scales, with a warning at most.
     if (stored := checkpoint.quantization) and (
         stored.algorithm or "quantization_config" not in checkpoint.text_config
     ):
         yield Refusal(f"is quantized by {stored.label}, which transformers does not read")
+
+
+def _model_refusals(model: ModelPlan) -> Iterator[Refusal]:
+    checkpoint, what = model.checkpoint, f"is a {model.checkpoint.architecture}"
+    yield from _cache_refusals(model, checkpoint.text_config)
+    if _runs_own_code(model) or str(checkpoint.config.get("model_type")) in FAMILIES:
+        return  # Most recipes return here, which avoids a slow import.
+    from transformers import __version__
+
+    if not _is_known(model):
+        yield Refusal(
+            f"{what} (model_type {checkpoint.config.get('model_type')!r}), "
+            f"which transformers {__version__} does not load as a language model",
+            "If a later release does, upgrade it.",
+        )
+        return
+    try:
+        config = dry_load.read_config(checkpoint).get_text_config(decoder=True)
+    except Exception as error:
+        yield Refusal(f"has a config that transformers {__version__} refuses: {dry_load.summary(error)}")
+        return
+    yield from _cache_refusals(model, {"layer_types": getattr(config, "layer_types", None)})
+    for fault in (_UNFIT.get(checkpoint.config["model_type"]), *dry_load.call_faults(checkpoint)):
+        if fault:
+            yield Refusal(f"{what}, which {fault}")
+
+
+def _cache_refusals(model: ModelPlan, config: Mapping[str, Any]) -> Iterator[Refusal]:
+    """The published configs of sparse attention have no layer_types, but they do have its indexer's size."""
+    signs = [kind for kind in config.get("layer_types") or () if kind not in _CACHED_LAYERS]
+    for sign in signs + [key for key in ("index_topk", "compress_ratios") if config.get(key)]:
+        yield Refusal(
+            f"is a {model.checkpoint.architecture}, whose layers cache more than keys and values ({sign}), "
+            "which the torch backend cannot roll back after a rejected draft"
+        )
+
+
+def tensor_refusals(model: ModelPlan) -> Iterator[Refusal]:
+    # transformers 4 ties the head to the embeddings even if it is the embeddings that are missing.
+    reads = [each for each in stored_tensors.ANY_LAYOUT if each != "head only" or dry_load.is_transformers_5()]
+    if refusals := list(stored_tensors.tensor_refusals(model, reads)):
+        yield from refusals
+    elif not (_is_usual(model) or _runs_own_code(model) or model.checkpoint.quantization):
+        yield from filter(None, [dry_load.load_refusal(model.checkpoint)])
+
+
+def _is_usual(model: ModelPlan) -> bool:
+    """Whether every tensor has been compared already, so that transformers need not be imported."""
+    is_dense = stored_tensors.is_read_in_full(model) and model.architecture.family not in MIXTURES
+    return is_dense and not stored_tensors.unusual_layouts(model)
+
+
+def _runs_own_code(model: ModelPlan) -> bool:
+    """Whether the checkpoint's code would run, or must. A check never runs that code."""
+    has_code = "AutoModelForCausalLM" in (model.checkpoint.config.get("auto_map") or {})
+    return has_code and (model.spec.trust_remote_code or not _is_known(model))
 
 
 def head_refusals(plan: Plan) -> Iterator[Refusal]:
@@ -39,6 +96,9 @@ def head_refusals(plan: Plan) -> Iterator[Refusal]:
 def check_own_code(model: ModelPlan) -> Iterator[Finding]:
     """Without its own code, transformers would run the class of its model_type, which may compute another model."""
     kind = model.checkpoint.config.get("model_type")
+    if model.spec.trust_remote_code and _runs_own_code(model):
+        message = f"The {model.label} runs Python code of its own, so only loading it shows whether it can be served."
+        yield Finding("warning", message, "The server tests its KV cache as it starts.")
     # The code that Phi-3 is published with is the same model as transformers' own.
     if not has_untrusted_code(model) or kind == "phi3":
         return
@@ -90,5 +150,5 @@ def stays_quantized(stored: StoredQuantization, gpu: Gpu | None) -> bool:
     if stored.method == "fp8":
         return gpu is None or gpu.sm >= 89
     if stored.method == "mxfp4":
-        return bool(find_spec("triton") and find_spec("kernels"))
+        return bool((gpu is None or gpu.sm >= 75) and find_spec("triton") and find_spec("kernels"))
     return stored.method != "compressed-tensors"

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from google.protobuf import text_format
+from safetensors import deserialize
 from safetensors.numpy import load_file, save_file
 
 from specbuild.store.templates import read_config
@@ -117,11 +118,20 @@ def test_a_model_optimizer_export_is_used_as_it_is(machine, tmp_path, fp8_export
     assert "A10 is SM 86" in cli("check", tmp_path / "recipe.yaml", "--gpu", "A10", status=1).stdout
     for backend in ("cpu", "torch"):
         said = cli("check", tmp_path / "recipe.yaml", "--backend", backend, status=1).stdout
-        assert re.search(r"Model Optimizer \(FP8\).* `backend: tensorrt` or `backend: llmapi` runs it", said)
+        assert re.search(r"Model Optimizer \(FP8\).* `backend: tensorrt` or `backend: llmapi`.* runs it", said)
 
 
 def test_quantized_weights_that_no_file_declares_are_refused(machine, tmp_path, fp8_export):
     (fp8_export / "hf_quant_config.json").unlink()
+    assert "no file that says how" in cli("check", write_recipe(tmp_path, fp8_export, **KEYS), status=1).stdout
+    tensors = deserialize((fp8_export / "model.safetensors").read_bytes())
+    kinds = {"F32": np.float32, "F8_E4M3": ml_dtypes.float8_e4m3fn}
+    unscaled = {
+        name: np.frombuffer(each["data"], kinds[each["dtype"]]).reshape(each["shape"])
+        for name, each in tensors
+        if not name.endswith("_scale")
+    }
+    save_file(unscaled, fp8_export / "model.safetensors")
     said = cli("build", write_recipe(tmp_path, fp8_export, **KEYS), "--out", tmp_path / "out", status=2).stderr
     assert "is F8_E4M3, but the converter would read it as 16-bit floats" in said
 
@@ -131,7 +141,7 @@ def test_a_layer_that_the_converter_would_make_up_is_refused(machine, tmp_path):
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 3}))
     said = cli("build", write_recipe(tmp_path, model, **KEYS), "--out", tmp_path / "out", status=2).stderr
-    assert "has no tensor model.layers.2." in said
+    assert "has num_hidden_layers = 3, but tensors for 2" in said
 
 
 @pytest.mark.parametrize("method", ["awq", "gptq"])

@@ -32,3 +32,4 @@ class TorchSettings:
     trust_remote_code: bool
     runner: Literal["auto", "fast", "transformers"] = "auto"
     kv_tokens: int | None = None  # what the memory plan gives its KV cache on a GPU; None is enough for every slot
+    expand_mxfp4: bool = False  # It is always expanded on the CPU.

@@ -20,7 +20,7 @@ from ...engine.resources import LazyArray
 from ...engine.runner import pages_for, places_of
 
 PAGE = 32  # tokens
-_NONE = -1
+_NONE, _NOTHING = -1, torch.empty(0)
 _MOVED_AT_ONCE = 32  # pages. A move goes through a temporary copy, which must be small enough not to run out of memory.
 
 
@@ -150,6 +150,7 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
         self._store, self._index, self._placement = store, index, placement
         self._length = placement.past
         self.is_initialized = True
+        self.keys = self.values = _NOTHING  # Llama 3.2 Vision looks here for an image's keys.
 
     def get_seq_length(self, *_: object) -> int:
         return self._length

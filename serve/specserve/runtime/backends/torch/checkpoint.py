@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ import transformers
 
 from ...api.errors import SpecserveError
 from ...api.manifest import EngineEntry
+from ...api.weight_names import WRAPPERS
 from ...engine.resources import thread_count
 from . import TorchSettings
 
+CACHE_ARGUMENTS = ("cache", "past_key_values")  # Newer releases of transformers have the first name.
 _TRIAL_ROWS, _TRIAL_LAYERS, _WORTHWHILE = 4, 14, 0.85
 
 
@@ -35,13 +38,20 @@ def load_causal_lm(folder: Path, entry: EngineEntry) -> Any:
 
 def read_causal_lm(folder: Path, entry: EngineEntry, dtype: str, placing: dict[str, Any]) -> Any:
     transformers.utils.logging.disable_progress_bar()
+    settings, config = entry.settings_as(TorchSettings), json.loads((folder / "config.json").read_bytes())
+    if entry.quantization == "mxfp4":
+        # Its config names no type, and the first shard, from which transformers would guess, may hold only bytes.
+        dtype = str(config.get("dtype") or config.get("torch_dtype") or "bfloat16") if dtype == "auto" else dtype
+        if settings.expand_mxfp4 or placing["device_map"] == "cpu":  # Otherwise it needs kernels from the hub.
+            placing = placing | {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
     try:
-        model, report = _auto_class(folder).from_pretrained(
+        model, report = auto_class(config.get("model_type")).from_pretrained(
             str(folder),
             dtype=dtype if dtype == "auto" else getattr(torch, dtype),
-            trust_remote_code=entry.settings_as(TorchSettings).trust_remote_code,
+            trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,
             **placing,
+            **_renaming(folder),
         )
     except Exception as error:
         raise ModelError(f"transformers {transformers.__version__} cannot load {entry.model}: {error}") from error
@@ -50,11 +60,24 @@ def read_causal_lm(folder: Path, entry: EngineEntry, dtype: str, placing: dict[s
     return model.eval().requires_grad_(False)
 
 
-def _auto_class(folder: Path) -> Any:
+def _renaming(folder: Path) -> dict[str, Any]:
+    """transformers does not know the prefixes that a trainer's wrappers leave in the tensors' names."""
+    index = min(folder.glob("*.index.json"), default=None)
+    files = [path for name in ("model.safetensors", "pytorch_model.bin") if (path := folder / name).is_file()]
+    if index and not files:
+        names = json.loads(index.read_bytes())["weight_map"]
+    else:
+        names = transformers.modeling_utils.load_state_dict(str(files[0]), map_location="meta") if files else ()
+    found = {match[0] for name in names for match in WRAPPERS.finditer(name)}
+    # The longest go first, since "module." is the end of some others.
+    patterns = [("^" if part.startswith("module.") else "") + re.escape(part) for part in sorted(found, key=len)[::-1]]
+    return {"key_mapping": dict.fromkeys(patterns, "")} if found else {}
+
+
+def auto_class(kind: str | None) -> Any:
     """Some language models with a vision tower, such as Mistral 3, are registered only under the second class."""
     from transformers.models.auto import modeling_auto as auto
 
-    kind = json.loads((folder / "config.json").read_bytes()).get("model_type")
     if kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or kind not in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         return transformers.AutoModelForCausalLM
     return transformers.AutoModelForImageTextToText

@@ -18,7 +18,7 @@ from ...engine.sampling import HostRunner, Logits, with_a_row
 from . import TorchSettings, compiling
 from .attention import IN_PLACE
 from .cache import PAGE, KvStore, Placement
-from .checkpoint import ModelError, load_causal_lm
+from .checkpoint import CACHE_ARGUMENTS, ModelError, load_causal_lm
 from .device import device_for
 from .fallback import DeviceSampler, RollbackTrial, try_sampler
 from .heads import Span
@@ -38,8 +38,7 @@ class TorchRunner(HostRunner):
         self._name = f"{entry.model} ({type(self._lm).__name__})"
         self._layers = self._lm.config.get_text_config(decoder=True).num_hidden_layers
         self._accepts = set(inspect.signature(self._lm.forward).parameters)
-        # Newer releases of transformers have renamed it.
-        self._cache_argument = "cache" if "cache" in self._accepts else "past_key_values"
+        self._cache_argument = next(filter(self._accepts.__contains__, CACHE_ARGUMENTS), CACHE_ARGUMENTS[-1])
         settings = entry.settings_as(TorchSettings)
         self.on_gpu = self.bucketing = self._lm.device.type == "cuda"
         self.vocab_size, self.max_seq_len = entry.vocab_size, entry.max_seq_len
@@ -49,7 +48,9 @@ class TorchRunner(HostRunner):
         self._taps = Taps(self._lm, self._name, self._layers, taps) if taps else None
         self._make_cache(slots, settings.kv_tokens)
         # A model that counts positions for itself cannot be padded, so its sequences run one at a time.
-        self.batches = "position_ids" in self._accepts and self._agrees(self._batched)
+        self.batches = False
+        with suppress(RuntimeError):  # Some models, such as GPT-NeoX-Japanese, fail on a padded batch.
+            self.batches = "position_ids" in self._accepts and self._agrees(self._batched)
         if self.batches and getattr(self._lm, "_supports_attention_backend", False):
             self._try_reading_in_place()
         if settings.compile:
