@@ -1,8 +1,10 @@
 """Checkpoints as other trainers and savers write them. A backend loads each as transformers would, or says why not."""
 
 import json
+import os
 import re
 import shutil
+import subprocess
 
 import pytest
 import torch
@@ -17,8 +19,10 @@ from specbuild.models.tensor_shapes import MIXTURES, expected_shapes
 from specbuild.recipe import parse_recipe
 from specbuild.store.cache import Cache
 from specserve.runtime.backends import BACKENDS
-from support.checkpoints import byte_tokenizer
+from support.checkpoints import byte_tokenizer, write_checkpoint
+from support.commands import SPECSERVE, write_recipe
 from support.families import family_config, greedy_tokens, write_family
+from support.hub import running_hub
 
 pytestmark = pytest.mark.slow
 
@@ -163,3 +167,19 @@ def test_the_expected_tensors_are_those_that_transformers_saves(tmp_path, family
     stored = stored_shapes(model.checkpoint)
     experts = {name for name in stored if family in MIXTURES and re.search(r"\.(mlp|block_sparse_moe)\.", name)}
     assert expected_shapes(model) == {name: stored[name] for name in stored.keys() - experts}
+
+
+@pytest.mark.parametrize(
+    ("shards", "config", "cause"),
+    [(2, {"vocab_size": 272}, "in the shape"), (20, {"num_hidden_layers": 3}, "tensors for 2")],
+)
+def test_on_the_hub_the_headers_or_only_the_index_are_read(tmp_path, shards, config, cause):
+    file = write_checkpoint(tmp_path / "model", shards=shards) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | config))
+    with running_hub() as hub:
+        hub.publish("org/model", file.parent)
+        variables = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        variables |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf")}
+        command = [*SPECSERVE, "check", write_recipe(tmp_path, "org/model")]
+        assert cause in subprocess.run(command, env=variables, capture_output=True, text=True).stdout
+    assert not any(name.endswith(".safetensors") for name in hub.downloads)
