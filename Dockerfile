@@ -1,5 +1,6 @@
 # docker build --target gpu -t specserve:gpu .          TensorRT-LLM engines
 # docker build --target llmapi -t specserve:llmapi .    TensorRT-LLM without engines
+# docker build --target vllm -t specserve:vllm .        vLLM
 # docker build --target torch -t specserve:torch .      PyTorch with CUDA
 # docker build --target cpu -t specserve:cpu .          any CPU
 #
@@ -8,6 +9,7 @@
 
 # TensorRT-LLM 1.2.1, the last release with engines. No later Triton image is known to have TensorRT-LLM.
 ARG TRITON_IMAGE=nvcr.io/nvidia/tritonserver:26.07-trtllm-python-py3
+ARG VLLM_IMAGE=vllm/vllm-openai:v0.36.0
 
 FROM python:3.12-slim-bookworm AS wheel
 WORKDIR /source
@@ -50,6 +52,32 @@ USER 1000:1000
 WORKDIR /data
 EXPOSE 8001 8002
 HEALTHCHECK --start-period=30m \
+    CMD ["sh", "-c", "specserve health --timeout 25 --url http://127.0.0.1:8000 || specserve health --timeout 25"]
+ENTRYPOINT ["specserve"]
+CMD ["serve", "/data/repo", "--host", "0.0.0.0"]
+
+
+FROM ${VLLM_IMAGE} AS vllm
+COPY scripts/constraints.txt /tmp/constraints.txt
+COPY --from=wheel /wheel /tmp/wheel
+# vLLM keeps the image's python3 and all its packages. The embedded Triton needs numpy 1, and so Python 3.12 or earlier
+# with a shared library. That is Ubuntu 24.04's own Python, and specserve gets a virtual environment of it.
+ENV SPECSERVE_VLLM_PYTHON=/usr/bin/python3
+# hadolint ignore=DL3008
+RUN apt-get update && apt-get install -y --no-install-recommends python3.12-venv libpython3.12t64 \
+    && rm -rf /var/lib/apt/lists/* \
+    && wheel=$(ls /tmp/wheel/*.whl) \
+    && python3.12 -m venv /opt/specserve \
+    && /opt/specserve/bin/pip install --no-cache-dir --constraint /tmp/constraints.txt "${wheel}[vllm,openai,remote]" \
+    && ln -s /opt/specserve/bin/specserve /usr/local/bin/specserve \
+    && "$SPECSERVE_VLLM_PYTHON" -m pip show --quiet vllm \
+    && install -d -o 1000 -g 1000 /data
+# vLLM's compiled kernels go into the home folder. PyTorch wants a user's name, which not every user id has.
+ENV HOME=/data USER=specserve SPECSERVE_CACHE=/data/cache HF_HOME=/data/huggingface
+USER 1000:1000
+WORKDIR /data
+EXPOSE 8001 8002
+HEALTHCHECK --start-period=60m \
     CMD ["sh", "-c", "specserve health --timeout 25 --url http://127.0.0.1:8000 || specserve health --timeout 25"]
 ENTRYPOINT ["specserve"]
 CMD ["serve", "/data/repo", "--host", "0.0.0.0"]

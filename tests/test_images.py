@@ -13,11 +13,14 @@ import pytest
 import yaml
 
 from specserve import Client
+from specserve.runtime.backends import BACKENDS
+from specserve.runtime.backends.vllm.hosting import PYTHON_VARIABLE, RELEASE
 from support.commands import FREE_PORTS, cli, serving, write_recipe
 from support.images import ROOT, instructions
 from support.machines import STANDINS, GpuMachine, write_libcuda, write_script
 
 NVIDIA = "/opt/nvidia/nvidia_entrypoint.sh"
+STAGES = ("cpu", "torch", "vllm", "llmapi")
 
 
 class Container:
@@ -71,7 +74,7 @@ def run(*command, **options):
 
 def served_by_default():
     """The arguments with which each image and each service of Compose starts, and the variables that it is passed."""
-    yield from ((json.loads(*instructions(stage, "CMD")), None) for stage in ("cpu", "torch", "llmapi"))
+    yield from ((json.loads(*instructions(stage, "CMD")), None) for stage in STAGES)
     services = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"].values()
     yield from ((service["command"], service["environment"]) for service in services)
 
@@ -88,7 +91,7 @@ def test_an_image_serves_only_with_a_secret_or_when_told_to_serve_everyone(tiny_
 
 
 def test_the_images_health_check_passes_on_a_server_that_has_a_secret_and_no_http(tiny_repository):
-    (check,) = {instructions(stage, "HEALTHCHECK")[0].partition("CMD ")[2] for stage in ("cpu", "torch", "llmapi")}
+    (check,) = {instructions(stage, "HEALTHCHECK")[0].partition("CMD ")[2] for stage in STAGES}
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     environment = {**os.environ, "PATH": path, "SPECSERVE_SECRET": "s"}
     with socket.socket() as closed:
@@ -98,6 +101,14 @@ def test_the_images_health_check_passes_on_a_server_that_has_a_secret_and_no_htt
             environment["SPECSERVE_URL"] = server.url
             assert run(*command, env=environment).returncode == 0
             assert run(*command, env=environment | {"SPECSERVE_SECRET": "wrong"}).returncode == 1
+
+
+def test_each_backend_has_the_image_that_deploy_names_and_vllms_is_of_the_supported_release():
+    dockerfile = (ROOT / "Dockerfile").read_text()
+    for backend in BACKENDS.values():
+        assert f"docker build --target {backend.image.partition(':')[2]} -t {backend.image} " in dockerfile
+    assert f"ARG VLLM_IMAGE=vllm/vllm-openai:v{RELEASE}." in dockerfile
+    assert instructions("vllm", "ENV")[0].startswith(f"{PYTHON_VARIABLE}=")
 
 
 def test_the_image_builds_on_an_old_driver_and_prints_only_json(container, tmp_path, tiny_target):

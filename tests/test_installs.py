@@ -1,4 +1,4 @@
-"""Clean environments outside the checkout: a wheel that follows the README, a git URL, and NVIDIA's image."""
+"""Clean environments outside the checkout: a wheel that follows the README, a git URL, and the GPU images."""
 
 import json
 import os
@@ -13,7 +13,8 @@ import pytest
 from packaging.version import Version
 
 from specserve import Client
-from support.commands import FREE_PORTS, build_repository, serving
+from support import vllm
+from support.commands import FREE_PORTS, build_repository, serving, write_recipe
 from support.images import python_commands
 from support.machines import GpuMachine
 
@@ -116,8 +117,7 @@ def test_the_readme_works_as_written_from_a_wheel_without_torch(tmp_path, wheel,
 
 
 @pytest.fixture(scope="module")
-def image(tmp_path_factory):
-    """The Python of an environment like NVIDIA's stock image. Only the last test here installs into it."""
+def python312():
     found = subprocess.run(
         ["bash", "-c", f"source {shlex.quote(str(ROOT))}/scripts/setup.sh; find_python 3.12"],
         capture_output=True,
@@ -125,8 +125,31 @@ def image(tmp_path_factory):
     )
     if found.returncode:
         pytest.skip("needs Python 3.12 with a shared libpython")
+    return found.stdout.strip()
+
+
+@pytest.mark.skipif(not Path(vllm.PYTHON).exists(), reason="scripts/test --full installs vLLM")
+def test_the_dockerfiles_commands_serve_vllm_from_an_environment_without_it(python312, wheel, tmp_path, tiny_target):
+    commands = python_commands("vllm").replace("python3.12 ", '"$PYTHON" ').replace("/opt/specserve", "venv")
+    commands = commands.replace("/tmp/wheel", "$WHEELS").replace("/tmp/constraints.txt", '"$PINS"')
+    inside = vllm.environment(PYTHONPATH=str(ROOT / "tests/vllm_plugin"), PIP_COMPILE="0")
+    paths = {"PYTHON": python312, "WHEELS": str(wheel.parent), "PINS": str(ROOT / "scripts/constraints.txt")}
+    run("sh", "-c", commands, cwd=tmp_path, env=inside | paths)
+    assert not any(has(tmp_path / "venv/bin/python", module) for module in ("torch", "vllm"))
+
+    specserve = tmp_path / "specserve"  # The image links the command into /usr/local/bin.
+    specserve.symlink_to(tmp_path / "venv/bin/specserve")
+    target, limits = {"model": str(tiny_target), "dtype": "float32"}, {"max_seq_len": 128, "max_num_tokens": 128}
+    recipe = write_recipe(tmp_path, target, backend="vllm", engine_args=vllm.ON_CPU, limits=limits)
+    with serving(recipe, command=[specserve], env=inside) as server, Client(server.url) as client:
+        assert client.generate("Hello", max_tokens=3, end_id=-1).usage.completion_tokens == 3
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory, python312):
+    """The Python of an environment like NVIDIA's stock image. Only the last test here installs into it."""
     folder, tools = tmp_path_factory.mktemp("image"), ["pip", "pytest", "pytest-timeout", "hypothesis", "jsonschema"]
-    python = environment(folder / "venv", found.stdout.strip(), *IMAGE_PINS, *tools)
+    python = environment(folder / "venv", python312, *IMAGE_PINS, *tools)
     # Only its tritonserver is wanted. The real image has neither this package nor the tritonclient that it needs.
     # So they and the launcher's other imports lie apart, where only the script that unpacks Triton sees them.
     launcher = ["tritonclient", "grpcio", "protobuf", "python-rapidjson", "ml_dtypes", "psutil", "click"]

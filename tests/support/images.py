@@ -16,4 +16,6 @@ def instructions(stage, keyword):
 def python_commands(stage):
     """The stage's shell commands that install our package, as one line. The rest need root and the real image."""
     commands = [command.strip() for line in instructions(stage, "RUN") for command in line.split("&&")]
-    return " && ".join(command for command in commands if command.startswith(("wheel=", "pip ", "python ")))
+    return " && ".join(
+        command for command in commands if command.startswith(("wheel=", "pip ", "python", "/opt/", '"$'))
+    )

@@ -66,7 +66,7 @@ _FOR_RECIPES = ("backend", "gpu", "plan", "storage_class", "hub_secret")
 @click.option(
     "--plan/--no-plan",
     default=True,
-    help="Read the recipe's checkpoints, to pin their revisions and to size the pods. On by default.",
+    help="Read the recipe's checkpoints, to check it, pin its revisions and size the pods. On by default.",
 )
 @click.option(
     "--image",
@@ -91,7 +91,7 @@ _FOR_RECIPES = ("backend", "gpu", "plan", "storage_class", "hub_secret")
     "--cpus",
     default=USUAL_CPUS,
     type=click.IntRange(1),
-    help=f"The CPU cores for each pod. By default {USUAL_CPUS}, or as many as TensorRT-LLM keeps busy.",
+    help=f"The CPU cores for each pod. By default {USUAL_CPUS}, or as many as the engine keeps busy.",
 )
 @click.option("--memory", type=_SIZE, help="The memory to request for each pod. By default it is estimated.")
 @click.option(
@@ -215,6 +215,7 @@ def _of_url(url: str, cluster: Cluster) -> list["Object"]:
     if not (cluster.store_secret or cluster.service_account or found.reference.startswith("file:")):
         say("Warning: Without --store-secret or --service-account, pods have only their node's access to the store.")
     _warn_if_nodes_may_differ(manifest.backend, cluster)
+    _describe_groups(manifest.nodes, cluster)
     return pushed_objects(found.reference, manifest, cluster)
 
 
@@ -241,13 +242,14 @@ def _of_recipe(path: Path, backend: str | None, gpu: str | None, plan: bool, clu
             )
     _warn_of_few_cores(cluster, needs or needs_of_recipe(recipe))
     _warn_if_nodes_may_differ(recipe.backend, cluster)
+    _describe_groups(recipe.target.nodes, cluster)
     return RecipeDeployment(recipe, cluster, needs).objects()
 
 
 def _resolved(recipe: "Recipe", cluster: Cluster) -> tuple["Recipe", "Needs | None"]:
     needs = None
     if missing_modules("build"):
-        say(f"Warning: Reading the checkpoints needs the [build] extra. {install_command('build')}")
+        say(f"Warning: Checking the recipe needs the [build] extra. {install_command('build')}")
     else:
         from ..deploy.resolution import resolve
 
@@ -293,3 +295,13 @@ def _warn_of_few_cores(cluster: Cluster, needs: "Needs") -> None:
 def _warn_if_nodes_may_differ(backend: str, cluster: Cluster) -> None:
     if BACKENDS[backend].builds_on_gpu and not cluster.node_selector:
         say("Warning: An engine runs only on the model of GPU that built it. If nodes differ, pass --node-selector.")
+
+
+def _describe_groups(nodes: int, cluster: Cluster) -> None:
+    if nodes > 1:
+        say(f"Note: Each replica is a group of {nodes} pods, so the cluster needs LeaderWorkerSet 0.6 or later.")
+    if nodes > 1 and not cluster.network_policy:
+        say(
+            "Warning: The ports between a group's pods take no secret, and whoever reaches them can run code there. "
+            "With --no-network-policy, a policy of your own must close them to all other pods."
+        )

@@ -55,7 +55,7 @@ class RecipeDeployment:
         """`needs` comes from `resolution.resolve`. Without it, pods request only the recipe's GPUs."""
         self._limits, self._cluster, self._needs = recipe.limits, cluster, needs or needs_of_recipe(recipe)
         name = cluster.name or deployment_name(recipe.model_name)
-        self._pods = Pods(name, cluster, BACKENDS[recipe.backend], recipe.instances)
+        self._pods = Pods(name, cluster, BACKENDS[recipe.backend], recipe.instances, recipe.target.nodes)
         files = recipe_files(recipe, cluster.mounts.values())
         # Another recipe or image gets another repository, so that running pods keep theirs.
         version = digest(files, self._pods.image, cluster.node_selector)

@@ -15,12 +15,13 @@ from .needs import Resources, shared_memory
 Object = dict[str, Any]  # a Kubernetes object, or a part of one
 
 PORTS = {"grpc": 8001, "http": 8000, "metrics": 8002, "openai": 8080}
-DATA = "/data"
+DATA, _SCRATCH = "/data", "/tmp"
 
 # A pod that is told to stop serves on until it has left the cluster's DNS, which caches an answer for 30 seconds.
 _UNLISTING_SECONDS = 35
 _EXIT_SECONDS = 15  # after the drain
 _LOADING_SECONDS, _PROBE_SECONDS = 3600, 10
+_SLOWEST_LOAD = 100e6  # bytes a second, from a volume that many pods read at once
 _SECURITY = {
     "runAsNonRoot": True,
     "runAsUser": 1000,
@@ -39,6 +40,7 @@ class Pods:
     cluster: Cluster
     backend: Backend
     instances: int
+    nodes: int = 1  # of each replica
 
     @property
     def image(self) -> str:
@@ -55,7 +57,7 @@ class Pods:
 
     def pod(self, component: str, gpus: int, volumes: Sequence[Object], **spec: object) -> Object:
         cluster = self.cluster
-        shm = {"medium": "Memory", "sizeLimit": f"{shared_memory(self.instances, gpus) // MIB}Mi"}
+        shm = {"medium": "Memory", "sizeLimit": f"{shared_memory(self.instances, gpus, self.nodes) // MIB}Mi"}
         tolerations = ["nvidia.com/gpu:NoSchedule"] * bool(gpus) + list(cluster.tolerations)
         optional = {
             "serviceAccountName": cluster.service_account,
@@ -63,7 +65,8 @@ class Pods:
             "nodeSelector": dict(cluster.node_selector),
             "tolerations": [_toleration(text) for text in dict.fromkeys(tolerations)],
         }
-        spec |= {"volumes": [*volumes, {"name": "shm", "emptyDir": shm}], "securityContext": _SECURITY}
+        volumes = [*volumes, {"name": "shm", "emptyDir": shm}, {"name": "scratch", "emptyDir": {}}]
+        spec |= {"volumes": volumes, "securityContext": _SECURITY}
         # Workload identity brings a token of its own. Service links would add variables whose names start like ours.
         spec |= {"automountServiceAccountToken": False, "enableServiceLinks": False}
         spec |= {key: value for key, value in optional.items() if value}
@@ -85,6 +88,7 @@ class Pods:
         cluster, gpus = self.cluster, resources.gpus
         memory = cluster.memory or (resources.memory and in_gib(resources.memory))
         cpus, entrypoint = cluster.cpus or resources.cpus(cluster.openai), self.backend.entrypoint
+        mounts = {"data": DATA, "shm": "/dev/shm", "scratch": _SCRATCH}
         return {
             "name": name,
             "image": self.image,
@@ -95,7 +99,7 @@ class Pods:
             },
             "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
             "terminationMessagePolicy": "FallbackToLogsOnError",  # `kubectl describe` then shows why it failed
-            "volumeMounts": [{"name": "data", "mountPath": DATA}, {"name": "shm", "mountPath": "/dev/shm"}],
+            "volumeMounts": [{"name": volume, "mountPath": path} for volume, path in mounts.items()],
         }
 
     def server(self, source: str, resources: Resources, pulling_seconds: float = 0) -> Object:
@@ -115,9 +119,12 @@ class Pods:
         server = self.container("server", command, resources)
         server["volumeMounts"] += [{"name": "tls", "mountPath": "/tls", "readOnly": True}] * bool(cluster.tls_secret)
         probe = {"exec": {"command": health}, "timeoutSeconds": 30}
-        attempts = math.ceil((_LOADING_SECONDS + pulling_seconds) / _PROBE_SECONDS)
+        attempts = math.ceil((_LOADING_SECONDS + pulling_seconds + resources.files / _SLOWEST_LOAD) / _PROBE_SECONDS)
+        variables = [from_secret(SECRET_VARIABLE, cluster.secret, "secret")] if cluster.secret else []
+        if resources.gpus:  # Kernels are compiled into the home folder, which pods on a shared volume would race for.
+            variables.append({"name": "HOME", "value": _SCRATCH})
         return server | {
-            "env": [from_secret(SECRET_VARIABLE, cluster.secret, "secret")] if cluster.secret else [],
+            "env": variables,
             "ports": [{"name": name, "containerPort": port} for name, port in self.ports.items()],
             "startupProbe": probe | {"periodSeconds": _PROBE_SECONDS, "failureThreshold": attempts},
             "readinessProbe": probe | {"periodSeconds": _PROBE_SECONDS, "failureThreshold": 2},

@@ -1,4 +1,4 @@
-"""Reads a recipe's checkpoints, to pin their revisions and to size the deployment. It downloads no weights."""
+"""Reads a recipe's checkpoints, to check it, pin its revisions and size the deployment. It downloads no weights."""
 
 import math
 from collections.abc import Mapping
@@ -10,13 +10,14 @@ from pathlib import Path
 import huggingface_hub as hub
 
 from specserve import SpecserveError
-from specserve.machine.gpu_catalog import nearest_gpu
+from specserve.machine.gpu_catalog import gpu_named, nearest_gpu
 from specserve.runtime.backends import BACKENDS
 
-from ..backends.builder import BuildFootprint, builder_for
-from ..errors import Finding, RecipeError
+from ..backends.builder import BuildFootprint
+from ..errors import Finding, RecipeError, refuse_errors
+from ..models.checkpoint import open_source
 from ..models.checkpoint.hub import ask_hub
-from ..models.plan import Plan, make_plan
+from ..pipeline import Build
 from ..recipe import ModelSpec, Recipe
 from ..store.cache import Cache
 from .cluster import GIB
@@ -36,18 +37,30 @@ class Resolution:
 
 
 def resolve(recipe: Recipe, node_selector: Mapping[str, str]) -> Resolution:
-    """The pods may have a token or a volume that this machine lacks, so an unreadable checkpoint is only a warning."""
-    memory_gib = _gpu_memory_gib(recipe, node_selector)
+    """Raise if `check` would refuse the recipe on the cluster's GPUs.
+
+    The pods may have a token or a volume that this machine lacks, so an unreadable checkpoint is only a warning.
+    """
+    cache = Cache()
     try:
-        plan = _plan(recipe)
-        builder = builder_for(plan, Cache())
-        server = server_resources(recipe.backend, builder.footprint(), recipe.limits.max_batch_size, recipe.instances)
-        build = builder.build_footprint()
+        _open_checkpoints(recipe, cache)
     except (SpecserveError, OSError) as error:
         commits = {role: _commit(spec) for role, spec in _specs(recipe).items()}
-        unread = Finding("warning", f"The checkpoints cannot be sized here. {error}")
+        unread = Finding("warning", f"The recipe cannot be checked or sized here. {error}")
         return Resolution(_pinned(recipe, commits), None, [unread])
-    findings = []
+    planned = _on_clusters_gpu(recipe, node_selector)
+    try:
+        job = Build(planned, cache)
+        refuse_errors(findings := job.findings())
+    except RecipeError as error:
+        advice = "Pass --gpu if the cluster's GPUs differ, or --no-plan to deploy it unchecked."
+        raise RecipeError(f"{error}\nThe build would be refused in the cluster too. {advice}") from error
+    findings = [finding for finding in findings if finding.level == "warning"]
+    plan, footprint, build = job.plan, job.builder.footprint(), job.builder.build_footprint()
+    sizing = recipe.limits.max_batch_size, recipe.instances, recipe.target.nodes
+    server = server_resources(recipe.backend, footprint, *sizing)
+    gpu = gpu_named(planned.gpu or "")  # This machine's own GPUs say nothing about the cluster's.
+    memory_gib = recipe.gpu_memory_gib or (gpu.memory_gib if gpu else None)
     if build.gpu_memory and not memory_gib:
         message = f"No GPU is named, so the calibration is sized for GPUs of {_USUAL_GPU_GIB} GiB."
         findings.append(Finding("warning", message, "If yours differ, pass --gpu."))
@@ -65,11 +78,12 @@ def _needs(recipe: Recipe, server: Resources, build: BuildFootprint, gpu_memory_
     return Needs(server, Resources(gpus, pod_memory(build.host_memory, recipe.instances, gpus)), disk)
 
 
-def _plan(recipe: Recipe) -> Plan:
+def _open_checkpoints(recipe: Recipe, cache: Cache) -> None:
+    """Raise if this machine cannot reach one of them, whatever they hold."""
     for role, spec in _specs(recipe).items():
         if spec.is_local and not Path(spec.model).is_dir():
             raise RecipeError(f"{role}.model is {spec.model}, which only the pods have.")
-    return make_plan(recipe, Cache())
+        open_source(spec, cache)
 
 
 def _specs(recipe: Recipe) -> dict[str, ModelSpec]:
@@ -91,8 +105,7 @@ def _pinned(recipe: Recipe, commits: Mapping[str, str | None]) -> Recipe:
     return recipe.model_copy(update={r: spec.model_copy(update={"revision": commits[r]}) for r, spec in specs.items()})
 
 
-def _gpu_memory_gib(recipe: Recipe, node_selector: Mapping[str, str]) -> float | None:
-    """This machine's own GPUs say nothing about the cluster's."""
-    name = recipe.gpu or node_selector.get(_PRODUCT_LABEL)
-    gpu = nearest_gpu(name) if name else None
-    return recipe.gpu_memory_gib or (gpu.memory_gib if gpu else None)
+def _on_clusters_gpu(recipe: Recipe, node_selector: Mapping[str, str]) -> Recipe:
+    label = None if recipe.gpu else node_selector.get(_PRODUCT_LABEL)
+    gpu = nearest_gpu(label) if label else None
+    return recipe.model_copy(update={"gpu": gpu.name}) if gpu else recipe

@@ -12,6 +12,7 @@ from specserve.runtime.backends import backend_named
 
 from ..errors import RecipeError
 from ..store.references import Reference
+from . import groups
 from .cluster import Cluster
 from .needs import needs_of_manifest
 from .pods import DATA, PORTS, Object, Pods
@@ -26,7 +27,7 @@ _SLOWEST_PULL = 20e6  # bytes a second; a pod that is slower still is restarted
 def pushed_objects(reference: str, manifest: Manifest, cluster: Cluster) -> list[Object]:
     """Each pod pulls its own copy of the repository. `reference` is its URL, with its manifest's digest."""
     name, needs = cluster.name or deployment_name(manifest.name), needs_of_manifest(manifest)
-    pods = Pods(name, cluster, backend_named(manifest.backend), manifest.instances)
+    pods = Pods(name, cluster, backend_named(manifest.backend), manifest.instances, manifest.nodes)
     server = pods.server(reference, needs.server, (needs.disk or 0) / _SLOWEST_PULL)
     server["env"] += [{"name": "SPECSERVE_CACHE", "value": f"{DATA}/cache"}, {"name": "HF_HUB_OFFLINE", "value": "1"}]
     if cluster.store_secret:
@@ -52,7 +53,7 @@ def deployment_name(model: str) -> str:
     """A name that must be cut or rewritten ends in two dashes and a digest, so it cannot clash with a plain name."""
     words = re.sub(r"[^a-z0-9]+", "-", model.lower()).strip("-")
     plain = re.sub(r"(?<=\d)\.(?=\d)", "-", model)  # Most models' names have a version such as 3.1.
-    if words == plain and len(model) <= 32 and not f"-{model}".endswith(_OPENAI):
+    if words == plain and len(model) <= 32 and not f"-{model}".endswith((_OPENAI, groups.SUFFIX)):
         return f"specserve-{words}"
     return f"specserve-{words[:24].strip('-')}--{digest(model)}"
 
@@ -64,27 +65,45 @@ def named_object(pods: Pods, version: str, kind: str, suffix: str = "", **body: 
 
 
 def serving_objects(pods: Pods, template: Object, gpus: int, max_batch_size: int, max_queue: int) -> list[Object]:
-    cluster, selector = pods.cluster, {"matchLabels": pods.labels("server")}
+    cluster, workload = pods.cluster, _workload(pods, template, gpus)
+    # The loss of any pod takes its whole group down, so the budget counts workers too, and allows one group at a time.
+    budget = {"maxUnavailable": 1, "selector": _serving_pods(pods)}
+    scaling = _autoscaling(pods, workload, max_batch_size, max_queue)
+    return [
+        *([_network_policy(pods)] if cluster.network_policy else []),
+        workload,
+        # gRPC keeps one connection, so a cluster IP would pin each client to one pod.
+        named_object(pods, "v1", "Service", spec={"clusterIP": "None", **_service(pods, "grpc", "metrics")}),
+        *([named_object(pods, "v1", "Service", _OPENAI, spec=_service(pods, "openai"))] if cluster.openai else []),
+        named_object(pods, "policy/v1", "PodDisruptionBudget", spec=budget),
+        named_object(pods, "autoscaling/v2", "HorizontalPodAutoscaler", spec=scaling),
+        *([_pod_monitor(pods)] if cluster.pod_monitor else []),
+    ]
+
+
+def _workload(pods: Pods, template: Object, gpus: int) -> Object:
     # A surge pod would wait for a spare GPU, so there it is used only where a single replica must stay up.
-    surges = not gpus or cluster.replicas == 1
+    surges = not gpus or pods.cluster.replicas == 1
+    rolling = {"maxSurge": int(surges), "maxUnavailable": int(not surges)}
+    if pods.nodes > 1:
+        spec = groups.group_spec(pods, template, rolling)
+        return named_object(pods, groups.API_VERSION, groups.KIND, groups.SUFFIX, spec=spec)
     deployment = {
-        "selector": selector,
-        "strategy": {"rollingUpdate": {"maxSurge": int(surges), "maxUnavailable": int(not surges)}},
+        "selector": _serving_pods(pods),
+        "strategy": {"rollingUpdate": rolling},
         "minReadySeconds": _DISCOVERY_SECONDS,
         "progressDeadlineSeconds": _PROGRESS_SECONDS,
         "template": template,
     }
-    scaling = _autoscaling(pods, max_batch_size, max_queue)
-    return [
-        *([_network_policy(pods)] if cluster.network_policy else []),
-        named_object(pods, "apps/v1", "Deployment", spec=deployment),
-        # gRPC keeps one connection, so a cluster IP would pin each client to one pod.
-        named_object(pods, "v1", "Service", spec={"clusterIP": "None", **_service(pods, "grpc", "metrics")}),
-        *([named_object(pods, "v1", "Service", _OPENAI, spec=_service(pods, "openai"))] if cluster.openai else []),
-        named_object(pods, "policy/v1", "PodDisruptionBudget", spec={"maxUnavailable": 1, "selector": selector}),
-        named_object(pods, "autoscaling/v2", "HorizontalPodAutoscaler", spec=scaling),
-        *([_pod_monitor(pods)] if cluster.pod_monitor else []),
-    ]
+    return named_object(pods, "apps/v1", "Deployment", spec=deployment)
+
+
+def _serving_pods(pods: Pods) -> Object:
+    """A selector of the servers, and of their workers if they have any."""
+    if pods.nodes == 1:
+        return {"matchLabels": pods.labels("server")}
+    either = {"key": "app.kubernetes.io/component", "operator": "In", "values": ["server", "worker"]}
+    return {"matchLabels": pods.labels(), "matchExpressions": [either]}
 
 
 def _service(pods: Pods, *names: str) -> Object:
@@ -93,8 +112,10 @@ def _service(pods: Pods, *names: str) -> Object:
 
 
 def _network_policy(pods: Pods) -> Object:
-    """TensorRT-LLM's libraries open ports of their own, which ask for no secret, in the build's pod too."""
-    ingress = [{"ports": [{"protocol": "TCP", "port": port} for port in pods.ports.values()]}]
+    """The engines' libraries open ports of their own, which ask for no secret, in the build's pod too."""
+    ingress: list[Object] = [{"ports": [{"protocol": "TCP", "port": port} for port in pods.ports.values()]}]
+    if pods.nodes > 1:  # The nodes talk on ports that they choose as they start.
+        ingress.append({"from": [{"podSelector": _serving_pods(pods)}]})
     spec = {"podSelector": {"matchLabels": pods.labels()}, "policyTypes": ["Ingress"], "ingress": ingress}
     return named_object(pods, "networking.k8s.io/v1", "NetworkPolicy", spec=spec)
 
@@ -110,13 +131,14 @@ def _pod_monitor(pods: Pods) -> Object:
     return monitor
 
 
-def _autoscaling(pods: Pods, max_batch_size: int, max_queue: int) -> Object:
+def _autoscaling(pods: Pods, workload: Object, max_batch_size: int, max_queue: int) -> Object:
     queue = min(max_batch_size, max_queue)
     # With no queue to watch, the running requests are the signal.
     name, level = ("queue_depth", queue / 4) if queue else ("running_requests", max_batch_size * 0.75)
     target = {"type": "AverageValue", "averageValue": f"{round(1000 * level)}m"}
     return {
-        "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": pods.name},
+        "scaleTargetRef": {key: workload[key] for key in ("apiVersion", "kind")}
+        | {"name": workload["metadata"]["name"]},
         "minReplicas": pods.cluster.replicas,
         "maxReplicas": pods.cluster.max_replicas,
         "metrics": [{"type": "Pods", "pods": {"metric": {"name": f"specserve_{name}"}, "target": target}}],

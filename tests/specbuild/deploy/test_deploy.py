@@ -148,7 +148,7 @@ def test_gpus_shared_memory_and_the_grace_period_follow_the_recipe(tmp_path):
         )
 
     assert settings(8, 1, 30) == (1, "Memory", "512Mi", 80)
-    assert settings(64, 4, 120) == (4, "Memory", "3328Mi", 170)
+    assert settings(64, 4, 120) == (4, "Memory", "4352Mi", 170)
 
 
 def test_the_pods_read_the_same_recipe_and_another_recipe_gets_another_repository(tmp_path):

@@ -159,13 +159,39 @@ def on_one_gpu(llamas, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "gpus"),
-    [("--gpu H100", 2), ("--gpu B200", 1), ("--node-selector nvidia.com/gpu.product=NVIDIA-L40S", 4)],
+    [("--gpu H100", 2), ("--gpu B200", 1), ("--node-selector nvidia.com/gpu.product=NVIDIA-B200", 1)],
 )
 def test_the_job_gets_the_gpus_that_calibration_needs_and_servers_keep_only_theirs(on_one_gpu, options, gpus):
     objects, said = deploy(on_one_gpu, *options.split())
     assert requested(pod_of(objects, "Job")["containers"][0])[0] == gpus
     assert max(requested(each)[0] for each in pod_of(objects)["containers"] + pod_of(objects)["initContainers"]) == 1
     assert (f"Calibration needs {gpus} GPUs" in said) == (gpus > 1)
+
+
+@pytest.mark.parametrize(
+    ("config", "draft", "keys", "words"),
+    [
+        ({"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"]}, None, {"backend": "tensorrt"}, "GptOss"),
+        (LLAMA_70B, None, {"backend": "vllm", "gpu": "H100"}, "Not even one request fits"),
+        ({}, {"method": "mtp"}, {"backend": "vllm"}, "It has no MTP layers"),
+        ({}, None, {"limits": {"max_seq_len": 10**6}}, "but the context of"),
+        ({"rope_scaling": 3}, None, {}, "it must be an object"),  # This one stops `check` before it has a plan.
+    ],
+)
+def test_what_check_refuses_is_not_deployed(hub, tmp_path, config, draft, keys, words):
+    hub.publish("org/big", write_checkpoint(tmp_path / "model", weights=False, **config))
+    recipe = write_recipe(tmp_path, "org/big", draft, **keys)
+    assert words in cli("check", recipe, status=2 if "rope_scaling" in config else 1).output
+    refusal = cli("deploy", recipe, "--secret", "s", status=2)
+    assert words in refusal.stderr
+    assert not refusal.stdout
+    assert ("Deployment", False) in deploy(recipe, "--no-plan")[0]
+
+
+def test_the_fit_is_checked_on_the_gpus_that_the_node_selector_names(on_one_gpu):
+    assert "the fit is unchecked" in deploy(on_one_gpu)[1]
+    options = ["--secret", "s", "--node-selector", "nvidia.com/gpu.product=NVIDIA-L40S"]
+    assert "GiB of 44.0" in cli("deploy", on_one_gpu, *options, status=2).stderr
 
 
 def test_a_pod_that_cannot_build_waits_for_the_job(on_one_gpu, tmp_path):
