@@ -7,7 +7,7 @@ from types import ModuleType
 from specserve.runtime.backends import BACKENDS
 
 from ..errors import Finding
-from ..models.features import Refusal
+from ..models.features import Refusal, has_untrusted_code
 from ..models.plan import ModelPlan, Plan
 from ..models.stored_tensors import tensor_refusals
 
@@ -76,4 +76,6 @@ def other_backends(model: ModelPlan, backend: str) -> str:
     for name in others:
         if model.checkpoint.quantization and BACKENDS[name].loads_with_transformers:
             sentence += f" On {name}, that format may need a further package."
+        if has_untrusted_code(model) and BACKENDS[name].loads_with_transformers:
+            sentence += f" On {name}, that may take the checkpoint's own code, which only loading it can test."
     return sentence

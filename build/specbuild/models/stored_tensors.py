@@ -119,6 +119,8 @@ def unused_weights(model: ModelPlan) -> list[str]:
 def _faults(model: ModelPlan, shapes: Shapes) -> Iterator[str]:
     names, shape = by_usual_name(shapes), model.architecture
     yield from _missing_layers(shape.layers, [name for name in names if name.startswith("model.layers.")])
+    if len(kinds := model.checkpoint.text_config.get("layer_types") or ()) not in (0, shape.layers):
+        yield f"has num_hidden_layers = {shape.layers}, but {len(kinds)} layer_types"
     spare = {EMBEDDINGS, LM_HEAD} if shape.tied_embeddings and names.keys() & {EMBEDDINGS, LM_HEAD} else set()
     for name, expected in expected_shapes(model).items():
         if name not in names and name not in spare:

@@ -19,10 +19,12 @@ from specbuild.models.tensor_shapes import MIXTURES, expected_shapes
 from specbuild.recipe import parse_recipe
 from specbuild.store.cache import Cache
 from specserve.runtime.backends import BACKENDS
+from specserve.runtime.backends.torch.checkpoint import ModelError
 from support.checkpoints import byte_tokenizer, write_checkpoint
 from support.commands import SPECSERVE, write_recipe
 from support.families import family_config, greedy_tokens, write_family
 from support.hub import running_hub
+from support.transformers_models import load
 
 pytestmark = pytest.mark.slow
 
@@ -119,6 +121,7 @@ def test_a_wrappers_prefix_is_taken_off_any_model_on_torch(tmp_path, gpt_oss, fo
         ({"vocab_size": 272}, r"embed_tokens.weight' in the shape \[264, 64\], where its config means \[272, 64\]"),
         ({"num_key_value_heads": 4}, r"k_proj.weight' in the shape \[32, 64\]"),
         ({"intermediate_size": 128}, r"gate_proj.weight' in the shape \[96, 64\]"),
+        ({"num_hidden_layers": 1, "layer_types": ["full_attention"] * 2}, "= 1, but 2 layer_types"),
         ({"attention_bias": True}, "has no tensor model.layers.0.self_attn.q_proj.bias"),
     ],
 )
@@ -144,6 +147,23 @@ def test_the_tensors_of_other_families_are_compared_too(tmp_path, gpt_oss, chang
     folder = resaved(gpt_oss[0], tmp_path / "model", **changes)
     for backend in backends.split():
         assert re.search(cause, refusal(folder, backend))
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"), [({"hidden_act": "swiglu"}, "swiglu"), ({"rope_scaling": {"rope_type": "llama3"}}, "factor")]
+)
+def test_torch_refuses_a_llama_that_transformers_cannot_make(tmp_path, tied, config, cause):
+    folder = resaved(tied[0], tmp_path / "model", **config)
+    assert re.search(f"transformers.*{cause}", refusal(folder, "torch"))
+    with pytest.raises(ModelError, match=cause):
+        load(folder)
+
+
+def test_a_pickle_in_a_folder_is_compared_with_its_config(tmp_path, tied):
+    folder = resaved(tied[0], tmp_path / "model", num_hidden_layers=3)
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert "lacks 9 of the tensors that transformers needs, such as model.layers.2." in refusal(folder, "torch")
 
 
 def test_a_trainers_value_head_is_left_out_as_in_transformers_or_named(tmp_path, tied):

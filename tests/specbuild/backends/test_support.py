@@ -71,7 +71,7 @@ def check(tmp_path, backend, family, config=None, spec=None, status=0, **keys):
         ("llmapi", "cohere", {}, "is a CohereForCausalLM, which the LLM API lacks", "torch"),
         ("llmapi", "qwen3", {"rope_scaling": YARN}, "rope_scaling of type yarn", "tensorrt torch cpu"),
         ("llmapi", "llama", {"hidden_act": "gelu"}, "hidden_act = gelu", "torch"),
-        ("llmapi", "gemma3_text", {"final_logit_softcapping": 30}, "final_logit_softcapping", "tensorrt torch"),
+        ("llmapi", "gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping", "tensorrt torch"),
         ("llmapi", "qwen3_moe", EXPERTS, "norm_topk_prob = False", "tensorrt torch"),
         ("llmapi", "qwen2", {"rope_scaling": {"type": "linear", "factor": 2}}, "linear", "tensorrt torch cpu"),
         ("llmapi", "llama", {"quantization_config": GPTQ}, "quantized by gptq", "tensorrt torch"),

@@ -20,6 +20,8 @@ from ..support import check_support
 from ..unconverted import UnconvertedBuilder
 from .support import check_own_code, check_quantizer, stays_quantized
 
+_HUB_KERNELS = ("fp8", "fbgemm_fp8", "eetq")
+
 
 class TorchBuilder(UnconvertedBuilder):
     def footprint(self) -> list[Footprint]:
@@ -123,6 +125,8 @@ class TorchBuilder(UnconvertedBuilder):
                 f"To keep {weights} in 4 bits, transformers downloads kernels from the hub as the server starts.",
                 "Let the server reach the hub, or set `gpu:` to one that holds them in 16 bits.",
             )
+        elif stored.method in _HUB_KERNELS:
+            yield Finding("note", f"For {weights}, recent releases of transformers download kernels from the hub.")
 
     def _advise_on_dtype(self) -> Iterator[Finding]:
         if any(finding.level == "error" for finding in self._memory.findings):

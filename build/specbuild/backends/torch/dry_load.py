@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import lru_cache
 from importlib.metadata import version
@@ -14,7 +14,7 @@ from specserve.runtime.api.weight_names import unwrapped
 
 from ...models.checkpoint import Checkpoint
 from ...models.features import Refusal
-from ...models.stored_tensors import ITS_OWN_CONFIG, stored_shapes, wrong_shape
+from ...models.stored_tensors import ITS_OWN_CONFIG, Shapes, stored_shapes, wrong_shape
 
 
 @contextmanager
@@ -62,8 +62,9 @@ def call_faults(checkpoint: Checkpoint) -> Iterator[str]:
 @lru_cache(maxsize=4)
 def load_refusal(checkpoint: Checkpoint) -> Refusal | None:
     """Load tensors that have a shape and no data, through the same renaming and joining as the real ones."""
-    shapes = stored_shapes(checkpoint)
-    if not (shapes and find_spec("torch") and is_transformers_5()) or None in shapes.values():
+    if not (find_spec("torch") and is_transformers_5()):
+        return None
+    if not (shapes := _pickled_shapes(checkpoint) or stored_shapes(checkpoint)) or None in shapes.values():
         return None
     import torch
 
@@ -94,6 +95,17 @@ def load_refusal(checkpoint: Checkpoint) -> Refusal | None:
             ITS_OWN_CONFIG,
         )
     return None
+
+
+def _pickled_shapes(checkpoint: Checkpoint) -> Shapes:
+    """A pickle has no header that the hub could send, so only a folder's are read, and none of their code is run."""
+    with suppress(Exception):  # A damaged file is reported where its weights are needed.
+        if not checkpoint.source.commit and checkpoint.weight_files[0].endswith(".bin"):
+            import torch
+
+            files = (torch.load(path, "meta", weights_only=True, mmap=True) for path in checkpoint.fetch_weights())
+            return {name: tuple(tensor.shape) for file in files for name, tensor in file.items()}
+    return {}
 
 
 def summary(error: Exception) -> str:

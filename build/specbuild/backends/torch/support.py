@@ -9,9 +9,10 @@ from specserve.machine.gpu_catalog import Gpu
 
 from ...errors import Finding
 from ...models import stored_tensors
+from ...models.architecture import unsupported_rope
 from ...models.checkpoint.quantization import StoredQuantization
 from ...models.config import FAMILIES
-from ...models.features import Refusal, has_untrusted_code, unfit_for_speculation
+from ...models.features import Refusal, has_untrusted_code, unfit_for_speculation, unreadable, unusual_features
 from ...models.plan import ModelPlan, Plan
 from ...models.tensor_shapes import MIXTURES
 from . import dry_load
@@ -35,7 +36,7 @@ def refusals(model: ModelPlan) -> Iterator[Refusal]:
 def _model_refusals(model: ModelPlan) -> Iterator[Refusal]:
     checkpoint, what = model.checkpoint, f"is a {model.checkpoint.architecture}"
     yield from _cache_refusals(model, checkpoint.text_config)
-    if _runs_own_code(model) or str(checkpoint.config.get("model_type")) in FAMILIES:
+    if _runs_own_code(model) or _has_plain_config(model):
         return  # Most recipes return here, which avoids a slow import.
     from transformers import __version__
 
@@ -78,8 +79,17 @@ def tensor_refusals(model: ModelPlan) -> Iterator[Refusal]:
 
 def _is_usual(model: ModelPlan) -> bool:
     """Whether every tensor has been compared already, so that transformers need not be imported."""
-    is_dense = stored_tensors.is_read_in_full(model) and model.architecture.family not in MIXTURES
-    return is_dense and not stored_tensors.unusual_layouts(model)
+    shapes = stored_tensors.stored_shapes(model.checkpoint)
+    is_dense = _has_plain_config(model) and model.architecture.family not in MIXTURES
+    return is_dense and any(shapes.values()) and not stored_tensors.unusual_layouts(model)
+
+
+def _has_plain_config(model: ModelPlan) -> bool:
+    """Whether it has only keys that we have checked ourselves, and that every release of transformers takes."""
+    if unreadable(model, "torch", FAMILIES):
+        return False
+    shape = model.architecture
+    return not any([*unusual_features(model), *unsupported_rope(shape.rope), shape.hidden_size % shape.heads])
 
 
 def _runs_own_code(model: ModelPlan) -> bool:
