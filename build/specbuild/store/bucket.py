@@ -143,36 +143,44 @@ def _s3(reference: Reference) -> _Store:
 
 
 def _gcs(reference: Reference) -> _Store:
-    import google.auth
-    from obstore.auth.google import GoogleCredentialProvider
+    """Google's own client gives an emulator no credentials. Here it gets only those that the environment names."""
+    endpoint = os.environ.get("STORAGE_EMULATOR_HOST", "").rstrip("/")
+    if endpoint and "://" not in endpoint:
+        endpoint = f"http://{endpoint}"
+    options = _common(reference, endpoint)
+    config: Any = {"base_url": endpoint} if endpoint else {}
+    if endpoint and not os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
+        config["skip_signature"] = True
+        # obstore sends a token with each write all the same, and would search for one if it were given none.
+        options["credential_provider"] = lambda: {"token": "", "expires_at": None}
+    else:
+        import google.auth
+        from obstore.auth.google import GoogleCredentialProvider
 
-    credentials, _ = google.auth.default(scopes=["https://www.googleapis.com/auth/devstorage.read_write"])
-    endpoint = os.environ.get("STORAGE_EMULATOR_HOST")
-    return GCSStore(
-        reference.bucket,
-        config={"base_url": endpoint} if endpoint else None,
-        credential_provider=GoogleCredentialProvider(credentials),
-        **_common(reference, endpoint),
-    )
+        credentials, _ = google.auth.default(scopes=["https://www.googleapis.com/auth/devstorage.read_write"])
+        options["credential_provider"] = GoogleCredentialProvider(credentials)
+    return GCSStore(reference.bucket, config=config, **options)
 
 
 def _azure(reference: Reference) -> _Store:
     given = os.environ.get("AZURE_STORAGE_CONNECTION_STRING", "")
-    parts = {key.strip().lower(): value for key, _, value in (part.partition("=") for part in given.split(";"))}
+    parts = {key.strip().lower(): value.strip() for key, _, value in (part.partition("=") for part in given.split(";"))}
 
     def setting(part: str, *variables: str) -> str | None:
         return parts.get(part) or next(filter(None, (os.environ.get(f"AZURE_STORAGE_{v}") for v in variables)), None)
 
     account = setting("accountname", "ACCOUNT", "ACCOUNT_NAME")
     endpoint = setting("blobendpoint", "SERVICE_ENDPOINT", "ENDPOINT")
-    if not account:
+    # A connection string's own credential wins over those of other variables.
+    key = None if parts.get("sharedaccesssignature") else setting("accountkey", "KEY", "ACCOUNT_KEY")
+    if not account and (key or not endpoint):  # Only a key signs with the account's name.
         raise LookupError("no storage account is named")
     if not endpoint and (suffix := parts.get("endpointsuffix")):
-        endpoint = f"https://{account}.blob.{suffix}"
+        endpoint = f"{parts.get('defaultendpointsprotocol', 'https').lower()}://{account}.blob.{suffix}"
     options = _common(reference, endpoint)
     if endpoint:
-        options["endpoint"] = endpoint
-    if key := setting("accountkey", "KEY", "ACCOUNT_KEY"):
+        options["endpoint"] = endpoint.rstrip("/")
+    if key:
         options["account_key"] = key
     elif signature := setting("sharedaccesssignature", "SAS_TOKEN"):
         options["sas_key"] = signature
@@ -180,4 +188,4 @@ def _azure(reference: Reference) -> _Store:
         from obstore.auth.azure import AzureCredentialProvider
 
         options["credential_provider"] = AzureCredentialProvider()
-    return AzureStore(reference.bucket, account_name=account, **options)
+    return AzureStore(reference.bucket, account_name=account or "unnamed", **options)

@@ -89,11 +89,24 @@ def test_google_takes_application_default_credentials(cloud, tiny_repository, tm
     assert_round_trip_and_discreet_refusal(cloud, "gs://models/chat", tiny_repository, tmp_path / "out")
 
 
+@pytest.mark.parametrize("scheme", ["http://", ""])
+def test_googles_emulator_needs_no_credentials(scheme, cloud, tiny_repository, tmp_path, monkeypatch):
+    monkeypatch.setattr("google.auth.default", lambda **_: pytest.fail("Credentials were looked for."))
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", cloud.url.replace("http://", scheme))
+    cloud.wanted = ""
+    assert_round_trip_and_discreet_refusal(cloud, "gs://models/chat", tiny_repository, tmp_path / "out")
+
+
 @pytest.mark.parametrize(
     ("variables", "wanted"),
     [
         ({"CONNECTION_STRING": f"AccountName=team;AccountKey={SECRET};BlobEndpoint=URL"}, "SharedKey team:"),
         ({"ACCOUNT": "team", "SAS_TOKEN": f"sv=2024-11-04&sig={SECRET}", "SERVICE_ENDPOINT": "URL"}, f"sig={SECRET}"),
+        # This is the form in which Azure's portal gives a signature. It names no account.
+        (
+            {"CONNECTION_STRING": f"BlobEndpoint=URL/;SharedAccessSignature=sv=2024-11-04&sig={SECRET}", "KEY": "b2xk"},
+            f"sig={SECRET}",
+        ),
     ],
 )
 def test_azure_takes_the_variables_of_its_cli(variables, wanted, cloud, tiny_repository, tmp_path, monkeypatch):
