@@ -6,6 +6,8 @@ from typing import Literal
 
 from specserve import SpecserveError
 
+GGUF = "GGUF is not read, so name the original checkpoint that it was made from, as a hub id or a folder"
+
 
 class RecipeError(SpecserveError):
     """The recipe, or a model that it names, cannot be built as it stands."""

@@ -14,6 +14,8 @@ from specserve.runtime.backends import BACKENDS
 from .backends.builder import HeadBuilder, builder_for
 from .backends.support import check_head_support, check_support
 from .errors import Finding, RecipeError, refuse_errors
+from .models.adapters import adapter_files
+from .models.checkpoint.lora.source import MergedSource
 from .models.heads import HeadPlan, check_head_folder
 from .models.plan import ModelPlan, check_plan, check_weight_files, make_plan
 from .recipe import Recipe
@@ -43,9 +45,15 @@ class Build:
 
     def dry_run(self, out: Path, stage: Stage = "repository", force: bool = False) -> Report:
         self._checked_output(out, force, self.builder.check(building=True))
-        steps = [step for model in self.plan.models for step in self.builder.describe(model, stage == "checkpoints")]
+        steps = []
+        for model in self.plan.models:
+            if isinstance(source := model.checkpoint.source, MergedSource):
+                steps.append(f"# {model.label}: merge it into {source.base.name}, in this process")
+            steps += self.builder.describe(model, stage == "checkpoints")
         if head := self._separate_head:
             steps.append(f"# {head.label}: link, copy or convert its config and weights")
+        if stage == "repository":
+            steps += [f"# {each.label}: copy its matrices" for each in self.plan.adapters]
         return self._report(out, steps=steps)
 
     def run(self, out: Path, stage: Stage = "repository", force: bool = False) -> Report:
@@ -67,9 +75,10 @@ class Build:
             record("draft", head.label, cast(HeadBuilder, self.builder).head_files(head))
         for model in self.plan.models:
             record(model.role, model.label, make(model))
+        adapters = self._adapter_files() if stage == "repository" else {}
         privacy = self._keep_private(out)
         if stage == "repository":
-            write_repository(self.plan, self.builder, made, out)
+            write_repository(self.plan, self.builder, made, adapters, out)
         else:
             with replacing(out) as staging:
                 for role, entry in made.items():
@@ -93,10 +102,15 @@ class Build:
         self.builder = builder_for(self.plan, self.cache)
         output = self._checked_output(out, force, self.builder.check(building=False))
         engines = {role: Entry("", folder, record_files(folder), hit=False) for role, folder in folders.items()}
-        privacy = self._keep_private(output, [entry.path / name for entry in engines.values() for name in entry.files])
-        write_repository(self.plan, self.builder, engines, output)
+        with self.cache.leasing():
+            adapters, files = self._adapter_files(), [e.path / name for e in engines.values() for name in e.files]
+            privacy = self._keep_private(output, files)
+            write_repository(self.plan, self.builder, engines, adapters, output)
         described = {role: {"path": str(folder.absolute())} for role, folder in folders.items()}
         return self._report(out, engines=described, **privacy)
+
+    def _adapter_files(self) -> dict[str, Entry]:
+        return {each.name: adapter_files(each, self.plan.target.checkpoint, self.cache) for each in self.plan.adapters}
 
     @property
     def _parts(self) -> list[ModelPlan | HeadPlan]:
@@ -137,6 +151,7 @@ class Build:
     def _keep_private(self, out: Output, engine_files: Iterable[Path] = ()) -> Report:
         """Hide the output from other users if any of its sources is private, and return the report's key for that."""
         sources = [each.checkpoint.source for each in self._parts]
+        sources += [each.adapter.source for each in self.plan.adapters]
         found = [*(source.private_path(out.folder) for source in sources), private_path(engine_files, out.folder)]
         out.private = any(found)
         return {"private_source": str(next(filter(None, found)))} if out.private else {}

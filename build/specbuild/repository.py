@@ -18,7 +18,9 @@ from .store.output import Output, replacing
 from .store.templates import describe_in, public_code, read_config, write_config
 
 
-def write_repository(plan: Plan, builder: Builder, engines: Mapping[Role, Entry], out: Output) -> None:
+def write_repository(
+    plan: Plan, builder: Builder, engines: Mapping[Role, Entry], adapters: Mapping[str, Entry], out: Output
+) -> None:
     with replacing(out) as staging:
         manifest = _manifest(plan, builder.install(engines, staging), builder.footprint())
         if head := plan.head:
@@ -26,6 +28,9 @@ def write_repository(plan: Plan, builder: Builder, engines: Mapping[Role, Entry]
             if path:
                 staging.add(engines["draft"], path)
             manifest = replace(manifest, head=head.manifest_entry(path, cast(HeadBuilder, builder).head_settings(head)))
+        for each in plan.adapters:
+            manifest.adapters[each.name] = each.manifest_entry(f"{manifest.name}/1/adapters/{each.name}")
+            staging.add(adapters[each.name], manifest.adapters[each.name].path)
         _write_public_model(plan, manifest, staging.root)
         staging.manifest = manifest.to_json()
 

@@ -43,9 +43,10 @@ class Builder(ABC):
         """What each model takes as it is served. `check` and `deploy` both use this, and the manifest stores it."""
 
     def build_footprint(self) -> BuildFootprint:
-        """By default, a build keeps the downloaded checkpoints and one copy of the engines, and needs little memory."""
-        downloads = sum(checkpoint_bytes(model.checkpoint) for model in self._plan.models if not model.spec.is_local)
-        return BuildFootprint(downloads + sum(part.files for part in self.footprint()))
+        """By default, a build keeps what it downloads or merges and one copy of the engines, in little memory."""
+        checkpoints = [model.checkpoint for model in self._plan.models]
+        cached = sum(each.source.cached_copies * checkpoint_bytes(each) for each in checkpoints)
+        return BuildFootprint(cached + sum(part.files for part in self.footprint()))
 
     @property
     def gpus(self) -> list[int]:

@@ -40,8 +40,10 @@ class UnconvertedBuilder(Builder):
         return parts
 
     def build_footprint(self) -> BuildFootprint:
-        """The repository's files are hard links to the downloaded ones."""
-        return BuildFootprint(sum(part.files for part in self.footprint()))
+        """The repository's files are hard links to the downloaded or merged ones. A merge's base may stay too."""
+        checkpoints = [model.checkpoint for model in self._plan.models]
+        bases = sum(checkpoint_bytes(each) for each in checkpoints if each.source.cached_copies > 1)
+        return BuildFootprint(bases + sum(part.files for part in self.footprint()))
 
     def describe(self, model: ModelPlan, convert_only: bool) -> list[str]:
         return [f"# {model.label}: link or copy its config and weights"]
@@ -74,8 +76,8 @@ class UnconvertedBuilder(Builder):
                 path, destination = source.fetch(name).resolve(), folder / name
                 if not destination.resolve().is_relative_to(folder.resolve()):
                     raise RecipeError(f"The index of {checkpoint.name} names {name}, which is outside it.")
-                # A hard link is safe only for the hub's cache, since users may edit their own files.
-                link_or_copy(path, destination, link=not spec.is_local)
+                # A hard link is safe only for a cache, since users may edit their own files.
+                link_or_copy(path, destination, link=bool(source.cached_copies))
             for name, content in settled.items():
                 write_json(folder / name, content)  # This replaces a link, and leaves the hub's file alone.
 

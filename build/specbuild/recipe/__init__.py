@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
@@ -12,8 +12,9 @@ from specserve.runtime.api.errors import brief
 from ..errors import RecipeError, listed
 from .document import Document, KeyPath, read_document
 from .schema import BackendName, ModelSpec, Recipe
+from .sections import ModelName, is_hub_id
 
-__all__ = ["ModelSpec", "Recipe", "load_recipe", "parse_recipe"]
+__all__ = ["ModelName", "ModelSpec", "Recipe", "is_hub_id", "load_recipe", "parse_recipe"]
 
 
 def load_recipe(
@@ -60,16 +61,22 @@ def _without_blanks(data: dict[str, Any], section: type[BaseModel]) -> dict[str,
     for key, value in data.items():
         inner = _subsection(section, key)
         if value is not None or key not in section.model_fields:
-            kept[key] = _without_blanks(value, inner) if inner and isinstance(value, dict) else value
+            # The keys of `adapters` are the user's own names.
+            has_known_keys = isinstance(value, dict) and key != "adapters"
+            kept[key] = _without_blanks(value, inner) if inner and has_known_keys else value
     return kept
 
 
 def _subsection(section: type[BaseModel], key: object) -> type[BaseModel] | None:
     if not isinstance(key, str) or key not in section.model_fields:
         return None
-    annotation = section.model_fields[key].annotation
-    options = (annotation, *get_args(annotation))
-    return next((kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+    return _section_in(section.model_fields[key].annotation)
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    if get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)
 
 
 def _section_at(path: KeyPath) -> type[BaseModel]:

@@ -1,6 +1,7 @@
 """A YAML file as plain data, with the line of every key."""
 
 import json
+import os
 import re
 from collections import Counter
 from contextlib import suppress
@@ -12,7 +13,7 @@ import yaml
 
 from specserve.cli.text_files import read_text, without_fence
 
-from ..errors import RecipeError
+from ..errors import GGUF, RecipeError
 
 KeyPath = tuple[str | int, ...]
 
@@ -21,7 +22,8 @@ _MAX_NODES, _MAX_DEPTH = 10_000, 12  # Aliases can make a small file expand with
 _INDENT = re.compile(r"(?m)^[ \xa0]+(?=\w)")
 # Each alternative can match only at the start of a run of blanks, which keeps the search linear.
 _SEPARATION = re.compile(r"(?m)(?:^|(?<=:))[ \t\xa0]+|(?<![ \t\xa0])[ \t\xa0]+(?=#|$)")
-_UNTYPED = ("chat", "template_kwargs")  # No schema knows the types of a template's variables, so YAML's own apply.
+# No schema knows the types of a template's variables or of an engine's arguments, so YAML's own apply.
+_UNTYPED = (("chat", "template_kwargs"), ("engine_args",))
 
 
 @dataclass
@@ -37,7 +39,17 @@ class Document:
         return next((self.lines[path[:n]] for n in range(len(path), 0, -1) if path[:n] in self.lines), 1)
 
 
+def is_gguf(path: Path) -> bool:
+    """Ollama keeps such files under their digests, so the content decides. A pipe is left unread."""
+    if os.path.isfile(path):
+        with suppress(OSError), path.open("rb") as file:
+            return file.read(4) == b"GGUF"
+    return False
+
+
 def read_document(path: Path) -> Document:
+    if is_gguf(path) or path.suffix.lower() == ".gguf":
+        raise RecipeError(f"{path} is a GGUF file, and not a recipe. {GGUF}, with `specserve init --target MODEL`.")
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise RecipeError(f"{path} has more than {_MAX_BYTES} bytes, which is too many for a recipe. Name another.")
@@ -105,7 +117,8 @@ def _plain(node: yaml.Node, path: KeyPath, document: Document, seen: Counter[str
     if len(path) > _MAX_DEPTH or seen["nodes"] > _MAX_NODES or seen["characters"] > 2 * _MAX_BYTES:
         raise _too_large(node.start_mark)
     if isinstance(node, yaml.ScalarNode):
-        return None if _is_null(node) else _typed(node) if path[:2] == _UNTYPED else node.value
+        is_untyped = any(path[: len(section)] == section for section in _UNTYPED)
+        return None if _is_null(node) else _typed(node) if is_untyped else node.value
     if isinstance(node, yaml.SequenceNode):
         document.lines.update({(*path, i): item.start_mark.line + 1 for i, item in enumerate(node.value)})
         return [_plain(item, (*path, i), document, seen) for i, item in enumerate(node.value)]

@@ -6,15 +6,33 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from specserve.cli.text_files import read_text, without_fence
 from specserve.machine.gpu_catalog import KNOWN_GPUS, gpu_named, nearest_gpu
+from specserve.runtime.api.errors import brief
 from specserve.runtime.api.files import parse_json
 from specserve.runtime.api.options import MAX_DRAFT_TOKENS
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.text.formats import REASONING_FORMATS, RESERVED_VARIABLES, TOOL_FORMATS
 
+from .sections import (
+    ModelName,
+    NamedModel,
+    Section,
+    beside_recipe,
+    checked_revision,
+    context_of,
+    found_model,
+    is_elsewhere,
+)
 from .trtllm_options import parse_flags
 
 if TYPE_CHECKING:
@@ -35,14 +53,12 @@ _MAX_GPUS, _NODE_GPUS = 128, 8
 
 _JINJA = re.compile(r"\{[{%]")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_NOT_A_NAME = (
+    "cannot name a folder and a URL. Use up to 64 letters, digits, '_', '.' and '-', starting with a letter or digit"
+)
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
-
-
-class ModelSpec(_Section):
+class ModelSpec(Section):
     # `method` comes first because the validator of `model` reads it.
     method: Literal["auto", "model", "eagle3", "dflash", "dspark", "mtp"] = Field(
         default="auto",
@@ -50,6 +66,9 @@ class ModelSpec(_Section):
     )
     model: str = Field(description="A Hugging Face hub id, or a folder relative to the recipe.")
     revision: str | None = Field(default=None, description="A branch, tag or commit of a hub model.")
+    base: NamedModel | None = Field(
+        default=None, description="For a LoRA adapter: the model to merge it into. By default the one that it names."
+    )
     quantization: str | None = Field(default=None, description="`none` keeps the checkpoint's own numbers.")
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = Field(
         default="auto", description="The type that unquantized numbers are computed in."
@@ -123,21 +142,19 @@ class ModelSpec(_Section):
     def _find_model(cls, value: str, info: ValidationInfo) -> str:
         if info.data.get("method") == "mtp" and not value:
             return value
-        path = _beside_recipe(value, info)
-        if value and (_is_elsewhere(path, info) or path.is_dir()):
-            return str(path.absolute())
-        if value and path.exists():
-            raise ValueError("is a file. Name the checkpoint's folder, which holds config.json")
-        if not _HUB_ID.fullmatch(value):
-            raise ValueError(f"is neither a hub id, such as org/name, nor a folder (there is none at {path})")
+        return found_model(value, info)
+
+    @field_validator("base")
+    @classmethod
+    def _base_needs_model(cls, value: ModelName | None, info: ValidationInfo) -> ModelName | None:
+        if value and info.data.get("model") == "":
+            raise ValueError("applies only to a LoRA adapter, and this section names no model. Remove it")
         return value
 
     @field_validator("revision")
     @classmethod
     def _revision_needs_hub(cls, value: str | None, info: ValidationInfo) -> str | None:
-        if value and Path(info.data.get("model", "")).is_absolute():
-            raise ValueError("applies only to a hub model, and this one is a folder. Remove it")
-        return value
+        return checked_revision(value, info)
 
     @field_validator("quantization")
     @classmethod
@@ -187,8 +204,8 @@ class ModelSpec(_Section):
     @field_validator("calibration")
     @classmethod
     def _find_calibration(cls, value: str | None, info: ValidationInfo) -> str | None:
-        path = _beside_recipe(value or "", info)
-        if value is not None and not (_is_elsewhere(path, info) or path.is_file()):
+        path = beside_recipe(value or "", info)
+        if value is not None and not (is_elsewhere(path, info) or path.is_file()):
             raise ValueError(f"is not a file (there is none at {path})")
         return value and str(path.absolute())
 
@@ -199,14 +216,14 @@ class ModelSpec(_Section):
         return value
 
 
-class SpeculationSection(_Section):
+class SpeculationSection(Section):
     max_draft_tokens: int = Field(
         default=8, ge=1, le=MAX_DRAFT_TOKENS, description="The most tokens that a round proposes in a row."
     )
     prompt_lookup: bool = Field(default=True, description="Also draft by copying from the request's own text.")
 
 
-class Limits(_Section):
+class Limits(Section):
     max_seq_len: int | None = Field(
         default=None, ge=2, description="Prompt plus output, in tokens. By default the target's context, up to 4096."
     )
@@ -218,7 +235,7 @@ class Limits(_Section):
     )
 
 
-class Chat(_Section):
+class Chat(Section):
     model_config = ConfigDict(str_strip_whitespace=False)  # A template's last space is part of the prompt.
 
     template: str | None = Field(default=None, description="A Jinja file beside the recipe, or the template itself.")
@@ -232,7 +249,7 @@ class Chat(_Section):
         """Replace a file's name with its text, so that the recipe can be deployed without the file."""
         if value is None or _JINJA.search(value):
             return value
-        path = _beside_recipe(value.strip(), info)
+        path = beside_recipe(value.strip(), info)
         if not os.path.isfile(path):  # pathlib would raise for a name that is too long.
             raise ValueError(f"is neither a Jinja template nor a file (there is none at {path})")
         if path.stat().st_size > _MAX_TEMPLATE_BYTES:
@@ -256,13 +273,16 @@ class Chat(_Section):
         return dict(json.loads(json.dumps(value, default=str)))  # The manifest stores them as JSON.
 
 
-class Recipe(_Section):
+class Recipe(Section):
     version: int = Field(default=1, description="The version of the recipe format.")
     name: str | None = Field(default=None, description="The Triton model that clients call. By default the target's.")
     backend: BackendName = Field(description="What runs the models.")
     target: ModelSpec = Field(description="The model whose answers are served.")
     draft: ModelSpec | None = Field(
         default=None, description="A small model with the same tokenizer, or a trained head."
+    )
+    adapters: dict[str, NamedModel] = Field(
+        default={}, description="LoRA adapters of the target, by the name with which a request chooses one."
     )
     speculation: SpeculationSection = SpeculationSection()
     limits: Limits = Limits()
@@ -300,12 +320,21 @@ class Recipe(_Section):
             raise ValueError(f"has `method: {value.method}`, which only a draft takes. Move it under `draft`")
         return value
 
-    @field_validator("engine_args")
+    @field_validator("engine_args", "adapters")
     @classmethod
     def _backend_has_key(cls, value: Any, info: ValidationInfo) -> Any:
         backends = [name for name, backend in BACKENDS.items() if info.field_name in backend.recipe_keys]
         if value:
             _require_backend(backends, info)
+        return value
+
+    @field_validator("adapters")
+    @classmethod
+    def _usable_adapter_names(cls, value: dict[str, ModelName]) -> dict[str, ModelName]:
+        if unusable := [name for name in value if not _is_model_name(name)]:
+            raise ValueError(f"has the name {brief(unusable[0])}, which {_NOT_A_NAME}")
+        if len({name.lower() for name in value}) < len(value):
+            raise ValueError("has names that differ only in case, and would share a folder. Rename one")
         return value
 
     @field_validator("gpu")
@@ -329,10 +358,7 @@ class Recipe(_Section):
     @classmethod
     def _usable_name(cls, value: str | None) -> str | None:
         if value is not None and not _is_model_name(value):
-            raise ValueError(
-                "cannot name a folder and a URL. Use up to 64 letters, digits, '_', '.' and '-', "
-                "starting with a letter or digit"
-            )
+            raise ValueError(_NOT_A_NAME)
         return value
 
 
@@ -345,17 +371,5 @@ def _is_model_name(name: str) -> bool:
     return bool(_NAME.fullmatch(name)) and name != "manifest.json" and ".." not in name
 
 
-def _context(info: ValidationInfo) -> dict[str, Any]:
-    return info.context or {}
-
-
-def _beside_recipe(path: str, info: ValidationInfo) -> Path:
-    return Path(_context(info).get("folder", Path.cwd())) / os.path.expanduser(path)
-
-
-def _is_elsewhere(path: Path, info: ValidationInfo) -> bool:
-    return any(path.is_relative_to(folder) for folder in _context(info).get("elsewhere", ()))
-
-
 def _backend(info: ValidationInfo) -> str:
-    return str(_context(info).get("backend"))
+    return str(context_of(info).get("backend"))

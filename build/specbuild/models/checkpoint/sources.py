@@ -12,10 +12,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 
 from specserve.cli.progress import say
+from specserve.runtime.api.files import parse_json
 from specserve.runtime.text.tokenizer_files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE
 
 from ...errors import RecipeError
@@ -25,12 +27,15 @@ from .hub import HubUnreachable, Result, ask_hub
 from .tensors import StoredSize, shapes_in, size_of_files
 
 _WEIGHTS = (".safetensors", ".bin", ".index.json")
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_CONFIGS = ("config.json", ADAPTER_CONFIG)
 
 
 class Source(ABC):
     name: str
     files: set[str]
     commit: str | None = None
+    cached_copies = 0  # how many copies of the weights fetching them leaves in caches, where nobody edits them
 
     @abstractmethod
     def fetch(self, file: str) -> Path: ...
@@ -50,6 +55,15 @@ class Source(ABC):
     def shapes(self, files: Sequence[str]) -> dict[str, tuple[int, ...]]:
         """The shapes of the tensors in these files, or nothing if they cannot be found without a download."""
         return shapes_in(map(self.fetch, files))
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        """A JSON file of the checkpoint, or nothing if it has none."""
+        if file not in self.files:
+            return {}
+        try:
+            return dict(parse_json(self.fetch(file).read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise RecipeError(f"{file} of {self.name} is not a JSON object: {error}. Mend or replace it.") from error
 
     def lacks(self, what: str, advice: str) -> RecipeError:
         """The error for something that is not among `files`."""
@@ -82,23 +96,26 @@ class FolderSource(Source):
 class HubSource(Source):
     """Every file comes from one commit. huggingface_hub finds the token, in HF_TOKEN or a saved login."""
 
+    cached_copies = 1
+
     def __init__(self, repo_id: str, revision: str | None, cache: Cache) -> None:
         self.name = repo_id
         self._revision = revision
         self._cache = cache
         self._unreachable: HubUnreachable | None = None
         self._missing: dict[str, str] = {}
-        self._used = {"config.json"}
+        self._used = set(_CONFIGS)
         try:
             info = partial(hub.model_info, repo_id, revision=revision, timeout=30, files_metadata=True)
             self._info = ask_hub(repo_id, revision, info, patient=not self._has_weights())
             self.commit, self.files = self._info.sha, {file.rfilename for file in self._info.siblings or ()}
             self._private = bool(self._info.private)
-            if "config.json" in self.files:  # Fetching by revision name lets the hub's cache resolve that name offline.
-                self._ask("config.json", lambda: hub.hf_hub_download(repo_id, "config.json", revision=revision))
-                _keep_listing(self.fetch("config.json").parent, self.files, self._private)
+            if first := next((name for name in _CONFIGS if name in self.files), None):
+                # Fetching by revision name lets the hub's cache resolve that name offline.
+                self._ask(first, partial(hub.hf_hub_download, repo_id, first, revision=revision))
+                _keep_listing(self.fetch(first).parent, self.files, self._private)
         except HubUnreachable as error:
-            config = self._downloaded("config.json")
+            config = next(filter(None, map(self._downloaded, _CONFIGS)), None)
             if config is None:
                 raise
             snapshot, self._unreachable = config.parent, error
@@ -160,7 +177,7 @@ class HubSource(Source):
         """Whether a build could do without the hub, and so should not wait long for it."""
         index = self._downloaded("model.safetensors.index.json")
         shards = set(read_json(index).get("weight_map", {}).values()) if index else {"model.safetensors"}
-        return all(map(self._downloaded, shards))
+        return all(map(self._downloaded, shards)) or bool(self._downloaded(ADAPTER_WEIGHTS))
 
     def _downloaded(self, file: str) -> Path | None:
         found = hub.try_to_load_from_cache(self.name, file, revision=self.commit or self._revision)

@@ -28,6 +28,8 @@ _SETTINGS = (
     TOOL_TEMPLATE_FILE,
 )
 _OLDER_FORMATS = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_FILES = ("tokenizer.json", *_OLDER_FORMATS, *_SETTINGS)
 
 
 @dataclass(frozen=True)
