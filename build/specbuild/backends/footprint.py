@@ -79,7 +79,9 @@ class EngineFootprint(ABC):
                 reserved_bytes=reserved,
             )
 
-        target = part(False, self._target_weights(stage), _WORKSPACE_BYTES, checkpoint_bytes(plan.target.checkpoint))
+        weights = self._target_weights(stage) + plan.adapter_bytes * len(stage) / max(len(layers), 1)
+        files = checkpoint_bytes(plan.target.checkpoint) + sum(adapter.file_bytes for adapter in plan.adapters)
+        target = part(False, weights, _WORKSPACE_BYTES, files)
         return [target, part(True, *drafter[1:])] if plan.draft or plan.head else [target]
 
     def _target_weights(self, stage: range) -> float:

@@ -15,8 +15,8 @@ from specserve.runtime.backends import BACKENDS
 
 from ..backends.builder import BuildFootprint
 from ..errors import Finding, RecipeError, refuse_errors
-from ..models.checkpoint import open_source
 from ..models.checkpoint.hub import ask_hub
+from ..models.checkpoint.opening import reach
 from ..pipeline import Build
 from ..recipe import ModelSpec, Recipe
 from ..store.cache import Cache
@@ -64,10 +64,8 @@ def resolve(recipe: Recipe, node_selector: Mapping[str, str]) -> Resolution:
     if build.gpu_memory and not memory_gib:
         message = f"No GPU is named, so the calibration is sized for GPUs of {_USUAL_GPU_GIB} GiB."
         findings.append(Finding("warning", message, "If yours differ, pass --gpu."))
-    parts = {"target": plan.target, "draft": plan.draft or plan.head}
-    commits = {role: part.checkpoint.source.commit for role, part in parts.items() if part}
     needs = _needs(recipe, server, build, memory_gib or _USUAL_GPU_GIB)
-    return Resolution(_pinned(recipe, commits), needs, findings)
+    return Resolution(plan.pinned(recipe), needs, findings)
 
 
 def _needs(recipe: Recipe, server: Resources, build: BuildFootprint, gpu_memory_gib: float) -> Needs:
@@ -83,7 +81,7 @@ def _open_checkpoints(recipe: Recipe, cache: Cache) -> None:
     for role, spec in _specs(recipe).items():
         if spec.is_local and not Path(spec.model).is_dir():
             raise RecipeError(f"{role}.model is {spec.model}, which only the pods have.")
-        open_source(spec, cache)
+        reach(spec, cache)
 
 
 def _specs(recipe: Recipe) -> dict[str, ModelSpec]:

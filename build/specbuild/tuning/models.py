@@ -23,7 +23,7 @@ from .timing import BATCH
 
 _NO_MTP = "tune cannot replay an MTP head, because only TensorRT-LLM runs one."
 _LARGE = 4e9  # parameters; a larger model is better loaded as it is, perhaps onto a GPU, than converted first
-_KEPT_KEYS = {"method", "model", "revision", "max_seq_len", "trust_remote_code"}
+_KEPT_KEYS = {"method", "model", "revision", "base", "max_seq_len", "trust_remote_code"}
 
 
 def candidate_plans(recipe: Recipe, own: Plan, others: Sequence[str], cache: Cache) -> dict[str, Plan]:
@@ -46,7 +46,7 @@ def _with_draft(recipe: Recipe, own: Plan, name: str, cache: Cache) -> Plan:
     plan = make_plan(recipe.model_copy(update={"draft": spec}), cache)
     if not (plan.draft and own.draft):
         return plan
-    spec = own.draft.spec.model_copy(update={"model": spec.model, "revision": None, "trust_remote_code": False})
+    spec = own.draft.spec.model_copy(update={key: getattr(spec, key) for key in _KEPT_KEYS - {"method", "max_seq_len"}})
     return make_plan(recipe.model_copy(update={"draft": spec}), cache)
 
 

@@ -13,6 +13,7 @@ from ...models.plan import ModelPlan
 from ...models.sizes import sizes_of
 from ..delegating import VERIFIED_TOKENS, DelegatingBuilder
 from ..support import check_support
+from .adapters import check_adapters
 from .engine_args import ENGINE_ARGUMENTS
 from .footprint import VllmFootprint
 from .heads import settings_for_head
@@ -33,6 +34,7 @@ class VllmBuilder(DelegatingBuilder):
             yield from check_support(model, "vllm")
         gpu = self._planned_gpu(self._gpus[0])
         yield from check_family(self._plan, gpu.sm if gpu else None)
+        yield from check_adapters(self._plan)
         yield from self._check_shared()
         yield from _check_placement(self._plan.target)
         yield from self._check_drafting()
