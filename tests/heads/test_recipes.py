@@ -192,7 +192,7 @@ def test_a_head_on_the_hub_is_checked_against_its_tensors_without_fetching_them(
         (["--draft", EAGLE], "torch"),
         (["--draft", "org/Qwen3-DFlash-b16"], "torch"),
         (["--draft", TARGET], "cpu"),
-        (["--method", "mtp"], "llmapi"),
+        (["--method", "mtp"], "vllm"),
     ],
 )
 def test_init_chooses_a_backend_that_runs_the_head(arguments, backend):

@@ -2,6 +2,7 @@
 
 import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -10,8 +11,12 @@ from specserve.cli.progress import say
 from specserve.cli.terminal import output
 from specserve.runtime.api.files import users_file
 from specserve.runtime.api.heads import HEAD_NAMES
+from specserve.runtime.backends import BACKENDS
 
 from .options import quantization_option
+
+if TYPE_CHECKING:
+    from ..recipe.starter import Choice
 
 
 @click.command()
@@ -25,8 +30,7 @@ from .options import quantization_option
 )
 @click.option(
     "--backend",
-    help="What runs the models: cpu, torch, tensorrt or llmapi. "
-    "By default one is chosen to suit this machine and the draft.",
+    help=f"What runs the models: {', '.join(BACKENDS)}. By default one that runs them, and suits this machine.",
 )
 @click.option("--gpu", help="The GPU to plan for, such as H100.")
 @click.option(
@@ -49,21 +53,25 @@ def init(
 ) -> None:
     """Write a short recipe, and its JSON Schema for editors.
 
+    This reads the models' configs, and chooses a backend that `check` passes. A target with a head of its own gets it.
+
     \b
       specserve init --target HuggingFaceTB/SmolLM2-1.7B-Instruct --draft HuggingFaceTB/SmolLM2-135M-Instruct
       specserve init --target Qwen/Qwen3-8B --draft z-lab/Qwen3-8B-DFlash-b16
     """
-    from ..recipe.starter import SCHEMA_FILE, schema_text, starter_recipe
+    from ..recipe.starter import SCHEMA_FILE, first_choice, schema_text, starter_recipe
 
     printing, out = str(out) == "-", out.expanduser()
-    text = starter_recipe(
-        target, draft, backend, gpu, out.absolute().parent, not printing, method=method, quantization=quantization
-    )
+    usual, note = first_choice(target, draft, backend, gpu, method, quantization)
+    if not printing and out.exists() and not force:
+        raise click.UsageError(f"{out} exists, and was left alone. Name another --out, or pass --force.")
+    choice = _checked(usual, keep_backend=bool(backend))
+    if note and choice.backend == usual.backend:
+        say(f"Note: {note}")
+    text = starter_recipe(choice, out.absolute().parent, not printing)
     if printing:
         output(text, nl=False)
         return
-    if out.exists() and not force:
-        raise click.UsageError(f"{out} exists, and was left alone. Name another --out, or pass --force.")
     out.parent.mkdir(parents=True, exist_ok=True)
     schema_path = out.with_name(SCHEMA_FILE)
     with users_file(out) as recipe_file:
@@ -75,6 +83,25 @@ def init(
             say(f"Note: {schema_path} is not this release's schema, and was left alone. --force replaces it.")
     output(out)
     say(f"Next: specserve check {shlex.quote(str(out))}")
+
+
+def _checked(usual: "Choice", keep_backend: bool) -> "Choice":
+    from .choosing import Unreadable, choose
+
+    if keep_backend and not usual.gpu and BACKENDS[usual.backend].in_process:  # There is nothing left to choose.
+        return usual
+    try:
+        choice, errors = choose(usual, keep_backend, add_head=True)
+    except Unreadable as error:
+        say(f"Warning: The models cannot be read here, so the {usual.backend} backend may not run them. {error}")
+        return usual
+    for finding in errors:
+        say(f"Warning: `specserve check` will refuse this recipe as it is. {finding}")
+    if choice.backend != usual.backend:
+        say(f"Note: The {usual.backend} backend does not run this, so the recipe is for {choice.backend}.")
+    if choice.draft != usual.draft:
+        say("Note: The target has a draft head of its own, and the recipe drafts with it.")
+    return choice
 
 
 @click.command()

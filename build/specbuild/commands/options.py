@@ -10,8 +10,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from specserve.cli.commands.options import stacked
+from specserve.cli.progress import say
 from specserve.runtime.api.manifest import FILE_NAME
-from specserve.runtime.backends import default_backend
+from specserve.runtime.backends import BACKENDS, default_backend
+
+from ..errors import RecipeError
 
 if TYPE_CHECKING:
     from ..recipe import Recipe
@@ -80,7 +83,7 @@ quantization_option = click.option(
 model_options = stacked(
     click.option(
         "--target",
-        help="Run this model without a recipe: a hub id or a folder. The backend is cpu, or torch if --draft needs it.",
+        help="Run this model without a recipe: a hub id or a folder. The backend is cpu, or else torch.",
     ),
     click.option("--draft", help="The draft model or trained head for --target: a hub id or a folder."),
     quantization_option,
@@ -96,17 +99,33 @@ class NamedModels:
     quantization: str | None
 
     def recipe(self) -> "Recipe":
+        """The other backends need a GPU and an engine of their own, so they are never chosen without a recipe."""
         from ..recipe import parse_recipe
         from ..recipe.advice import likely_method
-        from ..recipe.starter import backend_for
+        from ..recipe.starter import Choice, backend_for
+        from .choosing import Unreadable, choose
 
-        return parse_recipe(
-            {
-                "backend": backend_for(likely_method(self.draft), default_backend()),
-                "target": {"model": self.target, "quantization": self.quantization},
-                "draft": {"model": self.draft} if self.draft else None,
-            }
-        )
+        backend = backend_for(likely_method(self.draft), default_backend())
+        target = {"model": self.target, "quantization": self.quantization}
+        usual = Choice(backend, target, {"model": self.draft} if self.draft else {})
+        recipe = parse_recipe(usual.recipe)
+        try:
+            choice, errors = choose(usual, in_process_first=True)
+        except Unreadable:  # The build says why.
+            return recipe
+        if errors:
+            return recipe
+        if not BACKENDS[choice.backend].in_process:
+            flags = {"--target": self.target, "--draft": self.draft, "--quantization": self.quantization}
+            command = shlex.join(word for pair in flags.items() if pair[1] for word in map(str, pair))
+            raise RecipeError(
+                f"Without a recipe, no backend runs {self.target}{' with that draft' * bool(self.draft)}. "
+                f"The {choice.backend} backend does, on a GPU. "
+                f"Run `specserve init {command}`, and then `specserve serve recipe.yaml`."
+            )
+        if choice.backend != backend:
+            say(f"Note: The {backend} backend does not run this, so it runs on {choice.backend}.")
+        return parse_recipe(choice.recipe)
 
 
 def named_models(arguments: dict[str, Any]) -> NamedModels | None:

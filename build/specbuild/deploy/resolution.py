@@ -43,7 +43,7 @@ def resolve(recipe: Recipe, node_selector: Mapping[str, str]) -> Resolution:
     """
     cache = Cache()
     try:
-        _open_checkpoints(recipe, cache)
+        open_checkpoints(recipe, cache)
     except (SpecserveError, OSError) as error:
         commits = {role: _commit(spec) for role, spec in _specs(recipe).items()}
         unread = Finding("warning", f"The recipe cannot be checked or sized here. {error}")
@@ -76,7 +76,7 @@ def _needs(recipe: Recipe, server: Resources, build: BuildFootprint, gpu_memory_
     return Needs(server, Resources(gpus, pod_memory(build.host_memory, recipe.instances, gpus)), disk)
 
 
-def _open_checkpoints(recipe: Recipe, cache: Cache) -> None:
+def open_checkpoints(recipe: Recipe, cache: Cache) -> None:
     """Raise if this machine cannot reach one of them, whatever they hold."""
     for role, spec in _specs(recipe).items():
         if spec.is_local and not Path(spec.model).is_dir():

@@ -15,7 +15,13 @@ from specserve.runtime.backends import BACKENDS
 
 _SMALL = 10e9  # parameters
 _EXAMPLES = Path(__file__).parents[1] / "recipes"
-_METHOD_PATTERNS = {"dflash": "dflash", "eagle3": r"eagle-?3|draft_vocab_size"}
+# The first match decides, because a later kind of head keeps the keys of the kind that it extends.
+_METHOD_PATTERNS = {
+    "mtp": r"gemma-?4[\w.-]*assistant",
+    "dspark": "dspark|markov_rank",
+    "dflash": "dflash",
+    "eagle3": r"eagle-?3|draft_vocab_size",
+}
 _SIZE_IN_NAME = re.compile(r"(?:^|[-_])(\d+(?:\.\d+)?)([bm])(?:$|[-_])", re.IGNORECASE)
 
 

@@ -2,23 +2,33 @@
 
 import json
 import os
+import sys
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from specserve.cli.progress import say
+from specserve.machine.nvml import visible_gpus
 from specserve.machine.packages import tensorrt_llm_version
 from specserve.runtime.api.heads import HEAD_NAMES
 from specserve.runtime.backends import BACKENDS, default_backend
 from specserve.runtime.backends.llmapi import has_llm_api
+from specserve.runtime.backends.record import Backend
 from specserve.runtime.backends.tensorrt.hosting import has_engines
+from specserve.runtime.backends.vllm import BACKEND as VLLM
+from specserve.runtime.backends.vllm.hosting import vllm_python
 
 from . import parse_recipe
 from .advice import head_advice, known_head, likely_method, likely_parameters, suits_a_head
 from .schema import QUANTIZATIONS, ModelSpec, Recipe
 
 SCHEMA_FILE = "specserve.schema.json"
+_PLACING = {
+    "tensor_parallel": "the GPUs that share each layer",
+    "pipeline_parallel": "the stages that the layers go into",
+    "nodes": "the machines that hold them",
+}
 
 
 def recipe_schema() -> dict[str, Any]:
@@ -37,34 +47,45 @@ def schema_text() -> str:
     return json.dumps(recipe_schema(), indent=2) + "\n"
 
 
-def starter_recipe(
-    target: str,
-    draft: str | None,
-    backend: str | None,
-    gpu: str | None,
-    folder: Path,
-    with_schema: bool,
-    method: str | None = None,
-    quantization: str | None = None,
-) -> str:
-    """`folder` is where the recipe will be kept."""
-    chosen = backend or _likely_backend(gpu, method or likely_method(draft))
+@dataclass(frozen=True)
+class Choice:
+    """The keys of a first recipe, with the models' names as they were typed."""
+
+    backend: str
+    target: dict[str, Any]
+    draft: dict[str, Any] = field(default_factory=dict)
+    gpu: str | None = None
+    fast: bool = False  # Unless it names a quantization, it takes the backend's fast one.
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        usual = BACKENDS[self.backend].draft_quantization if self.fast else None
+        target = self.target | {"quantization": self.target.get("quantization") or usual}
+        return {"backend": self.backend, "gpu": self.gpu, "target": target, "draft": self.draft or None}
+
+
+def first_choice(
+    target: str, draft: str | None, backend: str | None, gpu: str | None, method: str | None, quantization: str | None
+) -> tuple[Choice, str]:
+    """What suits this machine, judged by the models' names alone, and a note that goes with that choice."""
+    chosen, note = backend or _likely_backend(gpu, method or likely_method(draft)), ""
     if suits_a_head(chosen, likely_parameters(target)):
-        head = known_head(target)
+        head, note = known_head(target), head_advice(target)
         if head and not (backend or draft or method or quantization) and _runs_here(head.backend):
             chosen, draft = head.backend, head.model
-            say(
-                f"Note: A target this small gains little from speculation on engines, so the recipe has the head "
+            note = (
+                f"A target this small gains little from speculation on engines, so the recipe has the head "
                 f"{draft} on the {chosen} backend. For engines, pass --backend tensorrt."
             )
-        else:
-            say(f"Note: {head_advice(target)}")
-    models = {role: {"model": model} for role, model in (("target", target), ("draft", draft)) if model is not None}
-    if quantization:
-        models["target"]["quantization"] = quantization
-    if method:
-        models["draft"] = {**models.get("draft", {}), "method": method}
-    recipe = parse_recipe({"backend": chosen, "gpu": gpu, **models})
+    drafter = {key: value for key, value in (("method", method), ("model", draft)) if value is not None}
+    choice = Choice(chosen, {"model": target, "quantization": quantization}, drafter, gpu)
+    return replace(choice, backend=parse_recipe(choice.recipe).backend, fast=True), note
+
+
+def starter_recipe(choice: Choice, folder: Path, with_schema: bool) -> str:
+    """`folder` is where the recipe will be kept."""
+    recipe, target, draft = parse_recipe(choice.recipe), choice.target["model"], choice.draft.get("model")
+    method = choice.draft.get("method")
     lines = [
         *([f"# yaml-language-server: $schema={SCHEMA_FILE}"] if with_schema else []),
         "version: 1",
@@ -74,6 +95,7 @@ def starter_recipe(
         "target:",
         f"  model: {_located(recipe.target, target, folder)}",
         _quantization_line(recipe),
+        *(f"  {key}: {choice.target[key]}  # {meaning}" for key, meaning in _PLACING.items() if key in choice.target),
     ]
     if recipe.draft:
         lines += ["draft:", *([f"  method: {method}"] if method else [])]
@@ -82,7 +104,7 @@ def starter_recipe(
         lines += ["# draft:  # without one, drafts are copied from the request's own text", "#   model: org/name"]
     lines += [
         "  # A draft is a small model with the target's tokenizer, or a head that was trained for the target.",
-        *(f"  # {name} heads run on {' and '.join(_backends_for(key))}." for key, name in HEAD_NAMES.items()),
+        *(f"  # {name} heads run on {', '.join(_backends_for(key))}." for key, name in HEAD_NAMES.items()),
         *_speculation_lines(recipe),
         "limits:",
         f"  max_batch_size: {recipe.limits.max_batch_size}  # requests that run at once",
@@ -100,14 +122,28 @@ def _speculation_lines(recipe: Recipe) -> list[str]:
 
 def _quantization_line(recipe: Recipe) -> str:
     """Write out the backend's fast quantization, since a recipe that names none keeps the checkpoint's numbers."""
-    chosen = recipe.target.quantization or BACKENDS[recipe.backend].draft_quantization
-    choices = ", ".join(QUANTIZATIONS[recipe.backend])
+    chosen, choices = recipe.target.quantization, ", ".join(QUANTIZATIONS[recipe.backend])
     return f"  quantization: {chosen}  # one of {choices}; only none gives the checkpoint's own answers"
 
 
 def _likely_backend(gpu: str | None, method: str) -> str:
     version = tensorrt_llm_version()
-    return backend_for(method, default_backend(gpu=bool(version or gpu), engines=not version or has_engines(version)))
+    usual = default_backend(gpu=bool(version or gpu), engines=not version or has_engines(version))
+    has_only_vllm = not version and visible_gpus() and vllm_python() != sys.executable
+    return backend_for(method, VLLM.name if has_only_vllm else usual)
+
+
+def backends_by_preference(has_gpu: bool) -> list[str]:
+    """With a GPU the engines come first, and without one the backends that run anywhere.
+
+    vLLM runs the most models, so it comes before TensorRT-LLM unless that is installed.
+    """
+    prefers_vllm = not has_llm_api(tensorrt_llm_version() or "")
+
+    def drawbacks(backend: Backend) -> tuple[bool, ...]:
+        return backend.in_process == has_gpu, (backend is VLLM) != prefers_vllm, backend.builds_engines
+
+    return [backend.name for backend in sorted(BACKENDS.values(), key=drawbacks)]
 
 
 def _runs_here(backend: str) -> bool:
@@ -136,5 +172,5 @@ def _backends_for(method: str) -> list[str]:
 
 def backend_for(method: str, usual: str) -> str:
     """Return `usual` if it runs the method. Otherwise prefer an in-process backend, which runs on any machine."""
-    able = _backends_for(method)
-    return usual if usual in able else max(able, key=lambda name: BACKENDS[name].in_process)
+    able = [name for name in backends_by_preference(has_gpu=False) if method in BACKENDS[name].draft_methods]
+    return usual if usual in able else able[0]

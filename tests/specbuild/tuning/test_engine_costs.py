@@ -22,6 +22,13 @@ LARGE = {"quantization": "fp8", "kv_cache_quantization": "fp8", "tensor_parallel
 LLAMA, EAGLE = "meta-llama/Llama-3.1-8B-Instruct", "yuhuili/EAGLE3-LLaMA3.1-Instruct-8B"
 
 
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch, tmp_path):
+    """So `init` has only the names of the hub's models to judge by."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+
+
 def pair(tmp_path, size, draft_gpu=0, **keys):
     def model(name):
         shape = dict(zip(KEYS, SHAPES[name], strict=True), num_key_value_heads=8, vocab_size=128256)
@@ -92,7 +99,7 @@ def test_init_gives_a_small_target_a_head_unless_it_is_told_otherwise(machine, t
     result = cli("init", "--target", target, *flags, "--out", "-")
     recipe = yaml.safe_load(result.stdout)
     assert (recipe["backend"], recipe.get("draft", {}).get("model")) == (backend, draft)
-    assert note in result.stderr if note else not result.stderr
+    assert note in result.stderr if note else "Note:" not in result.stderr
 
 
 def test_init_sizes_a_folder_by_its_weights_and_its_advice_can_be_followed(machine, tiny_target):
