@@ -38,7 +38,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "per_layer_config": ({},),
 }
 
-_STATE_KEYS = re.compile(r"state_size|ssm_state_size|mamba_d_state|lru_width|linear_conv_kernel_dim|conv_L_cache")
+_STATE_KEYS = re.compile(r"(ssm_)?state_size|mamba_d_state|lru_width|linear_(conv_kernel_dim|attn_config)|conv_L_cache")
 _STATE_NAMES = re.compile(r"mamba|rwkv|xlstm|recurrent|linear_attention|^conv$|^hybrid$")
 _CAUSAL = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _BY_BATCH = "once a batch passes {} tokens, so answers would depend on one another"
