@@ -187,6 +187,10 @@ def _write(folder, record, changes):
     generation = {"bos_token_id": START, "eos_token_id": [END, EOT]}
     (folder / "generation_config.json").write_text(json.dumps(generation))
 
+    if "vision_config" in given:
+        processor = transformers.models.auto.processing_auto.PROCESSOR_MAPPING_NAMES[record.model_type]
+        (folder / "processor_config.json").write_text(json.dumps({"processor_class": processor}))
+
     file = folder / "model.safetensors"
     tensors = record.finish_tensors(load_file(file))
     save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, file, {"format": "pt"})
