@@ -9,6 +9,9 @@ from .checkpoints import random_weights, save_public, write_checkpoint
 
 MTP = {"architectures": ["Glm4MoeForCausalLM"], "model_type": "glm4_moe", "num_nextn_predict_layers": 1}
 QWEN2 = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
+HYBRID = {"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next", "linear_conv_kernel_dim": 4}
+_BLOCK = {"block_size": 6, "mask_token_id": 260}
+_OWN = {"eagle3": {"draft_vocab_size": 100}, "dflash": _BLOCK, "dspark": _BLOCK | {"markov_rank": 8}}
 _LAYERS = {
     "vocab_size": 264,
     "hidden_size": 64,
@@ -25,21 +28,28 @@ _LAYERS = {
 def write_target(folder, **config):
     """It has eight layers, so the usual taps of EAGLE-3 are the inputs of layers 2, 4 and 5."""
     write_checkpoint(folder, **{"num_hidden_layers": 8} | config)
-    if (layers := config.get("num_nextn_predict_layers")) and config.get("weights", True):
-        head = {f"model.layers.{8 + layer}.enorm.weight": np.ones(64, np.float32) for layer in range(layers)}
-        save_public(load_file(folder / "model.safetensors") | head, folder / "model.safetensors")
+    if config.get("weights", True):
+        tensors = load_file(folder / "model.safetensors")
+        for layer in range(config.get("num_nextn_predict_layers", 0)):
+            tensors[f"model.layers.{8 + layer}.enorm.weight"] = np.ones(64, np.float32)
+        if config.get("model_type") == "qwen2":
+            biased = [name for name in tensors if name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight"))]
+            tensors |= {name.replace("weight", "bias"): np.zeros(len(tensors[name]), np.float32) for name in biased}
+        save_public(tensors, folder / "model.safetensors")
     return folder
 
 
 def write_head(folder, method, layout="original", layers=None, **own):
     """`layers` has keys of its decoder layers, and `own` those of the method. It has three taps."""
-    layers = _LAYERS | {"model_type": "qwen3" if method == "dflash" else "llama"} | (layers or {})
-    own = ({"block_size": 6, "mask_token_id": 260} if method == "dflash" else {"draft_vocab_size": 100}) | own
+    layers = _LAYERS | {"model_type": "llama" if method == "eagle3" else "qwen3"} | (layers or {})
+    own = _OWN[method] | own
     if layout == "speculators":
-        taps = {"aux_hidden_state_layer_ids": [1, 3, 6]} if method == "dflash" else {}
+        taps = {"aux_hidden_state_layer_ids": [1, 3, 6]} if method != "eagle3" else {}
         config = {"speculators_model_type": method, "transformer_layer_config": layers, **taps, **own}
     elif method == "dflash":
         config = {**layers, "dflash_config": {"target_layer_ids": [0, 2, 5], **own}}
+    elif method == "dspark":
+        config = {"architectures": ["Qwen3DSparkModel"], **layers, "target_layer_ids": [0, 2, 5], **own}
     else:
         config = {"architectures": ["LlamaForCausalLM"], **layers, **own}
     tensors = _tensors(method, layers, own)
@@ -61,7 +71,9 @@ def _tensors(method, layers, own):
     shapes |= {"fc": (width, 3 * tapped), "lm_head": (drafted, width)}
     for layer in range(layers["num_hidden_layers"] * (layers["model_type"] == "qwen3")):
         shapes |= {f"layers.{layer}.self_attn.{each}_norm": (size,) for each in "qk"}
-    if method == "dflash":
+    if rank := own.get("markov_rank"):
+        shapes |= {f"markov_head.markov_w{n}": (264, rank) for n in (1, 2)}
+    if method != "eagle3":
         shapes["hidden_norm"] = (width,)
     else:
         shapes["layers.0.hidden_norm"] = (width,)

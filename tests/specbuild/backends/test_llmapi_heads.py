@@ -41,7 +41,20 @@ def check(tmp_path, draft, target=None, spec=None, status=0, **keys):
 )
 def test_what_upstream_would_ignore_is_refused_by_name(tmp_path, method, layers, own, cause):
     said = check(tmp_path, write_head(tmp_path / "head", method, "speculators", layers, **own), status=1)
-    assert re.search(f"{re.escape(cause)}.*which the LLM API does not implement.*`backend: torch` runs it", said)
+    assert re.search(f"{re.escape(cause)}.*which the LLM API does not implement.*`backend: torch`", said)
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({}, "needs DSpark, which TensorRT-LLM 1.2.1 lacks. A later release has it"),
+        ({"dspark_bonus_anchor": True}, "has sample_from_anchor = false, which the LLM API does not implement"),
+        ({"is_neox_style": False}, "has is_neox_style = false, which"),
+        ({"causal": True}, "has causal = true, which"),
+    ],
+)
+def test_dspark_needs_a_later_release_and_the_block_that_upstream_computes(machine, tmp_path, keys, words):
+    assert words in check(tmp_path, write_head(tmp_path / "head", "dspark", **keys), status=1)
 
 
 def test_a_window_that_no_request_outgrows_is_no_obstacle(tmp_path):
@@ -64,7 +77,7 @@ def test_what_only_later_releases_have_is_an_error_on_1_2_and_a_warning_without_
 ):
     head = write_head(tmp_path / "head", method, "speculators", layers, **own)
     lack = f"needs {need}, which TensorRT-LLM 1.2.1"
-    assert f"{lack} lacks. A later release has it. `backend: torch` runs it" in check(tmp_path, head, status=1)
+    assert re.search(f"{lack} lacks. A later release has it.*`backend: torch`", check(tmp_path, head, status=1))
     machine.fit(None)
     assert f"{lack}, the release in the default image, lacks" in check(tmp_path, head)
     machine.fit("1.4.0")
@@ -73,7 +86,7 @@ def test_what_only_later_releases_have_is_an_error_on_1_2_and_a_warning_without_
 
 def test_the_target_must_be_one_that_upstream_runs_the_head_in(tmp_path):
     head = write_head(tmp_path / "head", "eagle3")
-    assert re.search("heads in Qwen2ForCausalLM.*`backend: torch` runs it", check(tmp_path, head, QWEN2, status=1))
+    assert re.search("heads in Qwen2ForCausalLM.*`backend: torch`", check(tmp_path, head, QWEN2, status=1))
     said = check(tmp_path, {"method": "mtp"}, {"num_nextn_predict_layers": 1}, status=1)
     assert "needs the MTP layers of the model_type llama" in said
     assert "cannot go on without its head" in check(tmp_path, {"model": str(head), "max_seq_len": 64}, status=1)
@@ -95,6 +108,31 @@ def test_an_installed_release_is_read_for_its_hosts_and_features(tmp_path):
     release = read_release("1.5", tmp_path)
     assert (release.hosts, release.architectures - release.hosts) == ({"Host", "Alias", "Heir"}, {"Plain"})
     assert (release.mtp_types, release.features) == ({"one", "two"}, {"fc_norm"})
+
+
+@pytest.mark.parametrize("only_for_mtp", [False, True])
+def test_a_release_is_read_for_its_wrappers_rollbacks_and_arguments(tmp_path, only_for_mtp):
+    rollback = "if self._is_mamba_hybrid_cache:\n    manager.update_mamba_states(accepted)\n"
+    files = {
+        "_torch/models/modeling_vl.py": (
+            '@register_auto_model("NewForCausalLM")\n'
+            "class NewForCausalLM(Mixin, SpecDecOneEngineForCausalLM[Model,\n    Config]): ...\n"
+            '@register_auto_model("NewForConditionalGeneration")\n'
+            '@register_input_processor(\n    Processor, model_type="new")\nclass NewVLModel(Base): ...\n'
+            '@register_auto_model("OldForConditionalGeneration")\nclass OldVLM(Base[NewForCausalLM]): ...\n'
+        ),
+        "_torch/speculative/sa_worker.py": rollback,
+        "_torch/speculative/draft_target.py": "# It never calls update_mamba_states.\n",
+        "_torch/speculative/eagle3.py": "if self.is_mtp_eagle:\n    " * only_for_mtp + rollback,
+        "llmapi/llm_args.py": "class TorchLlmArgs:\n    disable_mm_encoder: bool\n    # disk_cache_size: int\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    release = read_release("1.5", tmp_path)
+    assert release.hosts == {"NewForCausalLM", "NewForConditionalGeneration"}
+    assert release.architectures - release.hosts == {"OldForConditionalGeneration"}
+    assert release.features == {"lookup_rollback", "disable_mm_encoder", *["eagle3_rollback"] * (not only_for_mtp)}
 
 
 def test_the_memory_plan_has_the_head_and_the_cache_that_each_release_gives_it(machine, tmp_path):

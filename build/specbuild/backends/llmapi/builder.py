@@ -8,9 +8,10 @@ from typing import Any
 from specserve.machine.gpu_catalog import Gpu
 from specserve.runtime.api.manifest import Footprint, Role
 from specserve.runtime.backends.llmapi import LlmApiSettings
-from specserve.runtime.backends.llmapi.releases import TARGETED
+from specserve.runtime.backends.llmapi.releases import Model
 
 from ...errors import Finding, RecipeError
+from ...models.checkpoint import CheckpointFiles
 from ...models.features import check_longrope, check_window
 from ...models.heads import HeadPlan
 from ...models.plan import ModelPlan, Plan
@@ -18,12 +19,21 @@ from ...recipe.trtllm_options import SCHEMES, Scheme
 from ...store.cache import Entry, read_json
 from ..delegating import VERIFIED_TOKENS, DelegatingBuilder
 from ..support import check_support
+from .engine_args import check_engine_args
 from .footprint import LlmApiFootprint
 from .head_layout import converted_head, head_config
-from .support import check_head, release_here, settings_for_head
+from .head_support import settings_for_head
+from .support import PROCESSOR_FILES, assumed_release, check_release, described, drafter_of
 
 _STEP_TOKENS = 8192  # upstream's default
-_TESTED_TARGETS = ("LlamaForCausalLM", "Qwen3ForCausalLM")
+# Upstream makes a multimodal model's processor from the model's folder, even if it is only ever given tokens.
+_PROCESSOR_SETTINGS = (*PROCESSOR_FILES, "video_preprocessor_config.json", "tokenizer_config.json")
+_PROCESSOR_TABLES = (
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.json", "chat_template.jinja"),
+)
+_BLACKWELL = 100
+_FOR_BLACKWELL = ("DeepseekV4", "KimiK3")
 _MXFP4 = Scheme("MXFP4", 0.53, "Hopper or Blackwell", (range(90, 1000),))
 
 
@@ -31,7 +41,7 @@ class LlmApiBuilder(DelegatingBuilder):
     ENGINE = "the LLM API"
 
     def footprint(self) -> list[Footprint]:
-        heads_share_cache = "own_cache" not in (release_here() or TARGETED).features
+        heads_share_cache = "own_cache" not in assumed_release(self._plan).features
         return LlmApiFootprint(self._plan, self._step_tokens, heads_share_cache).parts()
 
     def check(self, building: bool) -> Iterator[Finding]:
@@ -42,15 +52,13 @@ class LlmApiBuilder(DelegatingBuilder):
                 yield from check_window(model, "the LLM API")
                 yield from check_longrope(model, "past {} tokens, and the LLM API would change them for every request")
             yield from _check_dtype(model)
-            yield from _check_quantization(model, gpu)
+            yield from _check_gpu(model, gpu)
         yield from self._check_shared()
-        yield from check_head(self._plan)
-        if self._plan.draft and (architecture := self._plan.target.checkpoint.architecture) not in _TESTED_TARGETS:
-            message = (
-                "From 1.3 on, TensorRT-LLM runs a draft inside the target's own class, "
-                f"and {architecture} may not allow that."
-            )
-            yield Finding("warning", message, "If it fails to load, use 1.2.1, or `backend: torch`.")
+        yield from check_release(self._plan)
+        yield from check_engine_args(self._plan.recipe.engine_args, drafter_of(self._plan))
+        head, most = self._plan.head, self._plan.recipe.speculation.max_draft_tokens
+        if head and not head.block_tokens and most > (settings_for_head(head, self._plan).longest_draft or most):
+            yield Finding("note", f"speculation.max_draft_tokens is {most}, but the {head.label} drafts {head.layers}.")
         if (asked := self._plan.recipe.limits.max_num_tokens) and asked < self._least_step_tokens:
             message = (
                 f"limits.max_num_tokens is {asked}, "
@@ -70,10 +78,14 @@ class LlmApiBuilder(DelegatingBuilder):
             kv_cache_tokens=self._memory.kv_tokens["target"],
             kv_cache_dtype="fp8" if model.spec.kv_cache_quantization == "fp8" else "auto",
             verified_tokens=VERIFIED_TOKENS,
+            is_recurrent=described(model).is_recurrent,
+            engine_args=self._plan.recipe.engine_args,
         )
         return asdict(settings)
 
     def head_files(self, head: HeadPlan) -> Entry:
+        if not head.shape:  # An assistant is read as it was published.
+            return super().head_files(head)
         config = head_config(head, self._plan.target)
         if head.checkpoint.weight_files[0].endswith(".bin"):  # Upstream reads a pickle, as weights only.
             return self._copied(head.checkpoint, head.spec, {"config.json": config})
@@ -90,6 +102,15 @@ class LlmApiBuilder(DelegatingBuilder):
                 "Make it with `specserve engines`."
             )
         return super().adopt(folders)
+
+    def _small_files(self, checkpoint: CheckpointFiles) -> tuple[str, ...]:
+        is_multimodal = Model(checkpoint.read_json("config.json")).is_multimodal
+        return super()._small_files(checkpoint) + ((*_PROCESSOR_SETTINGS, *_PROCESSOR_TABLES) if is_multimodal else ())
+
+    def _needs_trust(self, model: ModelPlan) -> bool:
+        """Release 1.2 runs a processor's own code unasked, even from another repository."""
+        names = _PROCESSOR_SETTINGS if described(model).is_multimodal and not model.spec.trust_remote_code else ()
+        return super()._needs_trust(model) or any(model.checkpoint.read_json(name).get("auto_map") for name in names)
 
     @property
     def _step_tokens(self) -> int:
@@ -113,10 +134,13 @@ def _check_dtype(model: ModelPlan) -> Iterator[Finding]:
         )
 
 
-def _check_quantization(model: ModelPlan, gpu: Gpu | None) -> Iterator[Finding]:
+def _check_gpu(model: ModelPlan, gpu: Gpu | None) -> Iterator[Finding]:
     checkpoint = model.checkpoint
     stored = checkpoint.quantization.name if checkpoint.quantization else "none"
-    if gpu and not (scheme := _scheme_named(stored)).runs_on(gpu.sm):
+    if gpu and gpu.sm < _BLACKWELL and checkpoint.architecture.startswith(_FOR_BLACKWELL):
+        message = f"TensorRT-LLM supports the {model.label} only on Blackwell, and {gpu.name} is SM {gpu.sm}."
+        yield Finding("error", message, "Choose another GPU, or another backend.")
+    elif gpu and not (scheme := _scheme_named(stored)).runs_on(gpu.sm):
         yield Finding(
             "error",
             f"The {model.label} needs {scheme.gpus}, and {gpu.name} is SM {gpu.sm}.",

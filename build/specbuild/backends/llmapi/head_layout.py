@@ -17,7 +17,9 @@ def head_config(head: HeadPlan, target: ModelPlan) -> dict[str, Any]:
     assert shape
     # It shares the target's embeddings, and may share its KV cache.
     config = layer_config(head, target) | {"torch_dtype": target.checkpoint.dtype}
-    return config | (_dflash_keys(shape) if head.method == "dflash" else _eagle_keys(shape))
+    if head.method == "dspark":
+        config["dspark_config"] = {"markov_rank": shape.markov_rank, "markov_head_type": "vanilla"}
+    return config | (_eagle_keys(shape) if head.method == "eagle3" else _dflash_keys(shape))
 
 
 def _eagle_keys(shape: HeadShape) -> dict[str, Any]:
@@ -55,8 +57,8 @@ def _upstream_name(stored: str, shape: HeadShape) -> str | None:
     name = tensor_name(stored)
     if name is None or (name == EMBEDDINGS and shape.hidden_size == shape.target_hidden_size):
         return None
-    if shape.method == "dflash":
-        return None if name == LM_HEAD else name
+    if shape.method != "eagle3":  # Upstream always verifies a whole block, whatever a confidence head says.
+        return None if name == LM_HEAD or name.startswith("confidence_head.") else name
     if not name.startswith("layers."):
         return name
     _, layer, rest = name.split(".", 2)

@@ -1,21 +1,22 @@
-"""Which checkpoints and heads TensorRT-LLM's LLM API loads, and computes as their configs say."""
+"""Which checkpoints and drafters TensorRT-LLM's LLM API loads, and computes as their configs say.
+
+The installed release decides. Where there is none, it is the default image's if that runs the whole recipe, and
+otherwise the newest known one, with a warning.
+"""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 from specserve.machine.packages import tensorrt_llm_version
-from specserve.runtime.api.heads import HeadShape
-from specserve.runtime.backends.llmapi import HeadSettings, has_llm_api
-from specserve.runtime.backends.llmapi.releases import NEWEST, TARGETED, Release, installed_release
+from specserve.runtime.backends.llmapi import has_llm_api
+from specserve.runtime.backends.llmapi.releases import NEWEST, TARGETED, Model, Release, installed_release
 
-from ...errors import Finding, RecipeError
+from ...errors import Finding
 from ...models.architecture import family_of, rope_parameters, unsupported_rope
 from ...models.checkpoint.quantization import StoredQuantization
 from ...models.config import GEMMAS
-from ...models.features import Refusal, unfit_for_speculation, unusual_keys
-from ...models.heads import HeadPlan
+from ...models.features import Refusal, not_a_decoder, recurrent_state, unusual_keys
 from ...models.plan import ModelPlan, Plan
-from ...models.sizes import sizes_of
+from .head_support import settings_for_head, unimplemented_in_head
 
 _MODELOPT_ALGORITHMS = (
     *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_BLOCK_SCALES", "fp8_pb_wo", "NVFP4", "W4A16_AWQ", "W4A8_AWQ"),
@@ -28,25 +29,42 @@ _NO_ROPE_SCALING = ("qwen", "glm4_moe")
 _IGNORED_KEYS = ("mlp_only_layers", "decoder_sparse_step")
 _IGNORED_GEMMA_KEYS = ("hidden_activation", "final_logit_softcapping", "use_bidirectional_attention")
 _NORMALIZES_EXPERTS = {"qwen2_moe": False, "qwen3_moe": True}  # whatever norm_topk_prob says
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 def release_here() -> Release | None:
     return installed_release() if has_llm_api(tensorrt_llm_version() or "") else None
 
 
-def refusals(model: ModelPlan) -> Iterator[Refusal]:
-    checkpoint = model.checkpoint
-    release = release_here() or TARGETED
-    if unfit := list(unfit_for_speculation(model)):
+def assumed_release(plan: Plan) -> Release:
+    return release_here() or (NEWEST if any(_needs(plan, TARGETED)) else TARGETED)
+
+
+def described(model: ModelPlan) -> Model:
+    return Model(model.checkpoint.config, bool(recurrent_state(model.checkpoint.text_config)))
+
+
+def refusals(model: ModelPlan, release: Release | None = None) -> Iterator[Refusal]:
+    checkpoint, kind = model.checkpoint, described(model)
+    release = release or release_here() or NEWEST  # It has every architecture that the default image's has.
+    if unfit := list(not_a_decoder(model)):
         yield from unfit
-    elif "vision_config" in checkpoint.config or checkpoint.architecture.endswith("ForConditionalGeneration"):
-        yield Refusal("is multimodal, and the LLM API would want its image processor too")
-    elif checkpoint.architecture not in release.architectures:
+    elif lacking := next(release.lacks_for_model(kind), None):
+        fix = "If a later release has it, run this command where that release is installed."
+        known = not any(NEWEST.lacks_for_model(kind)) and release.version.startswith(("1.2", "1.3"))
         yield Refusal(
-            f"is a {checkpoint.architecture}, which the LLM API lacks in TensorRT-LLM {release.version}",
-            "If a later release has it, run this command where that release is installed.",
+            f"is a {lacking}, which the LLM API lacks in TensorRT-LLM {release.version}",
+            f"TensorRT-LLM {NEWEST.version} has it." if known else fix,
         )
+    elif model.role == "draft" and (kind.is_recurrent or kind.is_multimodal):
+        what = "keeps a recurrent state" if kind.is_recurrent else "is multimodal"
+        yield Refusal(f"{what}, and the LLM API runs such a model only as a target")
     else:
+        if kind.is_multimodal and not any(name in checkpoint.source.files for name in PROCESSOR_FILES):
+            yield Refusal(
+                f"is multimodal and has no {' or '.join(PROCESSOR_FILES)}, which the LLM API reads even for text",
+                "Copy them from the original checkpoint.",
+            )
         for feature in _ignored_features(model):
             yield Refusal(f"has {feature}, which the LLM API does not implement")
     if (stored := checkpoint.quantization) and not _loads(stored):
@@ -56,11 +74,74 @@ def refusals(model: ModelPlan) -> Iterator[Refusal]:
         )
 
 
+def head_refusals(plan: Plan, release: Release | None = None) -> Iterator[Refusal]:
+    head, release = plan.head, release or assumed_release(plan)
+    assert head
+    yield from unimplemented_in_head(head, plan)
+    for need in _head_lacks(plan, release):
+        later = "A later release has it." if need not in _head_lacks(plan, NEWEST) else ""
+        yield Refusal(f"needs {need}, which TensorRT-LLM {release.version} lacks", later)
+
+
+def check_release(plan: Plan) -> Iterator[Finding]:
+    """What else depends on the release, beside the refusals of each model and of a head."""
+    release, target = assumed_release(plan), plan.target
+    lacks = f"which TensorRT-LLM {release.version} lacks."
+    for need in release.lacks_for_draft(described(target)) if plan.draft else ():
+        yield Finding("error", f"A draft model needs {need}, {lacks}", "Use a head, no `draft`, or another backend.")
+    for name in release.lacks_for_arguments(plan.recipe.engine_args):
+        yield Finding("error", f"engine_args has {name}, {lacks}", "Remove it, or use a later release.")
+    if not release_here() and not any(_needs(plan, NEWEST)):
+        for subject, need in _needs(plan, TARGETED):
+            message = (
+                f"{subject} needs {need}, "
+                f"which TensorRT-LLM {TARGETED.version}, the release in the default image, lacks."
+            )
+            yield Finding("warning", message, f"It loads only with a later release, such as {NEWEST.version}.")
+    if not plan.recipe.draft and plan.recipe.speculation.prompt_lookup and not drafter_of(plan):
+        message = (
+            f"Prompt lookup is off, because TensorRT-LLM {release.version} cannot take its rejected tokens "
+            f"out of the recurrent state of the {target.label}."
+        )
+        yield Finding("warning", message, "Use a later release, or set speculation.prompt_lookup: false.")
+    rope = rope_parameters(target.checkpoint.text_config)
+    start = rope.get("llama_4_scaling_beta") and rope.get("original_max_position_embeddings")
+    if start and target.max_seq_len > start and "query_scaling" not in release.features:
+        message = f"Past {start} tokens, the {target.label} needs llama_4_scaling_beta, {lacks}"
+        yield Finding("error", message, f"Set limits.max_seq_len to {start} or less; it is {target.max_seq_len}.")
+
+
+def drafter_of(plan: Plan) -> str | None:
+    """The method that will draft, if any."""
+    if plan.recipe.draft:
+        return plan.head.method if plan.head else "model"
+    has_lookup = assumed_release(plan).has_lookup_for(described(plan.target))
+    return "lookup" if plan.recipe.speculation.prompt_lookup and has_lookup else None
+
+
+def _needs(plan: Plan, release: Release) -> Iterator[tuple[str, str]]:
+    """Each part of the recipe that needs something which the release lacks, with that thing."""
+    for model in plan.models:
+        yield from ((f"The {model.label}", need) for need in release.lacks_for_model(described(model)))
+    if plan.draft:
+        yield from (("A draft model", need) for need in release.lacks_for_draft(described(plan.target)))
+    if plan.head:
+        yield from ((f"The {plan.head.label}", need) for need in _head_lacks(plan, release))
+    yield from (("engine_args", name) for name in release.lacks_for_arguments(plan.recipe.engine_args))
+
+
+def _head_lacks(plan: Plan, release: Release) -> list[str]:
+    assert plan.head
+    entry = plan.head.manifest_entry("head" if plan.head.has_files else None, {})
+    return list(release.lacks_for_head(entry, settings_for_head(plan.head, plan), described(plan.target)))
+
+
 def _ignored_features(model: ModelPlan) -> Iterator[str]:
-    config = model.checkpoint.config
-    rope, family = rope_parameters(config), family_of(config)
+    config, family = model.checkpoint.text_config, family_of(model.checkpoint.config)
+    # For text, the sections of a multimodal RoPE all have the same position, which makes it the usual one.
+    rope = {key: value for key, value in rope_parameters(config).items() if not key.startswith("mrope_")}
     if str(config.get("model_type")).startswith(_NO_ROPE_SCALING):
-        yield from unsupported_rope(rope, ("default",))
+        yield from unsupported_rope(rope, ("default",)) if rope["rope_type"] != "mrope" else ()
     elif family:
         yield from unsupported_rope(rope, ("default", *(("longrope",) if family == "phi3" else _ROPE_SCALINGS)))
     if family is None:
@@ -88,89 +169,3 @@ def _loads(stored: StoredQuantization) -> bool:
             scaling == ("block", "group") and inputs.get("group_size") == _BLOCK[0]
         )
     return stored.method == "mxfp4"
-
-
-def settings_for_head(head: HeadPlan, plan: Plan) -> HeadSettings:
-    if not (shape := head.shape):
-        # One MTP layer is run again for each token, but several draft one token each.
-        return HeadSettings(longest_draft=head.layers if head.layers > 1 else None)
-    target = sizes_of(plan.target.checkpoint)
-    same_rows = not target.latent_size and (shape.kv_heads, shape.head_size) == (target.kv_heads, target.head_size)
-    # 1.2 adds a layer to the target's cache for each drafted token, however many the head has.
-    fits = same_rows and shape.layers <= plan.recipe.speculation.max_draft_tokens
-    return HeadSettings(shape.block_tokens, fits)
-
-
-def head_refusals(plan: Plan) -> Iterator[Refusal]:
-    """The LLM API loads most other heads too, but their drafts are then just wrong.
-
-    Where no release is installed, only what every release lacks is refused.
-    """
-    head = plan.head
-    assert head
-    if head.shape:
-        yield from _unimplemented_in_head(head, head.shape, plan)
-    release = release_here() or NEWEST
-    for need in _lacking(release, head, plan):
-        later = "A later release has it." if need not in _lacking(NEWEST, head, plan) else ""
-        yield Refusal(f"needs {need}, which TensorRT-LLM {release.version} lacks", later)
-
-
-def check_head(plan: Plan) -> Iterator[Finding]:
-    if not (head := plan.head):
-        return
-    if not release_here() and not list(head_refusals(plan)) and (needs := _lacking(TARGETED, head, plan)):
-        message = (
-            f"The {head.label} needs {' and '.join(needs)}, "
-            f"which TensorRT-LLM {TARGETED.version}, the release in the default image, lacks."
-        )
-        yield Finding("warning", message, "Serve it with a later release, or use `backend: torch`.")
-    if not head.has_files and head.layers > 1 and (most := plan.recipe.speculation.max_draft_tokens) > head.layers:
-        yield Finding("note", f"speculation.max_draft_tokens is {most}, but the {head.label} drafts {head.layers}.")
-
-
-def _lacking(release: Release, head: HeadPlan, plan: Plan) -> list[str]:
-    return list(release.lacks(head.shape, settings_for_head(head, plan), plan.target.checkpoint.config))
-
-
-def _unimplemented_in_head(head: HeadPlan, shape: HeadShape, plan: Plan) -> Iterator[Refusal]:
-    def refusal(feature: str, fix: str = "") -> Refusal:
-        return Refusal(f"has {feature}, which the LLM API does not implement", fix)
-
-    if 0 in shape.taps:
-        yield refusal("a tap on the target's embeddings (layer 0)")
-    if shape.activation != "silu":
-        yield refusal(f"hidden_act = {shape.activation}")
-    yield from map(refusal, _dflash_features(head, shape) if head.method == "dflash" else _eagle_features(head, shape))
-    window = min(filter(None, shape.windows), default=plan.target.max_seq_len)
-    if window < plan.target.max_seq_len and (head.method != "dflash" or shape.sliding_window_non_causal):
-        feature = "sliding_window_non_causal" if shape.sliding_window_non_causal else f"sliding_window = {window}"
-        yield refusal(feature, f"With a limits.max_seq_len of {window} or less, the window makes no difference.")
-    with suppress(RecipeError):  # Missing weights are reported on their own.
-        is_pickled = head.checkpoint.weight_files[0].endswith(".bin")
-        if is_pickled and head.method == "eagle3" and (head.layout == "speculators" or shape.layers > 1):
-            yield Refusal("is a pickle whose tensors the LLM API needs under other names", "Save it as safetensors.")
-
-
-def _eagle_features(head: HeadPlan, shape: HeadShape) -> Iterator[str]:
-    if shape.norm_before_residual:
-        yield "norm_before_residual"
-    if shape.qk_norm:
-        yield "q_norm and k_norm (layers of the model_type qwen3)"
-    if len(shape.taps) == 1 or len(shape.taps) * shape.target_hidden_size == shape.hidden_size:
-        yield "an fc for one tap, or one that keeps the width"  # Upstream takes that width to mean that fc has run.
-    takes_targets_embeddings = shape.hidden_size == shape.target_hidden_size
-    if takes_targets_embeddings and head.checkpoint.read_json("config.json").get("embed_requires_grad"):
-        yield "trained embeddings (embed_requires_grad)"
-
-
-def _dflash_features(head: HeadPlan, shape: HeadShape) -> Iterator[str]:
-    assert head.config
-    if shape.sample_from_anchor:
-        yield "sample_from_anchor"
-    if shape.draft_vocab_size < shape.vocab_size:
-        yield f"a vocabulary of its own (draft_vocab_size = {shape.draft_vocab_size})"
-    if shape.hidden_size != shape.target_hidden_size:
-        yield f"another width than its target (target_hidden_size = {shape.target_hidden_size})"
-    # Its layers become those of upstream's Qwen3, which always run unscaled.
-    yield from unsupported_rope(rope_parameters(head.config.layers), ("default",))

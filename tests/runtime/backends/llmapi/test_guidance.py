@@ -1,7 +1,6 @@
 """The tokenizer that upstream's guided decoding is given, read as the stand-in reads it."""
 
 import runpy
-import sys
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -10,6 +9,7 @@ import pytest
 from specserve import UnsupportedOption
 from specserve.runtime.api.manifest import ChatSettings
 from specserve.runtime.api.options import Options
+from specserve.runtime.backends.guidance import Guidance
 from support.checkpoints import END, EOT, START, byte_tokenizer, sentencepiece_tokenizer, write_tokenizer
 from support.machines import STANDINS
 
@@ -19,16 +19,12 @@ CLOSER = 260
 
 
 @pytest.fixture
-def guidance(monkeypatch, tmp_path):
-    monkeypatch.setitem(sys.modules, "tensorrt_llm", SimpleNamespace(LLM=dict))  # Loading returns its arguments.
-    kind = runpy.run_module("specserve.runtime.backends.llmapi.guidance")["Guidance"]
-
+def guidance(tmp_path):
     def make(tokenizer, size, end_ids):
         write_tokenizer(tmp_path, tokenizer, TEMPLATE)
         target = SimpleNamespace(vocab_size=size)
-        return closing(
-            kind(tmp_path, SimpleNamespace(tokenizer=".", chat=ChatSettings(), end_ids=end_ids, target=target))
-        )
+        manifest = SimpleNamespace(tokenizer=".", chat=ChatSettings(), end_ids=end_ids, target=target)
+        return closing(Guidance(tmp_path, manifest, "TensorRT-LLM"))
 
     return make
 
@@ -44,7 +40,7 @@ def test_a_marker_that_is_not_special_ends_free_text_and_just_the_requests_end_t
     tokenizer = byte_tokenizer()
     tokenizer.add_tokens(["[THINK]", "[/THINK]", "<beyond the model>"])
     with guidance(tokenizer, CLOSER + 1, [END, EOT]) as made:
-        theirs = GUIDED["load_tokenizer"](made.load({})["tokenizer"], CLOSER + 1)
+        theirs = GUIDED["load_tokenizer"](made.folder, CLOSER + 1)
         lark = made.check_for(asking(f"start: /(?s:.*)/ <[{CLOSER}]> /a+/", ends)).lark
     guide, a = GUIDED["Guide"](theirs, SimpleNamespace(given=["grammar"], grammar=lark)), tokenizer.token_to_id("a")
     free, _, answer, end = (mask.nonzero()[0].tolist() for mask in guide.masks([a, CLOSER, a]))
@@ -61,7 +57,7 @@ def test_a_sentencepiece_model_gets_grammars_and_one_that_upstream_cannot_compil
             made.check_for(asking("start: <nothing>", ends))
 
 
-def test_a_model_with_no_end_token_for_a_matcher_is_loaded_as_before(guidance, caplog):
+def test_a_model_with_no_end_token_for_a_matcher_gets_no_tokenizer_for_grammars(guidance, caplog):
     with guidance(byte_tokenizer(), 264, []) as made:
-        assert made.load({"skip_tokenizer_init": True}) == {"skip_tokenizer_init": True}
+        assert made.folder is None
     assert "Grammars will be refused" in caplog.text

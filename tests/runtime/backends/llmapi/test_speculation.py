@@ -1,62 +1,21 @@
 """Heads, lookup and backing off on each release, with the stand-in imported into this process."""
 
 import asyncio
-import importlib
-import sys
 import threading
-from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import pytest
 from safetensors.numpy import load_file
 
 from specserve import UnsupportedOption
-from specserve.runtime.api.manifest import Manifest, RepositoryError
+from specserve.runtime.api.manifest import RepositoryError
 from specserve.runtime.api.options import Options
 from specserve.runtime.api.tokens import TokenRequest
-from support.commands import build_repository
-from support.llmapi_heads import MTP, QWEN2, write_head, write_target
-from support.machines import STANDINS
+from support.llmapi_heads import MTP, QWEN2, write_head
 
 OURS = "specserve.runtime.backends.llmapi"
-IMPORTERS = [f"{OURS}.{name}" for name in ("loading", "arguments", "speculation")]
 BUSY = {"limits": {"max_batch_size": 64}}
 WINDOWS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64}
-
-
-def forget_the_release():
-    for name in [name for name in sys.modules if name.partition(".")[0] == "tensorrt_llm" or name in IMPORTERS]:
-        del sys.modules[name]
-
-
-@pytest.fixture
-def standin(machine, monkeypatch):
-    """A function that imports a module as a machine with this release would."""
-
-    def importing(version, module="tensorrt_llm.llmapi"):
-        machine.fit(version)
-        forget_the_release()
-        return importlib.import_module(module)
-
-    monkeypatch.syspath_prepend(STANDINS / "site")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    yield importing
-    forget_the_release()
-
-
-@pytest.fixture
-def load(machine, standin, tmp_path):
-    """A function that builds a repository and loads it. It returns the source, and what upstream was given."""
-
-    def loading(version, draft=None, target=None, built_on=None, change=lambda manifest: manifest, **keys):
-        machine.fit(built_on or version)
-        model = write_target(tmp_path / "target", **target or {})
-        root = build_repository(tmp_path, model, draft, backend="llmapi", **keys)
-        source = standin(version, f"{OURS}.loading").LlmApiSource(root, change(Manifest.read(root)))
-        return stack.enter_context(closing(source)), machine.calls("llm")[-1]
-
-    with ExitStack() as stack:
-        yield loading
 
 
 def stream(source, tokens=10, **options):
@@ -98,7 +57,7 @@ def assert_refused(source, name, message, **options):
 @pytest.mark.parametrize(("version", "kind"), [("1.2.1", "Eagle"), ("1.4.0", "Eagle3")])
 def test_upstream_reads_an_eagle_head_of_either_layout_as_it_was_trained(load, tmp_path, version, kind, layout):
     source, given = load(version, write_head(tmp_path / "head", "eagle3", layout))
-    assert (given["kind"], given["overlap"], given["kv"]["enable_block_reuse"]) == (kind, True, True)
+    assert (given["kind"], given["overlap"], given["kv"].get("enable_block_reuse")) == (kind, True, None)
     # With no taps named, both mean their own default, which upstream gives as 1, 8 // 2 - 1 and 8 - 4.
     assert given["head"] == {
         "taps": [1, 3, 4],
@@ -150,6 +109,15 @@ def test_dflash_drafts_its_block_and_no_more(load, tmp_path, layout, layers, own
     assert given["kind"] == "DFlash"
     assert [given["head"][key] for key in ("taps", "mask_token_id", "causal_windows")] == [[0, 2, 5], 260, windows]
     assert drafted(source) == {5}
+
+
+@pytest.mark.parametrize(("layout", "length"), [("original", None), ("speculators", 2)])
+def test_dspark_keeps_its_markov_head_and_drafts_a_block_of_the_recipes_length(load, tmp_path, layout, length):
+    head = write_head(tmp_path / "head", "dspark", layout, sample_from_anchor=True)
+    source, given = load("1.4.0rc1", head, speculation={"max_draft_tokens": length} if length else {})
+    read = [given["head"][key] for key in ("taps", "mask_token_id", "markov_rank", "shift_label")]
+    assert (given["kind"], read) == ("DSpark", [[0, 2, 5], 260, 8, True])
+    assert drafted(source) == {length or 6}
 
 
 @pytest.mark.parametrize(("version", "layers", "length"), [("1.2.1", 1, 3), ("1.4.0", 1, 3), ("1.4.0", 2, 2)])

@@ -9,26 +9,26 @@ from pathlib import Path
 
 from .speculation import NEWER, require
 
-_HOSTS = [f"{name}ForCausalLM" for name in ("Llama", "Qwen3", "Qwen3Moe", "GptOss", "DeepseekV3", "Glm4Moe")]
-_MTP_TYPES = ("deepseek_v3", "deepseek_v32", "glm4_moe")
-
 
 def load(speculation, target, arguments):
     """Any mode that runs in one engine is a part of the target's class."""
-    require(target["architectures"][0] in _HOSTS, "the target returned logits, and the sampler wants new_tokens")
-    if speculation.kind == "MTP":
-        require(target["model_type"] in _MTP_TYPES, f"Model type {target['model_type']} not supported for MTP")
-        require(target.get("num_nextn_predict_layers"), "the config has no num_nextn_predict_layers")
-    if speculation.kind not in ("Eagle", "Eagle3", "DFlash"):
+    if speculation.kind == "DraftTarget" or not speculation.path:
         return None
+    target = target | target.get("text_config", {})
     folder = Path(speculation.path)
     require(folder.is_absolute(), "a relative path would be taken for a hub id")
     config = json.loads((folder / "config.json").read_text())
+    if speculation.kind == "DSpark" and config["model_type"] == "deepseek_v4":  # Its stages are the target's mtp.*.
+        require(speculation.block_size == speculation.max_draft_len, "DSpark block_size must equal max_draft_len")
+        return {"taps": config["dspark_target_layer_ids"]}
     assert "auto_map" not in config, "upstream trusts a head's own code, whatever trust_remote_code says"
+    if speculation.kind == "MTP":
+        return _assistant(speculation, config, target, _shapes(folder))
     require(config.get("model_type") in ("llama", "qwen3"), "AutoConfig does not know the model_type")
     require(config.get("architectures"), "the loader reads architectures[0]")
-    require(config.get("torch_dtype") == target["torch_dtype"], "the head shares the target's tables or its KV cache")
-    loader = _dflash if speculation.kind == "DFlash" else _eagle3
+    dtype = target.get("torch_dtype") or target["dtype"]
+    require(config.get("torch_dtype") == dtype, "the head shares the target's tables or its KV cache")
+    loader = {"DFlash": _dflash, "DSpark": _dspark}.get(speculation.kind, _eagle3)
     facts, wanted, stored = loader(speculation, config, target, _shapes(folder), arguments)
     for name, shape in wanted.items():
         require(stored.get(name) == shape, f"{name} is {stored.get(name)}, and the model has {shape}")
@@ -115,7 +115,7 @@ def _dflash(speculation, config, target, stored, arguments):
     require(hidden == target["hidden_size"], "the head takes the target's embedding and LM head")
     tokens = arguments.max_batch_size * (1 + speculation.max_draft_len)
     require(tokens <= arguments.max_num_tokens, "max_batch_size x (1 + max_draft_len) exceeds max_num_tokens")
-    assert not arguments.kv_cache_config.enable_block_reuse, "the head would have no context for a reused prefix"
+    assert arguments.kv_cache_config.enable_block_reuse is False, "the head would have no context for a reused prefix"
     taps = sorted(speculation.target_layer_ids or options.get("target_layer_ids") or ())
     wanted = {"fc.weight": [hidden, hidden * len(taps)], "hidden_norm.weight": [hidden], "norm.weight": [hidden]}
     for index in range(layers):
@@ -132,3 +132,26 @@ def _dflash(speculation, config, target, stored, arguments):
         "causal_windows": [windowed if windowed and "sliding" in kind else None for kind in kinds],
     }
     return facts, wanted, stored
+
+
+def _dspark(speculation, config, target, stored, arguments):
+    def setting(key):
+        places = (config.get("dspark_config", {}), config.get("dflash_config", {}), config)
+        return next((place[key] for place in places if place.get(key) is not None), None)
+
+    facts, wanted, stored = _dflash(speculation, config, target, stored, arguments)
+    block = speculation.block_size or setting("block_size")
+    require(block == speculation.max_draft_len, "DSpark block_size must equal max_draft_len")
+    require(setting("markov_head_type") in (None, "vanilla"), "only the 'vanilla' Markov head is supported")
+    rank = setting("markov_rank") or 0
+    require(rank or "markov_head.markov_w1.weight" not in stored, "it ships markov_w1, but markov_rank resolved to 0")
+    wanted |= {f"markov_head.markov_w{n}.weight": [config["vocab_size"], rank] for n in (1, 2) if rank}
+    return facts | {"markov_rank": rank, "shift_label": setting("shift_label") is not False}, wanted, stored
+
+
+def _assistant(speculation, config, target, stored):
+    require(config["architectures"] == ["Gemma4AssistantForCausalLM"], "Unknown architecture for the draft")
+    require(not (speculation.draft_len_schedule or speculation.sa_config), "it drafts only a chain of one length")
+    shape = [config["text_config"]["hidden_size"], 2 * target["hidden_size"]]
+    require(stored.get("pre_projection.weight") == shape, f"pre_projection.weight is not {shape}")
+    return {"assistant": config["text_config"]["layer_types"]}

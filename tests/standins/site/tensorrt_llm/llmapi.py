@@ -10,13 +10,18 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from . import guided, heads
-from .contract import fault, record
+from . import guided, heads, zoo
+from .contract import CONTRACT, fault, record
 from .speculation import CLASSES, NEWER, RELEASE, settings
 
 globals().update(CLASSES)
-KvCacheConfig, SamplingParams, _Arguments = map(settings, ("KvCacheConfig", "SamplingParams", "LLM"))
-GuidedDecodingParams = settings("GuidedDecodingParams")
+SamplingParams, GuidedDecodingParams = map(settings, ("SamplingParams", "GuidedDecodingParams"))
+_FIELDS = {
+    name: fields["both"].split() + fields.get("later" if NEWER else "1.2", "").split()
+    for name, fields in CONTRACT["llm_arguments"].items()
+    if name != "about"
+}
+KvCacheConfig, _Arguments = (settings(name, _FIELDS[name]) for name in ("kv_cache_config", "LLM"))
 if NEWER:
     SamplingParams.logprobs_mode = "raw"
     SamplingParams.params_imply_greedy_decoding = staticmethod(lambda *, temperature, top_p, top_k, min_p=None: None)
@@ -52,6 +57,9 @@ class LLM:
         from openai.types.responses.response_content_part_added_event import PartReasoningText  # noqa: F401
 
         self.args = args = _Arguments(**keywords)
+        for name, value in (keywords | args.kv_cache_config.given).items():
+            if isinstance(value, dict):  # Pydantic makes a section's class from it.
+                settings(name, _FIELDS[name])(**value)
         config = args.speculative_config
         visible = os.environ["CUDA_VISIBLE_DEVICES"]
         assert args.tensor_parallel_size <= len(visible.split(","))
@@ -61,6 +69,7 @@ class LLM:
         if config:
             _check_speculation(config, args)
         self.target, self.tokenizer, self.stored = _Model(args.model), None, {}
+        zoo.load(args.model, self.target.config, args)
         if args.guided_decoding_backend:
             assert args.guided_decoding_backend == "llguidance"
             assert not args.skip_tokenizer_init, "the worker needs the tokenizer"
@@ -81,6 +90,7 @@ class LLM:
             head=head,
             kv=args.kv_cache_config.given,
             overlap=overlap,
+            arguments={name: value for name, value in keywords.items() if not hasattr(value, "given")},
         )
 
     def generate_async(self, inputs, sampling_params=None, lora_request=None, *, streaming=False, cache_salt=None):
@@ -105,7 +115,7 @@ class LLM:
             raise RequestError("The penalties require 'enable_penalty: true' with one-model speculative decoding.")
         record("llm", request={name: _plain(value) for name, value in params.given.items()})
         result = _Result(self, inputs, params)
-        if self.args.kv_cache_config.enable_block_reuse:
+        if self.args.kv_cache_config.enable_block_reuse is not False:
             stored, self.stored[cache_salt] = self.stored.get(cache_salt, []), inputs
             result.found = int(np.cumprod([a == b for a, b in zip(stored, inputs[:-1], strict=False)]).sum())
         return result
@@ -125,7 +135,7 @@ class LLM:
         penalized = NEWER and params.repetition_penalty
         cuts = params.top_k, params.top_p, NEWER and params.min_p
         target, draft = self.target.session(), self.draft and self.draft.session()
-        head = self.kind in ("Eagle", "Eagle3", "MTP", "DFlash") and self.target.session()
+        head = self.kind in ("Eagle", "Eagle3", "MTP", "DFlash", "DSpark") and self.target.session()
         rejecting = draft and sampled and not NEWER
         guide = self.tokenizer and params.guided_decoding and guided.Guide(self.tokenizer, params.guided_decoding)
 
@@ -282,7 +292,7 @@ class _Model:
             for file in Path(folder).glob("*.safetensors")
             for name, value in load_file(file).items()
         }
-        self.width = self.config["vocab_size"]
+        self.width = self.config.get("text_config", self.config)["vocab_size"]
 
     def frequencies(self, exponents):
         """It finds the base in either spelling, but the scaling only in rope_scaling."""

@@ -12,7 +12,7 @@ from .contract import CONTRACT
 RELEASE = version("tensorrt_llm")
 NEWER = not RELEASE.startswith("1.2")
 _FIELDS = CONTRACT["speculation"]["later" if NEWER else "1.2"]
-_ONE_ENGINE = ("Eagle", "Eagle3", "MTP", "DFlash", "SA", *["DraftTarget"] * NEWER)
+_ONE_ENGINE = ("Eagle", "Eagle3", "MTP", "DFlash", "DSpark", "SA", *["DraftTarget"] * NEWER)
 
 
 def require(condition, complaint):
@@ -54,8 +54,9 @@ class _Decoding:
         if self.kind == "MTP":
             self._settle_mtp_length()
         require((self.max_draft_len or 0) > 0, "max_draft_len must be > 0")
-        needs_path = self.kind in ("DraftTarget", "Eagle", "Eagle3", "DFlash")
-        require(bool(self.path) == needs_path, "speculative_model is missing, or not wanted")
+        if not (NEWER and self.kind == "MTP"):  # which takes an assistant's
+            needs_path = self.kind in ("DraftTarget", "Eagle", "Eagle3", "DFlash", "DSpark")
+            require(bool(self.path) == needs_path, "speculative_model is missing, or not wanted")
         require(self.max_concurrency is None or self.max_concurrency > 0, "max_concurrency must be > 0")
         if self.draft_len_schedule is not None:
             self._check_schedule(self.draft_len_schedule)

@@ -1,8 +1,8 @@
 """The `llmapi` backend, on which TensorRT-LLM's own PyTorch runtime speculates. "Upstream" here means TensorRT-LLM."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from ...api.heads import HeadShape
 from ..hosting import NVIDIA_ENTRYPOINT, Fact, Job, Launch, Machine
@@ -41,8 +41,8 @@ def _check_machine(machine: Machine, job: Job) -> Iterator[Fact]:
 
 
 def _launch(machine: Machine, gpus: Sequence[int], slots: int) -> Launch:
-    """The LLM API takes the first GPUs that it sees, so it is shown only its own."""
-    return under_mpi(len(gpus), {"CUDA_VISIBLE_DEVICES": machine.device_names(gpus)})
+    """The LLM API takes the first GPUs that it sees, so it is shown only its own. From 1.3 on, it reports its use."""
+    return under_mpi(len(gpus), {"CUDA_VISIBLE_DEVICES": machine.device_names(gpus), "TRTLLM_NO_USAGE_STATS": "1"})
 
 
 BACKEND = Backend(
@@ -61,7 +61,7 @@ BACKEND = Backend(
     launch=_launch,
     needs=NEEDS,
     entrypoint=NVIDIA_ENTRYPOINT,
-    draft_methods=("model", "lookup", "eagle3", "dflash", "mtp"),
+    draft_methods=("model", "lookup", "eagle3", "dflash", "dspark", "mtp"),
     model_keys=MODEL_KEYS,
     recipe_keys=("engine_args",),
     plans_rounds=False,
@@ -80,6 +80,8 @@ class LlmApiSettings:
     kv_cache_dtype: Literal["auto", "fp8"]
     expert_parallel: int = 1
     verified_tokens: int | None = None  # Drafts are cut to keep a step within this. With None, they never are.
+    is_recurrent: bool = False  # whether some of its layers keep a state in place of a KV cache
+    engine_args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,19 @@ from ...api.errors import UnsupportedOption
 from ...api.manifest import Manifest
 from ...api.options import Options
 from ...api.tokens import TokenRequest
-from ..delegation import check_draft_tokens
+from ..delegation import check_draft_tokens, merged
 from . import LlmApiSettings
 from .speculation import SpeculationSetup
 
 
 def llm_arguments(root: Path, manifest: Manifest, speculation: SpeculationSetup) -> dict[str, Any]:
     settings = manifest.target.settings_as(LlmApiSettings)
-    cache = {"max_tokens": settings.kv_cache_tokens, "dtype": settings.kv_cache_dtype}
-    arguments = {
+    cache: dict[str, Any] = {"max_tokens": settings.kv_cache_tokens, "dtype": settings.kv_cache_dtype}
+    if not speculation.may_reuse_blocks:  # Naming it as True would overrule the models that turn it off themselves.
+        cache["enable_block_reuse"] = False
+    elif speculation.target.is_recurrent:  # It has snapshots, and its own default may still be not to use them.
+        cache["enable_block_reuse"] = True
+    arguments: dict[str, Any] = {
         "model": str((root / manifest.target.path).absolute()),
         "skip_tokenizer_init": True,
         "trust_remote_code": settings.trust_remote_code,
@@ -26,14 +30,18 @@ def llm_arguments(root: Path, manifest: Manifest, speculation: SpeculationSetup)
         "max_batch_size": manifest.max_batch_size,
         "max_seq_len": manifest.target.max_seq_len,
         "max_num_tokens": settings.max_num_tokens,
-        "kv_cache_config": llmapi.KvCacheConfig(**cache, enable_block_reuse=speculation.reuses_blocks),
+        "kv_cache_config": cache,
     }
     if settings.expert_parallel > 1:
         arguments["moe_expert_parallel_size"] = settings.expert_parallel
+    if speculation.target.is_multimodal and "disable_mm_encoder" in speculation.release.features:
+        arguments["disable_mm_encoder"] = True
     if speculation.config is not None:
         arguments["speculative_config"] = speculation.config
         arguments["disable_overlap_scheduler"] = not speculation.overlaps_steps
-    return arguments
+    further = {name: value for name, value in settings.engine_args.items() if name != "speculative_config"}
+    arguments = merged(arguments, further)
+    return arguments | {"kv_cache_config": llmapi.KvCacheConfig(**arguments["kv_cache_config"])}
 
 
 def check_options(options: Options, draft_length: int, sampling_fault: str, backs_off: bool) -> None:
