@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 def names_a_model(text: str) -> bool:
     """Whether the text is a checkpoint's folder, or looks more like a hub id than like a mistyped path."""
     if os.path.exists(text):
-        configs = (os.path.join(text, name) for name in ("config.json", "adapter_config.json"))
-        return any(map(os.path.isfile, configs)) and not is_repository(text)
+        signs = ("config.json", "adapter_config.json", "*.gguf")
+        return any(any(Path(text).glob(sign)) for sign in signs) and not is_repository(text)
     is_an_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII) and not re.search(r"(?i)\.(ya?ml|json)$", text)
     return bool(is_an_id) and not os.path.exists(os.path.dirname(text))
 

@@ -193,10 +193,9 @@ def _text_differences(adapter: Adapter, target: Checkpoint) -> list[str]:
     added = source.read_json("tokenizer.json").get("added_tokens") or ()
     if any(target.tokenizer.tokens.get(each.get("id")) != each.get("content") for each in added):
         found.append("tokenizer")
+    template = source.read_json("tokenizer_config.json").get("chat_template")
     if TEMPLATE_FILE in source.files:
         template = source.fetch(TEMPLATE_FILE).read_text(encoding="utf-8", errors="replace")
-    else:
-        template = source.read_json("tokenizer_config.json").get("chat_template")
     if isinstance(template, str) and template != target.tokenizer.chat_template:
         found.append("chat template")
     return found

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -144,6 +145,17 @@ def test_the_result_is_private_if_either_source_is(copies, tmp_path, file):
     (tmp_path / "models" / file).chmod(0o600)
     assert build(tmp_path, copies[0], backend="torch")["private_source"] == str(tmp_path / "models" / file)
     assert not (tmp_path / "repo/tiny").stat().st_mode & 0o077
+
+
+def test_a_merge_needs_neither_pytorch_nor_peft(trained):
+    script = (
+        "import sys; sys.modules.update(torch=None, peft=None)\n"
+        "from specbuild.pipeline import Build; from specbuild.recipe import parse_recipe\n"
+        "build = Build(parse_recipe({'backend': 'cpu', 'target': {'model': sys.argv[1]}}))\n"
+        "build.plan.target.checkpoint.fetch_weights()"
+    )
+    subprocess.run([sys.executable, "-c", script, trained[0]], check=True)
+    assert merges() == 1
 
 
 @pytest.mark.full

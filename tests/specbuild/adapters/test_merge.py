@@ -1,6 +1,7 @@
 """A merged adapter computes what PEFT does, and any that cannot be merged is refused by name."""
 
 import dataclasses
+import json
 import shutil
 import tracemalloc
 
@@ -101,11 +102,16 @@ def test_a_tied_head_is_untied_only_if_it_was_in_training(tmp_path, config, stay
     assert assert_merges(base, **config).config.tie_word_embeddings == stays_tied
 
 
-def test_a_tied_head_that_is_stored_too_gets_the_trained_tokens(tmp_path):
+@pytest.mark.parametrize(("factor", "config"), [(1, {"trainable_token_indices": [3]}), (2, {})])
+def test_a_tied_head_that_is_stored_too_stays_in_its_own_shard(tmp_path, factor, config):
+    """If it differs from the embeddings, transformers uses it whatever the config says."""
     write_model(base := tmp_path / "base", "llama", **LLAMA_LIKE, tie_word_embeddings=True)
-    tensors = load_file(base / "model.safetensors")
-    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, base / "model.safetensors")
-    assert_merges(base, trainable_token_indices=[3])
+    tensors = load_file((base / "model.safetensors").rename(base / "body.safetensors"))
+    save_file({"lm_head.weight": factor * tensors["model.embed_tokens.weight"]}, base / "head.safetensors")
+    homes = dict.fromkeys(tensors, "body.safetensors") | {"lm_head.weight": "head.safetensors"}
+    (base / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
+    assert_merges(base, **config)
+    assert "lm_head.weight" not in load_file(tmp_path / "merged/body.safetensors")
 
 
 @pytest.mark.usefixtures("_small_blocks")
@@ -135,6 +141,14 @@ def test_current_families(tmp_path, family):
     stacks = sorted({f"experts.{name}" for name in experts if name.endswith("_proj")})
     modules = r"(?!.*(vision|visual|audio)).*\.(q_proj|q_b_proj|o_proj|in_proj_qkv|w1)"
     assert_merges(tmp_path / "base", kind, target_modules=modules, target_parameters=stacks)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["gemma-4", "mistral-3", "qwen3.5"])
+def test_a_multimodal_model_with_a_head_and_tokens_of_its_own(tmp_path, family):
+    write_current(tmp_path / "base", family)
+    tables = {"modules_to_save": TABLES, "vocab_size": 400}
+    assert_merges(tmp_path / "base", CURRENT[family].architecture, target_modules=r".*language.*o_proj", **tables)
 
 
 @pytest.mark.parametrize("prefix", ["model.language_model.", "language_model.model.", "model."])

@@ -45,6 +45,8 @@ def test_a_folder_that_has_no_other_weights(tmp_path, has_config):
     if has_config:
         (folder / "config.json").write_text('{"model_type": "llama"}')
     assert WORDS in refusal("check", write_recipe(tmp_path, folder))
+    assert f"--target {folder}" in refusal("serve", folder, "--dry-run")
+    assert WORDS in refusal("serve", "--target", folder, "--dry-run")
     cli("check", write_recipe(tmp_path, write_checkpoint(folder)))
 
 

@@ -111,7 +111,7 @@ def _run(
     chosen = choose_prompts(prompts, limit)
     require_plain_side(client, baseline)
     raw = raw or client.describe().chat is False
-    options = sampling | {"adapter": adapter}
+    options: dict[str, Any] = sampling | {"adapter": adapter}
     chosen = with_later_turns(chosen, lambda p: client.generate(p.text if raw else p.messages, **options).text)
     contenders = {
         name: specserve_contender(side, raw, cold=True, draft_tokens=length, **options)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ...config import with_defaults
 from .adapter import Adapter, Pair, TrainedTokens
 from .names import EMBEDDINGS, HEAD, StoredNames, plain_name
 
@@ -12,7 +13,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 # GPT-2 and its kin store these matrices as [inputs, outputs].
 _CONV1D = ("c_attn", "q_attn", "c_proj", "c_fc", "c_fc2")
 # transformers stacks the experts' matrices, in this order. A checkpoint may hold each expert's parts instead.
-_STACKS = {
+_STACKS: dict[str, list[tuple[str, ...]]] = {
     "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
     "up_proj": [("up_proj",)],
     "down_proj": [("down_proj",), ("w2",)],
@@ -69,7 +70,7 @@ def unties(adapter: Adapter) -> bool:
 
 def is_tied(config: Mapping[str, Any], names: StoredNames) -> bool:
     """Some checkpoints store a tied head too, and many configs leave the key out."""
-    stated = (config.get("text_config") or {}).get("tie_word_embeddings", config.get("tie_word_embeddings"))
+    stated = with_defaults({**config, **(config.get("text_config") or {})}).get("tie_word_embeddings")
     return bool(stated) or not names.find(HEAD)
 
 
@@ -116,13 +117,18 @@ class _Planner:
         for name, tokens in adapter.tokens.items():
             self._add_tokens(name, tokens)
         if embeddings and tied and not unties(adapter):
-            self._tensors[head] = self._tensors[embeddings]
-            if head not in self._base:
-                del self._tensors[head]
+            self._keep_tied(self._tensors[embeddings])
         elif tied and EMBEDDINGS in adapter.tokens and HEAD not in adapter.tokens:
             raise adapter.fault("trains tokens of tied embeddings, and changes those or the head in another way too")
         self._check_vocabulary()
         return {name: change for name, change in self._tensors.items() if change != self._base.get(name)}
+
+    def _keep_tied(self, embeddings: Change) -> None:
+        """A head that is stored all the same gets the embeddings' changes."""
+        own = self._tensors.pop(self._head)
+        if self._head in self._base:
+            whole = embeddings.whole if EMBEDDINGS in self._adapter.trained else own.whole
+            self._tensors[self._head] = replace(embeddings, origin=self._head, whole=whole)
 
     def _stored(self, name: str) -> str:
         found = self._head if plain_name(name) == HEAD else self._names.find(name)

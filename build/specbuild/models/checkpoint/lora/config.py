@@ -94,14 +94,15 @@ class LoraConfig(BaseModel):
 
     def targets_module(self, name: str) -> bool:
         """Whether PEFT would load this module's matrices. It drops those of a module that the config leaves out."""
-        targets, layers = self.target_modules, self.layers_to_transform
+        targets, given = self.target_modules, self.layers_to_transform
+        layers = [given] if isinstance(given, int) else given
         if _is_named(name, self.exclude_modules):
             return False
         if targets is None or targets == "all-linear" or (isinstance(targets, list) and name in targets):
             return True
         numbers = {int(part) for part in name.split(".") if part.isdecimal()}
-        in_layers = layers == [] or not numbers or not numbers.isdisjoint([layers] if type(layers) is int else layers)  # type: ignore[arg-type]
-        return in_layers and _is_named(name, targets)
+        is_in_other_layer = layers and numbers and numbers.isdisjoint(layers)
+        return not is_in_other_layer and _is_named(name, targets)
 
     def trained_tokens(self, module: str) -> list[int]:
         tokens = self.trainable_token_indices

@@ -23,7 +23,7 @@ from ..streaming import TensorFile
 from ..tensors import StoredSize
 from ..tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
 from .adapter import Adapter
-from .changes import Change, is_tied, plan_changes, saved_vocab_size, unties
+from .changes import is_tied, plan_changes, saved_vocab_size, unties
 from .merge import Merger
 from .names import EMBEDDINGS, StoredNames
 
@@ -117,11 +117,7 @@ class MergedSource(Source):
         if rows := saved_vocab_size(self.adapter):
             changed["vocab_size"] = rows
         if changed:
-            config = base.read_json("config.json")
-            nested = {"text_config": config["text_config"] | changed} if config.get("text_config") else {}
-            files["config.json"] = config | changed | nested
-            if nested and "vocab_size" not in config:
-                files["config.json"].pop("vocab_size", None)  # type: ignore[union-attr]
+            files["config.json"] = _changed_config(base.read_json("config.json"), changed)
         index = self._stored.weight_index
         if self.unties and (homes := index.get("weight_map")) and (embeddings := self._names.find(EMBEDDINGS)):
             files[self._stored.index_file] = index | {"weight_map": {self._names.head: homes[embeddings], **homes}}
@@ -163,8 +159,7 @@ class MergedSource(Source):
     def _merge(self, folder: Path) -> None:
         files = {name: TensorFile(self.base.fetch(name), self.base.name) for name in self._stored.weight_files}
         shapes = {name: info.shape for file in files.values() for name, info in file.tensors.items()}
-        changes: Mapping[str, Change] = plan_changes(self.adapter, shapes, self._config)
-        merger = Merger(self.adapter, changes)
+        merger = Merger(self.adapter, plan_changes(self.adapter, shapes, self._config))
         for name in track(list(files), f"Merging {self.name} into {self.base.name}"):
             if not (folder / name).resolve().is_relative_to(folder.resolve()):
                 raise RecipeError(f"The index of {self.base.name} names {name}, which is outside it.")
@@ -173,3 +168,11 @@ class MergedSource(Source):
                     merger.write(files[name], folder / name)
             else:
                 link_or_copy(files[name].path.resolve(), folder / name, link=bool(self.base.cached_copies))
+
+
+def _changed_config(config: dict[str, Any], changed: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal model reads tie_word_embeddings at both levels, and has its vocabulary in the inner one."""
+    if not config.get("text_config"):
+        return config | changed
+    outer = {key: value for key, value in changed.items() if key in config or key != "vocab_size"}
+    return config | outer | {"text_config": config["text_config"] | changed}
