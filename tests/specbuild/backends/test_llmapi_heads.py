@@ -116,10 +116,10 @@ def test_a_release_is_read_for_its_wrappers_rollbacks_and_arguments(tmp_path, on
     files = {
         "_torch/models/modeling_vl.py": (
             '@register_auto_model("NewForCausalLM")\n'
-            "class NewForCausalLM(Mixin, SpecDecOneEngineForCausalLM[Model,\n    Config]): ...\n"
+            "class Decoder(Mixin, SpecDecOneEngineForCausalLM[Model,\n    Config]): ...\n"
             '@register_auto_model("NewForConditionalGeneration")\n'
             '@register_input_processor(\n    Processor, model_type="new")\nclass NewVLModel(Base): ...\n'
-            '@register_auto_model("OldForConditionalGeneration")\nclass OldVLM(Base[NewForCausalLM]): ...\n'
+            '@register_auto_model("OldForConditionalGeneration")\nclass OldVLM(Base[Decoder]): ...\n'
         ),
         "_torch/speculative/sa_worker.py": rollback,
         "_torch/speculative/draft_target.py": "# It never calls update_mamba_states.\n",

@@ -12,6 +12,7 @@ from specserve.runtime.backends.llmapi.releases import Model
 
 from ...errors import Finding, RecipeError
 from ...models.checkpoint import CheckpointFiles
+from ...models.checkpoint.tokenizer import TOKENIZER_FILES
 from ...models.features import check_longrope, check_window
 from ...models.heads import HeadPlan
 from ...models.plan import ModelPlan, Plan
@@ -28,10 +29,7 @@ from .support import PROCESSOR_FILES, assumed_release, check_release, described,
 _STEP_TOKENS = 8192  # upstream's default
 # Upstream makes a multimodal model's processor from the model's folder, even if it is only ever given tokens.
 _PROCESSOR_SETTINGS = (*PROCESSOR_FILES, "video_preprocessor_config.json", "tokenizer_config.json")
-_PROCESSOR_TABLES = (
-    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.json", "chat_template.jinja"),
-)
+_PROCESSOR_NEEDS = tuple(dict.fromkeys((*_PROCESSOR_SETTINGS, *TOKENIZER_FILES)))
 _BLACKWELL = 100
 _FOR_BLACKWELL = ("DeepseekV4", "KimiK3")
 _MXFP4 = Scheme("MXFP4", 0.53, "Hopper or Blackwell", (range(90, 1000),))
@@ -105,7 +103,7 @@ class LlmApiBuilder(DelegatingBuilder):
 
     def _small_files(self, checkpoint: CheckpointFiles) -> tuple[str, ...]:
         is_multimodal = Model(checkpoint.read_json("config.json")).is_multimodal
-        return super()._small_files(checkpoint) + ((*_PROCESSOR_SETTINGS, *_PROCESSOR_TABLES) if is_multimodal else ())
+        return super()._small_files(checkpoint) + (_PROCESSOR_NEEDS if is_multimodal else ())
 
     def _needs_trust(self, model: ModelPlan) -> bool:
         """Release 1.2 runs a processor's own code unasked, even from another repository."""

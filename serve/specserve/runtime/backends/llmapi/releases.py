@@ -201,6 +201,7 @@ def read_release(version: str, package: Path) -> Release:
     models = "\n".join(text(file) for file in (package / "_torch/models").rglob("*.py"))
     registered = re.findall(r"""@register_auto_model\(\s*["'](\w+)(?=(?s:.*?)\nclass (\w+))""", models)
     hosting = _hosting_classes(models)
+    hosting |= {name for name, kind in registered if kind in hosting}
     mtp = text(_HEADS[0]).partition("class MTPForCausalLM(")[2].partition("\nclass ")[0]
     return Release(
         version,
@@ -223,4 +224,4 @@ def _hosting_classes(source: str) -> set[str]:
 
 def _decoder_class(architecture: str) -> str:
     """A multimodal class hands speculation on to the decoder that it holds, which is usually named after it."""
-    return architecture.replace("ForConditionalGeneration", "ForCausalLM")
+    return architecture.replace("ForConditionalGeneration", "ForCausalLM").replace("KimiK3", "KimiLinear")
