@@ -39,8 +39,7 @@ class LlmApiBuilder(DelegatingBuilder):
     ENGINE = "the LLM API"
 
     def footprint(self) -> list[Footprint]:
-        heads_share_cache = "own_cache" not in assumed_release(self._plan).features
-        return LlmApiFootprint(self._plan, self._step_tokens, heads_share_cache).parts()
+        return LlmApiFootprint(self._plan, self._step_tokens, assumed_release(self._plan)).parts()
 
     def check(self, building: bool) -> Iterator[Finding]:
         gpu = self._planned_gpu(self._gpus[0])

@@ -5,15 +5,17 @@ import shutil
 
 import pytest
 import transformers
+from safetensors.numpy import load_file
 
-from specserve.runtime.api.manifest import RepositoryError
-from support.commands import cli, write_recipe
+from specserve.runtime.api.manifest import Manifest, RepositoryError
+from support.commands import build_repository, cli, write_recipe
 from support.current_models import CURRENT, write_assistant, write_current
 from support.families import VISION, family_config, write_family
 from support.llmapi_heads import HYBRID, QWEN2, write_head, write_target
 
 OLD, NEW = "1.2.1", "1.4.0rc1"
 MTP = {"method": "mtp"}
+OLDER_MISTRAL = {"model_type": "mistral", "rope_parameters": {"rope_theta": 1e6}, "sliding_window": None}
 # The first release that serves each family, and the first that also runs the family's own drafter.
 FIRST = {
     "qwen3.5": (NEW, NEW),
@@ -163,9 +165,22 @@ def test_the_text_of_gemma_3_is_served(load, tmp_path):
     assert load(OLD, target=target)[1]["kind"] == "NGram"
 
 
+def test_the_memory_plan_counts_a_tower_wherever_upstream_loads_it(machine, current, tmp_path):
+    target = changed(current("mistral-3"), tmp_path / "target", **OLDER_MISTRAL)
+    tensors = load_file(target / "model.safetensors")
+    tower = sum(tensor.size for name, tensor in tensors.items() if "language_model" not in name)
+
+    def planned(version):
+        machine.fit(version)
+        return Manifest.read(build_repository(tmp_path, target, backend="llmapi")).footprint[0].weights
+
+    text = sum(tensor.size for tensor in tensors.values()) - tower
+    assert planned(OLD) / planned(NEW) == pytest.approx(1 + tower / text, rel=0.01)
+    assert tower > 0.1 * text
+
+
 def test_a_mistral_is_served_only_where_upstream_computes_its_decoder(machine, load, current, tmp_path):
-    plain = {"model_type": "mistral", "rope_parameters": {"rope_theta": 1e6}, "sliding_window": None}
-    assert load(OLD, target=changed(current("mistral-3"), tmp_path / "small", **plain))[1]["kind"] == "NGram"
+    assert load(OLD, target=changed(current("mistral-3"), tmp_path / "small", **OLDER_MISTRAL))[1]["kind"] == "NGram"
     machine.fit(NEW)
     sparse = changed(current("mistral-3"), tmp_path / "sparse", model_type="mistral4")
     assert "a decoder of the model_type mistral4, which the LLM API lacks" in check(tmp_path, sparse, status=1)
