@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from specserve.runtime.api.heads import HeadShape
 from specserve.runtime.api.manifest import Footprint
 from specserve.runtime.backends.vllm import VllmSettings
 
@@ -11,11 +12,13 @@ from ...errors import Finding
 from ...models.heads import HeadPlan
 from ...models.plan import ModelPlan
 from ...models.sizes import sizes_of
-from ..delegating import VERIFIED_TOKENS, DelegatingBuilder
+from ..delegating import VERIFIED_TOKENS
+from ..rewritten_heads import RewritingBuilder
 from ..support import check_support
 from .adapters import check_adapters
 from .engine_args import ENGINE_ARGUMENTS
 from .footprint import VllmFootprint
+from .head_layout import head_config, head_tensor_name
 from .heads import settings_for_head
 from .support import check_family, engine_settings
 
@@ -23,7 +26,7 @@ _STEP_TOKENS = 8192  # what vLLM's own server takes on an H100
 _NODE_GPUS = 8
 
 
-class VllmBuilder(DelegatingBuilder):
+class VllmBuilder(RewritingBuilder):
     ENGINE = "vLLM"
 
     def footprint(self) -> list[Footprint]:
@@ -59,6 +62,12 @@ class VllmBuilder(DelegatingBuilder):
 
     def head_settings(self, head: HeadPlan) -> dict[str, Any]:
         return asdict(settings_for_head(head, self._plan))
+
+    def _head_config(self, head: HeadPlan) -> dict[str, Any]:
+        return head_config(head, self._plan.target)
+
+    def _head_tensor_name(self, stored: str, shape: HeadShape) -> str | None:
+        return head_tensor_name(stored, shape)
 
     @property
     def _server_gpu(self) -> None:

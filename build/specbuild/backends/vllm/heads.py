@@ -1,17 +1,101 @@
-"""Which heads vLLM computes as they were trained, and how it must be given them."""
+"""Which heads vLLM computes as they were trained. It loads most others too, but their drafts are then just wrong."""
 
 from collections.abc import Iterator
 
+from specserve.runtime.api.heads import EMBEDDINGS, LM_HEAD, HeadShape, tensor_name
+from specserve.runtime.api.weight_names import unwrapped
 from specserve.runtime.backends.vllm import VllmHeadSettings
 
+from ...models.architecture import rope_parameters
 from ...models.features import Refusal
 from ...models.heads import HeadPlan
-from ...models.plan import Plan
+from ...models.heads.family_heads import FamilyHead
+from ...models.heads.gemma import caching_layers
+from ...models.plan import ModelPlan, Plan
+from ...models.sizes import sizes_of
+from .tap_targets import TAPS_ACROSS_STAGES, WITHOUT_TAPS
 
-
-def head_refusals(plan: Plan) -> Iterator[Refusal]:
-    yield from ()
+_WITH_DSPARK_INSIDE = ("deepseek_v4", "deepseek_v41", "inkling2", "inkling2_loop", "mistral_large_4")
+_ONE_STAGE = "Set target.pipeline_parallel to 1, and raise tensor_parallel instead."
 
 
 def settings_for_head(head: HeadPlan, plan: Plan) -> VllmHeadSettings:
-    return VllmHeadSettings(head.shape.block_tokens if head.shape else None)
+    """vLLM makes a block as long as the draft, so a longer draft would have rows that the head was never trained on."""
+    return VllmHeadSettings(head.block_tokens)
+
+
+def head_refusals(plan: Plan) -> Iterator[Refusal]:
+    head, target = plan.head, plan.target
+    assert head
+    if head.method != "mtp":
+        yield from _without_taps(target)
+    if head.shape:
+        yield from _unimplemented(head, head.shape, target)
+    elif head.family:
+        yield from _family_refusals(head, head.family, target)
+    elif head.method == "dspark" and _model_types(target).isdisjoint(_WITH_DSPARK_INSIDE):
+        yield Refusal(f"is inside a {target.checkpoint.architecture}, from which vLLM does not load DSpark stages")
+
+
+def _model_types(target: ModelPlan) -> set[str]:
+    return {str(config.get("model_type")) for config in (target.checkpoint.config, target.checkpoint.text_config)}
+
+
+def _without_taps(target: ModelPlan) -> Iterator[Refusal]:
+    architecture = target.checkpoint.architecture
+    if architecture in WITHOUT_TAPS:
+        yield Refusal(f"reads the target's inner layers, which vLLM's {architecture} does not give out")
+    elif target.spec.pipeline_parallel > 1 and _model_types(target).isdisjoint(TAPS_ACROSS_STAGES):
+        reason = f"reads the target's inner layers, which vLLM is not known to pass between stages of a {architecture}"
+        yield Refusal(reason, _ONE_STAGE)
+
+
+def _unimplemented(head: HeadPlan, shape: HeadShape, target: ModelPlan) -> Iterator[Refusal]:
+    assert head.config
+    for feature in _features(head, shape, target):
+        yield Refusal(f"has {feature}, which vLLM does not implement")
+    rope = rope_parameters(head.config.layers)
+    # For any other kind of RoPE, vLLM extends the head's table to the target's length.
+    if rope["rope_type"] == "yarn":
+        reach = int(rope["original_max_position_embeddings"] * rope["factor"])
+        if reach < target.max_seq_len:
+            reason = f"has YaRN scaling that ends at {reach} tokens, and vLLM cannot go on without its head"
+            yield Refusal(reason, f"Set limits.max_seq_len to {reach} or less.")
+    # A pickle's tensors cannot be renamed or dropped without torch, and vLLM fails on the d2t of a whole vocabulary.
+    is_trimmed = shape.draft_vocab_size < shape.vocab_size
+    if head.is_pickled and not (shape.method == "eagle3" and shape.layers == 1 and is_trimmed):
+        yield Refusal("is a pickle, which may hold tensors that vLLM cannot place", "Save it as safetensors.")
+    if shape.method == "dspark" and "qwen3_omni_moe" in _model_types(target):
+        yield Refusal("is for a Qwen3-Omni, whose DSpark heads vLLM loads only in a layout of their own")
+
+
+def _features(head: HeadPlan, shape: HeadShape, target: ModelPlan) -> Iterator[str]:
+    if shape.activation != "silu":
+        yield f"hidden_act = {shape.activation}"
+    if shape.method == "eagle3" and shape.qk_norm and (shape.attention_bias or shape.mlp_bias):
+        yield "biases in layers that have q_norm and k_norm"
+    stored = {tensor_name(name) for name in head.checkpoint.tensor_shapes}
+    if stored and LM_HEAD not in stored and shape.draft_vocab_size < shape.vocab_size:
+        yield "a trimmed vocabulary without an lm_head of its own"
+    # Gemma multiplies its embeddings by a factor. vLLM lends Gemma 4's to a head without it, and the others' with it.
+    model_type = str(target.checkpoint.text_config.get("model_type"))
+    borrows_gemmas = shape.block_size and stored and EMBEDDINGS not in stored and "gemma" in model_type
+    if borrows_gemmas and shape.scales_embeddings == model_type.startswith("gemma4"):
+        yield f"the target's embeddings {'with' if shape.scales_embeddings else 'without'} Gemma's factor"
+
+
+def _family_refusals(head: HeadPlan, family: FamilyHead, target: ModelPlan) -> Iterator[Refusal]:
+    ranks, stages = target.spec.ranks, target.spec.pipeline_parallel
+    if family.heads % ranks:
+        reason = f"has {family.heads} attention heads, which {ranks} ranks do not split evenly"
+        yield Refusal(reason, "Choose another target.tensor_parallel.")
+    if wrapped := next((name for name in head.checkpoint.tensor_shapes if unwrapped(name) != name), None):
+        yield Refusal(f"has a wrapper's prefix on its tensors, as in {wrapped!r}", "Save it without the wrapper.")
+    if stages > 1 and family.borrowed and not list(family.mismatches(target.checkpoint)):
+        # The head runs on the last stage, to which vLLM gives none of the layers that are left over.
+        last_of_kind = {layer.kind: index for index, layer in enumerate(caching_layers(target.checkpoint))}
+        layers = sizes_of(target.checkpoint).layers
+        if (first := min(last_of_kind[kind] for kind in family.borrowed)) < layers - layers // stages:
+            yield Refusal(
+                f"reads the KV cache of the target's layer {first}, which is not in the last stage", _ONE_STAGE
+            )

@@ -52,6 +52,10 @@ class HeadPlan:
         return bool(self.spec.model)
 
     @property
+    def is_pickled(self) -> bool:
+        return self.checkpoint.index_file.startswith("pytorch_model")
+
+    @property
     def label(self) -> str:
         return f"{HEAD_NAMES[self.method]} head {'' if self.has_files else 'of '}{self.checkpoint.name}"
 
