@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from heads.loading import ANSWERS, FIXTURES, OVERFIT, RANDOM, TARGET, changed
+from heads.loading import ANSWERS, FIXTURES, OVERFIT, RANDOM, TARGET
 from specbuild import LocalClient
 from support.commands import cli, write_recipe
 
@@ -64,12 +64,9 @@ def test_a_head_is_refused_where_it_could_not_be_served_or_replayed(tmp_path):
     assert "--engine is cpu" in tune(tmp_path, head, "--engine", "cpu", status=2).output
 
 
-def test_heads_are_ranked_for_llmapi_too_but_mtp_cannot_be_replayed(tmp_path):
+def test_heads_are_ranked_for_llmapi_too(tmp_path):
     recipe = write_recipe(tmp_path, TARGET, OVERFIT / "eagle3-plain", backend="llmapi", gpu="H100")
     arguments = ["--limit", 1, "--max-tokens", 4, "--json"]
     report = json.loads(cli("tune", recipe, *arguments, status=1).stdout)
     assert (report["settings"]["engine"], report["costs"]["source"]) == ("torch", "estimated")
     assert [row["method"] for row in report["drafts"]] == ["eagle3"]
-    glm = {"model_type": "glm4_moe", "architectures": ["Glm4MoeForCausalLM"], "num_nextn_predict_layers": 1}
-    write_recipe(tmp_path, changed(TARGET, tmp_path / "target", **glm), {"method": "mtp"}, backend="llmapi", gpu="H100")
-    assert "cannot replay an MTP head" in cli("tune", recipe, *arguments, status=2).output

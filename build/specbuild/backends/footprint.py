@@ -10,12 +10,13 @@ from specserve.runtime.api.heads import EMBEDDINGS, LM_HEAD
 from specserve.runtime.api.manifest import Footprint
 
 from ..models.heads import HeadPlan
-from ..models.heads.sizes import head_file_bytes, head_sizes
+from ..models.heads.layers import head_layers, stored_head_parameters
+from ..models.heads.sizes import head_file_bytes
 from ..models.layers import Decoder, Layer
 from ..models.memory import CUDA_BYTES, GIB
 from ..models.model_plan import ModelPlan
 from ..models.plan import Plan
-from ..models.sizes import checkpoint_bytes, gpu_bytes_per_weight, sizes_of, stores_mtp
+from ..models.sizes import checkpoint_bytes, gpu_bytes_per_weight, sizes_of
 
 _WORKSPACE_BYTES = CUDA_BYTES + GIB  # activations and CUDA graphs, as an estimate
 
@@ -96,8 +97,8 @@ class EngineFootprint(ABC):
         """On one GPU, for some of the layers in the target's checkpoint. An engine loads an MTP head only to use it."""
         sizes, target = self._sizes, self._plan.target
         counted = sizes.layer_parameters
-        if (sizes.stored_layer_bytes or sizes.stored_layer_parameters) and stores_mtp(target.checkpoint):
-            counted += sum(layer.parameters for layer in Decoder(target.checkpoint).mtp_layers())
+        if sizes.stored_layer_bytes or sizes.stored_layer_parameters:
+            counted += stored_head_parameters(target.checkpoint)
         share = sum(layer.parameters for layer in layers) / max(counted, 1)
         return share * sizes.layer_bytes(gpu_bytes_per_weight(target)) / self._ranks
 
@@ -109,19 +110,18 @@ class EngineFootprint(ABC):
         return self._head(self._plan.head) if self._plan.head else Drafter()
 
     def _head(self, head: HeadPlan) -> Drafter:
-        if not head.has_files:
-            layers = Decoder(self._plan.target.checkpoint).mtp_layers()
+        layers, files = head_layers(head, self._plan.target.checkpoint), head_file_bytes(head)
+        if not (outline := head.shape or head.family):
             return Drafter(layers, self._weights_of(layers))
-        files = head_file_bytes(head)
-        if not (shape := head.shape):  # An assistant reads the target's keys and values, and keeps none of its own.
-            return Drafter(weights=files / self._ranks, files=files)
-        counts = {name: math.prod(size) for name, size in shape.tensors().items()}
-        shared = counts.get(EMBEDDINGS, 0) * (shape.hidden_size == shape.target_hidden_size)
-        shared += counts.get(LM_HEAD, 0) * bool(shape.block_tokens and shape.draft_vocab_size == shape.vocab_size)
-        whole = counts.get("fc.weight", 0)  # on every rank, as a step's taps are
-        weights = (sum(counts.values()) - shared - whole) / self._ranks + whole
-        taps = self._step_tokens * len(shape.taps) * shape.target_hidden_size
-        return Drafter(head_sizes(shape).stack, weights * self._number_bytes, taps * self._number_bytes, files)
+        weights = sum(layer.parameters for layer in layers) / self._ranks
+        if shape := head.shape:
+            counts = {name: math.prod(size) for name, size in shape.tensors().items()}
+            shared = counts[EMBEDDINGS] * (shape.hidden_size == shape.target_hidden_size)
+            shared += counts[LM_HEAD] * bool(shape.block_tokens and shape.draft_vocab_size == shape.vocab_size)
+            whole = counts["fc.weight"]  # on every rank, as a step's taps are
+            weights = (sum(counts.values()) - shared - whole) / self._ranks + whole
+        taps = self._step_tokens * len(outline.taps) * outline.target_hidden_size
+        return Drafter(layers, weights * self._number_bytes, taps * self._number_bytes, files)
 
 
 def _number_bytes(model: ModelPlan) -> int:

@@ -247,6 +247,8 @@ def _of_recipe(path: Path, backend: str | None, gpu: str | None, plan: bool, clu
 
 
 def _resolved(recipe: "Recipe", cluster: Cluster) -> tuple["Recipe", "Needs | None"]:
+    from ..deploy.sources import named_sources
+
     needs = None
     if missing_modules("build"):
         say(f"Warning: Checking the recipe needs the [build] extra. {install_command('build')}")
@@ -257,8 +259,8 @@ def _resolved(recipe: "Recipe", cluster: Cluster) -> tuple["Recipe", "Needs | No
         recipe, needs = found.recipe, found.needs
         for finding in found.findings:
             say(finding.labelled)
-    for role, spec in (("target", recipe.target), ("draft", recipe.draft)):
-        if spec and spec.model and not spec.is_local:
+    for role, spec in named_sources(recipe).items():
+        if not spec.is_local:
             if not re.fullmatch(r"[0-9a-f]{40}", spec.revision or ""):
                 raise RecipeError(
                     f"The {role} {spec.model} cannot be pinned to a commit from here, so the pods could build other "

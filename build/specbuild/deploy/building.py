@@ -18,6 +18,7 @@ from .cluster import Cluster
 from .needs import Needs, needs_of_recipe
 from .pods import DATA, Object, Pods, from_secret
 from .serving import deployment_name, digest, named_object, serving_objects
+from .sources import named_sources
 
 Files = dict[str, str]
 _CALIBRATION_BYTES = 900_000
@@ -123,20 +124,26 @@ class RecipeDeployment:
 def recipe_files(recipe: Recipe, mounted: Collection[str]) -> Files:
     """The recipe as the pods will read it, with the files that it names outside the `mounted` folders."""
     data, files = recipe.model_dump(exclude_unset=True), Files()
-    for role in (role for role in ("target", "draft") if data.get(role)):
-        for key in ("model", "calibration"):
-            path = Path(data[role].get(key) or "")
-            if not path.is_absolute() or any(path.is_relative_to(folder) for folder in mounted):
-                continue
-            if key == "model" or path.stat().st_size + sum(map(len, files.values())) > _CALIBRATION_BYTES:
-                limit = "" if key == "model" else f": the manifests carry at most {_CALIBRATION_BYTES} bytes of texts"
-                raise RecipeError(
-                    f"{role}.{key} is {path}, which pods will not have{limit}. Put it on a volume, "
-                    "and pass --mount CLAIM=FOLDER."
-                )
-            data[role][key] = f"{role}-calibration{re.sub(r'[^a-z.]', '', path.suffix.lower())}"
+
+    def is_lacking(path: str | None) -> bool:
+        return Path(path or "").is_absolute() and not any(map(Path(path or "").is_relative_to, mounted))
+
+    def refusal(key: str, path: object, limit: str = "") -> RecipeError:
+        advice = "Put it on a volume, and pass --mount CLAIM=FOLDER."
+        return RecipeError(f"{key} is {path}, which pods will not have{limit}. {advice}")
+
+    for key, named in named_sources(recipe).items():
+        if is_lacking(named.model):
+            raise refusal(f"{key}.model", named.model)
+    for role in ("target", "draft"):
+        if is_lacking((data.get(role) or {}).get("calibration")):
+            path = Path(data[role]["calibration"])
+            if path.stat().st_size + sum(map(len, files.values())) > _CALIBRATION_BYTES:
+                limit = f": the manifests carry at most {_CALIBRATION_BYTES} bytes of texts"
+                raise refusal(f"{role}.calibration", path, limit)
+            name = data[role]["calibration"] = f"{role}-calibration{re.sub(r'[^a-z.]', '', path.suffix.lower())}"
             read_prompts(path)  # A file that the build would refuse is refused before there is a pod.
-            files[data[role][key]] = read_text(path)
+            files[name] = read_text(path)
     return {"recipe.yaml": yaml.safe_dump(data, sort_keys=False), **files}
 
 

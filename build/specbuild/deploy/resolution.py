@@ -16,12 +16,14 @@ from specserve.runtime.backends import BACKENDS
 from ..backends.builder import BuildFootprint
 from ..errors import Finding, RecipeError, refuse_errors
 from ..models.checkpoint.hub import ask_hub
-from ..models.checkpoint.opening import reach
+from ..models.checkpoint.lora.adapter import Adapter
+from ..models.checkpoint.opening import is_adapter, reach
 from ..pipeline import Build
-from ..recipe import ModelSpec, Recipe
+from ..recipe import Recipe
 from ..store.cache import Cache
 from .cluster import GIB
 from .needs import DISK_MARGIN, Needs, Resources, pod_memory, server_resources
+from .sources import Named, at_commits, named_sources
 
 _PRODUCT_LABEL = "nvidia.com/gpu.product"
 _USUAL_GPU_GIB = 79
@@ -42,12 +44,13 @@ def resolve(recipe: Recipe, node_selector: Mapping[str, str]) -> Resolution:
     The pods may have a token or a volume that this machine lacks, so an unreadable checkpoint is only a warning.
     """
     cache = Cache()
+    recipe = _with_bases(recipe, cache)
     try:
         open_checkpoints(recipe, cache)
     except (SpecserveError, OSError) as error:
-        commits = {role: _commit(spec) for role, spec in _specs(recipe).items()}
+        commits = {key: _commit(named) for key, named in named_sources(recipe).items()}
         unread = Finding("warning", f"The recipe cannot be checked or sized here. {error}")
-        return Resolution(_pinned(recipe, commits), None, [unread])
+        return Resolution(at_commits(recipe, commits), None, [unread])
     planned = _on_clusters_gpu(recipe, node_selector)
     try:
         job = Build(planned, cache)
@@ -78,29 +81,28 @@ def _needs(recipe: Recipe, server: Resources, build: BuildFootprint, gpu_memory_
 
 def open_checkpoints(recipe: Recipe, cache: Cache) -> None:
     """Raise if this machine cannot reach one of them, whatever they hold."""
-    for role, spec in _specs(recipe).items():
-        if spec.is_local and not Path(spec.model).is_dir():
-            raise RecipeError(f"{role}.model is {spec.model}, which only the pods have.")
-        reach(spec, cache)
+    for key, named in named_sources(_with_bases(recipe, cache)).items():
+        if named.is_local and not Path(named.model).is_dir():
+            raise RecipeError(f"{key}.model is {named.model}, which only the pods have.")
+        reach(named, cache)
 
 
-def _specs(recipe: Recipe) -> dict[str, ModelSpec]:
-    """The sections of the recipe that name a checkpoint. An MTP head's section names none."""
-    return {role: spec for role, spec in (("target", recipe.target), ("draft", recipe.draft)) if spec and spec.model}
+def _with_bases(recipe: Recipe, cache: Cache) -> Recipe:
+    """Write out the base of each adapter that is to be merged, so that it is treated as any other source."""
+    for role, spec in (("target", recipe.target), ("draft", recipe.draft)):
+        with suppress(SpecserveError, OSError):  # The checks say what is wrong with it.
+            if spec and spec.model and not spec.base and is_adapter(source := reach(spec, cache)):
+                recipe = recipe.model_copy(update={role: spec.model_copy(update={"base": Adapter(source).base})})
+    return recipe
 
 
-def _commit(spec: ModelSpec) -> str | None:
+def _commit(spec: Named) -> str | None:
     """The hub tells the commit of a gated model even to those who may not read its files."""
     if not spec.is_local:
         info = partial(hub.model_info, spec.model, revision=spec.revision, timeout=30)
         with suppress(SpecserveError):
             return ask_hub(spec.model, spec.revision, info, patient=False).sha
     return None
-
-
-def _pinned(recipe: Recipe, commits: Mapping[str, str | None]) -> Recipe:
-    specs = {role: spec for role, spec in _specs(recipe).items() if commits.get(role)}
-    return recipe.model_copy(update={r: spec.model_copy(update={"revision": commits[r]}) for r, spec in specs.items()})
 
 
 def _on_clusters_gpu(recipe: Recipe, node_selector: Mapping[str, str]) -> Recipe:

@@ -11,7 +11,6 @@ from .checkpoint import Checkpoint
 from .config import FAMILIES, with_defaults
 
 _UNGATED = ("gpt_neox", "phi", "starcoder2", "persimmon", "nemotron", "nemotron_h")
-_MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 _RECURRENT = ("linear_attention", "mamba", "conv")
 # A Nemotron layer is one of these alone, where other models pair attention with an MLP.
 _LETTERS = {"M": "mamba", "*": "full_attention", "E": "moe", "-": "mlp"}
@@ -106,10 +105,10 @@ class Decoder:
     def layers(self) -> tuple[Layer, ...]:
         return tuple(self._layer(index, kind) for index, kind in enumerate(self._kinds))
 
-    def mtp_layers(self) -> tuple[Layer, ...]:
+    def head_layers(self, count: int) -> tuple[Layer, ...]:
         """The layers of the head inside the checkpoint. They are like its last ones, and always have attention."""
         pattern = self._kinds_in("mtp_layers_block_type", "mtp_hybrid_override_pattern")
-        kinds = (pattern or ["full_attention"]) * self._size(*_MTP_KEYS)
+        kinds = (pattern or ["full_attention"]) * count
         return tuple(self._layer(len(self._kinds) + index, kind) for index, kind in enumerate(kinds))
 
     @property

@@ -91,14 +91,6 @@ def sizes_of(checkpoint: Checkpoint, text_only: bool = False) -> Sizes:
     return replace(sizes, stored_layer_parameters=beside_tables(stored.elements, 1, in_layers))
 
 
-def stores_mtp(checkpoint: Checkpoint) -> bool:
-    """Whether its stored size includes an MTP head. Fine-tunes often keep the config's key and drop the tensors."""
-    if not (decoder := Decoder(checkpoint)).mtp_layers():
-        return False
-    pattern = re.compile(rf"(^|\.)(mtp|layers\.{len(decoder.layers())})\.")
-    return any(map(pattern.search, checkpoint.weight_index.get("weight_map") or checkpoint.tensor_shapes))
-
-
 @lru_cache(maxsize=4)
 def _tower_parameters(checkpoint: Checkpoint) -> int:
     """On the hub each shard's header takes a request, so only the shards that hold a tower are read."""

@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from specserve.machine.gpu_catalog import Gpu
-from specserve.runtime.api.heads import HeadShape
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.speculation.budget import CONTEXT_SECONDS, HOST_SECONDS, Drafting, StepBudget, round_seconds
 
 from ..backends.tensorrt.settings import EngineSettings
 from ..backends.torch.builder import fast_obstacle
+from ..models.heads import HeadPlan
+from ..models.heads.layers import head_layers
 from ..models.heads.sizes import head_sizes
+from ..models.layers import Decoder
 from ..models.plan import ModelPlan, Plan
 from ..models.sizes import Sizes, gpu_bytes_per_weight, sizes_of
 
@@ -118,11 +120,11 @@ _ENGINE_OUTLOOKS = (
 )
 
 
-def estimated_costs(plan: Plan, draft: ModelPlan | HeadShape | None, gpu: Gpu, context: float) -> list[Costs]:
+def estimated_costs(plan: Plan, draft: ModelPlan | HeadPlan | None, gpu: Gpu, context: float) -> list[Costs]:
     """For the plan's target on its backend, with this draft."""
     target, backend = plan.target, BACKENDS[plan.recipe.backend]
     on_torch = backend.loads_with_transformers
-    if isinstance(draft, HeadShape):
+    if isinstance(draft, HeadPlan):
         return [_with_head(target, draft, gpu, context, outlook, on_torch) for outlook in _OUTLOOKS]
     if backend.builds_on_gpu:
         return [_on_engines(plan, draft, gpu, context, outlook) for outlook in _ENGINE_OUTLOOKS]
@@ -154,22 +156,44 @@ def _on_engines(plan: Plan, draft: ModelPlan | None, gpu: Gpu, context: float, o
 
 
 def _with_head(
-    target: ModelPlan, head: HeadShape, gpu: Gpu, context: float, outlook: _Assumptions, on_torch: bool
+    target: ModelPlan, head: HeadPlan, gpu: Gpu, context: float, outlook: _Assumptions, on_torch: bool
 ) -> Costs:
     """On torch a head is launched from Python, and the rest of its step costs about as much as one more layer."""
-    sizes, ranks = head_sizes(head), 1 if on_torch else target.spec.ranks
+    sizes, ranks = _step_sizes(head, target), 1 if on_torch else target.spec.ranks
     floor = (sizes.layers + 1) * outlook.eager_layer_seconds if on_torch else 0.0
-    step = _step_cost(sizes, 2, context * sizes.kv_bytes_per_token(2), ranks, floor, gpu, outlook)
+    each = 2 if head.has_files else gpu_bytes_per_weight(target)
+    step = _step_cost(sizes, each, _cache_bytes(sizes, context, 2, ranks), ranks, floor, gpu, outlook)
     return Costs(_roofline(target, gpu, context, outlook, on_torch), step, _WHOLE_ROUND_SECONDS, head.block_tokens)
 
 
+def _step_sizes(head: HeadPlan, target: ModelPlan) -> Sizes:
+    """What one step of the head runs through."""
+    if head.shape:
+        return head_sizes(head.shape)
+    layers, decoder = head_layers(head, target.checkpoint), Decoder(target.checkpoint)
+    if not (head.family or head.block_tokens):  # Of several MTP layers, each drafts one token.
+        layers = layers[: len(layers) // max(head.layers, 1)]
+    # An assistant's own LM head is counted among its layers. The other heads use the target's.
+    table = 0 if head.family and not head.family.taps else target.checkpoint.vocab_size * decoder.hidden
+    parameters, routed = sum(layer.parameters for layer in layers), sum(layer.routed for layer in layers)
+    return Sizes(len(layers), 1, 1, 0, parameters, table, decoder.experts, routed, own_layers=layers)
+
+
 def _roofline(model: ModelPlan, gpu: Gpu, context: float, outlook: _Assumptions, on_torch: bool) -> StepCost:
-    sizes = sizes_of(model.checkpoint)
+    sizes = sizes_of(model.checkpoint, text_only=True)
+    # A step reads only one row of each layer's own embeddings.
+    sizes = replace(sizes, table_parameters=sizes.table_parameters - Decoder(model.checkpoint).layer_embeddings)
     ranks = 1 if on_torch else model.spec.ranks  # split by layers, GPUs take turns
     is_eager = on_torch and not model.spec.compile and fast_obstacle(model, gpu)
     floor = sizes.layers * outlook.eager_layer_seconds if is_eager else 0.0
-    kv_bytes = context * sizes.kv_bytes_per_token(1 if model.fp8_kv_cache else 2)
+    kv_bytes = _cache_bytes(sizes, context, 1 if model.fp8_kv_cache else 2, ranks)
     return _step_cost(sizes, gpu_bytes_per_weight(model), kv_bytes, ranks, floor, gpu, outlook)
+
+
+def _cache_bytes(sizes: Sizes, context: float, each: int, ranks: int) -> float:
+    """What all ranks together read of one request's KV cache. A cache that they cannot divide is read by each."""
+    caches = [rows for layer in sizes.stack for rows in layer.rows]
+    return ranks * sum(min(context, rows.window or context) * rows.token_bytes(each, ranks) for rows in caches)
 
 
 def _step_cost(
@@ -177,18 +201,20 @@ def _step_cost(
 ) -> StepCost:
     """A pass reads every weight that it uses once, until arithmetic takes longer than that.
 
-    In a mixture of experts each further row activates more experts, so verifying a draft is not nearly free.
+    In a mixture of experts each further row activates more experts, so verifying a draft is not nearly free. A
+    recurrent layer reads its state once for a request, and writes it for every row, so that any draft can be undone.
     """
     bytes_per_second = ranks * gpu.gb_per_second * 1e9 * outlook.bandwidth
     layer_bytes, table_bytes = sizes.layer_bytes(bytes_per_weight), 2 * sizes.table_parameters
+    state_bytes = sum(layer.state.bytes(2) for layer in sizes.stack if layer.state)
     active = sizes.layer_parameters * sizes.share_touched(1) + sizes.table_parameters
     per_row = 2 * active / (ranks * gpu.teraflops * 1e12 * outlook.arithmetic)
-    per_request = kv_bytes / bytes_per_second
+    per_request = (kv_bytes + state_bytes) / bytes_per_second
     fixed = per_request + sizes.layers * outlook.layer_seconds
 
     def seconds(count: int) -> float:
-        reading = (layer_bytes * sizes.share_touched(count) + table_bytes) / bytes_per_second
-        return max(floor, fixed + math.hypot(reading, count * per_row))
+        moving = (layer_bytes * sizes.share_touched(count) + table_bytes + count * state_bytes) / bytes_per_second
+        return max(floor, fixed + math.hypot(moving, count * per_row))
 
     rows = [*range(1, 16), *(2**doubling for doubling in range(4, 14))]
     return StepCost(rows, [seconds(count) for count in rows], per_request)

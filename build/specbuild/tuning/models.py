@@ -1,6 +1,6 @@
 """The models that `tune` compares: their plans, and their runners in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -21,7 +21,7 @@ from ..recipe import ModelSpec, Recipe, parse_recipe
 from ..store.cache import Cache
 from .timing import BATCH
 
-_NO_MTP = "tune cannot replay an MTP head, because only TensorRT-LLM runs one."
+_INSTEAD = "Serve the recipe and run `specserve bench`, or pass --acceptance RATE for an estimate that runs no model."
 _LARGE = 4e9  # parameters; a larger model is better loaded as it is, perhaps onto a GPU, than converted first
 _KEPT_KEYS = {"method", "model", "revision", "base", "max_seq_len", "trust_remote_code"}
 
@@ -31,13 +31,34 @@ def candidate_plans(recipe: Recipe, own: Plan, others: Sequence[str], cache: Cac
     plans: dict[str, Plan] = {}
     for plan in (own, *(_with_draft(recipe, own, name, cache) for name in others)):
         refuse_errors([*check_plan(plan), *check_head_support(plan)])
-        if plan.head and not plan.head.shape:
-            if not others:
-                raise RecipeError(f"{_NO_MTP} Serve the recipe and run `specserve bench`, or pass --draft.")
-            say(f"{_NO_MTP} Compare the others with it by `specserve bench`.")
-        elif candidate := plan.draft or plan.head:
-            plans.setdefault(candidate.checkpoint.name, plan)
+        if candidate := plan.draft or plan.head:
+            is_built_in = plan.head and not plan.head.has_files
+            plans.setdefault(candidate.label if is_built_in else candidate.checkpoint.name, plan)
     return plans
+
+
+def replayable(own: Plan, candidates: Mapping[str, Plan]) -> dict[str, Plan]:
+    """The candidates that run in this process. Raise if the target does not, or if none of them does."""
+    if BACKENDS[own.recipe.backend].in_process:
+        return dict(candidates)
+    engines = [name for name, backend in BACKENDS.items() if backend.in_process]
+    only = f"tune replays prompts on {' or '.join(engines)}"
+    if not any(_runs(name, replace(own, draft=None, head=None)) for name in engines):
+        raise RecipeError(f"{only}, and neither runs the {own.target.label}. {_INSTEAD}")
+    kept = {name: plan for name, plan in candidates.items() if any(_runs(engine, plan) for engine in engines)}
+    for name, plan in candidates.items():
+        if name not in kept and (candidate := plan.draft or plan.head):
+            if not kept:
+                raise RecipeError(f"{only}, and neither runs the {candidate.label}. {_INSTEAD}")
+            say(f"{only}, and neither runs the {candidate.label}. Compare the others with it by `specserve bench`.")
+    return kept
+
+
+def _runs(engine: str, plan: Plan) -> bool:
+    there = replace(plan, recipe=plan.recipe.model_copy(update={"backend": engine}))
+    if any(True for _ in check_head_support(there)):
+        return False
+    return not any(True for model in plan.models for _ in check_support(model, engine))
 
 
 def _with_draft(recipe: Recipe, own: Plan, name: str, cache: Cache) -> Plan:
@@ -55,13 +76,11 @@ def choose_engine(plans: list[Plan]) -> str:
     if BACKENDS[own := plans[0].recipe.backend].in_process:
         return own
     engines = [name for name, backend in BACKENDS.items() if backend.in_process]
-    models = [model for plan in plans for model in plan.models]
     large = sizes_of(plans[0].target.checkpoint).parameters > _LARGE
 
     def drawbacks(name: str) -> tuple[bool, ...]:
         converts, missing = BACKENDS[name].builds_engines, bool(missing_modules(name))
-        refuses = converts and any(True for model in models for _ in check_support(model, name))
-        refuses |= any(plan.head.method not in BACKENDS[name].draft_methods for plan in plans if plan.head)
+        refuses = not all(_runs(name, plan) for plan in plans)
         # A small model is worth converting, and a large one is not. If an extra must be installed first, the
         # converting engine is preferred at any size, because its extra is the lighter one.
         wrong_for_size = converts == (large and not missing)
@@ -86,6 +105,8 @@ def on_engine(plan: Plan, engine: str, cache: Cache) -> Plan:
     changes: dict[str, object] = {"backend": engine, "target": section(recipe.target), "draft": section(recipe.draft)}
     # What must fit is this run, on this machine.
     changes |= {
+        "adapters": {},
+        "engine_args": {},
         "gpu": None,
         "gpu_memory_gib": None,
         "limits": recipe.limits.model_copy(update={"max_batch_size": BATCH}),

@@ -10,7 +10,6 @@ from specserve.bench.prompts import Prompt, with_later_turns
 from specserve.cli.progress import say, track
 from specserve.machine.gpu_catalog import Gpu, gpu_named
 from specserve.machine.nvml import visible_gpus
-from specserve.runtime.api.heads import HeadShape
 from specserve.runtime.api.options import MAX_DRAFT_TOKENS, Options
 from specserve.runtime.api.tokens import TokenRequest
 from specserve.runtime.backends import BACKENDS
@@ -18,15 +17,17 @@ from specserve.runtime.engine.runner import Runner
 from specserve.runtime.text.tokenizer import Tokenizer
 
 from ..errors import RecipeError
+from ..models.heads import HeadPlan
 from ..models.plan import Plan, make_plan
 from ..models.sizes import sizes_of
 from ..recipe import Recipe
 from ..recipe.advice import head_advice, suits_a_head
 from ..store.cache import Cache
 from . import models
+from .advice import untried, why_it_fails
 from .costs import Costs, EngineCosts, estimated_costs, given_step
 from .models import candidate_plans
-from .prediction import Figures, Workload, acceptance_of, predict, verdict, with_trees
+from .prediction import Figures, Workload, acceptance_of, best_speedup, predict, verdict, with_trees
 from .replay import replay_chains, replay_lookup, replay_trees
 from .timing import measured_costs
 from .traces import Answer, answer, trace_head, trace_model
@@ -47,7 +48,7 @@ class GivenCosts:
     draft_ms: Sequence[float]  # one for all candidates, or one for each
     verify_ms: float = 0.0  # for each drafted token
 
-    def table(self, names: Sequence[str], heads: Mapping[str, HeadShape] | None = None) -> CostTable:
+    def table(self, names: Sequence[str], heads: Mapping[str, HeadPlan] | None = None) -> CostTable:
         if names and len(self.draft_ms) not in (1, len(names)):
             raise RecipeError(
                 f"There are {len(names)} drafts, so give one draft cost, or one for each: {', '.join(names)}."
@@ -57,8 +58,8 @@ class GivenCosts:
         steps = [given_step(ms / 1000, each_row * ms / 1000) for ms in self.draft_ms]
         drafts = dict(zip(names, steps * len(names), strict=False))
         table: CostTable = {name: [Costs(target, step)] for name, step in drafts.items()}
-        for name, shape in (heads or {}).items():
-            if block := shape.block_tokens:  # Its given step is that of a whole block.
+        for name, head in (heads or {}).items():
+            if block := head.block_tokens:  # Its given step is that of a whole block.
                 table[name] = [Costs(target, given_step(drafts[name]()), block_tokens=block)]
         return {None: [Costs(target, None)], **table}
 
@@ -80,8 +81,7 @@ class Tuner:
         self._backend = BACKENDS[recipe.backend]
         self._plan = make_plan(recipe, self._cache)
         self._pairs = candidate_plans(recipe, self._plan, drafts, self._cache)
-        self._heads = {name: plan.head.shape for name, plan in self._pairs.items() if plan.head and plan.head.shape}
-        blocks = [shape.block_tokens or 0 for shape in self._heads.values()]
+        blocks = [head.block_tokens or 0 for head in self._heads.values()]
         self._lengths = settings.lengths or range(1, min(max([USUAL_LONGEST, *blocks]), MAX_DRAFT_TOKENS) + 1)
 
     def from_acceptance(self, acceptance: float) -> Figures:
@@ -93,6 +93,7 @@ class Tuner:
         return self._advised(assumed_report(acceptance, self._lengths, described, costs, self._adapts), costs)
 
     def from_prompts(self, prompts: Sequence[Prompt]) -> Figures:
+        self._pairs = models.replayable(self._plan, self._pairs)
         engine = self._settings.engine or models.choose_engine([self._first_plan, *self._pairs.values()])
         self._check_engine(engine)
         requests = self._requests(prompts)
@@ -100,7 +101,7 @@ class Tuner:
         described, costs = self._costs_in_advance(engine, context)
         with self._cache.leasing():
             plan = models.on_engine(self._first_plan, engine, self._cache)
-            taps = [tap for shape in self._heads.values() for tap in shape.taps]
+            taps = [tap for head in self._heads.values() if head.shape for tap in head.shape.taps]
             target = models.load(plan, plan.target, self._cache, taps)
             if any(prompt.later_turns for prompt in prompts):
                 requests = self._requests(with_later_turns(prompts, partial(self._reply, target)))
@@ -124,18 +125,24 @@ class Tuner:
             "tokens": sum(len(made.tokens) for made in answers),
             **{name: getattr(options, name) for name in ("max_tokens", "temperature", "top_k", "top_p")},
         }
-        return self._advised(_report(settings, described, rows, lookup, self._adapts), costs)
+        return self._advised(_report(settings, described, rows, lookup, self._adapts, costs), costs)
 
     def _advised(self, report: Figures, costs: CostTable) -> Figures:
         """Add what else would make this target faster."""
-        recipe, advice = self._plan.recipe, []
+        recipe, advice = self._plan.recipe, list(report["advice"])
         parameters = sizes_of(self._plan.target.checkpoint).parameters
         best = max((row["speedup"] for row in report["drafts"]), default=1)
         if suits_a_head(recipe.backend, parameters) and best < _LEFT_TO_ENGINES:
             advice.append(head_advice(recipe.target.model))
+        elif not report["verdict"]["pays"]:
+            advice += untried(self._plan, [self._plan, *self._pairs.values()], report)
         if isinstance(engines := costs[report["verdict"]["best_draft"]][0], EngineCosts):
             advice += engines.limits(recipe.limits.max_batch_size)
         return report | {"advice": advice}
+
+    @property
+    def _heads(self) -> dict[str, HeadPlan]:
+        return {name: plan.head for name, plan in self._pairs.items() if plan.head}
 
     @property
     def _adapts(self) -> bool:
@@ -147,8 +154,8 @@ class Tuner:
         return next(iter(self._pairs.values()), self._plan)
 
     def _check_engine(self, engine: str) -> None:
-        for name, shape in self._heads.items():
-            if shape.method not in BACKENDS[engine].draft_methods:
+        for name, head in self._heads.items():
+            if head.method not in BACKENDS[engine].draft_methods:
                 raise RecipeError(f"--engine is {engine}, which cannot run the head {name}. Leave it out.")
 
     def _requests(self, prompts: Sequence[Prompt]) -> list[TokenRequest]:
@@ -243,17 +250,21 @@ def assumed_report(
             workloads = {length: Workload.assumed(acceptance, min(length, most)) for length in lengths}
             figures = predict(workloads, variants, described["source"] != "given")
             rows.append({"name": name, "acceptance": acceptance, **figures})
-    return _report({"acceptance": acceptance}, described, rows, None, adapts)
+    return _report({"acceptance": acceptance}, described, rows, None, adapts, costs)
 
 
-def _report(settings: Figures, costs: Figures, drafts: list[Figures], lookup: Figures | None, adapts: bool) -> Figures:
+def _report(
+    settings: Figures, described: Figures, drafts: list[Figures], lookup: Figures | None, adapts: bool, costs: CostTable
+) -> Figures:
+    judged = verdict(drafts, lookup, adapts)
+    best = None if judged["pays"] else max(drafts, key=best_speedup, default=None)
     return {
         "format": FORMAT,
         "version": VERSION,
         "settings": settings,
-        "costs": costs,
+        "costs": described,
         "drafts": drafts,
         "lookup": lookup,
-        "verdict": verdict(drafts, lookup, adapts),
-        "advice": [],
+        "verdict": judged,
+        "advice": [why_it_fails(best, costs[best["name"]][0])] if best else [],
     }

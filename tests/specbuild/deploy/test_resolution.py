@@ -10,6 +10,7 @@ import yaml
 from huggingface_hub import constants, hf_api
 
 import specbuild
+from support.adapters import write_adapter
 from support.checkpoints import LLAMA_70B, write_checkpoint
 from support.commands import cli, write_recipe
 from support.hub import running_hub
@@ -96,6 +97,30 @@ def test_a_head_is_pinned_and_takes_no_gpu_from_a_target_on_the_cpu(hub, tmp_pat
     objects, _ = deploy(write_recipe(tmp_path, {"model": "org/big", "device": "cpu"}, "org/head", backend="torch"))
     assert revisions(objects) == [commit("org/big"), commit("org/head")]
     assert requested(pod_of(objects)["containers"][0]) == (0, 3)
+
+
+def test_adapters_and_bases_are_pinned_or_mounted_like_any_model(hub, tmp_path, tiny_target):
+    write_adapter(tuned := tmp_path / "tuned", tiny_target, base_name="org/big")
+    hub.publish("org/big", tiny_target)
+    hub.publish("org/tuned", tuned)
+
+    def pods_recipe(target, *options, **keys):
+        objects, said = deploy(write_recipe(tmp_path, target, backend="vllm", **keys), *options)
+        return yaml.safe_load(objects["ConfigMap", False]["data"]["recipe.yaml"]), said
+
+    for token in (None, "only the cluster has this"):
+        hub.tokens.update({"org/big": token} if token else {})
+        shutil.rmtree(tmp_path / "hf", ignore_errors=True)
+        recipe, said = pods_recipe("org/big", adapters={"sql": "org/tuned"})
+        assert recipe["adapters"]["sql"]["revision"] == commit("org/tuned")
+        assert ("cannot be checked" in said) == bool(token)
+        assert pods_recipe("org/tuned")[0]["target"]["base"] == {"model": "org/big", "revision": commit("org/big")}
+
+    assert pods_recipe("org/big", "--mount", f"a={tuned}", adapters={"sql": str(tuned)})[0]["adapters"]
+    refusal = cli("deploy", tmp_path / "recipe.yaml", "--secret", "s", status=2).stderr
+    assert f"adapters.sql.model is {tuned}, which pods will not have" in refusal
+    recipe = write_recipe(tmp_path, "org/big", backend="vllm", adapters={"sql": "org/private"})
+    assert "set adapters.sql.revision to a full commit" in cli("deploy", recipe, "--secret", "s", status=2).stderr
 
 
 def test_what_cannot_be_read_here_is_still_pinned_but_not_sized(hub, tmp_path, tiny_draft):

@@ -68,7 +68,7 @@ def test_under_load_it_predicts_what_a_simulated_scheduler_does(tmp_path, shares
 
 def test_only_a_small_target_that_gains_little_is_sent_to_a_head(tmp_path):
     small, large = pair(tmp_path / "small", "8B", 1), pair(tmp_path / "large", "70B", 2)
-    (advice,) = tune(small, status=1)["advice"]
+    _, advice = tune(small, status=1)["advice"]
     assert "--backend llmapi --draft HEAD" in advice
     assert "EAGLE-3" in cli("tune", small, "--acceptance", 0.75, "--gpu", "H100", status=1).stdout
     assert tune(large)["advice"] == tune(small, gpu="L4")["advice"] == []

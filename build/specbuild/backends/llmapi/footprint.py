@@ -46,7 +46,7 @@ class LlmApiFootprint(EngineFootprint):
 
     def _head(self, head: HeadPlan) -> Drafter:
         drafter = super()._head(head)
-        if head.shape and head.shape.block_tokens:  # Beside its paged KV cache, it has a dense one with a spare slot.
+        if head.block_tokens:  # Beside its paged KV cache, it has a dense one with a spare slot.
             tokens = (self._plan.recipe.limits.max_batch_size + 1) * self._sequence_tokens
             return drafter._replace(workspace=drafter.workspace + tokens * self._token_bytes(drafter.layers))
         if "own_cache" in self._features:
