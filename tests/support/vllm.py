@@ -28,8 +28,6 @@ def environment(**more):
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CACHE_ROOT": str(Path(PYTHON).parents[1] / "cache"),
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
         "CUDA_VISIBLE_DEVICES": "",  # If it is not set at all, vLLM turns its Triton-language kernels off.
         "TRITON_INTERPRET": "1",
         "OMP_NUM_THREADS": "1",
@@ -40,7 +38,7 @@ def environment(**more):
 def run_in_vllm(script, data=None, timeout=800):
     """Run a file with vLLM's Python. It gets `data` as JSON on its input, and its last line of output is JSON too."""
     quiet = environment(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
-    quiet["VLLM_LOGGING_STREAM"] = "ext://sys.stderr"
+    quiet |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
     done = subprocess.run(
         [PYTHON, str(script)], input=json.dumps(data), env=quiet, capture_output=True, text=True, timeout=timeout
     )
@@ -60,3 +58,14 @@ def serving_vllm(repository, *arguments, **more):
     """`specserve serve` on real Triton, with the real vLLM behind it."""
     with serving(repository, *arguments, env=environment(), **more) as server:
         yield server
+
+
+def engine_process(server):
+    """The process in which `serve` runs vLLM's scheduler."""
+    [process] = [each for each in server.descendants() if "vllm.host import" in " ".join(each.cmdline())]
+    return process
+
+
+def listening_addresses(server):
+    connections = [each for process in server.descendants() for each in process.net_connections("tcp")]
+    return {each.laddr.ip.removeprefix("::ffff:") for each in connections if each.status == "LISTEN"}

@@ -128,7 +128,7 @@ def serve(
     if (source is None) == (models is None):
         raise click.UsageError("Give either a repository or recipe, or --target with an optional --draft.")
     if (node := node_at(node_rank, leader)) and node.rank:  # The options for clients are only the leader's.
-        _follow(source, models, node, checksums, dry_run)
+        _follow(source, models, node, checksums, dry_run, drain_timeout)
         return
     endpoints, security = _network(secret_file, **arguments)
     if endpoints.openai_port is None and api_key_file:
@@ -153,7 +153,14 @@ def serve(
         _run(server, api_key, drain_timeout, cors_origins)
 
 
-def _follow(source: Path | str | None, models: NamedModels | None, node: Node, checksums: bool, dry_run: bool) -> None:
+def _follow(
+    source: Path | str | None,
+    models: NamedModels | None,
+    node: Node,
+    checksums: bool,
+    dry_run: bool,
+    drain_seconds: float,
+) -> None:
     from specserve.launch.nodes import follow
     from specserve.launch.signals import exiting_on_signals
 
@@ -163,7 +170,8 @@ def _follow(source: Path | str | None, models: NamedModels | None, node: Node, c
         return
     with exiting_on_signals(), _repository(source, models) as root:
         say(f"Joining as {place}. {_OPEN_NODES}")
-        follow(root, node, checksums and root == source, lambda manifest: output(f"Ready: {manifest.name} as {place}"))
+        checksums = checksums and root == source
+        follow(root, node, checksums, lambda manifest: output(f"Ready: {manifest.name} as {place}"), drain_seconds)
 
 
 def _network(

@@ -1,19 +1,23 @@
 """Serving one target on several machines. The leader runs Triton, and each other node only its part of the engine."""
 
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from ..machine.checks import ThisMachine
+from ..runtime.api.errors import SpecserveError
 from ..runtime.api.manifest import Manifest
 from ..runtime.backends import backend_named
 from ..runtime.backends.hosting import Node
 from .endpoints import LaunchError
+from .signals import caught_signals, is_urgent
 from .snapshot import check_servable
 
 LEADER_PORT = 29501
+_WATCH_SECONDS = 0.1
 
 
 def node_at(rank: int, leader: str | None) -> Node | None:
@@ -48,11 +52,22 @@ def check_node(manifest: Manifest, node: Node | None) -> None:
         )
 
 
-def follow(root: Path, node: Node, checksums: bool, on_ready: Callable[[Manifest], None]) -> None:
-    """Run a node other than the leader, until a signal comes or the engine ends."""
+def follow(root: Path, node: Node, checksums: bool, on_ready: Callable[[Manifest], None], drain_seconds: float) -> None:
+    """Run a node other than the leader. Return after a signal, and raise if the engine or the leader ends first."""
     manifest = Manifest.read(root)
     check_node(manifest, node)
     check_servable(root, manifest, checksums)
     backend = backend_named(manifest.backend)
     environment = {**os.environ, **backend.launch(ThisMachine(), manifest.gpus, manifest.slots).environment}
-    backend.loader().follow(root, manifest, node, environment, lambda: on_ready(manifest))
+    with caught_signals() as received, backend.loader().follow(root, manifest, node, environment) as has_loaded:
+        is_ready = False
+        while not received:
+            if has_loaded() and not is_ready:
+                is_ready = True
+                on_ready(manifest)
+            time.sleep(_WATCH_SECONDS)
+        # A cluster signals every node at once, and the leader needs them all to finish its running requests.
+        deadline = time.monotonic() + drain_seconds
+        with suppress(SpecserveError):
+            while has_loaded() and not is_urgent(received) and time.monotonic() < deadline:
+                time.sleep(_WATCH_SECONDS)

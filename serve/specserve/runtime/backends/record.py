@@ -99,7 +99,7 @@ class Backend:
 
         An in-process backend has `load_runner(folder, entry, slots)` there. If it runs heads, that also takes
         `taps`, and there is `load_head(folder, entry, target)`. Any other backend has `load_source(serving)`,
-        and one that takes `nodes` also has `follow(root, manifest, node, environment, on_ready)`.
+        and one that takes `nodes` also has `follow(root, manifest, node, environment)`.
         """
         return importlib.import_module(f"..{self.name}.loading", __name__)
 

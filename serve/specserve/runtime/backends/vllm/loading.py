@@ -8,8 +8,8 @@ import logging
 import os
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
-from contextlib import closing
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -41,17 +41,23 @@ def load_source(serving: Serving) -> "VllmSource":
     return VllmSource(serving)
 
 
-def follow(
-    root: Path, manifest: Manifest, node: Node, environment: Mapping[str, str], on_ready: Callable[[], None]
-) -> None:
-    """Run this machine's part of the target until it fails, or the leader ends."""
-    with closing(Guidance(root, manifest, _ENGINE)) as guidance:
-        setup = _setup(root, manifest, guidance, node)
-        with closing(EngineProcess(setup, environment)) as process:
-            process.wait_until_loaded()
-            on_ready()
-            process.receive()  # After loading, its only message says why it has ended.
-            raise SpecserveError(process.failure())
+@contextmanager
+def follow(root: Path, manifest: Manifest, node: Node, environment: Mapping[str, str]) -> Iterator[Callable[[], bool]]:
+    """Run this machine's part of the target. The block gets a function that says if it has loaded, or raises."""
+    has_loaded = False
+
+    def check() -> bool:
+        nonlocal has_loaded
+        if process.connection.poll():
+            process.wait_until_loaded()  # Any message after the first says why it has ended.
+            has_loaded = True
+        return has_loaded
+
+    with (
+        closing(Guidance(root, manifest, _ENGINE)) as guidance,
+        closing(EngineProcess(_setup(root, manifest, guidance, node), environment)) as process,
+    ):
+        yield check
 
 
 def _setup(root: Path, manifest: Manifest, guidance: Guidance, node: Node | None) -> dict[str, Any]:

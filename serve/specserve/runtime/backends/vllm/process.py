@@ -30,7 +30,7 @@ _FIXED = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # The scheduler runs in the process that we start.
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }
-_STOP_SECONDS = 4
+_STOP_SECONDS, _STANDARD_ERROR = 4, 2
 
 
 class EngineProcess:
@@ -45,6 +45,7 @@ class EngineProcess:
                 [python, "-c", _START, str(runtime), str(theirs.fileno())],
                 env=_environment(environment),
                 stdin=subprocess.DEVNULL,
+                stdout=_STANDARD_ERROR,  # vLLM logs to its output, and ours is for the line that says it is ready.
                 pass_fds=[theirs.fileno()],
             )
         self.send(setup)
