@@ -24,8 +24,8 @@ from support.vllm import build_for_vllm, engine_process, listening_addresses, ne
 
 pytestmark = needs_vllm
 
-PROMPT, LENGTH, TIMEOUT = "Once upon a time", 3, 20
-SECRET = "only the public model knows this"
+PROMPT, LENGTH, TIMEOUT = "Once upon a time", 3, 15
+SECRET = "not-for-a-checkpoints-code"
 
 
 def load(folder):
@@ -142,12 +142,12 @@ def test_a_cut_that_leaves_one_token_is_greedy(client, right, cut):
 
 
 def test_penalties_follow_the_temperature_as_on_other_backends(client, reference, ids):
-    biases = dict.fromkeys(range(70, 74), 2.0)
+    biases = dict.fromkeys(range(70, 74), 12.0)
     settings = {"presence_penalty": 1.5, "frequency_penalty": 3.0, "repetition_penalty": 1.1, "logit_bias": biases}
     expected = []
     for _ in range(12):
         scores = logits_of(reference, ids + expected)[-1].numpy().astype(float)
-        scores[list(biases)] += 2
+        scores[list(biases)] += 12
         scores /= 0.25
         for token in {*ids, *expected}:
             scores[token] *= 1.1 if scores[token] < 0 else 1 / 1.1

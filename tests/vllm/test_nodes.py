@@ -10,7 +10,7 @@ import transformers
 
 from specserve import Client
 from support.families import greedy_tokens
-from support.leftovers import is_running
+from support.leftovers import is_running, shared_memory_of
 from support.metrics import eventually
 from support.vllm import build_for_vllm, listening_addresses, needs_vllm, serving_vllm
 
@@ -58,6 +58,7 @@ def test_tensor_parallel_nodes_speculate_refuse_a_stranger_and_drain_together(
                 assert refused.process.wait(120) == 1
                 assert said in refused.stderr
         processes = leader.descendants() + follower.descendants()
+        assert not [path for path in shared_memory_of(processes) if "psm_" in path.name and path.exists()]
         with Client(leader.url) as client:
             stream = client.stream(PROMPT, max_tokens=24, end_id=-1)
             next(stream)
@@ -71,7 +72,7 @@ def test_tensor_parallel_nodes_speculate_refuse_a_stranger_and_drain_together(
 def test_pipeline_stages_answer_rightly_and_an_idle_leader_notices_a_lost_node(tmp_path, tiny_target, leader_flag):
     repository = build_for_vllm(tmp_path, {"model": str(tiny_target), "pipeline_parallel": 2, "nodes": 2})
     with two_nodes(repository, leader_flag) as (leader, follower):
-        checked_reply(leader, tiny_target)
+        assert checked_reply(leader, tiny_target).speculation.rounds > 0
         processes = leader.descendants() + follower.descendants()
         follower.process.kill()
         assert leader.process.wait(90) == 1

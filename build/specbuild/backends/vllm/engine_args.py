@@ -9,7 +9,7 @@ _ALLOWED = (
     *("offload_prefetch_step", "offload_params", "kv_offloading_size", "kv_offloading_backend"),
     *("enable_prefix_caching", "disable_hybrid_kv_cache_manager", "mamba_block_size", "kv_cache_dtype_skip_layers"),
     # Scheduling
-    *("async_scheduling", "long_prefill_token_threshold", "scheduler_reserve_full_isl", "pp_microbatch_min_tokens"),
+    *("long_prefill_token_threshold", "scheduler_reserve_full_isl", "pp_microbatch_min_tokens"),
     # Kernels and compilation
     *("enforce_eager", "compilation_config", "optimization_level", "performance_mode", "cudagraph_capture_sizes"),
     *("max_cudagraph_capture_size", "attention_backend", "moe_backend", "linear_backend", "mamba_backend"),

@@ -1,31 +1,33 @@
 """Runs in vLLM's own environment, and steps its engine for the process that started it.
 
 They exchange plain data. The parent sends the setup, and gets the KV cache's size in tokens once vLLM has loaded. It
-then sends `(id, request)` to add a request, `(id, None)` to abort one, and None to stop. For each step it gets the
-share of the KV cache that is in use, and a list of `Output`s. If vLLM fails, its last message is a string with why.
+then sends `(id, request)` to add a request, or `(id, None)` to abort one. For each step it gets the share of the KV
+cache that is in use, and a list of `Output`s. If vLLM fails, its last message is a string that says why.
 """
 
 import os
 import signal
-import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Any, NoReturn
+from typing import Any
+
+import psutil
 
 from . import nodes
 
 # The id, the new tokens, vLLM's finish reason, the tokens drafted and accepted, and whatever else few steps have.
 Output = tuple[int, list[int], str | None, int, int, dict[str, Any] | None]
-_EXIT_SECONDS = 3
+_SHARED_FILES = ("/dev/shm/psm_", "/dev/shm/sem.mp-")  # as Python's multiprocessing names them
 
 
 def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)  # A worker that held it open would hide this process's death.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal's Ctrl-C is for the parent, which then stops us.
+    os.setpgid(0, 0)  # The workers join this group, so that one signal ends them all.
     parent = Parent(Connection(descriptor))
     try:
         setup = parent.messages.get()
@@ -33,15 +35,17 @@ def main(descriptor: int) -> None:
         from vllm import EngineArgs, LLMEngine
 
         if arguments.get("node_rank"):
-            parent.fail(nodes.follow(EngineArgs(**arguments), lambda: parent.send(0)))
+            parent.fail(nodes.follow(EngineArgs(**arguments), lambda: parent.loaded(0)))
         Stepper(LLMEngine.from_engine_args(EngineArgs(**arguments)), setup["adapters"], parent).run()
+    except nodes.NodeError as error:
+        parent.fail(str(error))
     except Exception as error:
         traceback.print_exc()
-        parent.fail(str(error) if isinstance(error, nodes.NodeError) else f"{type(error).__name__}: {error}")
+        parent.fail(f"{type(error).__name__}: {error}")
 
 
 class Parent:
-    """vLLM may be loading or stuck when the parent stops or dies, so a thread listens, and ends this process."""
+    """vLLM may be loading or stuck when the parent dies, so a thread listens, and ends this process then."""
 
     def __init__(self, connection: Connection) -> None:
         self.messages: SimpleQueue[Any] = SimpleQueue()
@@ -52,22 +56,26 @@ class Parent:
         with self._sending:
             self._connection.send(message)
 
-    def fail(self, reason: str) -> NoReturn:
-        try:
+    def loaded(self, cache_tokens: int) -> None:
+        """The workers have opened their shared memory by now. Without its names, it goes however they end."""
+        for process in (us := psutil.Process(), *us.children(recursive=True)):
+            for region in process.memory_maps():
+                if region.path.startswith(_SHARED_FILES):
+                    with suppress(FileNotFoundError):
+                        os.unlink(region.path)
+        self.send(cache_tokens)
+
+    def fail(self, reason: str) -> None:
+        """vLLM has nothing to save, and its own shutdown hangs if a worker waits for another node."""
+        with suppress(OSError):
             self.send(reason)
-        finally:
-            sys.stderr.flush()
-            os._exit(1)  # vLLM's workers watch this process, and end with it.
+        os.killpg(0, signal.SIGKILL)
 
     def _listen(self) -> None:
-        try:
-            while (message := self._connection.recv()) is not None:
-                self.messages.put(message)
-        except (EOFError, OSError):
-            pass
-        self.messages.put(None)
-        time.sleep(_EXIT_SECONDS)
-        os._exit(0)
+        with suppress(EOFError, OSError):
+            while True:
+                self.messages.put(self._connection.recv())
+        os.killpg(0, signal.SIGKILL)
 
 
 @dataclass(slots=True)
@@ -95,14 +103,11 @@ class Stepper:
 
     def run(self) -> None:
         messages, scheduler = self._parent.messages, self._core.scheduler
-        self._parent.send(self._engine.vllm_config.cache_config.kv_cache_size_tokens or 0)
+        self._parent.loaded(self._engine.vllm_config.cache_config.kv_cache_size_tokens or 0)
         while True:
             # The scheduler also has work when it must only tell the workers to forget finished requests.
             while not messages.empty() or not (scheduler.has_requests() or self._core.batch_queue):
-                if (message := messages.get()) is None:
-                    self._engine.engine_core.shutdown()
-                    return
-                self._take(*message)
+                self._take(*messages.get())
             outputs = [self._output(each) for each in self._engine.step()]
             self._parent.send((scheduler.get_kv_cache_usage(), outputs))
             if not (outputs or self._engine.engine_core.last_step_model_executed):

@@ -58,4 +58,4 @@ def launch(machine: Machine, gpus: Sequence[int], slots: int) -> Launch:
     variables["CUDA_VISIBLE_DEVICES"] = machine.device_names(gpus) if machine.gpu_names else ""
     # Triton itself is shown none, and so takes none of their memory.
     ours = {PYTHON_VARIABLE: python, ENVIRONMENT_VARIABLE: json.dumps(variables), "CUDA_VISIBLE_DEVICES": ""}
-    return Launch(["--allow-gpu-metrics=false"], ours, has_workers=True)
+    return Launch(["--allow-gpu-metrics=false"], ours)

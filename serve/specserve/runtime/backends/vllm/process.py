@@ -1,6 +1,7 @@
 """vLLM's process, as its parent sees it. `host.py` runs inside it, and describes the messages."""
 
 import json
+import os
 import subprocess
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -30,14 +31,14 @@ _FIXED = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # The scheduler runs in the process that we start.
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }
-_STOP_SECONDS, _STANDARD_ERROR = 4, 2
+_STANDARD_ERROR = 2
 
 
 class EngineProcess:
     def __init__(self, setup: Mapping[str, Any], environment: Mapping[str, str]) -> None:
         """`environment` has the variables that `hosting.launch` adds."""
         self.connection, theirs = Pipe()
-        self._last_words = ""
+        self._last_words, self._has_ended = "", False
         self._sender = ThreadPoolExecutor(1)  # A send waits if vLLM is stuck, and the event loop must not.
         python, runtime = environment.get(PYTHON_VARIABLE) or vllm_python(), Path(__file__).absolute().parents[2]
         with theirs:
@@ -68,7 +69,13 @@ class EngineProcess:
             self._sender.submit(self.connection.send, message)
 
     def wait(self) -> int:
-        return self._process.wait()
+        """Wait for the process to end, and then end the workers that it leaves."""
+        status = self._process.wait()
+        with suppress(ProcessLookupError):
+            if not self._has_ended:  # Later, its id may be another program's.
+                self._has_ended = True
+                os.killpg(self._process.pid, Signals.SIGKILL)
+        return status
 
     def failure(self) -> str:
         """Why it has ended, once `receive` has returned None."""
@@ -79,11 +86,9 @@ class EngineProcess:
         return f"vLLM was killed by {Signals(-status).name}{' (out of memory?)' * (status == -Signals.SIGKILL)}."
 
     def close(self) -> None:
-        self.send(None)
-        self._sender.shutdown(wait=False)
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_STOP_SECONDS)
+        self._sender.shutdown(wait=False, cancel_futures=True)
         self._process.kill()
+        self.wait()
 
 
 def _environment(ours: Mapping[str, str]) -> dict[str, str]:
