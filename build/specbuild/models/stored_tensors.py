@@ -18,7 +18,7 @@ from .checkpoint.quantization import MODELOPT_FILE
 from .checkpoint.tensors import is_weight
 from .features import Refusal, unreadable
 from .model_plan import ModelPlan
-from .tensor_shapes import EMBEDDINGS, LM_HEAD, expected_shapes
+from .tensor_shapes import EMBEDDINGS, LM_HEAD, MIXTURES, expected_shapes
 
 # The ways in which a whole checkpoint may differ from the usual layout. Each backend's loader reads some of them.
 Layout = Literal["wrapped", "other prefix", "head only"]
@@ -31,9 +31,10 @@ SAVE_AGAIN = "Load it with transformers, and save_pretrained it to a folder."
 _MOST_HEADERS = 16  # On the hub, each shard's header takes two requests.
 _USUAL_PREFIXES = ("model.", "language_model.model.", "model.language_model.")
 _FIRST_NORM = "layers.0.input_layernorm.weight"
-_TABLE = re.compile(r"(embed|wte)[a-z_]*\.weight$")
-_HEAD = re.compile(r"(head|output|embed_out|unembed|predictions)\w*\.(\w+\.)*weight$")
+_TABLE = re.compile(r"(embed|wte)[a-z_]*\.q?weight")
+_HEAD = re.compile(r"(head|output|embed_out|unembed|predictions)\w*\.(\w+\.)*q?weight")
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks)\.(\d+)\.")
+_MLP = re.compile(r"\.(mlp|block_sparse_moe)\.")
 _QUANTIZED = re.compile(r"_proj\.(qweight|weight_packed|weight_scale|weight_scale_inv)$")
 _REUSED_LAYERS = re.compile(r"loop|cycles|^num_layers$")  # With these keys, one stored layer may count as several.
 
@@ -81,6 +82,20 @@ def tensor_refusals(model: ModelPlan, reads: Collection[Layout] = ()) -> Iterato
         yield from (refusal for layout, refusal in unusual_layouts(model).items() if layout not in reads)
 
 
+def strict_tensor_refusals(model: ModelPlan, reads: Collection[Layout] = ()) -> Iterator[Refusal]:
+    """For a loader that also fails on a weight for which the config has no place."""
+    yield from (refusals := list(tensor_refusals(model, reads)))
+    if refusals or not is_read_in_full(model) or "text_config" in model.checkpoint.config:
+        return
+    names, expected = by_usual_name(stored_shapes(model.checkpoint)), expected_shapes(model)
+    unused = sorted(names[name] for name in names.keys() - expected.keys() if is_weight(name))
+    if model.architecture.family in MIXTURES:
+        unused = [name for name in unused if not _MLP.search(name)]
+    if unused:
+        reason = f"has {len(unused)} tensors that its architecture does not use, such as {unused[0]!r}"
+        yield Refusal(reason, f"{ITS_OWN_CONFIG} If it is, save the model without them.")
+
+
 def is_read_in_full(model: ModelPlan) -> bool:
     """Whether we know each of its tensors. Quantized ones have other names and shapes in every format."""
     checkpoint, family = model.checkpoint, family_of(model.checkpoint.config)
@@ -108,12 +123,6 @@ def unusual_layouts(model: ModelPlan) -> dict[Layout, Refusal]:
     if any(name.endswith(LM_HEAD) for name in names) and not any(map(_TABLE.search, names)):
         found["head only"] = Refusal(f"stores its tied embeddings only as {LM_HEAD}", SAVE_AGAIN)
     return found
-
-
-def unused_weights(model: ModelPlan) -> list[str]:
-    """The weights of a dense decoder for which its config has no place."""
-    names, expected = by_usual_name(stored_shapes(model.checkpoint)), expected_shapes(model)
-    return sorted(stored for name, stored in names.items() if is_weight(name) and name not in expected)
 
 
 def _faults(model: ModelPlan, shapes: Shapes) -> Iterator[str]:

@@ -168,7 +168,8 @@ def test_a_pickle_in_a_folder_is_compared_with_its_config(tmp_path, tied):
 
 def test_a_trainers_value_head_is_left_out_as_in_transformers_or_named(tmp_path, tied):
     folder = resaved(tied[0], tmp_path / "model", add={"v_head.summary.weight": torch.ones(1, 64)})
-    assert re.search("such as 'v_head.summary.weight'.*`backend: torch`", refusal(folder, "cpu"))
+    for backend in ("cpu", "vllm"):
+        assert re.search("such as 'v_head.summary.weight'.*`backend: torch`", refusal(folder, backend))
     assert answer(folder, "torch") == tied[1]
 
 

@@ -18,6 +18,7 @@ from support.checkpoints import byte_tokenizer
 from support.commands import cli, write_recipe
 from support.current_models import CURRENT, write_assistant, write_current
 from support.families import VISION, family_config, greedy_tokens, write_family
+from support.fitted_heads import write_head_for
 from support.transformers_models import LLAMA_LIKE, load, write_model
 
 pytestmark = pytest.mark.slow
@@ -95,6 +96,15 @@ def test_a_familys_own_drafter_is_refused_with_a_backend_that_runs_it(tmp_path, 
     (line,) = (line for line in said.splitlines() if f"of a kind that the {backend} backend does not run" in line)
     assert "`backend: vllm`" in line
     assert "`backend: torch`" not in line
+
+
+@pytest.mark.parametrize("method", ["eagle3", "dflash"])
+@pytest.mark.parametrize("family", sorted(SERVED["torch"] & CURRENT.keys()))
+def test_a_head_that_passes_on_torch_loads_and_changes_no_token(tmp_path, written, family, method):
+    folder, model = written(family)
+    head = write_head_for(folder, tmp_path / "head", method)
+    recipe = write_recipe(tmp_path, folder, head, backend="torch", limits=LIMITS, speculation={"prompt_lookup": False})
+    assert built_answer(recipe, "torch") == greedy_tokens(model, TOKENS, COUNT)
 
 
 def test_an_assistant_is_no_model_of_its_own(tmp_path, written):

@@ -5,10 +5,10 @@ from typing import Any
 
 from specserve.runtime.backends.cpu import ENGINE_FORMAT
 
-from ...models import stored_tensors
 from ...models.architecture import Architecture, inverse_frequencies, rotary_scale, unsupported_rope
 from ...models.features import Refusal, unimplemented, unreadable, unusual_features
 from ...models.plan import ModelPlan
+from ...models.stored_tensors import ANY_LAYOUT, strict_tensor_refusals
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -27,13 +27,7 @@ def refusals(model: ModelPlan) -> Iterator[Refusal]:
 
 
 def tensor_refusals(model: ModelPlan) -> Iterator[Refusal]:
-    if refusals := list(stored_tensors.tensor_refusals(model, stored_tensors.ANY_LAYOUT)):
-        yield from refusals
-    elif unused := stored_tensors.unused_weights(model):
-        yield Refusal(
-            f"has {len(unused)} tensors that its architecture does not use, such as {unused[0]!r}",
-            f"Leaving them out could change its answers. {stored_tensors.ITS_OWN_CONFIG}",
-        )
+    return strict_tensor_refusals(model, ANY_LAYOUT)
 
 
 def engine_spec(shape: Architecture, int8: bool) -> dict[str, Any]:

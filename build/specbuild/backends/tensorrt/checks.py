@@ -8,7 +8,8 @@ from specserve.machine.gpu_catalog import Gpu
 from ...errors import Finding
 from ...models.config import GEMMAS
 from ...models.features import check_longrope, check_window
-from ...models.sizes import check_expert_parallel, experts_of
+from ...models.layers import experts_of
+from ...models.sizes import check_expert_parallel
 from ...recipe.trtllm_options import AWQ_GROUP_SIZE, SCHEMES
 from ..support import check_overridden_keys, other_backends
 from .conversion import calibration_samples

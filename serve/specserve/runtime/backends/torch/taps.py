@@ -16,10 +16,17 @@ _FINAL_NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm")
 
 class Taps:
     def __init__(self, model: Any, name: str, layers: int, wanted: Sequence[int]) -> None:
-        decoder, self._place = model.get_decoder(), model.device
-        stacks = (each for each in decoder.modules() if isinstance(each, torch.nn.ModuleList) and len(each) == layers)
+        self._place = model.device
+        # Llama 4's `get_decoder` returns the whole model, so the norm is looked for beside the layers.
+        stacks = (
+            (owner, each)
+            for owner in model.get_decoder().modules()
+            for each in owner.children()
+            if isinstance(each, torch.nn.ModuleList) and len(each) == layers
+        )
+        decoder, stack = next(stacks, (None, [None] * layers))
         norms = (getattr(decoder, each, None) for each in _FINAL_NORMS)
-        modules: list[Any] = [*next(stacks, [None] * layers), next(filter(None, norms), None)]
+        modules: list[Any] = [*stack, next(filter(None, norms), None)]
         self._caught: list[Any] = [None] * len(wanted)
         for column, layer in enumerate(wanted):
             if modules[layer] is None:
