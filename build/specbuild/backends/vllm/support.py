@@ -12,12 +12,15 @@ from ...models.checkpoint.quantization import StoredQuantization
 from ...models.features import Refusal, not_a_decoder
 from ...models.plan import ModelPlan, Plan
 from ...models.sizes import experts_of
+from ...models.stored_tensors import strict_tensor_refusals
 from . import catalog, heads
 
 _VLLM = f"vLLM {RELEASE}"
 # The sizes of recurrent layers that are divided among the ranks. A single group of Mamba's is copied instead.
 _DIVIDED = ("linear_num_key_heads", "linear_num_value_heads", "mamba_num_heads", "mamba_n_heads")
 _DIVIDED_UNLESS_ONE = ("n_groups", "mamba_n_groups")
+
+tensor_refusals = strict_tensor_refusals  # vLLM fails on a weight that it cannot place.
 
 
 def refusals(model: ModelPlan) -> Iterator[Refusal]:
