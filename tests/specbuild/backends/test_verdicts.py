@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from functools import cache
 
 import numpy as np
@@ -136,6 +138,16 @@ def test_the_verdict_on_an_odd_cache_is_the_runners(tmp_path, kind, config, caus
     else:
         assert not said
         assert load(folder).slots
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("family", "is_served"), [("gpt-oss", True), ("glm-5", False)])
+def test_an_install_without_torch_gives_the_same_advice(tmp_path, written, family, is_served):
+    code = "import sys; sys.modules['torch'] = None; from specserve.cli.root import main; main()"
+    command = [sys.executable, "-c", code, "check", write_recipe(tmp_path, written(family)[0])]
+    said = subprocess.run(command, capture_output=True, text=True).stdout
+    assert "which the cpu backend does not implement" in said
+    assert ("`backend: torch`" in said) == is_served
 
 
 def test_the_text_of_llama_vision_is_served_without_its_cross_attention(tmp_path):

@@ -49,6 +49,8 @@ def _model_refusals(model: ModelPlan) -> Iterator[Refusal]:
         return
     try:
         config = dry_load.read_config(checkpoint).get_text_config(decoder=True)
+    except ImportError:  # The machine that serves may have the package that this one lacks.
+        return
     except Exception as error:
         yield Refusal(f"has a config that transformers {__version__} refuses: {dry_load.summary(error)}")
         return
@@ -128,6 +130,10 @@ def _is_known(model: ModelPlan) -> bool:
     kind = model.checkpoint.config.get("model_type")
     if str(kind) in FAMILIES:  # Most recipes return here, which avoids a slow import.
         return True
+    if not find_spec("torch"):  # transformers then lists only its configs.
+        from transformers import CONFIG_MAPPING
+
+        return str(kind) in CONFIG_MAPPING
     from transformers.models.auto import modeling_auto as auto
 
     return str(kind) in {*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
