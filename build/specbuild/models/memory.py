@@ -18,6 +18,7 @@ from ..errors import Finding
 GIB = 2**30
 TOKENS_PER_BLOCK = 32
 CUDA_BYTES = 0.75 * GIB  # for each process: a context with its libraries, as an estimate
+_NODE_GPUS = 8
 _HEADROOM = 0.05  # what kv_cache_free_gpu_mem_fraction leaves
 
 
@@ -102,7 +103,15 @@ class _Gpu:
 
 def _too_small(gpus: Sequence[_Gpu]) -> list[Finding]:
     if full := [gpu for gpu in gpus if gpu.room < 1]:
-        fix = "Quantize, use more GPUs (tensor_parallel, or gpus for the draft), or lower limits.max_seq_len."
+        more = "GPUs (tensor_parallel, or gpus for the draft)"
+        if len(gpus) >= _NODE_GPUS:
+            more = "machines (nodes and pipeline_parallel, on `backend: vllm`)"
+        fix = f"Quantize, use more {more}, or lower limits.max_seq_len."
+        if any(part.request_bytes or part.reserved_bytes for part in full[0].parts):
+            fix += (
+                " Windows also grow with limits.max_num_tokens, "
+                "and recurrent states with speculation.max_draft_tokens and limits.max_batch_size."
+            )
         return [
             Finding("error", f"Not even one request fits on GPU {gpu.number}: {gpu.breakdown(1)}.", fix) for gpu in full
         ]

@@ -127,6 +127,6 @@ def test_what_one_machine_cannot_hold_fits_on_two(tmp_path):
     stored = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
     target = {"model": str(write_full_size(tmp_path / "model", "glm-5", **stored)), "tensor_parallel": 8}
     refusal = cli("check", write_recipe(tmp_path, target, backend="vllm", gpu="H100"), status=1).stdout
-    assert "Not even one request fits" in refusal
+    assert re.search(r"Not even one request fits .* use more machines \(nodes", refusal)
     recipe = write_recipe(tmp_path, target | {"pipeline_parallel": 2, "nodes": 2}, backend="vllm", gpu="H100")
     assert re.search(r"GPU 7: target weights 4[45]\.\d", cli("check", recipe).stdout)
