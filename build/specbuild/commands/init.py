@@ -99,6 +99,8 @@ def _checked(usual: "Choice", keep_backend: bool) -> "Choice":
         say(f"Warning: `specserve check` will refuse this recipe as it is. {finding}")
     if choice.backend != usual.backend:
         say(f"Note: The {usual.backend} backend does not run this, so the recipe is for {choice.backend}.")
+    if ranks := choice.target.get("tensor_parallel"):
+        say(f"Note: One GPU cannot hold it, so the recipe takes {ranks * choice.target.get('nodes', 1)}.")
     if choice.draft != usual.draft:
         say("Note: The target has a draft head of its own, and the recipe drafts with it.")
     return choice

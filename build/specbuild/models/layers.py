@@ -8,7 +8,7 @@ from typing import Any
 
 from .architecture import sliding_windows
 from .checkpoint import Checkpoint
-from .config import FAMILIES, with_defaults
+from .config import FAMILIES, bad_value, with_defaults
 
 _UNGATED = ("gpt_neox", "phi", "starcoder2", "persimmon", "nemotron", "nemotron_h")
 _RECURRENT = ("linear_attention", "mamba", "conv")
@@ -16,6 +16,7 @@ _RECURRENT = ("linear_attention", "mamba", "conv")
 _LETTERS = {"M": "mamba", "*": "full_attention", "E": "moe", "-": "mlp"}
 _COMPRESSION = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 _FP32 = 4
+_MOST_LAYERS = 4096
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,7 @@ class Decoder:
 
     def head_layers(self, count: int) -> tuple[Layer, ...]:
         """The layers of the head inside the checkpoint. They are like its last ones, and always have attention."""
+        self._check_count("The number of MTP layers", count)
         pattern = self._kinds_in("mtp_layers_block_type", "mtp_hybrid_override_pattern")
         kinds = (pattern or ["full_attention"]) * count
         return tuple(self._layer(len(self._kinds) + index, kind) for index, kind in enumerate(kinds))
@@ -120,6 +122,10 @@ class Decoder:
     def _size(self, *names: str) -> int:
         return self._checkpoint.setting(*names) or 0
 
+    def _check_count(self, key: str, count: int) -> None:
+        if count > _MOST_LAYERS:
+            raise bad_value(key, count, self._checkpoint.name, f"at most {_MOST_LAYERS}")
+
     def _list(self, name: str) -> list[Any]:
         return value if isinstance(value := self._config.get(name), list) else []
 
@@ -130,6 +136,7 @@ class Decoder:
     def _layer_kinds(self) -> list[str]:
         listed = self._list("layer_types") or self._kinds_in("layers_block_type", "hybrid_override_pattern")
         count = self._size("num_hidden_layers", "n_layer", "n_layers") or len(listed)
+        self._check_count("num_hidden_layers", count)
         return [listed[index] if index < len(listed) else self._usual_kind(index) for index in range(count)]
 
     def _usual_kind(self, index: int) -> str:

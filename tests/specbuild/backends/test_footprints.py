@@ -2,6 +2,7 @@
 
 import math
 import re
+from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file
@@ -9,6 +10,7 @@ from safetensors.numpy import load_file
 from specbuild.models.sizes import sizes_of
 from specbuild.pipeline import Build
 from specbuild.recipe import parse_recipe
+from support import vllm
 from support.checkpoints import LLAMA_70B, write_checkpoint
 from support.commands import cli, write_recipe
 from support.current_models import write_current
@@ -130,3 +132,44 @@ def test_what_one_machine_cannot_hold_fits_on_two(tmp_path):
     assert re.search(r"Not even one request fits .* use more machines \(nodes", refusal)
     recipe = write_recipe(tmp_path, target | {"pipeline_parallel": 2, "nodes": 2}, backend="vllm", gpu="H100")
     assert re.search(r"GPU 7: target weights 4[45]\.\d", cli("check", recipe).stdout)
+
+
+def test_an_absurd_number_of_layers_is_refused_before_they_are_listed(tmp_path):
+    model = write_full_size(tmp_path / "model", "qwen3.5-35b-a3b", num_hidden_layers=10**12)
+    assert "must be at most 4096" in cli("check", write_recipe(tmp_path, model, backend="vllm"), status=2).stderr
+
+
+def test_the_manual_has_the_plans_figures(tmp_path):
+    manual = (Path(__file__).parents[3] / "docs/planning.md").read_text()
+    rows = re.findall(r"(?m)^\| ([\w. -]+) \| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|$", manual)
+    keys = {"limits": {"max_seq_len": 32768, "max_batch_size": 1}, "speculation": {"max_draft_tokens": 3}}
+    assert len(rows) == 6
+    for name, *figures in rows:
+        model = write_full_size(tmp_path / name, name.lower().replace(" ", "-"))
+        (ours,), (theirs,) = (footprint(model, backend, **keys) for backend in ("vllm", "llmapi"))
+        planned = ours.kv_per_sequence, ours.reserved_bytes, theirs.kv_per_sequence + theirs.reserved_bytes
+        assert [round(size / 2**30, 1) for size in planned] == list(map(float, figures)), name
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not Path(vllm.PYTHON).exists(), reason="scripts/test --full installs vLLM")
+def test_the_plan_is_what_vllms_own_layers_and_planner_ask_for(tmp_path):
+    """GLM-5 is left out, because the plugin that runs vLLM on a CPU has no indexer."""
+    length, planned, cases = 32768, {}, {}
+    for name in sorted(FULL_SIZE.keys() - {"glm-5"}):
+        model = write_full_size(tmp_path / name, name)
+        step = 16400 if name.startswith("deepseek") else 4096  # On a CPU, their prompts must fit in one step.
+        limits = {"max_seq_len": length, "max_num_tokens": step}
+        (part,) = footprint(model, limits=limits, speculation={"max_draft_tokens": 3})
+        planned[name] = part.kv_per_sequence + part.reserved_bytes
+        if name.startswith("qwen"):  # Only its GPU kernels save a further state during a prefill.
+            planned[name] -= part.request_bytes / 6
+        cases[name] = {
+            "model": str(model),
+            "max_model_len": length,
+            "max_num_batched_tokens": 2 * step,  # A GPU has two steps in flight, and a CPU has one.
+            "async_scheduling": False,
+            "block_size": 256 if name == "deepseek-v4-flash" else 16,  # as on a GPU
+            "speculative_config": {"method": "ngram", "num_speculative_tokens": 3},
+        }
+    assert planned == pytest.approx(vllm.run_in_vllm(Path(__file__).with_name("vllm_cache_needs.py"), cases), rel=0.02)

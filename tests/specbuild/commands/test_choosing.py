@@ -74,8 +74,9 @@ def test_an_assistant_goes_to_a_backend_that_runs_it(tmp_path, current):
 def test_a_large_model_gets_the_gpus_and_nodes_that_hold_it(tmp_path):
     recipe, _ = init(tmp_path, write_checkpoint(tmp_path / "70b", weights=False, **LLAMA_70B), "--gpu", "H100")
     assert (recipe["backend"], recipe["target"]["tensor_parallel"]) == ("tensorrt", 2)
-    recipe, _ = init(tmp_path, write_full_size(tmp_path / "glm", "glm-5", **FP8), "--gpu", "H100")
+    recipe, said = init(tmp_path, write_full_size(tmp_path / "glm", "glm-5", **FP8), "--gpu", "H100")
     assert [recipe["target"][key] for key in ("tensor_parallel", "pipeline_parallel", "nodes")] == [8, 2, 2]
+    assert "so the recipe takes 16" in said
 
 
 def test_a_model_that_cannot_be_read_gets_the_usual_backend_and_a_warning(monkeypatch):
