@@ -10,8 +10,8 @@ from ...models.architecture import rope_parameters
 from ...models.checkpoint import Checkpoint
 from ...models.checkpoint.quantization import StoredQuantization
 from ...models.features import Refusal, not_a_decoder
+from ...models.layers import experts_of
 from ...models.plan import ModelPlan, Plan
-from ...models.sizes import experts_of
 from ...models.stored_tensors import strict_tensor_refusals
 from . import catalog, heads
 
