@@ -3,7 +3,6 @@
 PYTHONPATH=tests python tests/benchmarks/round_cost.py
 """
 
-import ctypes
 import itertools
 import os
 import tempfile
@@ -17,7 +16,7 @@ import numpy as np
 
 from compatibility.release import SECOND
 from specserve import Client
-from support.native import native_server
+from support.native import cpu_clock, native_server
 
 SAMPLED = {"temperature": 0.8}
 # Each has a prompt's length, how many requests run at once, and their options.
@@ -32,14 +31,6 @@ CASES = {
     "plain token": (400, 1, {"draft_tokens": 0}),
     "plain token, 8 at once": (400, 8, {"draft_tokens": 0}),
 }
-
-
-def cpu_clocks(server):
-    """The kernel's clock for each process counts nanoseconds, whereas /proc counts hundredths of a second."""
-    clock = ctypes.c_int()
-    for process in (server.process, *server.descendants()):
-        assert ctypes.CDLL(None).clock_getcpuclockid(process.pid, ctypes.byref(clock)) == 0
-        yield clock.value
 
 
 def measure(client, clocks, prompts, options):
@@ -67,7 +58,8 @@ def main(step_us, runs, only):
         for release in (SECOND, None):
             settings = {"release": release, "vocab_size": 128256, "STANDIN_STEP_US": step_us}
             server = stack.enter_context(native_server(Path(name, release or "checkout"), **settings))
-            sides.append((stack.enter_context(Client(server.url, timeout=60)), list(cpu_clocks(server))))
+            clocks = [cpu_clock(each.pid) for each in (server.process, *server.descendants())]
+            sides.append((stack.enter_context(Client(server.url, timeout=60)), clocks))
         print(f"{'':28}CPU ms: release, now, ratio (range)    wall ms: release, now")
         for case, (length, requests, options) in CASES.items():
             times = np.zeros((1 + runs, 2, 2))

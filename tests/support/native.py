@@ -1,5 +1,6 @@
 """A `tensorrt` server on the native stand-in engines, as this checkout or an earlier release builds and serves it."""
 
+import ctypes
 import os
 import subprocess
 from contextlib import contextmanager
@@ -37,3 +38,10 @@ def native_server(folder, *flags, **settings):
     repository, environment = native_repository(folder, **settings)
     with serving(repository, *flags, env=environment) as server:
         yield server
+
+
+def cpu_clock(pid):
+    """The kernel's clock for a process counts nanoseconds, whereas /proc counts hundredths of a second."""
+    clock = ctypes.c_int()
+    assert ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0
+    return clock.value

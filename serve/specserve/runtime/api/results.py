@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import lru_cache
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -122,9 +123,14 @@ class Round:
     def with_text(self, ends: Sequence[int]) -> "Round":
         """Add where each accepted token ends in the chunk's text. `ends` lacks end tokens and those after a stop."""
         padded = [0, *ends, *[max(ends, default=0)] * self.accepted]
+        if not self.tree:
+            return _chain(self.source, self.drafted, self.accepted, padded[self.accepted])
         path = iter(padded[1:])
         tree = tuple(replace(node, text_end=next(path)) if node.accepted else node for node in self.tree)
         return Round(self.source, self.drafted, self.accepted, padded[self.accepted], tree)
+
+
+_chain = lru_cache(4096)(Round)  # The same few come in every step, and a frozen dataclass is slow to make.
 
 
 @dataclass(frozen=True)

@@ -95,6 +95,7 @@ class TokenChunk:
 
 class TokenSource(Protocol):
     last_pass_at: float = 0.0  # when a forward pass last ended, by `time.monotonic`, if the backend can see that
+    is_behind: bool = False  # whether its engine makes steps faster than their chunks are being taken
 
     def generate(self, request: TokenRequest) -> AsyncGenerator[TokenChunk, None]:
         """Yield chunks up to one with a finish reason. Closing the generator stops the work."""

@@ -25,6 +25,11 @@ class Vocabulary:
         self._anchor = backend.encode("a", add_special_tokens=False).ids  # After a word, a token keeps its space.
         self._anchor_length = len(backend.decode(self._anchor))
         self._spelling = functools.cache(self._spell)
+        is_byte_level = isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
+        self._known: dict[bool, dict[int, bytes]] = {False: {}, True: {}} if is_byte_level else {}
+
+    def detokenizer(self, continues: bool, skip_special_tokens: bool) -> "Detokenizer":
+        return Detokenizer(self.backend, continues, skip_special_tokens, self._known.get(skip_special_tokens))
 
     def token_bytes(self, tokens: Sequence[int]) -> list[bytes]:
         """The bytes that each token adds to a text. An id that only pads the model's vocabulary adds none."""
@@ -65,8 +70,18 @@ class Detokenizer:
     before it in the same run of byte tokens. Those have been sent already, so here they stay.
     """
 
-    def __init__(self, backend: tokenizers.Tokenizer, continues: bool = True, skip_special_tokens: bool = True) -> None:
-        """SentencePiece drops the space before a text's first word. Output that `continues` a text keeps it."""
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        continues: bool = True,
+        skip_special_tokens: bool = True,
+        known: dict[int, bytes] | None = None,
+    ) -> None:
+        """SentencePiece drops the space before a text's first word. Output that `continues` a text keeps it.
+
+        If no token's bytes depend on the token before it, they may be kept in `known` for other answers.
+        """
+        self._known = known
         self._backend, self._skips = backend, skip_special_tokens
         self._anchor: list[int] = backend.encode("a", add_special_tokens=False).ids
         self._before = self._anchor if continues else []
@@ -76,6 +91,8 @@ class Detokenizer:
 
     def add(self, token: int) -> str:
         """Return the text that this token completes, which may be none."""
+        if self._known and (data := self._known.get(token)):
+            return self._complete(self._held + data)
         decode, piece = self._backend.decode, self._backend.id_to_token(token)
         text = decode([*self._before, token], self._skips)[len(decode(self._before, False)) :]
         if piece is None or (not text and decode([token], self._skips) != decode([token], False)):
@@ -83,7 +100,10 @@ class Detokenizer:
         is_fallback = bool(_BYTE_TOKEN.fullmatch(piece)) and text != piece
         ended = self.flush(is_whole=True) if is_fallback != self._is_fallback else ""
         self._before, self._is_fallback = self._anchor if _REPLACEMENT in text else [token], is_fallback
-        return ended + self._complete(self._held + _spelled_bytes(piece, text))
+        data = _spelled_bytes(piece, text)
+        if self._known is not None:
+            self._known[token] = data
+        return ended + self._complete(self._held + data)
 
     def flush(self, is_whole: bool = False) -> str:
         """End the text. A character that was cut short is left out, unless the text `is_whole`."""

@@ -8,7 +8,7 @@ from ..api.tokens import TokenChunk, TokenRequest
 from .controls import ControlTokens
 from .parsing.answer import AnswerLayout, AnswerParser
 from .parsing.reader import Piece, start_of_partial
-from .vocabulary import Detokenizer, Vocabulary
+from .vocabulary import Vocabulary
 
 _FIRST_SURROGATE, _SURROGATES = 0xD800, 0x800
 
@@ -81,7 +81,7 @@ class ChunkWriter:
         """If the answer `continues` other text, its first word keeps the space before it."""
         options = request.options
         self._request, self._vocabulary, self._echoed = request, vocabulary, echoed_prompt
-        self._detokenizer = Detokenizer(vocabulary.backend, continues, options.skip_special_tokens)
+        self._detokenizer = vocabulary.detokenizer(continues, options.skip_special_tokens)
         markers = [marker for each in (layout.reasoning, layout.calls) if each for marker in each.markers]
         hidden = controls.special if options.skip_special_tokens else set()
         self._marks = Marks(controls, [*markers, *options.stop], hidden)
@@ -92,7 +92,7 @@ class ChunkWriter:
         self._kept: list[Chunk] = []  # An answer with a constraint is kept, to be checked at its end.
         self._length = self._reasoning_tokens = self._calls = 0
         self._cached_tokens: int | None = None
-        self._speculation = Speculation()
+        self._rounds = self._drafted = self._accepted = 0
         self._prompt_logprobs: list[TokenLogprob] = []
         if options.prompt_logprobs is not None:
             self._prompt_logprobs.append(vocabulary.unpredicted(request.prompt[0]))
@@ -103,7 +103,9 @@ class ChunkWriter:
         if chunk.prompt_logprobs and not (chunk.tokens or chunk.finish_reason):
             return None
         if chunk.round:
-            self._speculation += Speculation(1, chunk.round.drafted, chunk.round.accepted)
+            self._rounds += 1
+            self._drafted += chunk.round.drafted
+            self._accepted += chunk.round.accepted
         if self._cached_tokens is None:
             self._cached_tokens = chunk.cached_tokens
         is_first, whole, ends = not self._length, Piece(text=self._echoed), []
@@ -132,9 +134,8 @@ class ChunkWriter:
         if reason is None:
             return written
         usage = Usage(len(self._request.prompt), self._length, self._cached_tokens, self._reasoning_tokens)
-        return replace(
-            written, finish_reason=reason, usage=usage, speculation=self._speculation, seed=self._request.seed
-        )
+        speculation = Speculation(self._rounds, self._drafted, self._accepted)
+        return replace(written, finish_reason=reason, usage=usage, speculation=speculation, seed=self._request.seed)
 
     def answer(self) -> Answer:
         return Answer(Chunk.joined(self._kept), self._stops.stopped or self._markup_stops.stopped)

@@ -155,7 +155,7 @@ class Call:
                 self._instance.last_token_at = tally.last
                 self._check_timeout()
                 responder.add(chunk)
-                await responder.send_if_due()
+                await responder.send_if_due(self._instance.generator.source.is_behind)
         response = await responder.response()
         self._running.remove(tally)
         self._record(tally, tally.finish_reason)

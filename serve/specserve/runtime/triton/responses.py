@@ -11,6 +11,7 @@ from ..api.wire import Tensors, WireRequest
 
 # Triton buffers the responses that a client has not read, and each takes far more memory than its text.
 # So after this many responses to a request, a choice's rounds are merged into one response for each interval.
+# They are also merged while the engine is ahead of us, since sending takes most of our time.
 _UNMERGED_RESPONSES, _MERGE_SECONDS = 2048, 0.1
 
 
@@ -36,9 +37,9 @@ class Responder:
     def add(self, chunk: Chunk) -> None:
         self._held.append(chunk)
 
-    async def send_if_due(self) -> None:
+    async def send_if_due(self, is_behind: bool = False) -> None:
         """A choice's last chunk is left for the caller, who knows whether it ends the request too."""
-        due = self._unmerged_left > 0 or time.monotonic() - self._sent_at >= _MERGE_SECONDS
+        due = (self._unmerged_left > 0 and not is_behind) or time.monotonic() - self._sent_at >= _MERGE_SECONDS
         if self._request.stream and due and not self._held[-1].finish_reason:
             self._sender.send(await self.response())
             self._unmerged_left, self._sent_at = self._unmerged_left - 1, time.monotonic()

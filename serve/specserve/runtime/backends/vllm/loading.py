@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _ENGINE = "vLLM"
 _WATCH_SECONDS = 0.5
+_BEHIND_STEPS = 3
 _LAST_WORDS_SECONDS = 1  # Running requests get this long to tell their callers, before `serve` ends.
 
 
@@ -48,7 +49,7 @@ def follow(root: Path, manifest: Manifest, node: Node, environment: Mapping[str,
 
     def check() -> bool:
         nonlocal has_loaded
-        if process.connection.poll():
+        if process.has_message():
             process.wait_until_loaded()  # Any message after the first says why it has ended.
             has_loaded = True
         return has_loaded
@@ -140,16 +141,20 @@ class VllmSource(TokenSource):
         return self._streams.setdefault(number, asyncio.Queue())
 
     def _receive(self) -> None:
-        if (message := self._process.receive()) is None:
-            assert self._loop
-            self._loop.remove_reader(self._process.connection)
-            self._has_stopped = True
-            self._fail_all(_stopped)
-            return
-        (self._usage, outputs), self.last_pass_at = message, time.monotonic()
-        for output in outputs:
-            if (stream := self._streams.get(output[0])) is not None:  # Otherwise its abort is on the way.
-                stream.put_nowait(output)
+        """Take all the steps that have come, so that vLLM never waits for us."""
+        steps = 0
+        while (message := self._process.receive()) is not None:
+            (self._usage, outputs), self.last_pass_at = message, time.monotonic()
+            for output in outputs:
+                if (stream := self._streams.get(output[0])) is not None:  # Otherwise its abort is on the way.
+                    stream.put_nowait(output)
+            steps += bool(outputs)
+            self.is_behind = steps >= _BEHIND_STEPS
+            if not self._process.has_message():
+                return
+        asyncio.get_running_loop().remove_reader(self._process.connection)
+        self._has_stopped = True
+        self._fail_all(_stopped)
 
     def _watch(self) -> None:
         """One timer serves all requests. It fails them if vLLM has not finished any step within the timeout."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import subprocess
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -38,6 +39,8 @@ class EngineProcess:
     def __init__(self, setup: Mapping[str, Any], environment: Mapping[str, str]) -> None:
         """`environment` has the variables that `hosting.launch` adds."""
         self.connection, theirs = Pipe()
+        self._poller = select.poll()  # The connection's own method would make a new one for each step.
+        self._poller.register(self.connection, select.POLLIN)
         self._last_words, self._has_ended = "", False
         self._sender = ThreadPoolExecutor(1)  # A send waits if vLLM is stuck, and the event loop must not.
         python, runtime = environment.get(PYTHON_VARIABLE) or vllm_python(), Path(__file__).absolute().parents[2]
@@ -55,6 +58,9 @@ class EngineProcess:
         if (capacity := self.receive()) is None:
             raise SpecserveError(self.failure())
         return int(capacity)
+
+    def has_message(self) -> bool:
+        return bool(self._poller.poll(0))
 
     def receive(self) -> Any:
         """The next message, or None if vLLM has failed."""
