@@ -73,10 +73,13 @@ def plan_adapter(name: str, spec: ModelName, cache: Cache) -> AdapterPlan:
 def slot_bytes(target: Checkpoint, rank: int) -> float:
     """An estimate of the room that an engine keeps for one adapter, in 16 bits.
 
-    It pads the rank, and has room for every matrix, whichever the adapters change. One side of each is the hidden size.
+    It pads the rank, and has room for every matrix but the routed experts'. One side of each is the hidden size.
     """
-    decoder = Decoder(target)
-    sides = sum(each.matrices * decoder.hidden + each.parameters / (decoder.hidden or 1) for each in decoder.layers())
+    decoder, sides = Decoder(target), 0.0
+    hidden = decoder.hidden or 1
+    for layer in decoder.layers():
+        routed = layer.routed / (hidden * decoder.experts.width) if decoder.experts else 0
+        sides += (layer.matrices - routed) * hidden + (layer.parameters - layer.routed) / hidden
     return 2.0 * max(8, 1 << (rank - 1).bit_length()) * sides
 
 

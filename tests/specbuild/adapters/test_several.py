@@ -16,6 +16,7 @@ from specserve.runtime.api.manifest import Manifest, RepositoryError
 from support.adapters import edit_config, load_model, logits, write_adapter
 from support.checkpoints import TEMPLATE, byte_tokenizer, write_checkpoint, write_tokenizer
 from support.commands import build_repository, cli, write_recipe
+from support.current_models import CURRENT, write_current
 from support.transformers_models import KINDS, write_model
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
@@ -125,6 +126,13 @@ def test_experts_are_served_only_merged(findings, tmp_path):
     write_model(tmp_path / "base", "mixtral", **KINDS["mixtral"])
     write_adapter(tmp_path / "adapter", tmp_path / "base", target_modules="all-linear")
     assert "routed experts" in findings(tmp_path / "adapter", target=tmp_path / "base")
+
+
+@pytest.mark.parametrize(("module", "is_refused"), [("k_proj", True), ("v_proj", False)])
+def test_llama_4s_reordered_matrices_are_served_only_merged(findings, tmp_path, module, is_refused):
+    write_current(base := tmp_path / "base", "llama-4")
+    write_adapter(tmp_path / "adapter", base, kind=CURRENT["llama-4"].architecture, target_modules=[module])
+    assert ("q_proj or k_proj" in findings(tmp_path / "adapter", target=base)) == is_refused
 
 
 def test_another_base_is_an_error_by_its_shapes_and_a_warning_by_its_name(findings, adapter, tiny_draft, tmp_path):

@@ -127,3 +127,10 @@ def test_the_example_recipes_are_valid():
     examples = list((Path(specbuild.__file__).parent / "recipes").glob("*.yaml"))
     assert examples
     assert all(load_recipe(path).draft for path in examples)
+
+
+def test_the_values_of_engine_args_keep_their_types(tmp_path):
+    arguments = "{enforce_eager: true, block_size: 32, share: 0.5, tag: '32', nested: {sizes: [1, 2]}}"
+    (tmp_path / "recipe.yaml").write_text(f"backend: vllm\ntarget: {{model: org/model}}\nengine_args: {arguments}\n")
+    expected = {"enforce_eager": True, "block_size": 32, "share": 0.5, "tag": "32", "nested": {"sizes": [1, 2]}}
+    assert load_recipe(tmp_path / "recipe.yaml").engine_args == expected

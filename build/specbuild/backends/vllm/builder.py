@@ -15,7 +15,7 @@ from ...models.sizes import sizes_of
 from ..delegating import VERIFIED_TOKENS
 from ..rewritten_heads import RewritingBuilder
 from ..support import check_support
-from .adapters import check_adapters
+from .adapters import adapter_settings, check_adapters
 from .engine_args import ENGINE_ARGUMENTS
 from .footprint import VllmFootprint
 from .head_layout import head_config, head_tensor_name
@@ -57,6 +57,7 @@ class VllmBuilder(RewritingBuilder):
             "kv_cache_dtype": "fp8" if spec.kv_cache_quantization == "fp8" else "auto",
             "max_num_batched_tokens": self._step_tokens,
             **engine_settings(self._plan),
+            **adapter_settings(self._plan),
         }
         return asdict(VllmSettings(arguments, VERIFIED_TOKENS, self._plan.recipe.engine_args))
 
