@@ -13,7 +13,7 @@ from specserve.runtime.text.formats import CHANNELS
 from specserve.runtime.text.tokenizer_files import read_chat_templates, read_special_tokens
 
 from ..errors import Finding
-from ..recipe.schema import Chat
+from ..recipe.chat import Chat
 from .checkpoint import Checkpoint
 
 

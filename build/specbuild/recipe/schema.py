@@ -1,13 +1,10 @@
 """The keys of a recipe. Rules that need only the recipe live here; `specbuild.models.plan` has the rest."""
 
-import json
-import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import (
-    ConfigDict,
     Field,
     JsonValue,
     ValidationInfo,
@@ -15,14 +12,12 @@ from pydantic import (
     model_validator,
 )
 
-from specserve.cli.text_files import read_text, without_fence
 from specserve.machine.gpu_catalog import KNOWN_GPUS, gpu_named, nearest_gpu
 from specserve.runtime.api.errors import brief
-from specserve.runtime.api.files import parse_json
 from specserve.runtime.api.options import MAX_DRAFT_TOKENS
 from specserve.runtime.backends import BACKENDS
-from specserve.runtime.text.formats import REASONING_FORMATS, RESERVED_VARIABLES, TOOL_FORMATS
 
+from .chat import Chat
 from .sections import (
     ModelName,
     NamedModel,
@@ -37,21 +32,15 @@ from .trtllm_options import parse_flags
 
 if TYPE_CHECKING:
     BackendName = str
-    ToolFormatName = str
-    ReasoningFormatName = str
 else:
     BackendName = Literal[tuple(BACKENDS)]
-    ToolFormatName = Literal[("auto", "none", *TOOL_FORMATS)]
-    ReasoningFormatName = Literal[("auto", "none", *REASONING_FORMATS)]
 
 QUANTIZATIONS = {name: backend.quantizations for name, backend in BACKENDS.items()}
 _BACKEND_KEYS = {key for backend in BACKENDS.values() for key in backend.model_keys}
 # On tensorrt, one Python process keeps up with about this many requests, at two engine calls a round.
 _REQUESTS_PER_INSTANCE = 8
-_MAX_TEMPLATE_BYTES = 2**18
 _MAX_GPUS, _NODE_GPUS = 128, 8
 
-_JINJA = re.compile(r"\{[{%]")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _NOT_A_NAME = (
     "cannot name a folder and a URL. Use up to 64 letters, digits, '_', '.' and '-', starting with a letter or digit"
@@ -233,44 +222,6 @@ class Limits(Section):
     engine_timeout: float = Field(
         default=120, gt=0, le=86400, description="Seconds to wait for an engine's next response."
     )
-
-
-class Chat(Section):
-    model_config = ConfigDict(str_strip_whitespace=False)  # A template's last space is part of the prompt.
-
-    template: str | None = Field(default=None, description="A Jinja file beside the recipe, or the template itself.")
-    template_kwargs: dict[str, Any] = Field(default={}, description="Defaults for the template's variables.")
-    tool_format: ToolFormatName = Field(default="auto", description="How the model writes tool calls.")
-    reasoning_format: ReasoningFormatName = Field(default="auto", description="How it marks its reasoning.")
-
-    @field_validator("template")
-    @classmethod
-    def _read_template(cls, value: str | None, info: ValidationInfo) -> str | None:
-        """Replace a file's name with its text, so that the recipe can be deployed without the file."""
-        if value is None or _JINJA.search(value):
-            return value
-        path = beside_recipe(value.strip(), info)
-        if not os.path.isfile(path):  # pathlib would raise for a name that is too long.
-            raise ValueError(f"is neither a Jinja template nor a file (there is none at {path})")
-        if path.stat().st_size > _MAX_TEMPLATE_BYTES:
-            raise ValueError(f"has more than {_MAX_TEMPLATE_BYTES} bytes. Name a file that holds only the template")
-        try:
-            text = without_fence(read_text(path), keep_line_numbers=False)
-            if path.suffix.lower() == ".json":  # such as a checkpoint's chat_template.json
-                text = parse_json(text)["chat_template"]
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            why = getattr(error, "strerror", None) or repr(error)
-            raise ValueError(f"cannot be read ({why}). Name a Jinja file, or JSON with a chat_template") from error
-        if not isinstance(text, str) or not _JINJA.search(text):
-            raise ValueError("holds no Jinja template. Name a file such as a checkpoint's chat_template.jinja")
-        return text
-
-    @field_validator("template_kwargs")
-    @classmethod
-    def _plain_variables(cls, value: dict[str, Any]) -> dict[str, Any]:
-        if reserved := sorted(value.keys() & set(RESERVED_VARIABLES)):
-            raise ValueError(f"sets {reserved[0]}, which each request decides. Remove it")
-        return dict(json.loads(json.dumps(value, default=str)))  # The manifest stores them as JSON.
 
 
 class Recipe(Section):
