@@ -17,6 +17,11 @@ from support.commands import FREE_PORTS, SPECSERVE, build_repository, cli, write
 from support.machines import write_libcuda
 
 
+@pytest.fixture(autouse=True)
+def _without_vllm(monkeypatch):
+    monkeypatch.setenv("SPECSERVE_VLLM_PYTHON", sys.executable)
+
+
 def doctor(*options, status=0):
     return json.loads(cli("doctor", "--json", *options, status=status).stdout)
 

@@ -98,10 +98,12 @@ def test_drafts_get_shorter_under_load_and_answers_stay_the_same(server, client)
 
 def test_verify_and_bench_compare_it_with_a_server_that_does_not_speculate(server, model, tmp_path):
     assert "--baseline-url" in cli("verify", "--url", server.url, status=2).stderr
-    repository = build_for_vllm(tmp_path, model, limits=LIMITS, speculation={"prompt_lookup": False})
+    memory = {"gpu_memory_gib": 3.5, "engine_args": {"kv_cache_memory_bytes": None}}
+    repository = build_for_vllm(tmp_path, model, limits=LIMITS, speculation={"prompt_lookup": False}, **memory)
     (prompts := tmp_path / "prompts.txt").write_text("How is the weather?\n")
     with serving_vllm(repository, unload=True) as plain:
         footprint = Footprint(plain)
+        assert 1 < metric(plain, "kv_cache_capacity_tokens") * 1024 / 2**30 < 3.5  # A token takes 1 KiB.
         both = ["--url", server.url, "--baseline-url", plain.url, "--prompts", prompts, "--max-tokens", 6, "--json"]
         report = json.loads(cli("verify", *both, "--samples", 0).stdout)
         assert "pass" in {check["status"] for check in report["checks"]} <= {"pass", "skip"}

@@ -1,5 +1,6 @@
 """The builder for backends whose engine loads the checkpoints and speculates by itself, with the draft inside it."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -13,10 +14,12 @@ from .unconverted import UnconvertedBuilder
 
 # A step of more tokens is compute-bound, since recent GPUs do 150 to 400 operations in the time to read a byte.
 VERIFIED_TOKENS = 256
+_STEP_TOKENS = 8192  # the default of the LLM API, and of vLLM's server on an H100
 
 
 class DelegatingBuilder(UnconvertedBuilder):
     ENGINE: str  # what messages call it
+    STEP_HOLDS: str  # what `_least_step_tokens` has room for
 
     @property
     def _gpus(self) -> list[int]:
@@ -32,6 +35,14 @@ class DelegatingBuilder(UnconvertedBuilder):
         """The GPU on which Triton's own process has a CUDA context, if any."""
         return self._gpus[0]
 
+    @property
+    def _step_tokens(self) -> int:
+        return self._plan.recipe.limits.max_num_tokens or max(_STEP_TOKENS, self._least_step_tokens)
+
+    @property
+    @abstractmethod
+    def _least_step_tokens(self) -> int: ...
+
     def _check_shared(self) -> Iterator[Finding]:
         plan, ranks = self._plan, self._plan.target.spec.ranks
         for model in plan.models:
@@ -39,6 +50,9 @@ class DelegatingBuilder(UnconvertedBuilder):
             yield from check_overridden_keys(model)
         yield from check_expert_parallel(plan.target, ranks)
         yield from self._check_pair()
+        if (asked := self._step_tokens) < (least := self._least_step_tokens):
+            message = f"limits.max_num_tokens is {asked}, but a step must hold {self.STEP_HOLDS}: {least}."
+            yield Finding("error", message, "Raise it, or leave it out.")
         if (head := plan.head) and head.max_seq_len < plan.target.max_seq_len:
             message = (
                 f"draft.max_seq_len is {head.max_seq_len}, "
@@ -51,7 +65,7 @@ class DelegatingBuilder(UnconvertedBuilder):
     def _check_model(self, model: ModelPlan, ranks: int) -> Iterator[Finding]:
         checkpoint, sizes = model.checkpoint, sizes_of(model.checkpoint)
         if self._needs_trust(model):
-            message = f"The {model.label} has Python code of its own (auto_map), which {self.ENGINE} may run unasked."
+            message = f"The {model.label} has Python code of its own (auto_map), which {self.ENGINE} may need or run."
             yield Finding("error", message, "Read it, and set trust_remote_code: true.")
         yield from _check_split(model.label, sizes.heads, sizes.kv_heads, ranks)
         if model.quantization != (checkpoint.quantization.name if checkpoint.quantization else "none"):

@@ -106,7 +106,7 @@ _ANY_MODEL = {
     **dict.fromkeys(("text_config", "rope_parameters", "rope_scaling", "auto_map"), _OBJECT),
     **dict.fromkeys(("architectures", "layer_types"), _list_of(str, "names")),
     "mlp_only_layers": _list_of(int, "layers"),
-    "original_max_position_embeddings": _COUNT,
+    **dict.fromkeys(("original_max_position_embeddings", "vocab_size"), _COUNT),
 }
 # These rules apply only to the families that we read in full, since other models use the same names differently.
 _OUR_FAMILIES = {

@@ -26,7 +26,6 @@ from .head_layout import converted_head, head_config
 from .head_support import settings_for_head
 from .support import PROCESSOR_FILES, assumed_release, check_release, described, drafter_of
 
-_STEP_TOKENS = 8192  # upstream's default
 # Upstream makes a multimodal model's processor from the model's folder, even if it is only ever given tokens.
 _PROCESSOR_SETTINGS = (*PROCESSOR_FILES, "video_preprocessor_config.json", "tokenizer_config.json")
 _PROCESSOR_NEEDS = tuple(dict.fromkeys((*_PROCESSOR_SETTINGS, *TOKENIZER_FILES)))
@@ -37,6 +36,7 @@ _MXFP4 = Scheme("MXFP4", 0.53, "Hopper or Blackwell", (range(90, 1000),))
 
 class LlmApiBuilder(DelegatingBuilder):
     ENGINE = "the LLM API"
+    STEP_HOLDS = "a whole prompt and every request's draft"
 
     def footprint(self) -> list[Footprint]:
         return LlmApiFootprint(self._plan, self._step_tokens, assumed_release(self._plan)).parts()
@@ -56,12 +56,6 @@ class LlmApiBuilder(DelegatingBuilder):
         head, most = self._plan.head, self._plan.recipe.speculation.max_draft_tokens
         if head and not head.block_tokens and most > (settings_for_head(head, self._plan).longest_draft or most):
             yield Finding("note", f"speculation.max_draft_tokens is {most}, but the {head.label} drafts {head.layers}.")
-        if (asked := self._plan.recipe.limits.max_num_tokens) and asked < self._least_step_tokens:
-            message = (
-                f"limits.max_num_tokens is {asked}, "
-                f"but a step must hold a whole prompt and every request's draft: {self._least_step_tokens}."
-            )
-            yield Finding("error", message, "Raise it, or leave it out.")
         yield from self._memory.findings
 
     def settings(self, model: ModelPlan) -> dict[str, Any]:
@@ -108,10 +102,6 @@ class LlmApiBuilder(DelegatingBuilder):
         """Release 1.2 runs a processor's own code unasked, even from another repository."""
         names = _PROCESSOR_SETTINGS if described(model).is_multimodal and not model.spec.trust_remote_code else ()
         return super()._needs_trust(model) or any(model.checkpoint.read_json(name).get("auto_map") for name in names)
-
-    @property
-    def _step_tokens(self) -> int:
-        return self._plan.recipe.limits.max_num_tokens or max(_STEP_TOKENS, self._least_step_tokens)
 
     @property
     def _least_step_tokens(self) -> int:

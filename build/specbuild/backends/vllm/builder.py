@@ -22,12 +22,12 @@ from .head_layout import head_config, head_tensor_name
 from .heads import settings_for_head
 from .support import check_family, engine_settings
 
-_STEP_TOKENS = 8192  # what vLLM's own server takes on an H100
 _NODE_GPUS = 8
 
 
 class VllmBuilder(RewritingBuilder):
     ENGINE = "vLLM"
+    STEP_HOLDS = "a token of every request, and a whole draft"  # vLLM cuts prompts into pieces.
 
     def footprint(self) -> list[Footprint]:
         return VllmFootprint(self._plan, self._step_tokens).parts()
@@ -47,7 +47,7 @@ class VllmBuilder(RewritingBuilder):
     def settings(self, model: ModelPlan) -> dict[str, Any]:
         if model.role == "draft":
             return {}
-        spec = model.spec
+        spec, recipe = model.spec, self._plan.recipe
         arguments = {
             "dtype": spec.dtype,
             "trust_remote_code": spec.trust_remote_code,
@@ -59,7 +59,7 @@ class VllmBuilder(RewritingBuilder):
             **engine_settings(self._plan),
             **adapter_settings(self._plan),
         }
-        return asdict(VllmSettings(arguments, VERIFIED_TOKENS, self._plan.recipe.engine_args))
+        return asdict(VllmSettings(arguments, VERIFIED_TOKENS, recipe.engine_args, recipe.gpu_memory_gib))
 
     def head_settings(self, head: HeadPlan) -> dict[str, Any]:
         return asdict(settings_for_head(head, self._plan))
@@ -75,23 +75,12 @@ class VllmBuilder(RewritingBuilder):
         return None
 
     @property
-    def _step_tokens(self) -> int:
-        return self._plan.recipe.limits.max_num_tokens or max(_STEP_TOKENS, self._least_step_tokens)
-
-    @property
     def _least_step_tokens(self) -> int:
-        """A token for each request, and one whole draft. vLLM cuts prompts into pieces, and holds requests back."""
         recipe = self._plan.recipe
         return max(recipe.limits.max_batch_size, recipe.speculation.max_draft_tokens + 2)
 
     def _check_drafting(self) -> Iterator[Finding]:
         plan, recipe = self._plan, self._plan.recipe
-        if self._step_tokens < self._least_step_tokens:
-            message = (
-                f"limits.max_num_tokens is {self._step_tokens}, "
-                f"but a step must hold a token of every request, and a whole draft: {self._least_step_tokens}."
-            )
-            yield Finding("error", message, "Raise it, or leave it out.")
         has_drafter = plan.draft or plan.head
         if has_drafter and recipe.speculation.prompt_lookup and "prompt_lookup" in recipe.speculation.model_fields_set:
             yield Finding("note", "vLLM runs one drafter at a time, so there is no prompt lookup beside `draft`.")

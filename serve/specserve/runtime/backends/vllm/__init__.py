@@ -18,6 +18,7 @@ BACKEND = Backend(
     device="gpu",
     check_machine=check_machine,
     launch=launch,
+    needs=("GPUs",),
     draft_methods=("model", "lookup", "eagle3", "dflash", "dspark", "mtp"),
     model_keys=(*MODEL_KEYS, "nodes", "pipeline_parallel"),
     recipe_keys=("engine_args", "adapters"),
@@ -34,6 +35,7 @@ class VllmSettings:
     arguments: dict[str, Any]  # for vLLM's EngineArgs: all that the build decides, apart from the manifest's own keys
     verified_tokens: int  # Drafts are cut to keep a step within this.
     engine_args: dict[str, Any] = field(default_factory=dict)  # the recipe's
+    memory_gib: float | None = None  # the recipe's limit for each GPU
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from . import nodes
 
 # The id, the new tokens, vLLM's finish reason, the tokens drafted and accepted, and whatever else few steps have.
 Output = tuple[int, list[int], str | None, int, int, dict[str, Any] | None]
+_USUAL_SHARE = 0.92  # what vLLM takes of a GPU by itself
 _SHARED_FILES = ("/dev/shm/psm_", "/dev/shm/sem.mp-")  # as Python's multiprocessing names them
 
 
@@ -34,6 +35,7 @@ def main(descriptor: int) -> None:
         arguments = setup["arguments"] | nodes.join(setup["node"], parent.fail)
         from vllm import EngineArgs, LLMEngine
 
+        arguments = _memory_share(setup["memory_gib"]) | arguments
         if arguments.get("node_rank"):
             parent.fail(nodes.follow(EngineArgs(**arguments), lambda: parent.loaded(0)))
         Stepper(LLMEngine.from_engine_args(EngineArgs(**arguments)), setup["adapters"], parent).run()
@@ -42,6 +44,14 @@ def main(descriptor: int) -> None:
     except Exception as error:
         traceback.print_exc()
         parent.fail(f"{type(error).__name__}: {error}")
+
+
+def _memory_share(gib: float | None) -> dict[str, float]:
+    """vLLM takes its limit as a share of the GPU, whose size the build may not have known."""
+    from vllm.platforms import current_platform
+
+    share = gib * 2**30 / current_platform.get_device_total_memory(0) if gib else 1
+    return {"gpu_memory_utilization": share} if share < _USUAL_SHARE else {}
 
 
 class Parent:

@@ -36,7 +36,7 @@ def check_machine(machine: Machine, job: Job) -> Iterator[Fact]:
         return
     yield _check_release(machine, vllm_python())
     if os.environ.get("VLLM_TARGET_DEVICE") != "cpu":  # That is how vLLM is told to use its CPU worker.
-        yield from machine.check_placement(job.gpus or [0])
+        yield from machine.check_placement(job.gpus)
 
 
 def _check_release(machine: Machine, python: str) -> Fact:

@@ -23,6 +23,7 @@ from ..delegation import Answer, check_draft_tokens, ranked_logprobs
 from ..guidance import Guidance
 from ..hosting import FAILURE_FILE, Node
 from ..record import Serving
+from . import VllmSettings
 from .arguments import engine_arguments
 from .process import EngineProcess
 from .sampling import vllm_request
@@ -71,6 +72,7 @@ def _setup(root: Path, manifest: Manifest, guidance: Guidance, node: Node | None
     return {
         "arguments": engine_arguments(root, manifest) | tokenizer,
         "adapters": {name: str((root / entry.path).absolute()) for name, entry in manifest.adapters.items()},
+        "memory_gib": manifest.target.settings_as(VllmSettings).memory_gib,
         "node": node and {**asdict(node), "count": manifest.nodes, "build": build},
     }
 

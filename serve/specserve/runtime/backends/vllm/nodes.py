@@ -13,12 +13,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from importlib import metadata
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
+from ...api.wire import LOG_PREFIX
+
 _BEAT_SECONDS, _SILENT_BEATS = 1, 20
-_MEETING_SECONDS = 3600  # Another node may still be pulling its weights.
+_REMINDER_SECONDS = 60
+
+Result = TypeVar("Result")
 
 
 class NodeError(Exception):
@@ -31,11 +35,15 @@ def join(node: dict[str, Any] | None, fail: Callable[[str], object]) -> dict[str
         _listen_on("127.0.0.1")
         return {}
     rank, count, port = node["rank"], node["count"], node["leader_port"]
-    family, leader = _resolve(node["leader_host"], port)
+    host = node["leader_host"]
+    family, leader = _patiently(lambda: _resolve(host, port), f"the name {host!r} of --leader to resolve")
     with socket.socket(family, socket.SOCK_DGRAM) as probe:  # This sends nothing, and only asks for a route.
         probe.connect((leader, port))
         _listen_on(probe.getsockname()[0])
-    store = _reach_store(leader, port) if rank else _open_store(family, leader, port)
+    if rank:
+        store = _patiently(lambda: _reach_store(leader, port), f"the leader to listen at {leader} port {port}")
+    else:
+        store = _open_store(family, leader, port)
     build = f"{node['build']} on vLLM {metadata.version('vllm')}"
     if not rank:
         store.set("specserve/build", build)
@@ -44,6 +52,7 @@ def join(node: dict[str, Any] | None, fail: Callable[[str], object]) -> dict[str
     if store.add(f"specserve/joined/{rank}", 1) > 1:
         raise NodeError(f"A node of rank {rank} has joined already. Give each node a rank of its own.")
     threading.Thread(target=_beat if rank else _watch, args=(store, rank or count, fail), daemon=True).start()
+    _patiently(lambda: _require_nodes(store, count), f"all {count} nodes to join")
     os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # With this, PyTorch's first worker opens no store of its own.
     arguments = {"nnodes": count, "node_rank": rank, "master_addr": leader, "master_port": port}
     return arguments | {"distributed_executor_backend": "mp"}
@@ -59,16 +68,20 @@ def follow(arguments: Any, on_ready: Callable[[], None]) -> str:
     return "one of this node's workers has ended."
 
 
-def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, str]:
-    """In Kubernetes, the leader's name appears only once its pod has an address."""
-    for attempt in range(_MEETING_SECONDS):
-        with suppress(socket.gaierror):
-            family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-            return family, str(address[0])
-        if not attempt:
-            print(f"Waiting for the name {host!r} of the leader to resolve.")
+def _patiently(attempt: Callable[[], Result], awaited: str) -> Result:
+    """Another node may pull its weights for hours, and in Kubernetes its name appears only once it has an address."""
+    seconds = 0
+    while True:
+        with suppress(OSError):
+            return attempt()
+        if not (seconds := seconds + 1) % _REMINDER_SECONDS:
+            print(f"{LOG_PREFIX}Still waiting for {awaited}.")
         time.sleep(1)
-    raise NodeError(f"The leader's name {host!r} does not resolve. Check --leader.")
+
+
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, str]:
+    family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+    return family, str(address[0])
 
 
 def _listen_on(address: str) -> None:
@@ -96,11 +109,13 @@ def _open_store(family: socket.AddressFamily, address: str, port: int) -> Any:
 def _reach_store(address: str, port: int) -> Any:
     from torch.distributed import TCPStore
 
-    for _ in range(_MEETING_SECONDS):  # PyTorch would retry too, but with a stack trace for each failure.
-        with suppress(OSError), socket.create_connection((address, port), timeout=1):
-            return TCPStore(address, port, timeout=timedelta(seconds=_BEAT_SECONDS * _SILENT_BEATS))
-        time.sleep(1)
-    raise NodeError(f"No leader answers at {address} port {port}. Start the node of rank 0, or check --leader.")
+    with socket.create_connection((address, port), timeout=1):  # PyTorch would log a stack trace for each failure.
+        return TCPStore(address, port, timeout=timedelta(seconds=_BEAT_SECONDS * _SILENT_BEATS))
+
+
+def _require_nodes(store: Any, count: int) -> None:
+    if not store.check([f"specserve/joined/{rank}" for rank in range(count)]):
+        raise ConnectionError
 
 
 def _beat(store: Any, rank: int, fail: Callable[[str], object]) -> None:
