@@ -28,10 +28,9 @@ def arguments(tmp_path, tiny_target):
 
 @pytest.fixture
 def refusal(tmp_path, tiny_target):
-    def check(draft=None, target=None, **keys):
-        recipe = write_recipe(tmp_path, {"model": str(tiny_target), **(target or {})}, draft, backend="vllm", **keys)
-        result = cli("check", recipe, status=1)
-        return " ".join(result.output.split())
+    def check(target=None, status=1, **keys):
+        recipe = write_recipe(tmp_path, {"model": str(tiny_target), **(target or {})}, backend="vllm", **keys)
+        return " ".join(cli("check", recipe, status=status).output.split())
 
     return check
 
@@ -73,17 +72,21 @@ def test_engine_args_that_the_recipe_sets_or_that_change_answers_are_refused(ref
         ({"nodes": 2}, "take 1 GPUs, which 2 nodes cannot hold in equal parts"),
         ({"tensor_parallel": 16}, "Set target.nodes to 2 or more"),
         ({"pipeline_parallel": 3}, "has 2 layers"),
-        ({"tensor_parallel": 4, "nodes": 2, "gpus": [0, 1, 2]}, "one GPU for each of tensor_parallel's 4 ranks"),
     ],
 )
 def test_a_target_that_cannot_be_spread_so_is_refused(refusal, target, said):
     assert said in refusal(target=target)
 
 
+def test_gpus_names_those_of_each_node(arguments, refusal):
+    assert arguments(target={"nodes": 2, "gpus": [2, 3]})["tensor_parallel_size"] == 4
+    assert "one GPU for each of" in refusal(target={"tensor_parallel": 4, "nodes": 2, "gpus": [0, 1, 2]}, status=2)
+
+
 def test_only_vllm_goes_past_one_machine_and_plans_each_nodes_own_gpus(tmp_path):
     model = {"model": str(write_checkpoint(tmp_path / "large", weights=False, **LLAMA_70B))}
     spread = model | {"tensor_parallel": 16, "nodes": 2}
-    said = cli("check", write_recipe(tmp_path, spread, backend="llmapi"), status=1).output
+    said = cli("check", write_recipe(tmp_path, spread, backend="llmapi"), status=2).output
     assert "Use `backend: vllm` and `nodes`" in said
     said = cli("check", write_recipe(tmp_path, spread, backend="vllm", gpu="H100")).output
     assert ("GPU 7:" in said, "GPU 8:" in said) == (True, False)
