@@ -101,6 +101,26 @@ def dspark(head, folder, layout, target_layers, *, rank=8, **keys):
     return write_head(folder, config | keys, tensors)
 
 
+def gemma_dspark(target, folder):
+    """A random one-layer head, as DeepSpec makes one for the Gemma 4 in `target`: from a copy of its text config."""
+    config = read_config(target)["text_config"] | {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    config |= {"architectures": ["Gemma4DSparkModel"], "target_layer_ids": [0, 1], "block_size": 3}
+    config |= {"mask_token_id": 259, "markov_rank": 4, "markov_head_type": "vanilla", "tie_word_embeddings": False}
+    width, inner, size = config["hidden_size"], config["intermediate_size"], config["global_head_dim"]
+    queries, keys = config["num_attention_heads"] * size, config["num_global_key_value_heads"] * size
+    attention = {"q_proj": (queries, width), "k_proj": (keys, width), "o_proj": (width, queries)}
+    layer = {f"self_attn.{name}": shape for name, shape in (attention | {"q_norm": size, "k_norm": size}).items()}
+    layer |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
+    layer |= {f"{name}_layernorm": width for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")}
+    shapes = {f"layers.0.{name}": shape for name, shape in layer.items()}
+    shapes |= {"fc": (width, 2 * width), "hidden_norm": width, "norm": width}
+    shapes |= dict.fromkeys(("embed_tokens", "lm_head"), (config["vocab_size"], width))
+    shapes |= dict.fromkeys(("markov_head.markov_w1", "markov_head.markov_w2"), (config["vocab_size"], 4))
+    random = np.random.default_rng(0)
+    tensors = {f"{name}.weight": random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    return write_head(folder, config, tensors | {"layers.0.layer_scalar": np.ones(1, np.float32)})
+
+
 def flat_config(config, tensors):
     """The layers' settings at the top level, with RoPE as transformers 4 wrote it."""
     layer = config["transformer_layer_config"]

@@ -1,4 +1,4 @@
-"""How `check` reads Gemma 4's assistants. transformers writes the checkpoints."""
+"""How `check` reads the heads for Gemma 4. transformers writes the target and its assistant."""
 
 import json
 import re
@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from heads import layouts
 from heads.loading import TARGET, changed, check, plan_for
 from specbuild.models.heads.sizes import family_kv_bytes, own_parameters
 from specserve.runtime.api.manifest import Manifest
@@ -68,6 +69,13 @@ def test_the_layout_that_transformers_saves_is_read_too_with_its_clusters(tmp_pa
 def test_an_assistant_must_fit_its_target_and_its_own_tensors(tmp_path, pair, keys, status, words):
     head = with_text(pair[1], tmp_path / "head", **keys)
     assert re.search(words, check(tmp_path, head, status, pair[0], backend="vllm"))
+
+
+def test_on_vllm_a_dspark_head_of_gemma_layers_needs_the_multimodal_target(tmp_path, pair):
+    head = layouts.gemma_dspark(pair[0], tmp_path / "head")
+    assert "3 tokens in a pass" in check(tmp_path, head, 0, pair[0], backend="vllm")
+    text_only = changed(pair[0], tmp_path / "text-only", vision_config=None)
+    assert "Name the multimodal target" in check(tmp_path, head, 1, text_only, backend="vllm")
 
 
 def test_an_assistant_is_refused_wherever_it_cannot_draft(tmp_path, pair):

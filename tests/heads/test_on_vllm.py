@@ -71,12 +71,12 @@ def test_gemma_4_lends_its_embeddings_without_their_factor(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"pipeline_parallel": 2}, None),
-        ({"pipeline_parallel": 4}, "the target's layer 2, which is not in the last stage"),
+        ({"tensor_parallel": 2}, None),
+        ({"pipeline_parallel": 2}, "does not load beside a target in several stages"),
         ({"tensor_parallel": 4}, "has 2 attention heads, which 4 ranks do not split"),
     ],
 )
-def test_an_assistant_needs_the_caches_that_it_reads_on_its_own_gpus(tmp_path, keys, words):
+def test_an_assistant_must_be_able_to_share_its_targets_gpus(tmp_path, keys, words):
     target = {"model": str(GEMMA / "target"), **keys}
     assert (words or "It can be built") in refusal(tmp_path, GEMMA / "assistant", target, status=int(bool(words)))
 

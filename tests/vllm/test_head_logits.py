@@ -1,8 +1,6 @@
 """vLLM's logits for random heads, as a build writes them. An overfitted head would survive a misread flag."""
 
-import ast
 import re
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +10,11 @@ from safetensors.numpy import load_file
 from heads import layouts
 from heads.loading import RANDOM, TARGET, TARGET_LAYERS, runner_for
 from heads.test_logits import drafted_part, our_logits
-from specbuild.backends.vllm.tap_targets import WITHOUT_TAPS
 from specserve.runtime.api.manifest import Manifest
 from specserve.runtime.backends.vllm.arguments import engine_arguments
+from support.current_models import write_current
 from support.transformers_models import load
-from support.vllm import PYTHON, build_for_vllm, needs_vllm, run_in_vllm
+from support.vllm import build_for_vllm, needs_vllm, run_in_vllm
 
 pytestmark = needs_vllm
 
@@ -93,38 +91,36 @@ CASES = {
 }
 
 
+def asked(folder, target, head, tokens, followed=1):
+    repository = build_for_vllm(folder, target, head)
+    arguments = engine_arguments(repository, Manifest.read(repository))
+    return {"arguments": arguments, "prompt": tokens[:-followed], "follow": tokens[-followed:]}
+
+
 @pytest.fixture(scope="module")
-def logits(tmp_path_factory):
-    """The logits that vLLM gives for each case, and those expected. One process runs them all, to import vLLM once."""
-    asked, expected = {}, {}
-    for name, make in CASES.items():
-        folder = tmp_path_factory.mktemp(name)
-        head, tokens, expected[name] = make(folder / "head")
-        repository, known = build_for_vllm(folder, TARGET, head), -3 if name.startswith("eagle3") else -1
-        arguments = engine_arguments(repository, Manifest.read(repository))
-        asked[name] = {"arguments": arguments, "prompt": tokens[:known], "follow": tokens[known:]}
-    found = run_in_vllm(Path(__file__).with_name("head_logits.py"), asked)
-    return {name: (found[name], expected[name]) for name in CASES}
+def cases(tmp_path_factory):
+    return {name: make(tmp_path_factory.mktemp(name) / "head") for name, make in CASES.items()}
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory, cases):
+    """The logits that vLLM gives for each case. One process runs them all, so that vLLM is imported once."""
+    engines = {
+        name: asked(tmp_path_factory.mktemp("repository"), TARGET, head, tokens, 3 if "eagle3" in name else 1)
+        for name, (head, tokens, _) in cases.items()
+    }
+    folder = tmp_path_factory.mktemp("gemma")
+    write_current(target := folder / "target", "gemma-4")
+    engines["gemma-dspark"] = asked(folder, target, layouts.gemma_dspark(target, folder / "head"), [5, 6, 7, 8])
+    return run_in_vllm(Path(__file__).with_name("head_logits.py"), engines)
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_vllm_computes_a_head_as_it_was_trained(logits, case):
-    found, expected = logits[case]
-    np.testing.assert_allclose(found[: len(expected)], expected, atol=1e-4, rtol=0)
+def test_vllm_computes_a_head_as_it_was_trained(cases, found, case):
+    *_, expected = cases[case]
+    np.testing.assert_allclose(found[case][: len(expected)], expected, atol=1e-4, rtol=0)
 
 
-def test_the_targets_without_taps_are_those_whose_class_lacks_the_interface():
-    """Many of vLLM's models import only beside a GPU, so their bases are read from the source."""
-    (package,) = Path(PYTHON).parents[1].glob("lib/*/site-packages/vllm")
-    bases = defaultdict(set)
-    for file in (*package.glob("model_executor/models/**/*.py"), *package.glob("models/**/*.py")):
-        for name, listed in re.findall(r"^class (\w+)\((.*?)\):", file.read_text(), re.DOTALL | re.MULTILINE):
-            bases[name] |= set(re.findall(r"\w+", re.sub("#.*", "", listed))) - {name}
-
-    def gives_taps(name):
-        return name == "SupportsEagle3" or any(map(gives_taps, bases[name]))
-
-    registry = ast.parse((package / "model_executor/models/registry.py").read_text())
-    tables = {node.targets[0].id: node.value for node in registry.body if isinstance(node, ast.Assign)}
-    models = ast.literal_eval(tables["_TEXT_GENERATION_MODELS"]) | ast.literal_eval(tables["_MULTIMODAL_MODELS"])
-    assert {architecture for architecture, (_, name) in models.items() if not gives_taps(name)} == WITHOUT_TAPS
+def test_a_dspark_head_of_gemma_layers_loads_and_drafts_a_block(found):
+    """vLLM refuses this head if it lacks a tensor. There is no reference for its logits."""
+    assert np.array(found["gemma-dspark"]).shape == (3, 264)

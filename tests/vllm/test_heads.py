@@ -27,14 +27,18 @@ def head_of(kind, folder):
     return TARGET, OVERFIT / kind, ANSWERS
 
 
-@pytest.mark.parametrize(("kind", "length"), [("eagle3", 3), ("dflash", 3), ("dspark", 4), ("assistant", 3)])
-def test_a_heads_drafts_are_accepted_and_the_tokens_are_those_of_transformers(tmp_path, kind, length):
+@pytest.mark.parametrize(
+    ("kind", "length", "stages"),
+    [("eagle3", 3, 1), ("dflash", 3, 1), ("dspark", 4, 1), ("assistant", 3, 1), ("dspark", 4, 2)],
+)
+def test_a_heads_drafts_are_accepted_and_the_tokens_are_those_of_transformers(tmp_path, kind, length, stages):
     target, head, texts = head_of(kind, tmp_path / "head")
     # The head has never seen the last prompt, so there it must be overruled.
     prompts = [*(text["prompt"] for text in texts), texts[0]["prompt"][:3:-1]]
     counts = [NEW_TOKENS] * len(texts) + [6]
     # A batch of this size brings the schedule that shortens drafts under load.
-    repository = build_for_vllm(tmp_path, target, head, limits={"max_batch_size": 96})
+    spec = {"model": str(target), "pipeline_parallel": stages}
+    repository = build_for_vllm(tmp_path, spec, head, limits={"max_batch_size": 96})
     with serving_vllm(repository) as server, Client(server.url) as client, ThreadPoolExecutor(len(prompts)) as pool:
         replies = list(
             pool.map(lambda ids, count: client.generate("", input_ids=ids, max_tokens=count), prompts, counts)

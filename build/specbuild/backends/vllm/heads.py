@@ -10,11 +10,15 @@ from ...models.architecture import rope_parameters
 from ...models.features import Refusal
 from ...models.heads import HeadPlan
 from ...models.heads.family_heads import FamilyHead
-from ...models.heads.gemma import caching_layers
 from ...models.plan import ModelPlan, Plan
-from ...models.sizes import sizes_of
-from .tap_targets import TAPS_ACROSS_STAGES, WITHOUT_TAPS
+from . import catalog
 
+# The model types whose decoder has supports_aux_hidden_states_over_pp.
+_TAPS_ACROSS_STAGES = (
+    *("llama", "qwen2", "qwen2_moe", "phi3"),  # vLLM runs these through transformers.
+    *("mistral", "ministral3", "mistral_large_4", "llama4_text", "qwen3", "qwen3_vl_text", "qwen3_vl_moe_text"),
+    *("gpt_oss", "gemma4_text", "gemma4_unified_text", "deepseek_v4", "kimi_k3", "minimax_m3_text", "lfm3"),
+)
 _WITH_DSPARK_INSIDE = ("deepseek_v4", "deepseek_v41", "inkling2", "inkling2_loop", "mistral_large_4")
 _ONE_STAGE = "Set target.pipeline_parallel to 1, and raise tensor_parallel instead."
 
@@ -43,9 +47,9 @@ def _model_types(target: ModelPlan) -> set[str]:
 
 def _without_taps(target: ModelPlan) -> Iterator[Refusal]:
     architecture = target.checkpoint.architecture
-    if architecture in WITHOUT_TAPS:
+    if architecture in catalog.architectures() and not catalog.has(target.checkpoint, "taps"):
         yield Refusal(f"reads the target's inner layers, which vLLM's {architecture} does not give out")
-    elif target.spec.pipeline_parallel > 1 and _model_types(target).isdisjoint(TAPS_ACROSS_STAGES):
+    elif target.spec.pipeline_parallel > 1 and _model_types(target).isdisjoint(_TAPS_ACROSS_STAGES):
         reason = f"reads the target's inner layers, which vLLM is not known to pass between stages of a {architecture}"
         yield Refusal(reason, _ONE_STAGE)
 
@@ -85,17 +89,13 @@ def _features(head: HeadPlan, shape: HeadShape, target: ModelPlan) -> Iterator[s
 
 
 def _family_refusals(head: HeadPlan, family: FamilyHead, target: ModelPlan) -> Iterator[Refusal]:
-    ranks, stages = target.spec.ranks, target.spec.pipeline_parallel
-    if family.heads % ranks:
+    if family.heads % (ranks := target.spec.ranks):
         reason = f"has {family.heads} attention heads, which {ranks} ranks do not split evenly"
         yield Refusal(reason, "Choose another target.tensor_parallel.")
+    if family.architecture == "Gemma4DSparkModel" and not target.checkpoint.config.get("vision_config"):
+        # vLLM numbers this head's layers from 0, under the prefix that a model without towers has too.
+        yield Refusal("has layers whose names in vLLM are those of a text-only target", "Name the multimodal target.")
     if wrapped := next((name for name in head.checkpoint.tensor_shapes if unwrapped(name) != name), None):
         yield Refusal(f"has a wrapper's prefix on its tensors, as in {wrapped!r}", "Save it without the wrapper.")
-    if stages > 1 and family.borrowed and not list(family.mismatches(target.checkpoint)):
-        # The head runs on the last stage, to which vLLM gives none of the layers that are left over.
-        last_of_kind = {layer.kind: index for index, layer in enumerate(caching_layers(target.checkpoint))}
-        layers = sizes_of(target.checkpoint).layers
-        if (first := min(last_of_kind[kind] for kind in family.borrowed)) < layers - layers // stages:
-            yield Refusal(
-                f"reads the KV cache of the target's layer {first}, which is not in the last stage", _ONE_STAGE
-            )
+    if head.method == "mtp" and target.spec.pipeline_parallel > 1:
+        yield Refusal("is an assistant, which vLLM does not load beside a target in several stages", _ONE_STAGE)

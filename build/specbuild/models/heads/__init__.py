@@ -25,7 +25,8 @@ _FIXED_LENGTH = 3  # Heads that take a pass for each token are trained for about
 # The keys of the recipe's `draft` that a head accepts. Its own code is never run, so trust_remote_code is harmless.
 _ACCEPTED_KEYS = (
     *("method", "model", "revision", "max_seq_len", "trust_remote_code"),
-    *("gpus", "tensor_parallel", "expert_parallel", "kv_cache_quantization"),  # only with the target's values
+    # These are accepted only with the target's values.
+    *("gpus", "nodes", "tensor_parallel", "pipeline_parallel", "expert_parallel", "kv_cache_quantization"),
 )
 _SHOWN_FAULTS = 3
 _RIGHT_HEAD = "Choose a head that was trained for this target."
