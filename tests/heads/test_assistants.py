@@ -8,7 +8,7 @@ import pytest
 
 from heads import layouts
 from heads.loading import TARGET, changed, check, plan_for
-from specbuild.models.heads.sizes import family_kv_bytes, own_parameters
+from specbuild.models.heads.sizes import own_parameters
 from specserve.runtime.api.manifest import Manifest
 from support.commands import build_repository
 
@@ -33,7 +33,7 @@ def test_an_assistant_is_an_mtp_head_with_files_of_its_own(tmp_path, pair, metho
     target, assistant, model = pair
     draft = {"model": str(assistant), "method": method}
     head = plan_for(None, "vllm", target={"model": str(target)}, draft=draft).head
-    assert (own_parameters(head, False), family_kv_bytes(head.family, 2)) == (
+    assert (own_parameters(head, False), head.family.kv_heads) == (
         sum(tensor.numel() for name, tensor in model.state_dict().items() if name != "lm_head.weight"),
         0,
     )

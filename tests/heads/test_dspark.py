@@ -7,7 +7,6 @@ import pytest
 
 from heads import layouts
 from heads.loading import RANDOM, TARGET, TARGET_LAYERS, changed, check, plan_for
-from specbuild.models.heads.sizes import family_kv_bytes
 from specserve.runtime.api.manifest import Manifest
 from support.commands import build_repository
 
@@ -90,22 +89,22 @@ def family_head(folder, architecture, **keys):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "keys", "kv_bytes"),
+    ("architecture", "keys", "cached"),
     [
-        ("K3DSparkModel", {"kv_lora_rank": 24, "qk_rope_head_dim": 8, "num_target_layers": 2}, 2 * 32 * 2),
-        ("CohereDSparkModel", {"markov_head_type": "rnn", "num_key_value_heads": 1}, 2 * 2 * 16 * 2),
-        ("MuseSparkDSparkModel", {}, 2 * 2 * 2 * 16 * 2),
+        ("K3DSparkModel", {"kv_lora_rank": 24, "qk_rope_head_dim": 8, "num_target_layers": 2}, (1, 32)),
+        ("CohereDSparkModel", {"markov_head_type": "rnn", "num_key_value_heads": 1}, (1, 32)),
+        ("MuseSparkDSparkModel", {}, (2, 32)),
         (
             "DSparkMiniMaxDraftModel",
             {"block_size": None, "text_config": {"dspark_block_size": 5, "dspark_target_layer_ids": [1, 3]}},
-            2 * 2 * 2 * 16 * 2,
+            (2, 32),
         ),
     ],
 )
-def test_a_head_of_a_familys_own_layers_is_checked_against_its_target(tmp_path, architecture, keys, kv_bytes):
+def test_a_head_of_a_familys_own_layers_is_checked_against_its_target(tmp_path, architecture, keys, cached):
     plan = plan_for(head := family_head(tmp_path / "head", architecture, **keys), "vllm").head
     assert (plan.method, plan.shape, plan.block_tokens, plan.family.taps) == ("dspark", None, 5, [2, 4])
-    assert family_kv_bytes(plan.family, 2) == kv_bytes
+    assert (plan.family.kv_heads, plan.family.kv_width) == cached
     wider = changed(head, tmp_path / "wider", hidden_size=64)
     assert "reads hidden states of width 64" in check(tmp_path, wider, backend="vllm")
 

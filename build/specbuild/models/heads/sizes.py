@@ -6,7 +6,6 @@ from specserve.runtime.api.heads import DRAFT_IDS, EMBEDDINGS, LM_HEAD, HeadShap
 
 from ..sizes import Sizes
 from . import HeadPlan
-from .family_heads import FamilyHead
 
 
 def head_sizes(shape: HeadShape) -> Sizes:
@@ -31,11 +30,6 @@ def own_parameters(head: HeadPlan, is_split: bool) -> int:
     return sum(
         math.prod(size) for name, size in shapes.items() if name not in shared or (name == LM_HEAD and is_copied)
     )
-
-
-def family_kv_bytes(family: FamilyHead, each: int, ranks: int = 1) -> int:
-    """The head's own KV cache for one token on each GPU. An assistant has none."""
-    return family.layers * -(-family.kv_heads // ranks) * family.kv_width * each
 
 
 def head_file_bytes(head: HeadPlan) -> float:
