@@ -126,7 +126,8 @@ def test_the_backend_can_be_given_from_outside(tmp_path):
 def test_the_example_recipes_are_valid():
     examples = list((Path(specbuild.__file__).parent / "recipes").glob("*.yaml"))
     assert examples
-    assert all(load_recipe(path).draft for path in examples)
+    for recipe in map(load_recipe, examples):  # Each one speculates, and says how.
+        assert recipe.draft or "prompt_lookup" in recipe.speculation.model_fields_set
 
 
 def test_the_values_of_engine_args_keep_their_types(tmp_path):

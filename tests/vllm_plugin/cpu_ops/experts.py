@@ -5,9 +5,13 @@ from torch.nn import functional
 
 
 def install():
-    from vllm import _cpu_ops as ops
+    from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 
-    ops.cpu_prepack_moe_weight = lambda weight, _: weight.data
+    # The real kernels want their weights in orders of their own. These take them as they are.
+    cpu_moe.cpu_prepack_moe_weight = lambda weight, _: weight.data
+    cpu_moe.prepare_mxfp4_moe_layer_for_cpu = lambda *tensors: tensors
+    cpu_moe.CPUExpertsMxfp4._supports_current_device = staticmethod(lambda: True)
+    cpu_moe.fused_experts_cpu = mix_mxfp4
     torch.ops._C.cpu_fused_moe = mix
 
 
@@ -40,3 +44,18 @@ def mix(out, hidden, up, down, up_bias, down_bias, shares, chosen, already_weigh
         ).float()
         total.index_add_(0, rows, result if already_weighted else result * shares[rows, ranks, None])
     out.copy_(total)
+
+
+def mix_mxfp4(out, hidden, up, down, shares, chosen, method, up_scales, down_scales, *rest):
+    up_bias, down_bias, alpha, limit = rest[3:7]
+    if (method.name, alpha, limit) != ("MXFP4", 1.702, 7):
+        raise NotImplementedError("The only quantized experts of the test plugin are gpt-oss's.")
+    up, down = _unpacked(up, up_scales), _unpacked(down, down_scales)
+    mix(out, hidden.float(), up, down, up_bias, down_bias, shares, chosen, False, "swigluoai", None)
+
+
+def _unpacked(packed, scales):
+    """A byte holds two floats of four bits, the first in its low half. Each 32 of them share a power of two."""
+    codes = torch.stack([packed & 15, packed >> 4], -1).flatten(-2).long()
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    return torch.cat([sizes, -sizes])[codes] * torch.exp2(scales.float() - 127).repeat_interleave(32, -1)

@@ -39,7 +39,7 @@ def refusals(model: ModelPlan) -> Iterator[Refusal]:
 def _unknown(checkpoint: Checkpoint) -> Iterator[Refusal]:
     """vLLM would try an architecture that it does not list on transformers' code, which fails for many of them."""
     if not checkpoint.config.get("architectures"):
-        yield Refusal("has no `architectures` in its config.json, and vLLM chooses its code by that", "Add the key.")
+        yield Refusal("has no `architectures` in its config.json, so vLLM would load it without its head", "Add them.")
     elif checkpoint.architecture not in catalog.architectures():
         yield Refusal(f"is a {checkpoint.architecture}, which is not among the architectures of {_VLLM}")
     elif checkpoint.text_config.get("model_type") == "mistral4":
