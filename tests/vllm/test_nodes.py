@@ -78,3 +78,11 @@ def test_pipeline_stages_answer_rightly_and_an_idle_leader_notices_a_lost_node(t
         assert leader.process.wait(90) == 1
         assert "Error: vLLM stopped: " in leader.stderr
         eventually(lambda: not any(map(is_running, processes)))
+
+
+def test_a_worker_that_cannot_load_ends_the_server_with_its_own_error(tmp_path, tiny_target):
+    arguments = {"kv_cache_memory_bytes": 2**50}
+    repository = build_for_vllm(tmp_path, {"model": str(tiny_target), "tensor_parallel": 2}, engine_args=arguments)
+    with serving_vllm(repository, wait=False) as server:
+        assert server.process.wait(300) == 1
+        assert "A worker's first error was ValueError: Available memory" in server.stderr

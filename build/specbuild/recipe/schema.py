@@ -39,6 +39,7 @@ QUANTIZATIONS = {name: backend.quantizations for name, backend in BACKENDS.items
 _BACKEND_KEYS = {key for backend in BACKENDS.values() for key in backend.model_keys}
 # On tensorrt, one Python process keeps up with about this many requests, at two engine calls a round.
 _REQUESTS_PER_INSTANCE = 8
+BUILT_IN_METHODS = ("mtp", "dspark")  # the kinds of head that a target's own checkpoint may hold
 _MAX_GPUS, _NODE_GPUS = 128, 8
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
@@ -51,7 +52,7 @@ class ModelSpec(Section):
     # `method` comes first because the validator of `model` reads it.
     method: Literal["auto", "model", "eagle3", "dflash", "dspark", "mtp"] = Field(
         default="auto",
-        description="For a draft: its kind. By default its checkpoint tells. mtp without a model is the target's own.",
+        description="For a draft: its kind. By default its checkpoint tells. A built-in head needs no model.",
     )
     model: str = Field(description="A Hugging Face hub id, or a folder relative to the recipe.")
     revision: str | None = Field(default=None, description="A branch, tag or commit of a hub model.")
@@ -123,13 +124,13 @@ class ModelSpec(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _mtp_has_no_model(cls, data: Any) -> Any:
-        return {"model": "", **data} if isinstance(data, dict) and data.get("method") == "mtp" else data
+    def _built_in_head_has_no_model(cls, data: Any) -> Any:
+        return {"model": "", **data} if isinstance(data, dict) and data.get("method") in BUILT_IN_METHODS else data
 
     @field_validator("model")
     @classmethod
     def _find_model(cls, value: str, info: ValidationInfo) -> str:
-        if info.data.get("method") == "mtp" and not value:
+        if info.data.get("method") in BUILT_IN_METHODS and not value:
             return value
         return found_model(value, info)
 

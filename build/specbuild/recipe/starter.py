@@ -21,7 +21,7 @@ from specserve.runtime.backends.vllm.hosting import vllm_python
 
 from . import parse_recipe
 from .advice import head_advice, known_head, likely_method, likely_parameters, suits_a_head
-from .schema import QUANTIZATIONS, ModelSpec, Recipe
+from .schema import BUILT_IN_METHODS, QUANTIZATIONS, ModelSpec, Recipe
 
 SCHEMA_FILE = "specserve.schema.json"
 _PLACING = {
@@ -34,7 +34,10 @@ _PLACING = {
 def recipe_schema() -> dict[str, Any]:
     schema = Recipe.model_json_schema()
     section = schema["$defs"]["ModelSpec"]
-    keys, mtp = section["properties"], {"properties": {"method": {"const": "mtp"}}, "required": ["method"]}
+    keys, mtp = (
+        section["properties"],
+        {"properties": {"method": {"enum": list(BUILT_IN_METHODS)}}, "required": ["method"]},
+    )
     section |= {"if": mtp, "else": {"required": section.pop("required")}}
     # The loader also accepts a single value for a list, and a commit that YAML would read as a number.
     for key, kinds in (("gpus", ["integer", "string"]), ("build_flags", ["string"]), ("revision", ["number"])):

@@ -1,28 +1,28 @@
 """The llmapi backend's checks and settings."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from specserve.machine.gpu_catalog import Gpu
-from specserve.runtime.api.manifest import Footprint, Role
+from specserve.runtime.api.heads import HeadShape
+from specserve.runtime.api.manifest import Footprint
 from specserve.runtime.backends.llmapi import LlmApiSettings
 from specserve.runtime.backends.llmapi.releases import Model
 
-from ...errors import Finding, RecipeError
+from ...errors import Finding
 from ...models.checkpoint import CheckpointFiles
 from ...models.checkpoint.tokenizer import TOKENIZER_FILES
 from ...models.features import check_longrope, check_window
 from ...models.heads import HeadPlan
-from ...models.plan import ModelPlan, Plan
+from ...models.plan import ModelPlan
 from ...recipe.trtllm_options import SCHEMES, Scheme
-from ...store.cache import Entry, read_json
-from ..delegating import VERIFIED_TOKENS, DelegatingBuilder
+from ..delegating import VERIFIED_TOKENS
+from ..rewritten_heads import RewritingBuilder
 from ..support import check_support
 from .engine_args import check_engine_args
 from .footprint import LlmApiFootprint
-from .head_layout import converted_head, head_config
+from .head_layout import head_config, head_tensor_name
 from .head_support import settings_for_head
 from .support import PROCESSOR_FILES, assumed_release, check_release, described, drafter_of
 
@@ -34,7 +34,7 @@ _FOR_BLACKWELL = ("DeepseekV4", "KimiK3")
 _MXFP4 = Scheme("MXFP4", 0.53, "Hopper or Blackwell", (range(90, 1000),))
 
 
-class LlmApiBuilder(DelegatingBuilder):
+class LlmApiBuilder(RewritingBuilder):
     ENGINE = "the LLM API"
     STEP_HOLDS = "a whole prompt and every request's draft"
 
@@ -74,25 +74,15 @@ class LlmApiBuilder(DelegatingBuilder):
         )
         return asdict(settings)
 
-    def head_files(self, head: HeadPlan) -> Entry:
-        if not head.shape:  # An assistant is read as it was published.
-            return super().head_files(head)
-        config = head_config(head, self._plan.target)
-        if head.checkpoint.weight_files[0].endswith(".bin"):  # Upstream reads a pickle, as weights only.
-            return self._copied(head.checkpoint, head.spec, {"config.json": config})
-        return converted_head(head, config, self._cache)
-
     def head_settings(self, head: HeadPlan) -> dict[str, Any]:
         return asdict(settings_for_head(head, self._plan))
 
-    def adopt(self, folders: Mapping[Role, Path]) -> Plan:
-        head = self._plan.head
-        if head and head.shape and read_json(folders["draft"] / "config.json") != head_config(head, self._plan.target):
-            raise RecipeError(
-                f"{folders['draft']} does not hold the {head.label} in the layout that TensorRT-LLM reads. "
-                "Make it with `specserve engines`."
-            )
-        return super().adopt(folders)
+    def _head_config(self, head: HeadPlan) -> dict[str, Any]:
+        """An assistant is read as it was published."""
+        return head_config(head, self._plan.target) if head.shape else head.checkpoint.read_json("config.json")
+
+    def _head_tensor_name(self, stored: str, shape: HeadShape) -> str | None:
+        return head_tensor_name(stored, shape)
 
     def _small_files(self, checkpoint: CheckpointFiles) -> tuple[str, ...]:
         is_multimodal = Model(checkpoint.read_json("config.json")).is_multimodal

@@ -6,9 +6,8 @@ from specserve.runtime.api.heads import EMBEDDINGS, LM_HEAD, HeadShape, tensor_n
 from specserve.runtime.backends.llmapi import captured_layers
 
 from ...models.heads import HeadPlan
-from ...models.heads.rewriting import layer_config, rewritten_head, window_config
+from ...models.heads.rewriting import layer_config, window_config
 from ...models.plan import ModelPlan
-from ...store.cache import Cache, Entry
 
 
 def head_config(head: HeadPlan, target: ModelPlan) -> dict[str, Any]:
@@ -46,13 +45,7 @@ def _dflash_keys(shape: HeadShape) -> dict[str, Any]:
     }
 
 
-def converted_head(head: HeadPlan, config: dict[str, Any], cache: Cache) -> Entry:
-    shape = head.shape
-    assert shape
-    return rewritten_head(head, "llmapi", config, lambda stored: _upstream_name(stored, shape), cache)
-
-
-def _upstream_name(stored: str, shape: HeadShape) -> str | None:
+def head_tensor_name(stored: str, shape: HeadShape) -> str | None:
     """Return None for a tensor that upstream would not read."""
     name = tensor_name(stored)
     if name is None or (name == EMBEDDINGS and shape.hidden_size == shape.target_hidden_size):

@@ -90,6 +90,11 @@ def plan_head(spec: ModelSpec, checkpoint: HeadCheckpoint, target: ModelPlan) ->
 def plan_mtp(spec: ModelSpec, target: ModelPlan) -> HeadPlan:
     """Plan the target's own head. Its method is dspark if the target has DSpark stages in place of MTP layers."""
     head = built_in_head(target.checkpoint)
+    if spec.method not in ("mtp", head.method):
+        raise RecipeError(
+            f"draft.method is {spec.method}, but {target.checkpoint.name} has no such head inside it. "
+            "Name a head in draft.model, or set the method to mtp if the checkpoint has MTP layers."
+        )
     return HeadPlan(head.method, spec, target.checkpoint, _length(spec, target), head.layers, head.block_tokens)
 
 

@@ -94,8 +94,9 @@ class VllmSource(TokenSource):
         self._process = EngineProcess(setup, os.environ)
         try:
             capacity = self._process.wait_until_loaded()
-        except SpecserveError:
+        except SpecserveError as error:
             self.close()
+            _tell_launcher(serving.shared, str(error))
             raise
         serving.on_cache("target", lambda: CacheUsage(round(self._usage * capacity), 0, capacity))
         threading.Thread(target=self._report_death, args=(serving.shared,), daemon=True).start()
@@ -178,8 +179,12 @@ class VllmSource(TokenSource):
         if self._loop is None:  # No request has come, so nothing has read its last message.
             self._process.receive()
         log.error(reason := self._process.failure())
-        if shared:
-            (shared / FAILURE_FILE).write_text(reason, encoding="utf-8")
+        _tell_launcher(shared, reason)
+
+
+def _tell_launcher(shared: Path | None, reason: str) -> None:
+    if shared:
+        (shared / FAILURE_FILE).write_text(reason, encoding="utf-8")
 
 
 def _stopped() -> ServerError:

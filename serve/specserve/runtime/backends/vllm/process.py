@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import select
 import subprocess
+import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -32,7 +34,8 @@ _FIXED = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # The scheduler runs in the process that we start.
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }
-_STANDARD_ERROR = 2
+# The last line of a traceback that a worker has logged. vLLM's own error says only that some worker failed.
+_WORKER_ERROR = re.compile(rb"\(\w*Worker[^)]*\) ERROR [^\]]*\] ([\w.]*(?:Error|Exception)\b.*)")
 
 
 class EngineProcess:
@@ -49,9 +52,13 @@ class EngineProcess:
                 [python, "-c", _START, str(runtime), str(theirs.fileno())],
                 env=_environment(environment),
                 stdin=subprocess.DEVNULL,
-                stdout=_STANDARD_ERROR,  # vLLM logs to its output, and ours is for the line that says it is ready.
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
             )
+        self._worker_error = ""
+        self._log = threading.Thread(target=self._relay_log, daemon=True)
+        self._log.start()
         self.send(setup)
 
     def wait_until_loaded(self) -> int:
@@ -85,9 +92,11 @@ class EngineProcess:
 
     def failure(self) -> str:
         """Why it has ended, once `receive` has returned None."""
+        status = self.wait()
+        self._log.join(1)
         if self._last_words:
-            return f"vLLM stopped: {self._last_words}"
-        if (status := self.wait()) >= 0:
+            return f"vLLM stopped: {self._last_words}{self._worker_error}"
+        if status >= 0:
             return f"vLLM exited with status {status}."
         return f"vLLM was killed by {Signals(-status).name}{' (out of memory?)' * (status == -Signals.SIGKILL)}."
 
@@ -95,6 +104,16 @@ class EngineProcess:
         self._sender.shutdown(wait=False, cancel_futures=True)
         self._process.kill()
         self.wait()
+
+    def _relay_log(self) -> None:
+        """vLLM logs to its standard output, and ours is only for the line that says that the server is ready."""
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                if not self._worker_error and (error := _WORKER_ERROR.match(line)):
+                    self._worker_error = f"\nA worker's first error was {error[1].decode(errors='replace')}"
+                with suppress(OSError):
+                    os.write(2, line)
 
 
 def _environment(ours: Mapping[str, str]) -> dict[str, str]:
