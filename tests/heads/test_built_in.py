@@ -54,3 +54,8 @@ def test_a_targets_own_head_may_be_dspark(tmp_path, keys, layers, drafted):
     plan = plan_for(None, "vllm", target={"model": str(target)}, draft={"method": "mtp"})
     assert (plan.head.method, plan.head.layers, plan.head.has_files) == ("dspark", layers, False)
     assert plan.recipe.speculation.max_draft_tokens == drafted
+    assert plan_for(None, "vllm", target={"model": str(target)}, draft={"method": "dspark"}).head.layers == layers
+
+
+def test_dspark_without_a_model_needs_stages_inside_the_target(tmp_path):
+    assert "has no such head inside it" in check(tmp_path, {"method": "dspark"}, status=2, backend="vllm")

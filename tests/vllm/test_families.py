@@ -11,7 +11,7 @@ from specserve import Client
 from support.adapters import edit_config
 from support.current_models import CURRENT, write_assistant, write_current
 from support.families import greedy_tokens
-from support.vllm import build_for_vllm, needs_vllm, serving_vllm
+from support.vllm import TESTS, build_for_vllm, needs_vllm, serving_vllm
 from support.vllm_engines import case, run_cases
 
 pytestmark = needs_vllm
@@ -192,3 +192,10 @@ def test_a_hybrid_with_its_mtp_head_is_served_through_triton(tmp_path):
         assert len(reply.token_ids) == 24
         assert reply.token_ids == reference_logprobs(model, prompt, reply.token_ids).argmax(-1).tolist()
         assert 0 < reply.speculation.accepted < reply.speculation.drafted
+
+
+def test_the_status_page_says_which_families_ran():
+    section = (TESTS.parent / "docs/status.md").read_text().partition("## Current models on the real vLLM")[2]
+    rows = [line.split(" | ") for line in section.partition("\n## ")[0].splitlines() if line.startswith("| ")][1:]
+    said = {name[2:].lower().replace(" ", "-").replace("ministral", "mistral"): ran for name, _, ran in rows}
+    assert {family: ran.startswith("Yes") for family, ran in said.items()} == {each: each in RAN for each in CURRENT}

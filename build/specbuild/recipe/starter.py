@@ -34,11 +34,8 @@ _PLACING = {
 def recipe_schema() -> dict[str, Any]:
     schema = Recipe.model_json_schema()
     section = schema["$defs"]["ModelSpec"]
-    keys, mtp = (
-        section["properties"],
-        {"properties": {"method": {"enum": list(BUILT_IN_METHODS)}}, "required": ["method"]},
-    )
-    section |= {"if": mtp, "else": {"required": section.pop("required")}}
+    keys, built_in = section["properties"], {"method": {"enum": list(BUILT_IN_METHODS)}}
+    section |= {"if": {"properties": built_in, "required": ["method"]}, "else": {"required": section.pop("required")}}
     # The loader also accepts a single value for a list, and a commit that YAML would read as a number.
     for key, kinds in (("gpus", ["integer", "string"]), ("build_flags", ["string"]), ("revision", ["number"])):
         keys[key] = {"description": keys[key].pop("description"), "anyOf": [keys[key], {"type": kinds}]}
