@@ -134,6 +134,8 @@ def test_sampled_answers_have_the_targets_distribution_and_not_the_drafts(client
     assert fit(reference) > 1e-3 > fit(load(tiny_draft))
     assert 30 < sum(reply.speculation.accepted > 0 for reply in replies) < 210
     assert sample(7).token_ids == answers[7]
+    unseeded = client.generate_many([PROMPT] * 3, temperature=2, max_tokens=4, end_id=-1)
+    assert len({tuple(reply.token_ids) for reply in unseeded}) == 3
 
 
 @pytest.mark.parametrize("cut", [{"top_p": 1e-4}, {"min_p": 1.0}])

@@ -59,6 +59,10 @@ def test_engine_args_join_the_sections_that_the_recipe_fills(arguments):
         ({"speculative_config.rejection_sample_method": "fly"}, "without dots"),
         ({"hf_overrides": {"rope_theta": 1}}, "it would change the answers"),
         ({"prefix_caching_hash_algo": "xxhash"}, "learn of another's text"),
+        ({"compilation_config": {"inductor_passes": {"a": "b.c"}}}, "could run any installed code"),
+        ({"gpu_memory_utilization": 7}, "less than or equal to 1"),
+        ({"speculative_config": {"prompt_lookup_min": 5}}, "prompt_lookup_min 5 and prompt_lookup_max 4"),
+        ({"speculative_config": {"draft_sample_method": "greedy"}}, "not an argument of vLLM with this drafter"),
         ({"--enforce-eager": True}, "Did you mean enforce_eager?"),
     ],
 )
@@ -158,3 +162,4 @@ def test_vllm_sees_only_the_recipes_gpus_and_triton_sees_none(machine):
     variables = BACKENDS["vllm"].launch(ThisMachine(), [1, 3], 8).environment
     theirs = json.loads(variables[ENVIRONMENT_VARIABLE])
     assert (theirs["CUDA_VISIBLE_DEVICES"], variables["CUDA_VISIBLE_DEVICES"]) == ("1,3", "")
+    assert theirs["CUDA_DEVICE_ORDER"] == "PCI_BUS_ID"

@@ -3,18 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
-
-from specserve.runtime.api.errors import brief
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from ...errors import Finding
-from ..engine_args import EngineArguments
+from ..engine_args import EngineArguments, flattened, section
 
 _Fraction = Annotated[float, Field(ge=0, le=1)]
-
-
-def _section(name: str, **keys: Any) -> dict[str, Any]:
-    return {f"{name}.{key}": value for key, value in keys.items()}
 
 
 # Each has the values that upstream takes, less any that would compute in a lower precision or undo a precaution.
@@ -29,18 +23,18 @@ _ALLOWED: dict[str, Any] = {
     "garbage_collection_gen0_threshold": NonNegativeInt,
     "prefill_cuda_graph_backend": Literal["disabled", "piecewise", "breakable"],
     "prefill_capture_num_tokens": list[PositiveInt],
-    **_section(
+    **section(
         "attention_dp_config", enable_balance=bool, timeout_iters=NonNegativeInt, batching_wait_iters=NonNegativeInt
     ),
-    **_section("cuda_graph_config", batch_sizes=list[PositiveInt], max_batch_size=NonNegativeInt, enable_padding=bool),
-    **_section("moe_config", backend=str, max_num_tokens=PositiveInt, disable_finalize_fusion=bool),
-    **_section("nvfp4_gemm_config", allowed_backends=list[str]),
-    **_section(
+    **section("cuda_graph_config", batch_sizes=list[PositiveInt], max_batch_size=NonNegativeInt, enable_padding=bool),
+    **section("moe_config", backend=str, max_num_tokens=PositiveInt, disable_finalize_fusion=bool),
+    **section("nvfp4_gemm_config", allowed_backends=list[str]),
+    **section(
         "scheduler_config",
         capacity_scheduler_policy=Literal["GUARANTEED_NO_EVICT", "MAX_UTILIZATION", "STATIC_BATCH"],
         context_chunking_policy=Literal["FIRST_COME_FIRST_SERVED", "EQUAL_PROGRESS"],
     ),
-    **_section(
+    **section(
         "torch_compile_config",
         enable_fullgraph=bool,
         enable_inductor=bool,
@@ -49,7 +43,7 @@ _ALLOWED: dict[str, Any] = {
         enable_userbuffers=bool,
         max_num_streams=PositiveInt,
     ),
-    **_section(
+    **section(
         "kv_cache_config",
         enable_block_reuse=Literal[False],
         enable_partial_reuse=bool,
@@ -61,16 +55,16 @@ _ALLOWED: dict[str, Any] = {
         tokens_per_block=Literal[8, 16, 32, 64, 128, 256],
         mamba_ssm_cache_dtype=Literal["auto", "float32"],
     ),
-    **_section(
+    **section(
         "kv_cache_config.mamba_state_config",
         periodic_snapshot_interval=PositiveInt,
         additional_snapshot_offsets_from_start=list[PositiveInt],
         additional_snapshot_offsets_from_end=list[NonNegativeInt],
     ),
 }
-_BLOCK_HEADS = _section("speculative_config", attention_backend=Literal["VANILLA", "TRTLLM"])
+_BLOCK_HEADS = section("speculative_config", attention_backend=Literal["VANILLA", "TRTLLM"])
 _ALLOWED_FOR_DRAFTER = {
-    "lookup": _section("speculative_config", max_matching_ngram_size=PositiveInt),
+    "lookup": section("speculative_config", max_matching_ngram_size=PositiveInt),
     "dflash": _BLOCK_HEADS,
     "dspark": _BLOCK_HEADS,
 }
@@ -86,13 +80,13 @@ _FROM_RECIPE = {
     "max_seq_len": "limits.max_seq_len",
     "max_input_len": "limits.max_seq_len",
     "max_num_tokens": "limits.max_num_tokens",
-    **_section(
+    **section(
         "kv_cache_config",
         dtype="target.kv_cache_quantization",
         max_tokens="gpu_memory_gib",
         max_gpu_total_bytes="gpu_memory_gib",
     ),
-    **_section(
+    **section(
         "speculative_config",
         decoding_type="draft.method",
         speculative_model="draft.model",
@@ -138,23 +132,9 @@ def check_engine_args(arguments: Mapping[str, Any], drafter: str | None) -> Iter
     if arguments.get("cuda_graph_config", {}) is None:  # That is upstream's way to turn CUDA graphs off.
         arguments = {key: value for key, value in arguments.items() if key != "cuda_graph_config"}
     yield from EngineArguments("the LLM API", allowed, _FROM_RECIPE, _REFUSED).check(arguments)
-    for key, value in _flattened(arguments):
-        try:
-            TypeAdapter(allowed.get(key, Any)).validate_python(value, strict=True)
-        except ValidationError as error:
-            message = f"engine_args has {key!r} with the value {brief(value)}, which it may not have here."
-            yield Finding("error", message, f"{error.errors()[0]['msg']}.")
-    if {"cuda_graph_config.batch_sizes", "cuda_graph_config.max_batch_size"} <= dict(_flattened(arguments)).keys():
+    if {"cuda_graph_config.batch_sizes", "cuda_graph_config.max_batch_size"} <= flattened(arguments).keys():
         message = "engine_args has batch_sizes and max_batch_size in cuda_graph_config, and may have only one of them."
         yield Finding("error", message, "Remove either.")
     if arguments.get("enable_attention_dp") is True:
         message = "With enable_attention_dp, each GPU holds all the attention weights, which the memory plan splits."
         yield Finding("warning", message, "Leave room for them.")
-
-
-def _flattened(arguments: Mapping[str, Any], section: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in arguments.items():
-        if isinstance(value, dict) and f"{section}{name}" not in _ALLOWED:
-            yield from _flattened(value, f"{section}{name}.")
-        else:
-            yield f"{section}{name}", value

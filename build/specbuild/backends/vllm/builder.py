@@ -16,7 +16,7 @@ from ..delegating import VERIFIED_TOKENS
 from ..rewritten_heads import RewritingBuilder
 from ..support import check_support
 from .adapters import adapter_settings, check_adapters
-from .engine_args import ENGINE_ARGUMENTS
+from .engine_args import check_engine_args
 from .footprint import VllmFootprint
 from .head_layout import head_config, head_tensor_name
 from .heads import settings_for_head
@@ -41,7 +41,7 @@ class VllmBuilder(RewritingBuilder):
         yield from self._check_shared()
         yield from _check_placement(self._plan.target)
         yield from self._check_drafting()
-        yield from ENGINE_ARGUMENTS.check(self._plan.recipe.engine_args)
+        yield from check_engine_args(self._plan)
         yield from self._memory.findings
 
     def settings(self, model: ModelPlan) -> dict[str, Any]:
@@ -84,9 +84,6 @@ class VllmBuilder(RewritingBuilder):
         has_drafter = plan.draft or plan.head
         if has_drafter and recipe.speculation.prompt_lookup and "prompt_lookup" in recipe.speculation.model_fields_set:
             yield Finding("note", "vLLM runs one drafter at a time, so there is no prompt lookup beside `draft`.")
-        if "speculative_config" in recipe.engine_args and not (has_drafter or recipe.speculation.prompt_lookup):
-            message = "engine_args has a speculative_config, but the recipe has no draft and no prompt lookup."
-            yield Finding("error", message, "Remove it.")
         if plan.draft and plan.draft.spec.dtype not in ("auto", plan.target.spec.dtype):
             message = f"draft.dtype is {plan.draft.spec.dtype}, but on vllm a draft computes in the target's type."
             yield Finding("error", message, "Remove it.")

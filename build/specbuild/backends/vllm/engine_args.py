@@ -1,40 +1,68 @@
 """Which of vLLM's `EngineArgs` a recipe may set. They are those that change only its speed or its use of memory."""
 
-from ..engine_args import EngineArguments
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
 
-_ALLOWED = (
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from specserve.runtime.api.errors import brief
+from specserve.runtime.backends.vllm.arguments import NGRAM_SIZES
+
+from ...errors import Finding
+from ...models.plan import Plan
+from ..engine_args import EngineArguments, flattened, section
+
+# Which kernels there are depends on the GPU and the model, so only vLLM can judge these names.
+_KERNELS = ("attention_backend", "moe_backend", "linear_backend", "all2all_backend", "sparse_indexer_topk_backend")
+ALLOWED: dict[str, Any] = {
     # Memory
-    *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override", "block_size", "watermark"),
-    *("cpu_offload_gb", "cpu_offload_params", "offload_backend", "offload_group_size", "offload_num_in_group"),
-    *("offload_prefetch_step", "offload_params", "kv_offloading_size", "kv_offloading_backend"),
-    *("enable_prefix_caching", "disable_hybrid_kv_cache_manager", "mamba_block_size", "kv_cache_dtype_skip_layers"),
+    "gpu_memory_utilization": Annotated[float, Field(gt=0, le=1)],
+    "kv_cache_memory_bytes": PositiveInt | None,
+    "block_size": Literal[16, 32, 64, 128, 256],
+    "watermark": Annotated[float, Field(ge=0, lt=1)],
+    "cpu_offload_gb": NonNegativeFloat,
+    "kv_offloading_size": PositiveFloat,
+    "enable_prefix_caching": bool,
     # Scheduling
-    *("long_prefill_token_threshold", "scheduler_reserve_full_isl", "pp_microbatch_min_tokens"),
+    "long_prefill_token_threshold": NonNegativeInt,
+    "scheduler_reserve_full_isl": bool,
     # Kernels and compilation
-    *("enforce_eager", "compilation_config", "optimization_level", "performance_mode", "cudagraph_capture_sizes"),
-    *("max_cudagraph_capture_size", "attention_backend", "moe_backend", "linear_backend", "mamba_backend"),
-    *("mamba_prefill_backend", "gdn_prefill_backend", "kda_prefill_backend", "kda_decode_backend"),
-    *("sparse_indexer_topk_backend", "enable_flashinfer_autotune", "use_fp64_gumbel"),
-    # Several GPUs
-    *("disable_custom_all_reduce", "all2all_backend", "all2all_timeout_seconds", "decode_context_parallel_size"),
-    *("dcp_comm_backend", "enable_eplb", "eplb_config", "expert_placement_strategy", "enable_ep_weight_filter"),
-    *("distributed_timeout_seconds", "cpu_distributed_timeout_seconds", "numa_bind", "numa_bind_nodes"),
-    # Loading and logs
-    *("safetensors_load_strategy", "safetensors_prefetch_num_threads", "safetensors_prefetch_block_size"),
-    *("max_parallel_loading_workers", "release_weight_page_cache", "disable_log_stats"),
-    # Adapters
-    *("max_loras", "fully_sharded_loras", "specialize_active_lora"),
-    # The drafter, which cannot change an answer
-    *(
-        f"speculative_config.{key}"
-        for key in (
-            *("prompt_lookup_min", "prompt_lookup_max", "draft_tensor_parallel_size", "draft_sample_method"),
-            *("draft_temperature_scale", "draft_lm_head_quantization", "use_local_argmax_reduction", "enforce_eager"),
-            *("attention_backend", "moe_backend", "kv_cache_dtype", "enable_adaptive_verification"),
-            *("dspark_draft_topk", "num_speculative_tokens_per_batch_size"),
-        )
+    **dict.fromkeys(_KERNELS, str),
+    **dict.fromkeys(("enforce_eager", "enable_flashinfer_autotune", "use_fp64_gumbel"), bool),
+    "gdn_prefill_backend": Literal["flashinfer", "triton", "cutedsl"],
+    "optimization_level": Literal[0, 1, 2, 3],
+    "performance_mode": Literal["balanced", "interactivity", "throughput"],
+    "max_cudagraph_capture_size": PositiveInt,
+    **section(
+        "compilation_config",
+        custom_ops=list[Annotated[str, Field(pattern=r"^(all|none|[+-]\w+)$")]],
+        cudagraph_mode=Literal["NONE", "PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE"],
     ),
+    # Several GPUs. vLLM binds only its workers to NUMA nodes, so numa_bind does nothing for a single GPU.
+    **dict.fromkeys(("disable_custom_all_reduce", "enable_ep_weight_filter", "numa_bind"), bool),
+    **dict.fromkeys(("distributed_timeout_seconds", "cpu_distributed_timeout_seconds"), PositiveInt),
+    # Loading and logs
+    "safetensors_load_strategy": Literal["lazy", "eager", "prefetch"],
+    "safetensors_prefetch_num_threads": PositiveInt,
+    **dict.fromkeys(("release_weight_page_cache", "disable_log_stats"), bool),
+    # Adapters
+    **dict.fromkeys(("fully_sharded_loras", "specialize_active_lora"), bool),
+}
+# A drafter cannot change an answer.
+_OF_A_MODEL = section(
+    "speculative_config",
+    draft_sample_method=Literal["greedy", "probabilistic"],
+    draft_tensor_parallel_size=Literal[1],
+    use_local_argmax_reduction=bool,
+    enforce_eager=bool,
+    attention_backend=str,
+    moe_backend=str,
 )
+ALLOWED_FOR_DRAFTER: dict[str, dict[str, Any]] = {
+    "lookup": section("speculative_config", prompt_lookup_min=PositiveInt, prompt_lookup_max=PositiveInt),
+    **dict.fromkeys(("model", "eagle3", "dflash", "mtp"), _OF_A_MODEL),
+    "dspark": _OF_A_MODEL | section("speculative_config", enable_adaptive_verification=bool),
+}
 _FROM_RECIPE = {
     "target.model": ("model", "model_weights", "hf_config_path", "tokenizer", "tokenizer_mode", "quantization"),
     "target.revision": ("revision", "code_revision", "tokenizer_revision"),
@@ -48,7 +76,7 @@ _FROM_RECIPE = {
     "target.kv_cache_quantization": ("kv_cache_dtype",),
     "`serve --leader` and `--node-rank`": ("master_addr", "master_port", "node_rank"),
     "name": ("served_model_name",),
-    "adapters": ("enable_lora", "max_lora_rank", "max_cpu_loras"),
+    "adapters": ("enable_lora", "max_lora_rank", "max_loras", "max_cpu_loras"),
     "draft": ("spec_method", "spec_model", "speculative_config.method", "speculative_config.model"),
     "speculation.max_draft_tokens": ("spec_tokens", "speculative_config.num_speculative_tokens"),
     "limits.max_seq_len": ("max_model_len", "speculative_config.max_model_len"),
@@ -67,15 +95,42 @@ _REFUSED = {
         *("speculative_config.synthetic_acceptance_rates", "speculative_config.synthetic_acceptance_length"),
     ),
     "could let one caller learn of another's text": (
-        *("prefix_caching_hash_algo", "kv_events_config", "speculative_config.suffix_decoding_corpus_tokens"),
+        *(
+            "prefix_caching_hash_algo",
+            "kv_events_config",
+            "kv_offloading_backend",
+            "speculative_config.suffix_decoding_corpus_tokens",
+        ),
     ),
+    "could run any installed code": ("compilation_config.inductor_passes", "worker_cls", "scheduler_cls"),
     "would hide vLLM's rounds": ("stream_interval", "per_request_spec_decode_metrics"),
     "needs vLLM's own server, whereas specserve scales by replicas": ("data_parallel_size", "kv_transfer_config"),
 }
 
-ENGINE_ARGUMENTS = EngineArguments(
-    "vLLM",
-    _ALLOWED,
-    {name: key for key, names in _FROM_RECIPE.items() for name in names},
-    {name: reason for reason, names in _REFUSED.items() for name in names},
-)
+
+def check_engine_args(plan: Plan) -> Iterator[Finding]:
+    lookup = "lookup" if plan.recipe.speculation.prompt_lookup else ""
+    drafter, arguments = plan.head.method if plan.head else "model" if plan.draft else lookup, plan.recipe.engine_args
+    table = EngineArguments(
+        f"vLLM{' with this drafter' * ('speculative_config' in arguments)}",
+        ALLOWED | ALLOWED_FOR_DRAFTER.get(drafter, {}),
+        {name: key for key, names in _FROM_RECIPE.items() for name in names},
+        {name: reason for reason, names in _REFUSED.items() for name in names},
+    )
+    yield from (faults := list(table.check(arguments)))
+    if not faults:
+        yield from _check_together(flattened(arguments), plan)
+
+
+def _check_together(given: Mapping[str, Any], plan: Plan) -> Iterator[Finding]:
+    least, most = (given.get(f"speculative_config.{key}", value) for key, value in NGRAM_SIZES.items())
+    if least > most:
+        message = f"engine_args makes prompt_lookup_min {least} and prompt_lookup_max {most}."
+        yield Finding("error", message, "Set both, with the first no larger than the second.")
+    is_adaptive = given.get("speculative_config.enable_adaptive_verification")
+    if is_adaptive and (plan.adapters or plan.target.spec.pipeline_parallel > 1):
+        message = "engine_args has enable_adaptive_verification, which vLLM refuses with adapters or pipeline stages."
+        yield Finding("error", message, "Remove it.")
+    for key in (key for key in given if key.endswith(_KERNELS)):
+        message = f"engine_args has {key} {brief(given[key])}. vLLM checks that name only as it loads."
+        yield Finding("warning", message, "Try it on the GPU that will serve.")

@@ -25,6 +25,9 @@ _ONE_STAGE = "Set target.pipeline_parallel to 1, and raise tensor_parallel inste
 
 def settings_for_head(head: HeadPlan, plan: Plan) -> VllmHeadSettings:
     """vLLM makes a block as long as the draft, so a longer draft would have rows that the head was never trained on."""
+    length = plan.recipe.speculation.max_draft_tokens
+    if not (head.has_files or head.block_tokens) and length > head.layers > 1:
+        return VllmHeadSettings(length - length % head.layers)  # It runs several MTP layers only in whole turns.
     return VllmHeadSettings(head.block_tokens)
 
 

@@ -197,8 +197,8 @@ class Chunk:
 class Reply:
     """A whole answer. To repeat a sampled answer, send the same request with its `seed`.
 
-    On the tensorrt backend, that works only if the first request had a seed or a draft length too.
-    The llmapi backend refuses a seed.
+    On the tensorrt backend, that works only if the first request had a seed or a draft length too, and on
+    vllm only if it had a seed. The llmapi backend refuses a seed.
     """
 
     text: str

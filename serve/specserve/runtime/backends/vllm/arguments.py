@@ -11,7 +11,7 @@ from ..delegation import draft_schedule, merged
 from . import VllmHeadSettings, VllmSettings
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM has kernels for
-_NGRAM = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
+NGRAM_SIZES = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
 
 def engine_arguments(root: Path, manifest: Manifest) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def _speculative_config(root: Path, manifest: Manifest, settings: VllmSettings) 
     elif manifest.draft:
         config = {"method": "draft_model"}
     elif manifest.prompt_lookup:
-        config = dict(_NGRAM)
+        config = {"method": "ngram", **NGRAM_SIZES}
     else:
         return None
     if (drafter := manifest.head or manifest.draft) and drafter.path:

@@ -5,6 +5,7 @@ then sends `(id, request)` to add a request, or `(id, None)` to abort one. For e
 cache that is in use, and a list of `Output`s. If vLLM fails, its last message is a string that says why.
 """
 
+import logging
 import os
 import signal
 import threading
@@ -13,6 +14,7 @@ import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
@@ -35,6 +37,8 @@ def main(descriptor: int) -> None:
         arguments = setup["arguments"] | nodes.join(setup["node"], parent.fail)
         from vllm import EngineArgs, LLMEngine
 
+        # After a failed step, this logger would write out callers' grammars and tokens.
+        logging.getLogger("vllm.logging_utils.dump_input").addFilter(lambda _: False)
         arguments = _memory_share(setup["memory_gib"]) | arguments
         if arguments.get("node_rank"):
             parent.fail(nodes.follow(EngineArgs(**arguments), lambda: parent.loaded(0)))
@@ -48,10 +52,15 @@ def main(descriptor: int) -> None:
 
 def _memory_share(gib: float | None) -> dict[str, float]:
     """vLLM takes its limit as a share of the GPU, whose size the build may not have known."""
-    from vllm.platforms import current_platform
+    import torch
 
-    share = gib * 2**30 / current_platform.get_device_total_memory(0) if gib else 1
-    return {"gpu_memory_utilization": share} if share < _USUAL_SHARE else {}
+    if not gib:
+        return {}
+    # vLLM's own figure for a MIG slice is that of its whole card.
+    total = (
+        torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else psutil.virtual_memory()[0]
+    )
+    return {"gpu_memory_utilization": share} if (share := gib * 2**30 / total) < _USUAL_SHARE else {}
 
 
 class Parent:
@@ -69,10 +78,10 @@ class Parent:
     def loaded(self, cache_tokens: int) -> None:
         """The workers have opened their shared memory by now. Without its names, it goes however they end."""
         for process in (us := psutil.Process(), *us.children(recursive=True)):
-            for region in process.memory_maps():
-                if region.path.startswith(_SHARED_FILES):
-                    with suppress(FileNotFoundError):
-                        os.unlink(region.path)
+            with suppress(psutil.Error):  # It was a compiler, and has ended.
+                for region in process.memory_maps():
+                    if region.path.startswith(_SHARED_FILES):
+                        Path(region.path).unlink(missing_ok=True)
         self.send(cache_tokens)
 
     def fail(self, reason: str) -> None:
@@ -132,9 +141,12 @@ class Stepper:
             return
         try:
             self._add(str(number), **request)
-        except VLLMValidationError as error:
-            refusal: Output = (number, [], "error", 0, 0, {"refusal": (str(error), error.parameter)})
-            self._parent.send((self._core.scheduler.get_kv_cache_usage(), [refusal]))
+        except Exception as error:  # As in vLLM's own server, only this request fails.
+            more = {"refusal": (str(error), error.parameter)} if isinstance(error, VLLMValidationError) else None
+            if not more:
+                traceback.print_exc()
+            self._engine.abort_request([str(number)])
+            self._parent.send((self._core.scheduler.get_kv_cache_usage(), [(number, [], "error", 0, 0, more)]))
 
     def _add(
         self, name: str, prompt: list[int], salt: str | None, adapter: str | None, grammar: str | None, **sampling: Any

@@ -56,6 +56,7 @@ def launch(machine: Machine, gpus: Sequence[int], slots: int) -> Launch:
     variables["PATH"] = os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", os.defpath)])
     # vLLM takes the first GPUs that it sees, so it is shown only its own.
     variables["CUDA_VISIBLE_DEVICES"] = machine.device_names(gpus) if machine.gpu_names else ""
+    variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     # Triton itself is shown none, and so takes none of their memory.
     ours = {PYTHON_VARIABLE: python, ENVIRONMENT_VARIABLE: json.dumps(variables), "CUDA_VISIBLE_DEVICES": ""}
     return Launch(["--allow-gpu-metrics=false"], ours)

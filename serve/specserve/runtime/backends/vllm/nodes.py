@@ -6,6 +6,7 @@ and the nodes compare their builds and send heartbeats there.
 """
 
 import os
+import secrets
 import socket
 import threading
 import time
@@ -31,9 +32,10 @@ class NodeError(Exception):
 
 def join(node: dict[str, Any] | None, fail: Callable[[str], object]) -> dict[str, Any]:
     """Choose the address that vLLM's workers listen on, meet any other nodes, and return vLLM's arguments for them."""
+    seed = secrets.randbits(31)  # With vLLM's fixed one, every replica would sample the same answers.
     if node is None:
         _listen_on("127.0.0.1")
-        return {}
+        return {"seed": seed}
     rank, count, port = node["rank"], node["count"], node["leader_port"]
     host = node["leader_host"]
     family, leader = _patiently(lambda: _resolve(host, port), f"the name {host!r} of --leader to resolve")
@@ -46,6 +48,7 @@ def join(node: dict[str, Any] | None, fail: Callable[[str], object]) -> dict[str
         store = _open_store(family, leader, port)
     build = f"{node['build']} on vLLM {metadata.version('vllm')}"
     if not rank:
+        store.set("specserve/seed", str(seed))
         store.set("specserve/build", build)
     elif (theirs := store.get("specserve/build").decode()) != build:
         raise NodeError(f"This node has the build {build}, and the leader has {theirs}. Give every node the same ones.")
@@ -55,7 +58,7 @@ def join(node: dict[str, Any] | None, fail: Callable[[str], object]) -> dict[str
     _patiently(lambda: _require_nodes(store, count), f"all {count} nodes to join")
     os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # With this, PyTorch's first worker opens no store of its own.
     arguments = {"nnodes": count, "node_rank": rank, "master_addr": leader, "master_port": port}
-    return arguments | {"distributed_executor_backend": "mp"}
+    return arguments | {"distributed_executor_backend": "mp", "seed": int(store.get("specserve/seed"))}
 
 
 def follow(arguments: Any, on_ready: Callable[[], None]) -> str:

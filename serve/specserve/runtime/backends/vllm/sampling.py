@@ -39,7 +39,9 @@ def _draw(options: Options, seed: int) -> dict[str, Any]:
     if options.temperature > _HOTTEST:
         raise _refusal("temperature", options, f"vLLM takes at most {_HOTTEST:g}. Lower it.")
     cuts = {"top_k": options.top_k, "top_p": options.nucleus, "min_p": options.min_p}
-    return {"temperature": max(options.temperature, _COLDEST), "seed": seed % 2**63, **cuts}
+    # One seed in a step turns vLLM's fused sampler off for all of it, so only a caller's own is passed on.
+    given = None if options.seed is None else seed % 2**63
+    return {"temperature": max(options.temperature, _COLDEST), "seed": given, **cuts}
 
 
 def _penalties(options: Options) -> dict[str, float]:
