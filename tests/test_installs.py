@@ -179,7 +179,7 @@ def test_the_runtimes_own_tests_pass_under_the_gpu_images_pins(image):
     chosen = ["tests/runtime", *(f"--ignore=tests/runtime/{name}" for name in unused)]
     # Of the backends' tests, only the watchdog's can run without the build.
     others = [path for path in ROOT.glob("tests/runtime/backends/**/test_*.py") if path.stem != "test_watchdog"]
-    chosen += [f"--ignore={path}" for path in others]
+    chosen += [f"--ignore={path}" for path in (*others, ROOT / "tests/runtime/backends/llmapi")]
     assert " passed" in run(image, "-m", "pytest", "-q", "-p", "no:cacheprovider", *chosen, cwd=ROOT, env=source)
 
 

@@ -65,6 +65,7 @@ def init(
     usual, note = first_choice(target, draft, backend, gpu, method, quantization)
     if not printing and out.exists() and not force:
         raise click.UsageError(f"{out} exists, and was left alone. Name another --out, or pass --force.")
+    say("Checking which backend runs these models.")
     choice = _checked(usual, keep_backend=bool(backend))
     if note and choice.backend == usual.backend:
         say(f"Note: {note}")

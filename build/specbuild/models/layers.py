@@ -135,7 +135,7 @@ class Decoder:
 
     def _layer_kinds(self) -> list[str]:
         listed = self._list("layer_types") or self._kinds_in("layers_block_type", "hybrid_override_pattern")
-        count = self._size("num_hidden_layers", "n_layer", "n_layers") or len(listed)
+        count = self._size("num_hidden_layers", "n_layer", "n_layers", "num_layers") or len(listed)
         self._check_count("num_hidden_layers", count)
         return [listed[index] if index < len(listed) else self._usual_kind(index) for index in range(count)]
 

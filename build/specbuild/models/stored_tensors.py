@@ -31,12 +31,13 @@ SAVE_AGAIN = "Load it with transformers, and save_pretrained it to a folder."
 _MOST_HEADERS = 16  # On the hub, each shard's header takes two requests.
 _USUAL_PREFIXES = ("model.", "language_model.model.", "model.language_model.")
 _FIRST_NORM = "layers.0.input_layernorm.weight"
-_TABLE = re.compile(r"(embed|wte)[a-z_]*\.q?weight")
-_HEAD = re.compile(r"(head|output|embed_out|unembed|predictions)\w*\.(\w+\.)*q?weight")
+_TABLE = re.compile(r"(embed|wte)[a-z_]*\.(q?weight|embedding)")
+_HEAD = re.compile(r"(head|output|embed_out|unembed|predictions|transformer\.ff_out)\w*\.(\w+\.)*q?weight")
 _LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks)\.(\d+)\.")
 _MLP = re.compile(r"\.(mlp|block_sparse_moe)\.")
 _QUANTIZED = re.compile(r"_proj\.(qweight|weight_packed|weight_scale|weight_scale_inv)$")
-_REUSED_LAYERS = re.compile(r"loop|cycles|^num_layers$")  # With these keys, one stored layer may count as several.
+# With these keys, one stored layer may count as several, or a layer may do nothing and store nothing.
+_UNCOUNTED_LAYERS = re.compile(r"loop|cycles|^num_layers$|^block_configs$")
 
 
 @lru_cache(maxsize=4)
@@ -145,7 +146,7 @@ def wrong_shape(name: str, found: Iterable[int], expected: Iterable[int]) -> str
 
 def _general_faults(checkpoint: Checkpoint, shapes: Shapes) -> Iterator[str]:
     config = checkpoint.text_config
-    if not any(map(_REUSED_LAYERS.search, config)):
+    if not any(map(_UNCOUNTED_LAYERS.search, config)):
         yield from _missing_layers(checkpoint.setting("num_hidden_layers") or 0, shapes)
     sections = (checkpoint.config, config)
     is_untied = all(section.get("tie_word_embeddings") is False for section in sections)

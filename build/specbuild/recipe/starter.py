@@ -123,6 +123,8 @@ def _speculation_lines(recipe: Recipe) -> list[str]:
 def _quantization_line(recipe: Recipe) -> str:
     """Write out the backend's fast quantization, since a recipe that names none keeps the checkpoint's numbers."""
     chosen, choices = recipe.target.quantization, ", ".join(QUANTIZATIONS[recipe.backend])
+    if not BACKENDS[recipe.backend].quantizes:
+        return f"  quantization: {chosen}  # this backend does not quantize, but loads checkpoints that are quantized"
     return f"  quantization: {chosen}  # one of {choices}; only none gives the checkpoint's own answers"
 
 

@@ -212,3 +212,11 @@ def test_an_engine_that_may_tie_the_head_regardless_refuses_an_untied_one(tmp_pa
     for backend, refuses in (("vllm", True), ("torch", False)):
         findings = Build(load_recipe(write_recipe(tmp_path, tmp_path / "adapter", backend=backend))).findings()
         assert any("tie the two regardless" in each.message for each in findings) == refuses
+
+
+def test_a_relative_base_is_found_from_the_adapter_and_not_from_the_current_folder(copies, tmp_path, monkeypatch):
+    adapter, base = copies
+    edit_config(adapter, base_model_name_or_path=f"./{base.name}")
+    (elsewhere := tmp_path / "elsewhere" / base.name).mkdir(parents=True)
+    monkeypatch.chdir(elsewhere.parent)
+    assert str(base) in "".join(cli("check", write_recipe(tmp_path, adapter)).output.split())

@@ -204,3 +204,19 @@ def test_on_the_hub_the_headers_or_only_the_index_are_read(tmp_path, shards, con
         command = [*SPECSERVE, "check", write_recipe(tmp_path, "org/model")]
         assert cause in subprocess.run(command, env=variables, capture_output=True, text=True).stdout
     assert not any(name.endswith(".safetensors") for name in hub.downloads)
+
+
+@pytest.mark.parametrize(
+    ("config", "names"),
+    [
+        ({"architectures": ["DeciLMForCausalLM"], "num_hidden_layers": 3, "block_configs": [{}] * 3}, {}),
+        ({"architectures": ["MolmoForCausalLM"]}, {"lm_head.weight": "model.transformer.ff_out.weight"}),
+        ({"architectures": ["Molmo2ForConditionalGeneration"]}, {EMBEDDINGS: "model.transformer.wte.embedding"}),
+    ],
+)
+def test_a_layer_that_stores_nothing_and_other_names_for_the_tables_are_no_faults(tmp_path, config, names):
+    folder = write_checkpoint(tmp_path / "model", model_type="other", tie_word_embeddings=False)
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+    tensors = load_file(folder / "model.safetensors")
+    save_file({names.get(name, name): tensor for name, tensor in tensors.items()}, folder / "model.safetensors")
+    assert list(check_support(target(folder, "vllm"), "vllm")) == []

@@ -58,7 +58,7 @@ def test_engine_args_join_the_sections_that_the_recipe_fills(arguments):
         ({"speculative_config": '{"rejection_sample_method": "fly"}'}, "it is a section"),
         ({"speculative_config.rejection_sample_method": "fly"}, "without dots"),
         ({"hf_overrides": {"rope_theta": 1}}, "it would change the answers"),
-        ({"prefix_caching_hash_algo": "xxhash"}, "learn of another's text"),
+        ({"prefix_caching_hash_algo": "xxhash"}, "learn of a caller's text"),
         ({"compilation_config": {"inductor_passes": {"a": "b.c"}}}, "could run any installed code"),
         ({"gpu_memory_utilization": 7}, "less than or equal to 1"),
         ({"speculative_config": {"prompt_lookup_min": 5}}, "prompt_lookup_min 5 and prompt_lookup_max 4"),

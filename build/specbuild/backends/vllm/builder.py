@@ -102,7 +102,7 @@ def _check_placement(target: ModelPlan) -> Iterator[Finding]:
     elif gpus > spec.nodes * _NODE_GPUS:
         message = f"The target's {said}, but target.nodes is {spec.nodes}, and a node has at most {_NODE_GPUS}."
         yield Finding("error", message, f"Set target.nodes to {-(-gpus // _NODE_GPUS)} or more.")
-    if spec.pipeline_parallel > layers:
+    if spec.pipeline_parallel > layers > 0:
         message = f"target.pipeline_parallel is {spec.pipeline_parallel}, but the {target.label} has {layers} layers."
         yield Finding("error", message, "Lower it.")
     if spec.expert_parallel not in (1, spec.ranks):

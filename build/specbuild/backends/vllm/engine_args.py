@@ -94,13 +94,9 @@ _REFUSED = {
         *("structured_outputs_config", "speculative_config.rejection_sample_method"),
         *("speculative_config.synthetic_acceptance_rates", "speculative_config.synthetic_acceptance_length"),
     ),
-    "could let one caller learn of another's text": (
-        *(
-            "prefix_caching_hash_algo",
-            "kv_events_config",
-            "kv_offloading_backend",
-            "speculative_config.suffix_decoding_corpus_tokens",
-        ),
+    "could let others learn of a caller's text": (
+        *("prefix_caching_hash_algo", "kv_events_config", "kv_offloading_backend"),
+        "speculative_config.suffix_decoding_corpus_tokens",
     ),
     "could run any installed code": ("compilation_config.inductor_passes", "worker_cls", "scheduler_cls"),
     "would hide vLLM's rounds": ("stream_interval", "per_request_spec_decode_metrics"),

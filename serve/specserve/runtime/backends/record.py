@@ -65,6 +65,7 @@ class Backend:
     # A token's logits are the same bits whatever shares its pass. With None, each server finds that out as it starts.
     exact: bool | None = False
     plans_rounds: bool = True  # If false, every request gets the recipe's draft length.
+    quantizes: bool = True  # If false, a recipe's `quantization` can only name the checkpoint's own.
     builds_engines: bool = False  # If false, it loads the checkpoint's own files.
     loads_with_transformers: bool = False  # It reads pickles, and any quantized format that transformers does.
     max_instances: int = 1  # of the public model; each one would hold its own weights on most backends

@@ -77,10 +77,12 @@ class Adapter:
         """The base that the config names, if it can be reached from here.
 
         Only a folder's adapter may name a folder, so that a stranger's cannot choose files of this machine.
+        A relative path starts where the trainer ran, which is taken to be the nearest folder above the adapter.
         """
         named = self.config.base_model_name_or_path
-        if named and self.source.commit is None and os.path.isdir(named):
-            return ModelName.model_construct(model=str(Path(named).absolute()))
+        for folder in Path(self.source.name).resolve().parents if named and self.source.commit is None else ():
+            if os.path.isdir(folder / named):
+                return ModelName.model_construct(model=str(folder / named))
         if found := _HUB_DOWNLOAD.search(named):
             return ModelName.model_construct(model=found["id"].replace("--", "/"), revision=found["commit"])
         return ModelName.model_construct(model=named, revision=self.config.revision) if is_hub_id(named) else None

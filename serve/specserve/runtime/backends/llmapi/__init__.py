@@ -65,6 +65,7 @@ BACKEND = Backend(
     model_keys=MODEL_KEYS,
     recipe_keys=("engine_args",),
     plans_rounds=False,
+    quantizes=False,
     busy_cores=lambda ranks, instances: ranks[0] + instances + 1,  # The draft runs in the target's workers.
 )
 

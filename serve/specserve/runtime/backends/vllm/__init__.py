@@ -24,6 +24,7 @@ BACKEND = Backend(
     recipe_keys=("engine_args", "adapters"),
     modules=("transformers", "llguidance"),
     plans_rounds=False,
+    quantizes=False,
     busy_cores=lambda ranks, instances: ranks[0] + instances + 1,
 )
 

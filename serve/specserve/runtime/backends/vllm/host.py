@@ -57,10 +57,9 @@ def _memory_share(gib: float | None) -> dict[str, float]:
     if not gib:
         return {}
     # vLLM's own figure for a MIG slice is that of its whole card.
-    total = (
-        torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else psutil.virtual_memory()[0]
-    )
-    return {"gpu_memory_utilization": share} if (share := gib * 2**30 / total) < _USUAL_SHARE else {}
+    gpu = torch.cuda.get_device_properties(0) if torch.cuda.is_available() else None
+    share = gib * 2**30 / (gpu.total_memory if gpu else psutil.virtual_memory().total)
+    return {"gpu_memory_utilization": share} if share < _USUAL_SHARE else {}
 
 
 class Parent:
