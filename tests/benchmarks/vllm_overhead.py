@@ -9,7 +9,6 @@ in other processes, while vLLM is already at work on the next.
 
 import asyncio
 import os
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -23,9 +22,8 @@ from specserve import AsyncClient
 from support.checkpoints import write_checkpoint
 from support.commands import serving
 from support.leftovers import named
-from support.machines import STANDINS
 from support.native import cpu_clock
-from support.vllm import build_for_vllm, engine_process
+from support.vllm import build_for_vllm, engine_process, idle_environment
 
 STEPS = 300
 
@@ -49,17 +47,15 @@ async def measure(url, clocks, requests, streams):
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--step-us", default=15_000, help="The microseconds for which the stub sleeps in each step.")
+@click.option("--step-us", default=5000, help="The microseconds for which the stub sleeps in each step.")
 @click.option("--runs", default=7, help="How many times the cases take turns.")
 def main(step_us, runs):
     tokenizer = Tokenizer.from_file(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))
-    paths = os.pathsep.join(filter(None, [str(STANDINS / "idle_vllm"), os.environ.get("PYTHONPATH")]))
-    variables = {"PYTHONPATH": paths, "SPECSERVE_VLLM_PYTHON": sys.executable, "VLLM_TARGET_DEVICE": "cpu"}
     with tempfile.TemporaryDirectory() as name:
-        os.environ |= {"SPECSERVE_CACHE": f"{name}/cache", "STANDIN_STEP_US": str(step_us)}
+        os.environ["SPECSERVE_CACHE"] = f"{name}/cache"
         model = write_checkpoint(Path(name, "model"), tokenizer=tokenizer, vocab_size=49152, eos_token_id=2)
         repository = build_for_vllm(Path(name), model, limits={"max_seq_len": 1024, "max_batch_size": 64})
-        with serving(repository, env=os.environ | variables) as server:
+        with serving(repository, env=idle_environment(step_us)) as server:
             processes = [engine_process(server), *named(server, "triton_python"), *named(server, "tritonserver")]
             clocks = [cpu_clock(process.pid) for process in processes]
             found = {(requests, streams): [] for requests in (1, 64) for streams in (False, True)}

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -58,6 +59,12 @@ def serving_vllm(repository, *arguments, **more):
     """`specserve serve` on real Triton, with the real vLLM behind it."""
     with serving(repository, *arguments, env=environment(), **more) as server:
         yield server
+
+
+def idle_environment(step_us):
+    """For a server whose vLLM is a stub that does no work, and so can outrun us."""
+    paths = os.pathsep.join(filter(None, [str(TESTS / "standins/idle_vllm"), os.environ.get("PYTHONPATH")]))
+    return environment(PYTHONPATH=paths, SPECSERVE_VLLM_PYTHON=sys.executable, STANDIN_STEP_US=str(step_us))
 
 
 def engine_process(server):

@@ -181,5 +181,5 @@ def test_a_head_from_elsewhere_must_be_the_converted_one(tmp_path, layers):
     recipe = write_recipe(tmp_path, write_target(tmp_path / "target"), head, backend="llmapi")
     cli("engines", recipe, "--out", tmp_path / "made")
     command = ["repo", recipe, "--target-engine", tmp_path / "made/target", "--out", tmp_path / "repo"]
-    assert "layout that TensorRT-LLM reads" in cli(*command, "--draft-engine", head, status=2).stderr
+    assert "layout that the LLM API reads" in cli(*command, "--draft-engine", head, status=2).stderr
     cli(*command, "--draft-engine", tmp_path / "made/draft")

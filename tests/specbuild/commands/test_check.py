@@ -100,7 +100,7 @@ def test_templates_and_end_tokens_are_compared(tmp_path):
         ("llmapi", {"config": {"vision_config": {}}}, "is multimodal"),
         ("llmapi", {"draft": {"vocab_size": 272}}, "264 and 272"),
         ("llmapi", {"draft": {"max_position_embeddings": 64}}, "cannot go on without it"),
-        ("llmapi", {"config": {"auto_map": {"AutoConfig": "a.B"}}}, "may run unasked"),
+        ("llmapi", {"config": {"auto_map": {"AutoConfig": "a.B"}}}, "may need or run"),
         ("llmapi", {"config": {"quantization_config": {"quant_method": "gptq"}}}, "quantized by gptq"),
         ("llmapi", {"config": {"quantization_config": {"quant_algo": "FP8"}}, "gpu": "A10"}, "A10 is SM 86"),
     ],

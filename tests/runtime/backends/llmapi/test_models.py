@@ -160,7 +160,7 @@ def test_the_text_of_gemma_3_is_served(load, tmp_path):
     write_family(target := tmp_path / "gemma", config)
     assert "has no processor_config.json or preprocessor_config.json" in check(tmp_path, target, status=1)
     (target / "preprocessor_config.json").write_text('{"auto_map": {"AutoProcessor": "org/other--code.Processor"}}')
-    assert "may run unasked" in check(tmp_path, target, status=1)
+    assert "may need or run" in check(tmp_path, target, status=1)
     (target / "preprocessor_config.json").write_text("{}")
     assert load(OLD, target=target)[1]["kind"] == "NGram"
 
