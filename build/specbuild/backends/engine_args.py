@@ -17,7 +17,7 @@ def section(name: str, **keys: Any) -> dict[str, Any]:
 
 
 def flattened(arguments: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in arguments.items():
         found |= flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
     return found

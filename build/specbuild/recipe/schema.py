@@ -21,6 +21,7 @@ from .chat import Chat
 from .sections import (
     ModelName,
     NamedModel,
+    NamesModel,
     Section,
     beside_recipe,
     checked_revision,
@@ -48,7 +49,7 @@ _NOT_A_NAME = (
 )
 
 
-class ModelSpec(Section):
+class ModelSpec(Section, NamesModel):
     # `method` comes first because the validator of `model` reads it.
     method: Literal["auto", "model", "eagle3", "dflash", "dspark", "mtp"] = Field(
         default="auto",
@@ -89,15 +90,6 @@ class ModelSpec(Section):
     runner: Literal["auto", "fast", "transformers"] = Field(
         default="auto", description="torch: by default the fast runner, wherever it can serve the model."
     )
-
-    @property
-    def is_local(self) -> bool:
-        return Path(self.model).is_absolute()
-
-    @property
-    def short_name(self) -> str:
-        """The hub id, or the folder's name without this machine's path."""
-        return Path(self.model).name if self.is_local else self.model
 
     @property
     def ranks(self) -> int:

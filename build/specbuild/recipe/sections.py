@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
@@ -19,11 +19,11 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
 
 
-class ModelName(Section):
-    """A checkpoint or an adapter. Its `model` alone may stand for the section."""
+class NamesModel:
+    """For a section that has a `model`. It declares no field, since the order of fields decides what validators see."""
 
-    model: str = Field(description="A Hugging Face hub id, or a folder relative to the recipe.")
-    revision: str | None = Field(default=None, description="A branch, tag or commit of a hub model.")
+    if TYPE_CHECKING:
+        model: str
 
     @property
     def is_local(self) -> bool:
@@ -33,6 +33,13 @@ class ModelName(Section):
     def short_name(self) -> str:
         """The hub id, or the folder's name without this machine's path."""
         return Path(self.model).name if self.is_local else self.model
+
+
+class ModelName(Section, NamesModel):
+    """A checkpoint or an adapter. Its `model` alone may stand for the section."""
+
+    model: str = Field(description="A Hugging Face hub id, or a folder relative to the recipe.")
+    revision: str | None = Field(default=None, description="A branch, tag or commit of a hub model.")
 
     @field_validator("model")
     @classmethod
