@@ -43,8 +43,7 @@ class EngineFootprint(ABC):
         self._sizes = sizes_of(target.checkpoint, text_only=True)
         self._number_bytes = _number_bytes(target)
         self._kv_bytes = 1 if target.fp8_kv_cache else self._number_bytes
-        speculates = plan.draft or plan.head or recipe.speculation.prompt_lookup
-        self._drafted = recipe.speculation.max_draft_tokens if speculates else 0
+        self._drafted = recipe.speculation.max_draft_tokens if plan.drafter else 0
 
     @property
     @abstractmethod

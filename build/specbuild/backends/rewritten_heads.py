@@ -7,9 +7,9 @@ from pathlib import Path
 from specserve.runtime.api.heads import HeadShape
 from specserve.runtime.api.manifest import Role
 
-from ..errors import RecipeError, refuse_errors
+from ..errors import RecipeError
 from ..models.config import Config
-from ..models.heads import HeadPlan, check_fetched_head
+from ..models.heads import HeadPlan
 from ..models.heads.rewriting import rewritten_head
 from ..models.plan import Plan
 from ..store.cache import Entry, read_json
@@ -31,10 +31,7 @@ class RewritingBuilder(DelegatingBuilder):
             backend = self._plan.recipe.backend
             return rewritten_head(head, backend, config, lambda name: self._head_tensor_name(name, shape), self._cache)
         # The engines read a pickle themselves, as weights only.
-        spec = head.spec.model_copy(update={"trust_remote_code": False})
-        entry = self._copied(head.checkpoint, spec, {"config.json": config})
-        refuse_errors(check_fetched_head(head, entry.path))
-        return entry
+        return self._copied_head(head, {"config.json": config})
 
     def adopt(self, folders: Mapping[Role, Path]) -> Plan:
         head = self._plan.head

@@ -53,9 +53,7 @@ class UnconvertedBuilder(Builder):
 
     def head_files(self, head: HeadPlan) -> Entry:
         """The head's files, as the backend loads them. An MTP head has none."""
-        entry = self._copied(head.checkpoint, head.spec.model_copy(update={"trust_remote_code": False}), {})
-        refuse_errors(check_fetched_head(head, entry.path))
-        return entry
+        return self._copied_head(head, {})
 
     def head_settings(self, head: HeadPlan) -> dict[str, Any]:
         return {}
@@ -63,6 +61,11 @@ class UnconvertedBuilder(Builder):
     def _small_files(self, checkpoint: CheckpointFiles) -> tuple[str, ...]:
         """The files beside the weights that the backend reads, if the checkpoint has them."""
         return _SETTINGS
+
+    def _copied_head(self, head: HeadPlan, settled: Mapping[str, dict[str, Any]]) -> Entry:
+        entry = self._copied(head.checkpoint, head.spec.model_copy(update={"trust_remote_code": False}), settled)
+        refuse_errors(check_fetched_head(head, entry.path))
+        return entry
 
     def _copied(self, checkpoint: CheckpointFiles, spec: ModelSpec, settled: Mapping[str, dict[str, Any]]) -> Entry:
         """The checkpoint's config and weights, with the `settled` files in place of its own."""

@@ -23,7 +23,7 @@ from ..recipe import Recipe
 from ..store.cache import Cache
 from .cluster import GIB
 from .needs import DISK_MARGIN, Needs, Resources, pod_memory, server_resources
-from .sources import Named, at_commits, named_sources
+from .sources import Named, at_commits, named_sources, opened_commits
 
 _PRODUCT_LABEL = "nvidia.com/gpu.product"
 _USUAL_GPU_GIB = 79
@@ -68,7 +68,7 @@ def resolve(recipe: Recipe, node_selector: Mapping[str, str]) -> Resolution:
         message = f"No GPU is named, so the calibration is sized for GPUs of {_USUAL_GPU_GIB} GiB."
         findings.append(Finding("warning", message, "If yours differ, pass --gpu."))
     needs = _needs(recipe, server, build, memory_gib or _USUAL_GPU_GIB)
-    return Resolution(plan.pinned(recipe), needs, findings)
+    return Resolution(at_commits(recipe, opened_commits(plan)), needs, findings)
 
 
 def _needs(recipe: Recipe, server: Resources, build: BuildFootprint, gpu_memory_gib: float) -> Needs:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from ..models.checkpoint.lora.source import MergedSource
+from ..models.plan import Plan
 from ..recipe import ModelName, ModelSpec, Recipe
 
 Named = ModelName | ModelSpec
@@ -14,6 +16,18 @@ def named_sources(recipe: Recipe) -> dict[str, Named]:
         if spec and spec.model:
             named |= {role: spec} | ({f"{role}.base": spec.base} if spec.base else {})
     return named | {f"adapters.{name}": each for name, each in recipe.adapters.items()}
+
+
+def opened_commits(plan: Plan) -> dict[str, str | None]:
+    """The commit that the plan opened of each source, by the same keys."""
+    commits = {f"adapters.{each.name}": each.adapter.source.commit for each in plan.adapters}
+    for role, part in (("target", plan.target), ("draft", plan.draft or plan.head)):
+        if part:
+            source = part.checkpoint.source
+            commits[role] = source.commit
+            if isinstance(source, MergedSource):
+                commits[f"{role}.base"] = source.base.commit
+    return commits
 
 
 def at_commits(recipe: Recipe, commits: Mapping[str, str | None]) -> Recipe:

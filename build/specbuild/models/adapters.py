@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from specserve.runtime.api.manifest import AdapterEntry
 from specserve.runtime.backends.record import Backend
@@ -19,7 +19,7 @@ from .checkpoint.lora.changes import OTHER_BASE, Shapes, is_transposed, pattern_
 from .checkpoint.lora.names import StoredNames, plain_name
 from .checkpoint.lora.source import MergedSource
 from .checkpoint.opening import open_files
-from .checkpoint.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from .checkpoint.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_same_name
 from .checkpoint.streaming import TensorFile, write_tensors
 from .checkpoint.tensors import shapes_in
 from .checkpoint.tokenizer import TOKENIZER_FILES
@@ -113,7 +113,7 @@ def check_adapter(plan: AdapterPlan, target: ModelPlan, model_name: str) -> Iter
     if plan.name == model_name:
         yield Finding("error", f"The {plan.label} has the name of the model itself.", "Rename one of them.")
     named = adapter.base.model if adapter.base else adapter.config.base_model_name_or_path
-    if named and _last_part(named) != _last_part(checkpoint.name):
+    if named and not is_same_name(named, checkpoint.name):
         yield Finding(
             "warning",
             f"The {plan.label} was trained on {named!r}, and the target is {checkpoint.name}.",
@@ -202,8 +202,3 @@ def _text_differences(adapter: Adapter, target: Checkpoint) -> list[str]:
     if isinstance(template, str) and template != target.tokenizer.chat_template:
         found.append("chat template")
     return found
-
-
-def _last_part(name: str) -> str:
-    """The account is ignored, since either model may be a copy."""
-    return PurePosixPath(name).name.casefold()

@@ -14,11 +14,11 @@ from specserve.runtime.api.manifest import Footprint, Role, gpus_of
 from specserve.runtime.engine.resources import HEADROOM_BYTES, memory_limit
 
 from ..errors import Finding
+from ..recipe.schema import NODE_GPUS
 
 GIB = 2**30
 TOKENS_PER_BLOCK = 32
 CUDA_BYTES = 0.75 * GIB  # for each process: a context with its libraries, as an estimate
-_NODE_GPUS = 8
 _HEADROOM = 0.05  # what kv_cache_free_gpu_mem_fraction leaves
 
 
@@ -104,7 +104,7 @@ class _Gpu:
 def _too_small(gpus: Sequence[_Gpu]) -> list[Finding]:
     if full := [gpu for gpu in gpus if gpu.room < 1]:
         more = "GPUs (tensor_parallel, or gpus for the draft)"
-        if len(gpus) >= _NODE_GPUS:
+        if len(gpus) >= NODE_GPUS:
             more = "machines (nodes and pipeline_parallel, on `backend: vllm`)"
         fix = f"Quantize, use more {more}, or lower limits.max_seq_len."
         if any(part.request_bytes or part.reserved_bytes for part in full[0].parts):

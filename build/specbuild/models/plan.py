@@ -12,13 +12,11 @@ from specserve.runtime.backends import BACKENDS
 from specserve.runtime.backends.record import Backend
 
 from ..errors import Finding, RecipeError, listed
-from ..recipe import ModelName, ModelSpec, Recipe
+from ..recipe import Recipe
 from ..store.cache import Cache
 from .adapters import AdapterPlan, check_adapter, check_merge, plan_adapter, slot_bytes
 from .chat import ChatPlan, check_chat
 from .checkpoint import Checkpoint, open_source
-from .checkpoint.lora.source import MergedSource
-from .checkpoint.sources import Source
 from .heads import HeadPlan, check_head, plan_head, plan_mtp, with_draft_length
 from .heads.recognition import open_head, refuse_head_as_target
 from .model_plan import ModelPlan
@@ -45,23 +43,19 @@ class Plan:
         return [self.target, self.draft] if self.draft else [self.target]
 
     @property
+    def drafter(self) -> str | None:
+        """The method by which the recipe asks to draft, if any."""
+        if self.head:
+            return self.head.method
+        if self.draft:
+            return "model"
+        return "lookup" if self.recipe.speculation.prompt_lookup else None
+
+    @property
     def adapter_bytes(self) -> float:
         """What the adapters take on each GPU, at most. A step can use no more of them than it has requests."""
         slots = min(len(self.adapters), self.recipe.limits.max_batch_size)
         return slots and slots * slot_bytes(self.target.checkpoint, max(each.rank for each in self.adapters))
-
-    def pinned(self, recipe: Recipe) -> Recipe:
-        """The recipe with the commit that was opened of each hub model, adapter and adapter's base."""
-        sections: dict[str, Any] = {}
-        for role, part in (("target", self.target), ("draft", self.draft or self.head)):
-            if part and (spec := getattr(recipe, role)).model:
-                sections[role] = _at_commit(spec, source := part.checkpoint.source)
-                if isinstance(source, MergedSource) and source.base.commit:
-                    base = ModelName.model_construct(model=source.base.name, revision=source.base.commit)
-                    sections[role] = sections[role].model_copy(update={"base": base})
-        if self.adapters:
-            sections["adapters"] = {each.name: _at_commit(each.spec, each.adapter.source) for each in self.adapters}
-        return recipe.model_copy(update=sections)
 
     @cached_property
     def chat(self) -> ChatPlan:
@@ -95,10 +89,6 @@ def make_plan(recipe: Recipe, cache: Cache) -> Plan:
     if problems or target is None:
         raise RecipeError(listed(problems))
     return Plan(with_draft_length(recipe, head) if head else recipe, target, draft, head, tuple(adapters))
-
-
-def _at_commit(section: ModelName | ModelSpec, source: Source) -> ModelName | ModelSpec:
-    return section.model_copy(update={"revision": source.commit} if source.commit else {})
 
 
 def _model_plan(role: Role, recipe: Recipe, checkpoint: Checkpoint, target: ModelPlan | None = None) -> ModelPlan:

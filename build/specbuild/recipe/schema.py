@@ -41,7 +41,8 @@ _BACKEND_KEYS = {key for backend in BACKENDS.values() for key in backend.model_k
 # On tensorrt, one Python process keeps up with about this many requests, at two engine calls a round.
 _REQUESTS_PER_INSTANCE = 8
 BUILT_IN_METHODS = ("mtp", "dspark")  # the kinds of head that a target's own checkpoint may hold
-_MAX_GPUS, _NODE_GPUS = 128, 8
+NODE_GPUS = 8  # the most that one machine has
+_MAX_GPUS = 128
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _NOT_A_NAME = (
@@ -179,8 +180,8 @@ class ModelSpec(Section, NamesModel):
     @classmethod
     def _backend_has_so_many_gpus(cls, value: int, info: ValidationInfo) -> int:
         spreading = [name for name, backend in BACKENDS.items() if "nodes" in backend.model_keys]
-        if value > _NODE_GPUS and _backend(info) not in spreading:
-            raise ValueError(f"is more than one machine's {_NODE_GPUS} GPUs. Use `backend: {spreading[0]}` and `nodes`")
+        if value > NODE_GPUS and _backend(info) not in spreading:
+            raise ValueError(f"is more than one machine's {NODE_GPUS} GPUs. Use `backend: {spreading[0]}` and `nodes`")
         return value
 
     @field_validator("calibration")

@@ -12,7 +12,7 @@ import yaml
 from specserve.machine.nvml import visible_gpus
 from specserve.machine.packages import tensorrt_llm_version
 from specserve.runtime.api.heads import HEAD_NAMES
-from specserve.runtime.backends import BACKENDS, default_backend
+from specserve.runtime.backends import BACKENDS, backends_for, default_backend
 from specserve.runtime.backends.llmapi import has_llm_api
 from specserve.runtime.backends.record import Backend
 from specserve.runtime.backends.tensorrt.hosting import has_engines
@@ -104,7 +104,7 @@ def starter_recipe(choice: Choice, folder: Path, with_schema: bool) -> str:
         lines += ["# draft:  # without one, drafts are copied from the request's own text", "#   model: org/name"]
     lines += [
         "  # A draft is a small model with the target's tokenizer, or a head that was trained for the target.",
-        *(f"  # {name} heads run on {', '.join(_backends_for(key))}." for key, name in HEAD_NAMES.items()),
+        *(f"  # {name} heads run on {', '.join(backends_for(key))}." for key, name in HEAD_NAMES.items()),
         *_speculation_lines(recipe),
         "limits:",
         f"  max_batch_size: {recipe.limits.max_batch_size}  # requests that run at once",
@@ -166,10 +166,6 @@ def _scalar(text: str) -> str:
     if not text.isprintable():
         return yaml.safe_dump(text, default_style='"', width=2**30).strip()
     return yaml.safe_dump({"key": text}, allow_unicode=True, width=2**30).removeprefix("key: ").strip()
-
-
-def _backends_for(method: str) -> list[str]:
-    return [name for name, backend in BACKENDS.items() if method in backend.draft_methods]
 
 
 def backend_for(method: str, usual: str) -> str:

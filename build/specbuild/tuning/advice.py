@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from specserve.runtime.backends import BACKENDS
+from specserve.runtime.backends import BACKENDS, backends_for
 
 from ..models.heads.layers import stored_head_parameters
 from ..models.plan import Plan
@@ -71,5 +71,5 @@ def _least_acceptance(cost: Costs, lengths: Sequence[int]) -> float | None:
 
 
 def _on_a_backend_for(method: str, backend: str) -> str:
-    able = [name for name, record in BACKENDS.items() if method in record.draft_methods]
+    able = backends_for(method)
     return "" if backend in able else f" with the backend {' or '.join(able)}"

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from specbuild.deploy.sources import at_commits, opened_commits
 from specbuild.errors import RecipeError
 from specbuild.pipeline import Build
 from specbuild.recipe import load_recipe
@@ -181,6 +182,7 @@ def test_faults_of_the_recipe_are_named(findings, adapter, tiny_target):
 def test_pinning_gives_each_adapter_of_the_hub_its_commit(adapter, tiny_target, tmp_path):
     recipe = load_recipe(write_recipe(tmp_path, tiny_target, backend="vllm", adapters={"chat": str(adapter)}))
     plan = Build(recipe).plan
-    assert plan.pinned(recipe) == recipe
+    assert at_commits(recipe, opened_commits(plan)) == recipe
     plan.adapters[0].adapter.source.commit = "0" * 40
-    assert plan.pinned(recipe).model_dump(exclude_unset=True)["adapters"]["chat"]["revision"] == "0" * 40
+    pinned = at_commits(recipe, opened_commits(plan))
+    assert pinned.model_dump(exclude_unset=True)["adapters"]["chat"]["revision"] == "0" * 40

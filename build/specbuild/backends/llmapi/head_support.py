@@ -1,12 +1,10 @@
 """Which heads the LLM API computes as they were trained. It loads most others too, but their drafts are then wrong."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 from specserve.runtime.api.heads import HeadShape
 from specserve.runtime.backends.llmapi import HeadSettings
 
-from ...errors import RecipeError
 from ...models.architecture import rope_parameters, unsupported_rope
 from ...models.features import Refusal
 from ...models.heads import HeadPlan
@@ -50,10 +48,8 @@ def _unimplemented_in_shape(head: HeadPlan, shape: HeadShape, plan: Plan) -> Ite
     if window < plan.target.max_seq_len and (head.method == "eagle3" or shape.sliding_window_non_causal):
         feature = "sliding_window_non_causal" if shape.sliding_window_non_causal else f"sliding_window = {window}"
         yield refusal(feature, f"With a limits.max_seq_len of {window} or less, the window makes no difference.")
-    with suppress(RecipeError):  # Missing weights are reported on their own.
-        is_pickled = head.checkpoint.weight_files[0].endswith(".bin")
-        if is_pickled and head.method == "eagle3" and (head.layout == "speculators" or shape.layers > 1):
-            yield Refusal("is a pickle whose tensors the LLM API needs under other names", "Save it as safetensors.")
+    if head.is_pickled and head.method == "eagle3" and (head.layout == "speculators" or shape.layers > 1):
+        yield Refusal("is a pickle whose tensors the LLM API needs under other names", "Save it as safetensors.")
 
 
 def _eagle_features(head: HeadPlan, shape: HeadShape) -> Iterator[str]:

@@ -98,7 +98,7 @@ def check_release(plan: Plan) -> Iterator[Finding]:
                 f"which TensorRT-LLM {TARGETED.version}, the release in the default image, lacks."
             )
             yield Finding("warning", message, f"It loads only with a later release, such as {NEWEST.version}.")
-    if not plan.recipe.draft and plan.recipe.speculation.prompt_lookup and not drafter_of(plan):
+    if plan.drafter and not drafter_of(plan):
         message = (
             f"Prompt lookup is off, because TensorRT-LLM {release.version} cannot take its rejected tokens "
             f"out of the recurrent state of the {target.label}."
@@ -113,10 +113,9 @@ def check_release(plan: Plan) -> Iterator[Finding]:
 
 def drafter_of(plan: Plan) -> str | None:
     """The method that will draft, if any."""
-    if plan.recipe.draft:
-        return plan.head.method if plan.head else "model"
-    has_lookup = assumed_release(plan).has_lookup_for(described(plan.target))
-    return "lookup" if plan.recipe.speculation.prompt_lookup and has_lookup else None
+    if plan.drafter == "lookup" and not assumed_release(plan).has_lookup_for(described(plan.target)):
+        return None
+    return plan.drafter
 
 
 def _needs(plan: Plan, release: Release) -> Iterator[tuple[str, str]]:

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from specserve.runtime.api.heads import EMBEDDINGS, LM_HEAD
+
 from ...errors import Finding, RecipeError
 from ...models.adapters import AdapterPlan, stored_modules
-from ...models.checkpoint.lora.names import EMBEDDINGS, HEAD, plain_name
+from ...models.checkpoint.lora.names import plain_name
 from ...models.layers import experts_of
 from ...models.plan import Plan
 
@@ -43,7 +45,7 @@ def _unserved_features(plan: AdapterPlan, family: str) -> Iterator[str]:
     for pair in plan.pairs:
         steps = pair.module.split(".")
         # vLLM passes over these unless it is told otherwise, and then it refuses prompt_logprobs.
-        if pair.is_embedding or plain_name(f"{pair.module}.weight") in (EMBEDDINGS, HEAD):
+        if pair.is_embedding or plain_name(f"{pair.module}.weight") in (EMBEDDINGS, LM_HEAD):
             yield "a LoRA of the embeddings or the head"
         # Its families differ in the layout that they take for experts, and some pass over a router's matrices.
         if "experts" in steps or "router" in steps or steps[-1] == "gate":

@@ -12,6 +12,7 @@ from ...errors import Finding
 from ...models.heads import HeadPlan
 from ...models.plan import ModelPlan
 from ...models.sizes import sizes_of
+from ...recipe.schema import NODE_GPUS
 from ..delegating import VERIFIED_TOKENS
 from ..rewritten_heads import RewritingBuilder
 from ..support import check_support
@@ -21,8 +22,6 @@ from .footprint import VllmFootprint
 from .head_layout import head_config, head_tensor_name
 from .heads import settings_for_head
 from .support import check_family, engine_settings
-
-_NODE_GPUS = 8
 
 
 class VllmBuilder(RewritingBuilder):
@@ -99,9 +98,9 @@ def _check_placement(target: ModelPlan) -> Iterator[Finding]:
     if gpus % spec.nodes:
         message = f"The target's {said}, which {spec.nodes} nodes cannot hold in equal parts."
         yield Finding("error", message, "Count the GPUs of all nodes in those two keys.")
-    elif gpus > spec.nodes * _NODE_GPUS:
-        message = f"The target's {said}, but target.nodes is {spec.nodes}, and a node has at most {_NODE_GPUS}."
-        yield Finding("error", message, f"Set target.nodes to {-(-gpus // _NODE_GPUS)} or more.")
+    elif gpus > spec.nodes * NODE_GPUS:
+        message = f"The target's {said}, but target.nodes is {spec.nodes}, and a node has at most {NODE_GPUS}."
+        yield Finding("error", message, f"Set target.nodes to {-(-gpus // NODE_GPUS)} or more.")
     if spec.pipeline_parallel > layers > 0:
         message = f"target.pipeline_parallel is {spec.pipeline_parallel}, but the {target.label} has {layers} layers."
         yield Finding("error", message, "Lower it.")

@@ -105,11 +105,10 @@ _REFUSED = {
 
 
 def check_engine_args(plan: Plan) -> Iterator[Finding]:
-    lookup = "lookup" if plan.recipe.speculation.prompt_lookup else ""
-    drafter, arguments = plan.head.method if plan.head else "model" if plan.draft else lookup, plan.recipe.engine_args
+    arguments = plan.recipe.engine_args
     table = EngineArguments(
         f"vLLM{' with this drafter' * ('speculative_config' in arguments)}",
-        ALLOWED | ALLOWED_FOR_DRAFTER.get(drafter, {}),
+        ALLOWED | ALLOWED_FOR_DRAFTER.get(plan.drafter or "", {}),
         {name: key for key, names in _FROM_RECIPE.items() for name in names},
         {name: reason for reason, names in _REFUSED.items() for name in names},
     )

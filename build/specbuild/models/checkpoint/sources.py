@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub as hub
@@ -29,6 +29,11 @@ from .tensors import StoredSize, shapes_in, size_of_files
 _WEIGHTS = (".safetensors", ".bin", ".index.json")
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _CONFIGS = ("config.json", ADAPTER_CONFIG)
+
+
+def is_same_name(one: str, other: str) -> bool:
+    """For hub ids and folders. The account is ignored, since either model may be a copy."""
+    return PurePosixPath(one).name.casefold() == PurePosixPath(other).name.casefold()
 
 
 class Source(ABC):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, Literal
 
 from specserve.runtime.api.heads import HEAD_NAMES, HeadEntry, HeadMethod, HeadShape, weight_files
@@ -13,6 +13,7 @@ from specserve.runtime.backends import BACKENDS
 from ...errors import Finding, RecipeError
 from ...recipe import ModelSpec, Recipe
 from ..checkpoint import CheckpointFiles
+from ..checkpoint.sources import is_same_name
 from ..checkpoint.tensors import shapes_in
 from ..model_plan import ModelPlan
 from ..sizes import sizes_of
@@ -193,20 +194,16 @@ def _mismatches(head: HeadPlan, shape: HeadShape | FamilyHead, target: ModelPlan
 
 
 def _check_name(head: HeadPlan, target: ModelPlan) -> Iterator[Finding]:
-    """Warn if the head names another target. The account is ignored, since either model may be a copy."""
+    """Warn if the head names another target."""
     assert head.config
     named, ours = head.config.target_name, (target.spec.model, target.checkpoint.config.get("_name_or_path"))
-    if named and _last_part(named) not in [_last_part(str(name)) for name in ours]:
+    if named and not any(is_same_name(named, str(name)) for name in ours):
         yield Finding(
             "warning",
             f"The {head.label} was trained for {named!r}, and the target is {target.checkpoint.name}.",
             "The answers will be right, but unless that is the same model or a quantized copy, few drafts may be. "
             "`specserve tune` measures it.",
         )
-
-
-def _last_part(name: str) -> str:
-    return PurePosixPath(name).name.casefold()
 
 
 def _check_files(head: HeadPlan, paths: Sequence[Path]) -> Iterator[Finding]:

@@ -1,21 +1,16 @@
 """Writes a head in the layout that an engine reads. Its config and its tensors' names change, but no tensor's bytes."""
 
-import json
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ...errors import refuse_errors
 from ...store.cache import Cache, Entry, write_json
+from ..checkpoint.streaming import TensorFile, write_tensors
 from ..config import Config
 from ..model_plan import ModelPlan
 from . import HeadPlan, check_fetched_head
 
 Rename = Callable[[str], str | None]  # It gives None for a tensor that is to be left out.
-
-_COPIED_BYTES = 2**24
 
 
 def layer_config(head: HeadPlan, target: ModelPlan) -> Config:
@@ -55,49 +50,14 @@ def rewritten_head(head: HeadPlan, backend: str, config: Config, rename: Rename,
     def build(folder: Path) -> None:
         refuse_errors(check_fetched_head(head))
         write_json(folder / "config.json", config)
-        tensors = [tensor for path in head.checkpoint.fetch_weights() for tensor in _tensors(path, rename)]
-        _write(folder / "model.safetensors", tensors)
+        files = [TensorFile(path, head.checkpoint.name) for path in head.checkpoint.fetch_weights()]
+        tensors = {
+            name: (info, file.raw(stored))
+            for file in files
+            for stored, info in file.tensors.items()
+            if (name := rename(stored))
+        }
+        write_tensors(folder / "model.safetensors", tensors)
 
     inputs = {"kind": f"{backend} head", "config": config, "weights": head.checkpoint.weight_digests()}
     return cache.get_or_build(head.checkpoint.name, inputs, build)
-
-
-@dataclass(frozen=True)
-class _Tensor:
-    name: str
-    dtype: str
-    shape: list[int]
-    path: Path
-    start: int  # in that file
-    size: int
-
-
-def _tensors(path: Path, rename: Rename) -> Iterator[_Tensor]:
-    """NumPy has no bfloat16, so the file is read as bytes: the header's length, the header, and then the data."""
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data = file.tell()
-    header.pop("__metadata__", None)
-    for stored, entry in header.items():
-        if name := rename(stored):
-            start, end = entry["data_offsets"]
-            yield _Tensor(name, entry["dtype"], entry["shape"], path, data + start, end - start)
-
-
-def _write(path: Path, tensors: list[_Tensor]) -> None:
-    # The widest types go first, so that each tensor is aligned to the size of its elements.
-    tensors = sorted(tensors, key=lambda each: (-each.size // max(math.prod(each.shape), 1), each.name))
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for tensor in tensors:
-        header[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [end, end + tensor.size]}
-        end += tensor.size
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as out:
-        out.write(len(text).to_bytes(8, "little") + text)
-        for tensor in tensors:
-            with tensor.path.open("rb") as file:
-                file.seek(tensor.start)
-                for done in range(0, tensor.size, _COPIED_BYTES):
-                    out.write(file.read(min(_COPIED_BYTES, tensor.size - done)))

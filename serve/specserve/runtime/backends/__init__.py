@@ -17,6 +17,11 @@ def backend_named(name: str) -> Backend:
     return BACKENDS[name]
 
 
+def backends_for(method: str) -> list[str]:
+    """The names of the backends that draft by this method."""
+    return [name for name, backend in BACKENDS.items() if method in backend.draft_methods]
+
+
 def default_backend(gpu: bool = False, engines: bool = True) -> str:
     """The backend for a user who names none. `engines` is false if TensorRT-LLM is too new to build engines."""
     return ("tensorrt" if engines else "llmapi") if gpu else "cpu"

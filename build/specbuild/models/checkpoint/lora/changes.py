@@ -4,9 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from specserve.runtime.api.heads import EMBEDDINGS, LM_HEAD
+
 from ...config import with_defaults
 from .adapter import Adapter, Pair, TrainedTokens
-from .names import EMBEDDINGS, HEAD, StoredNames, plain_name
+from .names import StoredNames, plain_name
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -46,7 +48,9 @@ class Change:
 
 def saved_vocab_size(adapter: Adapter) -> int | None:
     """The rows of the embeddings or the head, if the adapter holds a whole copy of either."""
-    saved = (each[table] for table in (EMBEDDINGS, HEAD) for each in (adapter.trained, adapter.frozen) if table in each)
+    saved = (
+        each[table] for table in (EMBEDDINGS, LM_HEAD) for each in (adapter.trained, adapter.frozen) if table in each
+    )
     return next((adapter.shapes[key][0] for key in saved if adapter.shapes[key]), None)
 
 
@@ -58,20 +62,20 @@ def unties(adapter: Adapter) -> bool:
     """
     config = adapter.config
     pairs = {plain_name(f"{pair.module}.weight"): pair for pair in adapter.pairs}
-    tokens, head_tokens = adapter.tokens.get(EMBEDDINGS), adapter.tokens.get(HEAD)
+    tokens, head_tokens = adapter.tokens.get(EMBEDDINGS), adapter.tokens.get(LM_HEAD)
     if head_tokens and not (tokens and head_tokens.ids == tokens.ids):
         return True
-    if config.ensure_weight_tying and EMBEDDINGS in adapter.trained and HEAD not in pairs:
+    if config.ensure_weight_tying and EMBEDDINGS in adapter.trained and LM_HEAD not in pairs:
         return False
-    if config.ensure_weight_tying and {EMBEDDINGS, HEAD} <= pairs.keys() and not config.use_dora:
-        return config.scale_of(pairs[EMBEDDINGS].module) != config.scale_of(pairs[HEAD].module)
-    return not {EMBEDDINGS, HEAD}.isdisjoint([*pairs, *adapter.trained])
+    if config.ensure_weight_tying and {EMBEDDINGS, LM_HEAD} <= pairs.keys() and not config.use_dora:
+        return config.scale_of(pairs[EMBEDDINGS].module) != config.scale_of(pairs[LM_HEAD].module)
+    return not {EMBEDDINGS, LM_HEAD}.isdisjoint([*pairs, *adapter.trained])
 
 
 def is_tied(config: Mapping[str, Any], names: StoredNames) -> bool:
     """Some checkpoints store a tied head too, and many configs leave the key out."""
     stated = with_defaults({**config, **(config.get("text_config") or {})}).get("tie_word_embeddings")
-    return bool(stated) or not names.find(HEAD)
+    return bool(stated) or not names.find(LM_HEAD)
 
 
 def is_transposed(adapter: Adapter, pair: Pair, config: Mapping[str, Any]) -> bool:
@@ -84,7 +88,7 @@ def pattern_name(adapter: Adapter, pair: Pair) -> str:
     """The name that PEFT matches the config's patterns against, for the pair of one matrix. Its rank is checked."""
     config, name = adapter.config, f"{pair.module}.weight"
     if not config.targets_parameter(name):
-        name, is_tied_head = pair.module, config.ensure_weight_tying and plain_name(name) == HEAD
+        name, is_tied_head = pair.module, config.ensure_weight_tying and plain_name(name) == LM_HEAD
         if not (is_tied_head or config.targets_module(name)):
             text = f"has matrices for {name}, which its config does not target, so PEFT would leave them out"
             raise adapter.fault(text, "Check that its adapter_config.json is its own.")
@@ -109,8 +113,8 @@ class _Planner:
         frozen, tied = dict(adapter.frozen), embeddings and is_tied(self._config, self._names)
         if embeddings and tied:
             self._tensors.setdefault(head, self._tensors[embeddings])
-            if shared := frozen.get(EMBEDDINGS) or frozen.get(HEAD):
-                frozen = dict.fromkeys((EMBEDDINGS, HEAD), shared) | frozen
+            if shared := frozen.get(EMBEDDINGS) or frozen.get(LM_HEAD):
+                frozen = dict.fromkeys((EMBEDDINGS, LM_HEAD), shared) | frozen
         for name, key in (frozen | adapter.trained).items():
             self._replace(name, key)
         self._add_pairs()
@@ -118,7 +122,7 @@ class _Planner:
             self._add_tokens(name, tokens)
         if embeddings and tied and not unties(adapter):
             self._keep_tied(self._tensors[embeddings])
-        elif tied and EMBEDDINGS in adapter.tokens and HEAD not in adapter.tokens:
+        elif tied and EMBEDDINGS in adapter.tokens and LM_HEAD not in adapter.tokens:
             raise adapter.fault("trains tokens of tied embeddings, and changes those or the head in another way too")
         self._check_vocabulary()
         return {name: change for name, change in self._tensors.items() if change != self._base.get(name)}
@@ -131,7 +135,7 @@ class _Planner:
             self._tensors[self._head] = replace(embeddings, origin=self._head, whole=whole)
 
     def _stored(self, name: str) -> str:
-        found = self._head if plain_name(name) == HEAD else self._names.find(name)
+        found = self._head if plain_name(name) == LM_HEAD else self._names.find(name)
         if found is None or found not in self._tensors:
             raise self._adapter.fault(f"changes {name}, but its base has no such tensor", OTHER_BASE)
         return found
@@ -147,7 +151,7 @@ class _Planner:
     def _replace(self, name: str, key: str) -> None:
         stored, shape = self._stored(name), self._adapter.shapes[key]
         expected = self._tensors[stored].shape
-        may_be_resized = name in (EMBEDDINGS, HEAD, "lm_head.bias")
+        may_be_resized = name in (EMBEDDINGS, LM_HEAD, "lm_head.bias")
         self._require(stored, shape, (*shape[:1], *expected[1:]) if may_be_resized and shape else expected)
         self._set(stored, whole=key, shape=shape)
 

@@ -8,9 +8,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from specserve.runtime.api.heads import EMBEDDINGS, LM_HEAD
+
 _WRAPPERS = re.compile(r"^((model|language_model|transformer|backbone|gpt_neox)\.)+|(?<=\.)vision_model\.")
 _EMBEDDINGS = re.compile(r"(decoder\.)?(embed_tokens|embeddings|tok_embeddings|word_embeddings|embed_in|wte)\.weight")
-EMBEDDINGS, HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 def plain_name(name: str) -> str:
@@ -33,4 +34,4 @@ class StoredNames:
     def head(self) -> str:
         """The head's name, or the name that it would have if it were not tied to the embeddings."""
         is_nested = (self.find(EMBEDDINGS) or "").startswith("language_model.")
-        return self.find(HEAD) or (f"language_model.{HEAD}" if is_nested else HEAD)
+        return self.find(LM_HEAD) or (f"language_model.{LM_HEAD}" if is_nested else LM_HEAD)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from specserve.cli.progress import track
+from specserve.runtime.api.heads import EMBEDDINGS
 from specserve.runtime.text.tokenizer_files import TEMPLATE_FILE, TOOL_TEMPLATE_FILE
 
 from ....errors import RecipeError
@@ -25,7 +26,7 @@ from ..tokenizer import TOKENIZER_FILES, VOCABULARY_FILES
 from .adapter import Adapter
 from .changes import is_tied, plan_changes, saved_vocab_size, unties
 from .merge import Merger
-from .names import EMBEDDINGS, StoredNames
+from .names import StoredNames
 
 MERGE_FORMAT = 1  # Raise it when the same inputs would give other weights.
 
