@@ -71,6 +71,15 @@ def test_engine_args_that_the_recipe_sets_or_that_change_answers_are_refused(ref
 
 
 @pytest.mark.parametrize(
+    "given",
+    [{"draft_tensor_parallel_size": 1}, {"use_local_argmax_reduction": True}, {"enable_adaptive_verification": True}],
+)
+def test_a_drafters_argument_that_vllm_accepts_and_then_fails_on_is_refused(refusal, tiny_draft, given):
+    said = refusal({"tensor_parallel": 2}, draft=tiny_draft, engine_args={"speculative_config": given})
+    assert "it stops vLLM with some drafters or settings" in said
+
+
+@pytest.mark.parametrize(
     ("target", "said"),
     [
         ({"nodes": 2}, "take 1 GPUs, which 2 nodes cannot hold in equal parts"),

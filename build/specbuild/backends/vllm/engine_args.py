@@ -52,16 +52,13 @@ ALLOWED: dict[str, Any] = {
 _OF_A_MODEL = section(
     "speculative_config",
     draft_sample_method=Literal["greedy", "probabilistic"],
-    draft_tensor_parallel_size=Literal[1],
-    use_local_argmax_reduction=bool,
     enforce_eager=bool,
     attention_backend=str,
     moe_backend=str,
 )
 ALLOWED_FOR_DRAFTER: dict[str, dict[str, Any]] = {
     "lookup": section("speculative_config", prompt_lookup_min=PositiveInt, prompt_lookup_max=PositiveInt),
-    **dict.fromkeys(("model", "eagle3", "dflash", "mtp"), _OF_A_MODEL),
-    "dspark": _OF_A_MODEL | section("speculative_config", enable_adaptive_verification=bool),
+    **dict.fromkeys(("model", "eagle3", "dflash", "dspark", "mtp"), _OF_A_MODEL),
 }
 _FROM_RECIPE = {
     "target.model": ("model", "model_weights", "hf_config_path", "tokenizer", "tokenizer_mode", "quantization"),
@@ -98,6 +95,11 @@ _REFUSED = {
         *("prefix_caching_hash_algo", "kv_events_config", "kv_offloading_backend"),
         "speculative_config.suffix_decoding_corpus_tokens",
     ),
+    # vLLM accepts these at first, and fails as it loads or at the first request.
+    "stops vLLM with some drafters or settings": (
+        *("speculative_config.draft_tensor_parallel_size", "speculative_config.use_local_argmax_reduction"),
+        "speculative_config.enable_adaptive_verification",
+    ),
     "could run any installed code": ("compilation_config.inductor_passes", "worker_cls", "scheduler_cls"),
     "would hide vLLM's rounds": ("stream_interval", "per_request_spec_decode_metrics"),
     "needs vLLM's own server, whereas specserve scales by replicas": ("data_parallel_size", "kv_transfer_config"),
@@ -114,18 +116,14 @@ def check_engine_args(plan: Plan) -> Iterator[Finding]:
     )
     yield from (faults := list(table.check(arguments)))
     if not faults:
-        yield from _check_together(flattened(arguments), plan)
+        yield from _check_together(flattened(arguments))
 
 
-def _check_together(given: Mapping[str, Any], plan: Plan) -> Iterator[Finding]:
+def _check_together(given: Mapping[str, Any]) -> Iterator[Finding]:
     least, most = (given.get(f"speculative_config.{key}", value) for key, value in NGRAM_SIZES.items())
     if least > most:
         message = f"engine_args makes prompt_lookup_min {least} and prompt_lookup_max {most}."
         yield Finding("error", message, "Set both, with the first no larger than the second.")
-    is_adaptive = given.get("speculative_config.enable_adaptive_verification")
-    if is_adaptive and (plan.adapters or plan.target.spec.pipeline_parallel > 1):
-        message = "engine_args has enable_adaptive_verification, which vLLM refuses with adapters or pipeline stages."
-        yield Finding("error", message, "Remove it.")
     for key in (key for key in given if key.endswith(_KERNELS)):
         message = f"engine_args has {key} {brief(given[key])}. vLLM checks that name only as it loads."
         yield Finding("warning", message, "Try it on the GPU that will serve.")
