@@ -1,6 +1,6 @@
 """How large a model is: from its config, and from the metadata of its weights where there is any.
 
-The config's figures are within a percent for the families that `layers.py` names, and close for most other decoders.
+The config's figures are within about a percent for the families that `layers.py` names, and close for most others.
 """
 
 import math

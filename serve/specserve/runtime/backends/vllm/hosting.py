@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..hosting import Fact, Job, Launch, Machine
 
-RELEASE = "0.36"  # Earlier ones silently drop options while they speculate, and vLLM's Python API keeps moving.
+RELEASE = "0.36"  # We use vLLM's internals, which keep moving, and 0.31 silently drops an option as it speculates.
 PYTHON_VARIABLE = "SPECSERVE_VLLM_PYTHON"
 ENVIRONMENT_VARIABLE = "SPECSERVE_VLLM_ENVIRONMENT"  # JSON with the variables that vLLM gets in place of Triton's
 _CHANGED_FOR_TRITON = ("PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONDONTWRITEBYTECODE")
