@@ -2,26 +2,25 @@
 
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import click
 import psutil
-import torch
+from matplotlib.figure import Figure
 
 from peers import Transformers, llama_contender, llama_cpp
 from specbuild.pipeline import Build
 from specbuild.recipe import parse_recipe
 from specserve import Client
 from specserve.bench.measure import WARM_UP, measure, specserve_contender, timed
-from specserve.bench.prompts import BUILT_IN, Prompt, read_prompts, spread_evenly
-from specserve.bench.report import PLAIN, SPECULATIVE, make_report, print_report, summarize
+from specserve.bench.prompts import BUILT_IN, read_prompts, spread_evenly
+from specserve.bench.report import PLAIN, SPECULATIVE, Figures, make_report, summarize
+from specserve.cli.tables import format_number, format_speedup, plot_label, save_plot
 from specserve.launch.endpoints import Endpoints
 from specserve.launch.server import Server
-from specserve.runtime.backends.cpu.runner import CpuRunner
-from specserve.runtime.engine.runner import Segment
 
 LLAMA_SETTINGS = {
     "plain": "-fa off",
@@ -36,33 +35,35 @@ LLAMA_SETTINGS = {
 @click.option("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
 @click.option("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 @click.option("--backend", default="cpu", type=click.Choice(["cpu", "torch"]), help="torch computes in float32.")
-@click.option("--quantization", default="int8", type=click.Choice(["int8", "none"]), help="The target's, on cpu.")
+@click.option("--quantization", multiple=True, default=["int8", "int4"], help="The target's, on cpu.")
+@click.option("--max-seq-len", default=4096)
 @click.option("--prompts", default=BUILT_IN, type=click.Path(exists=True, path_type=Path), show_default=False)
 @click.option("--limit", type=int, help="Use this many of the prompts, spread evenly.")
 @click.option("--max-tokens", default=64)
 @click.option("--concurrency", default=1, help="Also the number of llama.cpp's slots.")
-@click.option("--transformers/--no-transformers", default=True, help="With it: unquantized specserve, and int8's KL.")
+@click.option("--transformers/--no-transformers", default=True, help="In float32, plain and assisted.")
 @click.option("--llama-server", help="A native build of llama.cpp's server.")
 @click.option("--gguf", nargs=2, metavar="TARGET DRAFT", help="The two models, at the precision to compare with.")
 @click.option("--llama", multiple=True, default=list(LLAMA_SETTINGS), type=click.Choice(list(LLAMA_SETTINGS)))
 @click.option("--against", multiple=True, nargs=2, metavar="NAME URL", help="A running fork of llama.cpp's server.")
-@click.option("--release", metavar="URL", help="A running specserve server of another release, with the same models.")
+@click.option("--plot", type=click.Path(path_type=Path), help="Draw the speed of each contender that --kl names.")
+@click.option("--kl", multiple=True, type=(str, float), metavar="NAME KL", help="From tests/benchmarks/quality.py.")
 @click.option("--save", type=click.Path(path_type=Path), help="Write the report as JSON.")
 def main(target: str, draft: str, max_tokens: int, concurrency: int, save: Path | None, **given: Any) -> None:
     """Run the same prompts, greedy and with cold caches, on specserve and its peers in turn."""
     if bool(given["llama_server"]) != bool(given["gguf"]) or (given["transformers"] and concurrency > 1):
         raise click.UsageError("--llama-server goes with --gguf, and --concurrency with --no-transformers.")
     prompts = spread_evenly(read_prompts(given["prompts"]), given["limit"])
-    options: dict[str, Any] = {"max_tokens": max_tokens, "reuse_prefix": False}
+    options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": 0, "reuse_prefix": False}
     with ExitStack() as stack:
-        int8 = given["backend"] == "cpu" and given["quantization"] == "int8"
-        server, client = serve(stack, target, "int8" if int8 else "none", draft, given["backend"])
-        contenders = {
-            SPECULATIVE: specserve_contender(client, **options),
-            PLAIN: specserve_contender(client, draft_tokens=0, **options),
-        }
-        if given["transformers"] and int8:
-            contenders["quantization: none"] = specserve_contender(serve(stack, target, "none", draft)[1], **options)
+        contenders, servers = {}, {}
+        for quantization in given["quantization"] if given["backend"] == "cpu" else ["none"]:
+            models = {"target": {"model": target, "quantization": quantization}, "draft": {"model": draft}}
+            recipe = {"backend": given["backend"], **models, "limits": {"max_seq_len": given["max_seq_len"]}}
+            name = f"specserve {quantization}"
+            servers[name], client = serve(stack, recipe)
+            contenders[name] = specserve_contender(client, **options)
+            contenders[f"{name}, plain"] = specserve_contender(client, draft_tokens=0, **options)
         if given["transformers"]:
             reference = Transformers(target, draft, max_tokens)
             contenders["transformers plain"] = reference.contender(assisted=False)
@@ -73,27 +74,59 @@ def main(target: str, draft: str, max_tokens: int, concurrency: int, save: Path 
             contenders[f"llama.cpp {name}"] = stack.enter_context(peer)
         for name, url in given["against"]:
             contenders[name] = llama_contender(url, max_tokens)
-        if given["release"]:
-            other = stack.enter_context(Client(given["release"]))
-            contenders["other release"] = specserve_contender(other, **options)
-            contenders["other release, plain"] = specserve_contender(other, draft_tokens=0, **options)
         for contender in contenders.values():
             timed(contender, WARM_UP)
-        level = summarize(concurrency, measure(contenders, prompts, concurrency))
-        extra = {"server_peak_gib": peak_memory(server) / 2**30}
-        if given["transformers"] and int8:
-            extra["int8_kl_divergence"] = divergence(server, client, reference, prompts, max_tokens)
-    report = make_report({"target": target, "draft": draft, "prompts": len(prompts), **options, **extra}, [level])
-    print_report(report)
-    click.echo(", ".join(f"{name}: {value:.4f}" for name, value in extra.items()))
+        waves = measure(contenders, prompts, concurrency)
+        peaks = {name: peak_memory(server) / 2**30 for name, server in servers.items()}
+    # Each of our servers gets a level of its own, in which it is compared with every other contender.
+    levels = {
+        ours: summarize(concurrency, waves | {SPECULATIVE: waves[ours], PLAIN: waves[f"{ours}, plain"]})
+        for ours in servers
+    }
+    for ours, level in levels.items():
+        print_comparison(ours, level, list(waves))
+        click.echo(f"Peak memory: {peaks[ours]:.2f} GiB\n")
+    if given["plot"]:
+        runs = next(iter(levels.values()))["runs"]
+        plot({name: (divergence, runs[name]) for name, divergence in given["kl"]}, given["plot"])
     if save:
-        save.write_text(json.dumps(report, indent=2))
+        settings = {"target": target, "draft": draft, "prompts": len(prompts), **options, "server_peak_gib": peaks}
+        save.write_text(json.dumps(make_report(settings, list(levels.values())), indent=2))
 
 
-def serve(stack: ExitStack, target: str, quantization: str, draft: str, backend: str = "cpu") -> tuple[Server, Client]:
-    models = {"target": {"model": target, "quantization": quantization}, "draft": {"model": draft}}
+def print_comparison(ours: str, level: Figures, names: Sequence[str]) -> None:
+    """A whole request's rate counts its prefill too. With several at once, so does the speed-up with its interval."""
+    click.echo(
+        f"{ours}: {level['tokens_per_round'] or 0:.1f} tokens a round, of {level['nodes_per_round'] or 0:.1f} drafted"
+    )
+    click.echo("| Server | Decoding | First token | Whole requests | Our speed-up | Our speed-up, whole requests |")
+    for name in names:
+        run = level["runs"][name]
+        whole = level["runs"][ours]["total_tokens_per_second"] / run["total_tokens_per_second"]
+        rates = (format_number(run[f"{kind}_tokens_per_second"]) for kind in ("decode", "total"))
+        times = f" | {run['first_token_ms']['mean'] / 1000:.2f} s | ".join(rates)
+        click.echo(f"| {name} | {times} | {format_speedup(run['speedup'], run['speedup_interval'])} | {whole:.2f}x |")
+
+
+def plot(points: Mapping[str, tuple[float, Figures]], path: Path) -> None:
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    for axes, (kind, title) in zip(
+        figure.subplots(1, 2), {"decode": "Decoding", "total": "Whole requests"}.items(), strict=True
+    ):
+        for name, (divergence, run) in points.items():
+            rate = run[f"{kind}_tokens_per_second"]
+            axes.scatter(divergence, rate, color="tab:blue" if name.startswith("specserve") else "tab:gray")
+            axes.annotate(plot_label(name), (divergence, rate), xytext=(6, -3), textcoords="offset points", fontsize=9)
+        axes.set(
+            title=title, xscale="log", xlabel="KL divergence from float32 (lower is better)", ylabel="tokens a second"
+        )
+        axes.set(xlim=(None, 5 * axes.get_xlim()[1]), ylim=(0, None))
+    save_plot(figure, path)
+
+
+def serve(stack: ExitStack, recipe: dict[str, Any]) -> tuple[Server, Client]:
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    Build(parse_recipe({"backend": backend, **models})).run(folder)
+    Build(parse_recipe(recipe)).run(folder)
     server = stack.enter_context(Server(folder, Endpoints(grpc_port=0, http_port=0, metrics_port=0)))
     server.wait_until_ready()
     return server, stack.enter_context(Client(server.endpoints.url("grpc")))
@@ -104,21 +137,6 @@ def peak_memory(server: Server) -> int:
     triton = psutil.Process(server.process.pid)
     reports = (Path(f"/proc/{process.pid}/status").read_text() for process in [triton, *triton.children(True)])
     return sum(1024 * int(report.partition("VmHWM:")[2].split()[0]) for report in reports)
-
-
-def divergence(server: Server, client: Client, reference: Transformers, prompts: Sequence[Prompt], count: int) -> float:
-    """Mean KL(float32 || int8) over every position of the server's answers."""
-    target = server.manifest.target
-    engine = CpuRunner(server.root / target.path, target.max_seq_len, slots=1)
-    values = []
-    for prompt in prompts:
-        answer = client.generate(prompt.messages, max_tokens=count).token_ids
-        tokens, rows = reference.prompt_ids(prompt)["input_ids"][0].tolist() + answer, len(answer) + 1
-        with torch.no_grad():
-            exact = reference.model(torch.tensor([tokens]), logits_to_keep=rows).logits[0].log_softmax(-1)
-        rounded = torch.tensor(engine.forward([Segment(0, 0, tokens, rows)])[0]).log_softmax(-1)
-        values.append((exact.exp() * (exact - rounded)).sum(-1))
-    return float(torch.cat(values).mean())
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from functools import cache as memoized
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -66,10 +67,18 @@ class Build:
     def _make(self, out: Output, stage: Stage) -> Report:
         make = self.builder.convert if stage == "checkpoints" else self.builder.engine
         made: dict[Role, Entry] = {}
+        described: dict[Role, Report] = {}
 
         def record(role: Role, label: str, entry: Entry) -> None:
             made[role] = entry
             say(f"{'Reused' if entry.hit else 'Built'} the {label} ({entry.key})")
+            described[role] = {"key": entry.key, "cache_hit": entry.hit, "path": str(entry.path)}
+            if fidelity := self.builder.fidelity(entry):
+                described[role]["fidelity"] = asdict(fidelity)
+                say(
+                    f"  Against the unquantized model, on {fidelity.tokens} tokens that it was not calibrated on: KL "
+                    f"divergence {fidelity.kl_divergence:.2g}, same first choice {fidelity.same_first_choice:.1%}"
+                )
 
         if head := self._separate_head:  # The head is built first, since it is small and may yet be refused.
             record("draft", head.label, cast(HeadBuilder, self.builder).head_files(head))
@@ -84,7 +93,6 @@ class Build:
                 for role, entry in made.items():
                     staging.add(entry, role)
                 staging.manifest = {"format": f"specserve-{stage}", "version": FORMAT_VERSION}
-        described = {role: {"key": e.key, "cache_hit": e.hit, "path": str(e.path)} for role, e in made.items()}
         return self._report(
             out.folder, **{"checkpoints" if stage == "checkpoints" else "engines": described}, **privacy
         )

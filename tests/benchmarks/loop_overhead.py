@@ -42,7 +42,7 @@ async def wave(url, requests, rounds):
 
 class InstantEngine:
     vocab_size, max_seq_len, plain_run, gives_confidences, seed_fixes_text = 1000, 10**6, 1, False, True
-    max_branches, holds_plans = 1, False
+    max_branches, holds_plans, draft_context = 1, False, None
 
     def __init__(self, seconds):
         self.cost, self.random = CostCurve(seconds, knee=16), np.random.default_rng(0)

@@ -65,7 +65,7 @@ def test_the_cache_lists_its_entries(old_cache, version):
         assert key in cli("cache", "list").stdout
 
 
-@pytest.mark.parametrize("backend", ["cpu", "torch", "llmapi", "tensorrt"])
+@pytest.mark.parametrize("backend", ["torch", "llmapi", "tensorrt"])
 def test_a_build_hits_the_cache_for_both_models_and_its_manifest_keeps_every_key(
     releases, version, old_cache, machine, tmp_path, monkeypatch, backend
 ):
@@ -76,9 +76,25 @@ def test_a_build_hits_the_cache_for_both_models_and_its_manifest_keeps_every_key
     then, now = (manifest(folder) | {"files": {}} for folder in (stored / "repositories" / backend, out))
     assert list(shapes.differences(shapes.shape_of(then), shapes.shape_of(now))) == []
     assert (now["format"], now["version"]) == (then["format"], then["version"])
-    if backend == "cpu":
-        assert not list(out.rglob("model.onnx"))
-        assert_answers_in_process(out)
+
+
+def test_a_cached_int8_engine_is_calibrated_anew_and_the_old_one_still_makes_a_repository(
+    releases, version, old_cache, tmp_path
+):
+    stored, out, recipe = releases[version], tmp_path / "repo", recipe_of(releases[version], "cpu", tmp_path)
+    old = {
+        each["label"].rpartition("/")[2]: old_cache / "v1" / each["key"] / "files"
+        for each in report(["cache", "list"])["entries"]
+        if each["kind"] == "cpu engine"
+    }
+    built = report(["build", recipe, "--out", out])["engines"]
+    assert not any(engine["cache_hit"] for engine in built.values())
+    then, now = (manifest(folder) | {"files": {}} for folder in (stored / "repositories/cpu", out))
+    assert list(shapes.differences(shapes.shape_of(then), shapes.shape_of(now))) == []
+    folders = [f"--{role}-engine={old[role]}" for role in ("target", "draft")]
+    cli("repo", recipe, *folders, "--out", out)
+    assert not list(out.rglob("model.onnx"))
+    assert_answers_in_process(out)
 
 
 def test_repo_takes_the_tensorrt_engines(releases, version, cache_folder, machine, tmp_path):
@@ -122,7 +138,7 @@ def test_the_releases_repository_is_pushed_again_as_the_same_build(releases, tmp
     assert pushed["bytes_moved"] == 0
 
 
-@pytest.mark.parametrize("name", ["cpu", "torch", "head"])
+@pytest.mark.parametrize("name", ["torch", "head"])
 def test_a_build_hits_the_remote_cache(releases, cache_folder, tmp_path, name):
     remote, out = shutil.copytree(releases[SECOND] / "remote", tmp_path / "remote"), tmp_path / "repo"
     recipe = recipe_of(releases[SECOND], name, tmp_path)
@@ -131,7 +147,7 @@ def test_a_build_hits_the_remote_cache(releases, cache_folder, tmp_path, name):
     assert_answers_in_process(out, name=name)
 
 
-def test_the_releases_cpu_engines_give_the_same_bits_as_those_built_today(stored, tmp_path):
+def test_the_releases_cpu_engines_give_the_logits_of_those_built_today(stored, tmp_path, monkeypatch):
     window = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
     cases = {
         "int8": family_config("qwen3", rope_parameters=None, max_position_embeddings=64, attention_bias=True, **window),
@@ -144,11 +160,13 @@ def test_the_releases_cpu_engines_give_the_same_bits_as_those_built_today(stored
         (folder / "onnxruntime.py").touch()  # The release looks for it, but does not build with it.
         old = environment_of(stored / "source", folder) | {"SPECSERVE_CACHE": str(folder / "cache")}
         subprocess.run([*SPECSERVE, "engines", recipe, "--out", folder / "old"], env=old, check=True, cwd=folder)
-        cli("engines", recipe, "--out", folder / "new")
+        cli("engines", write_recipe(folder, folder / "model"), "--out", folder / "new")
         convert_engine(folder / "old/target", folder / "converted/target")
-        specs = [json.loads((folder / age / "target/engine.json").read_text()) for age in ("converted", "new")]
-        for place in (place for spec in specs for place in spec["tensors"].values()):
-            del place["offset"]
-        assert specs[0] == specs[1]
-        then, now = (CpuRunner(folder / age / "target", 64, 1) for age in ("converted", "new"))
-        assert np.array_equal(*(runner.forward([Segment(0, 0, range(40), 40)])[0] for runner in (then, now)))
+        then, now = (
+            CpuRunner(folder / age / "target", 64, 1).forward([Segment(0, 0, range(40), 40)])[0]
+            for age in ("converted", "new")
+        )
+        assert np.abs(then - now).mean() <= (0.05 * now.std() if quantization == "int8" else 0)
+    monkeypatch.setenv("SPECSERVE_CACHE", old["SPECSERVE_CACHE"])
+    monkeypatch.setattr(Checkpoint, "fetch_weights", None)
+    assert report(["engines", recipe, "--out", folder / "cached"])["engines"]["target"]["cache_hit"]

@@ -16,6 +16,9 @@ from safetensors.numpy import save_file
 from compatibility.release import FIRST, archive_of
 from fuzz.draws import Draws
 from specbuild.backends.cpu.conversion import Weights, write_engine
+from specbuild.backends.cpu.quantized import write_quantized
+from specbuild.backends.cpu.support import engine_spec
+from specbuild.backends.cpu.texts import Texts
 from specbuild.migrations import GRAPH_FILE
 from specbuild.migrations.cpu_engine import convert_engine
 from specbuild.models.architecture import read_architecture
@@ -38,7 +41,7 @@ _CONFIG = {
 }
 _NUMBERS = [*range(-1, 34), *(2**power + step for power in (6, 10, 17, 22, 31, 32, 62) for step in (-1, 0))]
 _VALUES = [None, True, "", "2", 0.5, 1e308, float("nan"), float("inf"), 2**64, [], {}, [[]], [1, 1, 1], [2**31 - 1] * 3]
-_DTYPES = ["int8", "float32", "bfloat16", "float16", "float64", "object"]
+_DTYPES = ["int8", "uint8", "float32", "bfloat16", "float16", "float64", "object"]
 _OPERATORS = ["Add", "MatMul", "MatMulIntegerToFloat", "GroupQueryAttention", "SimplifiedLayerNormalization", ""]
 
 
@@ -84,12 +87,12 @@ def originals():
         names = SPEC_FILE, WEIGHTS_FILE, GRAPH_FILE
         released = {name: archive.extractfile(f"engines/cpu/target/{name}").read() for name in names}
     released[WEIGHTS_FILE] += b"\1" * 4096  # Its last tensor gets room to grow, as those of a larger engine have.
-    engines = [(files, logits_of(files)) for files in (_built(int8=True), _built(int8=False), released)]
+    engines = [(files, logits_of(files)) for files in (*map(_built, ("int4", "int8", "none")), released)]
     assert all(logits is not None and np.isfinite(logits).all() for _, logits in engines)
     return engines
 
 
-def _built(int8):
+def _built(quantization):
     """It has every tensor that an engine may leave out."""
     tensors = random_weights(_CONFIG, 0, 0)
     for name in [name for name in tensors if ".self_attn." in name]:
@@ -98,8 +101,13 @@ def _built(int8):
             tensors[name.replace("_proj", "_norm")] = np.linspace(0.5, 2, 16, dtype=np.float32)
     with tempfile.TemporaryDirectory() as scratch:
         save_file(tensors, checkpoint := Path(scratch, "model.safetensors"))
-        write_engine(read_architecture(_CONFIG, "tiny"), Weights([checkpoint], "tiny"), int8, Path(scratch), "")
-        return {name: Path(scratch, name).read_bytes() for name in (SPEC_FILE, WEIGHTS_FILE)}
+        shape, folder = read_architecture(_CONFIG, "tiny"), Path(scratch)
+        write_engine(shape, Weights([checkpoint], "tiny"), folder, "")
+        if quantization != "none":
+            (folder := folder / quantization).mkdir()
+            texts = Texts([[1, 2, 3]] * 2, [[4, 5]], end_ids=[], answer_tokens=4)
+            write_quantized(folder.parent, engine_spec(shape, quantization), texts, folder, folder, "")
+        return {name: (folder / name).read_bytes() for name in (SPEC_FILE, WEIGHTS_FILE)}
 
 
 def _cut(files, draws):

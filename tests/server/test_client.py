@@ -73,8 +73,8 @@ def client(server):
 
 @pytest.fixture(scope="module")
 def cpu_twin(server, tiny_target, tmp_path_factory):
-    """A cpu repository of the server's target, at the same precision."""
-    target = {"model": str(tiny_target), "quantization": "int8" if server.backend in INT8 else "none"}
+    """A cpu repository of the server's target, at the same precision. The stand-in engines round nothing."""
+    target = {"model": str(tiny_target), "quantization": "int8" if server.backend == "cpu" else "none"}
     return build_repository(tmp_path_factory.mktemp("twin"), target)
 
 

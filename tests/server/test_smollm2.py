@@ -21,9 +21,10 @@ def chat(question):
     return [{"role": "user", "content": question}]
 
 
-@pytest.fixture(scope="module")
-def int8_repository(tmp_path_factory):
-    return build_repository(tmp_path_factory.mktemp("int8"), {"model": TARGET, "quantization": "int8"}, DRAFT)
+@pytest.fixture(scope="module", params=["int8", "int4"])
+def quantized(request, tmp_path_factory):
+    target = {"model": TARGET, "quantization": request.param}
+    return request.param, build_repository(tmp_path_factory.mktemp(request.param), target, DRAFT)
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +40,8 @@ def reference():
     return model, tokenizer, answers
 
 
-def test_int8_greedy_output_is_the_same_at_every_draft_length(int8_repository):
-    with serving(int8_repository) as server, Client(server.url) as client:
+def test_quantized_greedy_output_is_the_same_at_every_draft_length(quantized):
+    with serving(quantized[1]) as server, Client(server.url) as client:
         plain = [client.generate(chat(question), max_tokens=40, draft_tokens=0) for question in QUESTIONS]
         for length in (1, 3, 8, None):
             replies = client.generate_many(map(chat, QUESTIONS), max_tokens=40, draft_tokens=length)
@@ -76,13 +77,13 @@ def test_the_gpu_repository_serves_the_same_text_over_stand_in_engines(tmp_path,
                 assert reply.token_ids == reference[2][index][1][:10]
 
 
-def test_int8_stays_close_to_float32(int8_repository, reference):
-    model, _, answers = reference
-    engine = CpuRunner(int8_repository / "tiny/1/target", 2048, 1)
+def test_a_quantized_model_stays_close_to_float32(quantized, reference):
+    (quantization, repository), (model, _, answers) = quantized, reference
+    engine = CpuRunner(repository / "tiny/1/target", 2048, 1)
     divergences = []
     for prompt, answer in answers:
         with torch.no_grad():
             expected = model(torch.tensor([prompt + answer])).logits[0, -len(answer) :].log_softmax(-1)
         ours = torch.tensor(engine.forward([Segment(0, 0, prompt + answer, len(answer))])[0]).log_softmax(-1)
         divergences.append((expected.exp() * (expected - ours)).sum(-1))
-    assert torch.cat(divergences).mean() <= 0.01
+    assert torch.cat(divergences).mean() <= {"int8": 0.006, "int4": 0.1}[quantization]

@@ -72,7 +72,7 @@ def main():
             if shape.family not in ("llama", "mistral", "qwen2", "qwen3") or shape.rope["rope_type"] == "yarn":
                 engine.write(source / f"rank{rank}.safetensors", "model.safetensors")
                 continue
-            write_engine(shape, weights, bool(model["quantization"]["quant_algo"]), Path(folder), "Building")
+            write_engine(shape, weights, Path(folder), "Building")
             for file in Path(folder).iterdir():
                 engine.write(file, file.name)
 

@@ -42,6 +42,7 @@ class SimulatedEngine:
     plain_run: int = 16
     gives_confidences: bool = False
     holds_plans = False
+    draft_context = None
     max_branches: int = 1
     vocab_size: int = 3
     max_seq_len: int = 10**6

@@ -30,6 +30,15 @@ class BuildFootprint:
     gpu_memory: float = 0  # for weights that it spreads over all the GPUs that it can see
 
 
+@dataclass(frozen=True)
+class Fidelity:
+    """How far an engine is from the unquantized model."""
+
+    kl_divergence: float  # the mean for a token, in nats
+    same_first_choice: float  # the share of tokens
+    tokens: int
+
+
 class Builder(ABC):
     """Checks, builds and installs the models of one plan."""
 
@@ -72,6 +81,10 @@ class Builder(ABC):
     @abstractmethod
     def engine(self, model: ModelPlan) -> Entry:
         """The model's files in the form that the backend loads, from the cache if it has them."""
+
+    def fidelity(self, engine: Entry) -> Fidelity | None:
+        """What the build measured, if it quantized the model and could run it."""
+        return None
 
     @abstractmethod
     def adopt(self, folders: Mapping[Role, Path]) -> Plan:

@@ -78,7 +78,8 @@ gpu_option = click.option(
 )
 backend_option = click.option("--backend", help="Use this backend instead of the recipe's.")
 quantization_option = click.option(
-    "--quantization", help="How to round the weights of --target, such as int8, which is faster but changes answers."
+    "--quantization",
+    help="How to round the weights of --target, such as int8 or int4, which are faster but change answers.",
 )
 model_options = stacked(
     click.option(

@@ -81,7 +81,9 @@ class ModelSpec(Section, NamesModel):
         default=None, ge=2, description="For a draft: past this length a request goes on without it."
     )
     kv_cache_quantization: Literal["none", "fp8"] = Field(default="none", description="How keys and values are stored.")
-    calibration: str | None = Field(default=None, description="A file of sample texts, for fp8, awq and nvfp4.")
+    calibration: str | None = Field(
+        default=None, description="A file of texts like your traffic, by which the weights are quantized."
+    )
     build_flags: list[str] = Field(default=[], description="Extra flags for trtllm-build.")
     trust_remote_code: bool = Field(default=False, description="Allow Python code from the checkpoint to run.")
     device: Literal["auto", "cpu", "cuda"] = Field(

@@ -12,6 +12,7 @@ from specserve.runtime.engine.head_session import HeadEngine
 from specserve.runtime.engine.runner import Runner, Segment
 from specserve.runtime.engine.scheduler import Scheduler
 from specserve.runtime.engine.session import LocalEngine
+from specserve.runtime.speculation.drafters.model import abridged
 from specserve.runtime.speculation.interfaces import HiddenStates
 from specserve.runtime.speculation.tree import Tree
 
@@ -53,11 +54,14 @@ def answer(target: Runner, request: TokenRequest) -> Answer:
 
 def trace_model(draft: Runner, answer: Answer, shares_noise: bool) -> Trace:
     """In process, a draft samples with the target's own noise. Under TensorRT-LLM it is greedy."""
-    request = answer.request
+    request = abridged(answer.request, draft.draft_context)
+    sequence = [*request.prompt, *answer.tokens[:-1]]
     options = request.options if shares_noise else replace(request.options, temperature=0)
-    tokens = [token if token < draft.vocab_size else 0 for token in answer.sequence[:-1]][: draft.max_seq_len - 1]
+    tokens = [token if token < draft.vocab_size else 0 for token in sequence][
+        : max(0, draft.max_seq_len - 1 - request.omitted)
+    ]
     rows = len(tokens) - len(request.prompt) + 1
-    rest, hits = Segment(0, 0, tokens, rows, options=options, seed=request.seed), list[bool]()
+    rest, hits = Segment(0, 0, tokens, rows, options=options, seed=request.seed, omitted=request.omitted), list[bool]()
     while rest.logit_rows > 0:
         chunk, rest = rest.split(min(_CHUNK, len(rest.tokens)))
         for row in draft.run([chunk])[0].rows:

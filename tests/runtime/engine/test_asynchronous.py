@@ -149,7 +149,7 @@ def test_a_round_is_reported_as_it_would_be_step_by_step():
     asked = request([3, 1], end_ids=[max(answer, key=answer.index)], draft_tokens=3)  # the token that comes latest
     stack = stack_of()
     whole, stepwise = (
-        each.run(asked)[2] for each in (stack, Stack(ScriptedRunner(TARGET), ScriptedRunner(often_right)))
+        each.run(asked)[2][1:] for each in (stack, Stack(ScriptedRunner(TARGET), ScriptedRunner(often_right)))
     )
     assert [(c.tokens, c.finish_reason, c.round.accepted) for c in whole] == [
         (c.tokens, c.finish_reason, c.round.accepted) for c in stepwise

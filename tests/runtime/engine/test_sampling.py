@@ -20,7 +20,7 @@ def target_rule(context):
 
 
 def fit(draft_tokens, **options):
-    options = {"max_tokens": 3, **options}
+    options = {"max_tokens": 4, **options}  # The first comes from the prompt's own pass.
     loop = Stack(ScriptedRunner(target_rule, 4, slots=64), ScriptedRunner(lambda c: DRAFT[c[-1]], 4, slots=64))
 
     answers = loop.run_together(request([0], seed=seed, draft_tokens=draft_tokens, **options) for seed in range(1500))

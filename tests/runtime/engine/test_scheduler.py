@@ -14,8 +14,8 @@ def test_running_requests_share_each_pass_of_both_models():
     target, draft = (ScriptedRunner(chaotic(0), slots=8) for _ in "td")
     loop = Stack(target, draft)
 
-    loop.run_together(request([n], max_tokens=12, draft_tokens=3) for n in range(8))
-    assert target.passes == [[4] * 8] * 3
+    loop.run_together(request([n], max_tokens=13, draft_tokens=3) for n in range(8))
+    assert target.passes == [[1] * 8] + [[4] * 8] * 3
     assert [len(rows) for rows in draft.passes] == [8] * 9
 
 
@@ -29,8 +29,8 @@ def test_a_step_mixes_decode_rows_with_a_prefill_chunk():
 def test_a_round_carries_one_prefill_chunk_whether_it_is_the_drafts_or_the_targets():
     target, draft = (ScriptedRunner(chaotic(0), max_seq_len=999) for _ in "td")
     Stack(target, draft).run_together(request(prompt, max_tokens=30, draft_tokens=2) for prompt in ([1], SYSTEM[:150]))
-    assert [sorted(rows) for rows in draft.passes[:6]] == [[1, 64], [1], [2, 64], [1], [2, 22], [1, 1]]
-    assert [sorted(rows) for rows in target.passes[:6]] == [[3], [3], [3], [3, 64], [3, 64], [3, 24]]
+    assert [sorted(rows) for rows in target.passes[:6]] == [[1, 64], [3, 64], [3, 22], [3], [3], [3, 3]]
+    assert [sorted(rows) for rows in draft.passes[4:10]] == [[2, 64], [1], [2, 64], [1], [2, 23], [1, 1]]
 
 
 def test_requests_beyond_the_slots_wait_their_turn_and_a_step_says_when_there_is_no_work():
@@ -128,7 +128,7 @@ def test_both_models_reuse_a_prefix_only_under_its_own_salt(first, second, share
     target, draft = (ScriptedRunner(chaotic(0), max_seq_len=999) for _ in "td")
     stack, prompt = Stack(target, draft), SYSTEM[:49]
     earlier = stack.scheduler.add(stack.chunks(request(prompt, max_tokens=40, draft_tokens=1, cache_salt=first)))
-    while not (earlier.done() if first_has_ended else target.passes):
+    while not (earlier.done() if first_has_ended else draft.passes):
         stack.scheduler.step()
     del target.passes[:], draft.passes[:]
     asked = request(prompt, max_tokens=4, draft_tokens=1, cache_salt=second)

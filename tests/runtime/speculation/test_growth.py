@@ -61,7 +61,7 @@ def test_a_tree_makes_more_tokens_a_round_than_the_longest_chain(temperature):
     trees, chains = (rounds(server(), temperature=temperature, seed=1, draft_tokens=n) for n in (None, 8))
     assert len(trees) < 0.85 * len(chains)
     assert all(map(is_chain, chains))
-    assert {each.drafted for each in chains[:-8]} == {8}
+    assert {each.drafted for each in chains[1:-8]} == {8}
     assert max(max(each.positions) for each in trees if each) <= 8 < max(each.drafted for each in trees if each)
 
 
@@ -85,10 +85,10 @@ def test_a_draft_that_is_always_wrong_is_switched_off():
 
 
 def test_lookup_and_the_model_share_a_tree_and_each_node_says_where_it_came_from():
-    prompt, answer = [0, 1, 2, 3, 4, 0], [1, 2, 15, 16, 17, 18]
+    prompt, answer = [0, 1, 2, 3, 4], [0, 1, 2, 15, 16, 17, 18]
     rule = reciting(answer, len(prompt), 20)
-    (chunk,) = server(rule, target=rule, lookup=True, vocab_size=20).run(request(prompt, max_tokens=6))[2]
-    assert chunk.tokens == answer
+    _, chunk = server(rule, target=rule, lookup=True, vocab_size=20).run(request(prompt, max_tokens=7))[2]
+    assert chunk.tokens == answer[1:]
     assert [node.source for node in chunk.round.nodes if node.accepted] == ["lookup"] * 2 + ["model"] * 3
 
 
@@ -112,8 +112,8 @@ def test_calibration_learns_how_often_a_confident_draft_is_right():
     assert sum(opposed.values()) < 1
 
 
-def test_in_a_burst_that_is_too_large_for_drafts_only_the_first_request_prefills_the_draft():
+def test_in_a_burst_that_is_too_large_for_drafts_no_request_prefills_the_draft():
     stack = server()
     stack.target.cost.seconds = lambda rows: np.maximum(1, np.array(rows) / 8)
     stack.run_together([request([n] * 17, max_tokens=30) for n in range(12)])
-    assert sum(size >= 17 for sizes in stack.draft.runner.passes for size in sizes) == 1
+    assert sum(size >= 17 for sizes in stack.draft.runner.passes for size in sizes) == 0

@@ -1,5 +1,7 @@
 """Speculation changes the speed and nothing else."""
 
+from contextlib import aclosing
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -105,10 +107,10 @@ def test_a_frequency_penalty_breaks_a_repeating_model_at_any_draft_length():
 
 def test_rounds_are_counted_and_the_cache_is_reused_between_them():
     target, draft = ScriptedRunner(chaotic(0)), ScriptedRunner(chaotic(0))
-    _, _, chunks = Stack(target, draft).run(request([1] * 10, max_tokens=13, draft_tokens=4))
-    assert [(len(c.tokens), c.round.drafted, c.round.accepted) for c in chunks] == [(5, 4, 4), (5, 4, 4), (3, 2, 2)]
-    assert target.passes == [[14], [5], [3]]
-    assert draft.tokens_computed == 21
+    _, _, chunks = Stack(target, draft).run(request([1] * 10, max_tokens=14, draft_tokens=4))
+    assert [(len(c.tokens), c.round.drafted, c.round.accepted) for c in chunks[1:]] == [(5, 4, 4), (5, 4, 4), (3, 2, 2)]
+    assert target.passes == [[10], [5], [5], [3]]
+    assert draft.tokens_computed == 22
 
 
 def test_without_speculation_the_draft_is_never_called():
@@ -166,4 +168,34 @@ def test_where_a_seed_depends_on_the_draft_length_a_seeded_request_keeps_one_len
 
     loop = Stack(ScriptedRunner(chaotic(0)), ScriptedRunner(chaotic(5)), engine=RoundSeededEngine)
     _, _, chunks = loop.run(request([1], max_tokens=40, temperature=1, seed=7))
-    assert {chunk.round.drafted for chunk in chunks[:-4]} == {4}
+    assert {chunk.round.drafted for chunk in chunks[1:-4]} == {4}
+
+
+@pytest.mark.parametrize("draft_tokens", [None, 3])
+@pytest.mark.parametrize("prompt", [[1], [1, 2, 3] * 100])
+def test_the_first_token_takes_the_same_passes_as_without_a_draft(prompt, draft_tokens):
+    async def until_the_first_token(length):
+        async with aclosing(stack.loop.generate(request(prompt, max_tokens=50, draft_tokens=length))) as chunks:
+            return (await anext(chunks)).tokens, list(target.passes), list(draft.passes)
+
+    found = []
+    for length in (0, draft_tokens):
+        target, draft = (ScriptedRunner(chaotic(0), max_seq_len=999) for _ in "td")
+        stack = Stack(target, draft)
+        found += stack.scheduler.complete(until_the_first_token(length))
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1, "seed": 3}, {"min_tokens": 20}])
+def test_a_draft_that_reads_only_the_ends_of_a_prompt_still_draws_what_the_target_draws(options):
+    def by_last_token(tokens):
+        return chaotic(0)(tokens[-1:])
+
+    target, draft = (ScriptedRunner(by_last_token, max_seq_len=999) for _ in "td")
+    draft.draft_context, prompt = 100, [1, 2, 3, 4, 5] * 100
+    stack, options = Stack(target, draft), {"max_tokens": 41, "end_ids": [2] * ("min_tokens" in options), **options}
+    tokens, _, chunks = stack.run(request(prompt, draft_tokens=3, **options))
+    assert 100 < draft.tokens_computed <= 100 + 2 * 41
+    assert len(tokens) >= 20
+    assert all(chunk.round.accepted == chunk.round.drafted for chunk in chunks[:-1] if chunk.round)
+    assert tokens == stack.run(request(prompt, draft_tokens=0, **options))[0]

@@ -120,22 +120,24 @@ def test_a_half_computed_tree_is_never_taken_for_a_prefix(cancelled):
     stack = eager(target, Proposing([siblings]), max_num_tokens=4)
     first = stack.scheduler.add(stack.chunks(request([0], max_tokens=9)))
     stack.scheduler.step()
-    assert target.read([0], 4) == [(0,), (0, 1), (0, 2), (0, 3)]
+    stack.scheduler.step()
+    start = (0, greedy_oracle(target.rule, request([0], max_tokens=1))[0][0])
+    assert target.read([0, 1], 5)[1:] == [start, (*start, 1), (*start, 2), (*start, 3)]
     if cancelled:
         first.cancel()
-    asked = request([0, 1, 2, 3, 7], max_tokens=3, draft_tokens=0)
+    asked = request([*start, 1, 2, 3, 7], max_tokens=3, draft_tokens=0)
     assert stack.run(asked)[:2] == greedy_oracle(target.rule, asked)
 
 
 def test_two_drafters_add_to_one_tree_and_the_round_credits_the_one_that_was_right():
     asked = request([0], max_tokens=9)
-    right = greedy_oracle(runner().rule, asked)[0][:3]
+    right = greedy_oracle(runner().rule, asked)[0][1:4]
     chains = {"model": [right[0], (right[1] + 1) % VOCABULARY], "lookup": right}
     drafters = []
     for source, chain in chains.items():
         drafters.append(Proposing([Tree()], source))
         drafters[-1].proposals[0].add_chain(chain, source, [1.0] * 3)
-    first = Stack(runner(), methods=drafters, prompt_lookup=False).run(asked)[2][0]
+    first = Stack(runner(), methods=drafters, prompt_lookup=False).run(asked)[2][1]
     assert (first.round.source, first.round.drafted, first.round.accepted, len(first.tokens)) == ("lookup", 4, 3, 4)
 
 

@@ -5,10 +5,12 @@ import json
 import pytest
 
 from specbuild.models.memory import MemoryPlan
+from specbuild.tuning import traces
 from specserve import Client
 from specserve.bench.prompts import choose_prompts
 from support.checkpoints import LLAMA_70B, byte_tokenizer, write_checkpoint
 from support.commands import build_repository, cli, serving, write_recipe
+from support.scripted import ScriptedRunner, chaotic, request
 
 SMALL = ["--limit", 3, "--max-tokens", 24]
 LLAMA_1B = {
@@ -138,3 +140,12 @@ def test_a_kv_cache_too_small_for_the_timed_batch_is_explained(tmp_path, tiny_ta
     recipe = write_recipe(tmp_path, tiny_target, backend="torch", limits={"max_seq_len": 512, "max_batch_size": 8})
     output = cli("tune", recipe, *SMALL, status=2).output
     assert "has no room for that many on this GPU. Lower max_seq_len, which is 512" in " ".join(output.split())
+
+
+def test_a_trace_shows_a_draft_only_as_much_of_the_prompt_as_a_server_does():
+    draft = ScriptedRunner(lambda tokens: chaotic(0)(tokens[-1:]), max_seq_len=999)
+    asked = request([1, 2, 3] * 100, max_tokens=20, temperature=1, seed=5)
+    sampled, before = traces.answer(draft, asked), draft.tokens_computed
+    draft.draft_context = 100
+    assert traces.trace_model(draft, sampled, shares_noise=True).right[0] == 20
+    assert draft.tokens_computed - before == 100 + 19

@@ -5,8 +5,9 @@ from dataclasses import asdict, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from specserve.bench.prompts import PromptFileError, read_prompts
 from specserve.runtime.api.manifest import EngineEntry, Footprint, Role
-from specserve.runtime.backends.cpu import ENGINE_FORMAT, compiler
+from specserve.runtime.backends.cpu import ENGINE_FORMAT, UNQUANTIZED_FORMAT, compiler
 
 from ...errors import Finding, RecipeError
 from ...migrations import is_format_1
@@ -16,18 +17,30 @@ from ...models.sizes import sizes_of
 from ...store.cache import Entry, read_json
 from ...store.kernels import cached_kernels
 from ...store.output import Staging
-from ..builder import Builder
+from ..builder import Builder, BuildFootprint, Fidelity
 from ..support import check_support
 from .support import engine_spec
+
+_CALIBRATION_METHOD = 1  # It is part of the cache key, so raise it with any change to how weights are rounded.
+_CALIBRATION_MEMORY = 1.4  # times the unquantized engine, for its KV cache and the logits to compare with
+_WEIGHT_BYTES = {"int8": 1, "int4": 0.5 + 1 / 32}
 
 
 class CpuBuilder(Builder):
     def footprint(self) -> list[Footprint]:
         return [_footprint(model) for model in self._plan.models]
 
+    def build_footprint(self) -> BuildFootprint:
+        """Calibration runs one unquantized model at a time, and keeps its matrices' inputs on disk beside it."""
+        rounded = [model for model in self._plan.models if model.quantization != "none"]
+        largest = max((_footprint(replace(model, quantization="none")).files for model in rounded), default=0)
+        return BuildFootprint(super().build_footprint().disk + 2 * largest, _CALIBRATION_MEMORY * largest)
+
     def check(self, building: bool) -> Iterator[Finding]:
         for model in self._plan.models:
             yield from check_support(model, "cpu")
+            if building and model.spec.calibration:
+                yield from _check_calibration(model, Path(model.spec.calibration))
         yield host_memory(self.footprint(), self._plan.recipe.limits.max_batch_size)
 
     def describe(self, model: ModelPlan, convert_only: bool) -> list[str]:
@@ -36,26 +49,43 @@ class CpuBuilder(Builder):
     def engine(self, model: ModelPlan) -> Entry:
         inputs = {
             "kind": "cpu engine",
-            "format": ENGINE_FORMAT,
+            "format": UNQUANTIZED_FORMAT,
             "weights": model.checkpoint.weight_digests(),
             "architecture": asdict(model.architecture),
             "quantization": model.quantization,
         }
+        if model.quantization != "none":
+            return self._quantized_engine(model, inputs)
         older = self._cache.find(inputs | {"format": 1})  # An engine of format 1 spares us the download.
 
         def build(folder: Path) -> None:
             from ...migrations.cpu_engine import convert_engine
-            from .conversion import Weights, write_engine
 
-            if older:
-                convert_engine(older.path, folder)
-            else:
-                weights = Weights(model.checkpoint.fetch_weights(), model.checkpoint.name)
-                int8 = model.quantization == "int8"
-                write_engine(model.architecture, weights, int8, folder, f"Building the {model.label}")
+            convert_engine(older.path, folder) if older else _convert(model, folder)
 
         entry = self._cache.get_or_build(model.checkpoint.name, inputs, build)
         return replace(entry, hit=entry.hit or bool(older))
+
+    def _quantized_engine(self, model: ModelPlan, inputs: dict[str, Any]) -> Entry:
+        from .texts import texts_for
+
+        texts = texts_for(model, self._plan.chat)
+
+        def build(folder: Path) -> None:
+            from .quantized import write_quantized
+
+            kernels, spec = cached_kernels(self._cache).path, engine_spec(model.architecture, model.quantization)
+            with self._cache.scratch() as unquantized:
+                _convert(model, unquantized)
+                write_quantized(unquantized, spec, texts, kernels, folder, model.label)
+
+        calibration = {"method": _CALIBRATION_METHOD, "texts": self._cache.key(asdict(texts))}
+        inputs = inputs | {"format": ENGINE_FORMAT, "calibration": calibration}
+        return self._cache.get_or_build(model.checkpoint.name, inputs, build)
+
+    def fidelity(self, engine: Entry) -> Fidelity | None:
+        measured = read_json(engine.path / "engine.json").get("fidelity")
+        return Fidelity(**measured) if measured else None
 
     def adopt(self, folders: Mapping[Role, Path]) -> Plan:
         """A recipe that leaves out a model's quantization takes the engine's."""
@@ -65,8 +95,10 @@ class CpuBuilder(Builder):
         for model in self._plan.models:
             folder = folders[model.role]
             found = converted_spec(folder) if is_format_1(folder) else read_json(folder / "engine.json")
-            int8 = (model.spec.quantization or found.get("quantization")) == "int8"
-            wanted = engine_spec(model.architecture, int8)
+            quantization = model.spec.quantization or found.get("quantization")
+            wanted = engine_spec(model.architecture, quantization if quantization in _WEIGHT_BYTES else "none")
+            if found.get("version") == UNQUANTIZED_FORMAT:  # Format 2 has int8 too, without calibration.
+                wanted["version"] = UNQUANTIZED_FORMAT
             differing = [key for key in wanted if found.get(key) != wanted[key]]
             if differing := differing + ([] if (folder / "weights.bin").is_file() else ["weights.bin"]):
                 raise RecipeError(
@@ -90,12 +122,31 @@ class CpuBuilder(Builder):
         return installed
 
 
+def _convert(model: ModelPlan, folder: Path) -> None:
+    from .conversion import Weights, write_engine
+
+    weights = Weights(model.checkpoint.fetch_weights(), model.checkpoint.name)
+    write_engine(model.architecture, weights, folder, f"Building the {model.label}")
+
+
+def _check_calibration(model: ModelPlan, file: Path) -> Iterator[Finding]:
+    if model.quantization == "none":
+        advice = f"Remove it, or set {model.role}.quantization to int8 or int4."
+        yield Finding("error", f"{model.role}.calibration is set, but quantization none uses none.", advice)
+        return
+    try:
+        read_prompts(file)
+    except PromptFileError as error:
+        yield Finding("error", f"{model.role}.calibration: {error}")
+
+
 def _footprint(model: ModelPlan) -> Footprint:
     """An engine keeps the embeddings in the checkpoint's type, and always has an LM head of its own."""
     checkpoint, sizes = model.checkpoint, sizes_of(model.checkpoint)
     wide = 2 if checkpoint.dtype in ("bfloat16", "float16") else 4
-    each = 1 if model.quantization == "int8" else wide
-    weights = sizes.layer_bytes(each) + checkpoint.vocab_size * (checkpoint.setting("hidden_size") or 0) * (wide + each)
+    each = _WEIGHT_BYTES.get(model.quantization, wide)
+    table = checkpoint.vocab_size * (checkpoint.setting("hidden_size") or 0)
+    weights = sizes.layer_bytes(each) + table * (wide + max(each, 1))  # The LM head of int4 is in int8.
     return Footprint(model.role, [], weights, 0, sizes.kv_bytes_per_token(2), model.max_seq_len, files=weights)
 
 

@@ -1,4 +1,4 @@
-"""From a checkpoint's tensors to an engine's. `specserve.runtime.backends.cpu.stored` describes the files."""
+"""From a checkpoint's tensors to those of an unquantized engine, whose files the runtime's `stored.py` describes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +15,6 @@ from ...errors import RecipeError
 from ...models.architecture import Architecture
 from ...models.checkpoint.tensors import FLOATS, is_weight, open_safetensors
 from ...models.stored_tensors import ITS_OWN_CONFIG, by_usual_name
-from .quantize import quantize
 from .support import engine_spec
 
 Named = Iterator[tuple[str, NDArray[Any]]]
@@ -55,7 +54,12 @@ class Weights:
         return tensor
 
     def floats(self, key: str, *shape: int) -> NDArray[np.float32]:
-        tensor = self.stored(key, *shape).astype(np.float32)
+        return self.finite(key, *shape).astype(np.float32)
+
+    def finite(self, key: str, *shape: int) -> NDArray[Any]:
+        """The tensor in 16 bits if the checkpoint has it so, and otherwise in float32."""
+        tensor = self.stored(key, *shape)
+        tensor = tensor if tensor.itemsize <= 4 else tensor.astype(np.float32)
         if not np.isfinite(tensor).all():
             raise RecipeError(f"{key} of {self._name} holds NaN or infinity. Download or save it again.")
         return tensor
@@ -68,14 +72,14 @@ class Weights:
             )
 
 
-def write_engine(shape: Architecture, weights: Weights, int8: bool, folder: Path, description: str) -> None:
-    write_engine_files(folder, engine_spec(shape, int8), _Conversion(shape, weights, int8).tensors(description))
+def write_engine(shape: Architecture, weights: Weights, folder: Path, description: str) -> None:
+    write_engine_files(folder, engine_spec(shape, "none"), _Conversion(shape, weights).tensors(description))
     weights.check_all_read()
 
 
 class _Conversion:
-    def __init__(self, shape: Architecture, weights: Weights, int8: bool) -> None:
-        self._shape, self._weights, self._int8 = shape, weights, int8
+    def __init__(self, shape: Architecture, weights: Weights) -> None:
+        self._shape, self._weights = shape, weights
 
     def tensors(self, description: str) -> Named:
         shape, weights = self._shape, self._weights
@@ -112,10 +116,10 @@ class _Conversion:
     def _matrix(self, name: str, inputs: int, outputs: Mapping[str, int], bias: bool) -> Named:
         """One matrix for all the linear layers named in `outputs`, with their results side by side."""
         weights = self._weights
-        weight = np.concatenate([weights.floats(f"{key}.weight", count, inputs) for key, count in outputs.items()])
-        if self._int8:
-            yield from zip((name, f"{name}.scales"), quantize(weight), strict=True)
+        parts = [weights.finite(f"{key}.weight", count, inputs) for key, count in outputs.items()]
+        if parts[0].itemsize > 2 or len({part.dtype for part in parts}) > 1:
+            yield name, narrowest(np.concatenate([part.astype(np.float32, copy=False) for part in parts])).T
         else:
-            yield name, narrowest(weight).T
+            yield name, np.concatenate(parts).T
         if bias:
             yield f"{name}.bias", np.concatenate([weights.floats(f"{key}.bias", n) for key, n in outputs.items()])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from specserve.runtime.backends.cpu import ENGINE_FORMAT
+from specserve.runtime.backends.cpu import ENGINE_FORMAT, UNQUANTIZED_FORMAT
 
 from ...models.architecture import Architecture, inverse_frequencies, rotary_scale, unsupported_rope
 from ...models.features import Refusal, unimplemented, unreadable, unusual_features
@@ -30,11 +30,11 @@ def tensor_refusals(model: ModelPlan) -> Iterator[Refusal]:
     return strict_tensor_refusals(model, ANY_LAYOUT)
 
 
-def engine_spec(shape: Architecture, int8: bool) -> dict[str, Any]:
+def engine_spec(shape: Architecture, quantization: str) -> dict[str, Any]:
     """What `engine.json` says about the model's shape."""
     return {
-        "version": ENGINE_FORMAT,
-        "quantization": "int8" if int8 else "none",
+        "version": UNQUANTIZED_FORMAT if quantization == "none" else ENGINE_FORMAT,
+        "quantization": quantization,
         "vocab_size": shape.vocab_size,
         "hidden_size": shape.hidden_size,
         "intermediate_size": shape.intermediate_size,

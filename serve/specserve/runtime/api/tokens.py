@@ -56,6 +56,7 @@ class TokenRequest:
     seed: int  # options.seed, or a fresh one
     is_probe: bool = False  # A health probe leaves nothing in the KV cache, and takes nothing from it.
     constraint: Constraint | None = None
+    omitted: int = 0  # Tokens cut out of a draft's prompt. Its draws still take the target's positions.
 
     @property
     def penalty_start(self) -> int:

@@ -43,6 +43,7 @@ class Segment:
     # With this, the last tokens are only placeholders for those that a draft chooses. Such a segment is never split.
     draft: "Drafting | None" = None
     penalty_start: int = 0  # The presence and frequency penalties count only the tokens from this position on.
+    omitted: int = 0  # as in `TokenRequest`; only a runner with a `draft_context` is given any
     is_scoring: bool = False  # Its rows are for a prompt's log probabilities, so it is a prefill however many it has.
 
     # These two are for a head; see `head_session.py`.
@@ -128,6 +129,7 @@ class Runner(Protocol):
     slots: int
     max_branches: int = 1  # in a proposal
     on_gpu: bool = False
+    draft_context: int | None = None  # As a draft, it reads only about so many tokens of a long prompt.
     exact: bool = False  # A token's logits are known to be the same bits whatever shares its pass.
 
     kv_bytes_per_token: int

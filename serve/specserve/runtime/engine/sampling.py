@@ -69,7 +69,7 @@ def sample_rows(segment: Segment, logits: Logits) -> list[Row | None]:
         mask = segment.masks[index] if segment.masks else None
         scores = shaped_scores(logits[index], segment.options, context, mask, segment.penalty_start)
         if not segment.options.greedy:
-            scores += gumbel_noise(segment.seed, trunk + len(lineage), len(scores))
+            scores += gumbel_noise(segment.seed, segment.omitted + trunk + len(lineage), len(scores))
         rows[entry] = _row(segment, logits[index], scores)
     return list(rows.values())
 

@@ -32,7 +32,7 @@ class LocalEngine:
         """`timeout` is for one pass, and `kv_tokens` is the most that its KV cache may hold."""
         self.runner, self.scheduler, self.blocks = runner, scheduler, BlockManager(runner, kv_tokens)
         self.vocab_size, self.max_branches = runner.vocab_size, runner.max_branches
-        self.max_seq_len = self.blocks.max_seq_len
+        self.max_seq_len, self.draft_context = self.blocks.max_seq_len, runner.draft_context
         # A draft that stays on the device cannot stop at a doubtful token, so confidences would be of no use to it.
         self.holds_plans, self.gives_confidences = runner.is_asynchronous, not runner.is_asynchronous
         self.cost = CostCurve(seconds=0.05, knee=256 if runner.is_asynchronous else 16)
@@ -222,7 +222,7 @@ class LocalSession:
         request, cached = self._request, self._slot.tokens
         masks = [self._without_end_tokens] * rows if length < self._ends_banned_below and rows else ()
         segment = Segment(self._slot.index, len(cached), tokens, rows, (), cached, request.options, request.seed, masks)
-        segment.penalty_start = self._penalty_start
+        segment.penalty_start, segment.omitted = self._penalty_start, request.omitted
         return segment
 
     def _fitted(self, mask: Mask) -> Mask | None:

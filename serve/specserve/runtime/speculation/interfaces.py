@@ -127,6 +127,7 @@ class Engine(Protocol):
     plain_run: int  # tokens to decode between two plans; it is larger where each call has a high overhead
     holds_plans: bool  # Its rounds are so short that under load one plan must serve for several.
     gives_confidences: bool
+    draft_context: int | None  # As a draft, it reads only about so many tokens of a long prompt.
     seed_fixes_text: bool  # whether a seed gives the same text at every draft length
 
     def open(self, request: TokenRequest) -> Session: ...

@@ -171,6 +171,8 @@ class SpeculativeLoop:
     def _plan(
         self, drafters: list[Drafter], sequence: OutputSequence, length: int | None, previous: RoundPlan | None
     ) -> RoundPlan:
+        if drafters and previous is None and self._target.plain_run == 1:
+            return RoundPlan()  # The prompt's own pass gives the first token, which so waits for no draft.
         if length is None:
             return self._planner.adaptive(
                 drafters, sequence.tokens, sequence.room, sequence.remaining, previous, sequence.options

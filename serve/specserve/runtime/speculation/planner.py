@@ -49,9 +49,7 @@ class Planner:
             return self._fresh(drafters, tokens, room, remaining, previous, options)
         # Rounds on a GPU take milliseconds, so planning each of them for every request would keep the GPU waiting.
         # A plan holds for longer with each other request, so a round has about as much planning at any load.
-        if previous is None:
-            return RoundPlan()  # The prompt's own pass gives the first token.
-        if len(tokens) < previous.holds_until:
+        if previous and len(tokens) < previous.holds_until:
             return RoundPlan()  # It was not kept, so this is a control round.
         hold = min(_HOLD_FOR_EACH * (self.running - 1), _LONGEST_HOLD, room)
         return self._fresh(drafters, tokens, room, remaining, previous, options, hold)
@@ -97,9 +95,6 @@ class Planner:
         plan.plain_run = self._target.plain_run if plan.drafts else max(run, hold)
         if not (paid := next((offer for offer in offers if isinstance(offer, PaidOffer)), None)):
             return plan
-        if previous is None and self.running > 1 and paid.catch_up_seconds and self._target.plain_run == 1:
-            # More requests of the same burst may arrive during the target's prefill, so the draft's waits until then.
-            return RoundPlan()
         self._model_pays = plan.model_pays
         is_doubtful = plan.speedup < _DOUBTFUL_SPEEDUP or (budget and not self._target.cost.measured)
         if paid.source in plan.drafts and is_doubtful and self._is_control_round():

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from ..api.manifest import ChatSettings
 from ..api.options import OPTIONS, Options
 from .chat.conversation import ChatFormat
 from .chat.messages import Message, read_messages, text_of
+from .chat.template import Clock
 from .chat.tools import ToolUse, read_tools
 from .controls import ControlTokens, token_ids
 from .formats import Stage
@@ -37,13 +39,17 @@ class EncodedPrompt:
 
 class Tokenizer:
     def __init__(
-        self, folder: Path, settings: ChatSettings | None = None, templates: Mapping[str, str] | None = None
+        self,
+        folder: Path,
+        settings: ChatSettings | None = None,
+        templates: Mapping[str, str] | None = None,
+        now: Clock = datetime.now,
     ) -> None:
         """`templates` take the place of the folder's own."""
         self.backend = load_tokenizer(folder)
         self.chat: ChatFormat | None = None
         if sources := templates or read_chat_templates(folder):
-            self.chat = ChatFormat(sources, read_special_tokens(folder), self.backend, settings or ChatSettings())
+            self.chat = ChatFormat(sources, read_special_tokens(folder), self.backend, settings or ChatSettings(), now)
         self.controls = self.chat.controls if self.chat else ControlTokens(self.backend)
         self._longest_token = max(map(len, self.backend.get_vocab()))
 

@@ -17,13 +17,14 @@ enum { CONTEXT = 75, SLOTS = 3, SLOT_PAGES = 4, LAYERS = 2 };
 typedef struct {
   Type type;
   int hidden, inner, heads, kv_heads, head_size, vocab, window, head_norms;
-  int weight_range;  // With 63, AVX2's 16-bit sums could overflow in every block. With 32, in none.
+  int weight_range;  // With 63, AVX2's 16-bit sums could overflow in every block. With 32, in none. For int4, of steps.
 } Case;
 
 static const Case CASES[] = {
     {INT8, 128, 256, 2, 2, 64, 70, 0, 0, 32},  {INT8, 72, 50, 6, 2, 16, 33, 9, 1, 63},
     {INT8, 33, 100, 3, 1, 48, 5, 40, 0, 42},   {FLOAT32, 40, 24, 2, 1, 32, 17, 0, 1, 0},
     {BFLOAT16, 24, 33, 9, 1, 16, 40, 5, 0, 0}, {FLOAT16, 16, 16, 1, 1, 128, 8, 0, 0, 0},
+    {INT4, 128, 256, 2, 2, 64, 70, 0, 0, 15},  {INT4, 72, 33, 6, 2, 48, 33, 9, 1, 15},
 };
 
 static const char *instruction_set;
@@ -48,19 +49,33 @@ static Buffer floats(int64_t count, float middle, float spread) {
   return buffer;
 }
 
+static Buffer integers(int count, int range) {
+  Buffer buffer = allocate(count);
+  for (int i = 0; i < count; i++) ((int8_t *)buffer.data)[i] = (int8_t)(below(2 * range + 1) - range);
+  return buffer;
+}
+
+// A model's matrices take both layouts at random.
 static Matrix matrix(const Case *shape, int inputs, int outputs) {
-  Matrix made = {shape->type, inputs, outputs, {0}};
+  Matrix made = {shape->type, inputs, outputs, .one_stream = below(2)};
   made.packed = allocate(ss_packed_bytes(&made));
-  int count = inputs * outputs, range = shape->weight_range;
-  Buffer weights = shape->type == FLOAT32 ? floats(count, 0, 0.3f) : allocate(shape->type == INT8 ? count : 2 * count);
-  for (int i = 0; i < count; i++) {
-    int sign = below(2) << 15;
-    if (shape->type == INT8) ((int8_t *)weights.data)[i] = (int8_t)(below(2 * range + 1) - range);
-    if (shape->type == BFLOAT16) ((uint16_t *)weights.data)[i] = (uint16_t)(sign | (0x3d00 + below(0x180)));
-    if (shape->type == FLOAT16) ((uint16_t *)weights.data)[i] = (uint16_t)(sign | below(0x3800));
+  int count = inputs * outputs, range = shape->weight_range, steps = (inputs + GROUP - 1) / GROUP * outputs;
+  Stored stored = {.bias = floats(outputs * below(2), 0, 0.1f)};
+  if (shape->type == INT8) stored.weights = integers(count, range);
+  if (shape->type == INT4) stored.weights = integers(steps * GROUP / 2, 128), stored.steps = integers(steps, range);
+  if (shape->type == FLOAT32) stored.weights = floats(count, 0, 0.3f);
+  if (shape->type == BFLOAT16 || shape->type == FLOAT16) {
+    uint16_t *halves = (stored.weights = allocate(2 * count)).data;
+    for (int i = 0; i < count; i++) {
+      int sign = below(2) << 15;
+      halves[i] = (uint16_t)(sign | (shape->type == BFLOAT16 ? 0x3d00 + below(0x180) : below(0x3800)));
+    }
   }
-  Buffer scales = range ? floats(outputs, 0.005f, 0.001f) : (Buffer){0}, bias = floats(outputs * below(2), 0, 0.1f);
-  EXPECT(!ss_pack(&made, &weights, &scales, &bias));
+  if (range) {
+    stored.scales = floats(outputs, 0.005f, 0.001f);
+    stored.balance = floats(inputs * below(2), 1, 0.5f);
+  }
+  EXPECT(!ss_pack(&made, &stored));
   return made;
 }
 
@@ -204,7 +219,12 @@ static void check_refusals(Model *model, const float *table) {
   REFUSED(parents[1], 1, FORWARD);
   REFUSED(parents[0], -2, FORWARD);
   REFUSED(model->rope.bytes, 32 * 4 * model->head_size, FORWARD);
-  REFUSED(model->head.type, 4, FORWARD);
+  REFUSED(model->head.type, INT4 + 1, FORWARD);
+  REFUSED(model->head.one_stream, 2, FORWARD);
+  last->down.observed = allocate(4 * 4 * model->inner);
+  EXPECT(!FORWARD);
+  REFUSED(last->down.observed.bytes, 3 * 4 * model->inner, FORWARD);
+  REFUSED(model->head.observed, model->norm, FORWARD);
   REFUSED(model->norm.data, NULL, FORWARD);
   REFUSED(last->window, -1, FORWARD);
   REFUSED(instruction_set, "another", FORWARD);
@@ -214,15 +234,30 @@ static void check_refusals(Model *model, const float *table) {
   REFUSED(path[1], 31, ss_keep(model, &one, &entries));
   REFUSED(path[0], 29, ss_keep(model, &one, &entries));
   REFUSED(one.start, -1, ss_keep(model, &one, &entries));
-  int8_t weight = 63;
-  Matrix single = {INT8, 1, 1, {0}};
+}
+
+static void check_packing(void) {
+  int8_t weight = 63, step = -15;
+  Matrix single = {INT8, 1, 1, .one_stream = 0};
   single.packed = allocate(ss_packed_bytes(&single));
-  Buffer weights = {&weight, 1}, scale = floats(1, 1, 0), none = {0};
-  EXPECT(!ss_pack(&single, &weights, &scale, &none));
-  REFUSED(weight, 64, ss_pack(&single, &weights, &scale, &none));
-  REFUSED(single.outputs, 2, ss_pack(&single, &weights, &scale, &none));
-  REFUSED(single.packed.bytes, 64, ss_pack(&single, &weights, &scale, &none));
-  EXPECT(ss_pack(&single, &weights, &none, &none) && ss_pack(&single, &weights, &scale, &logits));
+  Buffer none = {0}, two = floats(2, 1, 0);
+  Stored stored = {{&weight, 1}, .scales = floats(1, 1, 0)};
+#define PACK ss_pack(&single, &stored)
+  EXPECT(!PACK);
+  REFUSED(weight, 64, PACK);
+  REFUSED(single.outputs, 2, PACK);
+  REFUSED(single.packed.bytes, 64, PACK);
+  REFUSED(stored.scales, none, PACK);
+  REFUSED(stored.bias, two, PACK);
+  REFUSED(stored.balance, two, PACK);
+  REFUSED(stored.steps, stored.weights, PACK);
+  single.type = INT4, single.packed = allocate(ss_packed_bytes(&single));
+  stored.weights = integers(GROUP / 2, 128), stored.steps = (Buffer){&step, 1};
+  EXPECT(!PACK);
+  REFUSED(step, -16, PACK);
+  REFUSED(step, 16, PACK);
+  REFUSED(stored.steps, none, PACK);
+  REFUSED(stored.weights.bytes, 1, PACK);
 }
 
 int main(int count, char **arguments) {
@@ -241,6 +276,7 @@ int main(int count, char **arguments) {
     }
     check_invariance(&model, table, alone);
     check_refusals(&model, table);
+    check_packing();
     while (owned_count) free(owned[--owned_count]);
   }
   return 0;

@@ -115,9 +115,9 @@ def test_the_penalties_count_the_tokens_of_a_cached_prefix():
 def test_a_round_waits_once_and_replays_a_graph_for_each_step(cuda):
     stack = Stack(with_graphs(tiny_model()), with_graphs(tiny_model()))
     cuda.calls.clear()
-    _, _, chunks = stack.run(request([1], max_tokens=8, draft_tokens=3))
-    assert [(chunk.round.drafted, chunk.round.accepted) for chunk in chunks] == [(3, 3), (3, 3)]
-    assert cuda.calls == {"wait": 2, "replay": 2 * (3 + 1)}
+    _, _, chunks = stack.run(request([1], max_tokens=9, draft_tokens=3))
+    assert [(chunk.round.drafted, chunk.round.accepted) for chunk in chunks[1:]] == [(3, 3), (3, 3)]
+    assert cuda.calls == {"wait": 1 + 2, "replay": 1 + 2 * (3 + 1)}
     assert stack.draft.cost.measured
 
 

@@ -7,10 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.numpy import load_file, save_file
 
-from specbuild.backends.cpu.quantize import rotation
-from specserve.runtime.backends.cpu.library import load_library
 from specserve.runtime.backends.cpu.runner import CpuRunner
 from specserve.runtime.engine.runner import Segment
 from support.checkpoints import write_checkpoint, write_tokenizer
@@ -67,9 +64,11 @@ def assert_matches(tmp_path, model):
     expected = model(torch.tensor([TOKENS[:100]])).logits[0].detach()
     exact = logits_in_steps(open_engine(tmp_path, tmp_path / "model", "none"), TOKENS[:100], 13)
     np.testing.assert_allclose(exact, expected, atol=5e-3)  # The KV cache is float16.
-    rounded = torch.tensor(logits_in_steps(open_engine(tmp_path, tmp_path / "model", "int8"), TOKENS[:100], 13))
-    divergence = (expected.softmax(-1) * (expected.log_softmax(-1) - rounded.log_softmax(-1))).sum(-1).mean()
-    assert 0 < divergence < 0.01
+    for quantization, most in {"int8": 0.01, "int4": 0.1}.items():
+        engine = open_engine(tmp_path, tmp_path / "model", quantization)
+        rounded = torch.tensor(logits_in_steps(engine, TOKENS[:100], 13))
+        divergence = (expected.softmax(-1) * (expected.log_softmax(-1) - rounded.log_softmax(-1))).sum(-1).mean()
+        assert 0 < divergence < most
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -96,7 +95,7 @@ def test_rope_settings_as_transformers_4_wrote_them_match_too(tmp_path):
     assert_matches(tmp_path, model)
 
 
-@pytest.mark.parametrize("quantization", ["int8", "none"])
+@pytest.mark.parametrize("quantization", ["int4", "int8", "none"])
 @pytest.mark.parametrize("case", ["head 64", "head 128", "mistral window", "qwen3"])
 def test_a_tokens_logits_are_the_same_bits_however_it_is_reached(tmp_path, case, quantization):
     if case in CASES:
@@ -183,19 +182,3 @@ def test_sequences_read_the_same_pages_of_a_prefix_beside_a_copy_of_its_last(tin
     )
     other.pages, same.pages = [0, 1, 9], [0, 1, 7]
     assert np.array_equal(np.concatenate(engine.forward([other, same, first])[1:]), alone[[*range(70, 75), 100]])
-
-
-def test_the_largest_weights_and_activations_do_not_overflow_any_instruction_set(tmp_path):
-    """Every weight of this head is ±63 once it is rotated, and every activation of the last row is ±127."""
-    folder = write_checkpoint(tmp_path / "model", hidden_size=128, num_hidden_layers=1)
-    tensors, unrotate = load_file(folder / "model.safetensors"), rotation(128).T
-    signs = np.ones((264, 128), np.float32)
-    signs[1], signs[2, ::2], signs[3, 5:] = -1, -1, 0.45
-    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] = signs @ unrotate
-    tensors["model.norm.weight"][:] = 1
-    for name in ("self_attn.o_proj", "mlp.down_proj"):
-        tensors[f"model.layers.0.{name}.weight"][:] = 0
-    save_file(tensors, folder / "model.safetensors")
-    engine = open_engine(tmp_path, folder, "int8")
-    for engine.instruction_set in load_library(tmp_path / "repo/tiny/1/kernels").instruction_sets:
-        np.testing.assert_allclose(engine.forward([Segment(0, 0, [0, 1, 2], 3)])[0], signs[:3] @ signs.T, atol=0.7)

@@ -31,6 +31,11 @@ def int8_repository(tmp_path, tiny_target):
     return build_repository(tmp_path / "int8", {"model": str(tiny_target), "quantization": "int8"})
 
 
+@pytest.fixture
+def int4_repository(tmp_path, tiny_target):
+    return build_repository(tmp_path / "int4", {"model": str(tiny_target), "quantization": "int4"})
+
+
 def load(repository):
     return CpuRunner(repository / "tiny/1/target", 256, 1)
 
@@ -63,7 +68,7 @@ def test_damaged_kernels_are_never_loaded(repository):
         LocalClient(repository)
 
 
-@pytest.mark.parametrize("which", ["repository", "int8_repository"])
+@pytest.mark.parametrize("which", ["repository", "int8_repository", "int4_repository"])
 def test_any_wrong_size_in_an_engine_is_an_error(request, which):
     repository = request.getfixturevalue(which)
     path = repository / "tiny/1/target/engine.json"
@@ -80,14 +85,21 @@ def test_any_wrong_size_in_an_engine_is_an_error(request, which):
         path.write_text(json.dumps(spec | change))
         with pytest.raises(RepositoryError, match="cannot be loaded"):
             load(repository)
-    path.write_text(json.dumps(spec | {"version": 3}))
+    path.write_text(json.dumps(spec | {"version": 4}))
     with pytest.raises(RepositoryError, match="Upgrade specserve"):
         load(repository)
 
 
 @pytest.mark.parametrize(
     ("which", "damage"),
-    [("repository", "cut short"), ("repository", "empty"), ("repository", "missing"), ("int8_repository", "random")],
+    [
+        ("repository", "cut short"),
+        ("repository", "empty"),
+        ("repository", "missing"),
+        ("int8_repository", "random"),
+        ("int4_repository", "random"),
+        ("int4_repository", "cut short"),
+    ],
 )
 def test_damaged_weights_are_an_error(request, which, damage):
     repository = request.getfixturevalue(which)
@@ -104,7 +116,13 @@ def test_damaged_weights_are_an_error(request, which, damage):
 @pytest.mark.parametrize("kernels", ["", "portable"])
 @pytest.mark.parametrize(
     ("which", "tensor"),
-    [("repository", "mlp_norm"), ("int8_repository", "mlp_norm"), ("int8_repository", "qkv.scales")],
+    [
+        ("repository", "mlp_norm"),
+        ("int8_repository", "mlp_norm"),
+        ("int8_repository", "qkv.scales"),
+        ("int4_repository", "qkv.scales"),
+        ("int4_repository", "down.balance"),
+    ],
 )
 def test_a_nan_in_an_engine_reaches_the_logits_and_is_not_rounded_away(request, monkeypatch, which, tensor, kernels):
     repository = request.getfixturevalue(which)

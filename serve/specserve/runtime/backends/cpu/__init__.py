@@ -6,8 +6,9 @@ from importlib.util import find_spec
 from ..hosting import Fact, Job, Machine
 from ..record import IN_PROCESS_OPTIONS, Backend
 
-# It is part of every engine's cache key, so raise it with any change to what `stored.py` describes.
-ENGINE_FORMAT = 2
+# These are part of every engine's cache key, so raise them with any change to what `stored.py` describes. Format 3
+# added only what quantized engines need, so an unquantized one is still written as format 2.
+ENGINE_FORMAT, UNQUANTIZED_FORMAT = 3, 2
 
 
 def _check_machine(machine: Machine, job: Job) -> Iterator[Fact]:
@@ -22,12 +23,13 @@ def _check_machine(machine: Machine, job: Job) -> Iterator[Fact]:
 BACKEND = Backend(
     name="cpu",
     image="specserve:cpu",
-    quantizations=("none", "int8"),
-    draft_quantization="int8",
+    quantizations=("none", "int8", "int4"),
+    draft_quantization="int4",
     options=IN_PROCESS_OPTIONS,
     device="cpu",
+    model_keys=("calibration",),
     check_machine=_check_machine,
-    modules=("onnx", "ml_dtypes"),
+    modules=("onnx", "ml_dtypes", "threadpoolctl"),
     in_process=True,
     exact=True,
     builds_engines=True,

@@ -17,8 +17,8 @@ from .compiler import stored_library, write_kernels
 
 log = logging.getLogger(__name__)
 
-PAGE, PANEL, MAX_NODES, MAX_THREADS = 32, 32, 256, 256
-TYPES = ("int8", "float32", "bfloat16", "float16")
+PAGE, PANEL, GROUP, MAX_NODES, MAX_THREADS = 32, 32, 32, 256, 256
+TYPES = ("int8", "float32", "bfloat16", "float16", "uint8")  # The last is int4, with two weights in each byte.
 
 
 class Buffer(Structure):
@@ -30,7 +30,11 @@ def _fields(kind: type, names: str) -> list[tuple[str, Any]]:
 
 
 class Matrix(Structure):
-    _fields_ = (*_fields(c_int64, "type inputs outputs"), ("packed", Buffer))
+    _fields_ = (*_fields(c_int64, "type inputs outputs one_stream"), *_fields(Buffer, "packed observed"))
+
+
+class Stored(Structure):
+    _fields_ = _fields(Buffer, "weights steps scales balance bias")
 
 
 class Layer(Structure):
@@ -74,9 +78,10 @@ class Library:
             ) from error
         buffer, model = POINTER(Buffer), POINTER(Model)
         self.packed_bytes = self._function("packed_bytes", c_int64, POINTER(Matrix))
-        self.pack = self._checked("pack", POINTER(Matrix), buffer, buffer, buffer)
+        self.pack = self._checked("pack", POINTER(Matrix), POINTER(Stored))
         self.forward = self._checked("forward", model, buffer, buffer, buffer, c_char_p, c_int64)
         self.keep = self._checked("keep", model, POINTER(Segment), buffer)
+        self.prefers_one_stream = self._function("prefers_one_stream", c_int64, c_char_p)
         names = map(self._function("instruction_set", c_char_p, c_int64), count())
         self.instruction_sets: list[str] = [name.decode() for name in takewhile(bool, names)]
 

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from ...api.errors import brief
 from ...engine.resources import LazyArray
-from .library import PAGE, TYPES, Buffer, Layer, Library, Matrix, Model, buffer_of
-from .stored import LARGEST_ROTATION, MATRICES, Shape, Tensors, rotation_signs
+from .library import PAGE, TYPES, Buffer, Layer, Library, Matrix, Model, Stored, buffer_of
+from .stored import LARGEST_ROTATION, MATRICES, Shape, Tensors, matrix_names, rotation_signs
 
 _NORMS = ("attention_norm", "mlp_norm", "query_norm", "key_norm")
+_FLOAT_PARTS = (".scales", ".balance", ".bias")
 _ALIGNMENT = 64
 
 
@@ -40,17 +41,17 @@ class Embeddings:
 
 
 class LoadedModel:
-    def __init__(self, library: Library, shape: Shape, tensors: Tensors, positions: int) -> None:
+    def __init__(self, library: Library, shape: Shape, tensors: Tensors, positions: int, one_stream: int) -> None:
         self._shape, self._tensors = shape, tensors
         self._held: list[NDArray[Any]] = []
         self.embeddings = Embeddings(tensors["embeddings"](), shape.vocab_size, shape.hidden_size)
         prefixes = [f"layers.{index}." for index in range(len(shape.windows))]
-        names = [*(prefix + name for prefix in prefixes for name in MATRICES), "head"]
+        names = matrix_names(shape)
         known = {"embeddings", "norm", *(prefix + name for prefix in prefixes for name in _NORMS)}
-        known |= {name + part for name in names for part in ("", ".scales", ".bias")}
+        known |= {name + part for name in names for part in ("", ".steps", *_FLOAT_PARTS)}
         if unused := tensors.keys() - known:  # Some tensors are optional, so a damaged name would go unnoticed.
             raise ValueError(f"its {len(prefixes)} layers do not use the tensor {brief(min(unused))}")
-        matrices = self._pack(library, names)
+        matrices = self._pack(library, names, one_stream)
         self._layers = (Layer * len(prefixes))()
         for index, prefix in enumerate(prefixes):
             self._layers[index] = Layer(
@@ -65,6 +66,9 @@ class LoadedModel:
             rope=self._hold(_rotary_table(shape, positions)),
             signs=self._hold(rotation_signs(LARGEST_ROTATION)),
         )
+        # The structures hold copies of the matrices' descriptions, and these are views of those copies.
+        placed = [*(getattr(layer, name) for layer in self._layers for name in MATRICES), self.struct.head]
+        self.matrices: dict[str, Matrix] = dict(zip(names, placed, strict=True))
 
     def reserve_cache(self, pages: int) -> None:
         """Give each layer its KV cache, which takes only address space until it is written."""
@@ -73,20 +77,25 @@ class LoadedModel:
         for layer, cache in zip(self._layers, self.kv, strict=True):
             layer.kv = buffer_of(cache.array)
 
-    def _pack(self, library: Library, names: list[str]) -> dict[str, Matrix]:
+    def _pack(self, library: Library, names: list[str], one_stream: int) -> dict[str, Matrix]:
         """Put the matrices in one array, in the order of their use. numpy asks the system for huge pages for it."""
         matrices = {}
         for name in names:
             weights = self._tensors[name]()
             inputs, outputs = weights.shape
-            matrix = matrices[name] = Matrix(TYPES.index(weights.dtype.name), inputs, outputs)
+            if weights.dtype == np.uint8:  # Its rows are padded and paired.
+                (inputs,) = self._tensors[f"{name}.balance"]().shape
+            matrix = matrices[name] = Matrix(TYPES.index(weights.dtype.name), inputs, outputs, one_stream)
             matrix.packed.bytes = max(0, library.packed_bytes(matrix))  # `pack` says what is wrong with an invalid one.
         start = self._hold(np.empty(sum(each.packed.bytes for each in matrices.values()) + _ALIGNMENT, np.uint8)).data
         start += -start % _ALIGNMENT
         for name, matrix in matrices.items():
             matrix.packed.data, start = start, start + matrix.packed.bytes
-            parts = self._tensors[name](), self._floats(f"{name}.scales"), self._floats(f"{name}.bias")
-            library.pack(matrix, *map(buffer_of, parts))
+            steps = self._tensors.get(f"{name}.steps", lambda: np.empty(0, np.int8))()
+            if steps.dtype != np.int8:
+                raise ValueError(f"{name}.steps is not int8")
+            parts = self._tensors[name](), steps, *(self._floats(name + part) for part in _FLOAT_PARTS)
+            library.pack(matrix, Stored(*map(buffer_of, parts)))
         return matrices
 
     def _floats(self, name: str) -> NDArray[np.float32]:

@@ -1,6 +1,12 @@
 """An engine's files: its shape and the places of its tensors in `engine.json`, and the tensors in `weights.bin`.
 
-A matrix is stored as [inputs, outputs]. An int8 one is rotated, and has `NAME.scales`; any may have `NAME.bias`.
+A matrix is stored as [inputs, outputs]. Any may have `NAME.bias`. One of integers has `NAME.scales`, and its input
+is multiplied by `NAME.balance` and then rotated. Engines of format 2 have no balance.
+
+An int4 weight is a level from -8 to 7 times a step from -15 to 15. `NAME.steps` has one for each output and each group
+of 32 inputs, the last of which is padded. A group takes 16 rows of uint8, which hold its levels plus 8: those of its
+first 16 inputs in the low four bits, and the others in the high four.
+
 Nothing here depends on the processor, because the kernels lay the matrices out as they load them.
 """
 
@@ -27,7 +33,8 @@ from . import ENGINE_FORMAT
 SPEC_FILE, WEIGHTS_FILE = "engine.json", "weights.bin"
 MATRICES = ("qkv", "output", "gate_up", "down")  # of each layer, as `layers.N.NAME`
 LARGEST_ROTATION = 128
-_ALIGNMENT = 64
+_ALIGNMENT, _STRIP = 64, 32
+_BALANCED_FORMAT = 3
 
 Size = Annotated[int, Field(gt=0, lt=2**31)]  # ctypes would cut a huge number short without a word.
 # A tensor is mapped when it is asked for, so that its pages can leave memory as soon as it has been packed.
@@ -50,7 +57,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Place:
-    dtype: Literal["int8", "float32", "bfloat16", "float16", "float64"]
+    dtype: Literal["int8", "uint8", "float32", "bfloat16", "float16", "float64"]
     shape: tuple[Size, ...]
     offset: NonNegativeInt
 
@@ -59,6 +66,11 @@ class Place:
         if end > (size := path.stat().st_size):
             raise ValueError(f"{WEIGHTS_FILE} has {size:,} bytes, but a tensor ends at byte {end:,}")
         return np.memmap(path, self.dtype, "r", self.offset, self.shape)
+
+
+def matrix_names(shape: Shape) -> list[str]:
+    """In the order of their use."""
+    return [*(f"layers.{index}.{name}" for index in range(len(shape.windows)) for name in MATRICES), "head"]
 
 
 PLACES, _SHAPE = TypeAdapter(dict[str, Place]), TypeAdapter(Shape)
@@ -111,6 +123,9 @@ def read_engine(folder: Path) -> tuple[Shape, Tensors]:
             "Upgrade specserve."
         )
     places = PLACES.validate_python(spec["tensors"])
+    for name in places if spec["version"] >= _BALANCED_FORMAT else ():
+        if name.endswith(".scales") and (balance := name.replace(".scales", ".balance")) not in places:
+            raise KeyError(balance)
     return _SHAPE.validate_python(spec), {name: partial(place.read, folder) for name, place in places.items()}
 
 
@@ -120,5 +135,15 @@ def write_engine_files(folder: Path, spec: Mapping[str, Any], tensors: Iterable[
         for name, tensor in tensors:
             file.write(bytes(-file.tell() % _ALIGNMENT))
             places[name] = {"dtype": tensor.dtype.name, "shape": tensor.shape, "offset": file.tell()}
-            file.write(np.ascontiguousarray(tensor).view(np.uint8).data)
+            file.write(_in_order(tensor).view(np.uint8).data)
     (folder / SPEC_FILE).write_text(json.dumps({**spec, "tensors": places}), encoding="utf-8")
+
+
+def _in_order(tensor: NDArray[Any]) -> NDArray[Any]:
+    """numpy copies a transposed matrix several times faster in strips, which stay in the processor's cache."""
+    if tensor.flags.c_contiguous:
+        return tensor.reshape(-1)
+    copy = np.empty(tensor.shape, tensor.dtype)
+    for start in range(0, tensor.shape[-1], _STRIP):
+        copy[..., start : start + _STRIP] = tensor[..., start : start + _STRIP]
+    return copy

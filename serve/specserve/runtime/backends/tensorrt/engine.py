@@ -18,6 +18,7 @@ class BlsEngine:
     plain_run = 16
     gives_confidences = False
     holds_plans = False
+    draft_context: int | None = None
     seed_fixes_text = False
 
     def __init__(self, entry: EngineEntry, model: EngineModel, replicas: int) -> None:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import repeat, takewhile
+from itertools import chain, repeat, takewhile
 
 from ...api.errors import InvalidRequest
 from ...api.results import DraftSource
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _POOLED_TRIALS = 30  # The pooled acceptance rate remembers about this many tokens for each running request.
 _SCORED_REQUESTS = 12  # About this many pending chains in a pass are learned from. More would keep the GPU waiting.
 _WIDE_STEP = 4  # rows in a typical step that grows a tree
+_OPENING = 64  # A draft that reads only part of a prompt reads so many of its first tokens, and then its last ones.
 _NO_DRAFT = Draft([])
 _BAND_PRIORS = [log_odds((band + 1) / (CONFIDENCE_BANDS + 1)) for band in range(CONFIDENCE_BANDS)]
 
@@ -47,6 +48,13 @@ class DraftModel:
         return ModelDrafter(self, request, self._histories[request.options.greedy])
 
 
+def abridged(request: TokenRequest, context: int | None) -> TokenRequest:
+    """The request as a draft model sees it, if that reads only `context` tokens of a prompt."""
+    if context is None or (omitted := len(request.prompt) - context) <= 0:
+        return request
+    return replace(request, prompt=[*request.prompt[:_OPENING], *request.prompt[_OPENING + omitted :]], omitted=omitted)
+
+
 class ModelDrafter:
     """If the draft model fails, the request goes on without it."""
 
@@ -54,7 +62,8 @@ class ModelDrafter:
 
     def __init__(self, model: DraftModel, request: TokenRequest, history: _History) -> None:
         self._model, self._history = model, history
-        self._session = model.engine.open(request)
+        request = abridged(request, model.engine.draft_context)
+        self._session, self._omitted = model.engine.open(request), request.omitted
         self._overall, self._by_confidence = Acceptance(history.overall), Acceptance(history.by_confidence)
         self._for_trees, self._end_ids = list(map(Acceptance, history.for_trees)), request.end_ids
         self._constraint = request.constraint
@@ -65,7 +74,7 @@ class ModelDrafter:
         model.running += 1
 
     def offer(self, tokens: Sequence[int], max_tokens: int, load: float | None) -> PaidOffer | None:
-        engine, unseen = self._model.engine, len(tokens) - len(self._context)
+        engine, unseen = self._model.engine, len(tokens) - self._omitted - len(self._context)
         if self._failed or len(tokens) >= engine.max_seq_len:
             return None
         if load is None:
@@ -133,7 +142,7 @@ class ModelDrafter:
         """Bring the draft's context up to date. Return how many tokens it can still draft."""
         # The target may have ids that the draft lacks. Giving the draft a wrong token only lowers its acceptance rate.
         shared, context = self._model.vocab_size, self._context
-        for token in tokens[len(context) :]:
+        for token in chain(tokens[len(context) : _OPENING], tokens[max(len(context), _OPENING) + self._omitted :]):
             context.append(token if token < shared else 0)
         room = self._model.engine.max_seq_len - len(tokens)
         return 0 if self._failed or room < 0 else room

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from difflib import get_close_matches
 from itertools import chain, islice, takewhile
 from typing import Any
@@ -28,7 +29,7 @@ from .capabilities import (
     without_system_role,
 )
 from .messages import Message, check_values, text_of
-from .template import Budget, ChatTemplate, TemplateRefusal
+from .template import Budget, ChatTemplate, Clock, TemplateRefusal
 from .tools import ToolUse
 
 # A request may spell this many control tokens even where the context is shorter, since a template may leave text out.
@@ -78,9 +79,10 @@ class ChatFormat:
         special_tokens: dict[str, str],
         backend: tokenizers.Tokenizer,
         settings: ChatSettings,
+        now: Clock = datetime.now,
     ) -> None:
         self._defaults, self._backend = settings.template_kwargs, backend
-        templates = {name: ChatTemplate(source, special_tokens) for name, source in sources.items()}
+        templates = {name: ChatTemplate(source, special_tokens, now) for name, source in sources.items()}
         self._templates = {
             name: _Template(each, find_capabilities(each, self._defaults)) for name, each in templates.items()
         }

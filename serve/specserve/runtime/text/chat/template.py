@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from types import BuiltinMethodType
 from typing import Any, NoReturn, TypeVar
@@ -19,6 +19,7 @@ from ...api.errors import ContextLengthExceeded, InvalidRequest
 from .messages import Message
 
 T = TypeVar("T")
+Clock = Callable[[], datetime]
 
 MAX_RENDER_SECONDS = 2.0  # of CPU time
 _BUDGET = "the budget"  # This variable holds the `Budget`. Because of the space, no template can name it.
@@ -118,14 +119,12 @@ class TemplateRefusal(InvalidRequest):
 class ChatTemplate:
     """A template in the Jinja dialect that transformers defines for them."""
 
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: dict[str, str], now: Clock = datetime.now) -> None:
         environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals.update(
-            raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern)
-        )
+        environment.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: now().strftime(pattern))
         # The special tokens become globals only afterwards, since a variable may take the place of one.
         self.variables = meta.find_undeclared_variables(environment.parse(source))
         environment.globals.update(special_tokens)

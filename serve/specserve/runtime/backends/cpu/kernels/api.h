@@ -17,9 +17,10 @@ enum {
   MAX_NODES = 256,  // in a segment's tree
   MAX_THREADS = 256,
   ROTATION = 128,  // the largest block of the Hadamard rotation
+  GROUP = 32,      // inputs whose int4 weights share a step
 };
 
-typedef enum { INT8, FLOAT32, BFLOAT16, FLOAT16 } Type;
+typedef enum { INT8, FLOAT32, BFLOAT16, FLOAT16, INT4 } Type;
 
 typedef struct {
   void *data;
@@ -28,8 +29,20 @@ typedef struct {
 
 typedef struct {
   int64_t type, inputs, outputs;
+  int64_t one_stream;  // 0 or 1: how it is packed, which changes only the speed; see ss_prefers_one_stream
   Buffer packed;
+  Buffer
+      observed;  // It is empty, or else float[rows][inputs], to which a pass copies what it multiplies by the matrix.
 } Matrix;
+
+// A matrix as an engine stores it; see ../stored.py.
+typedef struct {
+  Buffer weights;  // [inputs][outputs], or for int4 uint8[groups][GROUP / 2][outputs]
+  Buffer steps;    // int8[groups][outputs], only for int4
+  Buffer scales;   // float[outputs], only for integers
+  Buffer balance;  // float[inputs], only for integers, or empty
+  Buffer bias;     // float[outputs], or empty
+} Stored;
 
 typedef struct {
   Matrix qkv, output, gate_up, down;
@@ -61,11 +74,14 @@ typedef struct {
 // The instruction sets that this processor has, from the fastest down, and then NULL.
 API const char *ss_instruction_set(int64_t index);
 
+// Which packing is the faster on this processor, with these kernels. All of them can read either.
+API int64_t ss_prefers_one_stream(const char *instruction_set);
+
 // The bytes that `packed` needs, or -1 if the matrix is not valid.
 API int64_t ss_packed_bytes(const Matrix *matrix);
 
-// Fills `packed` from weights[inputs][outputs]. The scales, which only int8 has, and any bias are float[outputs].
-API const char *ss_pack(const Matrix *matrix, const Buffer *weights, const Buffer *scales, const Buffer *bias);
+// Fills `packed`.
+API const char *ss_pack(const Matrix *matrix, const Stored *stored);
 
 // Runs the segments' tokens, whose embeddings lie end to end, and writes the rows of logits that they want.
 API const char *ss_forward(const Model *model, const Buffer *segments, const Buffer *embeddings, const Buffer *logits,

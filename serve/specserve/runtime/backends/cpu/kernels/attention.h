@@ -5,6 +5,7 @@
 // bits.
 #pragma once
 
+enum { PAGES_AHEAD = 2 };  // how far on it prefetches
 static const float LARGEST_HALF = 65504;
 static const float NEGLIGIBLE = -60;  // A score this far below the peak counts as 0, which avoids slow subnormals.
 
@@ -44,66 +45,88 @@ typedef struct {
   const Layer *layer;
   const Segment *segment;
   int64_t head;
-  int64_t first, end;  // the entries that any of them attends to
-  const float *queries[FLOAT_ROWS];
-  float *scores[FLOAT_ROWS], *outputs[FLOAT_ROWS];
+  int64_t first, end;    // the entries that any of them attends to
+  const float *queries;  // [rows][HEAD_ROOM]
+  float *outputs;        // the same
+  float *scores;         // [pages][rows][PAGE], so that the rows of a tile are a constant distance apart
+  int rows;
 } Attention;
 
 INLINE const uint16_t *page_at(const Attention *group, int64_t entry) {
   return page_of(group->model, group->layer, group->segment, group->head, min(entry, group->end - 1));
 }
 
-// For each of `rows` rows, adds x[row][i] times the float16 vector at `from + i * step`, for i from `first` to `last`.
-// It also prefetches from `ahead` on, at the same pace.
-INLINE void accumulate(const int rows, Floats *sums, const float *const *x, int64_t first, int64_t last,
-                       const uint16_t *from, int64_t step, uintptr_t ahead) {
-  for (int64_t i = first; i < last; i++, from += step, ahead += LANES * sizeof *from) {
-    __builtin_prefetch((const void *)ahead);
-    Floats values = load_as(FLOAT16, from);
-    UNROLLED_FOR (int row = 0; row < rows; row++) sums[row] = multiply_add(values, x[row][i], sums[row]);
+INLINE float *score_at(const Attention *group, int row, uint64_t entry) {
+  return group->scores + (entry / PAGE * group->rows + row) * PAGE + entry % PAGE;
+}
+
+// For each row and each of `width` vectors, adds x[row * apart + i] times the float16 vector at
+// `from + i * step + vector * across`, for each i below `count`. It also prefetches from `ahead` on, at the same pace.
+INLINE void accumulate(const int rows, const int width, Floats sums[][FLOAT_HALVES], const float *x, const int apart,
+                       int64_t count, const uint16_t *from, int64_t step, int64_t across, uintptr_t ahead) {
+#pragma clang loop unroll(disable)
+  for (const float *end = x + count; x != end; x++, from += step, ahead += width * LANES * sizeof *from) {
+    __builtin_prefetch((const void *)ahead, 0, 2);
+    Floats values[FLOAT_HALVES];
+    UNROLLED_FOR (int v = 0; v < width; v++) values[v] = load_as(FLOAT16, from + v * across);
+    UNROLLED_FOR (int row = 0; row < rows; row++)
+      UNROLLED_FOR (int v = 0; v < width; v++) sums[row][v] = multiply_add(values[v], x[row * apart], sums[row][v]);
   }
 }
 
 INLINE void score_keys(const int rows, const Attention *group) {
-  int64_t size = group->model->head_size;
-  for (int64_t entry = group->first / LANES * LANES; entry < group->end; entry += LANES) {
-    Floats sums[FLOAT_ROWS] = {0};
+  const int64_t size = group->model->head_size, keys_at_once = FLOAT_HALVES * LANES;
+  for (int64_t entry = group->first / keys_at_once * keys_at_once; entry < group->end; entry += keys_at_once) {
+    Floats sums[FLOAT_ROWS][FLOAT_HALVES] = {0};
     const uint16_t *keys = page_at(group, entry) + key_offset(size, entry);
-    const uint16_t *next = page_at(group, entry + PAGE) + key_offset(size, entry);
-    accumulate(rows, sums, group->queries, 0, size, keys, LANES, (uintptr_t)next);
-    UNROLLED_FOR (int row = 0; row < rows; row++) store(group->scores[row] + entry, sums[row]);
+    // After the last keys, it prefetches the first values.
+    int64_t later = entry + PAGES_AHEAD * PAGE, beyond = later - round_up(group->end, PAGE);
+    const uint16_t *next = beyond < 0 ? page_at(group, later) : page_at(group, group->first + beyond) + PAGE * size;
+    accumulate(rows, FLOAT_HALVES, sums, group->queries, HEAD_ROOM, size, keys, LANES, LANES * size,
+               (uintptr_t)(next + key_offset(size, entry)));
+    float *scores = score_at(group, 0, entry);
+    UNROLLED_FOR (int row = 0; row < rows; row++)
+      UNROLLED_FOR (int v = 0; v < FLOAT_HALVES; v++) store(scores + row * PAGE + v * LANES, sums[row][v]);
   }
 }
 
-// Adds the values of the entries from `first` to `end`, with the weights at those same places in `weights`.
-INLINE void add_values(const int rows, const Attention *group, float *const *outputs, float *const *weights,
-                       int64_t first, int64_t end) {
+// Adds `width` vectors, from channel `i` on, of the values of some entries of one page.
+INLINE void add_tile(const int rows, const int width, const Attention *group, int64_t entry, int64_t count, int64_t i) {
   int64_t size = group->model->head_size;
-  for (int64_t entry = first, last; entry < end; entry = last) {
+  const uint16_t *values = page_at(group, entry) + value_offset(size, entry) + i;
+  const uint16_t *next = page_at(group, entry + PAGES_AHEAD * PAGE) + value_offset(size, 0) + i * PAGE;
+  Floats sums[FLOAT_ROWS][FLOAT_HALVES];
+  UNROLLED_FOR (int row = 0; row < rows; row++)
+    UNROLLED_FOR (int v = 0; v < width; v++) sums[row][v] = load(group->outputs + row * HEAD_ROOM + i + v * LANES);
+  accumulate(rows, width, sums, score_at(group, 0, entry), PAGE, count, values, size, LANES, (uintptr_t)next);
+  UNROLLED_FOR (int row = 0; row < rows; row++)
+    UNROLLED_FOR (int v = 0; v < width; v++) store(group->outputs + row * HEAD_ROOM + i + v * LANES, sums[row][v]);
+}
+
+// Adds the values of the entries before `end`, with the scores at those same places as their weights.
+INLINE void add_values(const int rows, const Attention *group, int64_t end) {
+  int64_t size = group->model->head_size;
+  for (int64_t entry = group->first, last; entry < end; entry = last) {
     last = min(end, entry / PAGE * PAGE + PAGE);
-    const uint16_t *values = page_at(group, entry) + value_offset(size, entry);
-    const uint16_t *next = page_at(group, last) + value_offset(size, 0);
-    for (int64_t i = 0; i < size; i += LANES) {
-      Floats sums[FLOAT_ROWS];
-      UNROLLED_FOR (int row = 0; row < rows; row++) sums[row] = load(outputs[row] + i);
-      accumulate(rows, sums, (const float *const *)weights, entry, last, values + i, size,
-                 (uintptr_t)(next + i * PAGE));
-      UNROLLED_FOR (int row = 0; row < rows; row++) store(outputs[row] + i, sums[row]);
-    }
+    int64_t i = 0;
+    for (; i + FLOAT_HALVES * LANES <= size; i += FLOAT_HALVES * LANES)
+      add_tile(rows, FLOAT_HALVES, group, entry, last - entry, i);
+    if (FLOAT_HALVES > 1 && i < size) add_tile(rows, 1, group, entry, last - entry, i);
   }
 }
 
-// Turns the scores from `first` to `end` into weights, and those from `lowest` to `first` into 0. Returns their sum.
-static float softmax(float *scores, int64_t lowest, int64_t first, int64_t end) {
-  lowest = lowest / LANES * LANES;
-  for (int64_t i = lowest; i < first; i++) scores[i] = -__builtin_inff();
-  store(scores + end, -__builtin_inff());
+// Turns a row's scores from `first` to `end` into weights, and its group's earlier ones into 0. Returns their sum.
+static float softmax(const Attention *restrict group, int row, int64_t first, int64_t end) {
+  int64_t lowest = group->first / LANES * LANES;
+  for (int64_t i = lowest; i < first; i++) *score_at(group, row, i) = -__builtin_inff();
+  for (int64_t i = end; i % LANES; i++) *score_at(group, row, i) = -__builtin_inff();
   Floats peaks = -__builtin_inff(), total = 0;
-  for (int64_t i = lowest; i < end; i += LANES) peaks = at_least(peaks, load(scores + i));
+  for (int64_t i = lowest; i < end; i += LANES) peaks = at_least(peaks, load(score_at(group, row, i)));
   float peak = __builtin_reduce_max(peaks);
   for (int64_t i = lowest; i < end; i += LANES) {
-    Floats below = load(scores + i) - peak, weight = below < NEGLIGIBLE ? (Floats)0 : exponential(below);
-    store(scores + i, weight);
+    float *scores = score_at(group, row, i);
+    Floats below = load(scores) - peak, weight = below < NEGLIGIBLE ? (Floats)0 : exponential(below);
+    store(scores, weight);
     total += weight;
   }
   return sum_of(total);
@@ -125,17 +148,17 @@ static int64_t trace_path(const Row *row, int32_t *path) {
   return in_place;
 }
 
-static void attend(const Model *model, const Layer *layer, int64_t head, const Query *queries, int count, float *scores,
-                   int64_t room) {
+static void attend(const Model *model, const Layer *layer, int64_t head, const Query *queries, int count, float *room) {
   const Segment *segment = queries[0].row->segment;
+  float (*copies)[HEAD_ROOM] = (void *)room, (*outputs)[HEAD_ROOM] = copies + count;
   Attention group = {model, layer, segment, head, .first = INT64_MAX, .end = queries[count - 1].row->entry + 1};
+  group.rows = count, group.queries = *copies, group.outputs = *outputs, group.scores = outputs[count];
   int32_t paths[FLOAT_ROWS][MAX_NODES];
-  int64_t in_place[FLOAT_ROWS], common = INT64_MAX, tree = tree_start(segment);
+  int64_t in_place[FLOAT_ROWS], common = INT64_MAX, tree = tree_start(segment), size = model->head_size;
   float totals[FLOAT_ROWS];
   for (int i = 0; i < count; i++) {
-    group.queries[i] = queries[i].query;
-    group.scores[i] = scores + i * room;
-    group.outputs[i] = memset(queries[i].output, 0, model->head_size * sizeof(float));
+    memcpy(copies[i], queries[i].query, size * sizeof(float));
+    memset(outputs[i], 0, size * sizeof(float));
     group.first = min(group.first, window_start(layer, queries[i].row));
     in_place[i] = trace_path(queries[i].row, paths[i]);
     common = min(common, in_place[i]);
@@ -144,18 +167,19 @@ static void attend(const Model *model, const Layer *layer, int64_t head, const Q
   for (int i = 0; i < count; i++) {
     const Row *row = queries[i].row;
     for (int64_t at = max(in_place[i], group.first); at <= row->position; at++)
-      group.scores[i][at] = group.scores[i][paths[i][at - tree]];
-    totals[i] = softmax(group.scores[i], group.first, window_start(layer, row), row->position + 1);
+      *score_at(&group, i, at) = *score_at(&group, i, paths[i][at - tree]);
+    totals[i] = softmax(&group, i, window_start(layer, row), row->position + 1);
   }
-  WITH_COUNT(add_values, count, FLOAT_ROWS, &group, group.outputs, group.scores, group.first, common)
+  WITH_COUNT(add_values, count, FLOAT_ROWS, &group, common)
   for (int i = 0; i < count; i++) {
-    float *output = group.outputs[i], *weights = group.scores[i];
+    float *output = outputs[i];
     for (int64_t at = max(common, group.first); at <= queries[i].row->position; at++) {
       int64_t entry = at < in_place[i] ? at : paths[i][at - tree];
-      const uint16_t *value = page_at(&group, entry) + value_offset(model->head_size, entry);
-      for (int64_t d = 0; d < model->head_size; d += LANES)
-        store(output + d, multiply_add(load_as(FLOAT16, value + d), weights[at], load(output + d)));
+      const uint16_t *value = page_at(&group, entry) + value_offset(size, entry);
+      float weight = *score_at(&group, i, at);
+      for (int64_t d = 0; d < size; d += LANES)
+        store(output + d, multiply_add(load_as(FLOAT16, value + d), weight, load(output + d)));
     }
-    for (int64_t d = 0; d < model->head_size; d += LANES) store(output + d, load(output + d) / totals[i]);
+    for (int64_t d = 0; d < size; d += LANES) store(queries[i].output + d, load(output + d) / totals[i]);
   }
 }

@@ -7,7 +7,7 @@
   for (const char *complaint = (call); complaint;) return complaint
 
 // With these limits, no sum overflows 32 bits and no size overflows 64.
-enum { MAX_INPUTS = 1 << 17, MAX_OUTPUTS = 1 << 22, MAX_HEAD_SIZE = 1024, MAX_ENTRIES = 1 << 24, ALIGNMENT = 64 };
+enum { MAX_INPUTS = 1 << 17, MAX_OUTPUTS = 1 << 22, MAX_ENTRIES = 1 << 24, ALIGNMENT = 64 };
 
 static bool within(int64_t value, int64_t least, int64_t most) { return least <= value && value <= most; }
 
@@ -20,7 +20,8 @@ static bool holds_floats(Buffer buffer, int64_t count) { return is_array(buffer,
 static bool may_hold_floats(Buffer buffer, int64_t count) { return !buffer.bytes || holds_floats(buffer, count); }
 
 const char *check_matrix(const Matrix *matrix) {
-  REQUIRE(within(matrix->type, INT8, FLOAT16), "a matrix has an unknown type");
+  REQUIRE(within(matrix->type, INT8, INT4), "a matrix has an unknown type");
+  REQUIRE(within(matrix->one_stream, 0, 1), "a matrix has an unknown layout");
   REQUIRE(within(matrix->inputs, 1, MAX_INPUTS), "a matrix must have 1 to 131,072 inputs");
   REQUIRE(within(matrix->outputs, 1, MAX_OUTPUTS), "a matrix must have 1 to 4,194,304 outputs");
   return NULL;
@@ -34,12 +35,25 @@ static const char *check_packed(const Matrix *matrix, int64_t inputs, int64_t ou
   return NULL;
 }
 
-const char *check_pack(const Matrix *matrix, const Buffer *weights, const Buffer *scales, const Buffer *bias) {
+static bool holds_bytes(Buffer buffer, int64_t count) { return is_array(buffer, 1, 1) && buffer.bytes == count; }
+
+const char *check_pack(const Matrix *matrix, const Stored *stored) {
   CHECK(check_packed(matrix, matrix->inputs, matrix->outputs));
-  REQUIRE(is_array(*weights, 1, 1) && weights->bytes == matrix->inputs * matrix->outputs * size_of(matrix->type),
+  bool integers = is_integer(matrix->type);
+  int64_t steps = matrix->type == INT4 ? divide_up(matrix->inputs, GROUP) * matrix->outputs : 0;
+  REQUIRE(holds_bytes(stored->weights,
+                      steps ? steps * GROUP / 2 : matrix->inputs * matrix->outputs * size_of(matrix->type)),
           "a matrix has the wrong number of weights");
-  REQUIRE(holds_floats(*scales, matrix->type == INT8 ? matrix->outputs : 0), "a matrix has the wrong number of scales");
-  REQUIRE(may_hold_floats(*bias, matrix->outputs), "a bias has the wrong size");
+  REQUIRE(holds_bytes(stored->steps, steps), "a matrix has the wrong number of steps");
+  REQUIRE(holds_floats(stored->scales, integers ? matrix->outputs : 0), "a matrix has the wrong number of scales");
+  REQUIRE(may_hold_floats(stored->balance, integers ? matrix->inputs : 0), "a balance has the wrong size");
+  REQUIRE(may_hold_floats(stored->bias, matrix->outputs), "a bias has the wrong size");
+  return NULL;
+}
+
+static const char *check_observed(const Matrix *matrix, int64_t rows) {
+  REQUIRE(may_hold_floats(matrix->observed, rows * matrix->inputs),
+          "the room for a matrix's inputs has the wrong size");
   return NULL;
 }
 
@@ -118,7 +132,12 @@ const char *check_forward(const Model *model, const Buffer *segments, const Buff
   }
   REQUIRE(holds_floats(*embeddings, rows * model->hidden), "the embeddings have the wrong size");
   REQUIRE(holds_floats(*logits, logit_rows * round_up(model->vocab, PANEL)), "the logits have the wrong size");
-  return NULL;
+  for (int64_t i = 0; i < COUNT(model->layers, Layer); i++) {
+    const Layer *layer = (const Layer *)model->layers.data + i;
+    const Matrix *matrices[] = {&layer->qkv, &layer->output, &layer->gate_up, &layer->down};
+    for (int j = 0; j < 4; j++) CHECK(check_observed(matrices[j], rows));
+  }
+  return check_observed(&model->head, rows);
 }
 
 const char *check_keep(const Model *model, const Segment *segment, const Buffer *entries) {

@@ -17,6 +17,16 @@ static int usable(const Kernels **found) {
   return (int)count;
 }
 
+// Zen 5 reads one stream 1.7 times as fast as eight. On Zen 3, eight are much faster. Only the AVX-512 kernels are
+// quick to unpack the seven bits of one stream.
+int64_t ss_prefers_one_stream(const char *instruction_set) {
+  if (kernels_named(instruction_set) != &avx512_kernels) return false;
+  unsigned a, b, c, d;
+  const unsigned zen5_family = 0x1a;
+  if (!__get_cpuid(0, &a, &b, &c, &d) || b != signature_AMD_ebx || !__get_cpuid(1, &a, &b, &c, &d)) return false;
+  return (a >> 8 & 0xf) + (a >> 20 & 0xff) >= zen5_family;
+}
+
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 
@@ -39,6 +49,13 @@ static int usable(const Kernels **found) {
   return 0;
 }
 
+#endif
+
+#ifndef __x86_64__
+int64_t ss_prefers_one_stream(const char *instruction_set) {
+  (void)instruction_set;
+  return false;
+}
 #endif
 
 // In a virtual machine, asking the processor takes tens of microseconds, so it is asked once.

@@ -19,12 +19,13 @@ typedef struct {
   const Kernels *kernels;
   Team team;
   const Layer *layer;
-  int64_t count, group_count, score_room;
+  int64_t count, group_count, query_room, spare_bytes;
   Row *rows;
   Group *groups;
   Input *inputs;
-  float *residual, *qkv, *attended, *gate_up, *scores, *values, *banded;
+  float *residual, *qkv, *attended, *gate_up, *attention_room, *values, *banded;
   Block *blocks;
+  uint8_t *spare;  // `spare_bytes` for each worker
 } Pass;
 
 typedef struct {
@@ -42,27 +43,33 @@ static int64_t qkv_stride(const Model *model) {
   return stride((model->heads + 2 * model->kv_heads) * model->head_size);
 }
 
+// The bands are equally tall, because a sweep of very few rows would wait for each of its sums.
+static int64_t band_of(int64_t rows, int64_t most) { return divide_up(rows, divide_up(rows, most)); }
+
 static void prepare_rows(void *context, int64_t first, int64_t last, int worker) {
   const Linear *linear = context;
   const Pass *pass = linear->pass;
-  int64_t width = linear->matrix->inputs;
-  // The bands are equally tall, because a sweep of very few rows would wait for each of its sums.
-  int64_t band = divide_up(pass->count, divide_up(pass->count, pass->kernels->band));
+  const Matrix *matrix = linear->matrix;
+  int64_t width = matrix->inputs;
+  int64_t band =
+      band_of(pass->count, is_integer(matrix->type) ? pass->kernels->integer_band : pass->kernels->float_band);
   (void)worker;
   for (int64_t row = first; row < last; row++) {
-    pass->inputs[row].band = band;
-    pass->inputs[row].banded = pass->banded + row / band * band * stride(width) + row % band * LANES;
+    Input *input = pass->inputs + row;
+    int64_t block = row / band * band * stride(width) / LANES + row % band;
+    input->band = band, input->banded = pass->banded + block * LANES, input->blocks = pass->blocks + block;
+    float *observed = matrix->observed.bytes ? (float *)matrix->observed.data + row * width : NULL;
     const float *x = linear->in + row * stride(linear->gated ? 2 * width : width);
     const float *up = linear->gated ? x + width : NULL;
-    pass->kernels->prepare(pass->model, linear->matrix, x, linear->gain, up, pass->inputs + row);
+    pass->kernels->prepare(pass->model, matrix, x, linear->gain, up, input, observed);
   }
 }
 
 static void multiply_panels(void *context, int64_t first, int64_t last, int worker) {
   const Linear *linear = context;
   const Pass *pass = linear->pass;
-  (void)worker;
-  pass->kernels->multiply(linear->matrix, pass->inputs, pass->count, first, last, linear->out, linear->add);
+  uint8_t *spare = pass->spare + worker * pass->spare_bytes;
+  pass->kernels->multiply(linear->matrix, pass->inputs, pass->count, first, last, linear->out, linear->add, spare);
 }
 
 static void run_linear(Linear linear) {
@@ -86,7 +93,7 @@ static void attend_groups(void *context, int64_t first, int64_t last, int worker
   const Pass *pass = context;
   const Model *model = pass->model;
   int64_t shared = model->heads / model->kv_heads, size = model->head_size;
-  float *scores = pass->scores + worker * MAX_QUERIES * pass->score_room;
+  float *room = pass->attention_room + worker * MAX_QUERIES * pass->query_room;
   for (int64_t job = first; job < last; job++) {
     int64_t head = job / pass->group_count;
     Group group = pass->groups[job % pass->group_count];
@@ -96,7 +103,7 @@ static void attend_groups(void *context, int64_t first, int64_t last, int worker
       queries[i] = (Query){pass->rows + row, pass->qkv + row * qkv_stride(model) + column,
                            pass->attended + row * stride(model->heads * size) + column};
     }
-    pass->kernels->attend(model, pass->layer, head, queries, (int)group.count, scores, pass->score_room);
+    pass->kernels->attend(model, pass->layer, head, queries, (int)group.count, room);
   }
 }
 
@@ -104,12 +111,11 @@ static void attend_groups(void *context, int64_t first, int64_t last, int worker
 static void group_queries(Pass *pass) {
   int64_t shared = pass->model->heads / pass->model->kv_heads;
   pass->group_count = 0;
-  for (int64_t query = 0; query < pass->count * shared;) {
-    int64_t first = query++;
-    while (query < min(pass->count * shared, first + pass->kernels->queries) &&
-           pass->rows[query / shared].segment == pass->rows[first / shared].segment)
-      query++;
-    pass->groups[pass->group_count++] = (Group){first, query - first};
+  for (int64_t first = 0, last = 0; first < pass->count; first = last) {
+    while (last < pass->count && pass->rows[last].segment == pass->rows[first].segment) last++;
+    int64_t band = band_of((last - first) * shared, pass->kernels->float_band);
+    for (int64_t query = first * shared; query < last * shared; query += band)
+      pass->groups[pass->group_count++] = (Group){query, min(band, last * shared - query)};
   }
 }
 
@@ -160,7 +166,7 @@ static void lay_out_rows(Pass *pass, const Buffer *segments, const float *embedd
     const Segment *segment = (const Segment *)segments->data + i;
     for (int64_t entry = segment->start; entry < segment->start + segment->tokens; entry++, row++) {
       pass->rows[row] = (Row){segment, entry, position_of(segment, entry)};
-      pass->inputs[row] = (Input){.values = pass->values + row * widest, .blocks = pass->blocks + row * widest / LANES};
+      pass->inputs[row] = (Input){.values = pass->values + row * widest};
       float *x = memset(pass->residual + row * stride(hidden), 0, stride(hidden) * sizeof(float));
       memcpy(x, embeddings + row * hidden, hidden * sizeof(float));
     }
@@ -190,7 +196,7 @@ const char *ss_forward(const Model *model, const Buffer *segments, const Buffer 
   for (int64_t i = 0; i < COUNT(*segments, Segment); i++) {
     const Segment *segment = (const Segment *)segments->data + i;
     pass.count += segment->tokens;
-    pass.score_room = max(pass.score_room, round_up(segment->start + segment->tokens, PAGE) + LANES);
+    pass.query_room = max(pass.query_room, round_up(segment->start + segment->tokens, PAGE) + 2 * HEAD_ROOM);
   }
   pass.team = take_team((int)threads);
   // The padding keeps rows from lying a power of two apart, where they would compete for the same cache sets.
@@ -201,13 +207,15 @@ const char *ss_forward(const Model *model, const Buffer *segments, const Buffer 
   pass.groups = take(&scratch, rows * (model->heads / model->kv_heads), sizeof(Group));
   pass.inputs = take(&scratch, rows, sizeof(Input));
   pass.values = take(&scratch, rows * widest, sizeof(float));
-  pass.banded = take(&scratch, (rows + pass.kernels->band) * widest, sizeof(float));
-  pass.blocks = take(&scratch, rows * widest / LANES, sizeof(Block));
+  pass.banded = take(&scratch, (rows + pass.kernels->float_band) * widest, sizeof(float));
+  pass.blocks = take(&scratch, (rows + pass.kernels->integer_band) * widest / LANES, sizeof(Block));
+  pass.spare_bytes = widest * PANEL;
+  pass.spare = take(&scratch, pass.team.workers, pass.spare_bytes);
   pass.residual = take(&scratch, rows * stride(model->hidden), sizeof(float));
   pass.qkv = take(&scratch, rows * qkv_stride(model), sizeof(float));
   pass.attended = take(&scratch, rows * stride(attended), sizeof(float));
   pass.gate_up = take(&scratch, rows * stride(2 * model->inner), sizeof(float));
-  pass.scores = take(&scratch, pass.team.workers * MAX_QUERIES * pass.score_room, sizeof(float));
+  pass.attention_room = take(&scratch, pass.team.workers * MAX_QUERIES * pass.query_room, sizeof(float));
   if (!scratch.failed) {
     lay_out_rows(&pass, segments, embeddings->data, widest);
     run_layers(&pass, logits->data);

@@ -1,4 +1,4 @@
-// Makes a row of activations ready for a product: a norm or a gate, and for int8 a rotation and rounding.
+// Makes a row of activations ready for a product: a norm or a gate, and for integers a rotation and rounding.
 #pragma once
 
 static void normalize(const float *x, const float *gain, int64_t width, double epsilon, float *out) {
@@ -18,13 +18,13 @@ static void normalize(const float *x, const float *gain, int64_t width, double e
                           12 ^ d, 13 ^ d, 14 ^ d, 15 ^ d)
 #define BUTTERFLY(x, d) multiply_add(x, (LANE & d) != 0 ? (Floats) - 1 : (Floats)1, SWAP(x, d))
 
-// Multiplies each `block` of values by the signs, and then by a Hadamard matrix. That spreads a few huge channels,
-// which would otherwise set the row's scale and round the rest to nothing. The weights have the inverse built in.
-static void rotate(float *values, int64_t width, int64_t block, const float *signs) {
+// Multiplies each `block` of values by the balance and the signs, and then by a Hadamard matrix. That spreads a few
+// huge channels, which would otherwise set the row's scale and round the rest to nothing. The weights have the inverse.
+static void rotate(float *values, int64_t width, int64_t block, const float *balance, const float *signs) {
   float repeated[LANES];
   for (int i = 0; i < LANES; i++) repeated[i] = signs[i & (block - 1)];
   for (int64_t i = 0; i < width; i += LANES) {
-    Floats x = load(values + i) * load(block < LANES ? repeated : signs + (i & (block - 1)));
+    Floats x = load(values + i) * load(balance + i) * load(block < LANES ? repeated : signs + (i & (block - 1)));
     if (block > 1) x = BUTTERFLY(x, 1);
     if (block > 2) x = BUTTERFLY(x, 2);
     if (block > 4) x = BUTTERFLY(x, 4);
@@ -40,38 +40,44 @@ static void rotate(float *values, int64_t width, int64_t block, const float *sig
       }
 }
 
-static void quantize(Input *input, int64_t width, int64_t block) {
+static void quantize(Input *input, int64_t width, int64_t block, bool int4) {
   // Magnitudes are compared as integers, where a NaN is the largest. So it reaches the scale, and then the logits.
   Ints peaks = BITS_AS(Ints, (Floats)1e-20f), total = 0;
   for (int64_t i = 0; i < width; i += LANES)
     peaks = __builtin_elementwise_max(peaks, BITS_AS(Ints, load(input->values + i)) & INT32_MAX);
   float peak = BITS_AS(float, __builtin_reduce_max(peaks)), step = INT8_MAX / peak;
-  for (int64_t i = 0; i < width; i += LANES) {
-    Bytes bytes = CONVERT(BITS_AS(Ints, load(input->values + i) * step + ROUNDER), Bytes);
+  int32_t __attribute__((ext_vector_type(4))) four = 0, offset = int4 ? -LEVEL_OFFSET : -WEIGHT_OFFSET;
+  Block *out = input->blocks;
+  for (int64_t i = 0; i < round_up(width, int4 ? GROUP : LANES); i += LANES, out += input->band) {
+    Bytes bytes = i < width ? CONVERT(BITS_AS(Ints, load(input->values + i) * step + ROUNDER), Bytes) : (Bytes)0;
     Ints whole = CONVERT(bytes, Ints);
-    int32_t __attribute__((ext_vector_type(4))) four = whole.lo.lo + whole.lo.hi + whole.hi.lo + whole.hi.hi;
-    Block *out = input->blocks + i / LANES;
     *(Bytes *)out->quads = bytes;
-    out->offsets[0] = (uint16_t)(-WEIGHT_OFFSET * (four.x + four.y));
-    out->offsets[1] = (uint16_t)(-WEIGHT_OFFSET * (four.z + four.w));
     total += whole;
+    if (!SHORT_SUMS) continue;
+    if (!int4 || i % GROUP == 0) four = 0;
+    four += offset * (whole.lo.lo + whole.lo.hi + whole.hi.lo + whole.hi.hi);
+    out->offsets[0] = (uint16_t)(four.x + four.y);
+    out->offsets[1] = (uint16_t)(four.z + four.w);
   }
-  input->offset = -WEIGHT_OFFSET * __builtin_reduce_add(total);
+  input->offset = -(int4 ? (int)INT4_OFFSET : WEIGHT_OFFSET) * __builtin_reduce_add(total);
   input->scale = peak / INT8_MAX / __builtin_sqrtf((float)block);
 }
 
 static void prepare(const Model *model, const Matrix *matrix, const float *x, const float *gain, const float *up,
-                    Input *input) {
+                    Input *input, float *observed) {
   int64_t width = matrix->inputs, block = min(width & -width, ROTATION);
+  const float *balance = parts_of(matrix).balance;
+  for (int64_t i = 0; is_integer(matrix->type) && i < width; i += LANES) __builtin_prefetch(balance + i);
   if (gain) normalize(x, gain, width, model->epsilon, input->values);
   for (int64_t i = 0; !gain && i < width; i += LANES) {
     Floats value = load_first(x + i, width - i);
     store(input->values + i, up ? value / (1 + exponential(-value)) * load_first(up + i, width - i) : value);
   }
-  if (matrix->type != INT8) {
+  if (observed) memcpy(observed, input->values, width * sizeof(float));
+  if (!is_integer(matrix->type)) {
     for (int64_t i = 0; i < width; i += LANES) store(input->banded + i * input->band, load(input->values + i));
     return;
   }
-  rotate(input->values, width, block, model->signs.data);
-  quantize(input, width, block);
+  rotate(input->values, width, block, balance, model->signs.data);
+  quantize(input, width, block, matrix->type == INT4);
 }

@@ -13,7 +13,10 @@ enum {
   LANES = 16,          // floats in a vector, and inputs in a block
   WEIGHT_OFFSET = 64,  // It is added to int8 weights, because x86 multiplies unsigned bytes by signed ones.
   MAX_WEIGHT = 63,
+  LEVEL_OFFSET = 8,  // It is added to int4's levels, which are from -8 to 7.
+  MAX_STEP = 15,     // A level times its step then fits a byte.
   BLOCK_WEIGHTS = LANES * PANEL,
+  MAX_HEAD_SIZE = 1024,
   LINE = 64,  // bytes in a cache line
   PLANES = BLOCK_WEIGHTS / LINE,
 };
@@ -22,26 +25,38 @@ INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
-INLINE int64_t size_of(int64_t type) { return type == INT8 ? 1 : type == FLOAT32 ? 4 : 2; }
+INLINE bool is_integer(int64_t type) { return type == INT8 || type == INT4; }
+INLINE int64_t size_of(int64_t type) { return is_integer(type) ? 1 : type == FLOAT32 ? 4 : 2; }
 
-// The parts of a packed matrix.
+typedef enum { BYTES, SEVEN_BITS, NIBBLES } Packing;  // of integers
+
+// The parts of a packed matrix. A panel's weights are a run of slices, and a slice has one piece in each plane:
 //
-// Floats are [panels][2 halves][inputs][LANES]. In bfloat16, an output's weights for two inputs in a row share a 32-bit
-// word, so that a shift and a mask widen them.
+//   floats  Two inputs, in two planes of LANES outputs. In bfloat16, an output's two weights share a 32-bit word, so
+//           that a shift and a mask widen them.
+//   int8    A block, in eight planes, [4 quads of inputs][2 halves of the outputs]. A piece is a line, [LANES][4].
+//   int4    A group, which is two such blocks, with the first in the low half of each byte.
 //
-// A block of int8 is eight lines, [4 quads of inputs][2][LANES outputs][4 inputs], and each of those lines is in a
-// plane of its own, [panels][blocks][LINE]. A product thus reads eight streams at once, which processors fetch from
-// memory much faster than one.
+// If the planes lie far apart, a product reads as many streams at once. For one stream, a slice's pieces lie together,
+// and a panel's steps come just before it. int8, whose weights have seven bits, then has only seven lines in a slice:
+// the eighth is spread over their top bits.
 typedef struct {
-  int64_t panels, blocks, panel_bytes, plane_bytes;  // For int8, `panel_bytes` is within one plane.
+  int64_t panels, blocks, slices;
+  int64_t panel_bytes, slice_bytes, plane_bytes;  // from one to the next
+  int64_t steps_bytes;                            // from one panel's steps to the next one's
+  bool one_stream;
+  Packing packing;
+  int planes;
   uint8_t *weights;
-  float *scales, *bias;
-  uint8_t *wide;  // [panels][blocks]: whether a block's sums might not fit 16 bits; see avx2.c
+  float *scales, *bias, *balance;
+  uint8_t *wide;  // For int8, [panels][blocks]: whether a block's sums might not fit 16 bits; see avx2.c.
+  int8_t *steps;  // For int4, [groups][PANEL] in each panel.
 } Packed;
 
 Packed parts_of(const Matrix *matrix);
 
-// Sixteen int8 activations. Each of `offsets` undoes WEIGHT_OFFSET for eight of them, modulo 2^16.
+// Sixteen int8 activations. Each of `offsets` undoes the weights' offset for eight of them, modulo 2^16. For int4,
+// those of a group's second block cover the first block too.
 typedef struct {
   int32_t quads[4];
   uint16_t offsets[2];
@@ -50,12 +65,11 @@ typedef struct {
 // One row of a product's input.
 typedef struct {
   float *values;
-  // For a matrix of floats, the values again. The rows of one sweep are a band, which is [blocks][band][LANES].
-  float *banded;
-  int64_t band;
-  Block *blocks;  // The rest is only for an int8 matrix.
+  int64_t band;   // The rows of one sweep are a band, and their blocks take turns in memory: [blocks][band].
+  float *banded;  // For a matrix of floats, the values again.
+  Block *blocks;  // The rest is only for a matrix of integers.
   float scale;
-  int32_t offset;  // It undoes WEIGHT_OFFSET for the whole row.
+  int32_t offset;  // It undoes the weights' offset for the whole row.
 } Input;
 
 // One token of a pass.
@@ -82,20 +96,24 @@ typedef struct {
   float *output;
 } Query;
 
-enum { MAX_QUERIES = 8 };
+enum {
+  MAX_QUERIES = 12,
+  HEAD_ROOM = MAX_HEAD_SIZE + LANES,  // Rows that were a power of two apart would compete for the same cache sets.
+};
 
 typedef struct {
   const char *name;
-  int queries;  // how many `attend` takes at once
-  int band;     // the most rows in a band
+  int float_band, integer_band;  // The most rows in a band. `attend` takes as many queries as the first.
   // The input is `x`, normalized if there is a `gain`, or SiLU(x) * up if there is an `up`.
-  void (*prepare)(const Model *, const Matrix *, const float *x, const float *gain, const float *up, Input *);
-  // Computes the panels from `first` to `last`, and adds them to `out` or replaces it.
-  void (*multiply)(const Matrix *, const Input *, int64_t rows, int64_t first, int64_t last, float *out, bool add);
+  void (*prepare)(const Model *, const Matrix *, const float *x, const float *gain, const float *up, Input *,
+                  float *observed);
+  // Computes the panels from `first` to `last`, and adds them to `out` or replaces it. `spare` holds a panel of int8.
+  void (*multiply)(const Matrix *, const Input *, int64_t rows, int64_t first, int64_t last, float *out, bool add,
+                   uint8_t *spare);
   // Rotates one KV head's queries and key in a row of `qkv`, and stores the key and the value.
   void (*store_kv)(const Model *, const Layer *, const Row *, int64_t head, float *qkv);
-  // The queries have the same segment and KV head. Each has `room` floats of `scores`.
-  void (*attend)(const Model *, const Layer *, int64_t head, const Query *, int count, float *scores, int64_t room);
+  // The queries have the same segment and KV head. `room` has 2 * HEAD_ROOM floats for each, and one for each entry.
+  void (*attend)(const Model *, const Layer *, int64_t head, const Query *, int count, float *room);
 } Kernels;
 
 // dispatch.c
@@ -104,7 +122,7 @@ const Kernels *kernels_named(const char *name);
 
 // checks.c
 const char *check_matrix(const Matrix *matrix);
-const char *check_pack(const Matrix *matrix, const Buffer *weights, const Buffer *scales, const Buffer *bias);
+const char *check_pack(const Matrix *matrix, const Stored *stored);
 const char *check_forward(const Model *model, const Buffer *segments, const Buffer *embeddings, const Buffer *logits);
 const char *check_keep(const Model *model, const Segment *segment, const Buffer *entries);
 

@@ -7,4 +7,4 @@
 
 _Static_assert((int)FLOAT_ROWS <= (int)MAX_QUERIES, "forward.c has room for MAX_QUERIES");
 
-#define KERNELS(name) {name, FLOAT_ROWS, FLOAT_SWEEP_ROWS, prepare, multiply, store_kv, attend}
+#define KERNELS(name) {name, FLOAT_ROWS, SWEEP_ROWS, prepare, multiply, store_kv, attend}

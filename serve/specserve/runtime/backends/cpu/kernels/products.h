@@ -10,7 +10,7 @@ INLINE void finish(const Packed *parts, int64_t column, Floats product, float *o
 
 // What is needed after a sweep would otherwise be waited for, with nothing else to do.
 INLINE void prefetch_ending(const Packed *parts, int64_t panel, const float *out, int64_t rows) {
-  __builtin_prefetch(parts->wide + (panel + 1) * parts->blocks);
+  if (!parts->steps) __builtin_prefetch(parts->wide + (panel + 1) * parts->blocks);
   for (int64_t column = panel * PANEL; column < (panel + 1) * PANEL; column += LANES) {
     __builtin_prefetch(parts->scales + column);
     __builtin_prefetch(parts->bias + column);
@@ -18,25 +18,62 @@ INLINE void prefetch_ending(const Packed *parts, int64_t panel, const float *out
   }
 }
 
-// The rows go in sweeps over the panel. Only the first sweep has to wait for memory, so each of them prefetches
-// its share of the next panel. A single sweep prefetches just ahead of itself.
-static void int8_panel(const Packed *parts, int64_t panel, const Input *inputs, int64_t rows, float *out, bool add) {
-  int64_t sweeps = divide_up(rows, SWEEP_ROWS);
+// Writes a panel as bytes, and turns the sweep to those.
+INLINE void unpack_panel(const Packing packing, Sweep *restrict sweep, Line *restrict spare) {
+  Line *to = spare;
+  for (int64_t index = 0; index < sweep->blocks / blocks_in(packing); index++) {
+    Slice slice = slice_at(packing, sweep, index);
+    UNROLLED_FOR (int block = 0; block < blocks_in(packing); block++)
+      UNROLLED_FOR (int plane = 0; plane < PLANES; plane++)
+        *to++ = line_of(packing, sweep, &slice, block, plane / 2, plane % 2);
+  }
+  sweep->weights = (uint8_t *)spare, sweep->packing = BYTES;
+  sweep->slice_bytes = PLANES * LINE, sweep->plane_bytes = LINE;
+}
+
+// The rows go in sweeps over the panel. Only the first sweep has to wait for memory, so each of them prefetches its
+// share of the next panel. A single sweep prefetches just ahead of itself. It reads `slices` from `planes` at once.
+INLINE Ahead ahead_of(const Packed *parts, const uint8_t *weights, int64_t slices, int planes, int64_t number,
+                      int64_t sweeps, int64_t bytes) {
+  int64_t streams = parts->one_stream ? 1 : planes, pace = divide_up(bytes, slices * sweeps);
+  int64_t lead = sweeps == 1 ? PREFETCH_BYTES / streams : bytes * (sweeps + number) / sweeps;
+  return (Ahead){(uintptr_t)weights + lead, pace, parts->one_stream ? pace / planes : parts->plane_bytes};
+}
+
+INLINE void plan_prefetching(Sweep *sweep, const Packed *parts, int64_t panel, int64_t number, int64_t sweeps) {
+  const uint8_t *weights = parts->weights + panel * parts->panel_bytes;
+  int64_t slices = parts->blocks / blocks_in(sweep->packing);
+  int lines = sweep->packing == SEVEN_BITS ? PLANES - 1 : PLANES;
+  sweep->ahead = ahead_of(parts, weights, slices, lines, number, sweeps, parts->panel_bytes);
+  sweep->steps_ahead = (Ahead){(uintptr_t)sweep->steps + parts->steps_bytes, PANEL, 0};
+  if (!parts->one_stream || sweep->packing != NIBBLES) return;
+  // The steps lie in the same stream, so their prefetch is a ninth in it, and its lead must reach over them.
+  sweep->ahead.apart = sweep->ahead.pace / (PLANES + 1);
+  if (sweeps == 1) sweep->ahead.start += weights - (const uint8_t *)sweep->steps;
+  sweep->steps_ahead = (Ahead){sweep->ahead.start + PLANES * sweep->ahead.apart, sweep->ahead.pace, 0};
+}
+
+static void integer_panel(const Packed *parts, int64_t panel, const Input *inputs, int64_t rows, float *out, bool add,
+                          uint8_t *spare) {
+  int64_t sweeps = divide_up(rows, inputs->band);
+  Sweep sweep = {.weights = parts->weights + panel * parts->panel_bytes,
+                 .wide = parts->steps ? NULL : parts->wide + panel * parts->blocks,
+                 .steps = parts->steps ? parts->steps + panel * parts->steps_bytes : NULL,
+                 .packing = parts->packing,
+                 .blocks = parts->blocks,
+                 .slice_bytes = parts->slice_bytes,
+                 .plane_bytes = parts->plane_bytes};
+  sweep.ahead.start = sweep.steps_ahead.start =
+      (uintptr_t)sweep.weights;  // Unpacking leaves prefetching to the sweeps.
+  if (sweeps > FUSED_SWEEPS && sweep.packing == SEVEN_BITS) unpack_panel(SEVEN_BITS, &sweep, (Line *)spare);
+  if (sweeps > FUSED_SWEEPS && sweep.packing == NIBBLES && !SHORT_SUMS) unpack_panel(NIBBLES, &sweep, (Line *)spare);
   for (int64_t number = 0; number < sweeps; number++) {
-    int64_t first = rows * number / sweeps, count = rows * (number + 1) / sweeps - first;
+    int64_t first = number * inputs->band, count = min(rows - first, inputs->band);
     int32_t sums[SWEEP_ROWS][PANEL] __attribute__((aligned(64)));
-    Sweep sweep = {.weights = parts->weights + panel * parts->panel_bytes,
-                   .wide = parts->wide + panel * parts->blocks,
-                   .blocks = parts->blocks,
-                   .plane_bytes = parts->plane_bytes,
-                   .inputs = inputs + first,
-                   .x = inputs[first].blocks,
-                   .stride = count > 1 ? inputs[1].blocks - inputs[0].blocks : 0,
-                   .pace = divide_up(LINE, sweeps)};
-    sweep.ahead = (uintptr_t)sweep.weights +
-                  (sweeps == 1 ? PREFETCH_BYTES / PLANES : parts->panel_bytes * (sweeps + number) / sweeps);
+    sweep.inputs = inputs + first;
+    plan_prefetching(&sweep, parts, panel, number, sweeps);
     prefetch_ending(parts, panel, out + first * parts->panels * PANEL, count);
-    int8_sums(&sweep, (int)count, sums);
+    integer_sums(&sweep, (int)count, sums);
     for (int64_t row = 0; row < count; row++)
       for (int64_t half = 0; half < PANEL; half += LANES) {
         int64_t column = panel * PANEL + half;
@@ -60,26 +97,26 @@ typedef struct {
   const uint8_t *weights;
   const Input *inputs;
   int64_t column;
-  uintptr_t ahead;  // where to prefetch for the first half
-  int64_t pace;     // bytes to prefetch in each half for every two inputs
+  Ahead ahead;
   float *out;
   bool add;
 } FloatSweep;
 
 // Each output is one sum over the inputs in their order, so its bits do not depend on the shape of the sweep.
 INLINE void float_sweep(const int rows, const Type type, const FloatSweep *sweep) {
-  const int64_t pair_bytes = 2 * LANES * size_of(type), half_bytes = sweep->parts->panel_bytes / 2;
+  const int64_t pair_bytes = 2 * LANES * size_of(type), half_bytes = sweep->parts->plane_bytes;
   const uint8_t *weights = sweep->weights;
   const float *x = sweep->inputs->banded;
-  uintptr_t ahead = sweep->ahead;
-  Floats sums[FLOAT_SWEEP_ROWS][FLOAT_HALVES] = {0};
+  uintptr_t ahead = sweep->ahead.start;
+  Floats sums[FLOAT_ROWS][FLOAT_HALVES] = {0};
   for (int64_t block = 0; block < sweep->parts->blocks; block++, x += (sweep->inputs->band - 1) * LANES) {
 #pragma clang loop unroll(disable)
-    for (int i = 0; i < LANES; i += 2, x += 2, weights += pair_bytes, ahead += sweep->pace)
+    for (int i = 0; i < LANES; i += 2, x += 2, weights += sweep->parts->slice_bytes, ahead += sweep->ahead.pace)
       UNROLLED_FOR (int second = 0; second < 2; second++) {
         Floats values[FLOAT_HALVES];
         UNROLLED_FOR (int half = 0; half < FLOAT_HALVES; half++) {
-          if (second * LINE < pair_bytes) __builtin_prefetch((const void *)(ahead + half * half_bytes + second * LINE));
+          if (second * LINE < pair_bytes)
+            __builtin_prefetch((const void *)(ahead + half * sweep->ahead.apart + second * LINE));
           values[half] = load_weights(type, weights + half * half_bytes, second);
         }
         UNROLLED_FOR (int row = 0; row < rows; row++)
@@ -96,32 +133,32 @@ INLINE void float_sweep(const int rows, const Type type, const FloatSweep *sweep
     }
 }
 
-// The sweeps share the prefetching as those of int8 do.
 INLINE void float_panel(const Type type, const Packed *parts, int64_t panel, const Input *inputs, int64_t rows,
                         float *out, bool add) {
-  int64_t half_bytes = parts->panel_bytes / 2, sweeps = divide_up(rows, inputs->band);
+  int64_t sweeps = divide_up(rows, inputs->band);
   for (int half = 0; half < 2; half += FLOAT_HALVES)
     for (int64_t number = 0; number < sweeps; number++) {
       int64_t first = number * inputs->band, count = min(rows - first, inputs->band);
       FloatSweep sweep = {.parts = parts,
-                          .weights = parts->weights + (2 * panel + half) * half_bytes,
+                          .weights = parts->weights + panel * parts->panel_bytes + half * parts->plane_bytes,
                           .inputs = inputs + first,
                           .column = panel * PANEL + half * LANES,
-                          .pace = divide_up(2 * LANES * size_of(type), sweeps),
                           .out = out + first * parts->panels * PANEL,
                           .add = add};
-      int64_t share = FLOAT_HALVES * half_bytes + half_bytes * number / sweeps;
-      sweep.ahead = (uintptr_t)sweep.weights + (sweeps == 1 ? 2 * PREFETCH_BYTES / FLOAT_HALVES : share);
+      int64_t bytes = parts->one_stream ? parts->panel_bytes : parts->plane_bytes;
+      sweep.ahead = ahead_of(parts, sweep.weights, parts->slices, FLOAT_HALVES, number, sweeps, bytes);
+      if (sweeps == 1) sweep.ahead.start += PREFETCH_BYTES / FLOAT_HALVES;  // Floats go by faster than integers.
+      if (sweeps > 1 && !parts->one_stream) sweep.ahead.start += (FLOAT_HALVES - 1) * bytes;  // past its other plane
       prefetch_ending(parts, panel, sweep.out, count);
-      WITH_COUNT(float_sweep, count, FLOAT_SWEEP_ROWS, type, &sweep)
+      WITH_COUNT(float_sweep, count, FLOAT_ROWS, type, &sweep)
     }
 }
 
 static void multiply(const Matrix *matrix, const Input *inputs, int64_t rows, int64_t first, int64_t last, float *out,
-                     bool add) {
+                     bool add, uint8_t *spare) {
   Packed parts = parts_of(matrix);
   for (int64_t panel = first; panel < last; panel++) {
-    if (matrix->type == INT8) int8_panel(&parts, panel, inputs, rows, out, add);
+    if (is_integer(matrix->type)) integer_panel(&parts, panel, inputs, rows, out, add, spare);
     if (matrix->type == FLOAT32) float_panel(FLOAT32, &parts, panel, inputs, rows, out, add);
     if (matrix->type == BFLOAT16) float_panel(BFLOAT16, &parts, panel, inputs, rows, out, add);
     if (matrix->type == FLOAT16) float_panel(FLOAT16, &parts, panel, inputs, rows, out, add);
