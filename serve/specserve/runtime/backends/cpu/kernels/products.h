@@ -107,16 +107,16 @@ INLINE void float_sweep(const int rows, const Type type, const FloatSweep *sweep
   const int64_t pair_bytes = 2 * LANES * size_of(type), half_bytes = sweep->parts->plane_bytes;
   const uint8_t *weights = sweep->weights;
   const float *x = sweep->inputs->banded;
+  const int64_t slice_bytes = sweep->parts->slice_bytes, pace = sweep->ahead.pace, apart = sweep->ahead.apart;
   uintptr_t ahead = sweep->ahead.start;
   Floats sums[FLOAT_ROWS][FLOAT_HALVES] = {0};
   for (int64_t block = 0; block < sweep->parts->blocks; block++, x += (sweep->inputs->band - 1) * LANES) {
 #pragma clang loop unroll(disable)
-    for (int i = 0; i < LANES; i += 2, x += 2, weights += sweep->parts->slice_bytes, ahead += sweep->ahead.pace)
+    for (int i = 0; i < LANES; i += 2, x += 2, weights += slice_bytes, ahead += pace)
       UNROLLED_FOR (int second = 0; second < 2; second++) {
         Floats values[FLOAT_HALVES];
         UNROLLED_FOR (int half = 0; half < FLOAT_HALVES; half++) {
-          if (second * LINE < pair_bytes)
-            __builtin_prefetch((const void *)(ahead + half * sweep->ahead.apart + second * LINE));
+          if (second * LINE < pair_bytes) __builtin_prefetch((const void *)(ahead + half * apart + second * LINE));
           values[half] = load_weights(type, weights + half * half_bytes, second);
         }
         UNROLLED_FOR (int row = 0; row < rows; row++)
