@@ -19,7 +19,7 @@ from .stored import blaming_damage, read_engine
 
 # A draft would take longer to read all of a long prompt than it saves, and prompt lookup covers what it leaves out. It
 # reads as many tokens as it can with so many multiplications, which take a few hundredths of a second.
-_DRAFT_PREFILL, _LEAST_DRAFT_CONTEXT = 25 * 10**9, 192
+_DRAFT_PREFILL, _LEAST_DRAFT_CONTEXT = 16 * 10**9, 128
 
 
 class CpuRunner(HostRunner):
