@@ -74,7 +74,8 @@ def resolve(recipe: Recipe, node_selector: Mapping[str, str]) -> Resolution:
 def _needs(recipe: Recipe, server: Resources, build: BuildFootprint, gpu_memory_gib: float) -> Needs:
     disk = _GENERATIONS * DISK_MARGIN * build.disk
     if not BACKENDS[recipe.backend].builds_on_gpu:
-        return Needs(server, Resources(0, server.memory), disk)
+        memory = max(server.memory or 0, pod_memory(build.host_memory, recipe.instances, 0))
+        return Needs(server, Resources(0, memory), disk)
     gpus = max(server.gpus, math.ceil(build.gpu_memory / (_CALIBRATION_SHARE * gpu_memory_gib * GIB)))
     return Needs(server, Resources(gpus, pod_memory(build.host_memory, recipe.instances, gpus)), disk)
 

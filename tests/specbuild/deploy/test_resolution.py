@@ -175,6 +175,13 @@ def test_the_70b_recipe_is_sized_from_its_plan(llamas):
     assert "--memory is 64Gi, below the estimate" in said
 
 
+def test_a_build_on_the_cpu_has_the_memory_to_calibrate_the_unquantized_model(llamas, tmp_path):
+    target = {"model": "meta-llama/Llama-3.3-70B-Instruct", "quantization": "int4"}
+    objects, _ = deploy(write_recipe(tmp_path, target))
+    server, builder = (requested(pod["containers"][0])[1] for pod in (pod_of(objects), pod_of(objects, "Job")))
+    assert 35 < server < 60 < 131.4 < builder  # The last is the GiB of its weights in 16 bits.
+
+
 @pytest.fixture
 def on_one_gpu(llamas, tmp_path):
     shutil.copy(LLAMA_70B_RECIPE.with_name("calibration.txt"), tmp_path)

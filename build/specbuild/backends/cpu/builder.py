@@ -22,7 +22,7 @@ from ..support import check_support
 from .support import engine_spec
 
 _CALIBRATION_METHOD = 1  # It is part of the cache key, so raise it with any change to how weights are rounded.
-_CALIBRATION_MEMORY = 1.4  # times the unquantized engine, for its KV cache and the logits to compare with
+_CALIBRATION_MEMORY = 1.5  # times the unquantized engine, for its KV cache and the logits to compare with
 _WEIGHT_BYTES = {"int8": 1, "int4": 0.5 + 1 / 32}
 
 
