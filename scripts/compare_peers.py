@@ -87,8 +87,7 @@ def main(target: str, draft: str, max_tokens: int, concurrency: int, save: Path 
         print_comparison(ours, level, list(waves))
         click.echo(f"Peak memory: {peaks[ours]:.2f} GiB\n")
     if given["plot"]:
-        runs = next(iter(levels.values()))["runs"]
-        plot({name: (divergence, runs[name]) for name, divergence in given["kl"]}, given["plot"])
+        plot(next(iter(levels.values()))["runs"], dict(given["kl"]), given["plot"])
     if save:
         settings = {"target": target, "draft": draft, "prompts": len(prompts), **options, "server_peak_gib": peaks}
         save.write_text(json.dumps(make_report(settings, list(levels.values())), indent=2))
@@ -108,13 +107,14 @@ def print_comparison(ours: str, level: Figures, names: Sequence[str]) -> None:
         click.echo(f"| {name} | {times} | {format_speedup(run['speedup'], run['speedup_interval'])} | {whole:.2f}x |")
 
 
-def plot(points: Mapping[str, tuple[float, Figures]], path: Path) -> None:
+def plot(runs: Mapping[str, Figures], divergences: Mapping[str, float], path: Path) -> None:
+    """Each point is the best of the contenders whose names start with its own."""
     figure = Figure(figsize=(11, 4), layout="constrained")
     for axes, (kind, title) in zip(
         figure.subplots(1, 2), {"decode": "Decoding", "total": "Whole requests"}.items(), strict=True
     ):
-        for name, (divergence, run) in points.items():
-            rate = run[f"{kind}_tokens_per_second"]
+        for name, divergence in divergences.items():
+            rate = max(run[f"{kind}_tokens_per_second"] for key, run in runs.items() if key.startswith(name))
             axes.scatter(divergence, rate, color="tab:blue" if name.startswith("specserve") else "tab:gray")
             axes.annotate(plot_label(name), (divergence, rate), xytext=(6, -3), textcoords="offset points", fontsize=9)
         axes.set(
