@@ -74,6 +74,7 @@ class GenerateOptions(TypedDict, total=False):
     continue_final_message: bool | None
     cache_salt: str | None
     adapter: str | None
+    prediction: str | None
     timeout: float | None
 
 

@@ -23,6 +23,7 @@ MAX_LOGPROBS = 20
 MAX_BIASES = 1024
 MAX_SALT_LENGTH = 1024
 MAX_NAME_LENGTH = 64
+MAX_PREDICTION_LENGTH = 2**18  # in characters
 MAX_DRAFT_TOKENS = 32  # the most that a recipe may allow
 GRAMMAR_OPTIONS = ("json_schema", "regex", "grammar", "choice")
 REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -107,6 +108,9 @@ class Options:
         None, Text(MAX_SALT_LENGTH), "Share cached prompts only with requests that have the same salt."
     )
     adapter: str | None = _option(None, Text(MAX_NAME_LENGTH), "Answer with this one of the recipe's `adapters`.")
+    prediction: str | None = _option(
+        None, Text(MAX_PREDICTION_LENGTH), "Text that much of the answer will repeat. It changes only the speed."
+    )
 
     def __post_init__(self) -> None:
         for name, option in OPTIONS.items():

@@ -57,6 +57,7 @@ class TokenRequest:
     is_probe: bool = False  # A health probe leaves nothing in the KV cache, and takes nothing from it.
     constraint: Constraint | None = None
     omitted: int = 0  # Tokens cut out of a draft's prompt. Its draws still take the target's positions.
+    prediction: Sequence[int] = ()  # the tokens of options.prediction, all of them in the model's vocabulary
 
     @property
     def penalty_start(self) -> int:

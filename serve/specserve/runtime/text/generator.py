@@ -30,6 +30,7 @@ class PreparedPrompt:
     options: Options
     end_ids: frozenset[int]
     echoed_prompt: str  # The answer's text starts with this.
+    prediction: list[int]
     grammar_lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # Its choices take turns to set up a grammar.
 
 
@@ -52,7 +53,7 @@ class TextGenerator:
         self._max_seq_len = max_seq_len
         self._end_ids = frozenset(end_ids)
         self._vocabulary = Vocabulary(tokenizer.backend)
-        size = vocab_size or tokenizer.backend.get_vocab_size()
+        self._vocab_size = size = vocab_size or tokenizer.backend.get_vocab_size()
         markers = tokenizer.chat.markers if tokenizer.chat else []
         self.grammars = Grammars(self._vocabulary, size, tokenizer.controls, markers, self._end_ids)
 
@@ -73,7 +74,9 @@ class TextGenerator:
         if echo:
             is_text = isinstance(prompt, str) and not options.input_ids
             echoed = str(prompt) if is_text else self._decode(encoded.ids, options)
-        return PreparedPrompt(encoded, options, self._end_ids_for(options, encoded), echoed)
+        # A tokenizer may have ids that its model lacks. Without them, the prediction is only wrong at those places.
+        prediction = [token for token in self.tokenizer.encode_prediction(options) if token < self._vocab_size]
+        return PreparedPrompt(encoded, options, self._end_ids_for(options, encoded), echoed, prediction)
 
     async def answer(
         self, prompt: PreparedPrompt, choice: int = 0, is_probe: bool = False
@@ -91,6 +94,7 @@ class TextGenerator:
             seed=secrets.randbits(53) if options.seed is None else (options.seed + choice) % 2**64,
             is_probe=is_probe,
             constraint=constraint,
+            prediction=prompt.prediction,
         )
         # An output format may require a leading space, so the first token then keeps its space.
         continues = encoded.continues or bool(options.grammar_options)

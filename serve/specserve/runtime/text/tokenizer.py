@@ -14,7 +14,7 @@ from .chat.conversation import ChatFormat
 from .chat.messages import Message, read_messages, text_of
 from .chat.template import Clock
 from .chat.tools import ToolUse, read_tools
-from .controls import ControlTokens, token_ids
+from .controls import ControlTokens, Escaper, token_ids
 from .formats import Stage
 from .tokenizer_files import load_tokenizer, read_chat_templates, read_special_tokens
 
@@ -86,6 +86,12 @@ class Tokenizer:
             stage = chat.stage_after(said, stage)
         continues = bool(more or (options.continue_final_message and text_of(messages[-1])))
         return EncodedPrompt(ids, tools, chat, stage, continues)
+
+    def encode_prediction(self, options: Options) -> list[int]:
+        """A control token that it spells stays text, as in a user's message."""
+        if not (text := options.prediction):
+            return []
+        return self.controls.encode(Escaper(self.controls, len(text)).escape(text, "prediction"), False)
 
     def _most_characters(self, messages: list[Message], limit: int) -> int:
         """Return how much the template may write. Messages that cannot fit are refused here, before it runs.
