@@ -8,6 +8,7 @@ from specserve.runtime.api.options import Options
 from specserve.runtime.api.tokens import TokenRequest
 from specserve.runtime.engine.driver import LocalSource
 from specserve.runtime.engine.head_session import HeadEngine
+from specserve.runtime.engine.runner import MAX_TENTATIVE, SAVED_STATES_PER_SLOT
 from specserve.runtime.engine.sampling import HostRunner
 from specserve.runtime.engine.scheduler import Scheduler
 from specserve.runtime.engine.session import LocalEngine
@@ -60,7 +61,7 @@ class ScriptedRunner(HostRunner):
         for entry, value in enumerate(entries, start):
             self.cache[pages[entry // self.page_size], entry % self.page_size] = value
 
-    def keep(self, pages, start, entries):
+    def keep(self, slot, pages, start, entries):
         assert self.max_branches > 1
         self.paths_moved += 1
         held = self.read(pages, max(entries) + 1)
@@ -73,6 +74,39 @@ class ScriptedRunner(HostRunner):
     @property
     def tokens_computed(self):
         return sum(map(sum, self.passes))
+
+
+class ScriptedRecurrent(ScriptedRunner):
+    """Its "state" is the tokens that it has absorbed, and a pass checks that its sequence goes on from that."""
+
+    state_bytes = 1
+
+    def __init__(self, *arguments, **keys):
+        super().__init__(*arguments, **keys)
+        self.states, self.notes, self.saved = {}, {}, {}
+
+    def _logits(self, segment):
+        state, notes = (self.states[segment.slot], self.notes[segment.slot]) if segment.start else ([], [])
+        assert len(state) <= segment.start <= len(state) + len(notes)
+        tokens = [*state, *notes][: segment.start]
+        assert tokens == [entry[-1] for entry in self.read(segment.pages, segment.start)]
+        tokens, absorbed = [*tokens, *segment.tokens], segment.absorbed_after(len(state))
+        assert len(tokens) - absorbed <= MAX_TENTATIVE
+        self.states[segment.slot], self.notes[segment.slot] = tokens[:absorbed], tokens[absorbed:]
+        return super()._logits(segment)
+
+    def keep(self, slot, pages, start, entries):
+        super().keep(slot, pages, start, entries)
+        first, notes = len(self.states[slot]), self.notes[slot]
+        notes[start - first :] = [notes[entry - first] for entry in entries]
+
+    def save_state(self, slot, place):
+        assert 0 <= place < SAVED_STATES_PER_SLOT * self.slots
+        self.saved[place] = self.states[slot]
+
+    def load_state(self, slot, place, length):
+        assert len(self.saved[place]) == length
+        self.states[slot], self.notes[slot] = self.saved[place], []
 
 
 def chaotic(seed, vocab_size=12):

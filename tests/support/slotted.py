@@ -30,7 +30,7 @@ class Slotted:
         return self.runner.forward(self.paged(segments))
 
     def keep(self, slot, start, entries):
-        self.runner.keep(self.table(slot), start, entries)
+        self.runner.keep(slot, self.table(slot), start, entries)
 
     def hidden_states(self, spans):
         return self.runner.hidden_states([(self.table(slot), start, end) for slot, start, end in spans])

@@ -13,7 +13,7 @@ from specserve.runtime.api.tokens import matching_prefix
 from specserve.runtime.engine.blocks import BlockManager, CacheUsage
 from specserve.runtime.engine.runner import Segment
 from specserve.runtime.engine.scheduler import Scheduler
-from support.scripted import ScriptedRunner, Stack, chaotic, greedy_oracle, joined, request
+from support.scripted import ScriptedRecurrent, ScriptedRunner, Stack, chaotic, greedy_oracle, joined, request
 
 RULE = chaotic(0)
 TEXT = np.random.default_rng(0).integers(0, 12, 900).tolist()
@@ -86,7 +86,9 @@ def test_no_page_is_lost_or_shared_wrongly_under_any_order_of_calls(seed, pages,
 @st.composite
 def arrivals(draw):
     """A request, the step at which it arrives, and perhaps how many steps later it is cancelled."""
-    prompt = TEXT[: draw(st.sampled_from([0, 8, 23, 40]))] + draw(st.lists(st.integers(0, 1), min_size=1, max_size=9))
+    prompt = TEXT[: draw(st.sampled_from([0, 8, 23, 40, 55]))] + draw(
+        st.lists(st.integers(0, 1), min_size=1, max_size=9)
+    )
     options = draw(
         st.sampled_from([{}, {"temperature": 1, "seed": 3}, {"frequency_penalty": 1}, {"prompt_logprobs": 0}])
     )
@@ -99,10 +101,13 @@ def arrivals(draw):
     )
 
 
+@pytest.mark.parametrize("kind", [ScriptedRunner, ScriptedRecurrent])
 @settings(max_examples=120)
-@given(st.lists(arrivals(), min_size=2, max_size=8), st.sampled_from([20, 26, 500]), st.booleans(), st.booleans())
-def test_any_order_of_admission_sharing_preemption_and_cancelling_gives_each_its_own_answer(plan, pages, shares, trees):
-    runners = [ScriptedRunner(RULE, pages=pages + 16 * trees, max_branches=99 if trees else 1) for _ in "td"]
+@given(st.lists(arrivals(), min_size=2, max_size=8), st.sampled_from([24, 30, 500]), st.booleans(), st.booleans())
+def test_any_order_of_admission_sharing_preemption_and_cancelling_gives_each_its_own_answer(
+    kind, plan, pages, shares, trees
+):
+    runners = [kind(RULE, pages=pages + 16 * trees, max_branches=99 if trees else 1) for _ in "td"]
     for runner in runners:
         runner.shares_pages = shares
     stack, results, step = Stack(*runners), {}, 0

@@ -5,6 +5,8 @@ however many tables do. It is *idle* if it is only in the prefix cache, and othe
 pages first, and then evicts the idle page that was least recently used. It never writes to a page that another request
 or the prefix cache can see, but gets a copy of that page first.
 
+A model with recurrent layers needs a saved state as well as the pages, so it resumes only where `states.py` has one.
+
 Everything here runs between passes, on the scheduler's thread. A runner only reads the tables that it is given.
 """
 
@@ -17,7 +19,8 @@ from dataclasses import dataclass, field
 from ..api.tokens import TokenRequest
 from ..speculation.tree import MAX_NODES
 from .prefixes import Node, PrefixTree
-from .runner import Runner, pages_for
+from .runner import SAVED_STATES_PER_SLOT, Runner, Segment, pages_for
+from .states import LEAST_GAIN, PROMPT_MARGIN, SavedStates
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,8 @@ class Slot:
     pages: tuple[int, ...] = ()  # its page table, which is replaced and never changed, since a pass may still read it
     shared: int = 0  # Pages from this number on are its own, and not in the prefix cache.
     reused: int = 0  # how many of its prompt's tokens came from the prefix cache
+    absorbed: int = 0  # the entries that its recurrent state holds for good
+    stops: Sequence[int] = ()  # the lengths, in order, at which its prefill pauses so that the state can be saved
 
 
 class BlockManager:
@@ -56,6 +61,7 @@ class BlockManager:
         self.max_seq_len = min(runner.max_seq_len, self.capacity * self._size - overhang)  # that fits by itself
         self._is_ample = self.capacity == wanted
         self._tree = PrefixTree(self._size)
+        self._states = SavedStates(SAVED_STATES_PER_SLOT * runner.slots) if runner.state_bytes else None
         self._users: dict[int, int] = {}  # for each page that is in use, how many tables list it
         self._idle: OrderedDict[int, None] = OrderedDict()  # from the least recently used
         # On a CPU a page takes memory once it is written, so freed pages are used again before untouched ones.
@@ -81,6 +87,7 @@ class BlockManager:
         lacking = pages_for(len(tokens), self._size) + self._promised() - self.available
         if lacking > 0 and _reads_cache(request) and self._runner.shares_pages:
             pages, length = self._tree.match(_scope(request), tokens[:-1], self._tree.root)
+            length = self._states.find(_scope(request), tokens, length).length if self._states else length
             lacking -= sum(page in self._users for page in pages[: length // self._size])
         return lacking <= 0
 
@@ -93,19 +100,21 @@ class BlockManager:
 
     def reuse(self, slot: Slot, tokens: Sequence[int]) -> int:
         """Extend the slot with as much of `tokens` as the prefix cache has. Return how many tokens it has gained."""
-        if not slot.reads_cache:
-            return 0
         held, node = len(slot.tokens), self._last_node(slot)
-        pages, length = self._tree.match(slot.scope, tokens, node)
+        pages, length = self._tree.match(slot.scope, tokens, node) if slot.reads_cache else ([], 0)
+        if self._states:
+            state = self._states.find(slot.scope, tokens, length)
+            slot.stops, length = _stops(slot, length if length > held else 0, state.length), state.length
         if length <= held:
             return 0
         kept = held // self._size
-        pages = pages[kept - node.depth :]
+        pages = pages[kept - node.depth : pages_for(length, self._size) - node.depth]
         if not self._runner.shares_pages and len(pages) > self.available:
             return 0  # Each would cost an available page: itself if it is idle, and otherwise its copy.
         self._hold(pages)
         self._cut(slot, kept)
         del slot.tokens[kept * self._size :]  # If a copy fails, the slot must not claim the tokens of that page.
+        slot.absorbed = 0
         slot.pages += tuple(pages)
         slot.node, slot.shared = node, len(slot.pages)
         if not self._runner.shares_pages:
@@ -113,6 +122,9 @@ class BlockManager:
         slot.tokens += tokens[kept * self._size : length]
         slot.reused = min(slot.reused + length - held, slot.prompt_length)
         self._runner.resume(slot.index, slot.tokens)
+        if self._states:
+            self._runner.load_state(slot.index, *state)
+            slot.absorbed = length
         return length - held
 
     def allocate(self, slot: Slot, start: int, end: int) -> bool:
@@ -124,6 +136,21 @@ class BlockManager:
                 return False
             slot.pages += tuple(self._take() for _ in range(count))
         return True
+
+    def record(self, slot: Slot, segment: Segment) -> None:
+        """Note that a pass has computed the segment."""
+        # A tree's nodes are not a sequence, so another request must never take them for a prefix.
+        slot.tokens += segment.tokens[: -len(segment.parents) or None]
+        if self._states:
+            slot.absorbed = segment.absorbed_after(slot.absorbed)
+            if segment.end in slot.stops:
+                self._save_state(slot)
+
+    def lose_state(self, slot: Slot) -> None:
+        """The slot's recurrent state, if it has one, is of no more use. So its sequence must start again."""
+        if self._states:
+            slot.tokens.clear()
+            slot.absorbed = 0
 
     def publish(self, slot: Slot, is_final: bool = False) -> None:
         """Add the slot's full pages to the prefix cache. If it will write no more, add its last page too."""
@@ -138,12 +165,19 @@ class BlockManager:
 
     def close(self, slot: Slot) -> None:
         self.publish(slot, is_final=True)
+        self._save_state(slot)
         self._cut(slot, 0)
         for node in slot.node.path_to_root():  # A sequence is evicted from its end, since its start is of more use.
             if node.page in self._idle:
                 self._idle.move_to_end(node.page)
         self._slots.remove(slot)
         heapq.heappush(self._free_slots, slot.index)
+
+    def _save_state(self, slot: Slot) -> None:
+        if self._states and slot.writes_cache:
+            place = self._states.add(slot.scope, slot.tokens[: slot.absorbed])
+            if place is not None:
+                self._runner.save_state(slot.index, place)
 
     def _promised(self) -> int:
         return sum(max(0, pages_for(slot.expected, self._size) - len(slot.pages)) for slot in self._slots)
@@ -212,6 +246,15 @@ class BlockManager:
             if page in self._idle:
                 del self._idle[page]
                 self._freed.append(page)
+
+
+def _stops(slot: Slot, matched: int, resumed: int) -> list[int]:
+    """The prefix cache has the pages of `matched` tokens, and a state for `resumed`. Each stop costs a further pass."""
+    stops, last = [resumed], slot.prompt_length - PROMPT_MARGIN
+    for stop in (min(matched, last), last) if slot.writes_cache else ():
+        if stop - stops[-1] >= LEAST_GAIN:
+            stops.append(stop)
+    return stops[1:]
 
 
 def _scope(request: TokenRequest) -> str:

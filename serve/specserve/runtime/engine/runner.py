@@ -1,5 +1,6 @@
 """The seam between the in-process engine and a runner, which does one model's batched passes and returns tokens."""
 
+import sys
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -14,6 +15,8 @@ from ..speculation.tree import ROOT
 NOT_FINITE = -1  # the token of a row whose logits hold a NaN or allow nothing; it fails only that row's request
 _DECODE_TOKENS = 16  # A segment with up to this many tokens beyond its rows is still scheduled as decoding.
 _FIRST_PAGES = range(2**31)  # the table of a sequence that has the runner to itself, as in a warm-up
+MAX_TENTATIVE = 128  # entries that a recurrent model can take back: a tree, a chain and a few unsettled tokens
+SAVED_STATES_PER_SLOT = 3  # A request saves up to so many; see `states.py`.
 
 
 # The classes here are not frozen, because a round makes many and a frozen one takes five times as long to make.
@@ -44,6 +47,7 @@ class Segment:
     draft: "Drafting | None" = None
     penalty_start: int = 0  # The presence and frequency penalties count only the tokens from this position on.
     omitted: int = 0  # as in `TokenRequest`; only a runner with a `draft_context` is given any
+    settled: int = sys.maxsize  # A later pass may take back the entries from here on, as it may a tree's nodes.
     is_scoring: bool = False  # Its rows are for a prompt's log probabilities, so it is a prefill however many it has.
 
     # These two are for a head; see `head_session.py`.
@@ -61,6 +65,10 @@ class Segment:
     @property
     def tree_start(self) -> int:
         return self.end - len(self.parents)
+
+    def absorbed_after(self, absorbed: int) -> int:
+        """How many entries a recurrent state holds for good after this pass, given how many it held before."""
+        return max(absorbed if self.start else 0, min(self.settled, self.tree_start))
 
     def table(self, page_size: int) -> Sequence[int]:
         """The pages up to the segment's end."""
@@ -137,6 +145,11 @@ class Runner(Protocol):
     pages: int | None = None  # how many it has; None is as many as its slots can fill
     shares_pages: bool = True  # whether two running sequences can read one page, or each needs a copy
 
+    # Recurrent layers keep a state for each slot, which cannot be taken back once it has absorbed an entry. So a pass
+    # absorbs only what `Segment.absorbed_after` says, and notes enough of the later entries for the next pass to start
+    # at any of them. A segment that starts at 0 has a fresh state. A pass that fails leaves every state as it was.
+    state_bytes: int = 0  # of one state; 0 if it has no recurrent layers
+
     # For a head, it keeps the input of these layers beside the KV of each token. Layer 0 takes the embeddings.
     taps: Sequence[int] = ()
     is_head: bool = False
@@ -154,8 +167,8 @@ class Runner(Protocol):
         yield from ()
         return self.run(segments)
 
-    def keep(self, pages: Sequence[int], start: int, entries: Sequence[int]) -> None:
-        """Move the KV of an accepted path's entries down, so that they are the entries from `start` on."""
+    def keep(self, slot: int, pages: Sequence[int], start: int, entries: Sequence[int]) -> None:
+        """Move an accepted path's entries down, so that they are the entries from `start` on."""
         assert self.max_branches == 1, "The accepted part of a chain is already in place, but that of a tree is not."
 
     def copy_pages(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
@@ -164,6 +177,14 @@ class Runner(Protocol):
     def resume(self, slot: int, tokens: Sequence[int]) -> None:
         """The slot goes on from these tokens, whose pages came from the prefix cache. Restore what pages lack."""
         return
+
+    def save_state(self, slot: int, place: int) -> None:
+        """Copy what the slot's state has absorbed. There are `SAVED_STATES_PER_SLOT` places for each slot."""
+        assert not self.state_bytes
+
+    def load_state(self, slot: int, place: int, length: int) -> None:
+        """Give the slot a copy of a saved state, which has absorbed `length` entries."""
+        assert not self.state_bytes
 
 
 def pages_for(entries: int, page_size: int) -> int:

@@ -123,8 +123,7 @@ class Scheduler:
 
     def finish(self, batch: Batch, outputs: list[Output]) -> None:
         for job, segment, output in zip(batch.jobs, batch.segments, outputs, strict=True):
-            # A tree's nodes are not a sequence, so another request must never take them for a prefix.
-            job.slot.tokens += segment.tokens[: -len(segment.parents) or None]
+            job.queue.blocks.record(job.slot, segment)
             if job.is_prefill:
                 self._prefilled += len(segment.tokens)
                 job.queue.blocks.publish(job.slot)
@@ -150,6 +149,8 @@ class Scheduler:
     def abort(self, jobs: list[Job], error: BaseException) -> None:
         """Raise the error in each job's request, which may catch it and go on."""
         for job in list(jobs):
+            if not isinstance(error, Preempted):  # A pass that timed out may still be changing the state.
+                job.queue.blocks.lose_state(job.slot)
             self._resume(self._take(job), error)
 
     def cancel_all(self) -> None:
@@ -217,6 +218,9 @@ class Scheduler:
         segments, room = [], self.max_num_tokens
         for job in jobs:
             segment = job.segment
+            for stop in job.slot.stops:
+                if segment.start < stop < segment.tree_start:
+                    segment = segment.split(stop - segment.start)[0]
             count = size = len(segment.tokens)
             if size > chunk or size > room:
                 count = min(chunk if size > chunk + segment.logit_rows else size, room)

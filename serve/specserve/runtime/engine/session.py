@@ -53,6 +53,8 @@ class LocalEngine:
 
 
 class LocalSession:
+    unsettled = 0  # So many of the sequence's last tokens, up to 32, may yet be changed by a later call.
+
     def __init__(self, engine: LocalEngine, request: TokenRequest) -> None:
         self._engine, self._request = engine, request
         self._slot = engine.blocks.open(request)
@@ -152,7 +154,10 @@ class LocalSession:
         if len(cached) >= len(tokens) or cached[agreed:] != tokens[agreed : len(cached)]:
             # The next pass overwrites the KV of the tokens that are cut.
             del cached[agreed + matching_prefix(cached[agreed:], tokens[agreed:-1]) :]
-        self._agreed = len(cached)
+            if len(cached) < self._slot.absorbed:
+                self._engine.blocks.lose_state(self._slot)
+                self._engine.blocks.reuse(self._slot, tokens[:-1])
+        self._agreed = max(0, min(len(cached), len(tokens) - self.unsettled))
         return tokens[len(cached) :]
 
     def _deferred(self, new: Sequence[int], length: int, steps: int) -> Draft | None:
@@ -178,7 +183,7 @@ class LocalSession:
             tokens.append(finite(output.rows[1 + node]).token)
         in_place = path[1:] == list(range(len(path) - 1))  # This is always so for a chain.
         if not in_place:
-            self._engine.runner.keep(slot.pages, tree_start, [tree_start + node for node in path[1:]])
+            self._engine.runner.keep(slot.index, slot.pages, tree_start, [tree_start + node for node in path[1:]])
         slot.tokens.extend(tokens[:-1])
         states = HiddenStates(slot.pages, len(slot.tokens)) if self._engine.runner.taps else None
         logprobs = () if wanted is None else [finite(output.rows[1 + node]).logprobs for node in path]
@@ -205,6 +210,7 @@ class LocalSession:
         segment = self._segment([*new, *nodes[computed:]], rows, len(slot.tokens) + len(new))
         segment.start += computed
         segment.parents, segment.candidates, segment.logprobs = proposal.parents, candidates, logprobs
+        segment.settled = segment.tree_start - len(drafted) - self.unsettled
         if constraint := self._request.constraint:
             paths = [drafted] * bool(new) + [proposal.tokens_to(node) for node in range(computed, len(nodes))]
             segment.masks = [self._fitted(constraint.mask(path)) for path in paths]

@@ -33,6 +33,7 @@ class Acceptance:
 
     def __init__(self, shared: Predictor) -> None:
         self._shared = shared
+        self.kinds = len(shared.weights)
         self._offset = shared.usual_offset
         self._least_error = 1.0001 / (1 + math.exp(shared.bound))
 

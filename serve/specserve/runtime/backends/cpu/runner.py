@@ -74,7 +74,7 @@ class CpuRunner(HostRunner):
             for matrix in matrices.values():
                 matrix.observed = library.Buffer()
 
-    def keep(self, pages: Sequence[int], start: int, entries: Sequence[int]) -> None:
+    def keep(self, slot: int, pages: Sequence[int], start: int, entries: Sequence[int]) -> None:
         table, path = _integers(pages), _integers(entries)
         self._library.keep(self._model.struct, library.Segment(start=start, pages=buffer_of(table)), buffer_of(path))
 

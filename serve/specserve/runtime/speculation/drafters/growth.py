@@ -21,10 +21,13 @@ _SUREST = 0.985  # the most that a node's children have between them
 _UNLISTED_SHARE = 0.1  # of the last candidate's chance, for a token that is not among the candidates
 
 
-def tree_predictors() -> tuple[Predictor, Predictor]:
-    """One takes the draft's confidence alone. The other is for a token that prompt lookup has proposed as well."""
+def tree_predictors(depths: int = 1, depth_rate: float = 0.004) -> tuple[Predictor, Predictor]:
+    """One takes the draft's confidence alone. The other is for a token that prompt lookup has proposed as well.
+
+    The first has a weight for each of so many `depths`, and deeper nodes share the last.
+    """
     return (
-        Predictor([0.0], [1.0], weight_rate=0.004, slope_rate=0.004, offset_rate=0.04, bound=12),
+        Predictor([0.0] * depths, [1.0], weight_rate=depth_rate, slope_rate=0.004, offset_rate=0.04, bound=12),
         Predictor([0.5], [0.85, 0.35], weight_rate=0.004, slope_rate=0.004, offset_rate=0, bound=12),
     )
 
@@ -35,28 +38,29 @@ class Estimate:
 
     rates: dict[int, float]
     favourite: int  # the draft model's own choice
-    evidence: list[tuple[Acceptance, int, Sequence[float]]]  # with the estimator that read it, and its token
+    evidence: list[tuple[Acceptance, int, int, Sequence[float]]]  # with the estimator that read it, its token and kind
 
     @classmethod
     def of(
-        cls, candidates: Candidates, proposed: Mapping[int, float], alone: Acceptance, joint: Acceptance
+        cls, candidates: Candidates, proposed: Mapping[int, float], alone: Acceptance, joint: Acceptance, depth: int = 0
     ) -> "Estimate":
         """`proposed` holds the tokens that other drafters put at this place, with their own acceptance rates."""
-        evidence: list[tuple[Acceptance, int, Sequence[float]]]
-        evidence = [(alone, token, [log_odds(confidence)]) for token, confidence in candidates]
-        rates = {token: alone.chance(0, values) for _, token, values in evidence}
+        evidence: list[tuple[Acceptance, int, int, Sequence[float]]]
+        kind = min(depth, alone.kinds - 1)
+        evidence = [(alone, token, kind, [log_odds(confidence)]) for token, confidence in candidates]
+        rates = {token: alone.chance(kind, values) for _, token, _, values in evidence}
         unlisted = min(rates.values()) * _UNLISTED_SHARE
         for token, rate in proposed.items():
             before = rates.get(token, unlisted)
-            evidence.append((joint, token, values := [log_odds(before), log_odds(rate)]))
+            evidence.append((joint, token, 0, values := [log_odds(before), log_odds(rate)]))
             after = joint.chance(0, values)
             rates = {other: each * (1 - after) / (1 - before) for other, each in rates.items()} | {token: after}
         scale = min(1, _SUREST / sum(rates.values()))
         return cls({token: rate * scale for token, rate in rates.items()}, candidates[0][0], evidence)
 
     def observe(self, chosen: int) -> None:
-        for estimator, token, values in self.evidence:
-            estimator.observe(token == chosen, 0, values)
+        for estimator, token, kind, values in self.evidence:
+            estimator.observe(token == chosen, kind, values)
 
 
 class Growth:
@@ -69,8 +73,13 @@ class Growth:
         estimators: Sequence[Acceptance],
         leaves: Collection[int],
         constraint: Constraint | None = None,
+        by_levels: bool = False,
     ) -> None:
-        """`tree` may hold other drafters' nodes already. Tokens in `leaves` are never expanded."""
+        """`tree` may hold other drafters' nodes already. Tokens in `leaves` are never expanded.
+
+        With `by_levels`, a node is never in the same pass as its parent, whose result a head needs as its input.
+        """
+        self._by_levels = by_levels
         self.expanded = Tree()  # the nodes that the draft model has been given, in that order
         self._tree, self._source, self._plan, self._depth = tree, source, plan, depth
         self._estimators, self._leaves, self._constraint = estimators, leaves, constraint
@@ -84,7 +93,8 @@ class Growth:
             self._rates[index] = node.chance / max(self._chance(node.parent), 1e-12)
             self._proposed.setdefault(node.parent, {})[node.token] = self._rates[index]
         self._waiting = [ROOT]
-        self._choose(pass_price=0)  # The root needs a pass anyway, so other drafters' nodes join it for nothing.
+        if not by_levels:
+            self._choose(pass_price=0)  # The root needs a pass anyway, so other drafters' nodes join it for nothing.
 
     @property
     def waiting(self) -> int:
@@ -98,7 +108,8 @@ class Growth:
             if not candidates:
                 continue
             proposed = self._proposed.get(parent, {})
-            estimate = self._estimates[parent] = Estimate.of(candidates, proposed, *self._estimators)
+            alone, joint = self._estimators
+            estimate = self._estimates[parent] = Estimate.of(candidates, proposed, alone, joint, self._depths[parent])
             for token, rate in estimate.rates.items():
                 index = self._tree.add(token, parent, self._source, 0)
                 self._depths[index] = self._depths[parent] + 1
@@ -140,7 +151,7 @@ class Growth:
             gain = _FOLLOW_ON * (node.chance * plan.acceptance_rate - bar)
             if gain <= plan.row_price or len(chosen) == room:
                 break
-            is_reachable = node.parent in self._given or node.parent in chosen
+            is_reachable = node.parent in self._given or (node.parent in chosen and not self._by_levels)
             is_leaf = self._depths[index] >= self._depth or node.token in self._leaves
             if is_reachable and not is_leaf and index not in self._given:
                 chosen.append(index)

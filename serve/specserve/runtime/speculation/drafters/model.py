@@ -59,6 +59,7 @@ class ModelDrafter:
     """If the draft model fails, the request goes on without it."""
 
     source: DraftSource = "model"
+    _grows_by_levels = False
 
     def __init__(self, model: DraftModel, request: TokenRequest, history: _History) -> None:
         self._model, self._history = model, history
@@ -168,7 +169,9 @@ class ModelDrafter:
     async def _grow(self, tree: Tree, plan: TreePlan, depth: int) -> None:
         shared = self._model.vocab_size
         leaves = self._end_ids.union(token for token in tree.tokens if token >= shared)
-        growth = self._growth = Growth(tree, self.source, plan, depth, self._for_trees, leaves, self._constraint)
+        growth = self._growth = Growth(
+            tree, self.source, plan, depth, self._for_trees, leaves, self._constraint, self._grows_by_levels
+        )
         while growth.waiting:
             rows = await self._session.expand(self._context, growth.expanded, growth.waiting, CANDIDATES)
             growth.add([[candidate for candidate in row if candidate[0] < shared] for row in rows])
