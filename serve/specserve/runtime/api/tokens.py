@@ -58,6 +58,7 @@ class TokenRequest:
     constraint: Constraint | None = None
     omitted: int = 0  # Tokens cut out of a draft's prompt. Its draws still take the target's positions.
     prediction: Sequence[int] = ()  # the tokens of options.prediction, all of them in the model's vocabulary
+    draft_prompt: Sequence[int] = ()  # the prompt in the draft model's tokens, if that has another tokenizer
 
     @property
     def penalty_start(self) -> int:

@@ -31,11 +31,14 @@ class PreparedPrompt:
     end_ids: frozenset[int]
     echoed_prompt: str  # The answer's text starts with this.
     prediction: list[int]
+    draft_prompt: list[int]
     grammar_lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # Its choices take turns to set up a grammar.
 
 
 class TextGenerator:
     exact = False  # whether rounding can never change its greedy answers
+    # With a draft model that has another tokenizer, this makes its prompt from the request and the target's ids.
+    draft_prompt: Callable[[str | list[Message], Options, list[int]], list[int]] | None = None
 
     def __init__(
         self,
@@ -76,7 +79,8 @@ class TextGenerator:
             echoed = str(prompt) if is_text else self._decode(encoded.ids, options)
         # A tokenizer may have ids that its model lacks. Without them, the prediction is only wrong at those places.
         prediction = [token for token in self.tokenizer.encode_prediction(options) if token < self._vocab_size]
-        return PreparedPrompt(encoded, options, self._end_ids_for(options, encoded), echoed, prediction)
+        drafts = self.draft_prompt(prompt, options, encoded.ids) if self.draft_prompt else []
+        return PreparedPrompt(encoded, options, self._end_ids_for(options, encoded), echoed, prediction, drafts)
 
     async def answer(
         self, prompt: PreparedPrompt, choice: int = 0, is_probe: bool = False
@@ -95,6 +99,7 @@ class TextGenerator:
             is_probe=is_probe,
             constraint=constraint,
             prediction=prompt.prediction,
+            draft_prompt=prompt.draft_prompt,
         )
         # An output format may require a leading space, so the first token then keeps its space.
         continues = encoded.continues or bool(options.grammar_options)
