@@ -82,6 +82,10 @@ def assert_served_as_recorded(root, version, name):
         assert_same_answers(client, *ANSWERS_OF.get((version, name), (version, name)))
         # Neither release had this option, so it shows today's runtime and today's tensors.
         assert client.generate("Hi", max_tokens=2, end_id=-1, cache_salt="a").usage.completion_tokens == 2
+        if "prediction" in client.describe().options:
+            reply = client.generate("Hi", regex="[ab]{12}", draft_tokens=0)
+            again = client.generate("Hi", regex="[ab]{12}", draft_tokens=3, prediction=reply.text)
+            assert (again.text, again.usage.accepted_prediction_tokens > 5) == (reply.text, True)
         assert not [line for line in server.stderr.splitlines() if "Warning" in line and "cores busy" not in line]
     assert state_of(root) == before
 

@@ -87,7 +87,7 @@ class TokenCounts:
     """The usage of all the choices of one request. A prompt counts once, however many choices it has."""
 
     def __init__(self) -> None:
-        self.completion = self.reasoning = 0
+        self.completion = self.reasoning = self.accepted_prediction = self.rejected_prediction = 0
         self.speculation = Speculation()
         self._prompts: dict[int, int] = {}
         self._cached: dict[int, int] = {}
@@ -106,6 +106,8 @@ class TokenCounts:
             self._prompts[prompt] = count
         if chunk.usage:
             self.reasoning += chunk.usage.reasoning_tokens
+            self.accepted_prediction += chunk.usage.accepted_prediction_tokens
+            self.rejected_prediction += chunk.usage.rejected_prediction_tokens
             self.speculation += chunk.speculation or Speculation()
             # A prompt's later choices reuse what its first one computed, so the smallest count is the true one.
             if (cached := chunk.usage.cached_tokens) is not None:

@@ -12,8 +12,7 @@ Json = dict[str, Any]
 
 # The APIs spell these options differently, or have them on some routes only, so each route reads them itself.
 _READ_BY_ROUTES = {*GRAMMAR_OPTIONS, "logprobs", "prompt_logprobs", "tools", "tool_choice", "parallel_tool_calls"}
-_READ_BY_ROUTES |= {"adapter"}  # `model` names it.
-_READ_BY_ROUTES |= {"prediction"}
+_READ_BY_ROUTES |= {"prediction", "adapter"}  # `model` names the adapter.
 _SAME_NAME = [name for name, option in OPTIONS.items() if not option.advanced and name not in _READ_BY_ROUTES]
 _SAME_NAME += ["add_generation_prompt", "continue_final_message"]
 _CALLER_FIELDS = ("cache_salt", "prompt_cache_key", "safety_identifier", "user")

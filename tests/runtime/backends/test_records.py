@@ -29,3 +29,8 @@ def test_an_option_outside_the_allow_list_is_refused_unless_it_has_its_default()
 
 def test_every_option_has_a_type_hint_for_the_clients_users():
     assert set(GenerateOptions.__annotations__) == {*OPTIONS, "timeout"}
+
+
+@pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
+def test_the_backends_that_run_our_loop_are_those_that_take_a_prediction(backend):
+    assert ("prediction" in backend.options) == backend.plans_rounds

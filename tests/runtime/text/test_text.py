@@ -257,3 +257,18 @@ def test_no_message_is_lost_for_its_role(tmp_path):
         )
     with pytest.raises(InvalidRequest, match="role 'User', which the chat template would leave out"):
         tokenizer.encode([{"role": "User", "content": "Be brief"}, *HI], 99)
+
+
+@pytest.mark.parametrize("prompt", ["Hi", HI])
+def test_a_prediction_is_text_and_gets_no_start_token(byte_level, prompt):
+    stream(byte_level, source := Rounds([[]]), prompt, prediction=(text := "a<|end|>b"))
+    assert len(source.request.prediction) == len(text)
+    assert byte_level.backend.decode(source.request.prediction) == text
+
+
+def test_a_prediction_loses_the_tokens_that_the_model_lacks(tmp_path):
+    tokenizer = Tokenizer(write_tokenizer(tmp_path, backend := byte_tokenizer()))
+    tokenizer.backend.add_tokens(["extra"])
+    generator = TextGenerator(tokenizer, Rounds([[]]), 64, [END], vocab_size=backend.get_vocab_size())
+    assert len(tokenizer.encode_prediction(options := Options(prediction="a extra b"))) == 5
+    assert tokenizer.backend.decode(generator.prepare("Hi", options).prediction) == "a  b"

@@ -101,9 +101,17 @@ def _part(delta: Json, logprobs: Json | None = None, reason: str | None = None) 
 
 
 class CompletionWriter:
-    def __init__(self, choices: Sequence[ChatChoice | TextChoice], n: int, model: str, options: StreamOptions) -> None:
+    def __init__(
+        self,
+        choices: Sequence[ChatChoice | TextChoice],
+        n: int,
+        model: str,
+        options: StreamOptions,
+        has_prediction: bool = False,
+    ) -> None:
         """`choices` has `n` for each prompt."""
         self._choices, self._n, self._options = choices, n, options
+        self._has_prediction = has_prediction
         identity = f"{choices[0].id_prefix}-{secrets.token_hex(12)}"
         self._head = {"id": identity, "created": int(time.time()), "model": model}
         self._unsent: dict[int, list[Chunk]] = {}
@@ -143,6 +151,10 @@ class CompletionWriter:
 
     def _usage(self) -> Json:
         counts, speculation = self._counts, self._counts.speculation
+        # Without a prediction, OpenAI's two counts for one are those of all drafts.
+        accepted, rejected = speculation.accepted, speculation.drafted - speculation.accepted
+        if self._has_prediction:
+            accepted, rejected = counts.accepted_prediction, counts.rejected_prediction
         return {
             "prompt_tokens": counts.prompt,
             "completion_tokens": counts.completion,
@@ -150,7 +162,7 @@ class CompletionWriter:
             **({} if counts.cached is None else {"prompt_tokens_details": {"cached_tokens": counts.cached}}),
             "completion_tokens_details": {
                 "reasoning_tokens": counts.reasoning,
-                "accepted_prediction_tokens": speculation.accepted,
-                "rejected_prediction_tokens": speculation.drafted - speculation.accepted,
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": rejected,
             },
         }

@@ -1,11 +1,12 @@
 """/v1/chat/completions and /v1/completions: their bodies, and their calls to the model."""
 
+from collections.abc import Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from ...runtime.api.errors import InvalidRequest
 from ...runtime.api.limits import MAX_CHOICES
@@ -22,11 +23,13 @@ from .requests import (
     ListOf,
     Messages,
     NamedSchema,
+    OpenObject,
     TokenLimit,
     ToolList,
     TopLogprobs,
     Unsupported,
     check_no_call_needed,
+    invalid,
     must_be,
     only,
     read_body,
@@ -60,18 +63,38 @@ def _as_tool_choice(choice: Any) -> Any:
     return {"type": "function", "function": _FunctionName.model_validate(choice).given()}
 
 
+class _TextPart(OpenObject):
+    type: Annotated[Any, only("text", advice="A prediction holds only parts of the type text.")]
+    text: str
+
+
+def _as_parts(content: Any) -> Any:
+    if not isinstance(content, (str, list)):
+        raise invalid(content, "a string or a list of text parts")
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class _Prediction(ClosedObject):
+    type: Annotated[Any, only("content", advice="Use the type content.")]
+    content: Annotated[ListOf[_TextPart], BeforeValidator(_as_parts)]
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.content)
+
+
 class _CompletionBody(GeneratingBody):
     n: int = 1
     stream_options: StreamOptions = StreamOptions()
     response_format: Annotated[Any, AfterValidator(partial(schema_of_format, _SchemaFormat))] = None
     parallel_tool_calls: Any = None
+    prediction: _Prediction | None = None
 
     best_of: Annotated[Any, only(1)] = None
     suffix: Annotated[Any, only("")] = None
     modalities: Annotated[Any, only(["text"])] = None
     verbosity: Annotated[Any, only("medium")] = None
     audio: Unsupported = None
-    prediction: Unsupported = None
     web_search_options: Unsupported = None
     # These are vLLM's.
     length_penalty: Annotated[Any, only(1)] = None
@@ -115,7 +138,7 @@ async def chat(data: object, model: ServedModel) -> Exchange:
     body, settings = await model.prepare(lambda: read_chat(data, model.info))
     may_call, logprobs = "tools" in settings.options, body.logprobs
     choices = [ChatChoice(may_call, bool(body.functions), logprobs) for _ in range(body.n)]
-    writer = CompletionWriter(choices, body.n, body.model or model.info.name, body.stream_options)
+    writer = _writer(choices, body, model.info)
     chunks = model.generate([body.messages], body.n, settings.options, body.stream)
     return Exchange(chunks, writer, body.stream, settings.fields)
 
@@ -126,7 +149,7 @@ async def complete(data: object, model: ServedModel) -> Exchange:
     for prompt in prompts:
         echoed = await _as_text(model, prompt) if body.echo else ""
         choices += [TextChoice(echoed, "logprobs" in options) for _ in range(body.n)]
-    writer = CompletionWriter(choices, body.n, body.model or model.info.name, body.stream_options)
+    writer = _writer(choices, body, model.info)
     if "prompt_logprobs" in options:
         chunks = _with_end_tokens(model, prompts, body.n, options, body.stream)
     elif options["max_tokens"] == 0 and not options.get("min_tokens"):
@@ -134,6 +157,10 @@ async def complete(data: object, model: ServedModel) -> Exchange:
     else:
         chunks = model.generate(prompts, body.n, options, body.stream)
     return Exchange(chunks, writer, body.stream, settings.fields)
+
+
+def _writer(choices: Sequence[ChatChoice | TextChoice], body: _CompletionBody, info: ModelInfo) -> CompletionWriter:
+    return CompletionWriter(choices, body.n, body.model or info.name, body.stream_options, body.prediction is not None)
 
 
 def read_chat(data: object, info: ModelInfo) -> tuple[ChatBody, Settings]:
@@ -185,6 +212,8 @@ def _shared_settings(body: ChatBody | TextBody, prompts: int, info: ModelInfo) -
     if body.max_completion_tokens is not None:
         settings.set("max_tokens", body.max_completion_tokens, "max_completion_tokens")
     set_output_format(settings, body, body.response_format, "response_format")
+    if text := body.prediction and body.prediction.text:  # A backend without predictions would refuse an empty one.
+        settings.options["prediction"] = text
     return settings
 
 

@@ -97,6 +97,8 @@ _TABLE = {
         Output("num_output_tokens", _COUNT, "completion_tokens", _COUNT_OUTPUT),
         Output("num_cached_tokens", _COUNT, "cached_tokens", _COUNT_INPUT),
         Output("num_reasoning_tokens", _COUNT, "reasoning_tokens", _COUNT_OUTPUT, skips_empty=True),
+        Output("num_accepted_prediction_tokens", _COUNT, "accepted_prediction_tokens", _COUNT_OUTPUT, skips_empty=True),
+        Output("num_rejected_prediction_tokens", _COUNT, "rejected_prediction_tokens", _COUNT_OUTPUT, skips_empty=True),
     ),
     "speculation": (
         Output("num_rounds", _COUNT, "rounds"),

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
-DraftSource = Literal["model", "lookup", "grammar"]
+DraftSource = Literal["model", "lookup", "grammar", "prediction"]
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,9 @@ class Usage:
     # How many of the prompt's tokens were in the KV cache already, or None if the backend does not say.
     cached_tokens: int | None = field(default=None, compare=False)
     reasoning_tokens: int = field(default=0, compare=False)  # These are among the completion's tokens.
+    # Of the tokens that were proposed from the option `prediction`, how many the target kept and how many it did not.
+    accepted_prediction_tokens: int = field(default=0, compare=False)
+    rejected_prediction_tokens: int = field(default=0, compare=False)
 
     @property
     def total_tokens(self) -> int:

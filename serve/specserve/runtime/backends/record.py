@@ -30,12 +30,13 @@ USUAL_OPTIONS = (
     *("temperature", "top_k", "top_p", "seed", "draft_tokens"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
-# Our own engine and samplers support these options.
-IN_PROCESS_OPTIONS = (
+# An engine with a complete sampler and a prefix cache supports these options.
+FULL_OPTIONS = (
     *USUAL_OPTIONS,
     *("min_tokens", "reuse_prefix", "min_p", "logit_bias", "penalize_prompt", "logprobs", "prompt_logprobs"),
     "cache_salt",
 )
+IN_PROCESS_OPTIONS = (*FULL_OPTIONS, "prediction")  # Only our own speculation loop can follow a prediction.
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,14 @@ from typing import cast
 
 from ..api.errors import ServerError, UnsupportedOption
 from ..api.manifest import Manifest
+from ..api.options import Options
 from ..api.results import DraftSource, FinishReason
 from ..api.tokens import Constraint, TokenChunk, TokenRequest
 from .drafters import Drafter, DraftMethod
 from .drafters.head import DraftHead
 from .drafters.lookup import PromptLookup
 from .drafters.model import DraftModel
+from .drafters.prediction import Predictions
 from .interfaces import Engine, Preempted, ScoringSession, Session, Verdict
 from .planner import Planner
 from .policy import RoundPlan, worth_verifying
@@ -79,6 +81,7 @@ class SpeculativeLoop:
         """A request with a fixed draft length uses the first of `methods` that has something to propose."""
         self._target = target
         self._methods = methods
+        self._predictions = Predictions() if any(isinstance(each, PromptLookup) for each in methods) else None
         self._planner = Planner(target, max_draft_tokens, replicas)
 
     @classmethod
@@ -97,9 +100,12 @@ class SpeculativeLoop:
     def generate(self, request: TokenRequest) -> AsyncGenerator[TokenChunk, None]:
         """Check the request at once. Its rounds begin when the first chunk is asked for."""
         request.check_vocabulary(self._target.vocab_size)
-        return self._generate(request, self._fixed_length(request))
+        length = self._fixed_length(request)
+        return self._generate(request, length, self._methods_for(request) if length != 0 else ())
 
-    async def _generate(self, request: TokenRequest, length: int | None) -> AsyncGenerator[TokenChunk, None]:
+    async def _generate(
+        self, request: TokenRequest, length: int | None, methods: Sequence[DraftMethod]
+    ) -> AsyncGenerator[TokenChunk, None]:
         """A request that is preempted starts new sessions, and goes on from the tokens that it has.
 
         Its text is the same, because a token depends only on the seed and the tokens before it.
@@ -108,7 +114,7 @@ class SpeculativeLoop:
         while True:
             try:
                 with ExitStack() as stack:
-                    drafters, target = self._open(request, sequence, self._methods if length != 0 else (), stack)
+                    drafters, target = self._open(request, sequence, methods, stack)
                     for part in _score(target, request, sequence), self._rounds(drafters, target, sequence, length):
                         async with aclosing(part) as chunks:
                             async for chunk in chunks:
@@ -179,12 +185,32 @@ class SpeculativeLoop:
             )
         return self._planner.fixed(drafters, sequence.tokens, sequence.room, length)
 
+    def _methods_for(self, request: TokenRequest) -> Sequence[DraftMethod]:
+        """A prediction comes first, so a token that others propose as well counts as its own."""
+        if not request.prediction:
+            return self._methods
+        if not self._predictions:
+            raise UnsupportedOption(
+                "prediction is set, but this server has no prompt lookup to follow it. "
+                "Leave it out, or build with speculation.prompt_lookup: true.",
+                param="prediction",
+            )
+        if self._drafts_change_text(request.options):
+            raise UnsupportedOption(
+                "prediction is set, but on this backend it would change the answer that a seed samples. "
+                "Leave out prediction or seed.",
+                param="prediction",
+            )
+        return [self._predictions, *self._methods]
+
+    def _drafts_change_text(self, options: Options) -> bool:
+        return options.seed is not None and not options.greedy and not self._target.seed_fixes_text
+
     def _fixed_length(self, request: TokenRequest) -> int | None:
         options, most = request.options, self._planner.max_draft_tokens
         if options.draft_tokens is None:
             # Where the draft length changes a seed's text, a seeded request must not depend on the load.
-            must_repeat = options.seed is not None and not options.greedy and not self._target.seed_fixes_text
-            return min(_SEEDED_DRAFT_LENGTH, most) if must_repeat else None
+            return min(_SEEDED_DRAFT_LENGTH, most) if self._drafts_change_text(options) else None
         if options.draft_tokens > most:
             raise UnsupportedOption(
                 f"draft_tokens is {options.draft_tokens}, but this server drafts at most {most}. "

@@ -9,7 +9,7 @@ rates a1, a2, ... a chain of n tokens yields, counting the bonus token,
    catch-up prefill, spread over the tokens that the request still has to generate. The model pays if that beats
    V(0). The request can then sustain R = G(n) / (V(n) + n D) tokens a second, and otherwise R = 1 / V(0).
 2. R turns time into tokens, so verifying n nodes has the price R V(n). Tokens that cost nothing to draft take
-   the round if G(n) - R V(n) > 0 for some n.
+   the round if G(n) - R V(n) > 0 for some n. A prediction that does so by a wide margin has it alone.
 3. A draft model that gives confidences drafts token n + 1 only if the chance that all n + 1 are accepted
    exceeds that token's price, R (D + V(n + 1) - V(n)). Where both engines take branches, it grows a tree around
    the free tokens instead, by the same prices; see `drafters/growth.py`.
@@ -50,6 +50,7 @@ class FreeOffer:
 
     source: DraftSource
     acceptance_rates: Sequence[float]  # for each token, given that those before it are accepted
+    is_expected: bool = False  # The caller predicted these tokens, so long runs of them are likely to follow.
 
 
 @dataclass
@@ -153,6 +154,8 @@ def plan_round(
             count, surplus = best_count(accumulate(offer.acceptance_rates, operator.mul), prices)
             if count:
                 free[offer.source], best_surplus = DraftPlan(count), max(best_surplus, surplus)
+            if offer.is_expected and surplus > _CLEAR_SURPLUS:
+                break  # Prices are for a slower round than this one, so they would let in too many of a rival's nodes.
     grows_tree = paid and length and max_branches > 1 and paid.row_seconds is not None
     if best_surplus > (_CLEAR_SURPLUS if grows_tree else 0):
         plan.drafts = free

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..api.errors import ContextLengthExceeded, InvalidRequest, UnsupportedOption
 from ..api.manifest import ChatSettings
-from ..api.options import OPTIONS, Options
+from ..api.options import MAX_PREDICTION_TOKENS, OPTIONS, Options
 from .chat.conversation import ChatFormat
 from .chat.messages import Message, read_messages, text_of
 from .chat.template import Clock
@@ -54,8 +54,7 @@ class Tokenizer:
         self._longest_token = max(map(len, self.backend.get_vocab()))
 
     def warm_up(self) -> None:
-        if self.chat:
-            self.controls.warm_up()
+        self.controls.warm_up()
 
     def end_ids(self, named: Sequence[int], vocab_size: int) -> list[int]:
         return self.chat.end_ids(named, vocab_size) if self.chat else list(named)
@@ -91,7 +90,12 @@ class Tokenizer:
         """A control token that it spells stays text, as in a user's message."""
         if not (text := options.prediction):
             return []
-        return self.controls.encode(Escaper(self.controls, len(text)).escape(text, "prediction"), False)
+        marked = Escaper(self.controls, MAX_PREDICTION_TOKENS).escape(text, "prediction")
+        if len(ids := self.controls.encode(marked, add_special_tokens=False)) > MAX_PREDICTION_TOKENS:
+            raise InvalidRequest(
+                f"prediction has {len(ids)} tokens; send at most {MAX_PREDICTION_TOKENS}.", param="prediction"
+            )
+        return ids
 
     def _most_characters(self, messages: list[Message], limit: int) -> int:
         """Return how much the template may write. Messages that cannot fit are refused here, before it runs.

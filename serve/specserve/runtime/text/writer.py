@@ -1,5 +1,6 @@
 """Turns rounds of tokens into chunks of an answer, as if the tokens had come one at a time."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -93,6 +94,7 @@ class ChunkWriter:
         self._length = self._reasoning_tokens = self._calls = 0
         self._cached_tokens: int | None = None
         self._rounds = self._drafted = self._accepted = 0
+        self._predicted: Counter[bool] = Counter()  # the tokens proposed from the prediction, by whether they were kept
         self._prompt_logprobs: list[TokenLogprob] = []
         if options.prompt_logprobs is not None:
             self._prompt_logprobs.append(vocabulary.unpredicted(request.prompt[0]))
@@ -106,6 +108,8 @@ class ChunkWriter:
             self._rounds += 1
             self._drafted += chunk.round.drafted
             self._accepted += chunk.round.accepted
+            if self._request.prediction:
+                self._predicted.update(node.accepted for node in chunk.round.nodes if node.source == "prediction")
         if self._cached_tokens is None:
             self._cached_tokens = chunk.cached_tokens
         is_first, whole, ends = not self._length, Piece(text=self._echoed), []
@@ -133,7 +137,8 @@ class ChunkWriter:
         self._echoed, self._prompt_logprobs = "", []
         if reason is None:
             return written
-        usage = Usage(len(self._request.prompt), self._length, self._cached_tokens, self._reasoning_tokens)
+        predicted = self._predicted[True], self._predicted[False]
+        usage = Usage(len(self._request.prompt), self._length, self._cached_tokens, self._reasoning_tokens, *predicted)
         speculation = Speculation(self._rounds, self._drafted, self._accepted)
         return replace(written, finish_reason=reason, usage=usage, speculation=speculation, seed=self._request.seed)
 

@@ -17,7 +17,7 @@ BACKEND = Backend(
     quantizations=QUANTIZATIONS,
     # The Triton backend has no input for min_p or for turning prefix reuse off, and a target that takes drafts writes
     # no log probabilities. `bias.check_bias` refuses the doubtful ones on some engines, or in some combinations.
-    options=(*USUAL_OPTIONS, "min_tokens", "cache_salt", "logit_bias", "penalize_prompt"),
+    options=(*USUAL_OPTIONS, "min_tokens", "cache_salt", "logit_bias", "penalize_prompt", "prediction"),
     doubtful_options=("logit_bias", "penalize_prompt", "repetition_penalty"),
     device="gpu",
     check_machine=check_machine,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..record import IN_PROCESS_OPTIONS, Backend
+from ..record import FULL_OPTIONS, Backend
 from ..tensorrt import MODEL_KEYS, QUANTIZATIONS
 from .hosting import RELEASE, check_machine, launch
 
@@ -13,7 +13,7 @@ BACKEND = Backend(
     name="vllm",
     image="specserve:vllm",
     quantizations=QUANTIZATIONS,
-    options=(*IN_PROCESS_OPTIONS, "adapter"),
+    options=(*FULL_OPTIONS, "adapter"),
     doubtful_options=("draft_tokens", "presence_penalty", "frequency_penalty"),
     device="gpu",
     check_machine=check_machine,

@@ -1,6 +1,7 @@
 """Prompt lookup: find where the sequence's last tokens came before, and propose what followed them."""
 
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from ...api.results import DraftSource
@@ -25,19 +26,25 @@ class PromptLookup:
         return LookupDrafter(Acceptance(self._by_match_length[request.options.greedy]), request.constraint)
 
 
-class LookupDrafter:
-    source: DraftSource = "lookup"
+class CopyingDrafter(ABC):
+    """Proposes tokens that it finds in some text."""
 
-    def __init__(self, acceptance: Acceptance, constraint: Constraint | None = None) -> None:
-        self._acceptance, self._constraint = acceptance, constraint
-        self._index = SuffixLookup()
+    source: DraftSource
+
+    def __init__(self, constraint: Constraint | None) -> None:
+        self._constraint = constraint
         self._found: list[int] = []
-        # For each token found, the length of the match before it, less one. It is None if a grammar forces the token.
-        self._kinds: list[int | None] = []
+        self._kinds: Sequence[int | None] = ()  # for each token found; None if a grammar forces it
+
+    @abstractmethod
+    def _find(self, tokens: Sequence[int], count: int) -> tuple[list[int], list[int]]:
+        """Up to `count` tokens that may follow, and the kind under which each one's acceptance is learned."""
+
+    @abstractmethod
+    def _estimator(self, kind: int) -> Acceptance: ...
 
     def offer(self, tokens: Sequence[int], max_tokens: int, load: float | None) -> FreeOffer | None:
-        self._found, length = self._index.propose(tokens, max_tokens)
-        self._kinds = [min(length + offset, LONGEST_MATCH) - 1 for offset in range(len(self._found))]
+        self._found, self._kinds = self._find(tokens, max_tokens)
         if constraint := self._constraint:
             self._found = found = self._found[: constraint.legal_length(self._found)]
             self._kinds = [None if constraint.forced(found[:i]) else self._kinds[i] for i in range(len(found))]
@@ -52,14 +59,35 @@ class LookupDrafter:
         if self._found:
             for hit, kind in zip(outcomes(self._found, verdict.tokens), self._kinds, strict=False):
                 if kind is not None:
-                    self._acceptance.observe(hit, kind)
+                    self._estimator(kind).observe(hit, kind)
             self._found = []
+
+    def _rates(self) -> list[float]:
+        return [1.0 if kind is None else self._estimator(kind).chance(kind) for kind in self._kinds]
+
+
+class LookupDrafter(CopyingDrafter):
+    source: DraftSource = "lookup"
+
+    def __init__(self, acceptance: Acceptance, constraint: Constraint | None = None) -> None:
+        super().__init__(constraint)
+        self._acceptance, self._index = acceptance, SuffixLookup()
 
     def close(self) -> None:
         self._acceptance.close()
 
-    def _rates(self) -> list[float]:
-        return [1.0 if kind is None else self._acceptance.chance(kind) for kind in self._kinds]
+    def _find(self, tokens: Sequence[int], count: int) -> tuple[list[int], list[int]]:
+        """A token's kind is the length of the match before it, less one."""
+        found, length = self._index.propose(tokens, count)
+        return found, [min(length + offset, LONGEST_MATCH) - 1 for offset in range(len(found))]
+
+    def _estimator(self, kind: int) -> Acceptance:
+        return self._acceptance
+
+
+def as_text(tokens: Sequence[int]) -> str:
+    """A character for each token, so that a string's fast searches can be used."""
+    return "".join([chr(token % _CHARACTERS) for token in tokens])
 
 
 class SuffixLookup:
@@ -85,7 +113,7 @@ class SuffixLookup:
 
     def _extend(self, new: Sequence[int]) -> None:
         self._tokens += new
-        self._text += "".join([chr(token % _CHARACTERS) for token in new])
+        self._text += as_text(new)
         if self._source:
             goes_on = self._tokens[self._source : self._source + len(new)] == list(new)
             self._source = self._source + len(new) if goes_on else 0
