@@ -69,13 +69,23 @@ def timed(contender: Contender, prompt: Prompt) -> Sample:
     return Sample(prompt.category, tokens, first - started, tokens - first_count, last - first, rounds)
 
 
-def specserve_contender(client: Client, raw: bool = False, cold: bool = False, **options: Any) -> Contender:
-    """With `cold`, no prefix is reused. A backend that cannot turn reuse off gets a new salt for each request."""
+def specserve_contender(
+    client: Client, raw: bool = False, cold: bool = False, predicts: bool = False, **options: Any
+) -> Contender:
+    """With `cold`, no prefix is reused. A backend that cannot turn reuse off gets a new salt for each request.
+
+    With `predicts`, each prompt is sent with its prediction.
+    """
     turns_reuse_off = cold and "reuse_prefix" in (client.describe().options or ())
 
     def answer(prompt: Prompt) -> Iterable[tuple[int, Round | None]]:
         uncached: dict[str, Any] = {"reuse_prefix": False} if turns_reuse_off else {"cache_salt": secrets.token_hex(8)}
-        chunks = client.stream(prompt.text if raw else prompt.messages, **options, **(uncached if cold else {}))
+        chunks = client.stream(
+            prompt.text if raw else prompt.messages,
+            **options,
+            **(uncached if cold else {}),
+            prediction=prompt.prediction if predicts else None,
+        )
         return ((len(chunk.token_ids), chunk.round) for chunk in chunks)
 
     return answer
@@ -85,13 +95,19 @@ class OpenAIContender:
     """Any OpenAI-compatible server as a contender."""
 
     def __init__(
-        self, url: str, settings: Mapping[str, Any], key: str | None = None, raw: bool = False, timeout: float = 600
+        self,
+        url: str,
+        settings: Mapping[str, Any],
+        key: str | None = None,
+        raw: bool = False,
+        timeout: float = 600,
+        predicts: bool = False,
     ) -> None:
         """`settings` go into every request. If they name no model, the first that the server lists is used."""
         url = url if url.startswith(("http://", "https://")) else f"http://{url}"
         self._base = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1") + "/v1"
         self._headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-        self._raw, self._timeout = raw, timeout
+        self._raw, self._timeout, self._predicts = raw, timeout, predicts
         local = urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1")
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({} if local else None))
         self._settings = {**settings, "stream": True, "stream_options": {"include_usage": True}}
@@ -101,7 +117,9 @@ class OpenAIContender:
 
     def __call__(self, prompt: Prompt) -> Iterator[tuple[int, None]]:
         """The API does not say how many tokens an event holds. Each counts as one, and `usage` supplies the rest."""
-        body = {"prompt": prompt.text} if self._raw else {"messages": prompt.messages}
+        body: dict[str, Any] = {"prompt": prompt.text} if self._raw else {"messages": prompt.messages}
+        if self._predicts and prompt.prediction:
+            body["prediction"] = {"type": "content", "content": prompt.prediction}
         counted, total, finished = 0, 0, False
         with self._call("completions" if self._raw else "chat/completions", {**self._settings, **body}) as lines:
             for line in lines:

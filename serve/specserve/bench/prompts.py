@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -39,6 +39,7 @@ class Prompt:
     messages: list[dict[str, Any]]
     category: str = "all"
     later_turns: tuple[str, ...] = ()  # the user's later messages, each sent after the model's answer to the last
+    prediction: Any = None  # of the first answer. It is checked only if it is sent, as data sets use this name too.
 
     @property
     def text(self) -> str:
@@ -78,7 +79,7 @@ def with_later_turns(prompts: Iterable[Prompt], answer: Callable[[Prompt], str])
     """Make a prompt of every turn. Each holds the conversation so far, with the answers that `answer` gives."""
     every = []
     for prompt in prompts:
-        every.append(Prompt(prompt.messages, prompt.category))
+        every.append(replace(prompt, later_turns=()))
         for turn in prompt.later_turns:
             exchange = [{"role": "assistant", "content": answer(every[-1])}, {"role": "user", "content": turn}]
             every.append(Prompt([*every[-1].messages, *exchange], prompt.category))
@@ -156,7 +157,8 @@ def _prompt(record: Any) -> Prompt:
         messages[:0] = check_messages([{"role": "system", "content": value}])
     if len(messages) > 1 and messages[-1]["role"] == "assistant":  # This is a training set's answer.
         messages.pop()
-    return Prompt(messages, str(dict(fields).get("category", "all")).strip(), later_turns)
+    named = dict(fields)
+    return Prompt(messages, str(named.get("category", "all")).strip(), later_turns, named.get("prediction"))
 
 
 def _conversation(name: str, value: Any) -> tuple[list[dict[str, Any]], tuple[str, ...]]:

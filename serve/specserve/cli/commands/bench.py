@@ -49,6 +49,7 @@ class _Numbers(click.ParamType):  # type: ignore[type-arg]
 )
 @click.option("--temperature", default=0.0, show_default=True, help="The sampling temperature; 0 is greedy.")
 @click.option("--draft-tokens", type=click.IntRange(1), help="Measure a fixed draft length, not the server's choice.")
+@click.option("--predictions", is_flag=True, help="Send each prompt's `prediction` field, except for plain decoding.")
 @click.option("--against", metavar="URL", help="Also measure this OpenAI-compatible server.")
 @click.option(
     "--against-model", help="The model to ask for at --against. By default --adapter, or the first that it lists."
@@ -99,6 +100,7 @@ def _run(
     limit: int | None,
     raw: bool,
     draft_tokens: int | None,
+    predictions: bool,
     against: str | None,
     against_model: str | None,
     against_key: str | None,
@@ -109,22 +111,28 @@ def _run(
     from ...bench.report import PLAIN, SPECULATIVE, make_report, summarize
 
     chosen = choose_prompts(prompts, limit)
+    if predictions and not any(prompt.prediction for prompt in chosen):
+        raise click.UsageError(
+            "--predictions is set, but no prompt has a field named prediction. Add some to --prompts."
+        )
     require_plain_side(client, baseline)
     raw = raw or client.describe().chat is False
     options: dict[str, Any] = sampling | {"adapter": adapter}
     chosen = with_later_turns(chosen, lambda p: client.generate(p.text if raw else p.messages, **options).text)
     contenders = {
-        name: specserve_contender(side, raw, cold=True, draft_tokens=length, **options)
+        name: specserve_contender(
+            side, raw, cold=True, predicts=predictions and name != PLAIN, draft_tokens=length, **options
+        )
         for name, side, length in ((SPECULATIVE, client, draft_tokens), (PLAIN, baseline or client, 0))
     }
     if against:
         settings = {**sampling, "model": against_model or adapter}
-        contenders["against"] = OpenAIContender(against, settings, against_key, raw, client.timeout)
+        contenders["against"] = OpenAIContender(against, settings, against_key, raw, client.timeout, predictions)
     for contender in contenders.values():
         timed(contender, WARM_UP)
     levels = [summarize(level, measure(contenders, chosen, level)) for level in concurrency]
     details = {"model": client.model, "prompts": len(chosen), "draft_tokens": draft_tokens, "cold_prompts": True}
-    return make_report({**details, **options}, levels)
+    return make_report({**details, "predictions": predictions, **options}, levels)
 
 
 def _require_speedups(levels: list[dict[str, Any]], floors: list[float]) -> None:

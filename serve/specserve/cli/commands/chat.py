@@ -29,8 +29,8 @@ _HELP = (
     "Ctrl-C stops an answer, and Alt-Enter starts a new line."
 )
 _COMMANDS = ("/clear", "/colour", "/exit", "/help")
-# These request options get no flag, because `chat` cannot run a tool or show log probabilities.
-_OMITTED_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "logprobs", "prompt_logprobs")
+# These request options get no flag, because `chat` cannot run a tool, show log probabilities or predict every answer.
+_OMITTED_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "logprobs", "prompt_logprobs", "prediction")
 
 
 @click.command()

@@ -32,8 +32,10 @@ class _TextOrFile(click.ParamType):  # type: ignore[type-arg]
 
     name = "text|file"
 
-    def __init__(self, markers: str, words: Collection[str] = (), is_json: bool = False) -> None:
-        self._markers, self._words, self._is_json = markers, words, is_json
+    def __init__(
+        self, markers: str, words: Collection[str] = (), is_json: bool = False, keeps_fence: bool = False
+    ) -> None:
+        self._markers, self._words, self._is_json, self._keeps_fence = markers, words, is_json, keeps_fence
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         path = os.path.expanduser(value)
@@ -43,7 +45,8 @@ class _TextOrFile(click.ParamType):  # type: ignore[type-arg]
         try:
             if os.path.getsize(path) > _MAX_FILE_BYTES:
                 self.fail(f"{value} has more than {_MAX_FILE_BYTES} bytes. Name a smaller file.", param, ctx)
-            text = without_fence(read_text(Path(path)))
+            text = read_text(Path(path))
+            text = text if self._keeps_fence else without_fence(text)
             if text.strip() in self._words:
                 return text.strip()
             if self._is_json:
@@ -60,6 +63,9 @@ class _TextOrFile(click.ParamType):  # type: ignore[type-arg]
             self.fail(f"Cannot read {value!r}: {error.strerror}. Give {choices}a file, or the text itself.", param, ctx)
 
 
+_READERS = {"grammar": _TextOrFile(":"), "prediction": _TextOrFile(" \n", keeps_fence=True)}
+
+
 def request_options(without: Collection[str] = ()) -> Decorator:
     return stacked(*(_flag(each) for name, each in OPTIONS.items() if not each.advanced and name not in without))
 
@@ -68,8 +74,7 @@ def _flag(option: Option) -> Decorator:
     flag, kind = option.name.replace("_", "-"), option.type
     if isinstance(kind, Switch):
         return click.option(f"--{flag}/--no-{flag}", default=None, help=option.help)
-    is_json, is_lark = isinstance(kind, Json), option.name == "grammar"
-    reader = _TextOrFile("{[" if is_json else ":", getattr(kind, "words", ()), is_json) if is_json or is_lark else None
+    reader = _TextOrFile("{[", kind.words, is_json=True) if isinstance(kind, Json) else _READERS.get(option.name)
     return click.option(
         f"--{flag}",
         type=reader or kind.python_type,
@@ -92,7 +97,7 @@ def generate(
     """Ask a model one question, and stream its answer.
 
     PROMPT is the user's message, or - to read it from standard input. Reasoning goes to standard error. Each tool
-    call is a line of JSON after the text. An option that takes JSON or a grammar also takes the name of a
+    call is a line of JSON after the text. An option that takes JSON, a grammar or a prediction also takes the name of a
     file that holds it. If --max-tokens or the end of the context cuts short an answer that is structured or may call
     tools, the exit status is 1.
 
