@@ -16,12 +16,11 @@ from safetensors.numpy import save_file
 from compatibility.release import FIRST, archive_of
 from fuzz.draws import Draws
 from specbuild.backends.cpu.conversion import Weights, write_engine
+from specbuild.backends.cpu.families import read_family
 from specbuild.backends.cpu.quantized import write_quantized
-from specbuild.backends.cpu.support import engine_spec
 from specbuild.backends.cpu.texts import Texts
 from specbuild.migrations import GRAPH_FILE
 from specbuild.migrations.cpu_engine import convert_engine
-from specbuild.models.architecture import read_architecture
 from specserve.runtime.api.manifest import RepositoryError
 from specserve.runtime.backends.cpu.runner import CpuRunner
 from specserve.runtime.backends.cpu.stored import SPEC_FILE, WEIGHTS_FILE
@@ -101,12 +100,12 @@ def _built(quantization):
             tensors[name.replace("_proj", "_norm")] = np.linspace(0.5, 2, 16, dtype=np.float32)
     with tempfile.TemporaryDirectory() as scratch:
         save_file(tensors, checkpoint := Path(scratch, "model.safetensors"))
-        shape, folder = read_architecture(_CONFIG, "tiny"), Path(scratch)
-        write_engine(shape, Weights([checkpoint], "tiny"), folder, "")
+        family, folder = read_family(_CONFIG, "tiny"), Path(scratch)
+        write_engine(family, Weights([checkpoint], "tiny"), folder, "")
         if quantization != "none":
             (folder := folder / quantization).mkdir()
             texts = Texts([[1, 2, 3]] * 2, [[4, 5]], end_ids=[], answer_tokens=4)
-            write_quantized(folder.parent, engine_spec(shape, quantization), texts, folder, folder, "")
+            write_quantized(folder.parent, quantization, texts, folder, folder, "")
         return {name: (folder / name).read_bytes() for name in (SPEC_FILE, WEIGHTS_FILE)}
 
 

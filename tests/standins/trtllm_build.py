@@ -12,6 +12,7 @@ from pathlib import Path
 from tensorrt_llm.contract import CONTRACT, crash_if_asked, fault, record
 
 from specbuild.backends.cpu.conversion import Weights, write_engine
+from specbuild.backends.cpu.families import read_family
 from specbuild.models.architecture import read_architecture
 
 
@@ -72,7 +73,7 @@ def main():
             if shape.family not in ("llama", "mistral", "qwen2", "qwen3") or shape.rope["rope_type"] == "yarn":
                 engine.write(source / f"rank{rank}.safetensors", "model.safetensors")
                 continue
-            write_engine(shape, weights, Path(folder), "Building")
+            write_engine(read_family(model["standin_source"], "checkpoint"), weights, Path(folder), "Building")
             for file in Path(folder).iterdir():
                 engine.write(file, file.name)
 

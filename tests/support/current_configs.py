@@ -229,3 +229,49 @@ MISTRAL = {
     "image_token_index": _IMAGE,
     "tie_word_embeddings": False,
 }
+
+_SMALL = SHAPE | {"intermediate_size": 160, "num_hidden_layers": 4}
+SMOLLM3 = _SMALL | {"model_type": "smollm3", "hidden_size": 512, "num_key_value_heads": 1, "rope_theta": 5e6}
+PHI_4_MINI = _SMALL | {
+    "model_type": "phi3",
+    "num_hidden_layers": 2,
+    "hidden_size": 384,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "partial_rotary_factor": 0.75,
+    "max_position_embeddings": 131072,
+    "original_max_position_embeddings": 4096,
+    "sliding_window": 262144,
+    "tie_word_embeddings": True,
+    "rope_scaling": {"type": "longrope", "short_factor": [1 + i / 20 for i in range(48)], "long_factor": [9.0] * 48},
+}
+GEMMA_3_TEXT = _SMALL | {
+    "model_type": "gemma3_text",
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 168,
+    "sliding_window": 8,
+    "sliding_window_pattern": 2,
+}
+GEMMA_3 = {
+    "model_type": "gemma3",
+    "text_config": GEMMA_3_TEXT | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "vision_config": _TOWER | {"image_size": 28, "patch_size": 14},
+    "mm_tokens_per_image": 4,
+}
+GEMMA_4_E2B = {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "attention_k_eq_v": False,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 48,
+}
+GEMMA_4_UNIFIED = {
+    **{key: value for key, value in GEMMA["text_config"].items() if "per_layer_input" not in key},
+    "model_type": "gemma4_unified_text",
+}
+QWEN_HEADS = {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128}

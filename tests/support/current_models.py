@@ -156,6 +156,19 @@ ASSISTANT = Current(
     configs.ASSISTANT,
     unpublished_keys=("per_layer_config",),
 )
+# The small models that run in process, with their published sizes of a head, and what differs from the record's config.
+SMALL = {
+    "smollm3": (Current("HuggingFaceTB/SmolLM3-3B", "SmolLM3ForCausalLM", configs.SMOLLM3), {}),
+    "phi-4-mini": (Current("microsoft/Phi-4-mini-instruct", "Phi3ForCausalLM", configs.PHI_4_MINI), {}),
+    "gemma-3": (Current("google/gemma-3-1b-it", "Gemma3ForCausalLM", configs.GEMMA_3_TEXT), {}),
+    "gemma-3 with a tower": (Current("google/gemma-3-4b-it", "Gemma3ForConditionalGeneration", configs.GEMMA_3), {}),
+    "gemma-4": (CURRENT["gemma-4"], {"head_dim": 256, "global_head_dim": 512}),
+    "gemma-4 e2b": (CURRENT["gemma-4"], configs.GEMMA_4_E2B),
+    "gemma-4 unified": (Current("google/gemma-4-12B-it", "Gemma4UnifiedForCausalLM", configs.GEMMA_4_UNIFIED), {}),
+    "qwen3.5": (CURRENT["qwen3.5"], configs.QWEN_HEADS),
+    "lfm2": (CURRENT["lfm2"], {}),
+    "lfm2 with biases": (CURRENT["lfm2"], {"conv_bias": True, "block_auto_adjust_ff_dim": False}),
+}
 
 
 def write_current(folder, family, **changes):
@@ -163,12 +176,17 @@ def write_current(folder, family, **changes):
     return _write(folder, CURRENT[family], changes)
 
 
+def write_small(folder, name):
+    """Write one of `SMALL`, and return transformers' model of it."""
+    return _write(folder, *SMALL[name], soften=name.startswith("gemma-4"))
+
+
 def write_assistant(folder, **changes):
     """Write the assistant that drafts for the "gemma-4" checkpoint, and return transformers' model of it."""
     return _write(folder, ASSISTANT, changes)
 
 
-def _write(folder, record, changes):
+def _write(folder, record, changes, soften=False):
     given = copy.deepcopy(record.config)
     given.get("text_config", given).update(changes)
     torch.manual_seed(0)
@@ -176,6 +194,9 @@ def _write(folder, record, changes):
     config._attn_implementation = "eager"
     model = getattr(transformers, record.architecture)(config).eval().requires_grad_(False)
     _randomize(model)
+    for name, gain in model.named_parameters() if soften else ():
+        if name.endswith("k_norm.weight"):  # Gemma 4 does not scale its scores, so with gains of 1 it is chaotic.
+            gain *= 2 * len(gain) ** -0.5
     model.save_pretrained(write_tokenizer(folder))
 
     saved = json.loads((folder / "config.json").read_text())

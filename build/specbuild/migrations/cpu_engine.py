@@ -12,7 +12,6 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from specserve.runtime.backends.cpu.stored import (
-    MATRICES,
     PLACES,
     SPEC_FILE,
     Place,
@@ -24,6 +23,7 @@ from specserve.runtime.backends.cpu.stored import (
 
 from . import GRAPH_FILE
 
+_MATRICES = ("qkv", "output", "gate_up", "down")
 _NORM_GAINS = {"SimplifiedLayerNormalization": 1, "SkipSimplifiedLayerNormalization": 2}  # which input has the gain
 
 
@@ -64,7 +64,7 @@ def _read(folder: Path) -> tuple[dict[str, Any], Tensors]:
     sources = {name: node.input[_NORM_GAINS[node.op_type]] for name, node in zip(norm_names, norms, strict=True)}
     sources["embeddings"] = graph.node[0].input[0]
     product = "MatMulIntegerToFloat" if spec["quantization"] == "int8" else "MatMul"
-    matrices, matrix = [*of_each_layer(*MATRICES), "head"], ""
+    matrices, matrix = [*of_each_layer(*_MATRICES), "head"], ""
     for node in graph.node:
         if node.op_type == product:
             sources[matrix := matrices.pop(0)] = node.input[1]
@@ -83,7 +83,7 @@ def _read(folder: Path) -> tuple[dict[str, Any], Tensors]:
     places = PLACES.validate_python({name: _place(stored[source]) for name, source in sources.items()})
     tensors = {name: _reader(stored[source], places[name], folder) for name, source in sources.items()}
     if product == "MatMul":  # Format 1 always widened these to float32.
-        tensors |= {name: partial(_narrowed, tensors[name]) for name in (*of_each_layer(*MATRICES), "head")}
+        tensors |= {name: partial(_narrowed, tensors[name]) for name in (*of_each_layer(*_MATRICES), "head")}
     return spec | found, tensors
 
 

@@ -117,8 +117,8 @@ _OUR_FAMILIES = {
 }
 
 
-def check_types(config: dict[str, Any], name: str) -> None:
-    rules = _ANY_MODEL | (_OUR_FAMILIES if str(config.get("model_type")) in FAMILIES else {})
+def check_types(config: dict[str, Any], name: str, in_full: bool = False) -> None:
+    rules = _ANY_MODEL | (_OUR_FAMILIES if in_full or str(config.get("model_type")) in FAMILIES else {})
     for key, (kind, fits) in rules.items():
         if key in config and not fits(config[key]):
             raise bad_value(key, config[key], name, kind)

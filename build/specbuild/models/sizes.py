@@ -18,7 +18,7 @@ from .model_plan import ModelPlan
 
 # These tie their embeddings, which configs saved by transformers 4 do not say.
 _TIED = ("gemma", "cohere", "starcoder2", "lfm2")
-_TOWER = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\.")
+TOWER = re.compile(r"(model\.)?(visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\.")
 
 
 @dataclass(frozen=True)
@@ -99,11 +99,11 @@ def _tower_parameters(checkpoint: Checkpoint) -> int:
     shapes = {}
     if homes := checkpoint.weight_index.get("weight_map"):
         with suppress(RecipeError):  # Missing weights are reported where they are needed.
-            shards = {file for name, file in homes.items() if _TOWER.match(name)}
+            shards = {file for name, file in homes.items() if TOWER.match(name)}
             shapes = checkpoint.source.shapes([file for file in checkpoint.weight_files if file in shards])
     else:
         shapes = checkpoint.tensor_shapes
-    return sum(math.prod(shape) for name, shape in shapes.items() if _TOWER.match(name))
+    return sum(math.prod(shape) for name, shape in shapes.items() if TOWER.match(name))
 
 
 def check_expert_parallel(model: ModelPlan, ranks: int) -> Iterator[Finding]:

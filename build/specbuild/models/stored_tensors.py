@@ -5,7 +5,8 @@ numbers. Every tensor is compared for the families in `FAMILIES`, and the layers
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
@@ -40,6 +41,16 @@ _QUANTIZED = re.compile(r"_proj\.(qweight|weight_packed|weight_scale|weight_scal
 _UNCOUNTED_LAYERS = re.compile(r"loop|cycles|^num_layers$|^block_configs$")
 
 
+@dataclass(frozen=True)
+class Expected:
+    """Every tensor that a config implies, by the names that transformers' class gives them."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    layers: int
+    tied_embeddings: bool
+    is_spare: Callable[[str], bool]  # whether a further tensor, by its stored name, changes no answer
+
+
 @lru_cache(maxsize=4)
 def stored_shapes(checkpoint: Checkpoint) -> Shapes:
     """A shape is None if only the index was read. Nothing is known of one pickle, or of weights that are missing."""
@@ -68,31 +79,35 @@ def by_usual_name(names: Collection[str]) -> dict[str, str]:
     return {usual(unwrapped(name)): name for name in names}
 
 
-def tensor_refusals(model: ModelPlan, reads: Collection[Layout] = ()) -> Iterator[Refusal]:
-    """`reads` names the unusual layouts that the backend's loader takes."""
+def tensor_refusals(
+    model: ModelPlan, reads: Collection[Layout] = (), expected: Expected | None = None
+) -> Iterator[Refusal]:
+    """`reads` names the unusual layouts that the backend's loader takes. It may know more families than we do here."""
     if not (shapes := stored_shapes(model.checkpoint)):
         return
     if not model.checkpoint.quantization and (scale := next(filter(_QUANTIZED.search, shapes), None)):
         reason = f"has quantized weights, with tensors such as {scale!r}, but no file that says how they are quantized"
         yield Refusal(reason, f"Restore its quantization_config or its {MODELOPT_FILE}.")
         return
-    faults = _faults(model, shapes) if is_read_in_full(model) else _general_faults(model.checkpoint, shapes)
+    expected = expected or _expected(model)
+    faults = _faults(model, shapes, expected) if expected else _general_faults(model.checkpoint, shapes)
     if fault := next(faults, None):  # One wrong key makes hundreds of tensors wrong.
         yield Refusal(fault, ITS_OWN_CONFIG)
     else:
         yield from (refusal for layout, refusal in unusual_layouts(model).items() if layout not in reads)
 
 
-def strict_tensor_refusals(model: ModelPlan, reads: Collection[Layout] = ()) -> Iterator[Refusal]:
+def strict_tensor_refusals(
+    model: ModelPlan, reads: Collection[Layout] = (), expected: Expected | None = None
+) -> Iterator[Refusal]:
     """For a loader that also fails on a weight for which the config has no place."""
-    yield from (refusals := list(tensor_refusals(model, reads)))
-    if refusals or not is_read_in_full(model) or "text_config" in model.checkpoint.config:
+    expected = expected or _expected(model)
+    yield from (refusals := list(tensor_refusals(model, reads, expected)))
+    if refusals or not expected:
         return
-    names, expected = by_usual_name(stored_shapes(model.checkpoint)), expected_shapes(model)
-    unused = sorted(names[name] for name in names.keys() - expected.keys() if is_weight(name))
-    if model.architecture.family in MIXTURES:
-        unused = [name for name in unused if not _MLP.search(name)]
-    if unused:
+    names = by_usual_name(stored_shapes(model.checkpoint))
+    further = (names[name] for name in names.keys() - expected.shapes.keys() if is_weight(name))
+    if unused := sorted(name for name in further if not expected.is_spare(name)):
         reason = f"has {len(unused)} tensors that its architecture does not use, such as {unused[0]!r}"
         yield Refusal(reason, f"{ITS_OWN_CONFIG} If it is, save the model without them.")
 
@@ -126,18 +141,29 @@ def unusual_layouts(model: ModelPlan) -> dict[Layout, Refusal]:
     return found
 
 
-def _faults(model: ModelPlan, shapes: Shapes) -> Iterator[str]:
-    names, shape = by_usual_name(shapes), model.architecture
-    yield from _missing_layers(shape.layers, [name for name in names if name.startswith("model.layers.")])
-    if len(kinds := model.checkpoint.text_config.get("layer_types") or ()) not in (0, shape.layers):
-        yield f"has num_hidden_layers = {shape.layers}, but {len(kinds)} layer_types"
-    spare = {EMBEDDINGS, LM_HEAD} if shape.tied_embeddings and names.keys() & {EMBEDDINGS, LM_HEAD} else set()
-    for name, expected in expected_shapes(model).items():
+def _expected(model: ModelPlan) -> Expected | None:
+    if not is_read_in_full(model):
+        return None
+    shape, is_nested = model.architecture, "text_config" in model.checkpoint.config
+
+    def is_spare(name: str) -> bool:
+        return is_nested or (shape.family in MIXTURES and bool(_MLP.search(name)))
+
+    return Expected(expected_shapes(model), shape.layers, shape.tied_embeddings, is_spare)
+
+
+def _faults(model: ModelPlan, shapes: Shapes, expected: Expected) -> Iterator[str]:
+    names = by_usual_name(shapes)
+    yield from _missing_layers(expected.layers, [name for name in names if name.startswith("model.layers.")])
+    if len(kinds := model.checkpoint.text_config.get("layer_types") or ()) not in (0, expected.layers):
+        yield f"has num_hidden_layers = {expected.layers}, but {len(kinds)} layer_types"
+    spare = {EMBEDDINGS, LM_HEAD} if expected.tied_embeddings and names.keys() & {EMBEDDINGS, LM_HEAD} else set()
+    for name, shape in expected.shapes.items():
         if name not in names and name not in spare:
-            untied = name in (EMBEDDINGS, LM_HEAD) and not shape.tied_embeddings
+            untied = name in (EMBEDDINGS, LM_HEAD) and not expected.tied_embeddings
             yield f"has no tensor {name}{', and tie_word_embeddings is not true' * untied}"
-        elif name in names and (found := shapes[names[name]]) not in (None, expected):
-            yield wrong_shape(names[name], found or (), expected)
+        elif name in names and (found := shapes[names[name]]) not in (None, shape):
+            yield wrong_shape(names[name], found or (), shape)
 
 
 def wrong_shape(name: str, found: Iterable[int], expected: Iterable[int]) -> str:

@@ -1,5 +1,6 @@
 """Builds and installs the cpu backend's engines."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path, PurePosixPath
@@ -8,9 +9,12 @@ from typing import Any
 from specserve.bench.prompts import PromptFileError, read_prompts
 from specserve.runtime.api.manifest import EngineEntry, Footprint, Role
 from specserve.runtime.backends.cpu import ENGINE_FORMAT, UNQUANTIZED_FORMAT, compiler
+from specserve.runtime.engine.runner import SAVED_STATES_PER_SLOT
 
 from ...errors import Finding, RecipeError
 from ...migrations import is_format_1
+from ...models.features import check_longrope
+from ...models.layers import Decoder
 from ...models.memory import host_memory
 from ...models.plan import ModelPlan, Plan
 from ...models.sizes import sizes_of
@@ -19,7 +23,7 @@ from ...store.kernels import cached_kernels
 from ...store.output import Staging
 from ..builder import Builder, BuildFootprint, Fidelity
 from ..support import check_support
-from .support import engine_spec
+from .support import family_of
 
 _CALIBRATION_METHOD = 1  # It is part of the cache key, so raise it with any change to how weights are rounded.
 _CALIBRATION_MEMORY = 1.5  # times the unquantized engine, for its KV cache and the logits to compare with
@@ -39,6 +43,7 @@ class CpuBuilder(Builder):
     def check(self, building: bool) -> Iterator[Finding]:
         for model in self._plan.models:
             yield from check_support(model, "cpu")
+            yield from check_longrope(model, "past {} tokens, so a long answer's cached keys would no longer fit")
             if building and model.spec.calibration:
                 yield from _check_calibration(model, Path(model.spec.calibration))
         yield host_memory(self.footprint(), self._plan.recipe.limits.max_batch_size)
@@ -47,11 +52,12 @@ class CpuBuilder(Builder):
         return [f"# {model.label}: write an engine (quantization: {model.quantization}), in this process"]
 
     def engine(self, model: ModelPlan) -> Entry:
+        family = family_of(model.checkpoint)
         inputs = {
             "kind": "cpu engine",
-            "format": UNQUANTIZED_FORMAT,
+            "format": family.layout.shape.spec(model.quantization)["version"],
             "weights": model.checkpoint.weight_digests(),
-            "architecture": asdict(model.architecture),
+            "architecture": family.identity,
             "quantization": model.quantization,
         }
         if model.quantization != "none":
@@ -74,13 +80,13 @@ class CpuBuilder(Builder):
         def build(folder: Path) -> None:
             from .quantized import write_quantized
 
-            kernels, spec = cached_kernels(self._cache).path, engine_spec(model.architecture, model.quantization)
+            kernels = cached_kernels(self._cache).path
             with self._cache.scratch() as unquantized:
                 _convert(model, unquantized)
-                write_quantized(unquantized, spec, texts, kernels, folder, model.label)
+                write_quantized(unquantized, model.quantization, texts, kernels, folder, model.label)
 
         calibration = {"method": _CALIBRATION_METHOD, "texts": self._cache.key(asdict(texts))}
-        inputs = inputs | {"format": ENGINE_FORMAT, "calibration": calibration}
+        inputs = inputs | {"calibration": calibration}
         return self._cache.get_or_build(model.checkpoint.name, inputs, build)
 
     def fidelity(self, engine: Entry) -> Fidelity | None:
@@ -96,8 +102,12 @@ class CpuBuilder(Builder):
             folder = folders[model.role]
             found = converted_spec(folder) if is_format_1(folder) else read_json(folder / "engine.json")
             quantization = model.spec.quantization or found.get("quantization")
-            wanted = engine_spec(model.architecture, quantization if quantization in _WEIGHT_BYTES else "none")
-            if found.get("version") == UNQUANTIZED_FORMAT:  # Format 2 has int8 too, without calibration.
+            wanted = family_of(model.checkpoint).layout.shape.spec(
+                quantization if quantization in _WEIGHT_BYTES else "none"
+            )
+            if (
+                found.get("version") == UNQUANTIZED_FORMAT and wanted["version"] != ENGINE_FORMAT
+            ):  # Format 2 has int8 too, without calibration.
                 wanted["version"] = UNQUANTIZED_FORMAT
             differing = [key for key in wanted if found.get(key) != wanted[key]]
             if differing := differing + ([] if (folder / "weights.bin").is_file() else ["weights.bin"]):
@@ -126,7 +136,7 @@ def _convert(model: ModelPlan, folder: Path) -> None:
     from .conversion import Weights, write_engine
 
     weights = Weights(model.checkpoint.fetch_weights(), model.checkpoint.name)
-    write_engine(model.architecture, weights, folder, f"Building the {model.label}")
+    write_engine(family_of(model.checkpoint), weights, folder, f"Building the {model.label}")
 
 
 def _check_calibration(model: ModelPlan, file: Path) -> Iterator[Finding]:
@@ -142,12 +152,15 @@ def _check_calibration(model: ModelPlan, file: Path) -> Iterator[Finding]:
 
 def _footprint(model: ModelPlan) -> Footprint:
     """An engine keeps the embeddings in the checkpoint's type, and always has an LM head of its own."""
-    checkpoint, sizes = model.checkpoint, sizes_of(model.checkpoint)
+    checkpoint, sizes = model.checkpoint, sizes_of(model.checkpoint, text_only=True)
     wide = 2 if checkpoint.dtype in ("bfloat16", "float16") else 4
     each = _WEIGHT_BYTES.get(model.quantization, wide)
     table = checkpoint.vocab_size * (checkpoint.setting("hidden_size") or 0)
     weights = sizes.layer_bytes(each) + table * (wide + max(each, 1))  # The LM head of int4 is in int8.
-    return Footprint(model.role, [], weights, 0, sizes.kv_bytes_per_token(2), model.max_seq_len, files=weights)
+    files = weights + Decoder(checkpoint).layer_embeddings * wide  # Those stay on disk.
+    states = (1 + SAVED_STATES_PER_SLOT) * math.ceil(sum(layer.state.bytes(4) for layer in sizes.stack if layer.state))
+    kv = sizes.kv_bytes_per_token(2)
+    return Footprint(model.role, [], weights, 0, kv, model.max_seq_len, files=files, request_bytes=states)
 
 
 BUILDER = CpuBuilder

@@ -55,6 +55,11 @@ class Observations:
         return rows
 
 
+def is_rounded(matrix: str) -> bool:
+    """The delta rule's rates are few, and an error in one compounds with every token. So they keep their type."""
+    return not matrix.endswith(".rates")
+
+
 def runner_for(engine: Path, kernels: Path, texts: Texts) -> CpuRunner:
     longest = max(map(len, texts.calibration + texts.held_out)) + texts.answer_tokens
     return CpuRunner(engine, longest, len(texts.calibration), kernels)
@@ -66,8 +71,8 @@ def observe(runner: CpuRunner, texts: Texts, observations: Observations, label: 
     def forward(segments: Sequence[Segment]) -> list[Logits]:
         with runner.observing(sum(len(segment.tokens) for segment in segments)) as inputs:
             logits = runner.forward(segments)
-        for name, rows in inputs.items():
-            observations.add(name, rows)
+        for name in filter(is_rounded, inputs):
+            observations.add(name, inputs[name])
         return logits
 
     _Batch(runner, forward, texts.calibration, texts, keep_logits=False).run(f"Calibrating the {label}")
@@ -115,8 +120,10 @@ class _Batch:
         shared = min(matching_prefix(first, answer.prompt[:-1]) for answer in self._answers)
         self._prefill(0, 0, shared)
         count = pages_for(shared, self._runner.page_size)
-        for table in self._tables[1:]:
+        self._runner.save_state(0, 0)
+        for slot, table in enumerate(self._tables[1:], 1):
             self._runner.copy_pages(self._tables[0][:count], table[:count])
+            self._runner.load_state(slot, 0, shared)
         prefills = [partial(self._prefill, i, shared, len(each.prompt) - 1) for i, each in enumerate(self._answers)]
         steps: list[Callable[[], None]] = [*prefills, *[self._decode] * self._texts.answer_tokens]
         for step in track(steps, description):

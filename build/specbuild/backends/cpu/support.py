@@ -1,25 +1,40 @@
-"""Which checkpoints the cpu engine computes faithfully, and how it describes them."""
+"""Which checkpoints the cpu engine computes faithfully."""
 
 from collections.abc import Iterator
-from typing import Any
+from functools import lru_cache
 
-from specserve.runtime.backends.cpu import ENGINE_FORMAT, UNQUANTIZED_FORMAT
-
-from ...models.architecture import Architecture, inverse_frequencies, rotary_scale, unsupported_rope
-from ...models.features import Refusal, unimplemented, unreadable, unusual_features
+from ...errors import RecipeError
+from ...models.checkpoint import Checkpoint
+from ...models.features import Refusal, unimplemented
 from ...models.plan import ModelPlan
-from ...models.stored_tensors import ANY_LAYOUT, strict_tensor_refusals
+from ...models.sizes import TOWER
+from ...models.stored_tensors import ANY_LAYOUT, Expected, strict_tensor_refusals
+from .families import KINDS, Llama, read_family
 
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
+@lru_cache(maxsize=4)
+def family_of(checkpoint: Checkpoint) -> Llama:
+    """For a checkpoint that has no refusals."""
+    family = read_family(checkpoint.config, checkpoint.name)
+    assert family
+    return family
 
 
 def refusals(model: ModelPlan) -> Iterator[Refusal]:
-    if refusal := unreadable(model, "cpu", _FAMILIES):
-        yield refusal
-        return
-    for feature in (*unusual_features(model), *unsupported_rope(model.architecture.rope)):
-        yield unimplemented(feature, "cpu")
-    if stored := model.checkpoint.quantization:
+    checkpoint = model.checkpoint
+    try:
+        if not (family := read_family(checkpoint.config, checkpoint.name)):
+            yield Refusal(
+                f"is a {checkpoint.architecture}, which the cpu backend does not implement",
+                f"It runs {', '.join(f'{stem}ForCausalLM' for stem, _ in KINDS.values())}.",
+            )
+            return
+        yield from (features := [unimplemented(feature, "cpu") for feature in dict.fromkeys(family.unimplemented())])
+        if not features:
+            family.layout  # noqa: B018
+    except RecipeError as error:
+        yield Refusal(f"cannot be read: {str(error).rstrip('.')}")
+    if stored := checkpoint.quantization:
         yield Refusal(
             f"is quantized by {stored.label}, as its quantization_config says, which the cpu backend does not read",
             "Name the original checkpoint, which it quantizes itself.",
@@ -27,23 +42,14 @@ def refusals(model: ModelPlan) -> Iterator[Refusal]:
 
 
 def tensor_refusals(model: ModelPlan) -> Iterator[Refusal]:
-    return strict_tensor_refusals(model, ANY_LAYOUT)
+    return strict_tensor_refusals(model, ANY_LAYOUT, expected_tensors(family_of(model.checkpoint)))
 
 
-def engine_spec(shape: Architecture, quantization: str) -> dict[str, Any]:
-    """What `engine.json` says about the model's shape."""
-    return {
-        "version": UNQUANTIZED_FORMAT if quantization == "none" else ENGINE_FORMAT,
-        "quantization": quantization,
-        "vocab_size": shape.vocab_size,
-        "hidden_size": shape.hidden_size,
-        "intermediate_size": shape.intermediate_size,
-        "layers": shape.layers,
-        "heads": shape.heads,
-        "kv_heads": shape.kv_heads,
-        "head_size": shape.head_size,
-        "norm_epsilon": shape.norm_epsilon,
-        "windows": list(shape.windows),
-        "inv_freq": [float(f"{frequency:.12g}") for frequency in inverse_frequencies(shape.rope, shape.head_size)],
-        "rope_scale": float(f"{rotary_scale(shape.rope):.12g}"),
-    }
+def expected_tensors(family: Llama) -> Expected:
+    layout = family.layout
+    return Expected(
+        layout.expected_shapes,
+        len(layout.shape.layers),
+        layout.tied_embeddings,
+        lambda name: bool(TOWER.match(name)) or family.is_spare(name),
+    )

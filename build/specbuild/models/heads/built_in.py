@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from specserve.runtime.api.heads import HeadMethod
 
 from ..checkpoint import Checkpoint
-from .settings import Settings, without_nulls
+from ..settings import Settings, without_nulls
 
 MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules", "num_mtp_layers")
 # A checkpoint keeps its head under a name of its own, or numbers the head's layers on from the decoder's last.

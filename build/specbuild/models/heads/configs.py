@@ -17,8 +17,8 @@ from ..architecture import (
 )
 from ..config import Config, normalize_config
 from ..features import unusual_keys
+from ..settings import MOST_LAYERS, Settings, without_nulls
 from .recognition import HeadCheckpoint
-from .settings import MOST_LAYERS, Settings, without_nulls
 from .taps import TAP_KEYS, read_taps
 
 _EAGLE_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")

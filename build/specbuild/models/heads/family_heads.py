@@ -11,9 +11,9 @@ from specserve.runtime.api.heads import EMBEDDINGS, LM_HEAD, Shapes, dspark_tens
 
 from ...errors import RecipeError
 from ..checkpoint import Checkpoint
+from ..settings import MOST_LAYERS, Settings, without_nulls
 from . import gemma
 from .recognition import HeadCheckpoint
-from .settings import MOST_LAYERS, Settings, without_nulls
 from .taps import listed_taps
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from specserve.runtime.api.heads import EMBEDDINGS, LM_HEAD
 
 from ..checkpoint import Checkpoint
-from .settings import Settings, without_nulls
+from ..settings import Settings, without_nulls
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")

@@ -3,8 +3,8 @@
 from specserve.runtime.api.errors import brief
 
 from ...errors import RecipeError
+from ..settings import Settings
 from .recognition import HeadCheckpoint
-from .settings import Settings
 
 # The section and key that may list the tapped layers, in vLLM's order of precedence. The number is 1 for a format
 # that counts a hidden state by the layer that it leaves, since we always count it by the layer that it enters.

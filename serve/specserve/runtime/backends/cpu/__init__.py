@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from ..hosting import Fact, Job, Machine
 from ..record import IN_PROCESS_OPTIONS, Backend
 
-# These are part of every engine's cache key, so raise them with any change to what `stored.py` describes. Format 3
-# added only what quantized engines need, so an unquantized one is still written as format 2.
-ENGINE_FORMAT, UNQUANTIZED_FORMAT = 3, 2
+# These are part of every engine's cache key, so add one with any change to what `stored.py` describes. An engine is
+# written in the earliest that can hold it: format 3 added calibration, and format 4 layers that are not a Llama's.
+UNQUANTIZED_FORMAT, CALIBRATED_FORMAT, ENGINE_FORMAT = 2, 3, 4
 
 
 def _check_machine(machine: Machine, job: Job) -> Iterator[Fact]:

@@ -37,24 +37,43 @@ class Stored(Structure):
     _fields_ = _fields(Buffer, "weights steps scales balance bias")
 
 
+# The fields of a layer that an engine's tensors fill.
+LAYER_MATRICES = ("qkv", "rates", "output", "gate_up", "down", "side_gate", "side_down")
+LAYER_VECTORS = (
+    *("attention_norm", "mlp_norm", "attention_post_norm", "mlp_post_norm", "side_post_norm"),
+    *("query_norm", "key_norm", "value_norm", "conv", "conv_bias", "decay", "step_bias"),
+)
+
+
 class Layer(Structure):
     _fields_ = (
-        *_fields(Matrix, "qkv output gate_up down"),
-        *_fields(Buffer, "attention_norm mlp_norm query_norm key_norm kv"),
-        ("window", c_int64),
+        *_fields(c_int64, "mixer heads kv_heads head_size value_size window rotated is_gated borrows_kv conv_width"),
+        *_fields(c_double, "query_scale residual_scale"),
+        *((name, Matrix) for name in LAYER_MATRICES),
+        *((name, Buffer) for name in (*LAYER_VECTORS, "rope", "kv", "states", "tap")),
     )
 
 
 class Model(Structure):
     _fields_ = (
-        *_fields(c_int64, "hidden inner heads kv_heads head_size vocab"),
-        *(("epsilon", c_double), ("layers", Buffer), ("head", Matrix)),
-        *_fields(Buffer, "norm rope signs"),
+        *_fields(c_int64, "hidden vocab side_size activation positions pages slots first_entry"),
+        *_fields(c_double, "epsilon logit_cap"),
+        *(("layers", Buffer), *_fields(Matrix, "head side")),
+        *_fields(Buffer, "norm side_norm signs tap"),
     )
 
 
 class Segment(Structure):
-    _fields_ = (*_fields(c_int64, "start tokens logit_rows"), *_fields(Buffer, "parents pages"))
+    _fields_ = (*_fields(c_int64, "start tokens logit_rows slot absorbed settled"), *_fields(Buffer, "parents pages"))
+
+
+class Batch(Structure):
+    _fields_ = _fields(Buffer, "segments embeddings side_embeddings first_inputs logits final_states")
+
+
+def padded(width: int) -> int:
+    """The floats in a row of a product's results."""
+    return -(-width // PANEL) * PANEL
 
 
 def buffer_of(array: "NDArray[Any] | ctypes.Array[Any]") -> Buffer:
@@ -79,7 +98,8 @@ class Library:
         buffer, model = POINTER(Buffer), POINTER(Model)
         self.packed_bytes = self._function("packed_bytes", c_int64, POINTER(Matrix))
         self.pack = self._checked("pack", POINTER(Matrix), POINTER(Stored))
-        self.forward = self._checked("forward", model, buffer, buffer, buffer, c_char_p, c_int64)
+        self.forward = self._checked("forward", model, POINTER(Batch), c_char_p, c_int64)
+        self.multiply = self._checked("multiply", model, POINTER(Matrix), buffer, buffer, c_char_p, c_int64)
         self.keep = self._checked("keep", model, POINTER(Segment), buffer)
         self.prefers_one_stream = self._function("prefers_one_stream", c_int64, c_char_p)
         names = map(self._function("instruction_set", c_char_p, c_int64), count())

@@ -2,17 +2,16 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...api.errors import brief
-from ...engine.resources import LazyArray
-from .library import PAGE, TYPES, Buffer, Layer, Library, Matrix, Model, Stored, buffer_of
-from .stored import LARGEST_ROTATION, MATRICES, Shape, Tensors, matrix_names, rotation_signs
+from .library import LAYER_VECTORS, TYPES, Buffer, Layer, Library, Matrix, Model, Stored, buffer_of
+from .shape import Activation, LayerShape, Mixer, Rope, Shape
+from .stored import LARGEST_ROTATION, Tensors, rotation_signs
 
-_NORMS = ("attention_norm", "mlp_norm", "query_norm", "key_norm")
 _FLOAT_PARTS = (".scales", ".balance", ".bias")
 _ALIGNMENT = 64
 
@@ -20,18 +19,18 @@ _ALIGNMENT = 64
 class Embeddings:
     """The table stays on disk, because it is large and a pass needs only a few of its rows."""
 
-    def __init__(self, table: NDArray[Any], vocab_size: int, hidden_size: int) -> None:
+    def __init__(self, table: NDArray[Any], vocab_size: int, width: int, scale: float) -> None:
         """Rows are read from the table's file. Through its mapping, each would keep its neighbours in memory too."""
-        if not isinstance(table, np.memmap) or table.shape != (vocab_size, hidden_size):
+        if not isinstance(table, np.memmap) or table.shape != (vocab_size, width):
             raise ValueError("the embeddings do not have the model's sizes")
         self._dtype, self._offset, self._row_bytes = table.dtype, table.offset, table.strides[0]
-        self._vocab_size = vocab_size
+        self._vocab_size, self._scale = vocab_size, np.float32(scale)
         self._file = open(str(table.filename), "rb", buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     def rows(self, tokens: Sequence[int]) -> NDArray[np.float32]:
-        """The rows, end to end."""
-        return np.frombuffer(b"".join(map(self._row, tokens)), self._dtype).astype(np.float32)
+        rows = np.frombuffer(b"".join(map(self._row, tokens)), self._dtype).astype(np.float32).reshape(len(tokens), -1)
+        return rows if self._scale == 1 else rows * self._scale
 
     def _row(self, token: int) -> bytes:
         if not 0 <= token < self._vocab_size:
@@ -42,40 +41,64 @@ class Embeddings:
 
 class LoadedModel:
     def __init__(self, library: Library, shape: Shape, tensors: Tensors, positions: int, one_stream: int) -> None:
-        self._shape, self._tensors = shape, tensors
+        """A draft head may lack the embeddings and the LM head, which its runner then takes from the target."""
+        self.shape, self._tensors, self._unread = shape, tensors, set(tensors)
         self._held: list[NDArray[Any]] = []
-        self.embeddings = Embeddings(tensors["embeddings"](), shape.vocab_size, shape.hidden_size)
-        prefixes = [f"layers.{index}." for index in range(len(shape.windows))]
-        names = matrix_names(shape)
-        known = {"embeddings", "norm", *(prefix + name for prefix in prefixes for name in _NORMS)}
-        known |= {name + part for name in names for part in ("", ".steps", *_FLOAT_PARTS)}
-        if unused := tensors.keys() - known:  # Some tensors are optional, so a damaged name would go unnoticed.
-            raise ValueError(f"its {len(prefixes)} layers do not use the tensor {brief(min(unused))}")
-        matrices = self._pack(library, names, one_stream)
-        self._layers = (Layer * len(prefixes))()
-        for index, prefix in enumerate(prefixes):
-            self._layers[index] = Layer(
-                **{name: matrices[prefix + name] for name in MATRICES},
-                **{name: self._hold(self._floats(prefix + name)) for name in _NORMS},
-                window=min(shape.windows[index] or 0, positions),
-            )
+        side_size, names = shape.side_size or 0, shape.matrix_names
+        if not shape.is_head or "embeddings" in tensors:
+            self.embeddings = self._table("embeddings", shape.hidden_size, shape.embedding_scale)
+        self.side_embeddings = (
+            self._table("side_embeddings", len(shape.layers) * side_size, side_size**0.5) if side_size else None
+        )
+        matrices = self._pack(library, names if not shape.is_head or "head" in tensors else names[:-1], one_stream)
+        ropes = [self._hold(_rotary_table(rope, positions)) for rope in shape.ropes]
+        self.layers = (Layer * len(shape.layers))()
+        for index, layer in enumerate(shape.layers):
+            self.layers[index] = self._layer(f"layers.{index}.", layer, ropes, positions)
         self.struct = Model(
-            *(shape.hidden_size, shape.intermediate_size, shape.heads, shape.kv_heads, shape.head_size),
-            *(shape.vocab_size, shape.norm_epsilon, buffer_of(self._layers), matrices["head"]),
-            norm=self._hold(self._floats("norm")),
-            rope=self._hold(_rotary_table(shape, positions)),
+            *(shape.hidden_size, shape.vocab_size, side_size, get_args(Activation).index(shape.activation), positions),
+            first_entry=shape.is_head,
+            epsilon=shape.norm_epsilon,
+            logit_cap=shape.logit_cap or 0,
+            layers=buffer_of(self.layers),
+            **{name: self._hold(self.floats(name)) for name in ("norm", "side_norm")},
             signs=self._hold(rotation_signs(LARGEST_ROTATION)),
         )
         # The structures hold copies of the matrices' descriptions, and these are views of those copies.
-        placed = [*(getattr(layer, name) for layer in self._layers for name in MATRICES), self.struct.head]
-        self.matrices: dict[str, Matrix] = dict(zip(names, placed, strict=True))
+        self.matrices: dict[str, Matrix] = {}
+        for name, matrix in matrices.items():
+            *place, field = name.split(".")
+            setattr(owner := self.layers[int(place[1])] if place else self.struct, field, matrix)
+            self.matrices[name] = getattr(owner, field)
 
-    def reserve_cache(self, pages: int) -> None:
-        """Give each layer its KV cache, which takes only address space until it is written."""
-        size = pages, self._shape.kv_heads, 2, PAGE * self._shape.head_size
-        self.kv = [LazyArray(size, np.float16) for _ in self._layers]
-        for layer, cache in zip(self._layers, self.kv, strict=True):
-            layer.kv = buffer_of(cache.array)
+    def check_all_read(self) -> None:
+        """Some tensors are optional, so a damaged name would otherwise go unnoticed."""
+        if self._unread:
+            raise ValueError(f"its {len(self.layers)} layers do not use the tensor {brief(min(self._unread))}")
+
+    def floats(self, name: str) -> NDArray[np.float32]:
+        """It is empty if the engine has no such tensor."""
+        return np.array(self._read(name) if name in self._tensors else [], np.float32)
+
+    def _layer(self, prefix: str, shape: LayerShape, ropes: Sequence[Buffer], positions: int) -> Layer:
+        layer = Layer(
+            *(get_args(Mixer).index(shape.mixer), shape.heads, shape.kv_heads, shape.head_size),
+            value_size=shape.value_size or shape.head_size,
+            window=min(shape.window or 0, positions),
+            is_gated=shape.is_gated,
+            borrows_kv=shape.kv_from is not None,
+            conv_width=shape.conv_width,
+            query_scale=shape.query_scale or np.float32(1) / np.sqrt(np.float32(shape.head_size)),
+            residual_scale=self.floats(f"{prefix}residual_scale").prod(),
+            **{name: self._hold(self.floats(prefix + name)) for name in LAYER_VECTORS},
+        )
+        if shape.rope is not None:
+            layer.rope, layer.rotated = ropes[shape.rope], 2 * len(self.shape.ropes[shape.rope].inv_freq)
+        return layer
+
+    def _table(self, name: str, width: int, scale: float) -> Embeddings:
+        table = self._read(name)
+        return Embeddings(table, len(table) if self.shape.is_head else self.shape.vocab_size, width, scale)
 
     def _pack(self, library: Library, names: list[str], one_stream: int) -> dict[str, Matrix]:
         """Put the matrices in one array, in the order of their use. numpy asks the system for huge pages for it."""
@@ -91,30 +114,28 @@ class LoadedModel:
         start += -start % _ALIGNMENT
         for name, matrix in matrices.items():
             matrix.packed.data, start = start, start + matrix.packed.bytes
-            steps = self._tensors.get(f"{name}.steps", lambda: np.empty(0, np.int8))()
+            steps = self._read(f"{name}.steps") if f"{name}.steps" in self._tensors else np.empty(0, np.int8)
             if steps.dtype != np.int8:
                 raise ValueError(f"{name}.steps is not int8")
-            parts = self._tensors[name](), steps, *(self._floats(name + part) for part in _FLOAT_PARTS)
+            parts = self._read(name), steps, *(self.floats(name + part) for part in _FLOAT_PARTS)
             library.pack(matrix, Stored(*map(buffer_of, parts)))
         return matrices
 
-    def _floats(self, name: str) -> NDArray[np.float32]:
-        """It is empty if the engine has no such tensor."""
-        return np.array(self._tensors[name]() if name in self._tensors else [], np.float32)
+    def _read(self, name: str) -> NDArray[Any]:
+        self._unread.discard(name)
+        return self._tensors[name]()
 
     def _hold(self, array: NDArray[Any]) -> Buffer:
         self._held.append(array)
         return buffer_of(array)
 
 
-def _rotary_table(shape: Shape, positions: int) -> NDArray[np.float32]:
+def _rotary_table(rope: Rope, positions: int) -> NDArray[np.float32]:
     """The angles are rounded as transformers rounds them. Their sines are taken in float64, so that machines agree."""
-    if 2 * len(shape.inv_freq) != shape.head_size:
-        raise ValueError("the rotary frequencies do not match the head size")
     with np.errstate(over="ignore", invalid="ignore"):
-        frequencies = np.array(shape.inv_freq, np.float32)
+        frequencies = np.array(rope.inv_freq, np.float32)
         angles = np.outer(np.arange(positions, dtype=np.float32), frequencies).astype(np.float64)
-        table = np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * shape.rope_scale, np.float32)
+        table = np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * rope.scale, np.float32)
     if not np.isfinite(table).all():
         raise ValueError("a rotary frequency or their scale is too large, or is not a number")
     return table

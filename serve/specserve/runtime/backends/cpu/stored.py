@@ -7,6 +7,8 @@ An int4 weight is a level from -8 to 7 times a step from -15 to 15. `NAME.steps`
 of 32 inputs, the last of which is padded. A group takes 16 rows of uint8, which hold its levels plus 8: those of its
 first 16 inputs in the low four bits, and the others in the high four.
 
+A layer's tensors are named `layers.N.NAME`, after the fields of a `Layer` in `kernels/api.h`.
+
 Nothing here depends on the processor, because the kernels lay the matrices out as they load them.
 """
 
@@ -20,39 +22,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import ml_dtypes  # noqa: F401  Teaches numpy the bfloat16 type.
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeInt, TypeAdapter, ValidationError
+from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 
 from ...api.manifest import RepositoryError
-from . import ENGINE_FORMAT
+from . import CALIBRATED_FORMAT, ENGINE_FORMAT
+from .shape import Shape, Size
 
 SPEC_FILE, WEIGHTS_FILE = "engine.json", "weights.bin"
-MATRICES = ("qkv", "output", "gate_up", "down")  # of each layer, as `layers.N.NAME`
 LARGEST_ROTATION = 128
 _ALIGNMENT, _STRIP = 64, 32
-_BALANCED_FORMAT = 3
 
-Size = Annotated[int, Field(gt=0, lt=2**31)]  # ctypes would cut a huge number short without a word.
 # A tensor is mapped when it is asked for, so that its pages can leave memory as soon as it has been packed.
 Tensors = Mapping[str, Callable[[], NDArray[Any]]]
-
-
-@dataclass(frozen=True)
-class Shape:
-    vocab_size: Size
-    hidden_size: Size
-    intermediate_size: Size
-    heads: Size
-    kv_heads: Size
-    head_size: Size
-    norm_epsilon: float
-    windows: list[Size | None]  # for each layer
-    inv_freq: list[float]
-    rope_scale: float = 1.0  # YaRN's factor on the cosines and sines
 
 
 @dataclass(frozen=True)
@@ -68,12 +54,7 @@ class Place:
         return np.memmap(path, self.dtype, "r", self.offset, self.shape)
 
 
-def matrix_names(shape: Shape) -> list[str]:
-    """In the order of their use."""
-    return [*(f"layers.{index}.{name}" for index in range(len(shape.windows)) for name in MATRICES), "head"]
-
-
-PLACES, _SHAPE = TypeAdapter(dict[str, Place]), TypeAdapter(Shape)
+PLACES = TypeAdapter(dict[str, Place])
 
 
 def rotation_signs(size: int) -> NDArray[np.float32]:
@@ -123,10 +104,10 @@ def read_engine(folder: Path) -> tuple[Shape, Tensors]:
             "Upgrade specserve."
         )
     places = PLACES.validate_python(spec["tensors"])
-    for name in places if spec["version"] >= _BALANCED_FORMAT else ():
+    for name in places if spec["version"] >= CALIBRATED_FORMAT else ():
         if name.endswith(".scales") and (balance := name.replace(".scales", ".balance")) not in places:
             raise KeyError(balance)
-    return _SHAPE.validate_python(spec), {name: partial(place.read, folder) for name, place in places.items()}
+    return Shape.read(spec), {name: partial(place.read, folder) for name, place in places.items()}
 
 
 def write_engine_files(folder: Path, spec: Mapping[str, Any], tensors: Iterable[tuple[str, NDArray[Any]]]) -> None:

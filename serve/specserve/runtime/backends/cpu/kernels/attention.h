@@ -9,14 +9,17 @@ enum { PAGES_AHEAD = 2 };  // how far on it prefetches
 static const float LARGEST_HALF = 65504;
 static const float NEGLIGIBLE = -60;  // A score this far below the peak counts as 0, which avoids slow subnormals.
 
-static void rotate_head(const Model *model, float *restrict x, Buffer norm, const float *restrict rope, float scale) {
-  int64_t half = model->head_size / 2;
-  if (norm.bytes) normalize(x, norm.data, model->head_size, model->epsilon, x);
+static void rotate_head(const Model *model, const Layer *layer, const Row *row, float *restrict x, Buffer norm,
+                        float scale) {
+  int64_t half = layer->rotated / 2;
+  if (norm.bytes) normalize(x, norm.data, layer->head_size, model->epsilon, x);
+  const float *restrict rope = half ? (const float *)layer->rope.data + row->position * 2 * half : NULL;
   for (int64_t i = 0; i < half; i++) {
     float a = x[i], b = x[i + half], cosine = rope[i], sine = rope[i + half];
     x[i] = (a * cosine - b * sine) * scale;
     x[i + half] = (b * cosine + a * sine) * scale;
   }
+  for (int64_t i = 2 * half; i < layer->head_size; i++) x[i] *= scale;
 }
 
 INLINE Shorts as_halves(const float *x) {
@@ -24,13 +27,14 @@ INLINE Shorts as_halves(const float *x) {
 }
 
 static void store_kv(const Model *model, const Layer *layer, const Row *row, int64_t head, float *qkv) {
-  int64_t size = model->head_size, shared = model->heads / model->kv_heads;
-  const float *rope = (const float *)model->rope.data + row->position * size;
-  float *key = qkv + (model->heads + head) * size, *value = key + model->kv_heads * size;
+  int64_t size = layer->head_size, shared = layer->heads / layer->kv_heads;
   for (int64_t query = head * shared; query < (head + 1) * shared; query++)
-    rotate_head(model, qkv + query * size, layer->query_norm, rope, 1 / __builtin_sqrtf((float)size));
-  rotate_head(model, key, layer->key_norm, rope, 1);
-  uint16_t *page = page_of(model, layer, row->segment, head, row->entry);
+    rotate_head(model, layer, row, qkv + query * size, layer->query_norm, (float)layer->query_scale);
+  if (layer->borrows_kv) return;
+  float *key = qkv + (layer->heads + head) * size, *value = key + layer->kv_heads * size;
+  rotate_head(model, layer, row, key, layer->key_norm, 1);
+  if (layer->value_norm.bytes) normalize(value, layer->value_norm.data, size, model->epsilon, value);
+  uint16_t *page = page_of(layer, row->segment, head, row->entry);
   uint16_t *keys = page + key_offset(size, row->entry), *values = page + value_offset(size, row->entry);
   for (int64_t i = 0; i < size; i += LANES) {
     Shorts halves = as_halves(key + i);
@@ -41,7 +45,6 @@ static void store_kv(const Model *model, const Layer *layer, const Row *row, int
 
 // What a group of queries shares.
 typedef struct {
-  const Model *model;
   const Layer *layer;
   const Segment *segment;
   int64_t head;
@@ -53,7 +56,7 @@ typedef struct {
 } Attention;
 
 INLINE const uint16_t *page_at(const Attention *group, int64_t entry) {
-  return page_of(group->model, group->layer, group->segment, group->head, min(entry, group->end - 1));
+  return page_of(group->layer, group->segment, group->head, min(entry, group->end - 1));
 }
 
 INLINE float *score_at(const Attention *group, int row, uint64_t entry) {
@@ -75,7 +78,7 @@ INLINE void accumulate(const int rows, const int width, Floats sums[][FLOAT_HALV
 }
 
 INLINE void score_keys(const int rows, const Attention *group) {
-  const int64_t size = group->model->head_size, keys_at_once = FLOAT_HALVES * LANES;
+  const int64_t size = group->layer->head_size, keys_at_once = FLOAT_HALVES * LANES;
   for (int64_t entry = group->first / keys_at_once * keys_at_once; entry < group->end; entry += keys_at_once) {
     Floats sums[FLOAT_ROWS][FLOAT_HALVES] = {0};
     const uint16_t *keys = page_at(group, entry) + key_offset(size, entry);
@@ -92,7 +95,7 @@ INLINE void score_keys(const int rows, const Attention *group) {
 
 // Adds `width` vectors, from channel `i` on, of the values of some entries of one page.
 INLINE void add_tile(const int rows, const int width, const Attention *group, int64_t entry, int64_t count, int64_t i) {
-  int64_t size = group->model->head_size;
+  int64_t size = group->layer->head_size;
   const uint16_t *values = page_at(group, entry) + value_offset(size, entry) + i;
   const uint16_t *next = page_at(group, entry + PAGES_AHEAD * PAGE) + value_offset(size, 0) + i * PAGE;
   Floats sums[FLOAT_ROWS][FLOAT_HALVES];
@@ -105,7 +108,7 @@ INLINE void add_tile(const int rows, const int width, const Attention *group, in
 
 // Adds the values of the entries before `end`, with the scores at those same places as their weights.
 INLINE void add_values(const int rows, const Attention *group, int64_t end) {
-  int64_t size = group->model->head_size;
+  int64_t size = group->layer->head_size;
   for (int64_t entry = group->first, last; entry < end; entry = last) {
     last = min(end, entry / PAGE * PAGE + PAGE);
     int64_t i = 0;
@@ -132,8 +135,8 @@ static float softmax(const Attention *restrict group, int row, int64_t first, in
   return sum_of(total);
 }
 
-INLINE int64_t window_start(const Layer *layer, const Row *row) {
-  return layer->window ? max(0, row->position + 1 - layer->window) : 0;
+INLINE int64_t window_start(const Model *model, const Layer *layer, const Row *row) {
+  return max(model->first_entry, layer->window ? row->position + 1 - layer->window : 0);
 }
 
 // Writes the entry at each position of the row's path through the tree. Returns how many of its first positions,
@@ -151,15 +154,15 @@ static int64_t trace_path(const Row *row, int32_t *path) {
 static void attend(const Model *model, const Layer *layer, int64_t head, const Query *queries, int count, float *room) {
   const Segment *segment = queries[0].row->segment;
   float (*copies)[HEAD_ROOM] = (void *)room, (*outputs)[HEAD_ROOM] = copies + count;
-  Attention group = {model, layer, segment, head, .first = INT64_MAX, .end = queries[count - 1].row->entry + 1};
+  Attention group = {layer, segment, head, .first = INT64_MAX, .end = queries[count - 1].row->entry + 1};
   group.rows = count, group.queries = *copies, group.outputs = *outputs, group.scores = outputs[count];
   int32_t paths[FLOAT_ROWS][MAX_NODES];
-  int64_t in_place[FLOAT_ROWS], common = INT64_MAX, tree = tree_start(segment), size = model->head_size;
+  int64_t in_place[FLOAT_ROWS], common = INT64_MAX, tree = tree_start(segment), size = layer->head_size;
   float totals[FLOAT_ROWS];
   for (int i = 0; i < count; i++) {
     memcpy(copies[i], queries[i].query, size * sizeof(float));
     memset(outputs[i], 0, size * sizeof(float));
-    group.first = min(group.first, window_start(layer, queries[i].row));
+    group.first = min(group.first, window_start(model, layer, queries[i].row));
     in_place[i] = trace_path(queries[i].row, paths[i]);
     common = min(common, in_place[i]);
   }
@@ -168,7 +171,7 @@ static void attend(const Model *model, const Layer *layer, int64_t head, const Q
     const Row *row = queries[i].row;
     for (int64_t at = max(in_place[i], group.first); at <= row->position; at++)
       *score_at(&group, i, at) = *score_at(&group, i, paths[i][at - tree]);
-    totals[i] = softmax(&group, i, window_start(layer, row), row->position + 1);
+    totals[i] = softmax(&group, i, window_start(model, layer, row), row->position + 1);
   }
   WITH_COUNT(add_values, count, FLOAT_ROWS, &group, common)
   for (int i = 0; i < count; i++) {

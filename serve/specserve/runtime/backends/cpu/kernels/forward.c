@@ -1,226 +1,170 @@
-// One pass of a Llama-like decoder. The tokens of all its segments are the rows of each product, so every weight is
-// read once. No step mixes rows, and each sum has a fixed order, so a token's logits do not depend on the others.
-#include <stdlib.h>
+// One pass of a decoder. The tokens of all its segments are the rows of each product, so every weight is read once.
+// Only a mixer reads other rows, and each sum has a fixed order, so a token's logits do not depend on the others.
+#include "pass.h"
 
-#include "internal.h"
+static const float *gain_of(Buffer norm) { return norm.bytes ? norm.data : NULL; }
+static int64_t side_width(const Model *model) { return model->side.outputs; }
 
-enum {
-  PART_BYTES = 2 << 20,  // A thread takes at least this much of a matrix at a time, so that prefetching pays.
-  PARTS_PER_THREAD = 8,
-  SMALL_STORE = 16,  // With fewer heads than this to store, sharing the work takes longer than doing it.
-};
-
-typedef struct {
-  int64_t first, count;  // A query's number is its row times the heads in a group, plus its head in the group.
-} Group;
-
-typedef struct {
-  const Model *model;
-  const Kernels *kernels;
-  Team team;
-  const Layer *layer;
-  int64_t count, group_count, query_room, spare_bytes;
-  Row *rows;
-  Group *groups;
-  Input *inputs;
-  float *residual, *qkv, *attended, *gate_up, *attention_room, *values, *banded;
-  Block *blocks;
-  uint8_t *spare;  // `spare_bytes` for each worker
-} Pass;
-
-typedef struct {
-  Pass *pass;
-  const Matrix *matrix;
-  const float *in, *gain;
-  bool gated;  // The input has a gate and then its `up` half.
-  float *out;
-  bool add;
-} Linear;
-
-// The floats from one row of activations to the next.
-static int64_t stride(int64_t width) { return round_up(width, PANEL); }
-static int64_t qkv_stride(const Model *model) {
-  return stride((model->heads + 2 * model->kv_heads) * model->head_size);
+static void from_residual(Pass *pass, const Matrix *matrix, Buffer norm, float *out) {
+  run_linear((Linear){pass, matrix, {pass->residual, .gain = gain_of(norm)}, stride(pass->model->hidden), .out = out});
 }
 
-// The bands are equally tall, because a sweep of very few rows would wait for each of its sums.
-static int64_t band_of(int64_t rows, int64_t most) { return divide_up(rows, divide_up(rows, most)); }
-
-static void prepare_rows(void *context, int64_t first, int64_t last, int worker) {
-  const Linear *linear = context;
-  const Pass *pass = linear->pass;
-  const Matrix *matrix = linear->matrix;
-  int64_t width = matrix->inputs;
-  int64_t band =
-      band_of(pass->count, is_integer(matrix->type) ? pass->kernels->integer_band : pass->kernels->float_band);
-  (void)worker;
-  for (int64_t row = first; row < last; row++) {
-    Input *input = pass->inputs + row;
-    int64_t block = row / band * band * stride(width) / LANES + row % band;
-    input->band = band, input->banded = pass->banded + block * LANES, input->blocks = pass->blocks + block;
-    float *observed = matrix->observed.bytes ? (float *)matrix->observed.data + row * width : NULL;
-    const float *x = linear->in + row * stride(linear->gated ? 2 * width : width);
-    const float *up = linear->gated ? x + width : NULL;
-    pass->kernels->prepare(pass->model, matrix, x, linear->gain, up, input, observed);
-  }
+// The last product of a branch. Most models add its result as it is, which the product itself can do.
+static void to_residual(Linear linear, Buffer norm, double scale) {
+  const Pass *pass = linear.pass;
+  int64_t hidden = pass->model->hidden;
+  linear.add = !norm.bytes && scale == 1, linear.out = linear.add ? pass->residual : pass->branch;
+  run_linear(linear);
+  for (int64_t at = 0; !linear.add && at < pass->count * stride(hidden); at += stride(hidden))
+    pass->kernels->add_branch(pass->residual + at, pass->branch + at, gain_of(norm), hidden, pass->model->epsilon,
+                              (float)scale);
 }
 
-static void multiply_panels(void *context, int64_t first, int64_t last, int worker) {
-  const Linear *linear = context;
-  const Pass *pass = linear->pass;
-  uint8_t *spare = pass->spare + worker * pass->spare_bytes;
-  pass->kernels->multiply(linear->matrix, pass->inputs, pass->count, first, last, linear->out, linear->add, spare);
+static void move_row(float *rows, int64_t width, int64_t from, int64_t to) {
+  memmove(rows + to * width, rows + from * width, width * sizeof(float));
 }
 
-static void run_linear(Linear linear) {
-  const Team *team = &linear.pass->team;
-  in_parallel(team, prepare_rows, &linear, linear.pass->count, team->threads);
-  int64_t each = max(1, min(PARTS_PER_THREAD, linear.matrix->packed.bytes / PART_BYTES / team->threads));
-  in_parallel(team, multiply_panels, &linear, divide_up(linear.matrix->outputs, PANEL), each * team->threads);
-}
-
-static void store_heads(void *context, int64_t first, int64_t last, int worker) {
-  const Pass *pass = context;
-  (void)worker;
-  for (int64_t head = first; head < last; head++)
-    for (int64_t row = 0; row < pass->count; row++) {
-      float *qkv = pass->qkv + row * qkv_stride(pass->model);
-      pass->kernels->store_kv(pass->model, pass->layer, pass->rows + row, head, qkv);
-    }
-}
-
-static void attend_groups(void *context, int64_t first, int64_t last, int worker) {
-  const Pass *pass = context;
-  const Model *model = pass->model;
-  int64_t shared = model->heads / model->kv_heads, size = model->head_size;
-  float *room = pass->attention_room + worker * MAX_QUERIES * pass->query_room;
-  for (int64_t job = first; job < last; job++) {
-    int64_t head = job / pass->group_count;
-    Group group = pass->groups[job % pass->group_count];
-    Query queries[MAX_QUERIES];
-    for (int64_t i = 0; i < group.count; i++) {
-      int64_t row = (group.first + i) / shared, column = (head * shared + (group.first + i) % shared) * size;
-      queries[i] = (Query){pass->rows + row, pass->qkv + row * qkv_stride(model) + column,
-                           pass->attended + row * stride(model->heads * size) + column};
-    }
-    pass->kernels->attend(model, pass->layer, head, queries, (int)group.count, room);
-  }
-}
-
-// Queries of one segment and KV head read the same keys and values, so they are computed several at a time.
-static void group_queries(Pass *pass) {
-  int64_t shared = pass->model->heads / pass->model->kv_heads;
-  pass->group_count = 0;
-  for (int64_t first = 0, last = 0; first < pass->count; first = last) {
-    while (last < pass->count && pass->rows[last].segment == pass->rows[first].segment) last++;
-    int64_t band = band_of((last - first) * shared, pass->kernels->float_band);
-    for (int64_t query = first * shared; query < last * shared; query += band)
-      pass->groups[pass->group_count++] = (Group){query, min(band, last * shared - query)};
-  }
-}
-
-// Once the last layer has stored its keys and values, only the rows that want logits matter.
-static void drop_unwanted_rows(Pass *pass) {
-  int64_t kept = 0, hidden = stride(pass->model->hidden), qkv = qkv_stride(pass->model);
+// Once nothing more is to be stored, only the rows that want logits matter.
+static void drop_unwanted_rows(Pass *pass, int64_t qkv_width) {
+  int64_t kept = 0;
   for (int64_t row = 0; row < pass->count; row++) {
     const Segment *segment = pass->rows[row].segment;
     if (pass->rows[row].entry < segment->start + segment->tokens - segment->logit_rows) continue;
-    memmove(pass->residual + kept * hidden, pass->residual + row * hidden, hidden * sizeof(float));
-    memmove(pass->qkv + kept * qkv, pass->qkv + row * qkv, qkv * sizeof(float));
+    if (kept < row) {
+      move_row(pass->residual, stride(pass->model->hidden), row, kept);
+      move_row(pass->side, side_width(pass->model), row, kept);
+      move_row(pass->qkv, stride(qkv_width), row, kept);
+    }
     pass->rows[kept++] = pass->rows[row];
   }
   pass->count = kept;
-  group_queries(pass);
 }
 
-static void run_layers(Pass *pass, float *logits) {
-  const Model *model = pass->model;
-  const Layer *layers = model->layers.data, *last = layers + COUNT(model->layers, Layer) - 1;
-  const Team *team = &pass->team;
-  float *x = pass->residual;
-  group_queries(pass);
-  for (const Layer *layer = layers; layer <= last; layer++) {
-    pass->layer = layer;
-    run_linear((Linear){pass, &layer->qkv, .in = x, .gain = layer->attention_norm.data, .out = pass->qkv});
-    bool is_small = pass->count * model->kv_heads < SMALL_STORE;
-    in_parallel(team, store_heads, pass, model->kv_heads, is_small ? 1 : team->threads);
-    if (layer == last) drop_unwanted_rows(pass);
-    if (!pass->count) return;
-    in_parallel(team, attend_groups, pass, model->kv_heads * pass->group_count, PARTS_PER_THREAD * team->threads);
-    run_linear((Linear){pass, &layer->output, .in = pass->attended, .out = x, .add = true});
-    run_linear((Linear){pass, &layer->gate_up, .in = x, .gain = layer->mlp_norm.data, .out = pass->gate_up});
-    run_linear((Linear){pass, &layer->down, .in = pass->gate_up, .gated = true, .out = x, .add = true});
+static void keep_for_head(const Pass *pass, Buffer tap) {
+  int64_t hidden = pass->model->hidden;
+  for (int64_t row = 0; tap.bytes && row < pass->count; row++)
+    memcpy((float *)tap.data + place_of(pass->rows[row].segment, pass->rows[row].entry) * hidden,
+           pass->residual + row * stride(hidden), hidden * sizeof(float));
+}
+
+static void run_mixer(Pass *pass, const Batch *batch, bool is_last_to_store) {
+  const Layer *layer = pass->layer;
+  if (layer->attention_norm.bytes)
+    from_residual(pass, &layer->qkv, layer->attention_norm, pass->qkv);
+  else
+    run_linear((Linear){pass, &layer->qkv, {.x = batch->first_inputs.data}, layer->qkv.inputs, .out = pass->qkv});
+  if (layer->rates.outputs) from_residual(pass, &layer->rates, layer->attention_norm, pass->inner);
+  layer->mixer == ATTENTION ? store_keys(pass) : recur_rows(pass);
+  if (layer->mixer == ATTENTION && is_last_to_store) drop_unwanted_rows(pass, layer->qkv.outputs);
+  if (!pass->count) return;
+  if (layer->mixer == ATTENTION) attend_rows(pass);
+  Linear output = {pass, &layer->output, {.x = pass->mixed}, .x_stride = stride(layer->output.inputs)};
+  if (layer->is_gated) {
+    output.in = (Operand){pass->qkv + layer->qkv.outputs - layer->output.inputs, NULL, pass->mixed, SIGMOID};
+    output.up_stride = output.x_stride, output.x_stride = stride(layer->qkv.outputs);
   }
-  run_linear((Linear){pass, &model->head, .in = x, .gain = model->norm.data, .out = logits});
+  to_residual(output, layer->attention_post_norm, 1);
+}
+
+static void run_mlp(Pass *pass, int64_t index) {
+  const Model *model = pass->model;
+  const Layer *layer = pass->layer;
+  int64_t apart = stride(layer->gate_up.outputs);
+  from_residual(pass, &layer->gate_up, layer->mlp_norm, pass->inner);
+  Operand gated = {pass->inner, NULL, pass->inner + layer->down.inputs, (Activation)model->activation};
+  to_residual((Linear){pass, &layer->down, gated, apart, .up_stride = apart}, layer->mlp_post_norm,
+              model->side_size ? 1 : layer->residual_scale);
+  if (!model->side_size) return;
+  from_residual(pass, &layer->side_gate, (Buffer){0}, pass->inner);
+  gated.up = pass->side + index * model->side_size;
+  to_residual((Linear){pass, &layer->side_down, gated, stride(model->side_size), .up_stride = side_width(model)},
+              layer->side_post_norm, layer->residual_scale);
+}
+
+// Gemma 4 divides this product by the root of the hidden size, which changes only the epsilon of the norm after it.
+static void make_side_inputs(Pass *pass, const Batch *batch) {
+  const Model *model = pass->model;
+  memcpy(pass->side, batch->side_embeddings.data, batch->side_embeddings.bytes);
+  from_residual(pass, &model->side, (Buffer){0}, pass->inner);
+  for (int64_t row = 0, width = side_width(model); row < pass->count; row++)
+    for (int64_t at = 0; at < width; at += model->side_size)
+      pass->kernels->add_branch(pass->side + row * width + at, pass->inner + row * stride(width) + at,
+                                model->side_norm.data, model->side_size, model->epsilon * (double)model->hidden,
+                                0.70710678f);
+}
+
+static void run_layers(Pass *pass, const Batch *batch) {
+  const Model *model = pass->model;
+  const Layer *layers = model->layers.data;
+  int64_t count = COUNT(model->layers, Layer), last_to_store = model->tap.bytes ? count : count - 1;
+  while (0 < last_to_store && last_to_store < count && layers[last_to_store].borrows_kv &&
+         !layers[last_to_store].tap.bytes)
+    last_to_store--;
+  if (model->side_size) make_side_inputs(pass, batch);
+  for (int64_t i = 0; i < count; i++) {
+    keep_for_head(pass, (pass->layer = layers + i)->tap);
+    run_mixer(pass, batch, i >= last_to_store);
+    if (!pass->count) return;
+    run_mlp(pass, i);
+  }
+  keep_for_head(pass, model->tap);
+  drop_unwanted_rows(pass, 0);
+  if (!pass->count) return;
+  for (int64_t row = 0, hidden = model->hidden; batch->final_states.bytes && row < pass->count; row++)
+    memcpy((float *)batch->final_states.data + row * hidden, pass->residual + row * stride(hidden), 4 * hidden);
+  from_residual(pass, &model->head, model->norm, batch->logits.data);
+  if (model->logit_cap) pass->kernels->cap_logits(batch->logits.data, COUNT(batch->logits, float), model->logit_cap);
 }
 
 static int64_t position_of(const Segment *segment, int64_t entry) {
-  int64_t first = tree_start(segment), position = min(entry, first - 1);
-  for (int64_t node = entry - first; node >= 0; node = ((const int32_t *)segment->parents.data)[node]) position++;
-  return position;
+  int64_t depth = 0;
+  for (; entry >= tree_start(segment); entry = parent_of(segment, entry)) depth++;
+  return entry + depth;
 }
 
-static void lay_out_rows(Pass *pass, const Buffer *segments, const float *embeddings, int64_t widest) {
+static void lay_out_rows(Pass *pass, const Batch *batch) {
   int64_t row = 0, hidden = pass->model->hidden;
-  for (int64_t i = 0; i < COUNT(*segments, Segment); i++) {
-    const Segment *segment = (const Segment *)segments->data + i;
+  for (int64_t i = 0; i < COUNT(batch->segments, Segment); i++) {
+    const Segment *segment = (const Segment *)batch->segments.data + i;
     for (int64_t entry = segment->start; entry < segment->start + segment->tokens; entry++, row++) {
       pass->rows[row] = (Row){segment, entry, position_of(segment, entry)};
-      pass->inputs[row] = (Input){.values = pass->values + row * widest};
       float *x = memset(pass->residual + row * stride(hidden), 0, stride(hidden) * sizeof(float));
-      memcpy(x, embeddings + row * hidden, hidden * sizeof(float));
+      memcpy(x, (const float *)batch->embeddings.data + row * hidden, hidden * sizeof(float));
     }
   }
 }
 
-// The pass's working memory. Each array starts on a cache line.
-typedef struct {
-  void *taken[16];
-  int count;
-  bool failed;
-} Scratch;
-
-static void *take(Scratch *scratch, int64_t count, int64_t size) {
-  void *memory = scratch->taken[scratch->count++] = malloc(count * size + 63);
-  scratch->failed |= !memory;
-  return (void *)round_up((intptr_t)memory, 64);
-}
-
-const char *ss_forward(const Model *model, const Buffer *segments, const Buffer *embeddings, const Buffer *logits,
-                       const char *instruction_set, int64_t threads) {
-  const char *complaint = check_forward(model, segments, embeddings, logits);
+const char *ss_forward(const Model *model, const Batch *batch, const char *instruction_set, int64_t threads) {
+  const char *complaint = check_forward(model, batch);
   if (complaint) return complaint;
-  Pass pass = {.model = model, .kernels = kernels_named(instruction_set)};
-  if (!pass.kernels) return "this processor lacks the instruction set";
-  if (threads < 1 || threads > MAX_THREADS) return "a pass takes 1 to 256 threads";
-  for (int64_t i = 0; i < COUNT(*segments, Segment); i++) {
-    const Segment *segment = (const Segment *)segments->data + i;
-    pass.count += segment->tokens;
-    pass.query_room = max(pass.query_room, round_up(segment->start + segment->tokens, PAGE) + 2 * HEAD_ROOM);
+  const Segment *segments = batch->segments.data, *end = segments + COUNT(batch->segments, Segment);
+  Pass pass = {model, .count = COUNT(batch->embeddings, float) / model->hidden};
+  int64_t rows = pass.count, qkv = 0, mixed = 0, inner = side_width(model), widest = model->hidden, shared = 0;
+  for (int64_t i = 0; i < COUNT(model->layers, Layer); i++) {
+    const Layer *layer = (const Layer *)model->layers.data + i;
+    qkv = max(qkv, layer->qkv.outputs), mixed = max(mixed, layer->output.inputs);
+    inner = max(inner, max(layer->gate_up.outputs, layer->rates.outputs));
+    widest = max(max(widest, layer->qkv.inputs), max(layer->down.inputs, max(mixed, model->side_size)));
+    shared = max(shared, layer->heads / layer->kv_heads);
+    for (const Segment *segment = segments; segment < end; segment++) {
+      int64_t attention = MAX_QUERIES * (round_up(segment->start + segment->tokens, PAGE) + 2 * HEAD_ROOM);
+      pass.room_floats = max(pass.room_floats, layer->mixer == ATTENTION ? attention : recurrence_room(layer, segment));
+    }
   }
-  pass.team = take_team((int)threads);
-  // The padding keeps rows from lying a power of two apart, where they would compete for the same cache sets.
-  int64_t rows = pass.count, attended = model->heads * model->head_size;
-  int64_t widest = stride(max(max(model->hidden, model->inner), attended)) + 4 * LANES;
-  Scratch scratch = {0};
-  pass.rows = take(&scratch, rows, sizeof(Row));
-  pass.groups = take(&scratch, rows * (model->heads / model->kv_heads), sizeof(Group));
-  pass.inputs = take(&scratch, rows, sizeof(Input));
-  pass.values = take(&scratch, rows * widest, sizeof(float));
-  pass.banded = take(&scratch, (rows + pass.kernels->float_band) * widest, sizeof(float));
-  pass.blocks = take(&scratch, (rows + pass.kernels->integer_band) * widest / LANES, sizeof(Block));
-  pass.spare_bytes = widest * PANEL;
-  pass.spare = take(&scratch, pass.team.workers, pass.spare_bytes);
-  pass.residual = take(&scratch, rows * stride(model->hidden), sizeof(float));
-  pass.qkv = take(&scratch, rows * qkv_stride(model), sizeof(float));
-  pass.attended = take(&scratch, rows * stride(attended), sizeof(float));
-  pass.gate_up = take(&scratch, rows * stride(2 * model->inner), sizeof(float));
-  pass.attention_room = take(&scratch, pass.team.workers * MAX_QUERIES * pass.query_room, sizeof(float));
-  if (!scratch.failed) {
-    lay_out_rows(&pass, segments, embeddings->data, widest);
-    run_layers(&pass, logits->data);
+  if ((complaint = begin_pass(&pass, instruction_set, threads, widest))) return complaint;
+  pass.rows = take(&pass, rows, sizeof(Row));
+  pass.groups = take(&pass, rows * shared, sizeof(Group));
+  pass.runs = take(&pass, end - segments, sizeof(Run));
+  pass.residual = take(&pass, rows * stride(model->hidden), sizeof(float));
+  pass.branch = take(&pass, rows * stride(model->hidden), sizeof(float));
+  pass.side = take(&pass, rows * side_width(model), sizeof(float));
+  pass.qkv = take(&pass, rows * stride(qkv), sizeof(float));
+  pass.mixed = take(&pass, rows * stride(mixed), sizeof(float));
+  pass.inner = take(&pass, rows * stride(inner), sizeof(float));
+  pass.room = take(&pass, pass.team.workers * pass.room_floats, sizeof(float));
+  if (!pass.failed) {
+    lay_out_rows(&pass, batch);
+    run_layers(&pass, batch);
   }
-  release_team(&pass.team);
-  while (scratch.count) free(scratch.taken[--scratch.count]);
-  return scratch.failed ? "there is not enough memory for the pass" : NULL;
+  return end_pass(&pass);
 }

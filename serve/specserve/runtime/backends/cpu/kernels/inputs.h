@@ -1,4 +1,4 @@
-// Makes a row of activations ready for a product: a norm or a gate, and for integers a rotation and rounding.
+// What is done to a row between two products: norms and gates, and for integers a rotation and rounding.
 #pragma once
 
 static void normalize(const float *x, const float *gain, int64_t width, double epsilon, float *out) {
@@ -10,6 +10,22 @@ static void normalize(const float *x, const float *gain, int64_t width, double e
   float scale = 1 / __builtin_sqrtf(sum_of(squares) / (float)width + (float)epsilon);
   for (int64_t i = 0; i < width; i += LANES)
     store(out + i, load_first(x + i, width - i) * scale * load_first(gain + i, width - i));
+}
+
+// All three are a factor times a sigmoid, since 1 + tanh(y) is twice the sigmoid of 2y.
+INLINE Floats activate(Activation activation, Floats x) {
+  Floats inner = activation == GELU_TANH ? 1.5957691216f * (x + 0.044715f * x * x * x) : x;
+  return (activation == SIGMOID ? (Floats)1 : x) / (1 + exponential(-inner));
+}
+
+static void add_branch(float *x, float *branch, const float *gain, int64_t width, double epsilon, float scale) {
+  if (gain) normalize(branch, gain, width, epsilon, branch);
+  for (int64_t i = 0; i < width; i += LANES) store(x + i, (load(x + i) + load(branch + i)) * scale);
+}
+
+static void cap_logits(float *logits, int64_t count, float cap) {
+  for (int64_t i = 0; i < count; i += LANES)
+    store(logits + i, (2 * activate(SIGMOID, load(logits + i) * (2 / cap)) - 1) * cap);
 }
 
 // One step of the Hadamard transform, between lanes that are `d` apart.
@@ -63,15 +79,15 @@ static void quantize(Input *input, int64_t width, int64_t block, bool int4) {
   input->scale = peak / INT8_MAX / __builtin_sqrtf((float)block);
 }
 
-static void prepare(const Model *model, const Matrix *matrix, const float *x, const float *gain, const float *up,
-                    Input *input, float *observed) {
+static void prepare(const Model *model, const Matrix *matrix, Operand operand, Input *input, float *observed) {
+  const float *x = operand.x, *gain = operand.gain, *up = operand.up;
   int64_t width = matrix->inputs, block = min(width & -width, ROTATION);
   const float *balance = parts_of(matrix).balance;
   for (int64_t i = 0; is_integer(matrix->type) && i < width; i += LANES) __builtin_prefetch(balance + i);
   if (gain) normalize(x, gain, width, model->epsilon, input->values);
   for (int64_t i = 0; !gain && i < width; i += LANES) {
     Floats value = load_first(x + i, width - i);
-    store(input->values + i, up ? value / (1 + exponential(-value)) * load_first(up + i, width - i) : value);
+    store(input->values + i, up ? activate(operand.activation, value) * load_first(up + i, width - i) : value);
   }
   if (observed) memcpy(observed, input->values, width * sizeof(float));
   if (!is_integer(matrix->type)) {

@@ -17,6 +17,7 @@ enum {
   MAX_STEP = 15,     // A level times its step then fits a byte.
   BLOCK_WEIGHTS = LANES * PANEL,
   MAX_HEAD_SIZE = 1024,
+  MAX_CONV_WIDTH = 8,
   LINE = 64,  // bytes in a cache line
   PLANES = BLOCK_WEIGHTS / LINE,
 };
@@ -82,13 +83,73 @@ INLINE int64_t tree_start(const Segment *segment) {
   return segment->start + segment->tokens - COUNT(segment->parents, int32_t);
 }
 
+INLINE int64_t parent_of(const Segment *segment, int64_t entry) {
+  int64_t first = tree_start(segment);
+  return entry < first ? entry - 1 : first + ((const int32_t *)segment->parents.data)[entry - first];
+}
+
+// The floats from one row of activations to the next.
+INLINE int64_t stride(int64_t width) { return round_up(width, PANEL); }
+
+// Where an entry lies, if all the pages are laid end to end.
+INLINE int64_t place_of(const Segment *segment, int64_t entry) {
+  return ((const int32_t *)segment->pages.data)[entry / PAGE] * (int64_t)PAGE + entry % PAGE;
+}
+
 // The keys of one head in the page that holds an entry. Its values follow them.
-INLINE uint16_t *page_of(const Model *model, const Layer *layer, const Segment *segment, int64_t head, int64_t entry) {
+INLINE uint16_t *page_of(const Layer *layer, const Segment *segment, int64_t head, int64_t entry) {
   int64_t page = ((const int32_t *)segment->pages.data)[entry / PAGE];
-  return (uint16_t *)layer->kv.data + (page * model->kv_heads + head) * 2 * PAGE * model->head_size;
+  return (uint16_t *)layer->kv.data + (page * layer->kv_heads + head) * 2 * PAGE * layer->head_size;
 }
 INLINE int64_t key_offset(int64_t size, int64_t entry) { return entry % PAGE / LANES * LANES * size + entry % LANES; }
 INLINE int64_t value_offset(int64_t size, int64_t entry) { return (PAGE + entry % PAGE) * size; }
+
+// A slot's part of a recurrent layer's `states` is each head's matrix, and then the notes. A note is an entry's row of
+// `qkv` and of `rates`. The first ones are of the last absorbed entries, which the convolution still reads.
+INLINE int64_t matrix_floats(const Layer *layer) {
+  return layer->mixer == DELTA_RULE ? layer->heads * layer->head_size * layer->value_size : 0;
+}
+INLINE int64_t note_floats(const Layer *layer) { return stride(layer->qkv.outputs) + stride(layer->rates.outputs); }
+INLINE int64_t state_floats(const Layer *layer) {
+  return matrix_floats(layer) + (layer->conv_width - 1 + MAX_TENTATIVE) * note_floats(layer);
+}
+INLINE float *state_of(const Layer *layer, const Segment *segment) {
+  return (float *)layer->states.data + segment->slot * state_floats(layer);
+}
+// The note of the entry so far beyond those that are absorbed.
+INLINE float *note_at(const Layer *layer, const Segment *segment, int64_t index) {
+  return state_of(layer, segment) + matrix_floats(layer) + (layer->conv_width - 1 + index) * note_floats(layer);
+}
+
+// A segment's rows in a recurrent layer.
+typedef struct {
+  const Segment *segment;
+  const float *qkv, *rates;
+  float *out;
+} Run;
+
+// An entry's rows, from this pass or from the notes.
+INLINE Run run_from(const Layer *layer, const Run *run, int64_t entry) {
+  int64_t row = entry - run->segment->start, width = stride(layer->qkv.outputs);
+  if (row >= 0)
+    return (Run){run->segment, run->qkv + row * width, run->rates + row * stride(layer->rates.outputs),
+                 run->out + row * stride(layer->output.inputs)};
+  const float *note = note_at(layer, run->segment, entry - run->segment->absorbed);
+  return (Run){run->segment, note, note + width, NULL};
+}
+
+// The delta rule prepares a query, a key, a value and two rates for each entry that is not absorbed yet.
+INLINE int64_t prepared_floats(const Layer *layer) { return 2 * layer->head_size + layer->value_size + LANES; }
+INLINE int64_t recurrence_room(const Layer *layer, const Segment *segment) {
+  int64_t end = segment->start + segment->tokens;
+  return (end - segment->absorbed) * prepared_floats(layer) + (end - segment->settled) * layer->head_size * LANES;
+}
+
+// What a product multiplies: `x`, normalized if there is a `gain`, or activation(x) * up if there is an `up`.
+typedef struct {
+  const float *x, *gain, *up;
+  Activation activation;
+} Operand;
 
 typedef struct {
   const Row *row;
@@ -104,9 +165,7 @@ enum {
 typedef struct {
   const char *name;
   int float_band, integer_band;  // The most rows in a band. `attend` takes as many queries as the first.
-  // The input is `x`, normalized if there is a `gain`, or SiLU(x) * up if there is an `up`.
-  void (*prepare)(const Model *, const Matrix *, const float *x, const float *gain, const float *up, Input *,
-                  float *observed);
+  void (*prepare)(const Model *, const Matrix *, Operand, Input *, float *observed);
   // Computes the panels from `first` to `last`, and adds them to `out` or replaces it. `spare` holds a panel of int8.
   void (*multiply)(const Matrix *, const Input *, int64_t rows, int64_t first, int64_t last, float *out, bool add,
                    uint8_t *spare);
@@ -114,6 +173,11 @@ typedef struct {
   void (*store_kv)(const Model *, const Layer *, const Row *, int64_t head, float *qkv);
   // The queries have the same segment and KV head. `room` has 2 * HEAD_ROOM floats for each, and one for each entry.
   void (*attend)(const Model *, const Layer *, int64_t head, const Query *, int count, float *room);
+  // One head of a recurrent layer. `room` has `recurrence_room` floats.
+  void (*recur)(const Model *, const Layer *, const Run *, int64_t head, float *room);
+  // Normalizes `branch` if there is a `gain`, adds it to `x`, and scales the sum.
+  void (*add_branch)(float *x, float *branch, const float *gain, int64_t width, double epsilon, float scale);
+  void (*cap_logits)(float *logits, int64_t count, float cap);
 } Kernels;
 
 // dispatch.c
@@ -123,7 +187,8 @@ const Kernels *kernels_named(const char *name);
 // checks.c
 const char *check_matrix(const Matrix *matrix);
 const char *check_pack(const Matrix *matrix, const Stored *stored);
-const char *check_forward(const Model *model, const Buffer *segments, const Buffer *embeddings, const Buffer *logits);
+const char *check_forward(const Model *model, const Batch *batch);
+const char *check_multiply(const Model *model, const Matrix *matrix, const Buffer *in, const Buffer *out);
 const char *check_keep(const Model *model, const Segment *segment, const Buffer *entries);
 
 // pool.c

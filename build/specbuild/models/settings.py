@@ -1,9 +1,10 @@
-"""Reads the values of a head's config.json, and refuses one of the wrong type by its key."""
+"""Reads the values of a config.json, and refuses one of the wrong type by its key."""
 
+import math
 from dataclasses import dataclass
 
-from ...errors import RecipeError
-from ..config import Config, bad_value
+from ..errors import RecipeError
+from .config import Config, bad_value
 
 MOST_LAYERS, _LARGEST_BLOCK = 64, 256
 
@@ -18,6 +19,18 @@ class Settings:
         if type(value) is not int or (key in self.values and value < 1):
             raise self.bad_value(key, value, "a positive integer")
         return value
+
+    def count(self, key: str) -> int:
+        """0 if it is left out."""
+        if type(value := self.values.get(key, 0)) is not int or value < 0:
+            raise self.bad_value(key, value, "a whole number")
+        return value
+
+    def real(self, key: str, default: float) -> float:
+        value = self.values.get(key, default)
+        if key in self.values and not (type(value) in (int, float) and 0 < value < math.inf):
+            raise self.bad_value(key, value, "a positive number")
+        return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
         if not isinstance(value := self.values.get(key, default), bool):
