@@ -57,6 +57,7 @@ def _manifest(plan: Plan, engines: Mapping[Role, EngineEntry], footprint: list[F
         generation_defaults=generation_defaults(plan.target.checkpoint, BACKENDS[recipe.backend]),
         footprint=footprint,
         nodes=recipe.target.nodes,
+        draft_tokenizer=f"{recipe.model_name}/1/draft_tokenizer" if plan.draft_chat else None,
     )
 
 
@@ -66,10 +67,10 @@ def _write_public_model(plan: Plan, manifest: Manifest, root: Path) -> None:
     config.instance_group[0].count = manifest.instances
     describe_in(config, manifest, plan.chat.format)
     write_config(config, root)
-    copies = {
-        **{root / name: path for name, path in public_code(manifest.name).items()},
-        **{root / manifest.tokenizer / name: path for name, path in plan.target.checkpoint.tokenizer.files.items()},
-    }
+    copies = {root / name: path for name, path in public_code(manifest.name).items()}
+    for folder, model in zip((manifest.tokenizer, manifest.draft_tokenizer), plan.models, strict=False):
+        if folder:
+            copies |= {root / folder / name: path for name, path in model.checkpoint.tokenizer.files.items()}
     for destination, source in copies.items():
         destination.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, destination)

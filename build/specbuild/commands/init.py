@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.option("--target", required=True, help="The model to serve: a hub id or a folder.")
-@click.option("--draft", help="A small model with the same tokenizer, or a trained head.")
+@click.option("--draft", help="A small model, of any family on most backends, or a trained head.")
 @quantization_option
 @click.option(
     "--method",

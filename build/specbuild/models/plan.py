@@ -1,6 +1,5 @@
 """A recipe with its checkpoints opened, its defaults filled in and its faults found, before any weights are fetched."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,14 +19,12 @@ from .checkpoint import Checkpoint, open_source
 from .heads import HeadPlan, check_head, plan_head, plan_mtp, with_draft_length
 from .heads.recognition import open_head, refuse_head_as_target
 from .model_plan import ModelPlan
+from .pair import Pair
 
 __all__ = ["ModelPlan", "Plan", "Role", "check_plan", "check_weight_files", "generation_defaults", "make_plan"]
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _DEFAULT_MAX_SEQ_LEN = 4096
-# These name spare tokens, whose ids change from one release of a model to the next.
-_PLACEHOLDER = re.compile("reserved|unused|control_|dummy|placeholder", re.IGNORECASE)
-_EXAMPLES = 4
 
 
 @dataclass(frozen=True)
@@ -60,6 +57,19 @@ class Plan:
     @cached_property
     def chat(self) -> ChatPlan:
         return ChatPlan(self.target.checkpoint, self.recipe.chat)
+
+    @cached_property
+    def pair(self) -> Pair | None:
+        return Pair(self.target.checkpoint, self.draft.checkpoint) if self.draft else None
+
+    @property
+    def draft_chat(self) -> ChatPlan | None:
+        """The draft model's own chat template and tokenizer, if it cannot read the target's tokens."""
+        return self.pair.draft_chat if self.pair and self.pair.is_bridged else None
+
+    def chat_for(self, model: ModelPlan) -> ChatPlan:
+        """The template and the tokenizer with which this model's prompts are made."""
+        return self.draft_chat if model.role == "draft" and self.draft_chat else self.chat
 
 
 def make_plan(recipe: Recipe, cache: Cache) -> Plan:
@@ -108,8 +118,8 @@ def check_plan(plan: Plan) -> Iterator[Finding]:
     backend = BACKENDS[plan.recipe.backend]
     if plan.draft and "model" not in backend.draft_methods:
         yield Finding("error", f"The {backend.name} backend runs no draft model.", "Remove `draft`.")
-    if plan.draft:
-        yield from _check_pair(plan.target.checkpoint, plan.draft.checkpoint)
+    if plan.pair:
+        yield from plan.pair.check(backend)
     if plan.head:
         yield from check_head(plan.head, plan.target, plan.recipe)
     for model in plan.models:
@@ -167,63 +177,6 @@ def _check_text(target: Checkpoint, end_ids: list[int]) -> Iterator[Finding]:
             f"The tokenizer of {target.name} has {len(beyond)} tokens beyond the model's {target.vocab_size}.",
             "Prompts that contain them will be refused.",
         )
-
-
-def _check_pair(target: Checkpoint, draft: Checkpoint) -> Iterator[Finding]:
-    """Check that each token id means the same text to the draft model as to the target."""
-    ours, theirs = target.tokenizer, draft.tokenizer
-    differing = sorted(i for i in ours.tokens.keys() | theirs.tokens if ours.tokens.get(i) != theirs.tokens.get(i))
-    in_both = set(ours.tokens.values()) & set(theirs.tokens.values())
-
-    def harmless(token: int) -> bool:
-        """If only one of the models has an added token, the worst result is a rejected draft."""
-        return all(
-            token in side.added_ids and (text not in in_both or bool(_PLACEHOLDER.search(text)))
-            for side in (ours, theirs)
-            if (text := side.tokens.get(token)) is not None
-        )
-
-    def examples(ids: list[int]) -> str:
-        shown = (
-            f"id {i} is {_named(ours.tokens.get(i))} in the target and {_named(theirs.tokens.get(i))} in the draft"
-            for i in ids[:_EXAMPLES]
-        )
-        return "; ".join(shown)
-
-    if mismatched := [token for token in differing if not harmless(token)]:
-        yield Finding(
-            "error",
-            f"{target.name} and {draft.name} have different token maps, at {len(mismatched)} ids: "
-            f"{examples(mismatched)}.",
-            "Choose a draft from the target's own family, or leave `draft` out to draft from the prompt.",
-        )
-        return
-    if differing:
-        yield Finding("note", f"{len(differing)} added tokens differ, which is harmless: {examples(differing)}.")
-    if target.vocab_size != draft.vocab_size:
-        yield Finding(
-            "note",
-            f"The target's vocabulary has {target.vocab_size} rows and the draft's {draft.vocab_size}. "
-            "Their token maps agree, so the difference is only padding and added tokens.",
-        )
-    if ours.chat_template and ours.chat_template != theirs.chat_template:
-        yield Finding(
-            "note",
-            f"{draft.name} has {'another' if theirs.chat_template else 'no'} chat template. "
-            "It will be given the target's.",
-            "If `specserve tune` finds its acceptance low, "
-            "try the instruction-tuned model of the target's own release.",
-        )
-    if unknown := sorted(set(target.end_ids) - set(draft.end_ids)):
-        yield Finding(
-            "note",
-            f"The target names the end tokens {target.end_ids}, and the draft names {draft.end_ids}. "
-            f"The target's decide, so the draft may only fail to guess {unknown}.",
-        )
-
-
-def _named(text: str | None) -> str:
-    return "absent" if text is None else repr(text)
 
 
 def generation_defaults(checkpoint: Checkpoint, backend: Backend) -> dict[str, float]:

@@ -14,6 +14,8 @@ import yaml
 from specserve.runtime.backends import BACKENDS
 
 _SMALL = 10e9  # parameters
+# It drafts for a target of any family, on a backend that runs our loop, if the target is many times as large.
+SMALL_DRAFT, _LEAST_FOR_SMALL_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct", 1e9
 _EXAMPLES = Path(__file__).parents[1] / "recipes"
 # The first match decides, because a later kind of head keeps the keys of the kind that it extends.
 _METHOD_PATTERNS = {
@@ -32,6 +34,11 @@ class KnownHead(NamedTuple):
 
 def suits_a_head(backend: str, parameters: float | None) -> bool:
     return backend in BACKENDS and BACKENDS[backend].builds_on_gpu and parameters is not None and parameters < _SMALL
+
+
+def suits_a_small_draft(backend: str, parameters: float | None) -> bool:
+    is_large = parameters is not None and parameters >= _LEAST_FOR_SMALL_DRAFT
+    return is_large and BACKENDS[backend].plans_rounds and not suits_a_head(backend, parameters)
 
 
 def likely_parameters(target: str) -> float | None:

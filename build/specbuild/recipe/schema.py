@@ -226,7 +226,7 @@ class Recipe(Section):
     backend: BackendName = Field(description="What runs the models.")
     target: ModelSpec = Field(description="The model whose answers are served.")
     draft: ModelSpec | None = Field(
-        default=None, description="A small model with the same tokenizer, or a trained head."
+        default=None, description="A small model, of any family on most backends, or a trained head."
     )
     adapters: dict[str, NamedModel] = Field(
         default={}, description="LoRA adapters of the target, by the name with which a request chooses one."

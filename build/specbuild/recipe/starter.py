@@ -20,7 +20,15 @@ from specserve.runtime.backends.vllm import BACKEND as VLLM
 from specserve.runtime.backends.vllm.hosting import vllm_python
 
 from . import parse_recipe
-from .advice import head_advice, known_head, likely_method, likely_parameters, suits_a_head
+from .advice import (
+    SMALL_DRAFT,
+    head_advice,
+    known_head,
+    likely_method,
+    likely_parameters,
+    suits_a_head,
+    suits_a_small_draft,
+)
 from .schema import BUILT_IN_METHODS, QUANTIZATIONS, ModelSpec, Recipe
 
 SCHEMA_FILE = "specserve.schema.json"
@@ -101,9 +109,11 @@ def starter_recipe(choice: Choice, folder: Path, with_schema: bool) -> str:
         lines += ["draft:", *([f"  method: {method}"] if method else [])]
         lines += [f"  model: {_located(recipe.draft, draft, folder)}"] if draft else []
     else:
-        lines += ["# draft:  # without one, drafts are copied from the request's own text", "#   model: org/name"]
+        example = SMALL_DRAFT if suits_a_small_draft(recipe.backend, likely_parameters(target)) else "org/name"
+        lines += ["# draft:  # without one, drafts are copied from the request's own text", f"#   model: {example}"]
+    kind = "of any family" if BACKENDS[recipe.backend].plans_rounds else "with the target's tokenizer"
     lines += [
-        "  # A draft is a small model with the target's tokenizer, or a head that was trained for the target.",
+        f"  # A draft is a small model {kind}, or a head that was trained for the target.",
         *(f"  # {name} heads run on {', '.join(backends_for(key))}." for key, name in HEAD_NAMES.items()),
         *_speculation_lines(recipe),
         "limits:",

@@ -6,7 +6,8 @@ from specserve.runtime.backends import BACKENDS, backends_for
 
 from ..models.heads.layers import stored_head_parameters
 from ..models.plan import Plan
-from ..recipe.advice import known_head
+from ..models.sizes import sizes_of
+from ..recipe.advice import SMALL_DRAFT, known_head, suits_a_small_draft
 from .costs import Costs
 from .prediction import WORTHWHILE, Figures, Workload
 
@@ -40,7 +41,7 @@ def why_it_fails(draft: Figures, cost: Costs) -> str:
 
 
 def untried(plan: Plan, candidates: Sequence[Plan], report: Figures) -> Iterator[str]:
-    """The heads that the target has or could have, and what is left if none helps."""
+    """The heads and drafts that the target has or could have, and what is left if none helps."""
     heads, recipe = [each.head for each in candidates if each.head], plan.recipe
     known = known_head(recipe.target.model)
     if stored_head_parameters(plan.target.checkpoint) and all(head.has_files for head in heads):
@@ -55,6 +56,9 @@ def untried(plan: Plan, candidates: Sequence[Plan], report: Figures) -> Iterator
             "A head costs less than a draft model. If one was trained for this target, such as an EAGLE-3 head, "
             f"pass it as --draft{_on_a_backend_for('eagle3', recipe.backend)}."
         )
+    drafts = [each.draft.spec.model for each in candidates if each.draft]
+    if SMALL_DRAFT not in drafts and suits_a_small_draft(recipe.backend, sizes_of(plan.target.checkpoint).parameters):
+        yield f"A draft model may be of another family, with another tokenizer. Pass `--draft {SMALL_DRAFT}`."
     if report["lookup"] and not (report["verdict"]["lookup_pays"] or BACKENDS[recipe.backend].plans_rounds):
         yield (
             f"The {recipe.backend} backend drafts even where that is a loss. "

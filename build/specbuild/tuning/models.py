@@ -10,6 +10,9 @@ from specserve.machine.packages import missing_modules, require_extra
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.backends.loading import load_head, load_runner
 from specserve.runtime.engine.runner import Runner
+from specserve.runtime.text.bridge.pair import Bridge
+from specserve.runtime.text.bridge.side import Side
+from specserve.runtime.text.tokenizer import Tokenizer
 
 from ..backends.builder import HeadBuilder, builder_for
 from ..backends.support import check_head_support, check_support
@@ -121,6 +124,14 @@ def load(plan: Plan, model: ModelPlan, cache: Cache, taps: Sequence[int] = ()) -
     settings = builder.settings(model) if isinstance(builder, UnconvertedBuilder) else {}
     entry = replace(model.manifest_entry("."), settings=settings)
     return load_runner(plan.recipe.backend, builder.engine(model).path, entry, BATCH, taps)
+
+
+def bridge_of(plan: Plan, tokenizer: Tokenizer) -> Bridge | None:
+    """What carries text to the plan's draft model, if that has another tokenizer than the target's."""
+    if not (plan.draft and plan.draft_chat):
+        return None
+    target = Side(plan.chat.folder, plan.target.checkpoint.vocab_size, tokenizer)
+    return Bridge(target, Side(plan.draft_chat.folder, plan.draft.checkpoint.vocab_size), plan.chat.end_ids)
 
 
 def load_plans_head(plan: Plan, target: Runner, cache: Cache) -> Runner:

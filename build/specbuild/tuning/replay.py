@@ -15,16 +15,19 @@ from numpy.typing import ArrayLike, NDArray
 from specserve.runtime.api.results import DraftSource
 from specserve.runtime.api.tokens import TokenRequest
 from specserve.runtime.engine.runner import Runner
+from specserve.runtime.engine.sampling import noise_for
 from specserve.runtime.engine.scheduler import Scheduler
 from specserve.runtime.engine.session import LocalEngine
 from specserve.runtime.speculation.cost import CostCurve
 from specserve.runtime.speculation.drafters import DraftMethod
+from specserve.runtime.speculation.drafters.bridged import BridgedModel
 from specserve.runtime.speculation.drafters.lookup import PromptLookup
 from specserve.runtime.speculation.drafters.model import DraftModel
 from specserve.runtime.speculation.interfaces import Engine, Verdict
 from specserve.runtime.speculation.loop import SpeculativeLoop
 from specserve.runtime.speculation.policy import DraftPlan, FreeOffer
 from specserve.runtime.speculation.tree import Tree
+from specserve.runtime.text.bridge.pair import Bridge
 
 from .costs import Costs
 from .traces import Answer, Trace
@@ -59,13 +62,20 @@ def replay_lookup(target: Runner, answers: Sequence[Answer], length: int, costs:
 
 
 def replay_trees(
-    target: Runner, draft: Runner, answers: Sequence[Answer], costs: Costs, depth: int, lookup: bool
+    target: Runner,
+    draft: Runner,
+    answers: Sequence[Answer],
+    costs: Costs,
+    depth: int,
+    lookup: bool,
+    bridge: Bridge | None = None,
 ) -> list[Replay]:
     """What a tree holds depends on the costs, so no trace can say, and the draft model runs."""
     assert costs.draft
     engine = LocalEngine(draft, Scheduler(max_running=1))
     engine.cost = _FixedCurve(partial(costs.draft, 1))
-    methods: list[DraftMethod] = [DraftModel(engine, target.vocab_size), *[PromptLookup()] * lookup]
+    model = BridgedModel(engine, bridge, noise_for) if bridge else DraftModel(engine, target.vocab_size)
+    methods: list[DraftMethod] = [model, *[PromptLookup()] * lookup]
     return _replay(_KnownTarget(target, costs), methods, answers, depth, False, engine.scheduler)
 
 
@@ -149,7 +159,7 @@ class _Recorded:
     async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> Tree:
         position = len(tokens) - self._start
         count = min(plan.max_tokens, self._trace.offered[position])
-        right = self._target.sequence[len(tokens) : len(tokens) + min(count, self._trace.right[position])]
+        right = self._target.sequence[len(tokens) : len(tokens) + min(count, self._trace.right_of(position, count))]
         tree.add_chain([*right, *[_WRONG] * (count - len(right))], self.source, [1.0] * count)
         return tree
 

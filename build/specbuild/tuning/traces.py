@@ -4,17 +4,21 @@ Up to its first wrong token, a draft model's context is exactly the target's ans
 over that answer shows how many of its tokens would be accepted from any position, at any draft length.
 """
 
+from collections.abc import Sequence
 from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
 
-from specserve.runtime.api.tokens import TokenRequest
+from specserve.runtime.api.tokens import TokenRequest, matching_prefix
 from specserve.runtime.engine.head_session import HeadEngine
 from specserve.runtime.engine.runner import Runner, Segment
+from specserve.runtime.engine.sampling import noise_for
 from specserve.runtime.engine.scheduler import Scheduler
 from specserve.runtime.engine.session import LocalEngine
+from specserve.runtime.speculation.drafters.bridged_session import BridgedSession, draft_request
 from specserve.runtime.speculation.drafters.model import abridged
 from specserve.runtime.speculation.interfaces import HiddenStates
 from specserve.runtime.speculation.tree import Tree
+from specserve.runtime.text.bridge.pair import Bridge
 
 _CHUNK = 256  # tokens in a pass, which bounds its memory
 
@@ -35,6 +39,14 @@ class Trace:
 
     offered: list[int]
     right: list[int]
+    # With another tokenizer, `offered` counts the draft's tokens. These are the target's right ones after each of them.
+    by_step: Sequence[Sequence[int]] = ()
+
+    def right_of(self, position: int, count: int) -> int:
+        """How many tokens are accepted from a draft of so many steps."""
+        if not self.by_step:
+            return min(count, self.right[position])
+        return (0, *self.by_step[position][:count])[-1]
 
 
 def answer(target: Runner, request: TokenRequest) -> Answer:
@@ -70,6 +82,33 @@ def trace_model(draft: Runner, answer: Answer, shares_noise: bool) -> Trace:
     for position in reversed(range(len(hits))):
         right[position] = hits[position] * (right[position + 1] + 1)
     return Trace([max(0, len(hits) - position) for position in range(len(answer.tokens))], right[:-1])
+
+
+def trace_bridged(draft: Runner, bridge: Bridge, answer: Answer, longest: int, shares_noise: bool) -> Trace:
+    """Such a draft's tokens do not line up with the answer's, so it drafts from each position, up to its first miss."""
+    request, sequence = answer.request, answer.sequence
+    engine = LocalEngine(draft, Scheduler(max_running=1))
+    own, offered, by_step = draft_request(request, bridge, engine), list[int](), list[list[int]]()
+
+    async def draft_from(session: BridgedSession, length: int) -> None:
+        rest = sequence[length:]
+        offered.append(max(0, min(longest, session.begin(sequence[:length]))))
+        by_step.append(steps := list[int]())
+        async with aclosing(session.guesses()) as guesses:
+            while len(steps) < offered[-1] and (guess := await anext(guesses, None)):
+                steps.append(matching_prefix(guess[0].text.tokens, rest))
+                text = bridge.target.spell(guess[0].text.tokens)
+                if not bridge.target.spell(rest[: len(text)]).startswith(text):
+                    break
+
+    async def draft_from_each_position() -> None:
+        with closing(BridgedSession(engine, bridge, request, own, noise_for if shares_noise else None)) as session:
+            for length, token in enumerate(answer.tokens, len(request.prompt)):
+                await draft_from(session, length)
+                session.transcript.add([token])
+
+    engine.scheduler.complete(draft_from_each_position())
+    return Trace(offered, [max(steps, default=0) for steps in by_step], by_step)
 
 
 def trace_head(head: Runner, target: Runner, answer: Answer, longest: int, shares_noise: bool) -> Trace:

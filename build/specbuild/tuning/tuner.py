@@ -1,7 +1,7 @@
 """A run of `tune`: answer the prompts once, replay every candidate, price the rounds, and judge."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from statistics import fmean
 
@@ -14,6 +14,8 @@ from specserve.runtime.api.options import MAX_DRAFT_TOKENS, Options
 from specserve.runtime.api.tokens import TokenRequest
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.engine.runner import Runner
+from specserve.runtime.text.bridge.pair import Bridge
+from specserve.runtime.text.chat.messages import Message
 from specserve.runtime.text.tokenizer import Tokenizer
 
 from ..errors import RecipeError
@@ -30,7 +32,7 @@ from .models import candidate_plans
 from .prediction import Figures, Workload, acceptance_of, best_speedup, predict, verdict, with_trees
 from .replay import replay_chains, replay_lookup, replay_trees
 from .timing import measured_costs
-from .traces import Answer, answer, trace_head, trace_model
+from .traces import Answer, answer, trace_bridged, trace_head, trace_model
 
 FORMAT, VERSION = "specserve-tune", 1
 LOOKUP = "prompt lookup"
@@ -104,18 +106,21 @@ class Tuner:
             taps = [tap for head in self._heads.values() if head.shape for tap in head.shape.taps]
             target = models.load(plan, plan.target, self._cache, taps)
             if any(prompt.later_turns for prompt in prompts):
-                requests = self._requests(with_later_turns(prompts, partial(self._reply, target)))
+                requests = self._requests(prompts := with_later_turns(prompts, partial(self._reply, target)))
             answers = [answer(target, request) for request in track(requests, f"Running the target on {engine}")]
             drafts = {name: self._load(plan, engine, target) for name, plan in self._pairs.items()}
         costs = costs or measured_costs(target, drafts, answers, max(self._lengths))
         knows_load = described["source"] != "given"
         lookup = self._lookup(target, answers, costs[None], knows_load)
-        rows = [self._draft(name, target, draft, answers, costs[name], knows_load) for name, draft in drafts.items()]
-        if engine == self._plan.recipe.backend and target.max_branches > 1:
-            with_lookup = self._plan.recipe.speculation.prompt_lookup
-            for index, (name, draft) in enumerate(track(list(drafts.items()), "Replaying trees")):
-                replays = replay_trees(target, draft, answers, costs[name][0], max(self._lengths), with_lookup)
-                rows[index] = with_trees(rows[index], replays, costs[name], lookup["speedup"] if with_lookup else 1)
+        rows, with_lookup = [], self._plan.recipe.speculation.prompt_lookup
+        for name, draft in drafts.items():
+            bridge = models.bridge_of(self._pairs[name], self._tokenizer)
+            own = [self._for_draft(made, prompts, bridge) for made in answers] if bridge else answers
+            rows.append(self._draft(name, target, draft, bridge, own, costs[name], knows_load))
+            if engine == self._plan.recipe.backend and target.max_branches > 1:
+                say(f"Replaying trees with {name}.")
+                replays = replay_trees(target, draft, own, costs[name][0], max(self._lengths), with_lookup, bridge)
+                rows[-1] = with_trees(rows[-1], replays, costs[name], lookup["speedup"] if with_lookup else 1)
         options = self._settings.options
         settings = {
             "target": self._plan.target.checkpoint.name,
@@ -171,10 +176,17 @@ class Tuner:
 
     def _request(self, prompt: Prompt, seed: int) -> TokenRequest:
         target, options = self._plan.target, self._settings.options
-        raw = self._settings.raw or not self._plan.chat.sources
-        ids = self._tokenizer.encode(prompt.text if raw else prompt.messages, target.max_seq_len - 1)
+        ids = self._tokenizer.encode(self._sent(prompt), target.max_seq_len - 1)
         most = min(options.max_tokens, target.max_seq_len - len(ids))
         return TokenRequest(ids, options, most, frozenset(self._plan.chat.end_ids), seed)
+
+    def _sent(self, prompt: Prompt) -> str | list[Message]:
+        return prompt.text if self._settings.raw or not self._plan.chat.sources else prompt.messages
+
+    def _for_draft(self, made: Answer, prompts: Sequence[Prompt], bridge: Bridge) -> Answer:
+        request = made.request  # Its seed is its prompt's number.
+        ids = bridge.prompt(self._sent(prompts[request.seed]), request.options, request.prompt)
+        return replace(made, request=replace(request, draft_prompt=ids))
 
     def _reply(self, target: Runner, prompt: Prompt) -> str:
         try:
@@ -195,12 +207,21 @@ class Tuner:
         return models.load_plans_head(plan, target, self._cache)
 
     def _draft(
-        self, name: str, target: Runner, draft: Runner, answers: list[Answer], costs: list[Costs], knows_load: bool
+        self,
+        name: str,
+        target: Runner,
+        draft: Runner,
+        bridge: Bridge | None,
+        answers: list[Answer],
+        costs: list[Costs],
+        knows_load: bool,
     ) -> Figures:
         longest, shares_noise = max(self._lengths), self._backend.in_process
         traces = [
             trace_head(draft, target, made, longest, shares_noise)
             if draft.is_head
+            else trace_bridged(draft, bridge, made, longest, shares_noise)
+            if bridge
             else trace_model(draft, made, shares_noise)
             for made in track(answers, f"Replaying {name}")
         ]

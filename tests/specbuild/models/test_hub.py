@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from support.checkpoints import byte_tokenizer, write_checkpoint
+from support.checkpoints import write_checkpoint
 from support.commands import SPECSERVE, write_recipe
 from support.hub import running_hub
 
@@ -62,10 +62,10 @@ def test_only_needed_files_are_fetched_and_a_cached_engine_needs_no_weights(hub,
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
 
 
-def test_a_mismatched_pair_is_refused_before_any_weights_are_fetched(hub, build, tmp_path, tiny_target):
+def test_a_faulty_pair_is_refused_before_any_weights_are_fetched(hub, build, tmp_path, tiny_target):
     hub.publish("org/target", tiny_target)
-    hub.publish("org/draft", write_checkpoint(tmp_path / "draft", tokenizer=byte_tokenizer(swap="ab")))
-    assert "different token maps" in build("org/target", "org/draft", status=2)
+    hub.publish("org/draft", write_checkpoint(tmp_path / "draft", hidden_act="unheard of"))
+    assert "unheard of" in build("org/target", "org/draft", status=2)
     assert not [name for name in hub.downloads if name.endswith(".safetensors")]
 
 

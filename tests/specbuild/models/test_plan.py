@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.checkpoints import byte_tokenizer, write_checkpoint
+from support.checkpoints import byte_tokenizer, write_checkpoint, write_tokenizer
 from support.commands import cli, write_recipe
 
 
@@ -34,14 +34,24 @@ def test_extra_added_tokens_are_not_a_mismatch(tmp_path, ours, theirs):
     assert "added tokens differ, which is harmless" in notes
 
 
-def test_two_swapped_ids_are_refused_and_both_shown(tmp_path):
-    message = dry_run(tmp_path, {}, {"tokenizer": byte_tokenizer(swap="ab")}, status=2)
+def test_two_swapped_ids_make_another_tokenizer_and_are_shown_where_that_is_refused(tmp_path):
+    message = dry_run(tmp_path, {}, {"tokenizer": byte_tokenizer(swap="ab")}, status=2, backend="llmapi")
     assert "id 64 is 'a' in the target and 'b' in the draft; id 65 is 'b' in the target and 'a'" in message
     ours, theirs = ({"tokenizer": byte_tokenizer(added)} for added in (["<x>", "<y>"], ["<y>", "<x>"]))
-    assert "different token maps, at 2 ids" in dry_run(tmp_path, ours, theirs, status=2)
+    notes = dry_run(tmp_path, ours, theirs)
+    assert "Note: The tokenizers differ" in notes
+    assert "different token maps, at 2 ids" in notes
 
 
-def test_an_opt_draft_with_its_older_tokenizer_files_does_not_fit_a_llama(tmp_path, tiny_target):
+def test_a_draft_with_another_tokenizer_needs_a_template_that_compiles_or_none(tmp_path, tiny_target):
+    draft = write_checkpoint(tmp_path / "draft", weights=False)
+    for template, status, said in (("{% if", 2, "does not compile"), (None, 0, "read the target's prompt as text")):
+        write_tokenizer(draft, byte_tokenizer(swap="ab"), template)
+        recipe = write_recipe(tmp_path, tiny_target, draft)
+        assert said in cli("build", recipe, "--out", tmp_path / "out", "--dry-run", status=status).stderr
+
+
+def test_an_opt_draft_with_its_older_tokenizer_files_is_read_and_refused_for_its_architecture(tmp_path, tiny_target):
     opt = tmp_path / "opt"
     opt.mkdir()
     vocab = ["<s>", "<pad>", "</s>", "<unk>", ".", "Ġ", "t", "Ġt"]
@@ -50,8 +60,6 @@ def test_an_opt_draft_with_its_older_tokenizer_files_does_not_fit_a_llama(tmp_pa
     (opt / "config.json").write_text(json.dumps({"architectures": ["OPTForCausalLM"], "model_type": "opt"}))
     (opt / "pytorch_model.bin").write_text("")
     message = cli("build", write_recipe(tmp_path, tiny_target, opt), "--out", tmp_path / "out", status=2).stderr
-    assert "different token maps" in message
-    assert "id 0 is '!' in the target and '<s>' in the draft" in message
     assert "is a OPTForCausalLM, which the cpu backend does not implement" in message
     assert "pytorch_model.bin" in message
 

@@ -8,7 +8,7 @@ from specbuild.models.memory import MemoryPlan
 from specbuild.tuning import traces
 from specserve import Client
 from specserve.bench.prompts import choose_prompts
-from support.checkpoints import LLAMA_70B, byte_tokenizer, write_checkpoint
+from support.checkpoints import LLAMA_70B, write_checkpoint
 from support.commands import build_repository, cli, serving, write_recipe
 from support.scripted import ScriptedRunner, chaotic, request
 
@@ -125,11 +125,7 @@ def test_a_gpu_recipe_is_replayed_here_and_needs_a_gpu_to_price_it(tmp_path, tin
 
 
 def test_bad_arguments_are_explained(tmp_path, tiny_target):
-    recipe, other = (
-        write_recipe(tmp_path, tiny_target),
-        write_checkpoint(tmp_path / "d", tokenizer=byte_tokenizer(swap="ab")),
-    )
-    assert "different token maps" in cli("tune", recipe, "--draft", other, status=2).stderr
+    recipe = write_recipe(tmp_path, tiny_target)
     assert "Cannot read the prompts" in cli("tune", recipe, "--prompts", tmp_path / "absent.txt", status=2).stderr
     assert "need --target-ms" in cli("tune", recipe, "--draft-ms", 1, status=2).stderr
     assert "not a finite number" in cli("tune", "--acceptance", "nan", "--cost-ratio", 0, status=2).stderr

@@ -43,7 +43,7 @@ def texts_for(model: ModelPlan, chat: ChatPlan) -> Texts:
         own = [prompt for prompt in own if id(prompt) not in taken]
         most = min(_PROMPT_TOKENS * len(built_in) // max(len(chosen), 1), _LONGEST_PROMPT, max(1, context - answer))
         prompts = chosen + spread_evenly(built_in, len(built_in) - len(chosen))
-        # A draft may lack some of the target's tokens, and is given 0 for those when it serves too.
+        # A draft that shares the target's tokenizer may lack some tokens, and gets 0 for those when it serves too.
         size = model.checkpoint.vocab_size
         sets.append([[t if t < size else 0 for t in _ends(_encoded(tokenizer, each), most)] for each in prompts])
     return Texts(sets[0], sets[1], chat.end_ids, answer)

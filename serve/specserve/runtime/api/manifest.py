@@ -127,6 +127,7 @@ class Manifest:
     head: HeadEntry | None = None  # A repository has a draft model or a head, never both.
     footprint: list[Footprint] = field(default_factory=list)  # `specbuild.migrations` supplies it for older manifests.
     nodes: int = 1  # the machines that the target is spread over; each has the whole footprint
+    draft_tokenizer: str | None = None  # from the repository's root, if the draft model's differs from the target's
 
     @property
     def engines(self) -> list[EngineEntry]:

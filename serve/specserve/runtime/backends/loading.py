@@ -17,9 +17,12 @@ from ..engine.driver import LocalSource
 from ..engine.head_session import HeadEngine
 from ..engine.resources import cache_memory
 from ..engine.runner import SAVED_STATES_PER_SLOT, Runner
+from ..engine.sampling import noise_for
 from ..engine.scheduler import Scheduler
 from ..engine.session import LocalEngine
 from ..speculation.loop import SpeculativeLoop
+from ..text.bridge.pair import Bridge
+from ..text.bridge.side import Side
 from ..text.generator import TextGenerator
 from ..text.tokenizer import Tokenizer
 from . import backend_named
@@ -43,7 +46,12 @@ def load_generator(
     backend = backend_named(manifest.backend)
     tokenizer, target = Tokenizer(root / manifest.tokenizer, manifest.chat), manifest.target
     manifest = replace(manifest, end_ids=tokenizer.end_ids(manifest.end_ids, target.vocab_size))
-    serving = Serving(root, manifest, triton, on_fallback, shared, on_waiting, on_cache)
+    bridge = None
+    if manifest.draft and manifest.draft_tokenizer:
+        ours = Side(root / manifest.tokenizer, target.vocab_size, tokenizer)
+        bridge = Bridge(ours, Side(root / manifest.draft_tokenizer, manifest.draft.vocab_size), manifest.end_ids)
+        bridge.draft.tokenizer.warm_up()
+    serving = Serving(root, manifest, triton, on_fallback, shared, on_waiting, on_cache, bridge)
     source: TokenSource
     if backend.in_process:
         source, engine = _local_source(serving)
@@ -57,6 +65,7 @@ def load_generator(
 
     generator = TextGenerator(tokenizer, source, max_seq_len, manifest.end_ids, check_options, target.vocab_size)
     generator.exact = bool(backend.exact) or exact
+    generator.draft_prompt = bridge.prompt if bridge else None
     return generator
 
 
@@ -90,8 +99,9 @@ def _local_source(serving: Serving) -> tuple[LocalSource, LocalEngine]:
     for role, engine in engines.items():
         engine.warm_up()
         serving.on_cache(role, engine.blocks.usage)
-    loop = SpeculativeLoop.for_repository(manifest, engines["target"], engines.get("draft"), serving.on_fallback)
-    return LocalSource(loop, scheduler), engines["target"]
+    target, draft = engines["target"], engines.get("draft")
+    loop = SpeculativeLoop.for_repository(manifest, target, draft, serving.on_fallback, serving.bridge, noise_for)
+    return LocalSource(loop, scheduler), target
 
 
 def _load_runners(serving: Serving) -> dict[str, Runner]:

@@ -16,6 +16,7 @@ from .hosting import Fact, Job, Launch, Machine, launch_plainly
 
 if TYPE_CHECKING:
     from ..engine.blocks import CacheUsage
+    from ..text.bridge.pair import Bridge
 
 # The text layer implements these options, so every backend has them.
 _TEXT_OPTIONS = (
@@ -119,3 +120,4 @@ class Serving:
     on_waiting: Callable[[int], None] = lambda _: None
     # A backend that can see a KV cache gives this its role, `target` or `draft`, and a way to ask for its usage.
     on_cache: Callable[[str, Callable[[], "CacheUsage"]], None] = lambda *_: None
+    bridge: "Bridge | None" = None  # to a draft model that has another tokenizer

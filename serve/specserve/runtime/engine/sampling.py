@@ -163,8 +163,22 @@ def random_bits(seed: int, position: int, size: int) -> NDArray[np.uint32]:
 
 @functools.lru_cache(maxsize=16)  # All of a tree's nodes at one position, in the draft and the target, share it.
 def gumbel_noise(seed: int, position: int, size: int) -> NDArray[np.float32]:
-    """Standard Gumbel noise for tokens 0 to `size` - 1. It works in place, because new arrays are slow to get."""
-    noise = random_bits(seed, position, size).astype(np.float32)
+    """Standard Gumbel noise for tokens 0 to `size` - 1."""
+    return _gumbel(random_bits(seed, position, size))
+
+
+def noise_for(seed: int, position: int, tokens: Sequence[int]) -> list[float]:
+    """The same noise for a few tokens, without making a whole vocabulary's."""
+    generator, words, block = np.random.Philox(key=int(seed), counter=int(position) << 64), {}, 0
+    for wanted in sorted({token // 8 for token in tokens}):
+        words[wanted], block = generator.advance(wanted - block).random_raw(4).tolist(), wanted + 1
+    bits = [words[token // 8][token % 8 // 2] >> token % 2 * 32 & 0xFFFFFFFF for token in tokens]
+    return list(_gumbel(np.array(bits, np.uint32)).tolist())
+
+
+def _gumbel(bits: NDArray[np.uint32]) -> NDArray[np.float32]:
+    """It works in place, because new arrays are slow to get."""
+    noise = bits.astype(np.float32)
     noise += 0.5
     noise *= 2**-32
     small = np.flatnonzero(noise < _SMALL)

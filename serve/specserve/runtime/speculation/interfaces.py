@@ -84,6 +84,8 @@ class Session(Protocol):
     paths, and a verdict must be one, apart from a last end token. A draft may be illegal, since the loop cuts it.
     """
 
+    unsettled: int  # A drafter may set this, and its next call may then change so many of the last `tokens`.
+
     async def draft(self, tokens: Sequence[int], plan: DraftPlan) -> Draft:
         """Draft a chain, as far as the plan allows."""
 

@@ -9,7 +9,10 @@ from ..api.manifest import Manifest
 from ..api.options import Options
 from ..api.results import DraftSource, FinishReason
 from ..api.tokens import Constraint, TokenChunk, TokenRequest
+from ..text.bridge.pair import Bridge
 from .drafters import Drafter, DraftMethod
+from .drafters.bridged import BridgedModel
+from .drafters.bridged_session import Noise
 from .drafters.head import DraftHead
 from .drafters.lookup import PromptLookup
 from .drafters.model import DraftModel
@@ -86,12 +89,20 @@ class SpeculativeLoop:
 
     @classmethod
     def for_repository(
-        cls, manifest: Manifest, target: Engine, draft: Engine | None, on_fallback: Callable[[], None]
+        cls,
+        manifest: Manifest,
+        target: Engine,
+        draft: Engine | None,
+        on_fallback: Callable[[], None],
+        bridge: Bridge | None = None,
+        noise: Noise | None = None,
     ) -> "SpeculativeLoop":
-        """`draft` runs the repository's draft model or its head."""
+        """`draft` runs the repository's draft model or its head. A model with another tokenizer needs the `bridge`."""
         methods: list[DraftMethod] = []
         if draft and manifest.head and manifest.head.shape:
             methods.append(DraftHead(draft, manifest.head.shape.block_tokens, on_fallback))
+        elif draft and bridge:
+            methods.append(BridgedModel(draft, bridge, noise, on_fallback))
         elif draft:
             methods.append(DraftModel(draft, target.vocab_size, on_fallback))
         methods += [PromptLookup()] if manifest.prompt_lookup else []

@@ -74,7 +74,7 @@ def load_source(serving: Serving) -> BlsSource:
     # After the draft has timed out once, other requests skip it for a while instead of each waiting for it.
     draft = connect(manifest.draft, manifest.draft_timeout, manifest.engine_timeout) if manifest.draft else None
     target = connect(manifest.target, manifest.engine_timeout, cooldown=0)
-    loop = SpeculativeLoop.for_repository(manifest, target, draft, serving.on_fallback)
+    loop = SpeculativeLoop.for_repository(manifest, target, draft, serving.on_fallback, serving.bridge)
     return BlsSource(loop, _slots(serving), target, bls)
 
 

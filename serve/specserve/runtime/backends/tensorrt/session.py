@@ -44,6 +44,8 @@ class BlsSession:
     position in the batch, and those are another request's once any request has joined or left.
     """
 
+    unsettled = 0
+
     def __init__(self, engine: "BlsEngine", request: TokenRequest) -> None:
         options = request.options
         self._engine = engine
@@ -198,7 +200,7 @@ class BlsSession:
     def _ids(self, tokens: Sequence[int]) -> Ids:
         """Every call takes the whole sequence, so only its new tokens are converted."""
         self._all_ids[self._known : len(tokens)] = tokens[self._known :]
-        self._known = len(tokens)
+        self._known = max(0, len(tokens) - self.unsettled)
         return self._all_ids[: len(tokens)]
 
     def _verification(self, ids: Ids, proposal: list[int], mask: Mask | None = None) -> requests.Tensors:

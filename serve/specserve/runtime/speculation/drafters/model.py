@@ -1,4 +1,4 @@
-"""Drafting with a small model that shares the target's tokenizer."""
+"""Drafting with a small model, in its own tokens. Those are the target's too, except under `bridged.py`."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from ...api.errors import InvalidRequest
 from ...api.results import DraftSource
 from ...api.tokens import TokenRequest
 from ..acceptance import Acceptance, Predictor, log_odds
-from ..interfaces import Draft, Engine, PendingChain, Preempted, Verdict
+from ..interfaces import Draft, Engine, PendingChain, Preempted, Session, Verdict
 from ..policy import CONFIDENCE_BANDS, DraftPlan, PaidOffer, TreePlan, band_of
 from ..tree import Tree
 from . import outcomes
@@ -26,7 +26,7 @@ _BAND_PRIORS = [log_odds((band + 1) / (CONFIDENCE_BANDS + 1)) for band in range(
 
 
 @dataclass
-class _History:
+class History:
     """How the model's drafts have fared, over all greedy requests or over all sampled ones."""
 
     overall: Predictor = field(default_factory=lambda: Predictor([log_odds(0.65)]))
@@ -42,7 +42,7 @@ class DraftModel:
         self.vocab_size = min(target_vocab_size, engine.vocab_size)  # the ids that both models have
         self.on_failure = on_failure
         self.running = 0
-        self._histories = {greedy: _History() for greedy in (True, False)}
+        self._histories = {greedy: History() for greedy in (True, False)}
 
     def open(self, request: TokenRequest) -> "ModelDrafter":
         return ModelDrafter(self, request, self._histories[request.options.greedy])
@@ -61,10 +61,10 @@ class ModelDrafter:
     source: DraftSource = "model"
     _grows_by_levels = False
 
-    def __init__(self, model: DraftModel, request: TokenRequest, history: _History) -> None:
+    def __init__(self, model: DraftModel, request: TokenRequest, history: History) -> None:
         self._model, self._history = model, history
         request = abridged(request, model.engine.draft_context)
-        self._session, self._omitted = model.engine.open(request), request.omitted
+        self._session, self._omitted = self._open(request), request.omitted
         self._overall, self._by_confidence = Acceptance(history.overall), Acceptance(history.by_confidence)
         self._for_trees, self._end_ids = list(map(Acceptance, history.for_trees)), request.end_ids
         self._constraint = request.constraint
@@ -75,8 +75,8 @@ class ModelDrafter:
         model.running += 1
 
     def offer(self, tokens: Sequence[int], max_tokens: int, load: float | None) -> PaidOffer | None:
-        engine, unseen = self._model.engine, len(tokens) - self._omitted - len(self._context)
-        if self._failed or len(tokens) >= engine.max_seq_len:
+        engine, (length, unseen) = self._model.engine, self._lengths(tokens)
+        if self._failed or length >= engine.max_seq_len:
             return None
         if load is None:
             return PaidOffer(self.source, acceptance_rate=0, pooled_acceptance_rate=0, step_seconds=0)
@@ -138,6 +138,13 @@ class ModelDrafter:
         for estimator in (self._overall, self._by_confidence, *self._for_trees):
             estimator.close()
         self._session.close()
+
+    def _open(self, request: TokenRequest) -> Session:
+        return self._model.engine.open(request)
+
+    def _lengths(self, tokens: Sequence[int]) -> tuple[int, int]:
+        """The length of the sequence to the draft model, and how many of those tokens it has yet to read."""
+        return len(tokens), len(tokens) - self._omitted - len(self._context)
 
     def _follow(self, tokens: Sequence[int]) -> int:
         """Bring the draft's context up to date. Return how many tokens it can still draft."""
