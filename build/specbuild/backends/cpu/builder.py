@@ -75,7 +75,7 @@ class CpuBuilder(Builder):
     def _quantized_engine(self, model: ModelPlan, inputs: dict[str, Any]) -> Entry:
         from .texts import texts_for
 
-        texts = texts_for(model, self._plan.chat)
+        texts = texts_for(model, self._plan.chat_for(model))
 
         def build(folder: Path) -> None:
             from .quantized import write_quantized

@@ -16,10 +16,11 @@ from specbuild.backends.cpu.calibration import Observations
 from specbuild.backends.cpu.texts import texts_for
 from specbuild.errors import RecipeError
 from specbuild.pipeline import Build
-from specbuild.recipe import parse_recipe
+from specbuild.recipe import load_recipe, parse_recipe
 from specserve.runtime.backends.cpu.runner import CpuRunner
 from specserve.runtime.engine.runner import Segment
 from specserve.runtime.text.chat import template
+from support.bridges import tokenizer_named, write_named_checkpoint
 from support.checkpoints import write_checkpoint
 from support.commands import cli, write_recipe
 
@@ -189,3 +190,12 @@ def test_a_model_that_overflows_is_refused_and_leaves_nothing_in_the_cache(tmp_p
     recipe = write_recipe(tmp_path, {"model": str(folder), "quantization": "int4"})
     assert "logits are not finite" in cli("build", recipe, "--out", tmp_path / "repo", status=1).stderr
     assert {entry["kind"] for entry in report(["cache", "list"])["entries"]} == {"cpu kernels"}
+
+
+def test_a_draft_with_another_tokenizer_is_calibrated_in_its_own_template_and_tokens(tmp_path, tiny_target):
+    draft = write_named_checkpoint(tmp_path / "draft", "narrow")
+    plan = Build(load_recipe(write_recipe(tmp_path, tiny_target, draft))).plan
+    texts = texts_for(plan.draft, plan.chat_for(plan.draft))
+    assert tokenizer_named("narrow").decode(texts.calibration[0], False).startswith("<s>[")
+    assert texts.end_ids == [tokenizer_named("narrow").token_to_id("</s>")]
+    assert plan.chat_for(plan.target) is plan.chat
