@@ -99,8 +99,8 @@ def bridge_between(folder, target, draft, template=None):
 
 def write_named_checkpoint(folder, name, **config):
     tokenizer = tokenizer_named(name)
-    write_checkpoint(folder, vocab_size=tokenizer.get_vocab_size() + 3, **config)
     end = tokenizer.token_to_id("<|end|>" if name == "wide" else "</s>")
+    write_checkpoint(folder, vocab_size=tokenizer.get_vocab_size() + 3, eos_token_id=end, **config)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": end}))
     return write_named_tokenizer(folder, name)
 
