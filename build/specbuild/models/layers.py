@@ -12,6 +12,7 @@ from .config import FAMILIES, bad_value, with_defaults
 
 _UNGATED = ("gpt_neox", "phi", "starcoder2", "persimmon", "nemotron", "nemotron_h")
 _RECURRENT = ("linear_attention", "mamba", "conv")
+_PURE_MAMBA = ("mamba", "mamba2", "falcon_mamba")
 # A Nemotron layer is one of these alone, where other models pair attention with an MLP.
 _LETTERS = {"M": "mamba", "*": "full_attention", "E": "moe", "-": "mlp"}
 _COMPRESSION = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
@@ -94,7 +95,7 @@ class Decoder:
         self._config, self._family = config, str(config.get("model_type"))
         self.hidden = self._size("hidden_size", "n_embd", "d_model")
         self.heads = self._size("num_attention_heads", "n_head", "n_heads") or 1
-        self.head_size = self._size("head_dim") or self.hidden // self.heads
+        self.head_size = self._size("head_dim", "attention_head_dim") or self.hidden // self.heads
         has_one = config.get("multi_query") and not config.get("new_decoder_architecture")
         self.kv_heads = 1 if has_one else self._size("num_key_value_heads", "num_kv_heads") or self.heads
         self.latent_size = self._size("kv_lora_rank") and self._size("kv_lora_rank") + self._size("qk_rope_head_dim")
@@ -148,6 +149,12 @@ class Decoder:
             kind, has_it = "linear_attention", (index + 1) % (self._size("full_attention_interval") or 4) > 0
         elif attending := self._list("full_attn_idxs"):
             kind, has_it = "conv", index not in attending
+        elif family in (*_PURE_MAMBA, "bamba"):
+            kind, has_it = "mamba", index not in self._list("attn_layer_indices")
+        elif period := self._size("attn_layer_period"):  # Jamba
+            kind, has_it = "mamba", index % period != self._size("attn_layer_offset")
+        elif family == "falcon_h1":
+            kind, has_it = "hybrid", True
         elif self._size("attention_chunk_size"):
             with_rope = self._list("no_rope_layers")[index : index + 1]  # Despite its name, 1 marks a layer with rope.
             kind, has_it = "chunked_attention", any(with_rope) if with_rope else (index + 1) % 4 > 0
@@ -165,7 +172,11 @@ class Decoder:
         if kind in ("moe", "mlp"):
             return self._feed_forward(index, kind == "moe")
         mixer = self._recurrent() if kind in _RECURRENT else self._attention(index, kind)
-        return mixer if self._family == "nemotron_h" else mixer + self._feed_forward(index, self._has_experts(index))
+        if kind == "hybrid":  # It has attention and a recurrent part side by side.
+            mixer += self._recurrent()
+        if self._family in (*_PURE_MAMBA, "nemotron_h"):
+            return mixer
+        return mixer + self._feed_forward(index, self._has_experts(index))
 
     def _attention(self, index: int, kind: str) -> Layer:
         if self._size("o_lora_rank"):
@@ -257,10 +268,15 @@ class Decoder:
         elif isinstance(linear := config.get("linear_attn_config"), dict):  # Kimi's delta attention
             heads, depth = (n if isinstance(n := linear.get(key), int) else 0 for key in ("num_heads", "head_dim"))
             inner, keys, gates, stored = heads * depth, heads * depth, heads, "float32"
-        else:  # Mamba
-            heads, depth = size("mamba_num_heads", "mamba_n_heads"), size("ssm_state_size", "mamba_d_state")
-            inner = heads * size("mamba_head_dim", "mamba_d_head") or size("mamba_expand", "expand") * self.hidden
-            keys, gates = (size("n_groups", "mamba_n_groups") or 1) * depth, heads
+        elif heads := size("linear_num_heads") or (self._family == "bailing_hybrid") * self.heads:  # the same
+            depth = size("linear_head_dim", "head_dim")
+            inner, keys, gates, stored = heads * depth, heads * depth, heads, "float32"
+        else:  # Mamba. The first has no heads, and convolves no keys.
+            heads = size("mamba_num_heads", "mamba_n_heads", "n_mamba_heads", "num_heads")
+            depth = size("ssm_state_size", "mamba_d_state", "state_size")
+            inner = size("mamba_d_ssm") or heads * size("mamba_head_dim", "mamba_d_head")
+            inner = inner or size("mamba_expand", "expand") * self.hidden
+            keys, gates = (size("n_groups", "mamba_n_groups") or 1) * depth * bool(heads), heads
             stored = stored or ("float32" if self._family == "nemotron_h" else None)
         state = State(inner + 2 * keys, inputs, inner * depth, _FP32 if stored == "float32" else None)
         return Layer(self.hidden * (state.channels + 2 * inner + gates), 2, state=state)
