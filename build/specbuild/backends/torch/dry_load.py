@@ -1,10 +1,10 @@
 """Asks the installed transformers what it would make of a checkpoint, without any of its weights."""
 
 import inspect
+import json
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from copy import deepcopy
 from functools import lru_cache
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -37,8 +37,15 @@ def read_config(checkpoint: Checkpoint) -> Any:
     """transformers' config, which also has the keys that it derives. It raises whatever transformers does."""
     from transformers import CONFIG_MAPPING
 
+    config = json.loads(json.dumps(checkpoint.config), object_hook=_special_float)
     with _quietly():
-        return CONFIG_MAPPING[checkpoint.config["model_type"]].from_dict(deepcopy(checkpoint.config))
+        return CONFIG_MAPPING[config["model_type"]].from_dict(config)
+
+
+def _special_float(value: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers saves one, as in Mamba 2's time_step_limit, in an object."""
+    is_float = len(value) == 1 and value.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(value["__float__"]) if is_float else value
 
 
 def is_transformers_5() -> bool:
