@@ -39,7 +39,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 _STATE_KEYS = re.compile(r"(ssm_)?state_size|mamba_d_state|lru_width|linear_(conv_kernel_dim|attn_config)|conv_L_cache")
-_STATE_NAMES = re.compile(r"mamba|rwkv|xlstm|recurrent|linear_attention|^conv$|^hybrid$")
+_STATE_NAMES = re.compile(r"mamba|rwkv|xlstm|recurrent|linear_attention|^conv$|^hybrid(_sliding)?$")
 _CAUSAL = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _BY_BATCH = "once a batch passes {} tokens, so answers would depend on one another"
 
@@ -92,17 +92,6 @@ def unusual_features(model: ModelPlan, implemented: Collection[str] = ()) -> Ite
         yield f"head_dim = {shape.head_size} (not a multiple of 16)"
     if shape.heads % shape.kv_heads:
         yield f"num_key_value_heads = {shape.kv_heads} (not a divisor of its {shape.heads} heads)"
-
-
-def unfit_for_speculation(model: ModelPlan) -> Iterator[Refusal]:
-    """For a backend that rolls back only keys and values. One that saves a recurrent state asks `not_a_decoder`."""
-    if sign := recurrent_state(model.checkpoint.text_config):
-        yield Refusal(
-            f"is a {model.checkpoint.architecture}, which keeps a recurrent state ({sign}) "
-            "that this backend cannot roll back after a rejected draft"
-        )
-    else:
-        yield from not_a_decoder(model)
 
 
 def recurrent_state(config: dict[str, Any]) -> str | None:

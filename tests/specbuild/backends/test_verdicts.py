@@ -29,7 +29,11 @@ PROMPT = "It is longer than any window or chunk, and it repeats itself so that l
 TOKENS, COUNT = byte_tokenizer().encode(PROMPT).ids, 6
 LIMITS = {"max_seq_len": 200, "max_batch_size": 2}
 # Qwen3 is there so that every backend has a model that it serves.
-SERVED = {"torch": {"gemma-4", "gpt-oss", "llama-4", "mistral-3", "qwen3"}, "cpu": {"qwen3"}, "tensorrt": {"qwen3"}}
+SERVED = {
+    "torch": {"qwen3.5", "qwen3.5-moe", "nemotron-3", "lfm2", "gemma-4", "gpt-oss", "llama-4", "mistral-3", "qwen3"},
+    "cpu": {"qwen3"},
+    "tensorrt": {"qwen3"},
+}
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +126,7 @@ def test_an_assistant_is_no_model_of_its_own(tmp_path, written):
         ("xlnet", {"d_head": 8, "d_inner": 32}, "keeps no KV cache"),
         ("cpmant", {"dim_ff": 32, "dim_head": 8}, "attends to later tokens"),
         ("minimax", {**LLAMA_LIKE, "num_local_experts": 2}, "(linear_attention)"),
+        ("zamba", {**LLAMA_LIKE, "num_hidden_layers": 6, "attn_layer_period": 2, "attn_layer_offset": 1}, "(mamba_d_"),
         ("gpt_neox_japanese", {}, None),
     ],
 )

@@ -83,8 +83,8 @@ def test_templates_and_end_tokens_are_compared(tmp_path):
         ("tensorrt", {"spec": {"quantization": "int8"}, "gpu": "B200"}, "B200 is SM 100"),
         (
             "torch",
-            {"config": {"architectures": ["MambaForCausalLM"], "model_type": "mamba"}},
-            "MambaForCausalLM, which keeps a recurrent",
+            {"config": {"architectures": ["RwkvForCausalLM"], "model_type": "rwkv"}},
+            "RwkvForCausalLM, which keeps a recurrent",
         ),
         ("torch", {"config": {"layer_types": ["linear_attention", "full_attention"]}}, "(linear_attention)"),
         ("torch", {"config": {"architectures": ["BertModel"]}}, "not a causal language model"),

@@ -37,7 +37,7 @@ def test_check_passes_what_init_writes_for_a_current_model(tmp_path, current, fa
     recipe, said = init(tmp_path, current / family, *flags)
     has_head = CURRENT[family].drafter == "mtp"
     assert recipe.get("draft") == ({"method": "mtp"} if has_head else None)
-    assert recipe["backend"] == ("vllm" if flags or has_head or CURRENT[family].recurrent else "torch")
+    assert recipe["backend"] == ("vllm" if flags or has_head else "torch")
     assert f"so the recipe is for {recipe['backend']}" in said
     assert "Warning" not in said
 
@@ -93,7 +93,7 @@ def test_without_a_recipe_torch_takes_what_cpu_refuses(current):
 
 @pytest.mark.parametrize("command", [["generate", "Hi"], ["serve", "--dry-run"]])
 def test_without_a_recipe_a_refusal_names_the_backend_and_a_command_that_works(tmp_path, current, command):
-    refusal = cli(*command, "--target", current / "lfm2", status=2).stderr
+    refusal = cli(*command, "--target", current / "glm-5", status=2).stderr
     assert "The vllm backend does" in refusal
     *_, target = shlex.split(re.search(r"`specserve init (.+?)`", refusal)[1])
     assert init(tmp_path, target)[0]["backend"] == "vllm"

@@ -1,5 +1,6 @@
 """The torch backend's checks and settings."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -9,16 +10,17 @@ from specserve.machine.gpu_catalog import Gpu
 from specserve.runtime.api.manifest import Footprint
 from specserve.runtime.backends.torch import TorchSettings, heads
 from specserve.runtime.backends.torch.fast import OLDEST_SM, PAGE, obstacle, workspace_bytes
+from specserve.runtime.engine.runner import SAVED_STATES_PER_SLOT
 
 from ...errors import Finding
 from ...models.features import check_longrope
 from ...models.heads.sizes import head_file_bytes, head_sizes, own_parameters
 from ...models.memory import CUDA_BYTES, MemoryPlan, host_memory, plan_memory
 from ...models.plan import ModelPlan
-from ...models.sizes import checkpoint_bytes, gpu_bytes_per_weight, sizes_of
+from ...models.sizes import Sizes, checkpoint_bytes, gpu_bytes_per_weight, sizes_of
 from ..support import check_support
 from ..unconverted import UnconvertedBuilder
-from .support import check_own_code, check_quantizer, stays_quantized
+from .support import check_own_code, check_quantizer, is_recurrent, stays_quantized
 
 _HUB_KERNELS = ("fp8", "fbgemm_fp8", "eetq")
 
@@ -98,6 +100,8 @@ class TorchBuilder(UnconvertedBuilder):
         each, stored = _number_bytes(model, on_gpu), checkpoint.quantization
         weights, kv = replace(sizes, stored_layer_bytes=None).weight_bytes(each, each), sizes.kv_bytes_per_token(each)
         part = Footprint(model.role, [], weights, 0, kv, model.max_seq_len, files=checkpoint_bytes(checkpoint))
+        states = _state_bytes(sizes, each, model.role == "draft", self._plan.recipe.speculation.max_draft_tokens)
+        part = replace(part, request_bytes=math.ceil(states / (spec.ranks if on_gpu else 1)))
         if not on_gpu:
             return part
         part = replace(part, gpus=spec.gpus or [0], workspace=CUDA_BYTES, kv_per_token=max(kv // spec.ranks, 1))
@@ -151,6 +155,16 @@ def _number_bytes(model: ModelPlan, on_gpu: bool) -> int:
     return 2 if checkpoint.quantization or (size.bytes and size.elements and size.bytes < 3 * size.elements) else 4
 
 
+def _state_bytes(sizes: Sizes, each: int, is_draft: bool, drafted: int) -> float:
+    """What recurrent layers take for one request. transformers keeps a whole window, and a memory in float32."""
+    layers = [
+        replace(layer.state, memory_bytes=4).bytes(each, further_inputs=1) for layer in sizes.stack if layer.state
+    ]
+    # A pass holds the states from before it and after it, of which a draft has two. One layer at a time also holds a
+    # state for each token of the pass, which has the last round's accepted tokens as well as this round's draft.
+    return (SAVED_STATES_PER_SLOT + (4 if is_draft else 2)) * sum(layers) + (2 * drafted + 1) * max(layers, default=0)
+
+
 def _in_whole_pages(tokens: int) -> int:
     return -(-tokens // PAGE) * PAGE
 
@@ -163,6 +177,9 @@ def _check_settings(model: ModelPlan) -> Iterator[Finding]:
         yield Finding(
             "error", f"{model.role}.compile is set for a model on {spec.ranks} GPUs.", "Compile only a model on one."
         )
+    if spec.compile and is_recurrent(model):
+        message = f"{model.role}.compile is set, but the recurrent layers of the {model.label} cannot be compiled."
+        yield Finding("error", message, "Remove that key.")
 
 
 BUILDER = TorchBuilder

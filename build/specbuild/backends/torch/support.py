@@ -1,31 +1,40 @@
 """Which checkpoints transformers loads as they are meant. Where possible, transformers itself is asked."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from importlib.util import find_spec
 from itertools import islice
 from typing import Any
 
 from specserve.machine.gpu_catalog import Gpu
+from specserve.runtime.backends.torch import recurrent_obstacle
 
 from ...errors import Finding
 from ...models import stored_tensors
 from ...models.architecture import unsupported_rope
 from ...models.checkpoint.quantization import StoredQuantization
 from ...models.config import FAMILIES
-from ...models.features import Refusal, has_untrusted_code, unfit_for_speculation, unreadable, unusual_features
+from ...models.features import Refusal, has_untrusted_code, not_a_decoder, recurrent_state, unreadable, unusual_features
 from ...models.plan import ModelPlan, Plan
 from ...models.tensor_shapes import MIXTURES
 from . import dry_load
 
-# The runner's cache holds only keys and values. "mlp" and "moe" are layers without attention.
+# These layers cache keys and values, or nothing. "mlp" and "moe" have no attention.
 _CACHED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention", "dummy", "mlp", "moe"}
+_RECURRENT_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}
+# The decoders whose recurrent layers keep their states in transformers' cache, and give them in the middle of a pass.
+# Nothing in a config shows that. Zamba 1 and ZAYA do only the first, and RWKV, xLSTM and MiniMax-Text do neither.
+RECURRENT_FAMILIES = {
+    *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lara_mini", "olmo_hybrid", "kimi_linear", "bailing_hybrid"),
+    *("lfm2", "lfm2_moe", "lfm3"),
+    *("mamba2", "nemotron_h", "granitemoehybrid", "bamba", "falcon_h1", "zamba2", "mamba", "falcon_mamba", "jamba"),
+}
 # Only a forward pass shows these faults.
 _UNFIT = {"cpmant": "attends to later tokens too", "pi05": "takes no text without an image"}
 
 
 def refusals(model: ModelPlan) -> Iterator[Refusal]:
     checkpoint = model.checkpoint
-    yield from list(unfit_for_speculation(model)) or islice(_model_refusals(model), 1)
+    yield from list(not_a_decoder(model)) or islice(_model_refusals(model), 1)
     # transformers would load these numbers without their scales, with a warning at most.
     if (stored := checkpoint.quantization) and (
         stored.algorithm or "quantization_config" not in checkpoint.text_config
@@ -54,20 +63,35 @@ def _model_refusals(model: ModelPlan) -> Iterator[Refusal]:
     except Exception as error:
         yield Refusal(f"has a config that transformers {__version__} refuses: {dry_load.summary(error)}")
         return
-    yield from _cache_refusals(model, {"layer_types": getattr(config, "layer_types", None)})
+    yield from _cache_refusals(model, {key: getattr(config, key, None) for key in ("model_type", "layer_types")})
     for fault in (_UNFIT.get(checkpoint.config["model_type"]), *dry_load.call_faults(checkpoint)):
         if fault:
             yield Refusal(f"{what}, which {fault}")
 
 
-def _cache_refusals(model: ModelPlan, config: Mapping[str, Any]) -> Iterator[Refusal]:
+def _cache_refusals(model: ModelPlan, config: dict[str, Any]) -> Iterator[Refusal]:
     """The published configs of sparse attention have no layer_types, but they do have its indexer's size."""
-    signs = [kind for kind in config.get("layer_types") or () if kind not in _CACHED_LAYERS]
+    signs = [kind for kind in config.get("layer_types") or () if kind not in _CACHED_LAYERS | _RECURRENT_LAYERS]
     for sign in signs + [key for key in ("index_topk", "compress_ratios") if config.get(key)]:
         yield Refusal(
             f"is a {model.checkpoint.architecture}, whose layers cache more than keys and values ({sign}), "
             "which the torch backend cannot roll back after a rejected draft"
         )
+    if not (state := recurrent_state(config)):
+        return
+    what = f"is a {model.checkpoint.architecture}, which keeps a recurrent state ({state})"
+    if str(config.get("model_type")) not in RECURRENT_FAMILIES:
+        yield Refusal(f"{what}, and is not of a family in which the torch backend can roll that back after a draft")
+    elif _runs_own_code(model) and _is_known(model):
+        fix = f"Set {model.role}.trust_remote_code to false, and transformers' own class will run."
+        yield Refusal(f"{what} that the torch backend cannot roll back in the checkpoint's own code", fix)
+    elif obstacle := recurrent_obstacle():
+        yield Refusal(f"{what}. The torch backend can roll it back, but {obstacle}", "Upgrade transformers.")
+
+
+def is_recurrent(model: ModelPlan) -> bool:
+    config = model.checkpoint.text_config
+    return str(config.get("model_type")) in RECURRENT_FAMILIES or bool(recurrent_state(config))
 
 
 def tensor_refusals(model: ModelPlan) -> Iterator[Refusal]:
@@ -119,11 +143,13 @@ def check_own_code(model: ModelPlan) -> Iterator[Finding]:
     if not _is_known(model):
         yield Finding("error", f"{message}, and transformers has no {kind} to run in its place.", f"{trust}.")
     elif "trust_remote_code" not in model.spec.model_fields_set:
-        yield Finding(
-            "error",
-            f"{message}, which may compute another model than transformers' own {kind}.",
-            f"{trust}. If you know that the two are the same, set it to false.",
-        )
+        fix = f"{trust}. If you know that the two are the same, set it to false."
+        if is_recurrent(model):
+            fix = (
+                "Only transformers' class can be rolled back after a rejected draft. "
+                f"If you know that the two are the same, set {model.role}.trust_remote_code to false."
+            )
+        yield Finding("error", f"{message}, which may compute another model than transformers' own {kind}.", fix)
 
 
 def _is_known(model: ModelPlan) -> bool:

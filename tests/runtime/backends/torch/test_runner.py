@@ -63,10 +63,10 @@ def test_16_bits_and_pickled_weights_load(tmp_path):
 
 
 def test_a_cache_that_cannot_be_rolled_back_is_refused_by_name(tmp_path):
-    write_model(tmp_path, "mamba", state_size=4)
-    with pytest.raises(SpecserveError, match=r"MambaForCausalLM.*cannot roll back"):
+    write_model(tmp_path, "rwkv")
+    with pytest.raises(SpecserveError, match=r"RwkvForCausalLM, which keeps a recurrent state"):
         LocalClient(recipe(tmp_path))
-    with pytest.raises(SpecserveError, match=r"MambaForCausalLM.*cannot be rolled back"):
+    with pytest.raises(SpecserveError, match=r"RwkvForCausalLM.*cannot be rolled back"):
         load(tmp_path)
 
 

@@ -1,6 +1,7 @@
 """The `torch` backend: any causal language model of transformers, run in this process."""
 
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Literal
 
 from ..record import IN_PROCESS_OPTIONS, Backend
@@ -19,6 +20,16 @@ BACKEND = Backend(
     exact=None,
     loads_with_transformers=True,
 )
+
+_RECURRENT_SINCE = (5, 27)  # The runner uses this release's interface for the states of recurrent layers.
+
+
+def recurrent_obstacle() -> str | None:
+    """Why the installed transformers cannot serve a model with recurrent layers, or None if it can."""
+    installed = version("transformers")
+    if tuple(map(int, installed.split(".")[:2])) >= _RECURRENT_SINCE:
+        return None
+    return "that takes transformers {}.{} or later, and this is {}".format(*_RECURRENT_SINCE, installed)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers.cache_utils import DynamicLayer
 
 from ...engine.resources import LazyArray
 from ...engine.runner import pages_for, places_of
@@ -98,8 +98,9 @@ class KvStore:
                 *(self._place_of[list(each[first : first + _MOVED_AT_ONCE])] for each in (sources, destinations))
             )
 
-    def as_cache(self, layers: int, placement: Placement) -> Any:
-        return Cache(layers=[_Layer(self, index, placement) for index in range(layers)])
+    def as_layers(self, count: int, placement: Placement) -> list[Any]:
+        """The layers of transformers' cache for one pass."""
+        return [_Layer(self, index, placement) for index in range(count)]
 
     def _move(self, places: dict[int, int]) -> None:
         """Give each page its place. A page that was there goes to the place that this one left, or to an empty one."""

@@ -91,7 +91,9 @@ class RollbackTrial:
         tokens, cuts, expected = self._tokens, self._cuts.items(), self._expected
         with torch.no_grad():
             with_prompt = forward([Segment(0, 0, tokens, 2)])
-            forward([Segment(slot, 0, tokens[:cut] + tokens[cut:][::-1], 1, pages=[slot]) for slot, cut in cuts])
+            drafted = {slot: tokens[:cut] + tokens[cut:][::-1] for slot, cut in cuts}
+            # A recurrent state absorbs only some of the right tokens, so that it must also catch up with the others.
+            forward([Segment(slot, 0, drafted[slot], 1, pages=[slot], settled=cut // 2) for slot, cut in cuts])
             rolled_back = forward(
                 [Segment(slot, cut, tokens[cut:], len(tokens) - cut, pages=[slot]) for slot, cut in cuts]
             )

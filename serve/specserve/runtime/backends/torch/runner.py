@@ -4,24 +4,26 @@ import inspect
 import itertools
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from transformers.cache_utils import Cache
 
 from ...api.manifest import EngineEntry
 from ...engine.resources import cache_address_space
 from ...engine.runner import NOT_FINITE, Output, Segment, pages_for
 from ...engine.sampling import HostRunner, Logits, with_a_row
-from . import TorchSettings, compiling
+from . import TorchSettings, compiling, recurrent_obstacle
 from .attention import IN_PLACE
 from .cache import PAGE, KvStore, Placement
 from .checkpoint import CACHE_ARGUMENTS, ModelError, load_causal_lm
 from .device import device_for
 from .fallback import DeviceSampler, RollbackTrial, try_sampler
 from .heads import Span
+from .recurrent import RecurrentStates
 from .taps import Taps
 
 _COMPILED_WIDTH = 64  # A wider pass is a prefill, where arithmetic outweighs the launches that compiling saves.
@@ -46,12 +48,16 @@ class TorchRunner(HostRunner):
         self._sampler: DeviceSampler | None = None
         self.reads_in_place = False
         self._taps = Taps(self._lm, self._name, self._layers, taps) if taps else None
+        # Until its first passes show otherwise, a model may have layers of both kinds.
+        self._states, self._is_recurrent, self._attends = RecurrentStates(), not recurrent_obstacle(), True
         self._make_cache(slots, settings.kv_tokens)
         # A model that counts positions for itself cannot be padded, so its sequences run one at a time.
         self.batches = False
         with suppress(RuntimeError):  # Some models, such as GPT-NeoX-Japanese, fail on a padded batch.
-            self.batches = "position_ids" in self._accepts and self._agrees(self._batched)
-        if self.batches and getattr(self._lm, "_supports_attention_backend", False):
+            self.batches = ("position_ids" in self._accepts or not self._attends) and self._agrees(self._batched)
+        # Most hybrids, such as Qwen3.5, use transformers' attention interface without saying so.
+        is_hybrid = self._is_recurrent and self._attends and self._lm.config._attn_implementation == "sdpa"
+        if self.batches and (is_hybrid or getattr(self._lm, "_supports_attention_backend", False)):
             self._try_reading_in_place()
         if settings.compile:
             self._compile()
@@ -79,12 +85,14 @@ class TorchRunner(HostRunner):
         the mask. So a segment whose logits are not finite is computed again alone, as is one that has no logits.
         """
         batch = [segment for segment in segments if segment.logit_rows and not segment.is_prefill]
-        outputs = {
-            segment.slot: output
-            for segment, output in zip(batch, self._sampled(batch) if batch else (), strict=True)
-            if len(batch) == 1 or not any(row and row.token == NOT_FINITE for row in output.rows)
-        }
-        return [outputs.get(segment.slot) or self._sampled([segment])[0] for segment in segments]
+        outputs = {}
+        with self._states.undoable() as undo:
+            for segment, output in zip(batch, self._sampled(batch) if batch else (), strict=True):
+                if len(batch) == 1 or not any(row and row.token == NOT_FINITE for row in output.rows):
+                    outputs[segment.slot] = output
+                else:
+                    undo(segment.slot)
+            return [outputs.get(segment.slot) or self._sampled([segment])[0] for segment in segments]
 
     def forward(self, segments: Sequence[Segment]) -> list[Logits]:
         edges = np.cumsum([segment.logit_rows for segment in segments[:-1]], dtype=int)
@@ -92,6 +100,12 @@ class TorchRunner(HostRunner):
 
     def copy_pages(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
         self._store.copy_pages(sources, destinations)
+
+    def save_state(self, slot: int, place: int) -> None:
+        self._states.save(slot, place)
+
+    def load_state(self, slot: int, place: int, length: int) -> None:
+        self._states.load(slot, place, length)
 
     def _sampled(self, segments: Sequence[Segment]) -> list[Output]:
         if not segments[0].logit_rows:  # It is alone, and only its keys and values are wanted.
@@ -112,17 +126,32 @@ class TorchRunner(HostRunner):
             return self._in_turn(segments)
 
     def _in_turn(self, segments: Sequence[Segment]) -> Any:
-        return torch.cat([self._alone(segment) for segment in segments])
+        logits = []
+        for asked in segments:
+            with self._advancing([asked]) as (segment,):
+                logits.append(self._alone(segment))
+        return torch.cat(logits)
+
+    def _advancing(self, segments: Sequence[Segment]) -> AbstractContextManager[Sequence[Segment]]:
+        return self._states.advancing(segments) if self._is_recurrent else nullcontext(segments)
 
     def _alone(self, segment: Segment) -> Any:
         self._arrange(segment)
         input_ids = torch.tensor([segment.tokens], device=self._lm.device)
-        options = {"logits_to_keep": segment.logit_rows} if "logits_to_keep" in self._accepts else {}
+        options: dict[str, Any] = {"logits_to_keep": segment.logit_rows} if "logits_to_keep" in self._accepts else {}
+        if self._is_recurrent and "position_ids" in self._accepts:  # Bamba would count from 0 in every pass.
+            options["position_ids"] = torch.arange(segment.start, segment.end, device=input_ids.device)[None]
         placement, mask = Placement(segment.start, segment.slot), input_ids.new_ones(1, segment.end)
         output = self._call(placement, input_ids=input_ids, attention_mask=mask, **options)
         return output.logits[0, -segment.logit_rows :]
 
     def _batched(self, segments: Sequence[Segment], compiled: bool = False) -> Any:
+        if self._is_recurrent and not self._states.can_batch(segments):
+            return self._in_turn(segments)
+        with self._advancing(segments) as extended:
+            return self._padded(extended, compiled)
+
+    def _padded(self, segments: Sequence[Segment], compiled: bool) -> Any:
         """Each row is [padding, cached, new, padding], so that all the new tokens start in one column."""
         shape = len(segments), max(segment.start for segment in segments), max(len(s.tokens) for s in segments)
         rows, past, width = compiling.bucketed(*shape) if compiled and self.bucketing else shape
@@ -167,7 +196,10 @@ class TorchRunner(HostRunner):
         return self._call(placement, input_ids=tokens, position_ids=positions, attention_mask=mask).logits
 
     def _call(self, placement: Placement, **inputs: Any) -> Any:
-        inputs[self._cache_argument] = self._store.as_cache(self._layers, placement)
+        layers = self._store.as_layers(self._layers, placement)
+        inputs[self._cache_argument] = self._states.as_cache(layers) if self._is_recurrent else Cache(layers=layers)
+        if not self._attends:  # Such a model takes a mask of the new tokens alone, and padding after them needs none.
+            del inputs["attention_mask"]
         if self.reads_in_place:
             inputs["placement"] = placement  # A model hands arguments that it does not know on to its attention.
         output = self._lm(**inputs, use_cache=True)
@@ -191,11 +223,14 @@ class TorchRunner(HostRunner):
 
     def _make_cache(self, slots: int, kv_tokens: int | None) -> None:
         """Make the KV cache, and prove that the model uses it and that it can be rolled back."""
-        way_out = "Speculation needs that. Choose a model with attention in every layer."
+        way_out = "Speculation needs that. `specserve check` names the backends that can serve it."
+        if obstacle := recurrent_obstacle():
+            way_out += f" If it has recurrent layers, {obstacle}."
         try:
             self._size_cache(slots, kv_tokens)
             self._agrees = RollbackTrial(self._lm, self.vocab_size, self.max_seq_len, self.slots)
-            sound = not getattr(self._lm, "_is_stateful", False) and self._agrees(self._in_turn) and self._store.buffers
+            is_known = self._is_recurrent or (self._attends and not getattr(self._lm, "_is_stateful", False))
+            sound = is_known and self._agrees(self._in_turn)
         except (torch.OutOfMemoryError, MemoryError, OSError) as error:
             raise ModelError(
                 f"The KV cache of {self._name} does not fit. Lower limits.max_batch_size or max_seq_len."
@@ -209,7 +244,10 @@ class TorchRunner(HostRunner):
         """A slot takes a full-length row, so a short plan or a `ulimit -v` allows fewer slots."""
         self._store = KvStore(slots=1, width=1)
         with torch.no_grad():
-            self._alone(Segment(0, 0, [0], 1))  # Only a pass shows what the model caches.
+            self._in_turn([Segment(0, 0, [0], 1)])  # Only a pass shows what the model caches.
+            self._attends = bool(self._store.buffers.keys() - {_TAPS})
+            self.state_bytes = self._states.measure(self._in_turn) if self._is_recurrent else 0
+        self._is_recurrent = bool(self.state_bytes)
         self.kv_bytes_per_token = max(self._store.bytes_per_token, 1)
         room = kv_tokens or (sys.maxsize if self.on_gpu else cache_address_space() // self.kv_bytes_per_token)
         self.slots = max(1, min(slots, room // self.max_seq_len))
@@ -217,6 +255,8 @@ class TorchRunner(HostRunner):
         self._store, self.pages = KvStore(self.slots, width), self.slots * width
 
     def _compile(self) -> None:
+        if self._is_recurrent:
+            raise ModelError(f"{self._name} has recurrent layers, which `compile` cannot take. Remove that key.")
         if not self.batches:
             raise ModelError(f"{self._name} takes no padded batch, which `compile` needs. Remove that key.")
         self._compiled = compiling.compiled(self._step, self._store.buffers.values(), self.on_gpu)

@@ -11,7 +11,7 @@ import torch
 
 from .checkpoint import ModelError
 
-_FINAL_NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm")
+_FINAL_NORMS = ("norm", "ln_f", "final_layernorm", "final_layer_norm", "norm_f", "embedding_norm")
 
 
 class Taps:
