@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache as memoized
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -17,7 +17,7 @@ from .backends.support import check_head_support, check_support
 from .errors import Finding, RecipeError, refuse_errors
 from .models.adapters import adapter_files
 from .models.checkpoint.lora.source import MergedSource
-from .models.heads import HeadPlan, check_head_folder
+from .models.heads import HeadPlan
 from .models.plan import ModelPlan, check_plan, check_weight_files, make_plan
 from .recipe import Recipe
 from .repository import write_repository
@@ -51,7 +51,7 @@ class Build:
             if isinstance(source := model.checkpoint.source, MergedSource):
                 steps.append(f"# {model.label}: merge it into {source.base.name}, in this process")
             steps += self.builder.describe(model, stage == "checkpoints")
-        if head := self._separate_head:
+        if head := self.plan.separate_head:
             steps.append(f"# {head.label}: link, copy or convert its config and weights")
         if stage == "repository":
             steps += [f"# {each.label}: copy its matrices" for each in self.plan.adapters]
@@ -80,7 +80,7 @@ class Build:
                     f"divergence {fidelity.kl_divergence:.2g}, same first choice {fidelity.same_first_choice:.1%}"
                 )
 
-        if head := self._separate_head:  # The head is built first, since it is small and may yet be refused.
+        if head := self.plan.separate_head:  # The head is built first, since it is small and may yet be refused.
             record("draft", head.label, cast(HeadBuilder, self.builder).head_files(head))
         for model in self.plan.models:
             record(model.role, model.label, make(model))
@@ -99,13 +99,19 @@ class Build:
 
     def adopt_engines(self, folders: Mapping[Role, Path], out: Path, force: bool = False) -> Report:
         """Write a repository for engines that were built earlier or elsewhere."""
-        if ("draft" in folders) != bool(self.plan.draft or self._separate_head):
+        if not self.plan.recipe.draft and "draft" not in folders:  # The target's own head was only implied.
+            self.plan = replace(self.plan, head=None)
+            self.builder = builder_for(self.plan, self.cache)
+        if ("draft" in folders) != bool(self.plan.draft or self.plan.separate_head):
             raise RecipeError("Give --draft-engine if the recipe has a draft, and only then.")
         refuse_errors(check_head_support(self.plan))
-        if self._separate_head:
-            check_head_folder(self._separate_head, folders["draft"])
         if BACKENDS[backend := self.plan.recipe.backend].builds_engines:
             refuse_errors(finding for model in self.plan.models for finding in check_support(model, backend))
+        if (head := self.plan.separate_head) and not cast(HeadBuilder, self.builder).holds_head(head, folders["draft"]):
+            raise RecipeError(
+                f"{folders['draft']} does not hold the config and weights of the {head.label}. "
+                "Make it with `specserve engines`."
+            )
         self.plan = self.builder.adopt(folders)
         self.builder = builder_for(self.plan, self.cache)
         output = self._checked_output(out, force, self.builder.check(building=False))
@@ -123,11 +129,6 @@ class Build:
     @property
     def _parts(self) -> list[ModelPlan | HeadPlan]:
         return [*self.plan.models, *filter(None, [self.plan.head])]
-
-    @property
-    def _separate_head(self) -> HeadPlan | None:
-        """The head, if it has files apart from the target's."""
-        return self.plan.head if self.plan.head and self.plan.head.has_files else None
 
     def _all_findings(self, more: Iterable[Finding]) -> list[Finding]:
         return list(dict.fromkeys([*check_plan(self.plan), *check_head_support(self.plan), *more]))

@@ -24,7 +24,7 @@ def write_repository(
     with replacing(out) as staging:
         manifest = _manifest(plan, builder.install(engines, staging), builder.footprint())
         if head := plan.head:
-            path = f"{manifest.name}/1/head" if head.has_files else None
+            path = f"{manifest.name}/1/head" if plan.separate_head else None
             if path:
                 staging.add(engines["draft"], path)
             manifest = replace(manifest, head=head.manifest_entry(path, cast(HeadBuilder, builder).head_settings(head)))

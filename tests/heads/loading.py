@@ -7,6 +7,8 @@ from pathlib import Path
 from specbuild.models.plan import make_plan
 from specbuild.recipe import parse_recipe
 from specbuild.store.cache import Cache
+from specserve.runtime.api.manifest import Manifest
+from specserve.runtime.backends.loading import load_head, load_runner
 from support.commands import cli, write_recipe
 from support.slotted import Slotted
 
@@ -31,6 +33,14 @@ def runner_for(head, target):
 
     entry = plan_for(head, limits={"max_seq_len": target.max_seq_len}).head.manifest_entry(".", {})
     return Slotted(HeadRunner(head, entry, target))
+
+
+def head_on(repository):
+    """The runners of a repository's head and of its target."""
+    manifest = Manifest.read(repository)
+    backend, head = manifest.backend, manifest.head
+    target = load_runner(backend, repository / manifest.target.path, manifest.target, 2, head.shape.taps)
+    return Slotted(load_head(backend, repository / head.path, head, target)), target
 
 
 def changed(head, folder, layers=None, **keys):

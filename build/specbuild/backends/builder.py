@@ -118,6 +118,9 @@ class HeadBuilder(Protocol):
 
     def head_settings(self, head: HeadPlan) -> dict[str, Any]: ...
 
+    def holds_head(self, head: HeadPlan, folder: Path) -> bool:
+        """Whether a folder that was made earlier or elsewhere has what `head_files` would make."""
+
 
 def builder_for(plan: Plan, cache: Cache) -> Builder:
     """Each backend's `builder` module names its class as `BUILDER`."""

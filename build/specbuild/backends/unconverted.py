@@ -13,7 +13,8 @@ from ..errors import RecipeError, refuse_errors
 from ..models.checkpoint import Checkpoint, CheckpointFiles
 from ..models.checkpoint.quantization import MODELOPT_FILE
 from ..models.config import normalize_config
-from ..models.heads import HeadPlan, check_fetched_head
+from ..models.heads import HeadPlan, check_fetched_head, holds_head
+from ..models.heads.rewriting import rewritten_head
 from ..models.plan import ModelPlan, Plan
 from ..models.sizes import checkpoint_bytes, sizes_of
 from ..recipe import ModelSpec
@@ -52,8 +53,14 @@ class UnconvertedBuilder(Builder):
         return self._copied(model.checkpoint, model.spec, _settled_files(model.checkpoint))
 
     def head_files(self, head: HeadPlan) -> Entry:
-        """The head's files, as the backend loads them. An MTP head has none."""
-        return self._copied_head(head, {})
+        """The head's files, as the backend loads them."""
+        if head.has_files:
+            return self._copied_head(head, {})
+        names = {stored: own for own, stored in head.stored_names(head.checkpoint.tensor_shapes).items()}
+        return rewritten_head(head, self._plan.recipe.backend, {"method": head.method}, names.get, self._cache)
+
+    def holds_head(self, head: HeadPlan, folder: Path) -> bool:
+        return holds_head(head, folder)
 
     def head_settings(self, head: HeadPlan) -> dict[str, Any]:
         return {}

@@ -108,6 +108,11 @@ def rope_parameters(config: dict[str, Any]) -> dict[str, Any]:
     return {"rope_theta": config.get("rope_theta") or 10000.0, **own, "rope_type": rope_type(scaling)}
 
 
+def text_rope(rope: dict[str, Any]) -> dict[str, Any]:
+    """Qwen3.5 has three axes of positions for images, and in a text they are all the same."""
+    return {key: value for key, value in rope.items() if not key.startswith("mrope_")}
+
+
 def sliding_windows(config: dict[str, Any], layers: int) -> tuple[int | None, ...]:
     """Each layer's window, in a config of one of our families that has its defaults filled in."""
     family, window = config["model_type"], config.get("sliding_window")

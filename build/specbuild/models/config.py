@@ -71,6 +71,7 @@ FAMILIES = {
     ),
     "granite": Family("GraniteForCausalLM", {"max_position_embeddings": 2048, "attention_multiplier": 1.0}),
 }
+QWEN3_5_DEFAULTS = {"num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25}
 GEMMAS = ("gemma2", "gemma3_text")
 
 

@@ -16,7 +16,7 @@ from ..store.cache import Cache
 from .adapters import AdapterPlan, check_adapter, check_merge, plan_adapter, slot_bytes
 from .chat import ChatPlan, check_chat
 from .checkpoint import Checkpoint, open_source
-from .heads import HeadPlan, check_head, plan_head, plan_mtp, with_draft_length
+from .heads import HeadPlan, check_head, implied_head, plan_head, plan_mtp, with_draft_length
 from .heads.recognition import open_head, refuse_head_as_target
 from .model_plan import ModelPlan
 from .pair import Pair
@@ -38,6 +38,11 @@ class Plan:
     @property
     def models(self) -> list[ModelPlan]:
         return [self.target, self.draft] if self.draft else [self.target]
+
+    @property
+    def separate_head(self) -> HeadPlan | None:
+        """The head, if it has a folder apart from the target's. In process, one that was inside the target has too."""
+        return self.head if self.head and (self.head.has_files or BACKENDS[self.recipe.backend].in_process) else None
 
     @property
     def drafter(self) -> str | None:
@@ -88,6 +93,8 @@ def make_plan(recipe: Recipe, cache: Cache) -> Plan:
             head = plan_head(spec, found, target) if target else None
         elif spec:
             draft = _model_plan("draft", recipe, Checkpoint(source, cache, spec.trust_remote_code, pickles), target)
+        elif target:
+            head = implied_head(recipe, target)
     except RecipeError as error:
         problems.append(f"draft: {error}")
     adapters = []

@@ -205,6 +205,9 @@ class SpeculationSection(Section):
     max_draft_tokens: int = Field(
         default=8, ge=1, le=MAX_DRAFT_TOKENS, description="The most tokens that a round proposes in a row."
     )
+    built_in_head: bool = Field(
+        default=True, description="Without a `draft`, cpu and torch draft with the target's own MTP head if it has one."
+    )
     prompt_lookup: bool = Field(default=True, description="Also draft by copying from the request's own text.")
 
 

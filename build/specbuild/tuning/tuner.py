@@ -103,7 +103,7 @@ class Tuner:
         described, costs = self._costs_in_advance(engine, context)
         with self._cache.leasing():
             plan = models.on_engine(self._first_plan, engine, self._cache)
-            taps = [tap for head in self._heads.values() if head.shape for tap in head.shape.taps]
+            taps = [tap for head in self._heads.values() if (shape := head.computed_shape) for tap in shape.taps]
             target = models.load(plan, plan.target, self._cache, taps)
             if any(prompt.later_turns for prompt in prompts):
                 requests = self._requests(prompts := with_later_turns(prompts, partial(self._reply, target)))

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from specserve.bench.prompts import PromptFileError, read_prompts
+from specserve.runtime.api.heads import LM_HEAD
 from specserve.runtime.api.manifest import EngineEntry, Footprint, Role
 from specserve.runtime.backends.cpu import ENGINE_FORMAT, UNQUANTIZED_FORMAT, compiler
 from specserve.runtime.engine.runner import SAVED_STATES_PER_SLOT
@@ -14,6 +15,8 @@ from specserve.runtime.engine.runner import SAVED_STATES_PER_SLOT
 from ...errors import Finding, RecipeError
 from ...migrations import is_format_1
 from ...models.features import check_longrope
+from ...models.heads import HeadPlan
+from ...models.heads.sizes import head_sizes, own_parameters
 from ...models.layers import Decoder
 from ...models.memory import host_memory
 from ...models.plan import ModelPlan, Plan
@@ -23,6 +26,7 @@ from ...store.kernels import cached_kernels
 from ...store.output import Staging
 from ..builder import Builder, BuildFootprint, Fidelity
 from ..support import check_support
+from .heads import head_layout
 from .support import family_of
 
 _CALIBRATION_METHOD = 1  # It is part of the cache key, so raise it with any change to how weights are rounded.
@@ -32,7 +36,13 @@ _WEIGHT_BYTES = {"int8": 1, "int4": 0.5 + 1 / 32}
 
 class CpuBuilder(Builder):
     def footprint(self) -> list[Footprint]:
-        return [_footprint(model) for model in self._plan.models]
+        parts = [_footprint(model) for model in self._plan.models]
+        if (head := self._plan.head) and (shape := head.computed_shape):
+            # The hidden states that the target keeps for a head count as its KV cache.
+            kv = head_sizes(shape).kv_bytes_per_token(2) + 4 * len(shape.taps) * shape.target_hidden_size
+            weights = own_parameters(head, is_split=False) * _WEIGHT_BYTES.get(self._head_quantization(head), 2)
+            parts.append(Footprint("draft", [], weights, 0, kv, head.max_seq_len, files=weights))
+        return parts
 
     def build_footprint(self) -> BuildFootprint:
         """Calibration runs one unquantized model at a time, and keeps its matrices' inputs on disk beside it."""
@@ -88,6 +98,35 @@ class CpuBuilder(Builder):
         calibration = {"method": _CALIBRATION_METHOD, "texts": self._cache.key(asdict(texts))}
         inputs = inputs | {"calibration": calibration}
         return self._cache.get_or_build(model.checkpoint.name, inputs, build)
+
+    def head_files(self, head: HeadPlan) -> Entry:
+        assert head.computed_shape
+        quantization = self._head_quantization(head)
+
+        def build(folder: Path) -> None:
+            from .head_conversion import write_head
+
+            with self._cache.scratch() as scratch:
+                write_head(head, quantization, scratch, folder)
+
+        inputs = {"kind": "cpu head", "format": ENGINE_FORMAT, "weights": head.checkpoint.weight_digests()}
+        inputs |= {"shape": asdict(head.computed_shape), "quantization": quantization}
+        return self._cache.get_or_build(head.checkpoint.name, inputs, build)
+
+    def head_settings(self, head: HeadPlan) -> dict[str, Any]:
+        return {}
+
+    def holds_head(self, head: HeadPlan, folder: Path) -> bool:
+        assert head.computed_shape
+        found = read_json(folder / "engine.json")
+        wanted = head_layout(head.computed_shape, [LM_HEAD] * ("head" in found.get("tensors", ()))).shape.spec("none")
+        return (folder / "weights.bin").is_file() and all(
+            found.get(key) == wanted[key] for key in wanted.keys() - {"quantization"}
+        )
+
+    def _head_quantization(self, head: HeadPlan) -> str:
+        """A head is a small part of a round, so int4 would gain it little."""
+        return "none" if "none" in (head.spec.quantization, self._plan.target.quantization) else "int8"
 
     def fidelity(self, engine: Entry) -> Fidelity | None:
         measured = read_json(engine.path / "engine.json").get("fidelity")

@@ -1,6 +1,6 @@
 """From a checkpoint's tensors to those of an unquantized engine, whose files the runtime's `stored.py` describes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from specserve.cli.progress import track
 from specserve.runtime.backends.cpu.stored import narrowest, write_engine_files
 
 from ...errors import RecipeError
-from ...models.checkpoint.tensors import FLOATS, is_weight, open_safetensors
+from ...models.checkpoint.tensors import FLOATS, is_weight, open_safetensors, shapes_in
 from ...models.stored_tensors import ITS_OWN_CONFIG, by_usual_name
 from ...models.tensor_shapes import EMBEDDINGS, LM_HEAD
 from .families import Llama
@@ -25,17 +25,26 @@ Named = Iterator[tuple[str, NDArray[Any]]]
 class Weights:
     """Reads a checkpoint's tensors one at a time, and notices any weights that were never asked for."""
 
-    def __init__(self, files: Sequence[Path], name: str) -> None:
+    def __init__(
+        self,
+        files: Sequence[Path],
+        name: str,
+        stored_names: Callable[[Collection[str]], dict[str, str]] = by_usual_name,
+    ) -> None:
+        """`stored_names` gives the checkpoint's name for each of those by which tensors are asked for."""
         self._name = name
-        self._files: dict[str, Path] = {}
-        for path in files:
-            with open_safetensors(path) as file:
-                self._files.update(dict.fromkeys(file.keys(), path))
-        self._keys = by_usual_name(self._files)
+        tensors = {path: shapes_in([path]) for path in files}
+        self._files = {key: path for path, own in tensors.items() for key in own}
+        self._keys = stored_names(self._files)
+        self.shapes = {key: tensors[self._files[stored]][stored] for key, stored in self._keys.items()}
         self._unread = set(filter(is_weight, self._files))
 
     def __contains__(self, key: str) -> bool:
         return key in self._keys
+
+    def integers(self, key: str) -> NDArray[np.int64]:
+        with open_safetensors(self._files[self._keys[key]]) as file:
+            return np.asarray(file.get_tensor(self._keys[key]), np.int64)
 
     def stored(self, key: str, *shape: int) -> NDArray[Any]:
         """The tensor in the checkpoint's own type."""

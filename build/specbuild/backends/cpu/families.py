@@ -2,15 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
 from specserve.runtime.backends.cpu.shape import LayerShape, Rope, Shape
 
-from ...models.architecture import inverse_frequencies, read_architecture, rotary_scale, unsupported_rope
-from ...models.config import Config, check_types, normalize_config, with_defaults
+from ...models.architecture import inverse_frequencies, read_architecture, rotary_scale, text_rope, unsupported_rope
+from ...models.config import QWEN3_5_DEFAULTS, Config, check_types, normalize_config, with_defaults
 from ...models.features import unusual_keys
 from ...models.settings import Settings, without_nulls
 from .layout import HEAD_NORMS, LLAMA_NAMES, Layout, Style, decoder_layout
@@ -73,7 +73,7 @@ class Llama:
 
     def unimplemented(self) -> Iterator[str]:
         """Each feature of the config that the engine would get wrong."""
-        config, layers = self.config, list(map(self.layer, range(self.count)))
+        config = self.config
         yield from unusual_keys({key: value for key, value in config.items() if key not in self.reads})
         if "auto_map" not in self.reads and "AutoModelForCausalLM" in (config.get("auto_map") or {}):
             yield "model code of its own (auto_map)"
@@ -82,14 +82,7 @@ class Llama:
                 yield f"layer_types = {kind}"
         if config["model_type"] == "llama" and config.get("sliding_window"):
             yield f"sliding_window = {config['sliding_window']} on a Llama"
-        for layer in dict.fromkeys(layers):
-            for size in {layer.head_size, layer.value_size or layer.head_size}:
-                if size % 16 or size > _LARGEST_HEAD:
-                    yield f"head_dim = {size} ({'not a multiple of 16' if size % 16 else f'over {_LARGEST_HEAD}'})"
-            if layer.heads % layer.kv_heads:
-                yield f"num_key_value_heads = {layer.kv_heads} (not a divisor of its {layer.heads} heads)"
-            if layer.conv_width > _WIDEST_CONVOLUTION:
-                yield f"a convolution of {layer.conv_width} tokens (over {_WIDEST_CONVOLUTION})"
+        yield from unfit_layers(map(self.layer, range(self.count)))
         yield from self.unimplemented_ropes()
 
     def unimplemented_ropes(self) -> Iterator[str]:
@@ -116,6 +109,18 @@ class Llama:
 
     def is_spare(self, name: str) -> bool:
         return bool(re.search(self.spare, name))
+
+
+def unfit_layers(layers: Iterable[LayerShape]) -> Iterator[str]:
+    """The sizes that the kernels cannot take."""
+    for layer in dict.fromkeys(layers):
+        for size in {layer.head_size, layer.value_size or layer.head_size}:
+            if size % 16 or size > _LARGEST_HEAD:
+                yield f"head_dim = {size} ({'not a multiple of 16' if size % 16 else f'over {_LARGEST_HEAD}'})"
+        if layer.heads % layer.kv_heads:
+            yield f"num_key_value_heads = {layer.kv_heads} (not a divisor of its {layer.heads} heads)"
+        if layer.conv_width > _WIDEST_CONVOLUTION:
+            yield f"a convolution of {layer.conv_width} tokens (over {_WIDEST_CONVOLUTION})"
 
 
 def rounded(rope: Rope) -> Rope:
@@ -316,7 +321,7 @@ class Gemma4Unified(Gemma4):
 
 
 class Qwen35(Llama):
-    defaults = {"num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25}  # noqa: RUF012
+    defaults = QWEN3_5_DEFAULTS
     reads = ("partial_rotary_factor", "mlp_only_layers")
     layer_kinds = ("full_attention", "linear_attention")
     spare = r"^mtp\."
@@ -328,7 +333,7 @@ class Qwen35(Llama):
 
     def layer(self, index: int) -> LayerShape:
         if self.kinds[index] != "linear_attention":
-            return self.attention_layer()
+            return replace(super().layer(index), window=None, is_gated=True)
         number = self.settings.number
         return LayerShape(
             self.sizes.intermediate_size,
@@ -343,13 +348,8 @@ class Qwen35(Llama):
             conv_width=number("linear_conv_kernel_dim", 4),
         )
 
-    def attention_layer(self) -> LayerShape:
-        return replace(super().layer(0), window=None, is_gated=True)
-
     def ropes(self) -> list[tuple[Config, int]]:
-        """Its three axes for images all have the same position in a text."""
-        ((parameters, channels),) = super().ropes()
-        return [({key: value for key, value in parameters.items() if not key.startswith("mrope_")}, channels)]
+        return [(text_rope(parameters), channels) for parameters, channels in super().ropes()]
 
     def style(self) -> Style:
         return Style(LLAMA_NAMES | HEAD_NORMS, self.attention_biases(), norm_offset=1)

@@ -6,9 +6,10 @@ from functools import lru_cache
 from ...errors import RecipeError
 from ...models.checkpoint import Checkpoint
 from ...models.features import Refusal, unimplemented
-from ...models.plan import ModelPlan
+from ...models.plan import ModelPlan, Plan
 from ...models.sizes import TOWER
 from ...models.stored_tensors import ANY_LAYOUT, Expected, strict_tensor_refusals
+from . import heads
 from .families import KINDS, Llama, read_family
 
 
@@ -39,6 +40,11 @@ def refusals(model: ModelPlan) -> Iterator[Refusal]:
             f"is quantized by {stored.label}, as its quantization_config says, which the cpu backend does not read",
             "Name the original checkpoint, which it quantizes itself.",
         )
+
+
+def head_refusals(plan: Plan) -> Iterator[Refusal]:
+    assert plan.head
+    return heads.refusals(plan.head)
 
 
 def tensor_refusals(model: ModelPlan) -> Iterator[Refusal]:

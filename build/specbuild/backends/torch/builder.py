@@ -85,7 +85,7 @@ class TorchBuilder(UnconvertedBuilder):
 
     def _placed(self, is_on_gpu: Callable[[ModelPlan], bool], expand: bool) -> list[Footprint]:
         parts = [self._model_footprint(model, is_on_gpu(model), expand) for model in self._plan.models]
-        if (head := self._plan.head) and (shape := head.shape):
+        if (head := self._plan.head) and (shape := head.computed_shape):
             # A head is on the target's first GPU. The hidden states that the target keeps for it count as its KV cache.
             target, gpus = self._plan.target, parts[0].gpus[:1]
             each = _number_bytes(target, bool(gpus))

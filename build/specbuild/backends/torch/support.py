@@ -14,6 +14,7 @@ from ...models.architecture import unsupported_rope
 from ...models.checkpoint.quantization import StoredQuantization
 from ...models.config import FAMILIES
 from ...models.features import Refusal, has_untrusted_code, not_a_decoder, recurrent_state, unreadable, unusual_features
+from ...models.heads import own_faults
 from ...models.plan import ModelPlan, Plan
 from ...models.tensor_shapes import MIXTURES
 from . import dry_load
@@ -126,7 +127,8 @@ def _runs_own_code(model: ModelPlan) -> bool:
 
 def head_refusals(plan: Plan) -> Iterator[Refusal]:
     """This backend runs every head that a `HeadShape` can describe."""
-    yield from ()
+    assert plan.head
+    yield from map(Refusal, islice(own_faults(plan.head), 1))
 
 
 def check_own_code(model: ModelPlan) -> Iterator[Finding]:

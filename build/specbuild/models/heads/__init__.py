@@ -1,12 +1,13 @@
 """Trained draft heads: planning a recipe's head, and checking it against its target and its own weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
-from specserve.runtime.api.heads import HEAD_NAMES, HeadEntry, HeadMethod, HeadShape, weight_files
+from specserve.runtime.api.heads import HEAD_NAMES, HeadEntry, HeadMethod, HeadShape, tensor_name, weight_files
 from specserve.runtime.api.options import MAX_DRAFT_TOKENS
 from specserve.runtime.backends import BACKENDS
 
@@ -17,7 +18,7 @@ from ..checkpoint.sources import is_same_name
 from ..checkpoint.tensors import shapes_in
 from ..model_plan import ModelPlan
 from ..sizes import sizes_of
-from .built_in import MTP_KEYS, built_in_head, lacks_head_tensors
+from .built_in import MTP_KEYS, built_in_head, lacks_head_tensors, mtp_names, mtp_shape
 from .configs import HeadConfig
 from .family_heads import FamilyHead, read_family_head
 from .recognition import HeadCheckpoint
@@ -35,7 +36,10 @@ _RIGHT_HEAD = "Choose a head that was trained for this target."
 
 @dataclass(frozen=True)
 class HeadPlan:
-    """A head that `has_files` has either a `shape` and a `config`, or a `family`. One inside its target has none."""
+    """A head that `has_files` has either a `shape` and a `config`, or a `family`. One inside its target has none.
+
+    That may have an `own_shape` instead, by which a build for our own engine takes it out of the target's files.
+    """
 
     method: HeadMethod
     spec: ModelSpec
@@ -47,6 +51,16 @@ class HeadPlan:
     config: HeadConfig | None = None
     shape: HeadShape | None = None
     family: FamilyHead | None = None
+    own_shape: HeadShape | None = None
+
+    @property
+    def computed_shape(self) -> HeadShape | None:
+        """What our own engine would compute."""
+        return self.shape or self.own_shape
+
+    def stored_names(self, stored: Collection[str]) -> dict[str, str]:
+        """The stored name of each of the tensors of `computed_shape`."""
+        return {own: name for name in stored if (own := tensor_name(name))} if self.has_files else mtp_names(stored)
 
     @property
     def has_files(self) -> bool:
@@ -72,7 +86,9 @@ class HeadPlan:
 
     def manifest_entry(self, path: str | None, settings: dict[str, Any]) -> HeadEntry:
         name, commit = self.spec.short_name or "the target's own", self.checkpoint.source.commit
-        return HeadEntry(name, commit, self.method, path, self.shape, self.max_seq_len, settings)
+        return HeadEntry(
+            name, commit, self.method, path, self.computed_shape if path else None, self.max_seq_len, settings
+        )
 
 
 def plan_head(spec: ModelSpec, checkpoint: HeadCheckpoint, target: ModelPlan) -> HeadPlan:
@@ -96,7 +112,29 @@ def plan_mtp(spec: ModelSpec, target: ModelPlan) -> HeadPlan:
             f"draft.method is {spec.method}, but {target.checkpoint.name} has no such head inside it. "
             "Name a head in draft.model, or set the method to mtp if the checkpoint has MTP layers."
         )
-    return HeadPlan(head.method, spec, target.checkpoint, _length(spec, target), head.layers, head.block_tokens)
+    length, shape = _length(spec, target), mtp_shape(target.checkpoint)
+    return HeadPlan(head.method, spec, target.checkpoint, length, head.layers, head.block_tokens, own_shape=shape)
+
+
+def implied_head(recipe: Recipe, target: ModelPlan) -> HeadPlan | None:
+    """The target's own head, for a recipe that names no draft, if our own engine runs it and its tensors are whole."""
+    if not (BACKENDS[recipe.backend].in_process and recipe.speculation.built_in_head):
+        return None
+    with suppress(RecipeError):  # A config that cannot be read is reported for the target.
+        if mtp_shape(target.checkpoint) and not any(
+            own_faults(head := plan_mtp(ModelSpec.model_validate({"method": "mtp"}), target))
+        ):
+            return head
+    return None
+
+
+def own_faults(head: HeadPlan) -> Iterator[str]:
+    """Why our own engine cannot compute a head that has no `shape`. Each is a clause."""
+    if head.own_shape:
+        stored = head.checkpoint.tensor_shapes
+        yield from head.own_shape.faults({own: stored[name] for own, name in head.stored_names(stored).items()})
+    elif not head.shape:
+        yield "is not one dense, unquantized layer of Qwen3.5's, which is the one kind of MTP that runs in process"
 
 
 def _length(spec: ModelSpec, target: ModelPlan) -> int:
@@ -132,16 +170,14 @@ def check_head(head: HeadPlan, target: ModelPlan, recipe: Recipe) -> Iterator[Fi
 def check_fetched_head(head: HeadPlan, copy: Path | None = None) -> Iterator[Finding]:
     """Check the head's tensors, in `copy` if it is given. A pickle needs torch, so the server checks that instead."""
     files = head.checkpoint
-    yield from _check_files(head, [copy / name for name in files.weight_files] if copy else files.fetch_weights())
+    if head.has_files:  # One that is inside its target was checked by the target's headers.
+        yield from _check_files(head, [copy / name for name in files.weight_files] if copy else files.fetch_weights())
 
 
-def check_head_folder(head: HeadPlan, folder: Path) -> None:
-    """Raise unless a folder that was made earlier or elsewhere holds this head."""
+def holds_head(head: HeadPlan, folder: Path) -> bool:
+    """Whether a folder that was made earlier or elsewhere has this head's config and weights."""
     weights = weight_files(folder)
-    if not (weights and (folder / "config.json").is_file()) or list(_check_files(head, weights)):
-        raise RecipeError(
-            f"{folder} does not hold the config and weights of the {head.label}. Make it with `specserve engines`."
-        )
+    return bool(weights and (folder / "config.json").is_file()) and not any(_check_files(head, weights))
 
 
 def _check_spec(head: HeadPlan, target: ModelPlan) -> Iterator[Finding]:
@@ -154,7 +190,7 @@ def _check_spec(head: HeadPlan, target: ModelPlan) -> Iterator[Finding]:
         value = getattr(head.spec, key)
         if key in unlike or (key not in _ACCEPTED_KEYS and value not in (field.default, "none", inherited.get(key))):
             message = (
-                f"draft.{key} is {value}, but a head takes its device and its type from the target, unquantized, "
+                f"draft.{key} is {value}, but a head takes its device and its type from the target, "
                 "and has no other settings."
             )
             yield Finding("error", message, "Remove it.")
@@ -211,6 +247,6 @@ def _check_files(head: HeadPlan, paths: Sequence[Path]) -> Iterator[Finding]:
 
 
 def _check_tensors(head: HeadPlan, stored: Mapping[str, Sequence[int]]) -> Iterator[Finding]:
-    outline = head.shape or head.family
+    outline = head.computed_shape or head.family
     for fault in islice(outline.faults(stored), _SHOWN_FAULTS) if outline and stored else ():
         yield Finding("error", f"The {head.label} {fault}.", "Mend its config.json, or choose another head.")

@@ -23,6 +23,8 @@ def own_parameters(head: HeadPlan, is_split: bool) -> int:
     if family := head.family:
         known = sum(math.prod(size) for name, size in family.tensors.items() if name != LM_HEAD)
         return head.checkpoint.stored_size.elements or known or (head.checkpoint.stored_size.bytes or 0) // 2
+    if head.own_shape:
+        return head_sizes(head.own_shape).layer_parameters
     assert head.shape
     shapes, stored = head.shape.tensors(), {name.removeprefix("model.") for name in head.checkpoint.tensor_shapes}
     shared = [name for name in (EMBEDDINGS, LM_HEAD) if stored and name not in stored]

@@ -21,9 +21,9 @@ Shapes = Mapping[str, Sequence[int]]
 
 @dataclass(frozen=True)
 class HeadShape:
-    """All that is needed to compute an EAGLE-3, a DFlash or a DSpark head from its weights."""
+    """All that is needed to compute a head from its weights. Of the MTP heads, it describes only Qwen3.5's."""
 
-    method: Literal["eagle3", "dflash", "dspark"]
+    method: HeadMethod
     # The target's layers whose input it reads, in ascending order. Layer 0 takes the embeddings,
     # and the number after the last layer stands for the input of the final norm.
     taps: list[int]
@@ -37,14 +37,17 @@ class HeadShape:
     head_size: int
     windows: list[int | None]  # each layer's sliding window
     norm_epsilon: float
-    inverse_frequencies: list[float]
+    inverse_frequencies: list[float]  # RoPE turns a pair of a head's first channels for each.
     rotary_scale: float = 1.0
     activation: Activation = "silu"
     attention_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
 
-    # These apply to EAGLE-3, and have the names that the speculators library gives them.
+    gated_attention: bool = False  # Each query is stored beside a gate for that head's result.
+    norm_offset: float = 0.0  # A norm's gain is its weight plus this.
+
+    # These apply to EAGLE-3 and MTP, and have the names that the speculators library gives them.
     norm_before_residual: bool = False
     norm_before_fc: bool = False
     fc_norm: bool = False
@@ -74,14 +77,22 @@ class HeadShape:
         """How many tokens one pass drafts, or None if it takes a pass for each."""
         return self.block_size - (not self.sample_from_anchor) if self.block_size else None
 
+    def input_norms(self) -> dict[str, int]:
+        """The width of each norm that comes before its decoder layers."""
+        eagle = ["layers.0.hidden_norm", "layers.0.input_layernorm"]
+        own = {"eagle3": eagle, "mtp": ["pre_fc_norm_embedding", "pre_fc_norm_hidden"]}.get(
+            self.method, ["hidden_norm"]
+        )
+        norms = dict.fromkeys(own, self.hidden_size)
+        norms |= {"input_norm": len(self.taps) * self.target_hidden_size} if self.norm_before_fc else {}
+        return norms | {f"fc_norm.{tap}": self.target_hidden_size for tap in range(len(self.taps) * self.fc_norm)}
+
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The shape of each of its tensors, by the name that `tensor_name` gives it."""
         width, joined = self.hidden_size, len(self.taps) * self.target_hidden_size
-        norms = {"norm": width, "layers.0.hidden_norm" if self.method == "eagle3" else "hidden_norm": width}
-        norms |= {"input_norm": joined} if self.norm_before_fc else {}
-        norms |= {f"fc_norm.{tap}": self.target_hidden_size for tap in range(len(self.taps) * self.fc_norm)}
+        norms = {"norm": width} | self.input_norms()
         shapes: dict[str, tuple[int, ...]] = {f"{name}.weight": (size,) for name, size in norms.items()}
-        shapes |= {"fc.weight": (width, joined), DRAFT_IDS: (self.draft_vocab_size,)}
+        shapes |= {"fc.weight": (width, joined + width * (self.method == "mtp")), DRAFT_IDS: (self.draft_vocab_size,)}
         shapes |= {EMBEDDINGS: (self.vocab_size, width), LM_HEAD: (self.draft_vocab_size, width)}
         if self.markov_rank:
             shapes |= dspark_tensors(self.vocab_size, self.draft_vocab_size, self.markov_rank, self.confidence_inputs)
@@ -99,7 +110,8 @@ class HeadShape:
         width, inner = self.hidden_size, self.intermediate_size
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         inputs = 2 * width if self.method == "eagle3" and layer == 0 else width  # an embedding and a hidden state
-        attention = {"q": (queries, inputs), "k": (keys, inputs), "v": (keys, inputs), "o": (width, queries)}
+        asking = (1 + self.gated_attention) * queries
+        attention = {"q": (asking, inputs), "k": (keys, inputs), "v": (keys, inputs), "o": (width, queries)}
         mlp = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
         for part, matrices, has_bias in (("self_attn", attention, self.attention_bias), ("mlp", mlp, self.mlp_bias)):
             for name, shape in matrices.items():
@@ -121,8 +133,8 @@ class HeadEntry:
     model: str  # the hub id or the folder's name, for people
     revision: str | None
     method: HeadMethod
-    path: str | None  # from the repository's root; a head that is inside the target has none
-    shape: HeadShape | None  # unless it is inside the target, or made of one model family's own layers
+    path: str | None  # from the repository's root; a head that its engine finds inside the target has none
+    shape: HeadShape | None  # unless its engine finds it inside the target, or it is made of a family's own layers
     max_seq_len: int
     settings: dict[str, Any] = field(default_factory=dict)  # Each backend has its own class for them.
 

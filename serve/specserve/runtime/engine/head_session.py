@@ -3,8 +3,9 @@
 Entry n of a head's KV cache is made from token n and the target's hidden states at token n - 1, and entry 0 is empty.
 An entry therefore depends only on the tokens up to its own, so pages and prefix reuse work as for any model.
 
-EAGLE-3 drafts further from its own states. Those entries are given as the nodes of a tree, which a slot never keeps,
-so the next round makes them again from the target's states. DFlash drafts a whole block in the pass that catches up.
+EAGLE-3 and MTP draft further from their own states. Those entries are given as the nodes of a tree, each in a later
+pass than its parent. A slot never keeps them, so the next round makes them again from the target's states. DFlash
+drafts a whole block in the pass that catches up.
 """
 
 import sys
@@ -57,6 +58,9 @@ class LocalHeadSession(LocalSession):
             return 0
         gap, block = length - 1 - self._states.length, self._engine.runner.block_tokens
         return block - gap if block else sys.maxsize * (gap <= _LONGEST_GAP)
+
+    def can_expand(self, length: int) -> bool:
+        return self._states is not None and self._states.length == length - 1
 
     async def draft(self, tokens: Sequence[int], plan: DraftPlan) -> Draft:
         drafted: list[int] = []
@@ -119,6 +123,11 @@ class LocalHeadSession(LocalSession):
         return [finite(row).candidates[0] for row in (await self._send(segment)).rows[skipped:]]
 
     async def _send(self, segment: Segment) -> Output:
-        assert self._states
-        segment.target_pages, segment.candidates = self._states.pages, 1
+        segment.candidates = 1
         return await self._submit(segment)
+
+    def _segment(self, tokens: Sequence[int], rows: int, length: int) -> Segment:
+        assert self._states
+        segment = super()._segment(tokens, rows, length)
+        segment.target_pages = self._states.pages
+        return segment

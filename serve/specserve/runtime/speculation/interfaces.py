@@ -112,13 +112,16 @@ class ScoringSession(Session, Protocol):
 
 
 class HeadSession(Session, Protocol):
-    """The session of a trained head. It only drafts chains, and does so from the target's hidden states."""
+    """The session of a trained head. It drafts from the target's hidden states."""
 
     def follow(self, states: HiddenStates) -> None:
         """Take the states of the target's latest verdict."""
 
     def reach(self, length: int) -> int:
         """The most tokens that it can draft after a sequence of this length."""
+
+    def can_expand(self, length: int) -> bool:
+        """Whether it can grow a tree there, which needs the target's states for all but the last token."""
 
 
 class Engine(Protocol):

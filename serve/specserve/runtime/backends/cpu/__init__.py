@@ -26,6 +26,7 @@ BACKEND = Backend(
     quantizations=("none", "int8", "int4"),
     draft_quantization="int4",
     options=IN_PROCESS_OPTIONS,
+    draft_methods=("model", "lookup", "eagle3", "mtp"),
     device="cpu",
     model_keys=("calibration",),
     check_machine=_check_machine,

@@ -56,7 +56,7 @@ class Layer(Structure):
 
 class Model(Structure):
     _fields_ = (
-        *_fields(c_int64, "hidden vocab side_size activation positions pages slots first_entry"),
+        *_fields(c_int64, "hidden vocab side_size activation positions pages slots is_head"),
         *_fields(c_double, "epsilon logit_cap"),
         *(("layers", Buffer), *_fields(Matrix, "head side")),
         *_fields(Buffer, "norm side_norm signs tap"),

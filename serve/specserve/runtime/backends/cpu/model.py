@@ -57,7 +57,7 @@ class LoadedModel:
             self.layers[index] = self._layer(f"layers.{index}.", layer, ropes, positions)
         self.struct = Model(
             *(shape.hidden_size, shape.vocab_size, side_size, get_args(Activation).index(shape.activation), positions),
-            first_entry=shape.is_head,
+            is_head=shape.is_head,
             epsilon=shape.norm_epsilon,
             logit_cap=shape.logit_cap or 0,
             layers=buffer_of(self.layers),
@@ -67,6 +67,9 @@ class LoadedModel:
         # The structures hold copies of the matrices' descriptions, and these are views of those copies.
         self.matrices: dict[str, Matrix] = {}
         for name, matrix in matrices.items():
+            if name == "fc":  # No pass uses it, so it has no field.
+                self.matrices[name] = matrix
+                continue
             *place, field = name.split(".")
             setattr(owner := self.layers[int(place[1])] if place else self.struct, field, matrix)
             self.matrices[name] = getattr(owner, field)

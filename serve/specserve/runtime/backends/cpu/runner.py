@@ -33,7 +33,8 @@ class CpuRunner(HostRunner):
     ) -> None:
         """In a repository, the `kernels` are beside the engine."""
         self.max_seq_len, self.slots, self.taps = max_seq_len, slots, taps
-        self._library = library.load_library(kernels or folder.parent / compiler.FOLDER)
+        self.kernels = kernels or folder.parent / compiler.FOLDER
+        self._library = library.load_library(self.kernels)
         self.instruction_set = self._library.chosen_instruction_set()
         self.threads = min(thread_count(), MAX_THREADS)
         self._absorbed = [0] * slots  # how many entries each slot's recurrent state holds

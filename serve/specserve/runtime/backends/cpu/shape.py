@@ -13,7 +13,7 @@ have another norm after it. A norm or a bias is there if the engine has its tens
 """
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, TypeAdapter
@@ -106,7 +106,7 @@ class Shape:
         for stored, read in zip(
             [spec, *spec["layers"], *spec["ropes"]], [shape, *shape.layers, *shape.ropes], strict=True
         ):
-            if missing := asdict(read).keys() - stored.keys():
+            if missing := vars(read).keys() - stored.keys():
                 raise KeyError(min(missing))
         return shape
 

@@ -16,11 +16,12 @@ from ..acceptance import Acceptance, Predictor, log_odds
 from ..interfaces import Engine, HeadSession, Verdict
 from ..policy import DraftPlan, PaidOffer
 from ..tree import Tree
+from .growth import tree_predictors
 from .model import DraftModel, ModelDrafter
 
 # A head that was made for another target fails on every request, so a new one hopes for little more than the last.
 _ABOVE_POOLED = 1.25
-_DEPTH_RATE = 0.6
+_DEPTH_RATE, _TREE_DEPTH_RATE = 0.6, 0.15  # A tree learns from several tokens at each depth.
 _MEMORY = 0.995  # for each round. What is forgotten is tried again, so a depth that was given up can come back.
 
 
@@ -31,6 +32,8 @@ class DraftHead(DraftModel):
         self.by_depth = {
             greedy: Predictor([0.0] * MAX_DRAFT_TOKENS, [1.0], _DEPTH_RATE, offset_rate=0) for greedy in (True, False)
         }
+        for history in self._histories.values():
+            history.for_trees = tree_predictors(MAX_DRAFT_TOKENS, _TREE_DEPTH_RATE)
 
     def open(self, request: TokenRequest) -> "HeadDrafter":
         drafter = HeadDrafter(self, request, self._histories[request.options.greedy])
@@ -40,15 +43,19 @@ class DraftHead(DraftModel):
 
 class HeadDrafter(ModelDrafter):
     _model: DraftHead
+    _grows_by_levels = True
     depths: Predictor
 
     def offer(self, tokens: Sequence[int], max_tokens: int, load: float | None) -> PaidOffer | None:
         """It has nothing until the target has read the prompt."""
-        reach = cast(HeadSession, self._session).reach(len(tokens))
+        session = cast(HeadSession, self._session)
+        reach = session.reach(len(tokens))
         offer = super().offer(tokens, max_tokens, load) if reach > 0 else None
         if offer is None or load is None:
             return offer
         offer.acceptance_rate = min(offer.acceptance_rate, _ABOVE_POOLED * offer.pooled_acceptance_rate + 0.01)
+        if not session.can_expand(len(tokens)):
+            offer.row_seconds = None
         if block := self._model.block_tokens:  # A step's rows are the last round's tokens and the block.
             unseen = len(tokens) - len(self._context)
             usual = min(unseen, max_tokens + 1) + min(block, max_tokens)
@@ -66,6 +73,8 @@ class HeadDrafter(ModelDrafter):
         return await super().propose(tree, tokens, plan)
 
     def observe(self, verdict: Verdict) -> None:
+        if self._growth:
+            _forget_a_little(self._history.for_trees[0])
         super().observe(verdict)
         if verdict.hidden_states:
             cast(HeadSession, self._session).follow(verdict.hidden_states)
@@ -79,8 +88,12 @@ class HeadDrafter(ModelDrafter):
 
     def _calibrate(self, hits: Sequence[bool], confidences: Sequence[float]) -> None:
         """The first token shows what a confidence is worth, and the later ones how that fades."""
-        self.depths.weights = [_MEMORY * weight for weight in self.depths.weights]
+        _forget_a_little(self.depths)
         estimator, rates = Acceptance(self.depths), super()._rates(confidences)
         for depth in range(1, len(hits)):
             estimator.observe(hits[depth], depth, [log_odds(rates[depth])])
         super()._calibrate(hits[:1], confidences)
+
+
+def _forget_a_little(by_depth: Predictor) -> None:
+    by_depth.weights = [_MEMORY * weight for weight in by_depth.weights]

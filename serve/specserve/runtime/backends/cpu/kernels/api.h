@@ -76,7 +76,7 @@ typedef struct {
 typedef struct {
   int64_t hidden, vocab, side_size, activation;
   int64_t positions, pages, slots;
-  int64_t first_entry;  // Attention leaves out the entries before it. A draft head's entry 0 is empty.
+  int64_t is_head;  // 0 or 1. A draft head's entry 0 is empty, and attention leaves it out.
   double epsilon, logit_cap;
   Buffer layers;  // Layer[]
   Matrix head;

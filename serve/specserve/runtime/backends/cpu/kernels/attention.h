@@ -136,7 +136,9 @@ static float softmax(const Attention *restrict group, int row, int64_t first, in
 }
 
 INLINE int64_t window_start(const Model *model, const Layer *layer, const Row *row) {
-  return max(model->first_entry, layer->window ? row->position + 1 - layer->window : 0);
+  // As in training, a head's window stays where it was at the first step of a draft.
+  int64_t end = model->is_head ? min(row->position + 1, tree_start(row->segment)) : row->position + 1;
+  return max(model->is_head, layer->window ? end - layer->window : 0);
 }
 
 // Writes the entry at each position of the row's path through the tree. Returns how many of its first positions,

@@ -129,7 +129,7 @@ static const char *check_model(const Model *model, int64_t rows) {
   REQUIRE(is_array(model->layers, sizeof(Layer), 8) && model->layers.bytes, "the model has no layers");
   REQUIRE(within(model->positions, 1, MAX_ENTRIES) && within(model->pages, 1, INT32_MAX) && model->slots > 0,
           "the model has no room for a sequence");
-  REQUIRE(within(model->activation, SILU, GELU_TANH) && model->logit_cap >= 0 && within(model->first_entry, 0, 1),
+  REQUIRE(within(model->activation, SILU, GELU_TANH) && model->logit_cap >= 0 && within(model->is_head, 0, 1),
           "the model is of an unknown kind");
   REQUIRE(!model->side_size || is_vectors(model->side_size), "a side input must be a multiple of 16, up to 1,024");
   REQUIRE(model->vocab > 0, "the model has no vocabulary");
@@ -164,14 +164,14 @@ static const char *check_room(const Model *model, const Segment *segment, int64_
 }
 
 static const char *check_segment(const Model *model, const Segment *segment) {
-  REQUIRE(within(segment->start, model->first_entry, MAX_ENTRIES) &&
-              within(segment->tokens, 1, MAX_ENTRIES - segment->start),
-          "a segment must have tokens, and end within 16,777,216 entries");
+  REQUIRE(
+      within(segment->start, model->is_head, MAX_ENTRIES) && within(segment->tokens, 1, MAX_ENTRIES - segment->start),
+      "a segment must have tokens, and end within 16,777,216 entries");
   REQUIRE(within(segment->logit_rows, 0, segment->tokens), "a segment wants more rows of logits than it has tokens");
   int64_t end = segment->start + segment->tokens;
   CHECK(check_room(model, segment, end, segment->start));
   int64_t nodes = COUNT(segment->parents, int32_t);
-  REQUIRE(is_array(segment->parents, 4, 4) && nodes <= min(end - model->first_entry, MAX_NODES),
+  REQUIRE(is_array(segment->parents, 4, 4) && nodes <= min(end - model->is_head, MAX_NODES),
           "a tree has too many nodes");
   const int32_t *parents = segment->parents.data;
   int64_t depths[MAX_NODES], depth = 0;

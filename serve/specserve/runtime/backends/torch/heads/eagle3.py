@@ -1,4 +1,4 @@
-"""EAGLE-3: each row joins a token's embedding with the state before it, which is the target's or its own."""
+"""EAGLE-3 and MTP, which take a pass for each token. `engine/head_rows.py` has all that they differ in."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ....engine.head_rows import first_rows, own_features, target_features
 from ....engine.runner import Segment
 from .cache import HeadCache
 from .layers import Layers
@@ -24,16 +25,14 @@ class Eagle3:
         layers, cache, shape = self._layers, self._cache, self._shape
         slots = cache.on_device([segment.slot for segment in segments])
         fed = sum(not segment.parents for segment in segments)
-        state = torch.cat([*([self._projected(taps)] if fed else []), self._last_states[slots[fed:]]])
+        features = torch.cat([*([target_features(layers, taps)] if fed else []), self._last_states[slots[fed:]]])
         tokens = [token for each, own in zip(segments, entries, strict=True) for token in each.tokens[-len(own) :]]
-        embedded = layers.norm("layers.0.input_layernorm", layers.embeddings[cache.on_device(tokens)])
-        normed = layers.norm("layers.0.hidden_norm", state)
-        state, normed = normed if shape.norm_before_residual else state, torch.cat([embedded, normed], dim=1)
+        state, normed = first_rows(layers, layers.embeddings[cache.on_device(tokens)], features)
 
         places, rope = cache.places(segments, entries), layers.rope(cache.on_device(np.concatenate(entries)))
         counts = np.array(list(map(len, entries)))
         for layer in range(shape.layers):
-            if layer:
+            if layer or normed is None:
                 normed = layers.norm(f"layers.{layer}.input_layernorm", state)
             cache.write(layer, places, *layers.keys_and_values(layer, normed, rope))
             if layer == shape.layers - 1:  # Only each segment's last row goes on, so catching up costs very little.
@@ -42,16 +41,9 @@ class Eagle3:
             attended = self._attend(layer, segments, layers.queries(layer, normed, rope), counts)
             state = layers.finish(layer, state, attended)
 
-        normed = layers.norm("norm", state)
-        self._last_states[slots] = normed if shape.norm_output else state
+        self._last_states[slots] = own_features(layers, state)
         wanted = [row for row, segment in enumerate(segments) if segment.logit_rows]
-        return layers.linear("lm_head", normed[wanted]) if wanted else None
-
-    def _projected(self, taps: Any) -> Any:
-        layers, joined = self._layers, taps.flatten(1)
-        if self._shape.fc_norm:
-            joined = torch.cat([layers.norm(f"fc_norm.{tap}", part) for tap, part in enumerate(taps.unbind(1))], dim=1)
-        return layers.linear("fc", layers.norm("input_norm", joined) if self._shape.norm_before_fc else joined)
+        return layers.linear("lm_head", layers.norm("norm", state[wanted])) if wanted else None
 
     def _attend(self, layer: int, segments: Sequence[Segment], queries: Any, counts: Any) -> Any:
         """`queries` are for the last `counts` entries of each segment. Shorter ones are padded with their last."""

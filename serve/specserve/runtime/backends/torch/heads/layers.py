@@ -1,5 +1,6 @@
-"""A head's weights, and the parts of a Llama or Qwen3 layer, which EAGLE-3 and DFlash combine in different ways."""
+"""A head's weights, and the parts of a Llama or Qwen3 layer, which each kind of head combines in different ways."""
 
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 from ....api.heads import DRAFT_IDS, EMBEDDINGS, LM_HEAD, HeadShape, tensor_name, weight_files
+from ....engine.head_rows import draft_ids
 from ..checkpoint import ModelError, choose_linear_layers
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -39,16 +41,14 @@ def read_weights(folder: Path, name: str, shape: HeadShape, tables: tuple[Any, A
             f"{embeddings.shape[1]}. Choose a head that has its own."
         )
     weights = {key: tensor.to(embeddings.device, embeddings.dtype) for key, tensor in named.items()}
-    ids = torch.arange(shape.draft_vocab_size) + (0 if offsets is None else offsets.long())
-    if ids.min() < 0 or ids.max() >= shape.vocab_size or len(ids.unique()) < len(ids):
-        raise ModelError(
-            f"The d2t of the head {name} does not lead to different tokens of the target. "
-            "It must hold the target's id minus the head's, for each of the head's tokens."
-        )
-    if not torch.equal(ids, torch.arange(shape.vocab_size)):
-        weights[DRAFT_IDS] = ids.to(embeddings.device)
+    try:
+        ids = draft_ids(shape, None if offsets is None else offsets.long().numpy())
+    except ValueError as error:
+        raise ModelError(f"The d2t of the head {name} {error}") from error
+    if ids is not None:
+        weights[DRAFT_IDS] = torch.from_numpy(ids).to(embeddings.device)
     if LM_HEAD not in weights:
-        rows = lm_head[ids.to(lm_head.device)] if DRAFT_IDS in weights else lm_head[: shape.vocab_size]
+        rows = lm_head[: shape.vocab_size] if ids is None else lm_head[weights[DRAFT_IDS].to(lm_head.device)]
         weights[LM_HEAD] = rows.to(embeddings.device, embeddings.dtype)
     return {EMBEDDINGS: embeddings, **weights}
 
@@ -75,7 +75,7 @@ class Layers:
         for key, weight in weights.items():
             name, _, kind = key.rpartition(".")
             if kind == "weight" and weight.dim() == 1:
-                self._gains[name] = weight.float()
+                self._gains[name] = weight.float() + shape.norm_offset
             elif kind == "weight" and key != EMBEDDINGS:
                 self._matrices[name] = _linear(weight, weights.get(f"{name}.bias"))
         self._frequencies = torch.tensor(shape.inverse_frequencies, device=self.embeddings.device)
@@ -89,26 +89,36 @@ class Layers:
         gain = self._gains[name]
         return functional.rms_norm(rows.float(), gain.shape, gain, self.shape.norm_epsilon).to(rows.dtype)
 
+    def join(self, parts: Sequence[Any]) -> Any:
+        return torch.cat(list(parts), dim=1)
+
     def rope(self, positions: Any) -> Rope:
         angles, scale = positions[..., None, None] * self._frequencies, self.shape.rotary_scale
         return angles.cos() * scale, angles.sin() * scale
 
     def queries(self, layer: int, rows: Any, rope: Rope) -> Any:
-        return self._rotated(layer, "q", rows, rope)
+        """Any gates stay after their heads' queries, where `attend` finds them."""
+        size = self.shape.head_size
+        both = self._heads(layer, "q", rows, (1 + self.shape.gated_attention) * size)
+        queries = self._rotated(layer, "q", both[..., :size], rope)
+        return torch.cat([queries, both[..., size:]], dim=-1) if self.shape.gated_attention else queries
 
     def keys_and_values(self, layer: int, rows: Any, rope: Rope) -> tuple[Any, Any]:
-        return self._rotated(layer, "k", rows, rope), self._heads(layer, "v", rows)
+        keys, values = (self._heads(layer, kind, rows, self.shape.head_size) for kind in "kv")
+        return self._rotated(layer, "k", keys, rope), values
 
     def attend(self, queries: Any, keys: Any, values: Any, visible: Any) -> Any:
         """They are [sequences, tokens, heads, head size], and `visible` is [sequences, queries, keys].
 
         The heads that share keys are given as further queries of one head, so the keys are not repeated.
         """
+        queries, gates = queries.tensor_split([self.shape.head_size], dim=-1)
         (sequences, count, heads, size), kv_heads = queries.shape, self.shape.kv_heads
         folded = queries.transpose(1, 2).reshape(sequences, kv_heads, -1, size)
         mask = visible[:, None].repeat(1, 1, heads // kv_heads, 1)
         mixed = functional.scaled_dot_product_attention(folded, keys.transpose(1, 2), values.transpose(1, 2), mask)
-        return mixed.reshape(sequences, heads, count, size).transpose(1, 2).flatten(2)
+        mixed = mixed.reshape(sequences, heads, count, size).transpose(1, 2)
+        return (mixed * gates.sigmoid() if self.shape.gated_attention else mixed).flatten(2)
 
     def finish(self, layer: int, residual: Any, attended: Any) -> Any:
         """The rest of a layer after its attention."""
@@ -117,15 +127,15 @@ class Layers:
         gate, up = (self.linear(f"layers.{layer}.mlp.{name}_proj", normed) for name in ("gate", "up"))
         return state + self.linear(f"layers.{layer}.mlp.down_proj", _ACTIVATIONS[self.shape.activation](gate) * up)
 
-    def _heads(self, layer: int, kind: str, rows: Any) -> Any:
-        return self.linear(f"layers.{layer}.self_attn.{kind}_proj", rows).unflatten(-1, (-1, self.shape.head_size))
+    def _heads(self, layer: int, kind: str, rows: Any, size: int) -> Any:
+        return self.linear(f"layers.{layer}.self_attn.{kind}_proj", rows).unflatten(-1, (-1, size))
 
-    def _rotated(self, layer: int, kind: str, rows: Any, rope: Rope) -> Any:
-        heads = self._heads(layer, kind, rows)
+    def _rotated(self, layer: int, kind: str, heads: Any, rope: Rope) -> Any:
         if self.shape.qk_norm:
             heads = self.norm(f"layers.{layer}.self_attn.{kind}_norm", heads)
-        (low, high), (cosines, sines) = heads.chunk(2, dim=-1), rope
-        return torch.cat([low * cosines - high * sines, high * cosines + low * sines], dim=-1).to(rows.dtype)
+        (cosines, sines), half = rope, len(self._frequencies)
+        low, high, still = heads.tensor_split([half, 2 * half], dim=-1)
+        return torch.cat([low * cosines - high * sines, high * cosines + low * sines, still], dim=-1).to(heads.dtype)
 
 
 def _linear(weight: Any, bias: Any) -> Any:

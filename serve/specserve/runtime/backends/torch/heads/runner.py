@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ....api.heads import DRAFT_IDS, HeadEntry
+from ....engine.head_rows import UNLISTED
 from ....engine.runner import Output, Runner, Segment, pages_for
 from ....engine.sampling import sample_rows
 from ..checkpoint import ModelError
@@ -20,9 +21,6 @@ from .cache import HeadCache
 from .dflash import DFlash
 from .eagle3 import Eagle3
 from .layers import Layers, read_weights
-
-# The logit of a token that the head lacks. It is finite, because a grammar may allow only such tokens.
-_UNLISTED = -1e4
 
 
 class HeadRunner(Runner):
@@ -79,7 +77,7 @@ class HeadRunner(Runner):
             logits = self._model(segments, entries, taps)
         if logits is None or self._draft_ids is None:
             return logits if logits is None else logits.float()
-        whole = torch.full((len(logits), self.vocab_size), _UNLISTED, device=self._place)
+        whole = torch.full((len(logits), self.vocab_size), UNLISTED, device=self._place)
         return whole.index_copy_(1, self._draft_ids, logits.float())
 
     def copy_pages(self, sources: Sequence[int], destinations: Sequence[int]) -> None:
