@@ -65,7 +65,6 @@ def test_an_overfitted_head_is_used_unasked_and_accepted_and_a_random_one_is_not
             drafted, accepted = (
                 sum(getattr(each.speculation, key) for each in replies) for key in ("drafted", "accepted")
             )
-            print(backend, accepted, drafted)
             assert least * drafted <= accepted <= most * drafted > 5
             assert_changes_no_text(client)
     assert not [record for record in caplog.records if record.name.startswith("specserve")]

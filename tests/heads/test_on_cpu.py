@@ -18,7 +18,8 @@ from specserve import Client
 from specserve.runtime.engine.runner import Segment
 from support.commands import build_repository, cli, serving, write_recipe
 
-EAGLES = [case for case in RANDOM if case.startswith("eagle3")]
+ODD_SIZES = {"eagle3-narrow": 8, "eagle3-norm-before-fc": 12}
+EAGLES = [case for case in RANDOM if case.startswith("eagle3") and case not in ODD_SIZES]
 
 
 def rows(head, target, tokens):
@@ -38,6 +39,13 @@ def test_logits_are_those_of_speculators(tmp_path, case):
     ours = rows(*head_on(build_repository(tmp_path, TARGET, RANDOM[case])), expected["tokens"].tolist())
     torch.testing.assert_close(drafted_part(RANDOM[case], ours), expected["logits"], atol=0.008, rtol=0)  # float16 KV
     assert (ours > -1000).sum(dim=1).unique().tolist() == [expected["logits"].shape[1]]
+
+
+@pytest.mark.parametrize(("case", "size"), ODD_SIZES.items())
+def test_a_head_size_that_the_kernels_lack_is_left_to_torch(tmp_path, case, size):
+    said = " ".join(check(tmp_path, RANDOM[case], backend="cpu").split())
+    assert f"has head_dim = {size} (not a multiple of 16)" in said
+    assert "`backend: torch`" in said
 
 
 def test_a_trimmed_head_takes_the_tables_that_it_lacks_from_the_target(tmp_path):

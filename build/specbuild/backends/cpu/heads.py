@@ -10,7 +10,7 @@ from specserve.runtime.backends.cpu.shape import Activation, LayerShape, Rope, S
 
 from ...models.features import Refusal, unimplemented
 from ...models.heads import HeadPlan, own_faults
-from .families import rounded, unfit_layers
+from .families.llama import rounded, unfit_layers
 from .layout import HEAD_NORMS, LLAMA_NAMES, Layout, Modules, Piece, Style, Tensor, layer_tensors
 
 
