@@ -15,6 +15,7 @@ def write_head_for(target, folder, method):
     width = config["hidden_size"]
     size = min(config.get("head_dim") or width // config["num_attention_heads"], width // 2)
     layers = {"hidden_size": width, "head_dim": size, "num_attention_heads": width // size}
+    layers |= {"num_key_value_heads": 1} if width // size % 2 else {}
     own = {f"{'eagle_' * (method == 'eagle3')}aux_hidden_state_layer_ids": [1, 2]}
     write_head(
         folder, method, "speculators", layers, **own, **{"sample_from_anchor": True} if method == "dspark" else {}

@@ -21,7 +21,7 @@ class ScriptedHead(ScriptedRunner):
     trained_depth = 99  # From here on it is sure, and wrong.
 
     def __init__(self, rule, target, block_tokens=None):
-        super().__init__(rule, slots=target.slots)
+        super().__init__(rule, slots=target.slots, max_branches=target.max_branches)
         self.target, self.block_tokens, target.taps = target, block_tokens, [1]
 
     def run(self, segments):
@@ -31,23 +31,30 @@ class ScriptedHead(ScriptedRunner):
     def _rows(self, segment):
         entries = self.read(segment.pages, segment.start)
         assert all(from_target for _, from_target in entries[: segment.tree_start])
-        for token in segment.tokens:
-            before = entries[-1][0] if entries else ()
+        for entry, token in enumerate(segment.tokens, segment.start):
+            parent = segment.tree_start + segment.parents[entry - segment.tree_start] if segment.parents else entry - 1
+            assert parent < segment.start or not segment.parents  # A node needs the result of its parent's pass.
+            before = entries[parent][0] if entries else ()
             assert segment.parents or not before or self.target.read(segment.target_pages, len(before))[-1] == before
             entries.append(((*before, token), not segment.parents))
         self.write(segment.pages, segment.start, entries[segment.start :])
+        if segment.logit_rows > 1:
+            contexts = [list(context) for context, _ in entries[-segment.logit_rows :]]
+            return sample_rows(segment, np.array([self._guess(segment, each) for each in contexts], np.float32))
         context, logits = list(entries[-1][0]), []
         assert segment.block <= (self.block_tokens or 0)
         for _ in range(segment.block or segment.logit_rows):
-            depth = len(context) - segment.tree_start
-            logits.append(self.rule(context) if depth < self.trained_depth else -self.rule(context))
+            logits.append(self._guess(segment, context))
             context = [*context, int(np.argmax(logits[-1]))]
-        rows = replace(segment, tokens=[*segment.tokens, *context[len(entries) : -1]], logit_rows=len(logits))
+        rows = replace(segment, tokens=[*segment.tokens, *context[len(entries[-1][0]) : -1]], logit_rows=len(logits))
         return sample_rows(rows, np.array(logits, np.float32))
 
+    def _guess(self, segment, context):
+        return self.rule(context) if len(context) - segment.tree_start < self.trained_depth else -self.rule(context)
 
-def stack_with(guess=lambda rule: rule, block_tokens=None, **settings):
-    target = ScriptedRunner(chaotic(0))
+
+def stack_with(guess=lambda rule: rule, block_tokens=None, branches=1, **settings):
+    target = ScriptedRunner(chaotic(0), max_branches=branches)
     return Stack(target, ScriptedHead(guess(target.rule), target, block_tokens), **settings)
 
 
@@ -60,18 +67,18 @@ def with_costs(stack, head_seconds):
 
 @given(
     prompts=st.lists(st.lists(tokens, min_size=1, max_size=40), min_size=1, max_size=7),
-    block=st.sampled_from([None, 1, 5]),
+    kind=st.sampled_from([(None, 1), (None, 99), (1, 1), (5, 1)]),
     length=st.sampled_from([None, 1, 4]),
     sampling=st.sampled_from([{}, {"temperature": 1.0, "seed": 3}, {"frequency_penalty": 0.5, "min_tokens": 5}]),
     max_num_tokens=st.sampled_from([None, 2, 7]),
 )
 def test_a_head_always_reads_its_own_sequences_states_and_changes_no_text(
-    prompts, block, length, sampling, max_num_tokens
+    prompts, kind, length, sampling, max_num_tokens
 ):
     def half_right(rule):
         return lambda context: (rule if sum(context) % 3 else contrary(rule))(context)
 
-    stack = with_costs(stack_with(half_right, block, max_num_tokens=max_num_tokens), 0.05)
+    stack = with_costs(stack_with(half_right, *kind, max_num_tokens=max_num_tokens), 0.05)
     plain = Stack(ScriptedRunner(chaotic(0))).run_together(
         [request(prompt, [7], max_tokens=12, draft_tokens=0, **sampling) for prompt in prompts]
     )
@@ -110,20 +117,35 @@ def test_a_block_is_priced_once_so_it_pays_where_a_step_for_each_token_would_not
     assert accepted(8) > 70 > 10 > accepted(None)
 
 
-@pytest.mark.parametrize("block", [None, 8])
-def test_drafts_end_where_a_head_stops_being_right_however_sure_it_is(block):
-    stack = stack_with(lambda rule: lambda context: 99 * rule(context), block, prompt_lookup=False)
+def test_a_head_whose_second_choice_is_often_right_gains_from_a_tree_beside_lookup():
+    def unsure(rule):
+        return lambda context: rule(context) + chaotic(1)(context) / 2
+
+    def rounds(branches):
+        stack = with_costs(stack_with(unsure, branches=branches), head_seconds=0.03)
+        tokens, _, chunks = stack.run(asked := request([1], max_tokens=200))
+        assert (tokens, stack.fallbacks) == (greedy_oracle(chaotic(0), asked)[0], [])
+        return [chunk.round for chunk in chunks]
+
+    chains, trees = rounds(1), rounds(99)
+    assert len(trees) < 0.8 * len(chains)
+    assert any({node.source for node in each.tree} == {"model", "lookup"} for each in trees if each)
+
+
+@pytest.mark.parametrize(("block", "branches"), [(None, 1), (None, 99), (8, 1)])
+def test_drafts_end_where_a_head_stops_being_right_however_sure_it_is(block, branches):
+    stack = stack_with(lambda rule: lambda context: 99 * rule(context), block, branches, prompt_lookup=False)
     stack.draft.runner.trained_depth, stack.draft.cost.seconds = 3, lambda rows: np.full(len(rows), 0.1)
     stack.target.cost.seconds = lambda rows: 1 + np.array(rows) / 10
-    stack.run(request([1], max_tokens=100))
+    stack.run(request([1], max_tokens=100 if branches == 1 else 240))  # Trees learn more slowly.
     rounds = [chunk.round for chunk in stack.run(request([2], max_tokens=200))[2] if chunk.round]
     accepted, drafted = (sum(getattr(each, key) for each in rounds) for key in ("accepted", "drafted"))
     assert accepted > 0.9 * drafted > 125
 
 
-@pytest.mark.parametrize("block", [None, 8])
-def test_a_useless_head_is_soon_left_alone(block):
-    stack = with_costs(stack_with(contrary, block, prompt_lookup=False), head_seconds=0.2)
+@pytest.mark.parametrize(("block", "branches"), [(None, 1), (None, 99), (8, 1)])
+def test_a_useless_head_is_soon_left_alone(block, branches):
+    stack = with_costs(stack_with(contrary, block, branches, prompt_lookup=False), head_seconds=0.2)
     stack.run(request([1], max_tokens=100))
     stack.draft.runner.passes.clear()
     stack.run(request([2], max_tokens=200))
