@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 from specserve.runtime.api.tokens import TokenRequest, matching_prefix
 from specserve.runtime.engine.head_session import HeadEngine
 from specserve.runtime.engine.runner import Runner, Segment
-from specserve.runtime.engine.sampling import noise_for
 from specserve.runtime.engine.scheduler import Scheduler
 from specserve.runtime.engine.session import LocalEngine
 from specserve.runtime.speculation.drafters.bridged_session import BridgedSession, draft_request
+from specserve.runtime.speculation.drafters.coupling import Coupling
 from specserve.runtime.speculation.drafters.model import abridged
 from specserve.runtime.speculation.interfaces import HiddenStates
 from specserve.runtime.speculation.tree import Tree
@@ -84,7 +84,7 @@ def trace_model(draft: Runner, answer: Answer, shares_noise: bool) -> Trace:
     return Trace([max(0, len(hits) - position) for position in range(len(answer.tokens))], right[:-1])
 
 
-def trace_bridged(draft: Runner, bridge: Bridge, answer: Answer, longest: int, shares_noise: bool) -> Trace:
+def trace_bridged(draft: Runner, bridge: Bridge, answer: Answer, longest: int, coupling: Coupling | None) -> Trace:
     """Such a draft's tokens do not line up with the answer's, so it drafts from each position, up to its first miss."""
     request, sequence = answer.request, answer.sequence
     engine = LocalEngine(draft, Scheduler(max_running=1))
@@ -102,9 +102,10 @@ def trace_bridged(draft: Runner, bridge: Bridge, answer: Answer, longest: int, s
                     break
 
     async def draft_from_each_position() -> None:
-        with closing(BridgedSession(engine, bridge, request, own, noise_for if shares_noise else None)) as session:
+        with closing(BridgedSession(engine, bridge, request, own, coupling)) as session:
             for length, token in enumerate(answer.tokens, len(request.prompt)):
                 await draft_from(session, length)
+                session.learn(session.pieces(session.transcript.continued([token])) or ())
                 session.transcript.add([token])
 
     engine.scheduler.complete(draft_from_each_position())

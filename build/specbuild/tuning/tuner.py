@@ -14,6 +14,8 @@ from specserve.runtime.api.options import MAX_DRAFT_TOKENS, Options
 from specserve.runtime.api.tokens import TokenRequest
 from specserve.runtime.backends import BACKENDS
 from specserve.runtime.engine.runner import Runner
+from specserve.runtime.engine.sampling import noise_for
+from specserve.runtime.speculation.drafters.coupling import Coupling
 from specserve.runtime.text.bridge.pair import Bridge
 from specserve.runtime.text.chat.messages import Message
 from specserve.runtime.text.tokenizer import Tokenizer
@@ -217,10 +219,11 @@ class Tuner:
         knows_load: bool,
     ) -> Figures:
         longest, shares_noise = max(self._lengths), self._backend.in_process
+        coupling = Coupling(noise_for) if shares_noise else None
         traces = [
             trace_head(draft, target, made, longest, shares_noise)
             if draft.is_head
-            else trace_bridged(draft, bridge, made, longest, shares_noise)
+            else trace_bridged(draft, bridge, made, longest, coupling)
             if bridge
             else trace_model(draft, made, shares_noise)
             for made in track(answers, f"Replaying {name}")

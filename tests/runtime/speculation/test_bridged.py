@@ -10,6 +10,7 @@ from specserve.runtime.engine.sampling import gumbel_noise, noise_for
 from specserve.runtime.engine.scheduler import Scheduler
 from specserve.runtime.engine.session import LocalEngine
 from specserve.runtime.speculation.drafters.bridged import BridgedModel
+from specserve.runtime.speculation.drafters.coupling import Coupling
 from specserve.runtime.speculation.drafters.lookup import PromptLookup
 from specserve.runtime.speculation.loop import SpeculativeLoop
 from support.bridges import STORY, bridge_between
@@ -107,6 +108,27 @@ def test_a_sampling_draft_draws_what_the_target_draws_though_their_ids_differ(br
     )
     assert coupled[0] == greedy[0]
     assert len(coupled[2]) < (40 if kind == "trees" else 13) < 45 < len(greedy[2])  # rounds
+
+
+@pytest.mark.parametrize(("error", "least", "most"), [(0, 0.85, 1), (3, 0.1, 0.55)])
+def test_the_noise_counts_for_less_where_the_drafts_scores_are_too_timid(error, least, most):
+    """The target's logits are the draft's, made sharper and with an error of their own."""
+    coupling, random, tokens = Coupling(noise_for), np.random.default_rng(0), range(5)
+    for position in range(600):
+        logits = random.standard_normal(5)
+        scores = logits * (1 + error) + error * random.standard_normal(5) + noise_for(1, position, tokens)
+        chances = (np.exp(logits) / np.exp(logits).sum()).tolist()
+        _, evidence = coupling.drawn(1, position, (), [(token,) for token in tokens], chances)
+        for token in tokens:
+            coupling.observe(token == scores.argmax(), evidence[token])
+    assert least <= coupling.trust <= most
+
+
+def test_a_piece_that_changes_the_token_before_it_is_drawn_against_that_token():
+    noise = {(10, 1): 0.0, (10, 2): 9.0, (11, 3): 9.0, (11, 4): 0.0}
+    coupling = Coupling(lambda _, position, tokens: [noise[position, token] for token in tokens])
+    (third, fourth, merged), _ = coupling.drawn(0, 10, (1,), [(1, 3), (1, 4), (2,)], [0.4, 0.4, 0.2])
+    assert merged > 0.9 > 0.1 > third > 10 * fourth
 
 
 def test_the_noise_for_a_few_tokens_is_the_samplers():

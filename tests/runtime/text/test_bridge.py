@@ -93,12 +93,12 @@ def test_each_model_gets_the_tokens_that_its_own_tokenizer_would_give(bridges, n
     assert [*transcript.context, *transcript.ways[0]] == theirs != ours == list(proposal.tokens)
 
 
-def test_a_character_that_the_target_splits_reaches_a_draft_without_bytes_whole(bridges):
+def test_a_split_character_and_a_lone_space_reach_a_draft_that_has_no_tokens_for_them(bridges):
     bridge = bridges("narrow", "lossy")
     transcript = Transcript(bridge, [])
-    for byte in "首".encode():
+    for byte in "首 a".encode():
         transcript.add(bridge.target.encode(bytes([byte])))
-    assert bridge.draft.spell([*transcript.context, *transcript.ways[0]]).strip() == "首".encode()
+    assert bridge.draft.spell([*transcript.context, *transcript.ways[0]]).strip() == "首 a".encode()
 
 
 def test_text_that_the_targets_last_token_would_have_taken_in_is_marked(bridges):

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from specbuild.models.memory import MemoryPlan
+from specbuild.recipe.advice import SMALL_DRAFT
 from specbuild.tuning import traces
 from specserve import Client
 from specserve.bench.prompts import choose_prompts
@@ -116,6 +117,18 @@ def test_a_gpus_costs_are_estimated_and_labelled(tmp_path):
     eager = write_recipe(tmp_path / "eager", target, draft, backend="torch")
     assert tune(eager, *arguments[1:])["drafts"][0]["draft_ms"] > 3 * row["draft_ms"]
     assert "ESTIMATE" in cli("tune", *arguments).stdout
+
+
+def test_a_large_target_is_pointed_to_a_small_draft_of_another_family_where_one_can_run(tmp_path):
+    target, draft = (
+        write_checkpoint(tmp_path / n, weights=False, **size) for n, size in (("t", LLAMA_70B), ("d", LLAMA_1B))
+    )
+    for backend, is_offered in (("cpu", True), ("vllm", False)):
+        recipe = write_recipe(tmp_path, target, draft, backend=backend)
+        advice = tune(recipe, "--acceptance", 0.1, "--cost-ratio", 0.5, status=1)["advice"]
+        assert any(f"--draft {SMALL_DRAFT}" in each for each in advice) == is_offered
+    for name, is_offered in (("org/model-3B", True), ("org/model-360M", False)):
+        assert (SMALL_DRAFT in cli("init", "--target", name, "--backend", "cpu", "--out", "-").stdout) == is_offered
 
 
 def test_a_gpu_recipe_is_replayed_here_and_needs_a_gpu_to_price_it(tmp_path, tiny_target, tiny_draft):

@@ -12,7 +12,7 @@ from ..api.tokens import Constraint, TokenChunk, TokenRequest
 from ..text.bridge.pair import Bridge
 from .drafters import Drafter, DraftMethod
 from .drafters.bridged import BridgedModel
-from .drafters.bridged_session import Noise
+from .drafters.coupling import Noise
 from .drafters.head import DraftHead
 from .drafters.lookup import PromptLookup
 from .drafters.model import DraftModel

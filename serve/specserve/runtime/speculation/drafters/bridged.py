@@ -14,7 +14,8 @@ from ..acceptance import Acceptance, Predictor, log_odds
 from ..interfaces import Engine, Session, Verdict
 from ..policy import DraftPlan
 from ..tree import ROOT, Tree
-from .bridged_session import BridgedSession, Noise, Piece, draft_request
+from .bridged_session import BridgedSession, Piece, draft_request
+from .coupling import Coupling, Noise
 from .model import DraftModel, History, ModelDrafter
 
 _MOST_IN_A_ROUND = 1024  # of the target's tokens. A draft that is further behind catches up over several rounds.
@@ -29,7 +30,7 @@ class BridgedModel(DraftModel):
     ) -> None:
         """With the target's `noise`, the draft follows a sampling target's draws. Without it, it is greedy."""
         super().__init__(engine, engine.vocab_size, on_failure)
-        self.bridge, self.noise = bridge, noise
+        self.bridge, self.coupling = bridge, Coupling(noise) if noise else None
         self.staying = Predictor([log_odds(chance) for _, chance in _STAYING], offset_rate=0)
 
     def open(self, request: TokenRequest) -> "BridgedDrafter":
@@ -49,19 +50,13 @@ class BridgedDrafter(ModelDrafter):
         self._pieces = Tree()  # of this round
         self._found: list[Piece | None] = []  # for each of those nodes
 
-    async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> Tree:
-        self._room = self._bridged.begin(tokens) if self._catch_up(tokens) else 0
-        pieces = self._as_pieces(tree) if self._room > 0 and plan.tree else Tree()
-        self._pieces = await super().propose(pieces, tokens, plan)
-        self._add_texts(tree)
-        return tree
-
     def observe(self, verdict: Verdict) -> None:
         if not (tree := self._pieces):
             return super().observe(Verdict([]))
         session, self._pieces = self._bridged, Tree()
         ways = session.transcript.ways_to_end(session.transcript.continued(verdict.tokens))
         produced = max((session.pieces(way) or [] for way in ways), key=lambda way: len(tree.path(way)))
+        session.learn(produced)
         path = tree.path(produced)
         is_known = path and (len(path) < len(produced) or path[-1] not in tree.parents)
         if is_known and (piece := self._found[path[-1]]) and piece.text.open:
@@ -69,9 +64,16 @@ class BridgedDrafter(ModelDrafter):
             self._staying.observe(stays, _kind(piece))
         return super().observe(Verdict(produced))
 
+    async def _propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> Tree:
+        self._room = self._bridged.begin(tokens) if self._catch_up(tokens) else 0
+        pieces = self._as_pieces(tree) if self._room > 0 and plan.tree else Tree()
+        self._pieces = await super()._propose(pieces, tokens, plan)
+        self._add_texts(tree)
+        return tree
+
     def _open(self, request: TokenRequest) -> Session:
         model = self._model
-        self._bridged = BridgedSession(model.engine, model.bridge, self._request, request, model.noise)
+        self._bridged = BridgedSession(model.engine, model.bridge, self._request, request, model.coupling)
         return cast(Session, self._bridged)  # It has what a drafter uses of one.
 
     def _lengths(self, tokens: Sequence[int]) -> tuple[int, int]:

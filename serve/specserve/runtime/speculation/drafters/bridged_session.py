@@ -4,28 +4,27 @@ That code sees *pieces*. A piece is one of the draft's tokens that adds text bey
 that only spell the transcript's pending text are hidden here, and a round's first piece may have begun within that.
 """
 
-import math
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import cast
 
 import numpy as np
 
-from ...api.tokens import Constraint, Mask, TokenRequest, matching_prefix
+from ...api.tokens import Constraint, Mask, TokenRequest
 from ...text.bridge.continuation import Continuation
 from ...text.bridge.pair import Bridge
 from ...text.bridge.transcript import UNSETTLED, Transcript
 from ..interfaces import Candidates, Draft, Engine
 from ..policy import DraftPlan
 from ..tree import MAX_NODES, ROOT, Tree
+from .coupling import Coupling, Evidence
 from .model import abridged
 
 Path = tuple[int, ...]  # of tokens
-Noise = Callable[[int, int, Sequence[int]], Sequence[float]]  # the target's, for a seed, a position and some tokens
 
 _CANDIDATES, _SAMPLED_CANDIDATES = 8, 16  # asked of the model, since some are ruled out and noise may favour any
-_NEGLIGIBLE = 2e-3  # of the best candidate's confidence
+_NEGLIGIBLE = 0.01  # of the best candidate's confidence
 _MERGING = 0.05  # the weight of text that the target's last token would have taken in
 _ILLEGAL = 1e-4  # the weight of text that the request's grammar forbids
 
@@ -35,6 +34,7 @@ class Piece:
     text: Continuation  # from the target's last token to the end of this piece
     path: Path  # the draft's tokens from its context to the end of this piece
     following: dict[int, "Piece | None"] = field(default_factory=dict)
+    draws: dict[int, Evidence] = field(default_factory=dict)  # for the candidates after it, under a sampling target
 
 
 class _Healing:
@@ -64,11 +64,11 @@ def draft_request(request: TokenRequest, bridge: Bridge, engine: Engine) -> Toke
 
 class BridgedSession:
     def __init__(
-        self, engine: Engine, bridge: Bridge, request: TokenRequest, own: TokenRequest, noise: Noise | None
+        self, engine: Engine, bridge: Bridge, request: TokenRequest, own: TokenRequest, coupling: Coupling | None
     ) -> None:
         """`request` is the target's, and `own` is the draft's."""
         self._engine, self._bridge, self._request = engine, bridge, request
-        self._noise = None if request.options.greedy else noise
+        self._coupling = None if request.options.greedy else coupling
         self._healing = _Healing(engine.vocab_size)
         constraint = cast(Constraint, self._healing) if engine.gives_confidences else None
         self._session = engine.open(replace(own, constraint=constraint))
@@ -147,6 +147,16 @@ class BridgedSession:
             chain.add(token, len(chain) - 1, "model", 0)
             yield (piece := cast(Piece, piece.following[token])), confidence
 
+    def learn(self, produced: Sequence[int]) -> None:
+        """Take the pieces of the target's own text."""
+        piece: Piece | None = self.root
+        for chosen in produced:
+            if not (piece and self._coupling):
+                break
+            for token, evidence in piece.draws.items():
+                self._coupling.observe(token == chosen, evidence)
+            piece = piece.following.get(chosen)
+
     def close(self) -> None:
         self._session.close()
 
@@ -179,7 +189,7 @@ class BridgedSession:
                 node = given.add(token, node, "model", 0) if child is None else child
         if not new:
             return {}
-        count = _SAMPLED_CANDIDATES if self._noise else _CANDIDATES
+        count = _SAMPLED_CANDIDATES if self._coupling else _CANDIDATES
         rows = await self._session.expand(self.transcript.context, given, len(new), count)
         return dict(zip(new, rows, strict=True))
 
@@ -204,42 +214,20 @@ class BridgedSession:
     def _weighed(self, parent: Piece, candidates: Candidates) -> Candidates:
         """Add what the draft model cannot know: where the target has ended a token, its grammar, and its noise."""
         least = _NEGLIGIBLE * (candidates[0][1] if candidates else 0) * (parent is not self.root or _MERGING)
-        constraint, weights, texts, unlisted = self._request.constraint, [], [], 1.0
+        constraint, weights, texts, unlisted = self._request.constraint, {}, [], 1.0
         for token, confidence in candidates:
             if confidence < least:
                 continue
             unlisted -= confidence
             if (piece := self.after(parent, token)) and (text := piece.text).tokens:
-                weight = confidence * (_MERGING if text.merges and not parent.text.merges else 1)
+                weights[token] = confidence * (_MERGING if text.merges and not parent.text.merges else 1)
                 if constraint and constraint.legal_length(text.tokens) < len(text.tokens):
-                    weight *= _ILLEGAL
-                weights.append((token, weight))
+                    weights[token] *= _ILLEGAL
                 texts.append(text.tokens)
-        if not weights:
-            return []
-        if self._noise:
-            shares = self._drawn(self._noise, parent.text.tokens, texts, [weight for _, weight in weights])
-            weights = [(token, share) for (token, _), share in zip(weights, shares, strict=True)]
-        total = sum(weight for _, weight in weights) + (0 if self._noise else max(unlisted, 0))
-        return sorted([(token, weight / total) for token, weight in weights], key=lambda each: -each[1])
-
-    def _drawn(self, noise: Noise, before: Path, texts: Sequence[Path], weights: Sequence[float]) -> list[float]:
-        """Each weight with the noise that the target will draw for the first token in which its text differs.
-
-        A piece may change the tokens `before` it. It then competes at that earlier position, against the token there.
-        """
-        seed, shares = self._request.seed, list(weights)
-        forks = [min(matching_prefix(text, before), len(text) - 1) for text in texts]
-        later: list[int] = []  # the candidates that keep the token at this fork
-        for fork in sorted(set(forks), reverse=True):
-            here = [index for index, each in enumerate(forks) if each == fork]
-            kept = [before[fork]] if later else []
-            draws = noise(seed, self._position + fork, [*(texts[index][fork] for index in here), *kept])
-            if later:
-                scale = math.exp(draws[-1]) * sum(weights[i] for i in later) / sum(shares[i] for i in later)
-                for index in later:
-                    shares[index] *= scale
-            for index, draw in zip(here, draws, strict=False):
-                shares[index] *= math.exp(draw)
-            later += here
-        return shares
+        total = sum(weights.values()) + max(unlisted, 0)
+        chances = [weight / total for weight in weights.values()]
+        if self._coupling and len(chances) > 1:
+            seed, before = self._request.seed, parent.text.tokens
+            chances, evidence = self._coupling.drawn(seed, self._position, before, texts, chances)
+            parent.draws = dict(zip(weights, evidence, strict=True))
+        return sorted(zip(weights, chances, strict=True), key=lambda each: -each[1])

@@ -99,16 +99,8 @@ class ModelDrafter:
         )
 
     async def propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> Tree:
-        if (room := self._follow(tokens)) < plan.max_tokens:
-            plan = replace(plan, max_tokens=room)
         try:
-            if room and plan.tree:
-                await self._grow(tree, plan.tree, plan.max_tokens)
-            elif room:
-                self._draft = await self._session.draft(self._context, plan)
-                if self._draft.pending:
-                    return PendingChain(self.source, self._draft)
-                self._add_chain(tree, plan.max_tokens)
+            return await self._propose(tree, tokens, plan)
         except (InvalidRequest, Preempted):
             raise  # The request's grammar or a full KV cache is the cause, and not the draft model.
         except Exception as error:
@@ -138,6 +130,18 @@ class ModelDrafter:
         for estimator in (self._overall, self._by_confidence, *self._for_trees):
             estimator.close()
         self._session.close()
+
+    async def _propose(self, tree: Tree, tokens: Sequence[int], plan: DraftPlan) -> Tree:
+        if (room := self._follow(tokens)) < plan.max_tokens:
+            plan = replace(plan, max_tokens=room)
+        if room and plan.tree:
+            await self._grow(tree, plan.tree, plan.max_tokens)
+        elif room:
+            self._draft = await self._session.draft(self._context, plan)
+            if self._draft.pending:
+                return PendingChain(self.source, self._draft)
+            self._add_chain(tree, plan.max_tokens)
+        return tree
 
     def _open(self, request: TokenRequest) -> Session:
         return self._model.engine.open(request)

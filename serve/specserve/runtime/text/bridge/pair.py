@@ -32,6 +32,9 @@ class Bridge:
             for cut in cuts if token not in self.draft_controls else ():
                 if 0 < cut < len(piece):
                     self.straddlers.setdefault(piece[:cut], []).append(token)
+        # From the target's tokens to those of the draft that mean just the same.
+        whole = ((parts[0], token) for token, parts in enumerate(self.respelled) if len(parts) == 1)
+        self._twins = {ours: theirs for ours, theirs in whole if theirs not in self.draft_controls} | self.to_draft
         self._joins = _joined_bytes(target.pieces)
 
     def may_join(self, before: int, after: int) -> bool:
@@ -57,7 +60,7 @@ class Bridge:
 
     def draft_options(self, options: Options) -> Options:
         """The draft scores its tokens as the target would, but draws none. No id of the target's reaches it."""
-        biases = {str(token): bias for old, bias in options.biases.items() for token in self._twin(old)}
+        biases = {self._twins[token]: bias for token, bias in options.biases.items() if token in self._twins}
         kept = ("temperature", "repetition_penalty", "presence_penalty", "frequency_penalty", "penalize_prompt")
         settings = {name: getattr(options, name) for name in (*kept, "reuse_prefix", "cache_salt")}
         return Options(top_k=1, logit_bias=json.dumps(biases) if biases else None, **settings)
@@ -78,10 +81,6 @@ class Bridge:
         parts = ([run] if isinstance(run, int) else self.draft.encode(run, is_literal=True) for run in self.runs(ids))
         return [token for part in parts for token in part]
 
-    def _twin(self, token: int) -> list[int]:
-        """The draft's token for the same text as one of the target's, if it has one."""
-        return found if len(found := self._translated([token])) == 1 else []
-
     def _rendered(self, prompt: list[Message], options: Options, ids: Sequence[int]) -> list[int]:
         if (chat := self.draft.chat) is None:
             return []
@@ -98,7 +97,7 @@ class Bridge:
 def _matched_controls(target: Side, draft: Side, end_ids: Collection[int]) -> tuple[dict[int, int], dict[int, int]]:
     """From the target's control tokens to the draft's, and back. They match by spelling, or by ending an answer."""
     same = {token: draft.control_ids[text] for text, token in target.control_ids.items() if text in draft.control_ids}
-    ends = [token for token in (*target.ends, *sorted(end_ids)) if token in end_ids]
+    ends = [token for token in (*target.ends, *sorted(end_ids)) if token in end_ids and token < target.size]
     to_draft = dict.fromkeys(ends, draft.ends[0]) if draft.ends else {}
     to_target = dict.fromkeys(draft.ends, ends[0]) if ends else {}
     # One spelling may end the draft's answers and be a spare token to the target.

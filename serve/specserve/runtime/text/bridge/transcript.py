@@ -35,8 +35,9 @@ class Transcript:
                 context += [*self._encode(self._tail), run]
             self._tail = b"" if isinstance(run, int) else self._tail + run
         made = self._encode(self._tail)
-        # Without tokens for single bytes, the start of a character must wait for its end.
+        # The start of a character, or a space, must wait for what follows if the tokenizer has no token for it alone.
         held = self._tail[codecs.utf_8_decode(self._tail, "ignore", False)[1] :]
+        held = self._tail[-1:] if self._tail[-1:].isspace() else held
         held = b"" if not held or self._draft.spell(made).endswith(held) else held
         whole = self._tail.removesuffix(held)
         # A tokenizer may drop or change text. Only the tokens that spell its end exactly can be made again.
