@@ -43,6 +43,15 @@ def test_heads_of_both_kinds_are_ranked_beside_a_draft_model_and_their_rounds_ar
                 assert row["tokens_per_round"] == pytest.approx(48 / sum(map(len, streams)))
 
 
+def test_a_heads_trees_are_replayed_on_the_targets_own_states(tmp_path):
+    costs = ["--target-ms", 10, "--draft-ms", 0.5, "--verify-ms", 0.1]
+    arguments = ["--draft", RANDOM["eagle3-fc-norm"], *costs, "--json"]
+    keys = {"backend": "cpu", "speculation": {"prompt_lookup": False}}
+    fitted, random = json.loads(tune(tmp_path, OVERFIT / "eagle3", *arguments, **keys).stdout)["drafts"]
+    assert fitted["trees"]["tokens_per_round"] > 2.5
+    assert random["trees"]["tokens_per_round"] < 1.3
+
+
 def test_a_heads_costs_are_measured_here_or_estimated_for_a_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr("specbuild.tuning.tuner.verdict", lambda *_: PAYS)  # It would depend on this machine's speed.
     arguments = ["--draft", OVERFIT / "dflash", "--draft-tokens", 3, "--max-tokens", 8]
@@ -59,7 +68,7 @@ def test_a_recipe_for_engines_is_compared_with_a_head_on_the_backend_that_tune_a
 
 
 def test_a_head_is_refused_where_it_could_not_be_served_or_replayed(tmp_path):
-    head = OVERFIT / "eagle3"
+    head = OVERFIT / "dflash"
     assert "`backend: torch` runs it" in tune(tmp_path, None, "--draft", head, backend="cpu", status=2).output
     assert "--engine is cpu" in tune(tmp_path, head, "--engine", "cpu", status=2).output
 
@@ -68,5 +77,5 @@ def test_heads_are_ranked_for_llmapi_too(tmp_path):
     recipe = write_recipe(tmp_path, TARGET, OVERFIT / "eagle3-plain", backend="llmapi", gpu="H100")
     arguments = ["--limit", 1, "--max-tokens", 4, "--json"]
     report = json.loads(cli("tune", recipe, *arguments, status=1).stdout)
-    assert (report["settings"]["engine"], report["costs"]["source"]) == ("torch", "estimated")
+    assert (report["settings"]["engine"], report["costs"]["source"]) == ("cpu", "estimated")
     assert [row["method"] for row in report["drafts"]] == ["eagle3"]

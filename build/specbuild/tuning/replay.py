@@ -3,8 +3,8 @@
 The target runs nothing, since its answer is known. The policy plans with the given costs instead of measured ones.
 """
 
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import ExitStack, aclosing, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from specserve.runtime.api.results import DraftSource
 from specserve.runtime.api.tokens import TokenRequest
+from specserve.runtime.engine.head_session import HeadEngine
 from specserve.runtime.engine.runner import Runner
 from specserve.runtime.engine.sampling import noise_for
 from specserve.runtime.engine.scheduler import Scheduler
@@ -21,9 +22,10 @@ from specserve.runtime.engine.session import LocalEngine
 from specserve.runtime.speculation.cost import CostCurve
 from specserve.runtime.speculation.drafters import DraftMethod
 from specserve.runtime.speculation.drafters.bridged import BridgedModel
+from specserve.runtime.speculation.drafters.head import DraftHead
 from specserve.runtime.speculation.drafters.lookup import PromptLookup
 from specserve.runtime.speculation.drafters.model import DraftModel
-from specserve.runtime.speculation.interfaces import Engine, Verdict
+from specserve.runtime.speculation.interfaces import Engine, HiddenStates, Verdict
 from specserve.runtime.speculation.loop import SpeculativeLoop
 from specserve.runtime.speculation.policy import DraftPlan, FreeOffer
 from specserve.runtime.speculation.tree import Tree
@@ -70,13 +72,17 @@ def replay_trees(
     lookup: bool,
     bridge: Bridge | None = None,
 ) -> list[Replay]:
-    """What a tree holds depends on the costs, so no trace can say, and the draft model runs."""
+    """What a tree holds depends on the costs, so no trace can say, and the draft model or the head runs."""
     assert costs.draft
-    engine = LocalEngine(draft, Scheduler(max_running=1))
+    scheduler, known = Scheduler(max_running=1), _KnownTarget(target, costs)
+    engine = (HeadEngine if draft.is_head else LocalEngine)(draft, scheduler)
     engine.cost = _FixedCurve(partial(costs.draft, 1))
-    model = BridgedModel(engine, bridge, noise_for) if bridge else DraftModel(engine, target.vocab_size)
-    methods: list[DraftMethod] = [model, *[PromptLookup()] * lookup]
-    return _replay(_KnownTarget(target, costs), methods, answers, depth, False, engine.scheduler)
+    model: DraftMethod
+    if draft.is_head:
+        model, known.engine = DraftHead(engine, draft.block_tokens), LocalEngine(target, scheduler)
+    else:
+        model = BridgedModel(engine, bridge, noise_for) if bridge else DraftModel(engine, target.vocab_size)
+    return _replay(known, [model, *[PromptLookup()] * lookup], answers, depth, False, scheduler)
 
 
 def _replay(
@@ -98,12 +104,12 @@ def _replay(
 
     replays = [Replay(len(answer.tokens)) for answer in answers]
     for answer, replay in zip(answers, replays, strict=True):
-        target.sequence = answer.sequence
-        result = scheduler.add(generate(answer.request, replay))
-        while batch := scheduler.schedule():
-            replay.draft_rows.extend(len(segment.tokens) for segment in batch.segments if not segment.is_prefill)
-            scheduler.finish(batch, batch.run())
-        result.result()
+        with target.knowing(answer):
+            result = scheduler.add(generate(answer.request, replay))
+            while batch := scheduler.schedule():
+                replay.draft_rows.extend(len(segment.tokens) for segment in batch.segments if not segment.is_prefill)
+                scheduler.finish(batch, batch.run())
+            result.result()
     return replays
 
 
@@ -126,13 +132,26 @@ class _KnownTarget:
         self.vocab_size, self.max_branches = target.vocab_size, target.max_branches
         self.cost = _FixedCurve(lambda rows: replace(costs, draft=None).round(rows - 1)) if costs else None
         self.sequence: list[int] = []
+        self.engine: LocalEngine | None = None  # For a head, this runs the real target, which has the hidden states.
+        self._states: HiddenStates | None = None
+
+    @contextmanager
+    def knowing(self, answer: Answer) -> Iterator[None]:
+        self.sequence = answer.sequence
+        with ExitStack() as stack:
+            if self.engine:
+                reader = stack.enter_context(closing(self.engine.open(answer.request)))
+                (verdict,) = self.engine.scheduler.complete(reader.verify(self.sequence[:-1], Tree()))
+                self._states = verdict.hidden_states
+            yield
 
     def open(self, *_: Any) -> "_KnownTarget":
         return self
 
     async def verify(self, tokens: Sequence[int], proposal: Tree) -> Verdict:
         rest = self.sequence[len(tokens) : len(tokens) + len(proposal) + 1]
-        return Verdict(rest[: len(proposal.path(rest)) + 1])
+        chosen = rest[: len(proposal.path(rest)) + 1]
+        return Verdict(chosen, replace(self._states, length=len(tokens) + len(chosen) - 1) if self._states else None)
 
     async def decode(self, tokens: Sequence[int], count: int) -> AsyncGenerator[Verdict, None]:
         yield await self.verify(tokens, Tree())

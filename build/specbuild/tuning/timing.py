@@ -119,6 +119,7 @@ class _Timer:
         self.recording = True
         self._scheduler, self._sessions, self._tokens, self._timings = scheduler, sessions, tokens, timings
         for session in sessions:  # The first prefills, and the others copy its KV.
+            session.unsettled = 1  # Each pass computes the last token again, so a recurrent state must not absorb it.
             (self.first_result,) = scheduler.complete(self._pass(session, rows=1))
 
     def time_verifying(self, sizes: Sequence[int]) -> None:

@@ -12,9 +12,10 @@ from specbuild.recipe import load_recipe
 from specbuild.store.cache import Cache
 from specbuild.tuning.costs import estimated_costs
 from specserve.machine.gpu_catalog import gpu_named
+from specserve.runtime.engine.blocks import BlockManager
 from support.checkpoints import write_checkpoint
 from support.commands import cli, write_recipe
-from support.current_models import write_assistant, write_current
+from support.current_models import write_assistant, write_current, write_small
 from support.full_size_configs import write_full_size
 
 SMALL = ["--limit", 2, "--max-tokens", 12]
@@ -50,17 +51,14 @@ def test_a_built_in_head_costs_one_layer_and_the_targets_lm_head(tmp_path):
     assert found.draft() == pytest.approx(2 * parameters / H100_BYTES_PER_SECOND + 40e-6, rel=0.01)
 
 
-@pytest.mark.parametrize("kind", ["hybrid", "assistant", "dspark"])
+@pytest.mark.parametrize("kind", ["assistant", "dspark"])
 def test_what_cannot_be_replayed_is_refused_with_a_way_that_works(tmp_path, kind):
     target, draft = tmp_path / "target", tmp_path / "head"
     if kind == "dspark":
         target, draft = TARGET, layouts.dspark(RANDOM["dflash-plain"], draft, "deepspec", TARGET_LAYERS)
-    elif kind == "assistant":
+    else:
         write_current(target, "gemma-4")
         write_assistant(draft)
-    else:
-        write_current(target, "qwen3.5")
-        draft = {"method": "mtp"}
     recipe = write_recipe(tmp_path, target, draft, backend="vllm", gpu="H100")
     refusal = cli("tune", recipe, *SMALL, status=2).stderr
     assert re.search(r"neither runs the (target|\w+ head) .*`specserve bench`, or pass --acceptance", refusal)
@@ -68,6 +66,17 @@ def test_what_cannot_be_replayed_is_refused_with_a_way_that_works(tmp_path, kind
         (row,) = tune(recipe, "--acceptance", 0.01, *costs, status=1)["drafts"]
         assert row["draft_ms"] > 0
         assert bool(row["block_tokens"]) == (kind == "dspark")
+
+
+def test_a_recurrent_target_and_its_own_head_are_timed_without_a_prefill_for_each_pass(tmp_path, monkeypatch):
+    lost = []
+    monkeypatch.setattr(BlockManager, "lose_state", lambda *arguments: lost.append(arguments))
+    monkeypatch.setattr("specbuild.tuning.tuner.verdict", lambda *_: {"pays": True, "best_draft": None})
+    write_small(tmp_path / "target", "qwen3.5")
+    report = tune(write_recipe(tmp_path, tmp_path / "target"), "--limit", 1, "--max-tokens", 8, "--draft-tokens", 3)
+    (row,) = report["drafts"]
+    assert (row["method"], report["costs"]["source"], lost) == ("mtp", "measured", [])
+    assert row["trees"]["tokens_per_round"] >= 1
 
 
 def test_a_vllm_recipe_is_replayed_here_without_its_nodes_and_engine_args(tmp_path, tiny_target, tiny_draft):
@@ -103,7 +112,7 @@ def test_it_names_the_heads_that_were_not_tried_and_last_of_all_plain_decoding(t
     assert "pass it as --draft." in head
     assert "speculation.prompt_lookup: false" in plain
     (head,) = tune(write_recipe(tmp_path, tiny_target), *SMALL, *dear, status=1)["advice"]
-    assert "with the backend llmapi or vllm or torch" in head
+    assert "pass it as --draft." in head
     write_current(tmp_path / "qwen", "qwen3.5")
     recipe = write_recipe(tmp_path, tmp_path / "qwen", useless, backend="vllm")
     assert "`draft: {method: mtp}`" in tune(recipe, "--acceptance", 0.1, "--cost-ratio", 0.5, status=1)["advice"][-1]
