@@ -9,6 +9,7 @@ import pytest
 
 from specbuild.local import LocalClient
 from specserve import Client
+from specserve.runtime.engine.scheduler import Scheduler
 from support.bridges import write_named_checkpoint, write_renumbered_checkpoint
 from support.commands import build_repository, cli, serving, write_recipe
 from support.machines import GpuMachine
@@ -44,7 +45,6 @@ def test_the_same_model_with_other_ids_is_nearly_always_accepted(connect, backen
     for options in asked:
         plain, drafted = (client.generate(CHAT, draft_tokens=n, **FIXED, **options) for n in (0, 4))
         assert drafted.token_ids == plain.token_ids
-        print(drafted.speculation)
         assert drafted.speculation.accepted > 0.6 * drafted.speculation.drafted > 8
 
 
@@ -68,6 +68,27 @@ def test_answers_are_plain_decodings_alone_together_and_after_a_cancel(connect, 
     with ThreadPoolExecutor(len(asked)) as pool:
         for length in (3, None):
             assert [result.token_ids for result in pool.map(answers(length), asked)] == plain
+
+
+@pytest.mark.parametrize(("backend", "bytes_each"), [("cpu", 512), pytest.param("torch", 1024, marks=pytest.mark.full)])
+def test_answers_survive_preemption_and_prefix_reuse(connect, backend, bytes_each, tmp_path, monkeypatch):
+    preempted, preempt = [], Scheduler._preempt
+    monkeypatch.setattr(Scheduler, "_preempt", lambda self: preempted.append(preempt(self)))
+    monkeypatch.setattr("specserve.runtime.backends.loading.cache_memory", lambda: 400 * bytes_each)  # for 400 tokens
+    draft = unquantized(write_named_checkpoint(tmp_path / "draft", "narrow"))
+    client = connect(backend, write_named_checkpoint(tmp_path / "target", "wide"), draft)
+
+    def answer(number, length=3):
+        options = SAMPLED | {"seed": number} if number % 2 else {}
+        return client.generate(CHAT, draft_tokens=length, max_tokens=120, end_id=-1, **options)
+
+    plain = [answer(number, 0).token_ids for number in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(answer, range(4)))
+    assert [result.token_ids for result in results] == plain
+    assert preempted
+    assert all(result.speculation.drafted for result in results)
+    assert any(result.usage.cached_tokens for result in results)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.5])
