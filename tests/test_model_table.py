@@ -11,7 +11,7 @@ from specbuild.models.config import FAMILIES
 from specbuild.pipeline import Build
 from specbuild.recipe import parse_recipe
 from specserve.runtime.backends import BACKENDS
-from support.current_models import CURRENT, write_assistant, write_current
+from support.current_models import CURRENT, SMALL, write_assistant, write_current, write_small
 from support.families import family_config, write_family
 from support.fitted_heads import write_head_for
 
@@ -19,7 +19,8 @@ pytestmark = pytest.mark.full
 
 # The families that stand for each row.
 ROWS = {
-    "Qwen3.5 and later": ["qwen3.5", "qwen3.5-moe"],
+    "Qwen3.5 and later": ["qwen3.5"],
+    "The same with experts": ["qwen3.5-moe"],
     "Nemotron 3": ["nemotron-3"],
     "LFM2": ["lfm2"],
     "GLM-5": ["glm-5"],
@@ -31,8 +32,11 @@ ROWS = {
     "Llama 2 and 3, Qwen3": ["llama", "qwen3"],
     "Qwen3 MoE": ["qwen3_moe"],
     "Qwen2, Mistral 7B": ["qwen2", "mistral"],
-    "Qwen2 MoE, Phi-3 and 4": ["qwen2_moe", "phi3"],
-    "Mixtral, Gemma 3": ["mixtral", "gemma3_text"],
+    "SmolLM3": ["smollm3"],
+    "Phi-3 and 4": ["phi3"],
+    "Qwen2 MoE": ["qwen2_moe"],
+    "Gemma 3": ["gemma3_text"],
+    "Mixtral": ["mixtral"],
     "Gemma 2": ["gemma2"],
     "Granite 3": ["granite"],
 }
@@ -50,6 +54,8 @@ def write_models(folder, family, draft):
     """Write the target, and return the recipe's `draft` for each drafter, by its name in the table."""
     if family in CURRENT:
         write_current(folder / "target", family)
+    elif family in SMALL:
+        write_small(folder / "target", family)
     else:  # Qwen3 is published without YaRN.
         plain = {"rope_parameters": None, "max_position_embeddings": 256} if family == "qwen3" else {}
         write_family(folder / "target", family_config(family, **plain))
@@ -79,7 +85,7 @@ def cell(target, drafts, backend):
 
 def test_it_has_every_family_and_backend():
     assert list(table()) == list(ROWS)
-    assert {family for families in ROWS.values() for family in families} == {*CURRENT, *FAMILIES}
+    assert {family for families in ROWS.values() for family in families} == {*CURRENT, *FAMILIES, "smollm3"}
     assert all(cells.keys() == BACKENDS.keys() for cells in table().values())
 
 

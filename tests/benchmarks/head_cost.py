@@ -1,6 +1,6 @@
-"""What a head costs or gains on the torch backend, against the target alone, which keeps no hidden states.
+"""What a head costs or gains in process, against the target alone, which keeps no hidden states.
 
-PYTHONPATH=tests python tests/benchmarks/head_cost.py TARGET HEAD...
+PYTHONPATH=tests python tests/benchmarks/head_cost.py BACKEND[:QUANTIZATION] TARGET HEAD...
 
 On a shared machine, whole requests vary by more than the few percent that this must show. So both sides run the
 server's scheduler, policy and runners in this process, and take turns pass by pass. Each load starts with a policy that
@@ -25,13 +25,13 @@ LOADS, TOKENS = (1, 4), 64
 
 
 def sides(root, manifest, load):
-    """The two targets share their weights and their kind of linear layer, so that neither is luckier with those."""
-    head, folder = manifest.head, root / manifest.target.path
-    plain, tapped = (load_runner("torch", folder, manifest.target, load, taps) for taps in ((), head.shape.taps))
-    for ours, theirs in zip(tapped._lm.modules(), plain._lm.modules(), strict=True):
+    """On torch, the two targets share their weights and their kind of linear layer, so that neither is luckier."""
+    head, folder, backend = manifest.head, root / manifest.target.path, manifest.backend
+    plain, tapped = (load_runner(backend, folder, manifest.target, load, taps) for taps in ((), head.shape.taps))
+    for ours, theirs in zip(tapped._lm.modules(), plain._lm.modules(), strict=True) if backend == "torch" else ():
         ours.__class__, ours._parameters = type(theirs), theirs._parameters
     settings = {"prompt_lookup": False, "max_draft_tokens": manifest.max_draft_tokens}
-    stacks = Stack(plain, **settings), Stack(tapped, load_head("torch", root / head.path, head, tapped), **settings)
+    stacks = Stack(plain, **settings), Stack(tapped, load_head(backend, root / head.path, head, tapped), **settings)
     stacks[1].draft.warm_up()
     for stack in stacks:
         stack.target.warm_up()
@@ -67,8 +67,10 @@ def measure(root):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:]:
+    backend, _, quantization = sys.argv[1].partition(":")
+    target = {"model": sys.argv[2], "quantization": quantization or None}
+    for name in sys.argv[3:]:
         with tempfile.TemporaryDirectory() as scratch:
-            keys = {"backend": "torch", "limits": {"max_seq_len": 1024}}
-            for line in measure(build_repository(Path(scratch), sys.argv[1], Path(name).absolute(), **keys)):
+            keys = {"backend": backend, "limits": {"max_seq_len": 1024}}
+            for line in measure(build_repository(Path(scratch), target, Path(name).absolute(), **keys)):
                 print(name, line, flush=True)
