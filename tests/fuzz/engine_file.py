@@ -1,6 +1,6 @@
 """A damaged cpu engine is refused with our own error, or runs. The caller watches the time and the memory.
 
-An input is a list of changes to a real engine, of the current format or of the one that release 0.1 wrote.
+An input is a list of changes to a real engine, of the current formats or of the one that release 0.1 wrote.
 """
 
 import json
@@ -38,6 +38,14 @@ _CONFIG = {
     "num_key_value_heads": 1,
     "attention_bias": True,
 }
+_DELTA_RULE = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 1}
+_BY_PARTS = [
+    {"model_type": "qwen3_5_text", "num_hidden_layers": 2, "full_attention_interval": 2, "linear_num_value_heads": 2}
+    | _DELTA_RULE,
+    {"model_type": "lfm2", "num_hidden_layers": 2, "full_attn_idxs": [1], "block_auto_adjust_ff_dim": False},
+    {"model_type": "gemma4_text", "num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "global_head_dim": 32}
+    | {"num_kv_shared_layers": 1, "hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 40},
+]
 _NUMBERS = [*range(-1, 34), *(2**power + step for power in (6, 10, 17, 22, 31, 32, 62) for step in (-1, 0))]
 _VALUES = [None, True, "", "2", 0.5, 1e308, float("nan"), float("inf"), 2**64, [], {}, [[]], [1, 1, 1], [2**31 - 1] * 3]
 _DTYPES = ["int8", "uint8", "float32", "bfloat16", "float16", "float64", "object"]
@@ -86,7 +94,10 @@ def originals():
         names = SPEC_FILE, WEIGHTS_FILE, GRAPH_FILE
         released = {name: archive.extractfile(f"engines/cpu/target/{name}").read() for name in names}
     released[WEIGHTS_FILE] += b"\1" * 4096  # Its last tensor gets room to grow, as those of a larger engine have.
-    engines = [(files, logits_of(files)) for files in (*map(_built, ("int4", "int8", "none")), released)]
+    engines = [
+        (files, logits_of(files))
+        for files in (*map(_built, ("int4", "int8", "none")), *map(_built_by_parts, _BY_PARTS), released)
+    ]
     assert all(logits is not None and np.isfinite(logits).all() for _, logits in engines)
     return engines
 
@@ -107,6 +118,16 @@ def _built(quantization):
             texts = Texts([[1, 2, 3]] * 2, [[4, 5]], end_ids=[], answer_tokens=4)
             write_quantized(folder.parent, quantization, texts, folder, folder, "")
         return {name: (folder / name).read_bytes() for name in (SPEC_FILE, WEIGHTS_FILE)}
+
+
+def _built_by_parts(config):
+    family, random = read_family(_CONFIG | {"attention_bias": False} | config, "tiny"), np.random.default_rng(0)
+    shapes = family.layout.expected_shapes
+    with tempfile.TemporaryDirectory() as scratch:
+        tensors = {name: random.normal(0, 0.3, shape).astype(np.float32) for name, shape in shapes.items()}
+        save_file(tensors, checkpoint := Path(scratch, "model.safetensors"))
+        write_engine(family, Weights([checkpoint], "tiny"), Path(scratch), "")
+        return {name: Path(scratch, name).read_bytes() for name in (SPEC_FILE, WEIGHTS_FILE)}
 
 
 def _cut(files, draws):

@@ -81,6 +81,6 @@ def test_on_vllm_a_dspark_head_of_gemma_layers_needs_the_multimodal_target(tmp_p
 def test_an_assistant_is_refused_wherever_it_cannot_draft(tmp_path, pair):
     target, assistant, _ = pair
     assert "reads the KV cache of a Gemma 4" in check(tmp_path, assistant, target=TARGET, backend="vllm")
-    assert re.search("the torch backend does not run. .*`backend: vllm`", check(tmp_path, assistant, target=target))
+    assert re.search("MTP that runs in process. .*`backend: vllm`", check(tmp_path, assistant, target=target))
     assert "set it to mtp" in check(tmp_path, {"model": str(assistant), "method": "model"}, 2, target)
     assert "cannot answer on its own" in check(tmp_path, None, 2, shutil.copytree(assistant, tmp_path / "alone"))

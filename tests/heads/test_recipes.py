@@ -122,7 +122,7 @@ def test_a_head_for_a_target_of_another_name_gets_a_warning(tmp_path):
 @pytest.mark.parametrize(
     ("draft", "keys", "status", "words"),
     [
-        ({"model": str(EAGLE)}, {"backend": "cpu"}, 1, "the cpu backend does not run. .*`backend: torch`.* runs it"),
+        ({"model": str(DFLASH)}, {"backend": "cpu"}, 1, "the cpu backend does not run. .*`backend: torch`.* runs it"),
         ({"model": str(DFLASH)}, {"backend": "tensorrt"}, 1, "the tensorrt backend does not run. .*`backend: torch`"),
         ({"model": str(EAGLE), "method": "dflash"}, {}, 2, "that of a head for EAGLE-3"),
         ({"model": str(EAGLE), "method": "model"}, {}, 2, "set it to eagle3"),
@@ -189,7 +189,7 @@ def test_a_head_on_the_hub_is_checked_against_its_tensors_without_fetching_them(
 @pytest.mark.parametrize(
     ("arguments", "backend"),
     [
-        (["--draft", EAGLE], "torch"),
+        (["--draft", EAGLE], "cpu"),
         (["--draft", "org/Qwen3-DFlash-b16"], "torch"),
         (["--draft", TARGET], "cpu"),
         (["--method", "mtp"], "vllm"),

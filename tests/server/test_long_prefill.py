@@ -6,7 +6,7 @@ from specserve import Client
 from support.commands import serving, with_edited_runtime
 from support.metrics import eventually, metric
 
-PASS = "        tokens = [token for segment in segments"
+PASS = "        tokens, side = [token for segment in segments"
 SLOW_PREFILL = "        __import__('time').sleep(0.5 * (len(segments[0].tokens) > 60))\n"
 
 

@@ -32,7 +32,7 @@ def test_every_family_that_passes_has_a_checkpoint_in_the_tests():
 @pytest.mark.parametrize("family", ["qwen3.5", *(pytest.param(each, marks=pytest.mark.full) for each in OTHERS)])
 def test_the_plan_counts_the_states_that_the_runner_keeps(tmp_path, family):
     write_recurrent(tmp_path, family)
-    (part,), runner = build_of(tmp_path).builder.footprint(), load(tmp_path)
+    part, runner = build_of(tmp_path).builder.footprint()[0], load(tmp_path)
     layers = len({layer for layer, _ in runner._states._held[0].inputs})
     assert part.request_bytes == pytest.approx(runner.state_bytes * (5 + 9 / layers))
     assert part.kv_per_token == runner.kv_bytes_per_token

@@ -31,7 +31,7 @@ LIMITS = {"max_seq_len": 200, "max_batch_size": 2}
 # Qwen3 is there so that every backend has a model that it serves.
 SERVED = {
     "torch": {"qwen3.5", "qwen3.5-moe", "nemotron-3", "lfm2", "gemma-4", "gpt-oss", "llama-4", "mistral-3", "qwen3"},
-    "cpu": {"qwen3"},
+    "cpu": {"qwen3.5", "lfm2", "gemma-4", "qwen3"},
     "tensorrt": {"qwen3"},
 }
 
@@ -99,9 +99,13 @@ def test_a_pass_answers_as_transformers_does_and_a_refusal_does_not_build(reques
 def test_a_familys_own_drafter_is_refused_with_a_backend_that_runs_it(tmp_path, written, family, backend):
     draft = {"method": "mtp"} if CURRENT[family].drafter == "mtp" else written("assistant")[0]
     said = errors(write_recipe(tmp_path, written(family)[0], draft, backend=backend, limits=LIMITS))
-    (line,) = (line for line in said.splitlines() if f"of a kind that the {backend} backend does not run" in line)
+    if family == "qwen3.5" and backend != "tensorrt":
+        assert not said
+        return
+    reason = "of a kind that the tensorrt backend does not run" if backend == "tensorrt" else "MTP that runs in process"
+    (line,) = (line for line in said.splitlines() if reason in line)
     assert "`backend: vllm`" in line
-    assert "`backend: torch`" not in line
+    assert ("`backend: torch`" in line) == (family == "qwen3.5")
 
 
 @pytest.mark.parametrize("method", ["eagle3", "dflash"])

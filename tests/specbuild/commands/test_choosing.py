@@ -37,8 +37,9 @@ def test_check_passes_what_init_writes_for_a_current_model(tmp_path, current, fa
     recipe, said = init(tmp_path, current / family, *flags)
     has_head = CURRENT[family].drafter == "mtp"
     assert recipe.get("draft") == ({"method": "mtp"} if has_head else None)
-    assert recipe["backend"] == ("vllm" if flags or has_head else "torch")
-    assert f"so the recipe is for {recipe['backend']}" in said
+    on_cpu = not flags and family in ("qwen3.5", "lfm2", "gemma-4")
+    assert recipe["backend"] == ("cpu" if on_cpu else "vllm" if flags or has_head else "torch")
+    assert (f"so the recipe is for {recipe['backend']}" in said) != on_cpu
     assert "Warning" not in said
 
 

@@ -154,10 +154,14 @@ def _largest(scores: Logits, count: int) -> Logits:
     return np.partition(scores, -count)[-count:] if count < len(scores) else scores
 
 
+def _philox(seed: int, position: int) -> np.random.Philox:
+    """numpy adds 1 to the counter before it makes each block."""
+    return np.random.Philox(key=int(seed), counter=int(position) << 64)
+
+
 def random_bits(seed: int, position: int, size: int) -> NDArray[np.uint32]:
     """The bits for tokens 0 to `size` - 1."""
-    # numpy adds 1 to the counter before it makes each block.
-    words = np.random.Philox(key=int(seed), counter=int(position) << 64).random_raw(-(-size // 2))
+    words = _philox(seed, position).random_raw(-(-size // 2))
     return words.astype("<u8", copy=False).view("<u4")[:size]
 
 
@@ -169,7 +173,7 @@ def gumbel_noise(seed: int, position: int, size: int) -> NDArray[np.float32]:
 
 def noise_for(seed: int, position: int, tokens: Sequence[int]) -> list[float]:
     """The same noise for a few tokens, without making a whole vocabulary's."""
-    generator, words, block = np.random.Philox(key=int(seed), counter=int(position) << 64), {}, 0
+    generator, words, block = _philox(seed, position), {}, 0
     for wanted in sorted({token // 8 for token in tokens}):
         words[wanted], block = generator.advance(wanted - block).random_raw(4).tolist(), wanted + 1
     bits = [words[token // 8][token % 8 // 2] >> token % 2 * 32 & 0xFFFFFFFF for token in tokens]

@@ -14,6 +14,7 @@ import pytest
 from specbuild import LocalClient
 from specserve import SpecserveError
 from specserve.runtime.api.manifest import Manifest, RepositoryError
+from specserve.runtime.backends.cpu import ENGINE_FORMAT
 from specserve.runtime.backends.cpu.runner import CpuRunner
 from specserve.runtime.engine.runner import Segment
 from support.commands import build_repository
@@ -85,7 +86,7 @@ def test_any_wrong_size_in_an_engine_is_an_error(request, which):
         path.write_text(json.dumps(spec | change))
         with pytest.raises(RepositoryError, match="cannot be loaded"):
             load(repository)
-    path.write_text(json.dumps(spec | {"version": 4}))
+    path.write_text(json.dumps(spec | {"version": ENGINE_FORMAT + 1}))
     with pytest.raises(RepositoryError, match="Upgrade specserve"):
         load(repository)
 

@@ -73,6 +73,8 @@ class LoadedModel:
             *place, field = name.split(".")
             setattr(owner := self.layers[int(place[1])] if place else self.struct, field, matrix)
             self.matrices[name] = getattr(owner, field)
+        if [layer.down.inputs for layer in self.layers] != [layer.intermediate_size for layer in shape.layers]:
+            raise ValueError("a matrix does not have the model's sizes")
 
     def check_all_read(self) -> None:
         """Some tensors are optional, so a damaged name would otherwise go unnoticed."""
