@@ -2,6 +2,8 @@
 
 PYTHONPATH=tests python tests/benchmarks/head_cost.py BACKEND[:QUANTIZATION] TARGET HEAD...
 
+A HEAD is a folder, or `mtp` for the target's own.
+
 On a shared machine, whole requests vary by more than the few percent that this must show. So both sides run the
 server's scheduler, policy and runners in this process, and take turns pass by pass. Each load starts with a policy that
 knows nothing of the head. Prompt lookup is off.
@@ -72,5 +74,6 @@ if __name__ == "__main__":
     for name in sys.argv[3:]:
         with tempfile.TemporaryDirectory() as scratch:
             keys = {"backend": backend, "limits": {"max_seq_len": 1024}}
-            for line in measure(build_repository(Path(scratch), target, Path(name).absolute(), **keys)):
+            head = {"method": name} if name == "mtp" else Path(name).absolute()
+            for line in measure(build_repository(Path(scratch), target, head, **keys)):
                 print(name, line, flush=True)

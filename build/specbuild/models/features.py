@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import Finding, RecipeError
-from .architecture import family_of, rope_parameters
+from .architecture import Architecture, family_of, rope_parameters
 from .config import FAMILIES, GEMMAS, decoder_config, with_defaults
 from .model_plan import ModelPlan
 
@@ -78,20 +78,29 @@ def unusual_keys(config: dict[str, Any], keys: Collection[str] = tuple(_NEUTRAL)
 
 def unusual_features(model: ModelPlan, implemented: Collection[str] = ()) -> Iterator[str]:
     """Describe each way in which the model differs from a plain Llama, apart from its rope and `implemented` keys."""
-    config, shape = decoder_config(model.checkpoint.config), model.architecture
+    shape = model.architecture
+    yield from unusual_settings(decoder_config(model.checkpoint.config), shape, implemented)
+    yield from unusual_heads(shape.heads, shape.kv_heads, shape.head_size)
+
+
+def unusual_settings(config: dict[str, Any], shape: Architecture, implemented: Collection[str]) -> Iterator[str]:
+    """`implemented` may also name kinds of layer."""
     yield from unusual_keys(config, [key for key in _NEUTRAL if key not in implemented])
     if "auto_map" not in implemented and "AutoModelForCausalLM" in (config.get("auto_map") or {}):
         yield "model code of its own (auto_map)"
-    for kind in sorted(set(config.get("layer_types") or ()) - {"full_attention"}):
+    for kind in sorted(set(config.get("layer_types") or ()) - {"full_attention", *implemented}):
         if kind != "sliding_attention" or not any(shape.windows):
             yield f"layer_types = {kind}"
     if shape.family == "llama" and config.get("sliding_window"):
         yield f"sliding_window = {config['sliding_window']} on a Llama"
-    # The attention kernels cannot handle either of these shapes.
-    if shape.head_size % 16:
-        yield f"head_dim = {shape.head_size} (not a multiple of 16)"
-    if shape.heads % shape.kv_heads:
-        yield f"num_key_value_heads = {shape.kv_heads} (not a divisor of its {shape.heads} heads)"
+
+
+def unusual_heads(heads: int, kv_heads: int, size: int) -> Iterator[str]:
+    """No attention kernel of ours or of TensorRT-LLM's handles these."""
+    if size % 16:
+        yield f"head_dim = {size} (not a multiple of 16)"
+    if heads % kv_heads:
+        yield f"num_key_value_heads = {kv_heads} (not a divisor of its {heads} heads)"
 
 
 def recurrent_state(config: dict[str, Any]) -> str | None:

@@ -10,7 +10,7 @@ from specserve.bench.prompts import PromptFileError, read_prompts
 from specserve.runtime.api.heads import LM_HEAD
 from specserve.runtime.api.manifest import EngineEntry, Footprint, Role
 from specserve.runtime.backends.cpu import ENGINE_FORMAT, UNQUANTIZED_FORMAT, compiler
-from specserve.runtime.engine.runner import SAVED_STATES_PER_SLOT
+from specserve.runtime.engine.runner import STATES_PER_SLOT
 
 from ...errors import Finding, RecipeError
 from ...migrations import is_format_1
@@ -27,7 +27,7 @@ from ...store.output import Staging
 from ..builder import Builder, BuildFootprint, Fidelity
 from ..support import check_support
 from .heads import head_layout
-from .support import family_of
+from .support import checked_family
 
 _CALIBRATION_METHOD = 1  # It is part of the cache key, so raise it with any change to how weights are rounded.
 _CALIBRATION_MEMORY = 1.5  # times the unquantized engine, for its KV cache and the logits to compare with
@@ -62,7 +62,7 @@ class CpuBuilder(Builder):
         return [f"# {model.label}: write an engine (quantization: {model.quantization}), in this process"]
 
     def engine(self, model: ModelPlan) -> Entry:
-        family = family_of(model.checkpoint)
+        family = checked_family(model.checkpoint)
         inputs = {
             "kind": "cpu engine",
             "format": family.layout.shape.spec(model.quantization)["version"],
@@ -141,7 +141,7 @@ class CpuBuilder(Builder):
             folder = folders[model.role]
             found = converted_spec(folder) if is_format_1(folder) else read_json(folder / "engine.json")
             quantization = model.spec.quantization or found.get("quantization")
-            wanted = family_of(model.checkpoint).layout.shape.spec(
+            wanted = checked_family(model.checkpoint).layout.shape.spec(
                 quantization if quantization in _WEIGHT_BYTES else "none"
             )
             if (
@@ -175,7 +175,7 @@ def _convert(model: ModelPlan, folder: Path) -> None:
     from .conversion import Weights, write_engine
 
     weights = Weights(model.checkpoint.fetch_weights(), model.checkpoint.name)
-    write_engine(family_of(model.checkpoint), weights, folder, f"Building the {model.label}")
+    write_engine(checked_family(model.checkpoint), weights, folder, f"Building the {model.label}")
 
 
 def _check_calibration(model: ModelPlan, file: Path) -> Iterator[Finding]:
@@ -197,7 +197,7 @@ def _footprint(model: ModelPlan) -> Footprint:
     table = checkpoint.vocab_size * (checkpoint.setting("hidden_size") or 0)
     weights = sizes.layer_bytes(each) + table * (wide + max(each, 1))  # The LM head of int4 is in int8.
     files = weights + Decoder(checkpoint).layer_embeddings * wide  # Those stay on disk.
-    states = (1 + SAVED_STATES_PER_SLOT) * math.ceil(sum(layer.state.bytes(4) for layer in sizes.stack if layer.state))
+    states = STATES_PER_SLOT * math.ceil(sum(layer.state.bytes(4) for layer in sizes.stack if layer.state))
     kv = sizes.kv_bytes_per_token(2)
     return Footprint(model.role, [], weights, 0, kv, model.max_seq_len, files=files, request_bytes=states)
 

@@ -14,7 +14,7 @@ from .families import KINDS, Llama, read_family
 
 
 @lru_cache(maxsize=4)
-def family_of(checkpoint: Checkpoint) -> Llama:
+def checked_family(checkpoint: Checkpoint) -> Llama:
     """For a checkpoint that has no refusals."""
     family = read_family(checkpoint.config, checkpoint.name)
     assert family
@@ -48,7 +48,7 @@ def head_refusals(plan: Plan) -> Iterator[Refusal]:
 
 
 def tensor_refusals(model: ModelPlan) -> Iterator[Refusal]:
-    return strict_tensor_refusals(model, ANY_LAYOUT, expected_tensors(family_of(model.checkpoint)))
+    return strict_tensor_refusals(model, ANY_LAYOUT, expected_tensors(checked_family(model.checkpoint)))
 
 
 def expected_tensors(family: Llama) -> Expected:

@@ -16,7 +16,7 @@ from ..engine.blocks import CacheUsage
 from ..engine.driver import LocalSource
 from ..engine.head_session import HeadEngine
 from ..engine.resources import cache_memory
-from ..engine.runner import SAVED_STATES_PER_SLOT, Runner
+from ..engine.runner import STATES_PER_SLOT, Runner
 from ..engine.sampling import noise_for
 from ..engine.scheduler import Scheduler
 from ..engine.session import LocalEngine
@@ -88,7 +88,7 @@ def _local_source(serving: Serving) -> tuple[LocalSource, LocalEngine]:
     runners, scheduler = _load_runners(serving), Scheduler(manifest.slots, manifest.max_num_tokens)
     # The caches in the host's memory get room for the same number of tokens. Those on a GPU were sized by the build.
     on_host = [runner for runner in runners.values() if not runner.on_gpu]
-    states = sum(runner.state_bytes * runner.slots * (1 + SAVED_STATES_PER_SLOT) for runner in on_host)
+    states = sum(runner.state_bytes * runner.slots * STATES_PER_SLOT for runner in on_host)
     host_tokens = max(cache_memory() - states, 0) // max(sum(runner.kv_bytes_per_token for runner in on_host), 1)
     engines: dict[str, LocalEngine] = {}
     for role, runner in runners.items():

@@ -17,6 +17,7 @@ _DECODE_TOKENS = 16  # A segment with up to this many tokens beyond its rows is 
 _FIRST_PAGES = range(2**31)  # the table of a sequence that has the runner to itself, as in a warm-up
 MAX_TENTATIVE = 128  # entries that a recurrent model can take back: a tree, a chain and a few unsettled tokens
 SAVED_STATES_PER_SLOT = 3  # A request saves up to so many; see `states.py`.
+STATES_PER_SLOT = SAVED_STATES_PER_SLOT + 2  # with its running state, and as much again for its tentative entries
 
 
 # The classes here are not frozen, because a round makes many and a frozen one takes five times as long to make.

@@ -13,7 +13,7 @@ from .llama import LARGEST_HEAD, Llama
 
 
 class Gemma3(Llama):
-    reads: tuple[str, ...] = ("final_logit_softcapping",)
+    reads: tuple[str, ...] = ("final_logit_softcapping", "hidden_act")  # Only hidden_activation counts.
 
     def layer(self, index: int) -> LayerShape:
         layer = super().layer(index)

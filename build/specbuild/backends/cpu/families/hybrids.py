@@ -13,18 +13,17 @@ from .llama import Llama
 
 class Qwen35(Llama):
     defaults = QWEN3_5_DEFAULTS
-    reads = ("partial_rotary_factor", "mlp_only_layers")
-    layer_kinds = ("full_attention", "linear_attention")
+    reads = ("partial_rotary_factor", "mlp_only_layers", "linear_attention")
     spare = r"^mtp\."
 
     def filled_in(self) -> Config:
         period = self.settings.number("full_attention_interval", 4)
         usual = ["linear_attention" if (index + 1) % period else "full_attention" for index in range(self.count)]
-        return {"layer_types": self.config.get("layer_types") or usual}
+        return {"layer_types": self.config.get("layer_types") or usual, "sliding_window": None}
 
     def layer(self, index: int) -> LayerShape:
         if self.kinds[index] != "linear_attention":
-            return replace(super().layer(index), window=None, is_gated=True)
+            return replace(super().layer(index), is_gated=True)
         number = self.settings.number
         return LayerShape(
             self.sizes.intermediate_size,
@@ -48,7 +47,7 @@ class Qwen35(Llama):
 
 class Lfm2(Llama):
     defaults = {"num_key_value_heads": 8, "rope_theta": 1e6, "tie_word_embeddings": True}  # noqa: RUF012
-    layer_kinds = ("full_attention", "conv")
+    reads = ("conv",)
 
     def filled_in(self) -> Config:
         settings = self.settings
@@ -62,6 +61,7 @@ class Lfm2(Llama):
         usual = ["full_attention" if index in attending else "conv" for index in range(self.count)]
         return {
             "intermediate_size": inner,
+            "sliding_window": None,
             "layer_types": self.config.get("layer_types") or usual,
             "rms_norm_eps": settings.real("norm_eps", 1e-5),
             "tie_word_embeddings": settings.flag(settings.first_of("tie_embedding", "tie_word_embeddings")),

@@ -10,7 +10,7 @@ from specserve.runtime.backends.cpu.shape import LayerShape, Rope, Shape
 
 from ....models.architecture import inverse_frequencies, read_architecture, rotary_scale, unsupported_rope
 from ....models.config import Config, check_types, with_defaults
-from ....models.features import unusual_keys
+from ....models.features import unusual_heads, unusual_settings
 from ....models.settings import Settings, without_nulls
 from ..layout import HEAD_NORMS, LLAMA_NAMES, Layout, Style, decoder_layout
 
@@ -21,8 +21,7 @@ class Llama:
     """Also Mistral, Qwen2 and Qwen3, whose differences `read_architecture` knows."""
 
     defaults: Config = {}  # noqa: RUF012  What transformers assumes for a key that is left out, beyond `FAMILIES`.
-    reads: tuple[str, ...] = ()  # the keys that it implements, among those that a Llama leaves alone
-    layer_kinds: tuple[str, ...] = ("full_attention", "sliding_attention")
+    reads: tuple[str, ...] = ()  # the keys and the kinds of layer that it implements, and a Llama does not
     spare: str = "$^"  # matches the tensors that a checkpoint may hold and its decoder does not use
 
     def __init__(self, config: Config, name: str) -> None:
@@ -72,15 +71,7 @@ class Llama:
 
     def unimplemented(self) -> Iterator[str]:
         """Each feature of the config that the engine would get wrong."""
-        config = self.config
-        yield from unusual_keys({key: value for key, value in config.items() if key not in self.reads})
-        if "auto_map" not in self.reads and "AutoModelForCausalLM" in (config.get("auto_map") or {}):
-            yield "model code of its own (auto_map)"
-        for kind in sorted(set(self.kinds)):
-            if kind not in self.layer_kinds or (kind == "sliding_attention" and not any(self.sizes.windows)):
-                yield f"layer_types = {kind}"
-        if config["model_type"] == "llama" and config.get("sliding_window"):
-            yield f"sliding_window = {config['sliding_window']} on a Llama"
+        yield from unusual_settings(self.config, self.sizes, self.reads)
         yield from unfit_layers(map(self.layer, range(self.count)))
         yield from self.unimplemented_ropes()
 
@@ -114,10 +105,9 @@ def unfit_layers(layers: Iterable[LayerShape]) -> Iterator[str]:
     """The sizes that the kernels cannot take."""
     for layer in dict.fromkeys(layers):
         for size in {layer.head_size, layer.value_size or layer.head_size}:
-            if size % 16 or size > LARGEST_HEAD:
-                yield f"head_dim = {size} ({'not a multiple of 16' if size % 16 else f'over {LARGEST_HEAD}'})"
-        if layer.heads % layer.kv_heads:
-            yield f"num_key_value_heads = {layer.kv_heads} (not a divisor of its {layer.heads} heads)"
+            yield from unusual_heads(layer.heads, layer.kv_heads, size)
+            if size > LARGEST_HEAD:
+                yield f"head_dim = {size} (over {LARGEST_HEAD})"
         if layer.conv_width > _WIDEST_CONVOLUTION:
             yield f"a convolution of {layer.conv_width} tokens (over {_WIDEST_CONVOLUTION})"
 
