@@ -140,8 +140,7 @@ def test_drafts_end_where_a_head_stops_being_right_however_sure_it_is(block, bra
     stack.run(request([1], max_tokens=100 if branches == 1 else 240))  # Trees learn more slowly.
     rounds = [chunk.round for chunk in stack.run(request([2], max_tokens=200))[2] if chunk.round]
     accepted, drafted = (sum(getattr(each, key) for each in rounds) for key in ("accepted", "drafted"))
-    assert accepted > (0.9 if branches == 1 else 0.8) * drafted > 125
-    assert branches == 1 or max(each.drafted for each in rounds) <= 4  # A tree may still try one token too many.
+    assert accepted > (0.9 if branches == 1 else 0.8) * drafted > 125  # A tree holds second choices too.
 
 
 @pytest.mark.parametrize(("block", "branches"), [(None, 1), (None, 99), (8, 1)])

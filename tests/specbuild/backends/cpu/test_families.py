@@ -154,6 +154,5 @@ def test_smollm3_matches_transformers_with_its_real_weights(tmp_path):
         expected = model(torch.tensor([tokens]), use_cache=False).logits[0]
     del model
     (found,) = open_engine(tmp_path, name, slots=1).forward([Segment(0, 0, tokens, len(tokens))])
-    print(len(tokens), np.abs(found - expected.numpy()).max(), divergence(expected, found))
     assert divergence(expected, found) < 1e-5
     assert np.array_equal(found.argmax(axis=1), expected.argmax(axis=1))
