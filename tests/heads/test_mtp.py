@@ -12,6 +12,9 @@ from heads.loading import check, head_on, plan_for
 from heads.mtp import Mtp
 from heads.test_server import assert_changes_no_text
 from specbuild import LocalClient
+from specbuild.models.checkpoint import CheckpointFiles
+from specserve.runtime.api.manifest import Manifest
+from specserve.runtime.backends.cpu.head import CpuHeadRunner
 from specserve.runtime.engine.runner import Segment
 from support.commands import build_repository, cli, write_recipe
 from support.current_models import write_current, write_small
@@ -81,6 +84,8 @@ def test_the_head_is_left_out_where_it_is_unwanted_unfit_or_missing(tmp_path, ov
     del tensors["mtp.fc.weight"]
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     assert head_of(folder) is None
+    said = " ".join(check(tmp_path, None, 0, folder, backend="cpu").split())
+    assert "is not used, because it lacks the tensor fc.weight" in said
     assert "lacks the tensor fc.weight" in " ".join(
         check(tmp_path, {"method": "mtp"}, target=folder, backend="cpu").split()
     )
@@ -89,6 +94,36 @@ def test_the_head_is_left_out_where_it_is_unwanted_unfit_or_missing(tmp_path, ov
     said = " ".join(check(tmp_path, {"method": "mtp"}, target=tmp_path / "experts").split())
     assert "the one kind of MTP that runs in process" in said
     assert "`backend: vllm` runs it" in said
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_where_headers_cannot_be_read_the_index_shows_the_head_or_the_recipe_insists(
+    tmp_path, overfitted, monkeypatch, backend
+):
+    def has_head(draft=None):
+        return bool(Manifest.read(build_repository(tmp_path, folder, draft, backend=backend)).head)
+
+    monkeypatch.setattr(CheckpointFiles, "tensor_shapes", {})
+    folder = shutil.copytree(overfitted[0], tmp_path / "model")
+    assert "cannot be seen in the checkpoint" in " ".join(check(tmp_path, None, 0, folder, backend=backend).split())
+    assert (has_head(), has_head({"method": "mtp"})) == (False, True)
+    shard = (folder / "model.safetensors").rename(folder / "shard.safetensors")
+    index = {"weight_map": dict.fromkeys(load_file(shard), shard.name)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert has_head()
+
+
+def test_catching_up_on_a_long_prompt_runs_the_lm_head_once(tmp_path, overfitted, monkeypatch):
+    rows, run = [], CpuHeadRunner._pass
+    monkeypatch.setattr(
+        CpuHeadRunner,
+        "_pass",
+        lambda self, given, **arrays: rows.append(given[0].logit_rows) or run(self, given, **arrays),
+    )
+    with LocalClient(build_repository(tmp_path, overfitted[0])) as client:
+        rows.clear()
+        client.generate("", input_ids=PROMPTS[0] * 200, max_tokens=3, draft_tokens=1)
+    assert sum(rows) == 1 < 4 < len(rows)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "torch"])

@@ -12,6 +12,7 @@ from specserve.runtime.backends import BACKENDS
 from ..errors import RecipeError, refuse_errors
 from ..models.checkpoint import Checkpoint, CheckpointFiles
 from ..models.checkpoint.quantization import MODELOPT_FILE
+from ..models.checkpoint.tensors import shapes_in
 from ..models.config import normalize_config
 from ..models.heads import HeadPlan, check_fetched_head, holds_head
 from ..models.heads.rewriting import rewritten_head
@@ -56,7 +57,7 @@ class UnconvertedBuilder(Builder):
         """The head's files, as the backend loads them."""
         if head.has_files:
             return self._copied_head(head, {})
-        names = {stored: own for own, stored in head.stored_names(head.checkpoint.tensor_shapes).items()}
+        names = {name: own for own, name in head.stored_names(shapes_in(head.checkpoint.fetch_weights())).items()}
         return rewritten_head(head, self._plan.recipe.backend, {"method": head.method}, names.get, self._cache)
 
     def holds_head(self, head: HeadPlan, folder: Path) -> bool:

@@ -16,7 +16,7 @@ from ..store.cache import Cache
 from .adapters import AdapterPlan, check_adapter, check_merge, plan_adapter, slot_bytes
 from .chat import ChatPlan, check_chat
 from .checkpoint import Checkpoint, open_source
-from .heads import HeadPlan, check_head, implied_head, plan_head, plan_mtp, with_draft_length
+from .heads import HeadPlan, check_head, check_implied_head, implied_head, plan_head, plan_mtp, with_draft_length
 from .heads.recognition import open_head, refuse_head_as_target
 from .model_plan import ModelPlan
 from .pair import Pair
@@ -129,6 +129,7 @@ def check_plan(plan: Plan) -> Iterator[Finding]:
         yield from plan.pair.check(backend)
     if plan.head:
         yield from check_head(plan.head, plan.target, plan.recipe)
+    yield from check_implied_head(plan.recipe, plan.target)
     for model in plan.models:
         yield from check_merge(model, backend)
     for adapter in plan.adapters:

@@ -110,7 +110,11 @@ def starter_recipe(choice: Choice, folder: Path, with_schema: bool) -> str:
         lines += [f"  model: {_located(recipe.draft, draft, folder)}"] if draft else []
     else:
         example = SMALL_DRAFT if suits_a_small_draft(recipe.backend, likely_parameters(target)) else "org/name"
-        lines += ["# draft:  # without one, drafts are copied from the request's own text", f"#   model: {example}"]
+        own = ", or made by Qwen3.5's own head" * BACKENDS[recipe.backend].in_process
+        lines += [
+            f"# draft:  # without one, drafts are copied from the request's own text{own}",
+            f"#   model: {example}",
+        ]
     kind = "of any family" if BACKENDS[recipe.backend].plans_rounds else "with the target's tokenizer"
     lines += [
         f"  # A draft is a small model {kind}, or a head that was trained for the target.",

@@ -34,9 +34,8 @@ def why_it_fails(draft: Figures, cost: Costs) -> str:
             f"Verifying one drafted token adds {verifying:.0%} to the target's step, so no draft can gain much. "
             "Try hardware with more arithmetic for its memory's speed, or a target without experts."
         )
-    return (
-        f"Drafting one token with {name} takes {drafting:.0%} of the target's step, which is too much. "
-        "Try a smaller or quantized draft."
+    return f"Drafting one token with {name} takes {drafting:.0%} of the target's step, which is too much. " + (
+        "Try a small draft model, or none." if draft["method"] == "mtp" else "Try a smaller or quantized draft."
     )
 
 

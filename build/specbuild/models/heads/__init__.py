@@ -118,21 +118,41 @@ def plan_mtp(spec: ModelSpec, target: ModelPlan) -> HeadPlan:
 
 def implied_head(recipe: Recipe, target: ModelPlan) -> HeadPlan | None:
     """The target's own head, for a recipe that names no draft, if our own engine runs it and its tensors are whole."""
-    if not (BACKENDS[recipe.backend].in_process and recipe.speculation.built_in_head):
-        return None
-    with suppress(RecipeError):  # A config that cannot be read is reported for the target.
-        if mtp_shape(target.checkpoint) and not any(
-            own_faults(head := plan_mtp(ModelSpec.model_validate({"method": "mtp"}), target))
-        ):
-            return head
+    head = _declared_head(recipe, target)
+    return head if head and not _obstacle(head) else None
+
+
+def check_implied_head(recipe: Recipe, target: ModelPlan) -> Iterator[Finding]:
+    if (head := _declared_head(recipe, target)) and (obstacle := _obstacle(head)):
+        fix = "To insist on it, set `draft: {method: mtp}`."
+        yield Finding("note", f"The {head.label} is not used, because it {obstacle}.", fix)
+
+
+def _declared_head(recipe: Recipe, target: ModelPlan) -> HeadPlan | None:
+    if BACKENDS[recipe.backend].in_process and recipe.speculation.built_in_head and not recipe.draft:
+        with suppress(RecipeError):  # A config that cannot be read is reported for the target.
+            if mtp_shape(target.checkpoint):
+                return plan_mtp(ModelSpec.model_validate({"method": "mtp"}), target)
     return None
 
 
+def _obstacle(head: HeadPlan) -> str | None:
+    """Fine-tunes often drop a head's tensors, so one that nobody asked for must be seen to have them."""
+    if not (head.checkpoint.tensor_shapes or head.checkpoint.weight_index):
+        return "cannot be seen in the checkpoint before its weights are fetched"
+    return next(own_faults(head), None)
+
+
 def own_faults(head: HeadPlan) -> Iterator[str]:
-    """Why our own engine cannot compute a head that has no `shape`. Each is a clause."""
-    if head.own_shape:
-        stored = head.checkpoint.tensor_shapes
-        yield from head.own_shape.faults({own: stored[name] for own, name in head.stored_names(stored).items()})
+    """Why our own engine cannot compute a head that has no `shape`. Each is a clause.
+
+    Where the headers cannot be read, the index gives the names, and the build checks the shapes.
+    """
+    if shape := head.own_shape:
+        stored, wanted = head.checkpoint.tensor_shapes, shape.tensors()
+        names = head.stored_names(stored or head.checkpoint.weight_index.get("weight_map", ()))
+        found = {own: stored.get(name) or wanted.get(own, ()) for own, name in names.items()}
+        yield from shape.faults(found) if found else ()
     elif not head.shape:
         yield "is not one dense, unquantized layer of Qwen3.5's, which is the one kind of MTP that runs in process"
 
@@ -170,8 +190,11 @@ def check_head(head: HeadPlan, target: ModelPlan, recipe: Recipe) -> Iterator[Fi
 def check_fetched_head(head: HeadPlan, copy: Path | None = None) -> Iterator[Finding]:
     """Check the head's tensors, in `copy` if it is given. A pickle needs torch, so the server checks that instead."""
     files = head.checkpoint
-    if head.has_files:  # One that is inside its target was checked by the target's headers.
+    if head.has_files:
         yield from _check_files(head, [copy / name for name in files.weight_files] if copy else files.fetch_weights())
+    else:
+        stored = shapes_in(files.fetch_weights())
+        yield from _check_tensors(head, {own: stored[name] for own, name in head.stored_names(stored).items()})
 
 
 def holds_head(head: HeadPlan, folder: Path) -> bool:

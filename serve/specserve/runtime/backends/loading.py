@@ -86,10 +86,7 @@ def _local_source(serving: Serving) -> tuple[LocalSource, LocalEngine]:
     """Return the source and the target's engine."""
     manifest = serving.manifest
     runners, scheduler = _load_runners(serving), Scheduler(manifest.slots, manifest.max_num_tokens)
-    # The caches in the host's memory get room for the same number of tokens. Those on a GPU were sized by the build.
-    on_host = [runner for runner in runners.values() if not runner.on_gpu]
-    states = sum(runner.state_bytes * runner.slots * STATES_PER_SLOT for runner in on_host)
-    host_tokens = max(cache_memory() - states, 0) // max(sum(runner.kv_bytes_per_token for runner in on_host), 1)
+    host_tokens = _share_host_memory([runner for runner in runners.values() if not runner.on_gpu])
     engines: dict[str, LocalEngine] = {}
     for role, runner in runners.items():
         timeout = manifest.engine_timeout if role == "target" else manifest.draft_timeout
@@ -102,6 +99,24 @@ def _local_source(serving: Serving) -> tuple[LocalSource, LocalEngine]:
     target, draft = engines["target"], engines.get("draft")
     loop = SpeculativeLoop.for_repository(manifest, target, draft, serving.on_fallback, serving.bridge, noise_for)
     return LocalSource(loop, scheduler), target
+
+
+def _share_host_memory(runners: Sequence[Runner]) -> int:
+    """Return how many tokens each of these KV caches has room for. Those on a GPU were sized by the build.
+
+    Recurrent states may take up to half of the memory, and if they would take more, fewer requests run at once.
+    """
+    memory, for_a_slot = cache_memory(), STATES_PER_SLOT * sum(runner.state_bytes for runner in runners)
+    slots = min((runner.slots for runner in runners), default=0)
+    if for_a_slot and (fitting := max(1, memory // 2 // for_a_slot)) < slots:
+        log.warning(
+            f"The memory that this process may use holds the recurrent states of only {fitting} requests at once, "
+            f"and not {slots}, so others will wait. Give it more memory, or lower limits.max_batch_size."
+        )
+        slots = fitting
+    for runner in runners if for_a_slot else ():
+        runner.slots = slots
+    return max(memory - slots * for_a_slot, 0) // max(sum(runner.kv_bytes_per_token for runner in runners), 1)
 
 
 def _load_runners(serving: Serving) -> dict[str, Runner]:

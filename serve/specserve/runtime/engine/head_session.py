@@ -104,7 +104,8 @@ class LocalHeadSession(LocalSession):
 
     async def _step(self, new: Sequence[int], nodes: Sequence[int], after: Sequence[int] | None) -> Output:
         """Add `new`, which is the last of `nodes` if there are any. Choose the token `after` a draft, unless None."""
-        segment = self._segment(new, int(after is not None), len(self._slot.tokens) + (0 if nodes else len(new)))
+        rows = int(after is not None or not nodes)  # A runner keeps the feature only of an entry that has a row.
+        segment = self._segment(new, rows, len(self._slot.tokens) + (0 if nodes else len(new)))
         if nodes:
             segment.start += len(nodes) - 1
             segment.parents = range(ROOT, len(nodes) - 1)

@@ -1,6 +1,7 @@
 """Each family beyond the Llamas: against transformers, against itself, and what `check` says of its config."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
+from specbuild import LocalClient
 from specserve.runtime.backends.cpu.runner import CpuRunner
 from specserve.runtime.engine.runner import MAX_TENTATIVE, Segment
 from support.commands import build_repository, cli, write_recipe
@@ -130,6 +132,15 @@ def test_check_names_what_the_engine_would_get_wrong(tmp_path, written, name, ch
     config.get("text_config", config).update(changes)
     (folder / "config.json").write_text(json.dumps(config))
     assert said in " ".join(cli("check", write_recipe(tmp_path, folder), status=1).output.split())
+
+
+def test_where_the_states_of_every_slot_do_not_fit_fewer_requests_run_at_once(tmp_path, written, monkeypatch, caplog):
+    state = open_engine(tmp_path, written("qwen3.5")[0]).state_bytes
+    monkeypatch.setattr("specserve.runtime.backends.loading.cache_memory", lambda: 39 * state)
+    with LocalClient(tmp_path / "repo") as client, ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(lambda _: client.generate("", input_ids=TOKENS, max_tokens=9).token_ids, range(8)))
+    assert replies == [replies[0]] * 8
+    assert "the recurrent states of only 3 requests at once, and not 8" in caplog.text
 
 
 def test_longrope_ends_the_context_where_its_frequencies_would_change(tmp_path, written):

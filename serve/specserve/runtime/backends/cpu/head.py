@@ -43,7 +43,7 @@ class CpuHeadRunner(CpuRunner):
         self.forward([Segment(0, 0, [0, 0], 1)])
 
     def forward(self, segments: Sequence[Segment]) -> list[Logits]:
-        """Every node gets a row, as does the last entry of any other segment, since later nodes need their features."""
+        """Every node gets a row, even if it wants none, since its children need its feature."""
         given = [_computed_part(segment) for segment in segments if segment.end > 1]
         rows = dict(zip([each.slot for each in given], self._logits(given) if given else (), strict=True))
         none = np.empty((0, self.vocab_size), np.float32)
@@ -101,5 +101,8 @@ def _computed_part(segment: Segment) -> Segment:
     """Entry 0 is empty."""
     tokens = segment.tokens[int(not segment.start) :]
     return replace(
-        segment, start=max(segment.start, 1), tokens=tokens, logit_rows=len(tokens) if segment.parents else 1
+        segment,
+        start=max(segment.start, 1),
+        tokens=tokens,
+        logit_rows=len(tokens) if segment.parents else segment.logit_rows,
     )
