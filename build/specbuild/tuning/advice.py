@@ -35,7 +35,7 @@ def why_it_fails(draft: Figures, cost: Costs) -> str:
             "Try hardware with more arithmetic for its memory's speed, or a target without experts."
         )
     return f"Drafting one token with {name} takes {drafting:.0%} of the target's step, which is too much. " + (
-        "Try a small draft model, or none." if draft["method"] == "mtp" else "Try a smaller or quantized draft."
+        "Try a small draft model, or none." if draft.get("method") == "mtp" else "Try a smaller or quantized draft."
     )
 
 
