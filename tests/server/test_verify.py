@@ -58,7 +58,8 @@ def test_an_off_by_one_in_acceptance_is_a_bug_with_its_first_position(tiny_repos
 @pytest.mark.parametrize(
     ("bug", "samples", "check"),
     [
-        ("biased sampler", 200, "sampled, with speculation"),
+        # The first token is never drafted, and a bias in later ones is fainter. With 200, one run in four missed it.
+        ("biased sampler", 800, "sampled, with speculation"),
         ("one seed for every round", 50, "sampled, fresh seeds"),
         ("one seed for every request", 50, "sampled, fresh seeds"),
     ],
