@@ -18,6 +18,10 @@ gc.set_threshold(50_000)  # At the default, much of the time goes on walking the
 for name in ("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"):
     os.environ.setdefault(name, str(Path(__file__).parents[1] / ".pytest_cache/zig"))
 
+# Tests start programs from a process that has gRPC's threads. By default gRPC starts those again in the forked child,
+# where now and then one finds its files closed, and aborts the child before it has run the program.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
 # Without a GPU, OpenAI's Triton runs kernels in its interpreter. It reads this as it is first imported.
 os.environ.setdefault("TRITON_INTERPRET", "0" if Path("/dev/nvidiactl").exists() else "1")
 
