@@ -9,7 +9,7 @@ from typing import Any
 from specserve.bench.prompts import PromptFileError, read_prompts
 from specserve.runtime.api.heads import LM_HEAD
 from specserve.runtime.api.manifest import EngineEntry, Footprint, Role
-from specserve.runtime.backends.cpu import ENGINE_FORMAT, UNQUANTIZED_FORMAT, compiler
+from specserve.runtime.backends.cpu import CALIBRATED_FORMAT, ENGINE_FORMAT, UNQUANTIZED_FORMAT, compiler
 from specserve.runtime.engine.runner import STATES_PER_SLOT
 
 from ...errors import Finding, RecipeError
@@ -144,9 +144,8 @@ class CpuBuilder(Builder):
             wanted = checked_family(model.checkpoint).layout.shape.spec(
                 quantization if quantization in _WEIGHT_BYTES else "none"
             )
-            if (
-                found.get("version") == UNQUANTIZED_FORMAT and wanted["version"] != ENGINE_FORMAT
-            ):  # Format 2 has int8 too, without calibration.
+            # Format 2 has int8 too, without calibration.
+            if found.get("version") == UNQUANTIZED_FORMAT and wanted["version"] == CALIBRATED_FORMAT:
                 wanted["version"] = UNQUANTIZED_FORMAT
             differing = [key for key in wanted if found.get(key) != wanted[key]]
             if differing := differing + ([] if (folder / "weights.bin").is_file() else ["weights.bin"]):

@@ -14,9 +14,13 @@ from .families import KINDS, Llama, read_family
 
 
 @lru_cache(maxsize=4)
+def _family(checkpoint: Checkpoint) -> Llama | None:
+    return read_family(checkpoint.config, checkpoint.name)
+
+
 def checked_family(checkpoint: Checkpoint) -> Llama:
     """For a checkpoint that has no refusals."""
-    family = read_family(checkpoint.config, checkpoint.name)
+    family = _family(checkpoint)
     assert family
     return family
 
@@ -24,7 +28,7 @@ def checked_family(checkpoint: Checkpoint) -> Llama:
 def refusals(model: ModelPlan) -> Iterator[Refusal]:
     checkpoint = model.checkpoint
     try:
-        if not (family := read_family(checkpoint.config, checkpoint.name)):
+        if not (family := _family(checkpoint)):
             yield Refusal(
                 f"is a {checkpoint.architecture}, which the cpu backend does not implement",
                 f"It runs {', '.join(f'{stem}ForCausalLM' for stem, _ in KINDS.values())}.",
